@@ -1,0 +1,3 @@
+from pdctl.cli.main import main
+
+main()

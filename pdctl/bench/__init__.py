@@ -1,0 +1,1 @@
+"""Measure deployments, and choose between layouts."""

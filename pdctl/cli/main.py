@@ -1,0 +1,82 @@
+"""The `pdctl` command.
+
+Each command's module defines `command`, a function or a Typer group, and imports the packages that do
+its work inside it, so that `--help` stays quick.
+"""
+
+import os
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from pdctl import __version__
+from pdctl.cli.output import say
+from pdctl.errors import PdctlError
+
+COMMANDS = (
+    *("install", "detect", "init", "plan"),
+    *("up", "status", "logs", "restart", "reload", "down"),
+    *("doctor", "bench", "tune", "proxy", "export"),
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"pdctl {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run prefill/decode-disaggregated vLLM from one topology file.
+
+    \b
+    Example:
+      pdctl install --allow-community
+      pdctl up --topology two-socket.yaml
+    """
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        callback=_root,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in COMMANDS:
+        try:
+            command = import_module(f"pdctl.cli.{name}").command
+        except ModuleNotFoundError:
+            continue
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
+
+
+def main() -> None:
+    try:
+        try:
+            build_app()(prog_name="pdctl")
+        finally:
+            sys.stdout.flush()
+    except PdctlError as error:
+        say(f"error: {error.message}", "red", stderr=True)
+        if error.fix:
+            say(f"fix: {error.fix}", stderr=True)
+        sys.exit(error.exit_code)
+    except BrokenPipeError:
+        # Python flushes stdout once more on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except OSError as error:
+        say(f"error: {error}", "red", stderr=True)
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""The tmpfs KV connector."""

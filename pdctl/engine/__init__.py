@@ -1,0 +1,1 @@
+"""What is installed: vLLM environments, their versions, and models."""

@@ -1,0 +1,1 @@
+"""What the machine has, read under any root."""

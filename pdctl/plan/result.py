@@ -1,0 +1,95 @@
+"""A Plan: everything that `up` will do, and why."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pdctl.topology.schema import PlatformName, Role
+
+Connector = Literal["tmpfs", "nixl", "mooncake", "custom", "none"]
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a plan needs to know of its surroundings, apart from the hardware."""
+
+    connector_dir: str  # goes on the engine's PYTHONPATH; holds the package `pdctl_connector`
+    user_id: int = 0
+    busy_ports: frozenset[int] = frozenset()  # no engine port is planned on these
+    neighbour_ports: frozenset[int] = frozenset()  # other deployments'; a default proxy port avoids them too
+    neighbour_cpus: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by deployment
+    inherited_env: Mapping[str, str] = field(default_factory=dict)  # for extending PYTHONPATH and the like
+    host_buffer: bool = False  # the faster transfer failed its canary: plan the fallback
+
+
+@dataclass(frozen=True)
+class Instance:
+    name: str  # prefill-0
+    role: Role
+    cpus: tuple[int, ...]  # every thread of the process tree stays within these
+    rank_cpus: tuple[tuple[int, ...], ...]  # each rank's OpenMP team; empty on accelerators
+    service_cpus: tuple[int, ...]  # of `cpus`, those set aside for the API server and scheduler, if any
+    poll_cpus: tuple[int, ...]  # of `cpus`, those set aside for NIXL's polling threads, if any
+    memory_nodes: tuple[int, ...]
+    devices: tuple[int, ...]
+    port: int
+    side_ports: tuple[int, ...]
+    argv: tuple[str, ...]  # with numactl and taskset in front, where the host has them
+    env: Mapping[str, str]  # added to pdctl's own
+    tensor_parallel: int
+    kv_cache_bytes: int  # for each rank
+    binds_memory: bool  # whether argv does
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+
+@dataclass(frozen=True)
+class Transfer:
+    connector: Connector
+    reason: str
+    kv_dir: str | None = None  # the tmpfs connector's private folder
+    ucx_tls: str | None = None
+    has_fallback: bool = False  # planning again with Site.host_buffer gives a safer transfer
+
+
+@dataclass(frozen=True)
+class Mount:
+    """A tmpfs that the deployment needs."""
+
+    path: str
+    size_bytes: int
+    exists: bool  # else `up` mounts it
+
+
+@dataclass(frozen=True)
+class Proxy:
+    host: str
+    port: int
+    cpus: tuple[int, ...]  # where the proxy and the supervisor run
+
+
+@dataclass(frozen=True)
+class Choice:
+    subject: str  # dtype
+    value: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    model: str
+    served_model: str  # the name that requests use
+    platform: PlatformName
+    dtype: str
+    max_model_len: int
+    block_size: int
+    instances: tuple[Instance, ...]
+    transfer: Transfer
+    mounts: tuple[Mount, ...]
+    proxy: Proxy
+    choices: tuple[Choice, ...] = ()
+    assumptions: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""The HTTP data path. It runs as a process of its own."""

@@ -1,0 +1,1 @@
+"""Carry a Plan out, and keep it alive."""

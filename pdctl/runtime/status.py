@@ -1,0 +1,76 @@
+"""A deployment's state, as the supervisor publishes it and `status --json` prints it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+DeploymentState = Literal["starting", "ready", "degraded", "failed", "stopped"]
+InstanceState = Literal["starting", "proving", "ready", "draining", "restarting", "failed", "stopped"]
+
+
+@dataclass
+class InstanceStatus:
+    name: str
+    role: str
+    url: str
+    cpus: list[int]
+    memory_nodes: list[int]
+    devices: list[int]
+    state: InstanceState = "starting"
+    phase: str = ""
+    pid: int | None = None
+    restarts: int = 0
+    last_error: str = ""
+    running: int = 0
+    waiting: int = 0
+    kv_use: float = 0.0
+    memory_by_node: dict[str, int] = field(default_factory=dict)
+    repinned_threads: int = 0  # found outside `cpus`, and moved back
+    stray_threads: int = 0  # outside `cpus` now
+    log: str = ""
+
+
+@dataclass
+class TransferStatus:
+    connector: str
+    verified: bool = False
+    ucx_tls: str | None = None
+    bytes: int = 0
+    bytes_per_second: float | None = None
+    failed_loads: int = 0
+    fallbacks: int = 0
+
+
+@dataclass
+class ProxyStatus:
+    pid: int | None = None
+    restarts: int = 0
+    in_flight: int = 0
+    queued: int = 0
+    min_split_tokens: int | None = None
+
+
+@dataclass
+class Status:
+    name: str
+    state: DeploymentState
+    url: str
+    model: str  # the name that requests use
+    transfer: TransferStatus
+    instances: list[InstanceStatus] = field(default_factory=list)
+    proxy: ProxyStatus = field(default_factory=ProxyStatus)
+    pid: int | None = None  # the supervisor's
+    started_at: float = 0.0
+    max_model_len: int = 0
+    vllm_version: str = ""
+    warnings: list[str] = field(default_factory=list)
+    error: str = ""
+    fix: str = ""
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Status":
+        parts = {
+            "transfer": TransferStatus(**data["transfer"]),
+            "proxy": ProxyStatus(**data["proxy"]),
+            "instances": [InstanceStatus(**instance) for instance in data["instances"]],
+        }
+        return cls(**{**data, **parts})

@@ -1,0 +1,1 @@
+"""What the user wants: the topology file's schema, loading and errors."""

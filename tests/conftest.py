@@ -1,0 +1,49 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture
+def shared():
+    """The folder of third-party machine dumps and reports, which is not part of the project."""
+    folder = ROOT.parent / "shared"
+    if not folder.is_dir():
+        pytest.skip("the folder of outside samples (../shared) is absent")
+    return folder
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty PDCTL_HOME, and no engine."""
+    monkeypatch.setenv("PDCTL_HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("PDCTL_PYTHON", raising=False)
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def pdctl(home):
+    """Runs the real command."""
+
+    def run(*args, **options):
+        argv = [sys.executable, "-m", "pdctl", *map(str, args)]
+        return subprocess.run(argv, capture_output=True, text=True, **{"timeout": 120, **options})
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def engine_python():
+    """The real vLLM environment, which `make test` installs."""
+    python = Path(os.environ.get("PDCTL_TEST_PYTHON") or ROOT / ".engine/data/engine/bin/python")
+    if not python.exists():
+        pytest.fail(f"no engine at {python}: run `make engine`, or set PDCTL_TEST_PYTHON")
+    return str(python)
