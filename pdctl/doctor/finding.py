@@ -1,0 +1,19 @@
+"""What doctor reports."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning", "info"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str  # the rule's, for `pdctl doctor --explain`
+    severity: Severity
+    summary: str
+    evidence: str
+    cause: str
+    fix: str  # advice, then the commands
+    commands: tuple[str, ...] = ()  # those in `fix` that can be pasted as they are
+    family: str = ""
+    consequences: tuple[str, ...] = ()  # errors that only follow from this one
