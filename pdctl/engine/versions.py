@@ -1,0 +1,150 @@
+"""The one table of what differs between vLLM releases."""
+
+from enum import Enum
+
+from packaging.version import InvalidVersion, Version
+
+from pdctl.engine.environment import Build, Engine
+from pdctl.errors import BadInputError
+
+OLDEST = "0.11.1"  # the first that can split prefill from decode on every platform
+TESTED = "0.32.0"
+NEWEST = "0.35.0"  # the last whose source this table was checked against
+
+SERVER_MODULE = "vllm.entrypoints.launchers.api_server.entry"
+OLD_SERVER_MODULE = "vllm.entrypoints.openai.api_server"
+
+
+class Feature(Enum):
+    """What it is, the first release that has it, and the first that no longer does."""
+
+    KV_CACHE_MEMORY_BYTES = ("--kv-cache-memory-bytes", "0.10.2")
+    NIXL_ON_XPU = ("NIXL on XPU", "0.10.2")
+    NIXL_ON_CPU = ("NIXL on CPU", "0.11.1")
+    SIDE_CHANNEL_PORT_5600 = ("NIXL's default side-channel port 5600", "0.11.1")
+    SHARED_STORAGE_CONNECTOR = ("SharedStorageConnector", "0", "0.13.0")
+    EXAMPLE_CONNECTOR = ("ExampleConnector", "0.13.0")
+    KV_LOAD_FAILURE_POLICY = ("kv_load_failure_policy", "0.13.0")
+    FAILED_LOAD_FAILS_BY_DEFAULT = ("the default failure policy `fail`", "0.17.0")
+    XPU_KV_BUFFER = ("kv_buffer_device: xpu", "0.17.0")
+    NIXL_REPINS_THREAD = ("NIXL's move of its thread to each node's last core", "0.17.0")
+    KV_BUFFER_FOLLOWS_PLATFORM = ("a kv_buffer_device that defaults to the platform's", "0.18.0")
+    NUMA_BIND = ("--numa-bind", "0.20.0")
+    CONNECTOR_GETS_KV_CACHE_CONFIG = ("kv_cache_config for external connectors", "0.21.0")
+    KV_BOTH_DEPRECATED = ("the deprecation of kv_both for NIXL", "0.23.0")
+    P2P_NCCL_CONNECTOR = ("P2pNcclConnector", "0", "0.24.0")
+    NIXL_PULL_AND_PUSH = ("NixlPullConnector and NixlPushConnector", "0.24.0")
+    DEVICE_IDS = ("--device-ids", "0.24.0")
+    # The next two may well be older: 0.27.1 is the oldest source that they were checked against.
+    TMPFS_CONNECTOR = ("pdctl's tmpfs connector", "0.27.1")
+    MODEL_RUNNER_CHOICE = ("VLLM_USE_V2_MODEL_RUNNER", "0.27.1")
+    XPU_TRITON_SHIM = ("the `triton` shim over triton-xpu", "0.28.0")
+    LEGACY_KV_KEYS = ("kv_rank, kv_parallel_size, kv_ip and kv_buffer_size", "0", "0.32.0")
+    TRITON_CPU = ("triton-cpu on x86", "0.32.0")
+    NEEDS_PYTHON_3_11 = ("the need for Python 3.11", "0.32.0")
+    AUTO_NUMA_BIND = ("automatic NUMA binding", "0.34.0")
+    UCX_BACKEND_PARAMS = ("ucx_backend_params", "0.34.0")
+
+    def __init__(self, title: str, first: str, removed: str | None = None) -> None:
+        self.title = title
+        self.first = first
+        self.removed = removed
+
+
+# From a release up to the next row's. None: not known.
+_TORCH_BUILDS = ("cuda", "cpu", "xpu", "rocm", "ascend")
+_TORCH: dict[str, tuple[str | None, ...]] = {
+    "0.10.0": ("2.7.1", "2.6.0", "2.7.0", None, None),
+    "0.10.2": ("2.8.0", "2.6.0", "2.8.0", None, None),
+    "0.11.0": ("2.8.0", "2.8.0", "2.8.0", None, "2.7.1"),
+    "0.11.1": ("2.9.0", "2.8.0", "2.8.0", None, None),
+    "0.12.0": ("2.9.0", "2.9.1", "2.9.0", None, "2.8.0"),
+    "0.14.0": ("2.9.1", None, None, None, "2.9.0"),
+    "0.16.0": ("2.9.1", "2.10.0", "2.10.0", None, "2.9.0"),
+    "0.17.0": ("2.10.0", "2.10.0", "2.10.0", None, "2.9.0"),
+    "0.19.1": ("2.10.0", "2.10.0", "2.10.0", "2.10", "2.9.0"),
+    "0.20.0": ("2.11.0", "2.11.0", "2.11.0", "2.10", "2.10.0"),
+    "0.24.0": ("2.11.0", "2.11.0", "2.12.0", "2.11", None),
+    "0.27.0": ("2.13.0", "2.13.0", "2.13.0", "2.11", None),
+    "0.28.0": ("2.13.0", "2.13.0", "2.13.0", "2.12", None),
+    "0.31.0": ("2.13.0", None, None, None, None),
+    "0.32.0": ("2.13.0", "2.13.0", "2.14.0", "2.13", None),
+    "0.33.0": ("2.14.0", "2.14.0", "2.14.0", "2.13", None),
+    "0.34.0": ("2.14.0", "2.14.0", "2.15.0", "2.13", None),
+}
+_NIXL: dict[str, str | None] = {
+    "0.24.0": "1.2.0",
+    "0.25.0": None,
+    "0.26.0": "1.3.1",
+    "0.28.0": "1.3.2",
+    "0.29.0": None,
+    "0.30.0": "1.4.1",
+    "0.31.0": None,
+    "0.32.0": "1.5.0",
+    "0.34.0": "1.5.2",
+}
+
+
+def _release(version: str) -> Version | None:
+    """`0.32.0rc1.dev5+cpu` counts as 0.32.0. None if the version says nothing."""
+    try:
+        parsed = Version(version)
+    except InvalidVersion:
+        return None
+    # A build from a clone without tags calls itself 0.1.devN.
+    if parsed.is_devrelease and parsed.release[:2] <= (0, 1):
+        return None
+    return Version(parsed.base_version)
+
+
+def _is_newer_than_known(release: Version) -> bool:
+    return release.release[:2] > Version(NEWEST).release[:2]
+
+
+def _row(version: str, starts: list[str]) -> str | None:
+    release = _release(version)
+    if release is None or _is_newer_than_known(release):
+        return None
+    return next((start for start in reversed(starts) if Version(start) <= release), None)
+
+
+def supports(version: str, feature: Feature) -> bool:
+    """A version that says nothing is taken for the newest known."""
+    release = _release(version) or Version(NEWEST)
+    return Version(feature.first) <= release and not (feature.removed and release >= Version(feature.removed))
+
+
+def check_version(version: str) -> str | None:
+    """Refuses a release that is too old. Returns a warning for one that the table does not cover."""
+    release = _release(version)
+    if release is None:
+        return f"vLLM's version, {version!r}, names no release, so it is treated as {NEWEST}"
+    if release < Version(OLDEST):
+        raise BadInputError(
+            f"vLLM {version} is too old: pdctl needs {OLDEST} or later",
+            f"Upgrade it, or run `pdctl install` to get {TESTED} in an environment of its own.",
+        )
+    if _is_newer_than_known(release):
+        return f"vLLM {version} is newer than pdctl knows ({NEWEST}), so its flags may differ"
+    return None
+
+
+def torch_for(version: str, build: Build) -> str | None:
+    """The torch that a release was built against. For ROCm, only its first two numbers are known."""
+    row = _row(version, list(_TORCH))
+    return _TORCH[row][_TORCH_BUILDS.index(build)] if row else None
+
+
+def nixl_for(version: str) -> str | None:
+    row = _row(version, list(_NIXL))
+    return _NIXL[row] if row else None
+
+
+def python_range(version: str) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The oldest and the newest Python that a release runs on."""
+    return (3, 11) if supports(version, Feature.NEEDS_PYTHON_3_11) else (3, 10), (3, 14)
+
+
+def assumed_engine(build: Build | None) -> Engine:
+    """What to plan for when no engine is installed."""
+    return Engine(python="python3", version=TESTED, build=build, server_module=SERVER_MODULE)
