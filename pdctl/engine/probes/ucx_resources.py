@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,10 +14,11 @@ UCP_FEATURE_RMA = 2
 def find_library() -> str:
     for folder in sys.path[1:]:
         bundled = sorted(Path(folder).glob("nixl*.libs/libucp*.so*"))
-        # The `nixl` package brings a copy for each CUDA release, and takes the one that torch was built for.
-        has_cuda_13 = any(Path(folder).glob("torch-*+cu13*")) or any(Path(folder).glob("nvidia/cu13"))
         if bundled:
-            return str(bundled[-1 if has_cuda_13 else 0])
+            # `nixl` has a copy for each CUDA release. It takes torch's, else the newest.
+            torch = Path(folder, "torch/version.py")
+            has_cuda_12 = torch.exists() and re.search(r"^cuda\b.*= ['\"]12", torch.read_text(), re.MULTILINE)
+            return str(bundled[0 if has_cuda_12 else -1])
     if find_spec("nixl") or find_spec("nixl_rocm"):
         return "libucp.so.0"  # built from source, against the system's
     sys.exit("NIXL is not installed")

@@ -1,0 +1,152 @@
+"""The files of a model: which of them vLLM needs, and what a folder of them says."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from pdctl.engine.model import Model
+from pdctl.engine.model_config import model_from_config, parse_config
+from pdctl.errors import BadInputError
+from pdctl.units import MIB
+
+MAX_JSON_BYTES = 100 * MIB  # safetensors' own limit for a header
+
+_CONFIGS = ("config.json", "params.json")
+# One format is enough: these are in order of preference. Mistral's repositories hold the first and third.
+_WEIGHTS = (
+    *("model-*.safetensors", "model.safetensors", "consolidated*.safetensors", "*.safetensors"),
+    *("pytorch_model*.bin", "consolidated*.pth"),
+)
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.jinja", "*.py")
+_TOKENIZERS = ("tokenizer.json", "vocab.*", "*.model", "*.model.v*", "*.tiktoken", "tekken.json")
+_SHARD = re.compile(r"-\d+-of-(\d+)\.\w+$")
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+def config_file(name: str, files: Collection[str]) -> str:
+    for config in _CONFIGS:
+        if config in files:
+            return config
+    if any(file.lower().endswith(".gguf") for file in files):
+        raise gguf_error(name)
+    if "adapter_config.json" in files:
+        raise BadInputError(
+            f"{name} is an adapter, not a whole model", "Use its base model, or merge the two."
+        )
+    raise BadInputError(
+        f"{name} has no config.json", "Name the folder or repository that holds config.json and the weights."
+    )
+
+
+def gguf_error(name: str) -> BadInputError:
+    return BadInputError(
+        f"{name} is in GGUF format, which pdctl does not serve",
+        "Use the model's Hugging Face form, with config.json and safetensors files.",
+    )
+
+
+def weight_files(files: Collection[str]) -> list[str]:
+    top = sorted(file for file in files if "/" not in file and not file.startswith(("adapter_", ".")))
+    found = ([file for file in top if fnmatchcase(file, pattern)] for pattern in _WEIGHTS)
+    return next(filter(None, found), [])
+
+
+def small_files(files: Collection[str]) -> list[str]:
+    """Configs, tokenizer and code, without what would point vLLM at weights that we leave out."""
+    weights = weight_files(files)
+    is_mistral = weights[0].startswith("consolidated")
+    index = f"{_SHARD.sub(Path(weights[0]).suffix, weights[0])}.index.json"
+    return sorted(
+        file
+        for file in files
+        if "/" not in file
+        and any(fnmatchcase(file, pattern) for pattern in _SMALL_FILES)
+        and (file == index or not file.endswith(".index.json"))
+        and (is_mistral or file != "params.json")
+    )
+
+
+def list_folder(folder: Path) -> list[str]:
+    return [path.name for path in folder.iterdir() if path.is_file()]
+
+
+def missing_weights(folder: Path) -> str | None:
+    """What is wrong with the folder's weights, if anything."""
+    weights = weight_files(list_folder(folder))
+    if not weights:
+        return "it has no safetensors or PyTorch weights"
+    # Some models count their shards from 0, so the count is a lower bound.
+    if (shard := _SHARD.search(weights[0])) and len(weights) < int(shard[1]):
+        return f"it has {len(weights)} of {int(shard[1])} weight files"
+    for file in weights:
+        if file.endswith(".safetensors") and _count_tensors(folder / file) is None:
+            return f"{file} is cut short, or is only a Git LFS pointer"
+    return None
+
+
+def is_complete(folder: Path) -> bool:
+    files = list_folder(folder)
+    has_tokenizer = any(fnmatchcase(file, pattern) for file in files for pattern in _TOKENIZERS)
+    return has_tokenizer and any(config in files for config in _CONFIGS) and not missing_weights(folder)
+
+
+def read_folder(name: str, folder: Path) -> Model:
+    """`path` is set only if the weights are all there."""
+    files = list_folder(folder)
+    model = model_from_config(name, parse_config(name, _head(folder / config_file(name, files))))
+    model = replace(model, has_chat_template=_has_chat_template(folder, files))
+    if missing_weights(folder):
+        return model
+    weights = [folder / file for file in weight_files(files)]
+    model = replace(model, path=str(folder))
+    if model.quantized_bytes:  # packed tensors hide the number of parameters
+        return replace(model, quantized_bytes=sum(path.stat().st_size for path in weights))
+    counts: Counter[str] = sum((_count_tensors(path) or Counter() for path in weights), Counter())
+    if not counts:
+        return model
+    return replace(
+        model, parameters=counts.total(), dtype=_DTYPES.get(counts.most_common()[0][0], model.dtype)
+    )
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(min(path.stat().st_size, MAX_JSON_BYTES))
+
+
+def _has_chat_template(folder: Path, files: Collection[str]) -> bool:
+    if has_chat_template_file(files):
+        return True
+    return "tokenizer_config.json" in files and names_chat_template(_head(folder / "tokenizer_config.json"))
+
+
+def has_chat_template_file(files: Collection[str]) -> bool:
+    return any(file in files for file in ("chat_template.jinja", "chat_template.json", "tekken.json"))
+
+
+def names_chat_template(tokenizer_config: bytes) -> bool:
+    return bool(re.search(rb'"chat_template"\s*:\s*(\[|"[^"])', tokenizer_config))
+
+
+def _count_tensors(path: Path) -> Counter[str] | None:
+    """Elements by dtype, from a safetensors header. None unless it is such a file, and whole."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > MAX_JSON_BYTES:
+            return None
+        header = file.read(length)
+    counts: Counter[str] = Counter()
+    end = 0
+    try:
+        for key, tensor in json.loads(header).items():
+            if key != "__metadata__":
+                counts[tensor["dtype"]] += math.prod(map(int, tensor["shape"]))
+                end = max(end, tensor["data_offsets"][1])
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        return None
+    return counts if 8 + length + end <= path.stat().st_size else None

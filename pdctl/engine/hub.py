@@ -1,0 +1,135 @@
+"""Models by name: a local folder, else the Hugging Face cache, else the hub.
+
+`env` is the topology's `engine.env`, whose HF_* settings override this process's.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from pdctl.engine import checkpoint
+from pdctl.engine.hub_client import Listing, Repository
+from pdctl.engine.model import Model
+from pdctl.engine.model_config import guess_model, model_from_config, parse_config
+from pdctl.errors import BadInputError, PdctlError
+from pdctl.units import format_size
+
+_REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_PLANNING_SECONDS = 4  # a guess will do
+_SERVING_SECONDS = 10
+
+
+def read_model(name: str, env: Mapping[str, str] = {}) -> Model:
+    """For planning. Where the model can't be had, a guess with `assumed` set."""
+    try:
+        if folder := _local_folder(name):
+            return checkpoint.read_folder(name, folder)
+        if not _REPOSITORY.fullmatch(name):
+            return guess_model(name)
+        repository = Repository(name, env, None, _PLANNING_SECONDS)
+        snapshot = repository.snapshot()
+        if snapshot and (snapshot / "config.json").exists():
+            return checkpoint.read_folder(name, snapshot)
+    except OSError:
+        return guess_model(name)
+    try:
+        listing = repository.listing()
+    except PdctlError:
+        return guess_model(name)
+    config_file = checkpoint.config_file(name, listing.sizes)
+    try:
+        config = repository.read(config_file)
+    except PdctlError:  # a gated model still tells its size
+        guess = guess_model(name)
+        return replace(guess, parameters=listing.parameters or guess.parameters)
+    return _listed_model(repository, listing, config)
+
+
+def resolve_model(name: str, env: Mapping[str, str] = {}, revision: str | None = None) -> Model:
+    """The model's true shape, or an error. `path` is set if there is nothing to download."""
+    repository = Repository(name, env, revision, _SERVING_SECONDS)
+    return _on_disk(repository) or _on_hub(repository)[0]
+
+
+def download_model(name: str, env: Mapping[str, str] = {}, revision: str | None = None) -> Model:
+    repository = Repository(name, env, revision, _SERVING_SECONDS)
+    if model := _on_disk(repository):
+        return model
+    listing = _on_hub(repository)[1]
+    weights = checkpoint.weight_files(listing.sizes)
+    _check_space(repository, {file: listing.sizes[file] for file in weights})
+    # Weights go last, so that a snapshot with all of them lacks nothing else.
+    repository.download([checkpoint.small_files(listing.sizes), weights])
+    snapshot = repository.snapshot()
+    if not snapshot or checkpoint.missing_weights(snapshot):
+        raise PdctlError(
+            f"the weights of {name} in {repository.cache} are damaged or incomplete",
+            "Delete the model's folder there, and try again.",
+        )
+    return checkpoint.read_folder(name, snapshot)
+
+
+def _local_folder(name: str) -> Path | None:
+    path = os.path.expanduser(name)  # noqa: PTH111 (pathlib raises on an unknown user)
+    if os.path.isdir(path):  # noqa: PTH112 (and on a name that is too long)
+        return Path(path).absolute()
+    if name.lower().endswith(".gguf"):
+        raise checkpoint.gguf_error(name)
+    if os.path.isfile(path):  # noqa: PTH113
+        raise BadInputError(f"the model {name} is a file", "Name the folder that holds config.json.")
+    return None
+
+
+def _on_disk(repository: Repository) -> Model | None:
+    name = repository.name
+    if folder := _local_folder(name):
+        model = checkpoint.read_folder(name, folder)
+        if not model.path:
+            problem = checkpoint.missing_weights(folder)
+            raise BadInputError(f"the model {name} is incomplete: {problem}", "Copy or fetch it again.")
+        return model
+    if not _REPOSITORY.fullmatch(name):
+        raise BadInputError(
+            f"the model {name} is neither a folder nor a name on the hub",
+            "Give a folder that exists, or a name such as HuggingFaceTB/SmolLM2-135M-Instruct.",
+        )
+    snapshot = repository.snapshot()
+    return checkpoint.read_folder(name, snapshot) if snapshot and checkpoint.is_complete(snapshot) else None
+
+
+def _on_hub(repository: Repository) -> tuple[Model, Listing]:
+    name, listing = repository.name, repository.listing()
+    model = _listed_model(repository, listing, repository.read(checkpoint.config_file(name, listing.sizes)))
+    if not checkpoint.weight_files(listing.sizes):
+        if any(file.lower().endswith(".gguf") for file in listing.sizes):
+            raise checkpoint.gguf_error(name)
+        raise BadInputError(f"{name} has no safetensors or PyTorch weights", "Choose another copy of it.")
+    return model, listing
+
+
+def _listed_model(repository: Repository, listing: Listing, config: bytes) -> Model:
+    model = model_from_config(repository.name, parse_config(repository.name, config))
+    has_template = checkpoint.has_chat_template_file(listing.sizes)
+    if not has_template and "tokenizer_config.json" in listing.sizes:
+        with suppress(PdctlError):
+            has_template = checkpoint.names_chat_template(repository.read("tokenizer_config.json"))
+    model = replace(model, has_chat_template=has_template)
+    if model.quantized_bytes:
+        size = sum(listing.sizes[file] for file in checkpoint.weight_files(listing.sizes))
+        return replace(model, quantized_bytes=size or model.quantized_bytes)
+    return replace(model, parameters=listing.parameters or model.parameters)
+
+
+def _check_space(repository: Repository, sizes: Mapping[str, int]) -> None:
+    snapshot = repository.snapshot()
+    needed = sum(size for file, size in sizes.items() if not (snapshot and (snapshot / file).exists()))
+    free = shutil.disk_usage(next(filter(Path.exists, [repository.cache, *repository.cache.parents]))).free
+    if needed > free:
+        raise PdctlError(
+            f"{repository.name} needs {format_size(needed)}, and {repository.cache} has {format_size(free)} free",
+            "Free some space, or set HF_HOME under engine.env to a larger disk.",
+        )
