@@ -1,0 +1,194 @@
+"""The class that vLLM loads. It only maps vLLM's hooks onto the protocol's parts."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import vllm
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+)
+from vllm.logger import init_logger
+from vllm.v1.request import RequestStatus
+
+from .folder import HandoverError, ensure_private
+from .holder import Holder
+from .loader import Loader
+from .pool import OwnPool
+from .scheduler import Handovers, Request, Work, wants
+from .stats import TmpfsMetrics, TmpfsStats
+from .tensors import geometry_of, move_to_pool
+
+logger = init_logger("vllm.tmpfs_connector")
+
+_FINISHED_NORMALLY = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+# How long a step waits for copies. One that is waited for has the core to itself, and its request starts
+# a step sooner; running streams are held up only once, and for less than a CPU's token gap.
+_IDLE_PATIENCE = 0.1
+_BUSY_PATIENCE = 0.02
+
+
+@dataclass
+class RankInfo(KVConnectorHandshakeMetadata):
+    layout: str
+    pool: str | None
+
+
+@dataclass
+class Step(KVConnectorMetadata):
+    work: Work
+    idle: bool
+
+
+class TmpfsConnector(KVConnectorBase_V1):
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._settings = vllm_config.kv_transfer_config.kv_connector_extra_config
+        if "path" not in self._settings:
+            raise ValueError("TmpfsConnector needs a folder on a tmpfs: set kv_connector_extra_config.path")
+        if (
+            len(kv_cache_config.kv_cache_groups) != 1
+            or vllm_config.parallel_config.pipeline_parallel_size > 1
+        ):
+            raise NotImplementedError(
+                "The tmpfs connector can't serve hybrid models or pipeline parallelism. "
+                "Set transfer.connector to nixl."
+            )
+        self._folder = Path(self._settings["path"])
+        ensure_private(self._folder)
+        self._block_size = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
+        self._stats = TmpfsStats({})
+        self._holder = Holder(self._folder)
+        self._pool: OwnPool | None = None
+        self._loader: Loader | None = None
+        self._patience = 0.0
+        self._failed_blocks: set[int] = set()
+
+    # In the scheduler.
+
+    def set_xfer_handshake_metadata(self, metadata: dict[int, RankInfo]) -> None:
+        ranks = [info for _, info in sorted(metadata.items())]
+        pools = [info.pool for info in ranks if info.pool]
+        lease_seconds = float(self._settings.get("lease_seconds", 120))
+        self._handovers = Handovers(self._folder, self._block_size, lease_seconds, ranks[0].layout, pools)
+
+    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int, bool]:
+        if not self._kv_transfer_config.is_kv_consumer:
+            self._handovers.forget(request)
+            return 0, False
+        try:
+            tokens = self._handovers.claim(request, num_computed_tokens)
+        except HandoverError as error:
+            self._count_failure(request.request_id, str(error))
+            return 0, False
+        # Never synchronous: such a load enters the prefix cache before it is proven.
+        return tokens, tokens > 0
+
+    def update_state_after_alloc(self, request: Request, blocks: Any, num_external_tokens: int) -> None:
+        self._handovers.load(request, blocks.get_block_ids()[0], num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Step:
+        return Step(self._handovers.take_work(), idle=not scheduler_output.total_num_scheduled_tokens)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        self._handovers.loaded(connector_output.finished_recving or ())
+
+    def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+        self._handovers.forget(request)
+        if not wants(request, "do_remote_decode") or request.status not in _FINISHED_NORMALLY:
+            return False, None
+        try:
+            handle = self._handovers.grant(request, block_ids)
+        except OSError as error:
+            logger.warning("Can't write a lease, so decode will compute %s: %s", request.request_id, error)
+            return False, None
+        return handle is not None, handle
+
+    # In each worker.
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        layers = [kv_caches[name] for name in sorted(kv_caches)]
+        blocks = self._kv_cache_config.num_blocks
+        if self._kv_transfer_config.is_kv_producer:
+            self._pool = move_to_pool(layers, blocks, self._folder)
+        if self._kv_transfer_config.is_kv_consumer:
+            self._loader = Loader(self._folder, get_tensor_model_parallel_rank(), geometry_of(layers, blocks))
+        self._layout = _layout_digest(self._vllm_config, layers)
+
+    def get_handshake_metadata(self) -> RankInfo:
+        return RankInfo(self._layout, self._pool.name if self._pool else None)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        step = self._get_connector_metadata()
+        self._holder.hold(step.work.holds)
+        self._patience = _IDLE_PATIENCE if step.idle else _BUSY_PATIENCE if step.work.loads else 0
+        if self._loader:
+            for load in step.work.loads:
+                self._loader.start(load)
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
+        outcomes = self._loader.collect(self._patience) if self._loader else []
+        for outcome in outcomes:
+            if outcome.error is None:
+                self._stats.add(
+                    bytes_transferred=outcome.bytes, xfer_time_seconds=outcome.seconds, num_transfers=1
+                )
+            else:
+                self._failed_blocks.update(outcome.load.target_blocks)
+                self._count_failure(outcome.load.request_id, outcome.error)
+        return self._holder.release(), {outcome.load.request_id for outcome in outcomes}
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        failed, self._failed_blocks = self._failed_blocks, set()
+        return failed
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """Loads are complete before their request is scheduled."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
+        """The model writes straight into the pool file."""
+
+    def wait_for_save(self) -> None:
+        """Nothing is saved."""
+
+    def shutdown(self) -> None:
+        if self._loader:
+            self._loader.close()
+        if self._pool:
+            self._pool.retire()
+
+    # In both.
+
+    def get_kv_connector_stats(self) -> TmpfsStats | None:
+        if self._stats.is_empty():
+            return None
+        stats, self._stats = self._stats, TmpfsStats({})
+        return stats
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> TmpfsStats:
+        return TmpfsStats(dict(data or {}))
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
+    ) -> TmpfsMetrics:
+        return TmpfsMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+    def _count_failure(self, request_id: str, reason: str) -> None:
+        logger.warning("Computing the prompt of %s here instead of loading it: %s", request_id, reason)
+        self._stats.add(num_failed_transfers=1)
+
+
+def _layout_digest(config: Any, layers: list[Any]) -> str:
+    model = config.model_config
+    facts = (
+        (vllm.__version__, model.model, model.revision, model.quantization, model.dtype),
+        (config.cache_config.cache_dtype, config.parallel_config.tensor_parallel_size),
+        [(layer.dtype, layer.shape[1:], layer.stride()[1:]) for layer in layers],
+    )
+    return hashlib.sha256(repr(facts).encode()).hexdigest()

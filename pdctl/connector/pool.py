@@ -1,0 +1,105 @@
+"""Pool files. Each prefill rank makes one, and keeps it locked for as long as it lives."""
+
+import fcntl
+import json
+import os
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+from . import memory
+from .blocks import Geometry, Layer
+from .folder import HandoverError, file_in, new_name, open_private
+from .lease import Leases
+
+SUFFIX = ".pool"
+_UNFINISHED = ".reserving"
+HEADER_BYTES = 2 * 2**20  # keeps the blocks aligned to huge pages
+
+
+class OwnPool:
+    """A new pool. Its memory may be touched only after `publish`, which makes sure that it exists."""
+
+    def __init__(self, folder: Path, geometry: Geometry, size: int) -> None:
+        self.name = new_name()
+        self._path = file_in(folder, self.name, _UNFINISHED)
+        self._geometry = geometry
+        self._size = HEADER_BYTES + size
+        # Without the folder's lock, a sibling could clear this file away before it has its own.
+        guard = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(guard, fcntl.LOCK_EX)
+            _clear_dead_pools(folder)
+            self._descriptor = open_private(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+        finally:
+            os.close(guard)
+        os.ftruncate(self._descriptor, self._size)
+        self._base = memory.map_file(self._descriptor, self._size, writable=True)
+        self.address = self._base + HEADER_BYTES
+
+    def publish(self) -> None:
+        # Faulting first gets huge pages where the kernel gives them on advice. It fails quietly on a
+        # full tmpfs; fallocate then says so, where a later write would be a bus error.
+        memory.advise(self._base, self._size, memory.POPULATE_WRITE)
+        try:
+            os.posix_fallocate(self._descriptor, 0, self._size)
+        except OSError as error:
+            self._path.unlink()
+            raise RuntimeError(
+                f"The tmpfs at {self._path.parent} has no room for a KV pool of {self._size >> 20} MiB "
+                f"({error.strerror}). Enlarge it, or lower prefill's kv_cache."
+            ) from None
+        header = {"blocks": self._geometry.blocks, "layers": self._geometry.layers}
+        os.pwrite(self._descriptor, json.dumps(header).encode(), 0)
+        self._path = self._path.rename(self._path.with_suffix(SUFFIX))
+
+    def retire(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+
+class PeerPool:
+    """A prefill's pool, mapped to read. It is unmapped with the last reference, so never during a copy."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        try:
+            with os.fdopen(open_private(file_in(folder, name, SUFFIX), os.O_RDONLY), "rb") as file:
+                header = json.loads(file.read(HEADER_BYTES).partition(b"\0")[0])
+                geometry = Geometry(header["blocks"], tuple(Layer(*layer) for layer in header["layers"]))
+                self._size = os.fstat(file.fileno()).st_size
+                if min(map(min, geometry.layers)) < 0 or HEADER_BYTES + geometry.end > self._size:
+                    raise ValueError("its blocks lie outside the file")
+                self._base = memory.map_file(file.fileno(), self._size, writable=False)
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise HandoverError(f"the pool is unreadable: {error}") from None
+        weakref.finalize(self, memory.unmap, self._base, self._size).atexit = False
+        self.geometry = geometry.shifted(self._base + HEADER_BYTES)
+
+    def fault_in(self) -> None:
+        """A cold mapping copies at less than half the speed."""
+        memory.advise(self._base, self._size, memory.POPULATE_READ)
+
+
+def is_live(folder: Path, name: str) -> bool:
+    return _is_locked(file_in(folder, name, SUFFIX))
+
+
+def live_pools(folder: Path) -> set[str]:
+    return {path.stem for path in folder.glob(f"*{SUFFIX}") if _is_locked(path)}
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        with os.fdopen(open_private(path, os.O_RDONLY), "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _clear_dead_pools(folder: Path) -> None:
+    for path in [*folder.glob(f"*{SUFFIX}"), *folder.glob(f"*{_UNFINISHED}")]:
+        if not _is_locked(path):
+            with suppress(FileNotFoundError):
+                path.unlink()
+    Leases(folder).end_orphans(live_pools(folder))

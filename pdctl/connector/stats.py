@@ -1,0 +1,49 @@
+"""The connector's counters, on their way from the workers to the engine's /metrics."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
+
+COUNTERS = {
+    "bytes_transferred": "Bytes of KV that were copied and then proven valid.",
+    "xfer_time_seconds": "Time spent on those copies, summed over ranks.",
+    "num_transfers": "Completed loads, summed over ranks.",
+    "num_failed_transfers": "Hand-overs that were refused or found stale, and so computed again.",
+}
+
+
+@dataclass
+class TmpfsStats(KVConnectorStats):
+    data: dict[str, Any]
+
+    def add(self, **amounts: float) -> None:
+        for name, amount in amounts.items():
+            self.data[name] = self.data.get(name, 0) + amount
+
+    def aggregate(self, other: KVConnectorStats) -> "TmpfsStats":
+        self.add(**other.data)
+        return self
+
+    def reduce(self) -> dict[str, float]:
+        return {name: round(amount, 4) for name, amount in self.data.items()}
+
+    def reset(self) -> None:
+        self.data = {}
+
+    def is_empty(self) -> bool:
+        return not self.data
+
+
+class TmpfsMetrics(KVConnectorPromMetrics):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._counters = {}
+        for name, meaning in COUNTERS.items():
+            counter = self._counter_cls(f"vllm:tmpfs_{name}", meaning, self._labelnames)
+            for engine, labels in self.per_engine_labelvalues.items():
+                self._counters[name, engine] = counter.labels(*labels)
+
+    def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
+        for name, amount in transfer_stats_data.items():
+            self._counters[name, engine_idx].inc(amount)
