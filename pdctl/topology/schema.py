@@ -1,88 +1,215 @@
 """The topology file, version 1."""
 
-from typing import Any, Literal
+import ipaddress
+import posixpath
+import re
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field, field_validator, model_validator
+
+from pdctl.topology.kubernetes import KubernetesSpec as KubernetesSpec
+from pdctl.topology.section import Args, Env, Ids, Seconds, Size, Timeout, WholeSeconds
+from pdctl.topology.section import Section as Section
+from pdctl.units import MIB
 
 Role = Literal["prefill", "decode", "unified"]
 PlatformName = Literal["cpu", "xpu", "cuda", "rocm", "ascend"]
 
+VERSION = 1
+PLACEMENT_KEYS = ("socket", "numa", "cpus", "devices")
+MAX_NAME_LENGTH = 63
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+Text = Annotated[str, Field(min_length=1, max_length=4096)]
+
+
+class ConflictError(ValueError):
+    """A key that is valid alone, and wrong beside another."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
 
 
 class EngineSpec(Section):
-    python: str | None = None
-    args: dict[str, Any] = {}  # keys are normalised to vLLM's flag names without dashes in front
-    env: dict[str, str] = {}
+    python: Text | None = None
+    """The Python of a vLLM environment. Unset: `PDCTL_PYTHON`, then the one from `pdctl install`."""
+    args: Args = {}
+    """vLLM flags for every engine, such as `max-model-len: 8192`."""
+    env: Env = {}
+    """Environment variables for every engine."""
 
 
 class RoleSpec(Section):
-    socket: int | None = None
-    numa: tuple[int, ...] | None = None
-    cpus: tuple[int, ...] | None = None
-    devices: tuple[int, ...] | None = None
-    replicas: int | None = None
-    tensor_parallel: int | None = None
-    kv_cache: int | None = None  # bytes for each rank
-    args: dict[str, Any] = {}
-    env: dict[str, str] = {}
+    socket: Annotated[int, Field(ge=0, le=1023)] | None = None
+    """Run on this socket, as `pdctl detect` numbers them."""
+    numa: Ids | None = None
+    """Run on these NUMA nodes."""
+    cpus: Ids | None = None
+    """Run on these CPUs."""
+    devices: Ids | None = None
+    """Run on these accelerators, as `pdctl detect` numbers them."""
+    replicas: Annotated[int, Field(ge=1, le=256)] | None = None
+    """How many engines. Unset: pdctl chooses."""
+    tensor_parallel: Annotated[int, Field(ge=1, le=256)] | None = None
+    """Ranks in each engine. Unset: pdctl chooses."""
+    kv_cache: Size | None = None
+    """KV cache for each rank. Unset: pdctl sizes it from the model and the memory."""
+    args: Args = {}
+    """vLLM flags for this role, over those of `engine.args`."""
+    env: Env = {}
+    """Environment variables for this role, over those of `engine.env`."""
+
+    @model_validator(mode="after")
+    def _one_placement(self) -> "RoleSpec":
+        given = [key for key in PLACEMENT_KEYS if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise ConflictError(given[1], f"`{given[0]}` already places this role: keep one of the two")
+        return self
 
 
 class TmpfsSpec(Section):
-    path: str | None = None
+    path: Text | None = None
+    """Where prefill's KV cache lives; mounted if it is no tmpfs. Unset: a private folder in /dev/shm."""
+
+    @field_validator("path")
+    @classmethod
+    def _absolute(cls, path: str | None) -> str | None:
+        if path is None:
+            return None
+        clean = "/" + posixpath.normpath(path).lstrip("/")
+        if not path.startswith("/") or clean == "/" or not path.isprintable():
+            raise ValueError("expected the absolute path of a folder, such as /mnt/kv-cache")
+        return clean
 
 
 class TransferSpec(Section):
     connector: Literal["auto", "tmpfs", "nixl", "mooncake"] | dict[str, Any] = "auto"
+    """What carries the KV cache from prefill to decode. A mapping is a raw `--kv-transfer-config`."""
     tmpfs: TmpfsSpec = TmpfsSpec()
+    """Settings of the tmpfs connector."""
     ucx_tls: str = "auto"
+    """`UCX_TLS` for NIXL, such as `sm,self,tcp`. `auto` chooses from what the engine's UCX offers."""
     buffer: Literal["auto", "device", "host"] = "auto"
-    lease_seconds: int = 120
+    """On accelerators, whether KV goes straight from device memory or through host memory."""
+    lease_seconds: WholeSeconds = 120
+    """How long prefill holds blocks that decode has not read."""
+
+    @field_validator("connector")
+    @classmethod
+    def _names_a_connector(cls, connector: Any) -> Any:
+        if isinstance(connector, dict) and not isinstance(connector.get("kv_connector"), str):
+            raise ValueError("a raw kv-transfer-config needs `kv_connector`, such as NixlConnector")
+        return connector
+
+    @field_validator("ucx_tls", mode="before")
+    @classmethod
+    def _transport_list(cls, value: Any) -> str:
+        text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        text = re.sub(r" *, *", ",", text.lower())
+        if not re.fullmatch(r"\^?\\?[\w:]+(,\\?[\w:]+)*", text, re.ASCII):
+            raise ValueError("expected auto, or UCX transports such as sm,self,tcp")
+        return text
 
 
 class ProxySpec(Section):
     host: str = "127.0.0.1"
-    port: int | None = None  # 8000, or the next one that no other deployment has
+    """The address to listen on. `0.0.0.0` serves other machines too."""
+    port: Annotated[int, Field(ge=0, le=65535)] | None = None
+    """The port to listen on. Unset: 8000, or the next one that no other deployment has."""
     routing: Literal["auto", "always"] = "auto"
-    min_split_tokens: int | None = None  # measured at start
+    """`auto` sends short prompts straight to decode; `always` splits every request."""
+    min_split_tokens: Annotated[int, Field(ge=0, le=2**31)] | None = None
+    """With `routing: auto`, the shortest prompt that is split. Unset: measured at start."""
     fallback: bool = True
-    api_key_file: str | None = None
-    first_token_timeout: float = 600
-    token_gap_timeout: float = 120
-    max_body: int = 32 * 2**20
-    max_active: int = 256  # for each decode engine
-    max_queue: int = 1024
+    """While one role has no engine, let the other serve whole requests."""
+    api_key_file: Text | None = None
+    """A file with the key that clients must send. Unset: `PDCTL_API_KEY`, or else no key."""
+    first_token_timeout: Timeout = 600
+    """The longest wait for an answer's first token."""
+    token_gap_timeout: Timeout = 120
+    """The longest wait between two tokens."""
+    max_body: Size = 32 * MIB
+    """The largest request."""
+    max_active: Annotated[int, Field(ge=1, le=10**6)] = 256
+    """Requests in flight for each decode engine; more wait in the queue."""
+    max_queue: Annotated[int, Field(ge=0, le=10**6)] = 1024
+    """Requests that may wait; more are refused."""
+
+    @field_validator("host")
+    @classmethod
+    def _address(cls, host: str) -> str:
+        try:
+            return str(ipaddress.ip_address(host.strip("[]")))
+        except ValueError:
+            if re.fullmatch(r"(?![\d.]+$)[A-Za-z0-9][A-Za-z0-9.-]{0,252}", host):
+                return host
+        raise ValueError("expected an address or a host name, such as 127.0.0.1, with no scheme or port")
 
 
 class SupervisorSpec(Section):
-    start_timeout: float = 1800
-    freeze_timeout: float = 300
-    drain_timeout: float = 60
-    max_restarts: int = 3
-
-
-class KubernetesSpec(Section):
-    layout: Literal["pod", "split"] = "pod"
-    pdctl_image: str | None = None
+    start_timeout: Timeout = 1800
+    """How long an engine may take to start."""
+    freeze_timeout: Timeout = 300
+    """How long a busy engine may make no progress before it is restarted."""
+    drain_timeout: Seconds = 60
+    """How long requests in flight get to finish before an engine is stopped."""
+    max_restarts: Annotated[int, Field(ge=0, le=10**6)] = 3
+    """How often a failing engine is restarted before pdctl gives up on it."""
 
 
 class Topology(Section):
     version: Literal[1] = 1
+    """The version of this format."""
     name: str
-    model: str
-    platform: Literal["auto"] | PlatformName = "auto"
+    """The deployment's name: letters, digits, `-`, `_` and `.`. Unset: the file's stem."""
+    model: Text
+    """A Hugging Face model id, or a local folder."""
+    platform: Literal["auto", PlatformName] = "auto"
+    """What to run on. `auto` considers the hardware and the installed vLLM; `cpu` hides any GPUs."""
     fallback: Literal["fail", "split"] = "fail"
+    """When a named socket or node is missing: stop, or split what there is and warn."""
     oversubscribe: bool = False
+    """Let engines share cores, with a warning."""
     engine: EngineSpec = EngineSpec()
+    """What all engines have in common."""
     prefill: RoleSpec | None = None
+    """The engines that compute prompts."""
     decode: RoleSpec | None = None
+    """The engines that generate answers."""
     unified: RoleSpec | None = None
+    """Plain engines that do both, in place of `prefill` and `decode`."""
     transfer: TransferSpec = TransferSpec()
+    """How the KV cache travels."""
     proxy: ProxySpec = ProxySpec()
+    """The OpenAI-style server in front of the engines."""
     supervisor: SupervisorSpec = SupervisorSpec()
+    """How engines are kept alive."""
     kubernetes: KubernetesSpec = KubernetesSpec()
+    """Settings for `pdctl export`."""
+
+    @field_validator("name")
+    @classmethod
+    def _safe_name(cls, name: str) -> str:
+        # It becomes part of paths, unit names and commands.
+        if len(name) > MAX_NAME_LENGTH or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", name):
+            raise ValueError(
+                f"a name has up to {MAX_NAME_LENGTH} letters, digits, '-', '_' or '.', "
+                f"and starts with a letter or digit: try {name_from(name)}"
+            )
+        return name
+
+    @field_validator("model")
+    @classmethod
+    def _model_reference(cls, model: str) -> str:
+        if model.startswith("-") or re.search(r"[\x00-\x1f\x7f]", model) or not model.strip():
+            raise ValueError("expected a Hugging Face id, such as Qwen/Qwen3-8B, or a folder")
+        return model
+
+    @model_validator(mode="after")
+    def _unified_stands_alone(self) -> "Topology":
+        if self.unified is not None and (self.prefill is not None or self.decode is not None):
+            raise ConflictError("unified", "it replaces `prefill` and `decode`: remove it, or remove those")
+        return self
 
     @property
     def roles(self) -> dict[Role, RoleSpec]:
@@ -90,3 +217,9 @@ class Topology(Section):
         if self.unified is not None:
             return {"unified": self.unified}
         return {"prefill": self.prefill or RoleSpec(), "decode": self.decode or RoleSpec()}
+
+
+def name_from(text: str) -> str:
+    """The valid deployment name that is nearest to a file's stem or a model's name."""
+    name = re.sub(r"[^A-Za-z0-9._-]+", "-", text).lstrip("._-")
+    return name[:MAX_NAME_LENGTH].rstrip("._-") or "default"

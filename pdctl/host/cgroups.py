@@ -1,0 +1,77 @@
+"""What the control groups of this process allow, under cgroup v1, v2 or both."""
+
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from pdctl.host import sysfs
+from pdctl.host.mounts import Mount
+
+_UNLIMITED = 2**60  # v1 writes "no limit" as a huge number
+_USUAL_MOUNTS = [
+    Mount("/sys/fs/cgroup", "cgroup2", ()),
+    *(Mount(f"/sys/fs/cgroup/{name}", "cgroup", (name,)) for name in ("cpuset", "cpu", "memory")),
+    Mount("/sys/fs/cgroup/cpu,cpuacct", "cgroup", ("cpu",)),
+]
+
+
+@dataclass(frozen=True)
+class Limits:
+    cpus: frozenset[int]  # empty: no restriction
+    memory_nodes: frozenset[int]  # the same
+    memory_bytes: int | None
+    cpu_quota: float | None
+
+
+def read_limits(root: Path, mounts: list[Mount]) -> Limits:
+    """The tightest limits of the process's groups and of their ancestors."""
+    mounts = [mount for mount in mounts if mount.type in ("cgroup", "cgroup2", "cpuset")] or _USUAL_MOUNTS
+    cpusets, memories, cpus = (_groups(root, mounts, name) for name in ("cpuset", "memory", "cpu"))
+    sizes = (
+        sysfs.read_int(group / name)
+        for group in memories
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes")
+    )
+    return Limits(
+        cpus=_cpuset(cpusets, "cpus"),
+        memory_nodes=_cpuset(cpusets, "mems"),
+        memory_bytes=min((size for size in sizes if size and 0 < size < _UNLIMITED), default=None),
+        cpu_quota=min(filter(None, map(_quota, cpus)), default=None),
+    )
+
+
+def _groups(root: Path, mounts: list[Mount], controller: str) -> list[Path]:
+    """The folders that may hold this controller's limits, the innermost first."""
+    memberships = {}
+    for line in sysfs.read(root / "proc/self/cgroup").splitlines():
+        if line.count(":") >= 2:
+            _, controllers, group = line.split(":", 2)
+            memberships.update(dict.fromkeys(controllers.split(","), group))
+    cpuset = sysfs.read(root / "proc/self/cpuset")
+    folders = []
+    for mount in mounts:
+        if mount.type == "cgroup2":
+            group = memberships.get("", cpuset)
+        elif controller in (mount.type, *mount.options):
+            group = memberships.get(controller, cpuset if controller == "cpuset" else "")
+        else:
+            continue
+        path = PurePosixPath("/", group)
+        # A container mounts only its own part of the tree.
+        parts = path.relative_to(mount.subtree if path.is_relative_to(mount.subtree) else path.root).parts
+        if ".." not in parts:
+            top = root / mount.path.lstrip("/")
+            folders += [top.joinpath(*parts[:depth]) for depth in range(len(parts), -1, -1)]
+    return folders
+
+
+def _cpuset(groups: list[Path], what: str) -> frozenset[int]:
+    names = (f"cpuset.{what}.effective", f"cpuset.effective_{what}", f"cpuset.{what}", what)
+    return next(filter(None, (sysfs.read_ids(group, *names) for group in groups)), frozenset())
+
+
+def _quota(group: Path) -> float | None:
+    words = sysfs.read(group / "cpu.max").split()
+    if len(words) != 2:
+        words = [sysfs.read(group / "cpu.cfs_quota_us"), sysfs.read(group / "cpu.cfs_period_us")]
+    quota, period = (sysfs.to_int(word) or 0 for word in words)
+    return quota / period if quota > 0 and period > 0 else None

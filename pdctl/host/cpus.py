@@ -1,0 +1,131 @@
+"""Processors: which are online, and how they form cores and sockets."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+from pdctl.host import sysfs
+
+_CPU_FOLDER = "sys/devices/system/cpu"
+_ARM_PARTS = {
+    ("0x41", "0xd0c"): "Arm Neoverse N1",
+    ("0x41", "0xd40"): "Arm Neoverse V1",
+    ("0x41", "0xd49"): "Arm Neoverse N2",
+    ("0x41", "0xd4f"): "Arm Neoverse V2",
+    ("0x46", "0x001"): "Fujitsu A64FX",
+    ("0x48", "0xd01"): "HiSilicon Kunpeng 920",
+    ("0xc0", "0xac3"): "AmpereOne",
+}
+# Favoured P-cores run a few percent above their peers; E-cores are at least this far below.
+_EFFICIENCY_RATIO = 0.85
+
+
+@dataclass(frozen=True)
+class Cpu:
+    id: int
+    core: int  # the lowest CPU of its core
+    socket: int  # counted from 0, since the kernel's package ids can be anything
+    efficient: bool
+
+
+def read_cpus(root: Path, info: Mapping[str, str]) -> list[Cpu]:
+    """Every online CPU, whether or not this process may use it. `info` is /proc/cpuinfo."""
+    folders = _online(root)
+    if not any((folder / "topology").is_dir() for folder in folders.values()):
+        return _from_cpuinfo(root, set(folders))
+    # Bulldozer lists the two cores of a module as threads of one core.
+    has_modules = info.get("vendor_id") == "AuthenticAMD" and info.get("cpu family") in ("21", "22")
+    cores, packages = {}, {}
+    for cpu, folder in folders.items():
+        topology = folder / "topology"
+        if not topology.is_dir():
+            continue
+        threads = sysfs.read_ids(
+            topology, "thread_siblings_list", "thread_siblings", "core_cpus_list", "core_cpus"
+        )
+        peers = sysfs.read_ids(
+            topology, "core_siblings_list", "core_siblings", "package_cpus_list", "package_cpus"
+        )
+        cores[cpu] = (min(threads, default=cpu), sysfs.read(topology / "core_id") if has_modules else "")
+        packages[cpu] = (sysfs.read_int(topology / "physical_package_id") or 0, min(peers, default=0))
+    return _assemble(cores, packages, _efficient_cpus(root, {cpu: folders[cpu] for cpu in cores}))
+
+
+def _online(root: Path) -> dict[int, Path]:
+    folders = sysfs.numbered(root / _CPU_FOLDER, "cpu")
+    if listed := sysfs.read_ids(root / _CPU_FOLDER, "online"):
+        return {cpu: root / _CPU_FOLDER / f"cpu{cpu}" for cpu in sorted(listed)}
+    return {cpu: folder for cpu, folder in folders.items() if sysfs.read(folder / "online") != "0"}
+
+
+def _from_cpuinfo(root: Path, online: set[int]) -> list[Cpu]:
+    """For sandboxes and old kernels, whose sysfs has no topology."""
+    described: dict[int, dict[str, str]] = defaultdict(dict)
+    current = None
+    for line in sysfs.read(root / "proc/cpuinfo").splitlines():
+        name, _, value = (part.strip() for part in line.partition(":"))
+        if name == "processor":
+            current = sysfs.to_int(value)
+        if current is not None:
+            described[current][name] = value
+    cpus = sorted(online or described)
+    packages = {cpu: (sysfs.to_int(described[cpu].get("physical id", "")) or 0, 0) for cpu in cpus}
+    cores = {cpu: (0, described[cpu].get("core id", f"cpu{cpu}")) for cpu in cpus}
+    return _assemble(cores, packages, frozenset())
+
+
+def _assemble(
+    cores: dict[int, tuple[int, str]], packages: dict[int, tuple[int, int]], efficient: frozenset[int]
+) -> list[Cpu]:
+    sockets = {package: index for index, package in enumerate(sorted(set(packages.values())))}
+    first: dict[object, int] = {}
+    return [
+        Cpu(cpu, first.setdefault((packages[cpu], core), cpu), sockets[packages[cpu]], cpu in efficient)
+        for cpu, core in cores.items()
+    ]
+
+
+def _efficient_cpus(root: Path, folders: dict[int, Path]) -> frozenset[int]:
+    devices = root / "sys/devices"
+    if sysfs.read_ids(devices, "cpu_core/cpus"):
+        return sysfs.read_ids(devices, "cpu_atom/cpus") | sysfs.read_ids(devices, "cpu_lowpower/cpus")
+    for name in ("cpu_capacity", "cpufreq/cpuinfo_max_freq", "acpi_cppc/nominal_perf"):
+        speeds = {cpu: sysfs.read_int(folder / name) or 0 for cpu, folder in folders.items()}
+        if all(speeds.values()) and len(set(speeds.values())) > 1:
+            return _below_widest_gap(speeds)
+    return frozenset()
+
+
+def _below_widest_gap(speeds: dict[int, int]) -> frozenset[int]:
+    levels = sorted(set(speeds.values()))
+    ratio, slow = min((low / high, low) for low, high in pairwise(levels))
+    return frozenset(cpu for cpu, speed in speeds.items() if speed <= slow and ratio < _EFFICIENCY_RATIO)
+
+
+def model_name(info: Mapping[str, str]) -> str:
+    part = (info.get("CPU implementer", ""), info.get("CPU part", ""))
+    names = (_ARM_PARTS.get(part), *map(info.get, ("model name", "Model Name", "cpu", "uarch", "vendor_id")))
+    fallback = f"Arm CPU (implementer {part[0]}, part {part[1]})" if part[1] else "unknown CPU"
+    return " ".join(next(filter(None, names), fallback).split())
+
+
+def flags(info: Mapping[str, str]) -> frozenset[str]:
+    return frozenset(next(filter(None, map(info.get, ("flags", "Features", "features"))), "").split())
+
+
+def architecture(root: Path, info: Mapping[str, str]) -> str:
+    """A dump's architecture, which may differ from ours."""
+    stated = sysfs.read(root / "proc/sys/kernel/arch")
+    if stated := stated or sysfs.read_fields(root / "proc/hwloc-nofile-info").get("Architecture", ""):
+        return stated
+    if "CPU implementer" in info or "asimd" in flags(info):
+        return "armv7l" if info.get("CPU architecture") == "7" else "aarch64"
+    if "flags" in info or info.get("vendor_id") in ("GenuineIntel", "AuthenticAMD"):
+        return "x86_64"
+    if info.get("cpu", "").startswith(("POWER", "PPC")):
+        return "ppc64le"
+    if info.get("vendor_id") == "IBM/S390":
+        return "s390x"
+    return "riscv64" if info.get("isa", "").startswith("rv64") else "unknown"

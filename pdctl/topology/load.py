@@ -1,0 +1,122 @@
+"""Find a topology file, read it, and apply the command line's overrides."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from pdctl.errors import BadInputError
+from pdctl.text import decode
+from pdctl.topology.binding import Binder
+from pdctl.topology.document import Node, Place, parse
+from pdctl.topology.messages import explain
+from pdctl.topology.overrides import nest, overlay, parse_override
+from pdctl.topology.schema import Topology, name_from
+from pdctl.topology.spelling import nearest
+
+MAX_FILE_BYTES = 1_000_000
+
+
+def shipped_configs() -> list[Path]:
+    """The configs inside the installed package, or beside it in a checkout."""
+    package = Path(__file__).parent.parent
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return sorted(folder.glob("*.yaml"))
+
+
+def locate(reference: str) -> Path:
+    """The file at `reference`, or else the shipped config of that name."""
+    path = _expand_home(reference)
+    if path.exists() and not path.is_dir():
+        return path
+    shipped = {config.stem: config for config in shipped_configs()}
+    name = re.sub(r"^configs/|\.ya?ml$", "", reference)
+    if name in shipped:
+        return shipped[name]
+    if path.is_dir():
+        raise BadInputError(
+            f"{reference!r} is a folder, not a topology file", "For a model's folder, use --model."
+        )
+    guess = nearest(reference, [*map(str, sorted(path.parent.glob("*.y*ml"))), *shipped])
+    raise BadInputError(
+        f"{reference}: no such file or shipped config",
+        (f"Did you mean {guess}? " if guess else "") + f"Shipped configs: {', '.join(shipped)}.",
+    )
+
+
+def load_topology(reference: str | None, model: str | None = None, overrides: Sequence[str] = ()) -> Topology:
+    """The topology in a file or shipped config (all defaults for None), under `--model` and `--set`."""
+    documents = []
+    origin = Place("the command line")
+    if reference is not None:
+        path, text = _read(reference)
+        origin = Place(str(path))
+        documents.append(parse(text, Place(str(path), 1, path.parent)))
+    documents += map(parse_override, overrides)
+    if model is not None:
+        documents.append(nest(["model"], Node(Place("--model"), model, quoted=True)))
+
+    binder = Binder()
+    data: dict[str, Any] = {}
+    for document in documents:
+        data = overlay(data, binder.bind(document))
+    if "model" not in data:
+        if reference is None:
+            raise BadInputError("there is no topology and no model", "Pass --topology FILE or --model MODEL.")
+        raise origin.error(
+            "`model` is missing", "Add a line such as `model: Qwen/Qwen3-8B`, or pass --model."
+        )
+    _anchor_paths(data, binder)
+    stem = Path(data["model"]).name.lower() if reference is None else path.stem
+    try:
+        return Topology.model_validate({"name": name_from(stem), **data})
+    except ValidationError as error:
+        raise explain(error, binder, origin) from None
+
+
+def _read(reference: str) -> tuple[Path, str]:
+    try:
+        path = locate(reference)
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise BadInputError(
+            f"cannot read {reference}: {error.strerror}", "Check the path and its mode."
+        ) from None
+    if len(content) > MAX_FILE_BYTES:
+        raise BadInputError(
+            f"{path} is over 1 MB", "A topology is a few dozen lines: check that this is the right file."
+        )
+    # Text copied from a web page is often spaced with no-break spaces.
+    return path, re.sub(r"(?m)(?:^|(?<=:))[ \xa0]+", lambda match: " " * len(match[0]), decode(content))
+
+
+def _anchor_paths(data: dict[str, Any], binder: Binder) -> None:
+    """Makes paths absolute: from the file's folder, or for an option from the working folder."""
+    model, folder = data["model"], binder.places[("model",)].folder
+    data["model"] = re.sub(r"^https://huggingface\.co/([^/]+/[^/]+)/?$", r"\1", model)
+    if model:
+        found = [
+            place for place in (_absolute(model, folder), _absolute(model, Path())) if os.path.isdir(place)
+        ]  # noqa: PTH112
+        if found or model.startswith(("/", "./", "../", "~")):
+            data["model"] = found[0] if found else _absolute(model, folder)
+    for section, key in (("engine", "python"), ("proxy", "api_key_file")):
+        text = data.get(section, {}).get(key)
+        if text and (key != "python" or "/" in text):  # a bare `python3` is looked up on PATH
+            data[section][key] = _absolute(text, binder.places[(section, key)].folder)
+
+
+def _absolute(text: str, folder: Path) -> str:
+    # Links stay as they are: a virtual environment's python is one.
+    return os.path.normpath((folder / _expand_home(text)).absolute())
+
+
+def _expand_home(text: str) -> Path:
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        return Path(text)

@@ -1,0 +1,47 @@
+"""Put pydantic's findings in the user's terms, at the line that caused them."""
+
+from pydantic import ValidationError
+
+from pdctl.errors import BadInputError
+from pdctl.topology.binding import Binder, dotted
+from pdctl.topology.document import Place
+from pdctl.topology.schema import ConflictError
+from pdctl.topology.spelling import nearest, shown
+
+_EXPECTED = {
+    "int_parsing": "a whole number",
+    "int_parsing_size": "a smaller number",
+    "int_from_float": "a whole number",
+    "float_parsing": "a number of seconds, or a time such as 5min",
+    "finite_number": "a finite number",
+    "bool_parsing": "true or false",
+    "string_too_short": "a value that is not empty",
+    "string_too_long": "at most {max_length} characters",
+    "greater_than": "more than {gt:.0f}",
+    "greater_than_equal": "{ge:.0f} or more",
+    "less_than": "less than {lt:.0f}",
+    "less_than_equal": "{le:.0f} or less",
+    "tuple_type": "a list",
+    "list_type": "a list",
+}
+
+
+def explain(error: ValidationError, binder: Binder, origin: Place) -> BadInputError:
+    finding = error.errors()[0]
+    context = finding.get("ctx", {})
+    cause = context.get("error")
+    path = tuple(part for part in finding["loc"] if part != "[key]")
+    if isinstance(cause, ConflictError):
+        path = (*path, cause.key)
+    place = binder.place_of(path) or origin
+    name = dotted(path) or "the topology"
+    if cause is not None:
+        # Validators write "what is wrong: what to do".
+        message, _, fix = str(cause).partition(": ")
+        return place.error(f"{name}: {message[:300]}", fix and f"{fix[0].upper()}{fix[1:300]}.")
+    if finding["type"] not in _EXPECTED:
+        return place.error(f"{name}: {finding['msg']}")
+    expected = _EXPECTED[finding["type"]].format(**context)
+    guess = finding["type"] == "bool_parsing" and nearest(str(finding["input"]), ("true", "false"))
+    fix = f"Did you mean `{guess}`?" if guess else f"Write {expected}."
+    return place.error(f"{name}: expected {expected}, not {shown(finding['input'])}", fix)

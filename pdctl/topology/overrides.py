@@ -1,0 +1,54 @@
+"""`--set a.b=c`: each becomes a small document, which is laid over the file."""
+
+from typing import Any
+
+from pdctl.errors import BadInputError
+from pdctl.topology.document import MAX_DEPTH, Node, Pair, Place, parse
+from pdctl.topology.schema import PLACEMENT_KEYS
+from pdctl.topology.spelling import fold, shown
+
+
+def parse_override(setting: str) -> Node:
+    key, equals, text = setting.partition("=")
+    keys = [part.strip() for part in key.split(".")]
+    if not equals or not all(keys) or len(keys) > MAX_DEPTH:
+        raise BadInputError(
+            f"--set {shown(setting)} is not KEY=VALUE", "For example: --set decode.replicas=2"
+        )
+    place = Place(f"--set {key[:80]}")
+    is_variable = len(keys) == 3 and fold(keys[1]) == "env"
+    if text.startswith(("[", "{", '"', "'")) and not is_variable:
+        return nest(keys, parse(text, place))
+    return nest(keys, Node(place, text))
+
+
+def nest(keys: list[str], node: Node) -> Node:
+    for key in reversed(keys):
+        node = Node(node.place, (Pair(key, node.place, node),))
+    return node
+
+
+def overlay(data: dict[str, Any], change: dict[str, Any]) -> dict[str, Any]:
+    """`data` with `change` merged in. A new placement for a role replaces its old one."""
+    for role in ("prefill", "decode", "unified"):
+        if data.get(role) and any((change.get(role) or {}).get(key) is not None for key in PLACEMENT_KEYS):
+            data = {
+                **data,
+                role: {key: value for key, value in data[role].items() if key not in PLACEMENT_KEYS},
+            }
+    return _merge(data, change, ())
+
+
+def _merge(data: dict[str, Any], change: dict[str, Any], path: tuple[str, ...]) -> dict[str, Any]:
+    merged = dict(data)
+    # Inside the JSON that goes to vLLM, null is a value like any other.
+    is_json = path[:2] == ("transfer", "connector") or (len(path) > 2 and path[1] == "args")
+    for key, value in change.items():
+        if isinstance(value, dict):
+            old = merged.get(key)
+            merged[key] = _merge(old if isinstance(old, dict) else {}, value, (*path, key))
+        elif value is None and not is_json:
+            merged.pop(key, None)
+        else:
+            merged[key] = value
+    return merged

@@ -1,0 +1,91 @@
+"""Match what a user wrote to a valid key or choice, or find the nearest one."""
+
+import re
+from collections.abc import Collection, Iterator
+from difflib import get_close_matches
+from typing import Any, get_args
+
+from pdctl.masking import mask_text
+from pdctl.topology.schema import Topology
+from pdctl.topology.section import Section
+
+# What other tools call the same thing.
+_SYNONYMS = {
+    "tp": "tensor_parallel",
+    "gpu": "cuda",
+    "gpus": "devices",
+    "cores": "cpus",
+    "node": "numa",
+    "nodes": "numa",
+    "count": "replicas",
+    "instances": "replicas",
+    "environment": "env",
+    "flags": "args",
+    "vllm": "engine",
+    "router": "proxy",
+    "nvidia": "cuda",
+    "amd": "rocm",
+    "intel": "xpu",
+    "npu": "ascend",
+    "shm": "tmpfs",
+}
+
+
+def fold(word: str) -> str:
+    """The same for `kv_cache`, `KV-Cache` and `kvCache`."""
+    return re.sub(r"[-_\s]", "", word).lower()
+
+
+def same(word: str, valid: Collection[str]) -> str | None:
+    return next((name for name in valid if fold(name) == fold(word)), None)
+
+
+def nearest(word: str, valid: Collection[str], cutoff: float = 0.6) -> str | None:
+    word = fold(word[:80])
+    if _SYNONYMS.get(word) in valid:
+        return _SYNONYMS[word]
+    folded = {fold(name): name for name in valid}
+    close = get_close_matches(word, folded, 1, cutoff) or [name for name in folded if word.startswith(name)]
+    return folded[close[0]] if close else None
+
+
+def suggest(word: str, valid: Collection[str]) -> str:
+    guess = nearest(word, valid)
+    return (f"Did you mean `{guess}`? " if guess else "") + f"Valid here: {', '.join(valid)}."
+
+
+def suggest_key(key: str, valid: Collection[str]) -> str:
+    """Also knows keys that belong in another section, as wrong indentation leaves them."""
+    if re.search("[:=]", key):
+        return "Write `key: value`, with a space after the colon."
+    homes = [
+        ".".join(path) for path in _key_paths(Topology) if fold(key) in (fold(path[-1]), fold(".".join(path)))
+    ]
+    if homes and not nearest(key, valid, 0.8):
+        return f"Did you mean {' or '.join(f'`{home}`' for home in homes[:3])}? Each dot is one level of indentation."
+    if not nearest(key, valid, 0.8) and fold(key).startswith(
+        ("max", "enable", "enforce", "dtype", "trust", "gpumem")
+    ):
+        return f"If it is a vLLM flag, put it under `engine.args`. Valid here: {', '.join(valid)}."
+    return suggest(key, valid)
+
+
+def shown(text: object) -> str:
+    """A user's value, fit for a message."""
+    text = mask_text(str(text)[:200])
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def section_in(annotation: Any) -> type[Section] | None:
+    """The section in `RoleSpec` or `RoleSpec | None`."""
+    for option in (annotation, *(get_args(annotation) if type(None) in get_args(annotation) else ())):
+        if isinstance(option, type) and not get_args(option) and issubclass(option, Section):
+            return option
+    return None
+
+
+def _key_paths(section: type[Section]) -> Iterator[tuple[str, ...]]:
+    for name, field in section.model_fields.items():
+        yield (name,)
+        if inner := section_in(field.annotation):
+            yield from ((name, *path) for path in _key_paths(inner))
