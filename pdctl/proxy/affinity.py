@@ -1,0 +1,50 @@
+"""Which engines have seen the start of a prompt, and so probably hold its KV in their prefix cache."""
+
+from pdctl.proxy.fleet import Engine
+
+# Prefix lengths in bytes. Steps of at most 1.5 keep a long prompt cheap, and lose a third of a match at worst.
+_MARKS = (256, 512, *(size << shift for shift in range(10) for size in (1024, 1536)))
+GENERATION_SIZE = 16_384
+MAX_HOLDERS = 8
+
+Prefixes = list[tuple[int, int]]  # length and hash, the shortest first
+
+
+def hash_prefixes(prompt: bytes, scope: str) -> Prefixes:
+    """`scope` parts prompts that share no cache, such as those with different salts."""
+    prefixes = []
+    digest, start = hash(scope), 0
+    for mark in _MARKS:
+        if mark > len(prompt):
+            break
+        digest = hash((digest, prompt[start:mark]))
+        prefixes.append((mark, digest))
+        start = mark
+    return prefixes
+
+
+class PrefixIndex:
+    """Two generations of bounded size: what goes unused for a whole generation is forgotten."""
+
+    def __init__(self) -> None:
+        self._young: dict[int, tuple[Engine, ...]] = {}
+        self._old: dict[int, tuple[Engine, ...]] = {}
+
+    def match(self, prefixes: Prefixes) -> dict[Engine, int]:
+        """The longest prefix that each engine has seen, in bytes."""
+        lengths = {}
+        for length, digest in prefixes:
+            holders = self._young.get(digest) or self._old.get(digest)
+            if not holders:
+                break
+            for engine in holders:
+                lengths[engine] = length
+        return lengths
+
+    def record(self, prefixes: Prefixes, engine: Engine) -> None:
+        young, alone = self._young, (engine,)
+        for _, digest in prefixes:
+            holders = young.get(digest) or self._old.get(digest) or alone
+            young[digest] = holders if engine in holders else (*holders, engine)[-MAX_HOLDERS:]
+        if len(young) >= GENERATION_SIZE:
+            self._old, self._young = young, {}

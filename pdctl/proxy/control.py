@@ -1,0 +1,85 @@
+"""The supervisor's private socket. It sends the whole engine table, and only it lets an engine back in."""
+
+from typing import Any
+
+import orjson
+
+from pdctl.proxy.context import Context
+from pdctl.proxy.fleet import ROLES, Engine
+from pdctl.proxy.wire.errors import HttpError
+from pdctl.proxy.wire.request import Request
+
+
+class Control:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    async def handle(self, request: Request) -> None:
+        try:
+            if request.refusal:
+                raise request.refusal
+            action = (request.method, request.path)
+            if action == (b"PUT", b"/engines"):
+                self._replace_table(request.body)
+            elif action == (b"POST", b"/drain"):
+                self._context.is_draining = True
+            elif action != (b"GET", b"/state"):
+                raise HttpError(404, "There is no such control route.")
+        except HttpError as error:
+            request.refuse(error)
+        else:
+            request.respond(200, orjson.dumps(self._state()))
+
+    def _replace_table(self, body: bytes) -> None:
+        context, fleet = self._context, self._context.fleet
+        try:
+            table = orjson.loads(body)
+            wanted = {engine.name: engine for engine in map(_read_engine, table["engines"])}
+            threshold = table.get("min_split_tokens")
+            threshold = context.settings.min_split_tokens if threshold is None else int(threshold)
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            raise HttpError(400, f"The engine table is malformed: {error!r}.") from None
+        for engine in list(fleet.engines.values()):
+            entry = wanted.get(engine.name)
+            if entry is None or (entry.role, entry.url) != (engine.role, engine.url):
+                fleet.remove(engine)
+        for name, entry in wanted.items():
+            engine = fleet.engines.setdefault(name, entry)
+            engine.draining = entry.draining
+            if engine.epoch != entry.epoch:
+                engine.epoch = entry.epoch
+                fleet.admit(engine)
+        context.router.min_split_tokens = threshold
+        fleet.reported_degraded = bool(table.get("degraded"))
+        fleet.refresh()
+
+    def _state(self) -> dict[str, Any]:
+        context, totals = self._context, self._context.metrics.totals
+        return {
+            "in_flight": context.in_flight,
+            "queued": context.gate.queued,
+            "requests": context.metrics.requests.total(),
+            **{
+                name: totals[name]
+                for name in ("handovers", "missing_handles", "fallbacks", "retries", "resumes")
+            },
+            # Not what the supervisor reported, or the two would keep each other degraded.
+            "degraded": context.fleet.lacks_role,
+            "engines": [
+                {
+                    "name": engine.name,
+                    "epoch": engine.epoch,
+                    "ejected": bool(engine.ejection),
+                    "reason": engine.ejection,
+                    "in_flight": engine.in_flight,
+                }
+                for engine in context.fleet.engines.values()
+            ],
+        }
+
+
+def _read_engine(entry: dict[str, Any]) -> Engine:
+    if entry["role"] not in ROLES:
+        raise ValueError(f"unknown role {entry['role']}")
+    epoch, draining = int(entry.get("epoch", 0)), bool(entry.get("draining"))
+    return Engine(str(entry["name"]), entry["role"], str(entry["url"]), epoch, draining)

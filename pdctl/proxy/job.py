@@ -1,0 +1,157 @@
+"""A request's JSON: what routing needs to know of it, and the bodies that engines get."""
+
+from typing import Any
+
+import orjson
+
+from pdctl.proxy.routes import CHAT, COMPLETIONS, RESPONSES, Route
+from pdctl.proxy.wire.errors import HttpError
+
+Document = dict[str, Any]
+
+BYTES_PER_TOKEN = 4
+MAX_VALUES = 2_000_000  # parsed, each takes many times the bytes that it was written in
+# These tell an engine where to connect and what to read. vLLM takes them from `vllm_xargs` too.
+TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
+
+_PREFILL_PARAMS = {"do_remote_decode": True}
+_MOONCAKE_PARAMS = {
+    "do_remote_decode": True,
+    "do_remote_prefill": False,
+    **dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")),
+}
+# One handle cannot describe several sequences, and stored responses live in one engine.
+_ONE_ENGINE_ONLY = frozenset(("use_beam_search", "prompt_embeds", "background", "previous_response_id"))
+_RARE_FIELDS = _ONE_ENGINE_ONLY | {
+    "n",
+    "best_of",
+    "echo",
+    "prompt_logprobs",
+    "min_tokens",
+    "max_completion_tokens",
+}
+
+
+def parse_body(body: bytes) -> tuple[Document, bytes]:
+    """The document without transfer fields, and its JSON. Engines never see a client's own bytes."""
+    if len(body) > MAX_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
+        raise HttpError(413, f"The body holds over {MAX_VALUES:,} JSON values.")
+    try:
+        document = orjson.loads(body.removeprefix(b"\xef\xbb\xbf"))
+    except orjson.JSONDecodeError as error:
+        raise HttpError(400, f"The body is not valid JSON: {error}.") from None
+    if type(document) is not dict:
+        raise HttpError(400, "The body must be a JSON object.")
+    extra = document.get("vllm_xargs")
+    for name in TRANSFER_FIELDS:
+        document.pop(name, None)
+        if type(extra) is dict:
+            extra.pop(name, None)
+    try:
+        return document, orjson.dumps(document)
+    except orjson.JSONEncodeError:
+        raise HttpError(400, "The body is nested over 254 levels deep.") from None
+
+
+class Job:
+    __slots__ = ("body", "can_split", "document", "is_stream", "route", "tokens")
+
+    def __init__(self, route: Route, body: bytes) -> None:
+        self.route = route
+        self.document, self.body = parse_body(body)
+        self.is_stream = bool(self.document.get("stream"))
+        prompt = self.document.get(route.prompt_field)
+        is_batch = False
+        if route is not COMPLETIONS:
+            self.tokens = len(self.body) // BYTES_PER_TOKEN  # tools and instructions are prompt too
+        else:
+            if type(prompt) is list and prompt and type(prompt[0]) is not int:
+                is_batch, prompt = len(prompt) > 1, prompt[0]
+            self.tokens = len(prompt) if type(prompt) is list else len(self.body) // BYTES_PER_TOKEN
+        self.can_split = bool(prompt) and not is_batch and self._allows_handover()
+
+    @property
+    def cache_scope(self) -> str:
+        return f"{self.document.get('model')} {self.document.get('cache_salt')}"
+
+    @property
+    def is_text_only(self) -> bool:
+        """Whether token ids say all about the prompt, which they do not for images or sound."""
+        if self.route is COMPLETIONS:
+            return True
+        messages = self.document.get("messages")
+        return type(messages) is list and all(map(_is_text_message, messages))
+
+    def prompt_bytes(self) -> bytes:
+        document = self.document
+        preamble = document.get("system") or document.get("instructions")
+        return orjson.dumps((preamble, document[self.route.prompt_field]))
+
+    def prefill_body(self, connector: str) -> bytes:
+        document = self.document.copy()
+        document["stream"] = False
+        document[self.route.limit_field] = 1
+        document.pop("stream_options", None)
+        document.pop("min_tokens", None)
+        if "max_completion_tokens" in document:
+            document["max_completion_tokens"] = 1
+        if self.route is RESPONSES:
+            document["store"] = False
+        elif self._can_reuse_tokens():
+            document["return_token_ids"] = True
+        if connector == "mooncake":
+            document.update(min_tokens=1, kv_transfer_params=_MOONCAKE_PARAMS)
+        else:
+            document["kv_transfer_params"] = _PREFILL_PARAMS
+        return orjson.dumps(document)
+
+    def decode_body(self, prefilled: Document | None, *, with_token_ids: bool) -> bytes:
+        """The original request, with the handle in prefill's reply if there is one."""
+        added: Document = {"return_token_ids": True} if with_token_ids else {}
+        if prefilled:
+            handle = prefilled["kv_transfer_params"]
+            if prefilled.get("prompt_token_ids") and self._can_reuse_tokens():
+                handle = {**handle, "prompt_token_ids": prefilled["prompt_token_ids"]}
+            added["kv_transfer_params"] = handle
+        return orjson.dumps(self.document | added) if added else self.body
+
+    def _can_reuse_tokens(self) -> bool:
+        """vLLM's chat route takes prefill's token ids in place of templating and tokenizing again."""
+        document = self.document
+        needs_text = document.get("echo") or document.get("return_prompt_text")
+        return self.route is CHAT and not needs_text and self.is_text_only
+
+    def _allows_handover(self) -> bool:
+        """Also false when a field that prefill never sees is malformed: one engine then gives the error."""
+        document = self.document
+        if not _is_count(document.get(self.route.limit_field), 1):
+            return False
+        if document.get("stream_options") is not None and not self.is_stream:
+            return False
+        if _RARE_FIELDS.isdisjoint(document):
+            return True
+        # Decode skips the prompt, so it has no log-probabilities for it.
+        scores_prompt = document.get("prompt_logprobs") is not None or (
+            document.get("echo") and (document.get("logprobs") is not None or self.route is CHAT)
+        )
+        return (
+            not scores_prompt
+            and not any(map(document.get, _ONE_ENGINE_ONLY))
+            and document.get("n") in (None, 1)
+            and document.get("best_of") in (None, 1)
+            and _is_count(document.get("max_completion_tokens"), 1)
+            and _is_count(document.get("min_tokens"), 0)
+        )
+
+
+def _is_count(value: object, least: int) -> bool:
+    return value is None or (type(value) is int and value >= least)
+
+
+def _is_text_message(message: object) -> bool:
+    if type(message) is not dict:
+        return False
+    content = message.get("content")
+    if type(content) is list:
+        return all(type(part) is dict and part.get("type") == "text" for part in content)
+    return True

@@ -1,0 +1,67 @@
+"""What /metrics shows."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from pdctl.proxy.admission import Gate
+from pdctl.proxy.fleet import Fleet
+
+MODES = ("split", "short", "unified", "fallback", "unsplittable")
+_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+_TOTALS = {
+    "retries": "Attempts made after an engine failed.",
+    "fallbacks": "Requests that one role served alone, because the other had no engine.",
+    "resumes": "Streams continued after their engine failed.",
+    "handovers": "Requests sent to decode with a handle to prefill's KV.",
+    "missing_handles": "Prefill replies without a handle, after which decode computed the prompt again.",
+    "releases": "Handles given back unread.",
+}
+
+
+class Metrics:
+    """Counters are plain integers, read at a scrape: the library's take a lock for each increment."""
+
+    def __init__(self, fleet: Fleet, gate: Gate) -> None:
+        self.requests: Counter[tuple[str, str]] = Counter()  # by route and outcome
+        self.routed = dict.fromkeys(MODES, 0)
+        self.totals = dict.fromkeys(_TOTALS, 0)
+        self._fleet, self._gate = fleet, gate
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+        self.queue_seconds = self._histogram("queue", "Wait for a free place on an engine.")
+        self.prefill_seconds = self._histogram("prefill", "Time that a prefill engine took.")
+        self.first_token_seconds = self._histogram(
+            "first_token", "Time to a stream's first token, or a whole answer."
+        )
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily("pdctl_requests", "Finished requests.", labels=("route", "outcome"))
+        for labels, count in self.requests.items():
+            requests.add_metric(labels, count)
+        routed = CounterMetricFamily("pdctl_routed", "Requests by the way they took.", labels=("mode",))
+        for mode, count in self.routed.items():
+            routed.add_metric((mode,), count)
+        usable = GaugeMetricFamily("pdctl_engine_up", "1 if it takes new work.", labels=("engine", "role"))
+        load = GaugeMetricFamily("pdctl_engine_in_flight", "Requests on it.", labels=("engine", "role"))
+        for engine in self._fleet.engines.values():
+            usable.add_metric((engine.name, engine.role), engine.is_usable)
+            load.add_metric((engine.name, engine.role), engine.in_flight)
+        yield from (requests, routed, usable, load)
+        for name, meaning in _TOTALS.items():
+            yield CounterMetricFamily(f"pdctl_{name}", meaning, self.totals[name])
+        yield CounterMetricFamily(
+            "pdctl_ejections", "Times that an engine was taken out.", self._fleet.ejections
+        )
+        yield GaugeMetricFamily("pdctl_queue_depth", "Requests that wait for a place.", self._gate.queued)
+        yield GaugeMetricFamily("pdctl_active_requests", "Requests that hold a place.", self._gate.active)
+        yield GaugeMetricFamily("pdctl_degraded", "1 while a role has no engine.", self._fleet.is_degraded)
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        return Histogram(f"pdctl_{name}_seconds", meaning, buckets=_BUCKETS, registry=self._registry)

@@ -1,0 +1,50 @@
+"""Judging an engine's whole reply, and taking out what a client must not see."""
+
+import orjson
+
+from pdctl.proxy.fleet import Engine
+from pdctl.proxy.job import Document
+from pdctl.proxy.stream import hide_transfer_fields
+from pdctl.proxy.wire.client import Reply
+from pdctl.proxy.wire.errors import Fault, UpstreamError
+
+# vLLM's validation errors quote the request, and its length error quotes the limit on tokens.
+_HANDOVER_TRACES = (b"kv_transfer_params", b"do_remote_", b"remote_host", b" 1 output token")
+
+
+def check_status(reply: Reply) -> None:
+    """A 4xx is an answer. A redirect is not, since it would show the engine's address."""
+    if not (200 <= reply.status < 300 or 400 <= reply.status < 500):
+        status = reply.status if 500 <= reply.status < 600 else 502
+        raise UpstreamError(Fault.ERROR, f"it answered with status {reply.status}", status)
+
+
+def read_object(reply: Reply) -> Document:
+    try:
+        document = orjson.loads(reply.body)
+    except orjson.JSONDecodeError:
+        document = None
+    if type(document) is not dict:
+        raise UpstreamError(Fault.ERROR, "its answer is not a JSON object")
+    return document
+
+
+def quotes_handover(reply: Reply) -> bool:
+    """Whether a rejection speaks of what the proxy changed in the request."""
+    return any(trace in reply.body for trace in _HANDOVER_TRACES)
+
+
+def clean_answer(reply: Reply) -> bytes:
+    body = reply.body
+    if b'"finish_reason":"abort"' in body:
+        raise UpstreamError(Fault.ERROR, "it aborted the request")
+    if body.count(b'_transfer_params"') != body.count(b'_transfer_params":null'):
+        document = read_object(reply)
+        if hide_transfer_fields(document):
+            return orjson.dumps(document)
+    return body
+
+
+def clean_rejection(reply: Reply, engine: Engine) -> bytes:
+    address = engine.pool.authority
+    return reply.body.replace(address, b"engine") if b":" in address or b"." in address else reply.body

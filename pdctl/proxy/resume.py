@@ -1,0 +1,167 @@
+"""Continuing a stream on another engine, from the token ids that the first one sent.
+
+The continuation is always a completion whose prompt is the old prompt's ids and the answer's so far.
+Nothing is tokenized or templated again, so nothing can shift.
+"""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import orjson
+
+from pdctl.proxy.job import Document, Job
+from pdctl.proxy.routes import CHAT, COMPLETIONS, DETOKENIZE, MODELS, Route
+
+Ask = Callable[[Route, Document | None], Awaitable[Document]]
+
+# Fields that mean the same after any number of tokens, on both routes.
+_CARRIED = frozenset(
+    """model stream stream_options temperature top_p top_k min_p logit_bias allowed_token_ids stop_token_ids
+    ignore_eos skip_special_tokens spaces_between_special_tokens include_stop_str_in_output cache_salt priority
+    user request_id session_id stream_interval return_token_ids""".split()  # noqa: SIM905
+)
+# Fields that are worked out anew, are already in the prompt's ids, or do not bear on the text.
+_SPENT = frozenset(
+    """max_tokens max_completion_tokens min_tokens prompt messages add_special_tokens add_generation_prompt
+    continue_final_message chat_template chat_template_kwargs documents reasoning_effort truncate_prompt_tokens
+    truncation_side parallel_tool_calls metadata store service_tier prompt_cache_key""".split()  # noqa: SIM905
+)
+_STATELESS = _CARRIED | _SPENT
+# Any other field may carry state, unless it is null or has the value that turns it off.
+_OFF: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("n", "best_of", "repetition_penalty", "length_penalty"), (1,)),
+    **dict.fromkeys(
+        ("frequency_penalty", "presence_penalty", "top_logprobs", "echo", "use_beam_search"), (0,)
+    ),
+    **dict.fromkeys(("stop", "tools", "bad_words"), ([],)),
+    "tool_choice": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+}
+_COMPLETION_LIMIT = 16  # the API's default; chat's is the rest of the context
+_MAX_HELD_TOKENS = 8
+
+
+class CannotResumeError(Exception):
+    pass
+
+
+def is_resumable(job: Job) -> bool:
+    document = job.document
+    if job.route is COMPLETIONS:
+        prompt = document.get("prompt")
+        if type(prompt) is list and len(prompt) > 1 and type(prompt[0]) is not int:
+            return False
+    elif job.route is not CHAT or not job.is_text_only:
+        return False
+    for name in document.keys() - _STATELESS:
+        value = document[name]
+        is_off = value is None or value in _OFF.get(name, ()) or (name == "logprobs" and value is False)
+        if not is_off:
+            return False
+    return True
+
+
+class Transcript:
+    """What a client has been sent, in the form that is cheapest to keep."""
+
+    __slots__ = ("first", "generated", "is_finished", "job", "last", "prompt", "resumed_at")
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.first: Document = {}  # the first chunk, whose id and time all others repeat
+        self.prompt = b""  # ids, as a JSON list
+        self.generated = bytearray()  # ids, each followed by a comma
+        self.last = b""  # ends with the newest event that had a token
+        self.is_finished = False
+        self.resumed_at: int | None = None  # how many tokens of the answer are in the engine's prompt
+
+    def note(self, chunk: Document, event: bytes) -> bool:
+        """Takes the ids out of a chunk. False if they are missing, so that the stream cannot be resumed."""
+        hide = not self.job.document.get("return_token_ids")
+        self.first = self.first or chunk
+        is_complete = True
+        for holder in (chunk, *chunk["choices"]):
+            if prompt := holder.get("prompt_token_ids"):
+                if hide or self.prompt:
+                    holder["prompt_token_ids"] = None
+                self.prompt = self.prompt or orjson.dumps(prompt)
+        for choice in chunk["choices"]:
+            if ids := choice.get("token_ids"):
+                self.generated += orjson.dumps(ids)[1:-1] + b","
+                self.last = event
+            elif choice.get("text") or (choice.get("delta") or {}).get("content"):
+                is_complete = False
+            if hide and "token_ids" in choice:
+                choice["token_ids"] = None
+            self.is_finished |= choice.get("finish_reason") is not None
+        return is_complete and bool(self.prompt)
+
+    def disguise(self, chunk: Document) -> None:
+        """Makes a continuation's chunk look like the stream's own."""
+        chunk.update({name: self.first[name] for name in ("id", "object", "created") if name in self.first})
+        if self.job.route is CHAT:
+            for choice in chunk["choices"]:
+                choice["delta"] = {"content": choice.pop("text", "")}
+                choice.pop("prompt_token_ids", None)
+        if usage := chunk.get("usage"):
+            usage["prompt_tokens"] -= self.resumed_at
+            usage["completion_tokens"] += self.resumed_at
+            usage.pop("prompt_tokens_details", None)
+
+    def closing_events(self) -> bytes:
+        """The end of a stream whose engine died after its last token."""
+        done = b"data: [DONE]\n\n"
+        if not (self.job.document.get("stream_options") or {}).get("include_usage"):
+            return done
+        prompt, generated = self.prompt.count(b",") + 1, self.generated.count(b",")
+        chunk = {name: self.first.get(name) for name in ("id", "object", "created", "model")}
+        usage = {"prompt_tokens": prompt, "total_tokens": prompt + generated, "completion_tokens": generated}
+        return b"data: %b\n\n%b" % (orjson.dumps({**chunk, "choices": [], "usage": usage}), done)
+
+    async def continuation(self, ask: Ask) -> Job:
+        document = self.job.document
+        try:
+            prompt = orjson.loads(self.prompt)
+            generated = await self._delivered_tokens(ask)
+            limit = document.get("max_completion_tokens") or document.get("max_tokens")
+            if not limit and self.job.route is CHAT:
+                limit = await self._context_length(ask) - len(prompt)
+            fields = {
+                name: value for name, value in document.items() if name in _CARRIED and value is not None
+            }
+            fields["prompt"] = prompt + generated
+            fields["max_tokens"] = int(limit or _COMPLETION_LIMIT) - len(generated)
+            fields["min_tokens"] = max(int(document.get("min_tokens") or 0) - len(generated), 0)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise CannotResumeError(f"an engine's answer had an unknown form ({error!r})") from None
+        self.resumed_at = len(generated)
+        self.generated = bytearray(b"".join(b"%d," % token for token in generated))
+        return Job(COMPLETIONS, orjson.dumps(fields))
+
+    async def _delivered_tokens(self, ask: Ask) -> list[int]:
+        """The answer's ids, without any at the end that are half a character, whose text is still unsent."""
+        generated: list[int] = orjson.loads(b"[%b]" % self.generated[:-1])
+        choice = orjson.loads(self.last.rstrip().rpartition(b"\n")[2].removeprefix(b"data:"))["choices"][0]
+        text = choice.get("text")
+        if "delta" in choice:
+            text = choice["delta"].get("content")
+            if text is None or any(choice["delta"].get(name) for name in ("reasoning", "reasoning_content")):
+                raise CannotResumeError("the engine's reasoning parser had state")
+        if text and len(choice["token_ids"]) == 1:
+            return generated
+        for end in range(len(generated), max(len(generated) - _MAX_HELD_TOKENS, 0), -1):
+            tail = generated[max(end - _MAX_HELD_TOKENS, 0) : end]
+            decoded = await ask(DETOKENIZE, {"model": self.job.document.get("model"), "tokens": tail})
+            if not decoded["prompt"].endswith("\ufffd"):
+                break
+        else:
+            if len(generated) > _MAX_HELD_TOKENS:
+                raise CannotResumeError("it stopped inside a character")
+            end = 0
+        if end < len(generated) and self.job.document.get("return_token_ids"):
+            raise CannotResumeError("it stopped inside a character, whose first ids were sent")
+        return generated[:end]
+
+    async def _context_length(self, ask: Ask) -> int:
+        models: list[dict[str, Any]] = (await ask(MODELS, None))["data"]
+        return min(int(model["max_model_len"]) for model in models if model.get("max_model_len"))

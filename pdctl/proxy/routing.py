@@ -1,0 +1,63 @@
+"""Which way a request takes, and on which engines."""
+
+from collections.abc import Container
+from operator import attrgetter
+
+from pdctl.proxy.affinity import PrefixIndex, hash_prefixes
+from pdctl.proxy.fleet import Engine, Fleet
+from pdctl.proxy.job import Job
+from pdctl.proxy.settings import Settings
+
+_load = attrgetter("in_flight")
+
+
+class Router:
+    def __init__(self, fleet: Fleet, settings: Settings) -> None:
+        self.min_split_tokens = settings.min_split_tokens
+        self._fleet = fleet
+        self._settings = settings
+        self._prefixes = PrefixIndex()
+
+    def choose_mode(self, job: Job, avoid: Container[Engine]) -> tuple[str, list[Engine]]:
+        """The mode, and the engines that could take its first step. There are none if it cannot be served."""
+        fleet = self._fleet
+        prefills, decodes, unified = fleet.prefills, fleet.decodes, fleet.unified
+        if avoid:
+            prefills, decodes, unified = (without(avoid, engines) for engines in (prefills, decodes, unified))
+        if unified and not (prefills and decodes and min(map(_load, decodes)) < min(map(_load, unified))):
+            return "unified", unified
+        if decodes:
+            if not job.can_split:
+                return "unsplittable", decodes
+            if self._settings.routing == "auto" and job.tokens < self.min_split_tokens:
+                return "short", decodes
+            if prefills:
+                return "split", prefills
+        return "fallback", (decodes or prefills) if self._settings.fallback else []
+
+    def pick_prefill(self, engines: list[Engine], job: Job) -> tuple[Engine, int]:
+        """The engine that would finish this prompt first, and how many tokens it has to compute for it."""
+        if len(engines) == 1:
+            return engines[0], job.tokens
+        prompt = job.prompt_bytes()
+        prefixes = hash_prefixes(prompt, job.cache_scope)
+        seen = self._prefixes.match(prefixes)
+        tokens_a_byte = job.tokens / len(prompt)
+        engine = min(engines, key=lambda engine: engine.queued_tokens - seen.get(engine, 0) * tokens_a_byte)
+        self._prefixes.record(prefixes, engine)
+        return _to_back(engines, engine), job.tokens - int(seen.get(engine, 0) * tokens_a_byte)
+
+
+def least_loaded(engines: list[Engine]) -> Engine:
+    return engines[0] if len(engines) == 1 else _to_back(engines, min(engines, key=_load))
+
+
+def without(avoid: Container[Engine], engines: list[Engine]) -> list[Engine]:
+    return [engine for engine in engines if engine not in avoid] if avoid else engines
+
+
+def _to_back(engines: list[Engine], chosen: Engine) -> Engine:
+    """`min` takes the first of equals, so this makes equals take turns."""
+    engines.remove(chosen)
+    engines.append(chosen)
+    return chosen

@@ -1,0 +1,111 @@
+"""The proxy as a running whole: its sockets, its clock and its end."""
+
+import asyncio
+import gc
+import ipaddress
+import resource
+import signal
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from time import monotonic
+
+import uvloop
+
+from pdctl.proxy.context import Context
+from pdctl.proxy.control import Control
+from pdctl.proxy.front import Front
+from pdctl.proxy.log import Log
+from pdctl.proxy.settings import API_KEY_VARIABLE, Settings
+from pdctl.proxy.wire.server import Server
+from pdctl.units import MIB
+
+BACKLOG = 4096
+SWEEP_SECONDS = 0.1
+MAX_OPEN_FILES = 65_536
+
+
+def run(settings: Settings, main: Callable[[Context, asyncio.Event], Awaitable[None]]) -> None:
+    """Runs `main` as this process's work. Its event is set by SIGTERM and SIGINT."""
+
+    async def start() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        await main(Context(settings, log), stop)
+
+    _allow_many_sockets()
+    # Requests leave almost no cycles, so frequent collections would only rescan the live streams.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
+    log = Log()
+    try:
+        uvloop.run(start())
+    finally:
+        log.close()
+
+
+@asynccontextmanager
+async def serving(context: Context, listener: socket.socket, api_key: str | None) -> AsyncIterator[Server]:
+    settings = context.settings
+    host = listener.getsockname()[0]
+    if not api_key and not ipaddress.ip_address(host).is_loopback:
+        context.log.write(
+            f"warning: listening on {host} without an API key, so anyone who can reach it can use the model. "
+            f"Set {API_KEY_VARIABLE}, or name a key file."
+        )
+    front = Front(context, api_key)
+    server = Server(front.handle, front.screen, settings.max_body, settings.upload_timeout)
+    acceptor = await asyncio.get_running_loop().create_server(server, sock=listener, backlog=BACKLOG)
+    clock = asyncio.create_task(_sweep_forever(context, server))
+    try:
+        yield server
+    finally:
+        acceptor.close()
+        context.is_draining = True
+        await server.close()
+        if context.chores:  # releases, above all
+            await asyncio.wait(context.chores, timeout=1)
+        clock.cancel()
+        for engine in context.fleet.engines.values():
+            engine.pool.abort("the proxy stopped")
+
+
+@asynccontextmanager
+async def controlled(context: Context, path: str) -> AsyncIterator[None]:
+    server = Server(Control(context).handle, lambda request: None, 16 * MIB)
+    acceptor = await asyncio.get_running_loop().create_unix_server(server, path)
+    try:
+        yield
+    finally:
+        acceptor.close()
+        await server.close()
+
+
+async def drain(context: Context, server: Server, impatience: asyncio.Event) -> None:
+    """Refuses new requests, and waits until the others' answers have left the process."""
+    context.is_draining = True
+    context.log.write(f"draining: {context.in_flight} requests in flight")
+    deadline = monotonic() + context.settings.drain_timeout
+    while (
+        (context.in_flight or server.has_unsent_data) and monotonic() < deadline and not impatience.is_set()
+    ):
+        await asyncio.sleep(SWEEP_SECONDS)
+
+
+async def _sweep_forever(context: Context, server: Server) -> None:
+    while True:
+        # The time before the sleep: if the process was held up, sockets are read before anyone is judged.
+        now = monotonic()
+        await asyncio.sleep(SWEEP_SECONDS)
+        server.sweep(now)
+        for engine in context.fleet.engines.values():
+            engine.pool.sweep(now)
+
+
+def _allow_many_sockets() -> None:
+    """A stream takes two, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, MAX_OPEN_FILES)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

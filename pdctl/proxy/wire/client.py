@@ -1,0 +1,266 @@
+"""The side that faces engines: a pool of kept-alive connections to one server."""
+
+import asyncio
+import errno
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from math import inf
+from time import monotonic
+from typing import Protocol, cast
+from urllib.parse import urlsplit
+
+import httptools
+
+from pdctl.proxy.wire.errors import Fault, HttpError, UpstreamError
+from pdctl.proxy.wire.server import Source
+
+CONNECT_SECONDS = 10
+IDLE_SECONDS = 3  # vLLM closes an idle connection after 5
+STALE_SECONDS = 2  # a connection that was already closing when we reused it fails at once
+_OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+Reprieve = Callable[[], Awaitable[bool]]
+
+
+class Sink(Protocol):
+    """Takes an event stream as it arrives, without waking the request's task."""
+
+    def attach(self, source: Source | None) -> None: ...
+
+    def feed(self, data: bytes) -> float:
+        """Returns how long to wait for more; 0 leaves the deadline alone. May raise UpstreamError."""
+
+
+@dataclass(slots=True)
+class Reply:
+    status: int = 0
+    content_type: bytes = b"application/json"
+    retry_after: bytes = b""
+    body: bytes = b""
+    was_streamed: bool = False
+
+
+class Pool:
+    def __init__(self, url: str) -> None:
+        parts = urlsplit(url)
+        self.authority = parts.netloc.encode()
+        self.busy: set[Connection] = set()
+        self.idle: dict[Connection, None] = {}  # the most recently used one last
+        self.heard = 0.0  # when the server last sent anything
+        self._host = parts.hostname or ""
+        self._is_tls = parts.scheme == "https"
+        self._port = parts.port or (443 if self._is_tls else 80)
+
+    async def request(
+        self,
+        line: bytes,
+        headers: bytes,
+        body: bytes,
+        timeout: float,
+        sink: Sink | None = None,
+        reprieve: Reprieve | None = None,
+    ) -> Reply:
+        """Sends `line`, such as `GET /health`. After `timeout`, `reprieve` may grant the same time again."""
+        message = (
+            b"%b HTTP/1.1\r\nhost: %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n%b\r\n%b"
+            % (
+                line,
+                self.authority,
+                len(body),
+                headers,
+                body,
+            )
+        )
+        is_reused = bool(self.idle)
+        connection = self.idle.popitem()[0] if is_reused else await self._connect(timeout, Fault.UNREACHABLE)
+        while True:
+            answer = connection.send(message, timeout, sink, reprieve)
+            try:
+                return await answer
+            except UpstreamError:
+                if not (is_reused and connection.was_stale):
+                    raise
+            except asyncio.CancelledError:
+                if connection.answer is answer:
+                    connection.close()  # which is how vLLM learns to abort
+                raise
+            is_reused = False
+            connection = await self._connect(timeout, Fault.LOST)
+
+    def sweep(self, now: float) -> None:
+        for connection in [c for c in self.idle if c.deadline < now]:
+            connection.close()
+        for connection in [c for c in self.busy if c.deadline < now]:
+            connection.expire()
+
+    def abort(self, reason: str) -> None:
+        """Fails every request in flight."""
+        for connection in (*self.busy, *self.idle):
+            connection.fail(UpstreamError(Fault.LOST, reason))
+
+    async def _connect(self, timeout: float, fault: Fault) -> "Connection":
+        loop = asyncio.get_running_loop()
+        connection = Connection(self)
+        try:
+            connecting = loop.create_connection(
+                lambda: connection, self._host, self._port, ssl=self._is_tls or None
+            )
+            await asyncio.wait_for(connecting, min(timeout, CONNECT_SECONDS))
+        except asyncio.CancelledError:
+            connection.close()
+            raise
+        except (OSError, asyncio.TimeoutError) as error:
+            if getattr(error, "errno", None) in _OUR_SHORTAGES:
+                raise HttpError(503, "The proxy is out of sockets.", b"retry-after: 1\r\n") from None
+            raise UpstreamError(fault, f"cannot connect: {str(error) or 'timed out'}") from None
+        if connection.parser is None:
+            raise UpstreamError(fault, "it closed the connection at once")
+        return connection
+
+
+class Connection(asyncio.Protocol):
+    _transport: asyncio.Transport
+
+    def __init__(self, pool: Pool) -> None:
+        self.answer: asyncio.Future[Reply] | None = None
+        self.parser: httptools.HttpResponseParser | None = None  # None unless it is open
+        self.deadline = inf
+        self.was_stale = False
+        self._pool = pool
+        self._loop = asyncio.get_running_loop()
+        self._reply = Reply()
+        self._pieces: list[bytes] = []
+        self.on_body = self._pieces.append  # the parser's callback, with no Python frame
+        self._sink: Sink | None = None
+        self._reprieve: Reprieve | None = None
+        self._appeal: asyncio.Task[None] | None = None
+        self._sent = self._timeout = 0.0
+        self._is_complete = self._is_framed = self._is_reusable = self._is_paused = False
+
+    def send(
+        self, message: bytes, timeout: float, sink: Sink | None, reprieve: Reprieve | None
+    ) -> "asyncio.Future[Reply]":
+        self.answer = answer = self._loop.create_future()
+        self._reply = Reply()
+        self._sink, self._reprieve, self._timeout = sink, reprieve, timeout
+        self._is_complete = self._is_framed = self._is_reusable = False
+        self._sent = monotonic()
+        self.deadline = self._sent + timeout
+        self._pool.busy.add(self)
+        if self._transport.is_closing():
+            self.connection_lost(None)
+        else:
+            self._transport.write(message)
+        return answer
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self.parser = httptools.HttpResponseParser(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self.answer and self._reply.status and not self._is_framed and exc is None:
+            self._complete()  # its body ran to the end of the connection
+        elif self.parser:
+            self.was_stale = not self._reply.status and monotonic() - self._sent < STALE_SECONDS
+            self.fail(UpstreamError(Fault.LOST, "it closed the connection"))
+
+    def data_received(self, data: bytes) -> None:
+        if not self.answer or not self.parser:
+            self.close()
+            return
+        self._pool.heard = now = monotonic()
+        try:
+            self.parser.feed_data(data)
+            if self._reply.was_streamed and self._pieces and self._sink:
+                patience = self._sink.feed(b"".join(self._pieces))
+                self._pieces.clear()
+                if patience:
+                    self._timeout = patience
+                    self.deadline = now + patience
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self.fail(UpstreamError(Fault.ERROR, f"it sent malformed HTTP: {error}"))
+        except UpstreamError as error:
+            self.fail(error)
+        else:
+            if self._is_complete:
+                self._complete()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name = name.lower()
+        if name == b"content-type":
+            self._reply.content_type = value
+        elif name in (b"content-length", b"transfer-encoding"):
+            self._is_framed = True
+        elif name == b"retry-after":
+            self._reply.retry_after = value
+
+    def on_headers_complete(self) -> None:
+        assert self.parser
+        reply = self._reply
+        reply.status = self.parser.get_status_code()
+        if self._sink and reply.status == 200 and reply.content_type.startswith(b"text/event-stream"):
+            reply.was_streamed = True
+            self._sink.attach(self)
+
+    def on_message_complete(self) -> None:
+        assert self.parser
+        self._is_complete = self._reply.status >= 200
+        self._is_reusable = self.parser.should_keep_alive()
+
+    def pause(self) -> None:
+        self._is_paused = True
+        self._transport.pause_reading()
+
+    def resume(self) -> None:
+        self._is_paused = False
+        self.deadline = monotonic() + self._timeout
+        self._transport.resume_reading()
+
+    def expire(self) -> None:
+        if self._is_paused:  # the silence is the reader's doing
+            return
+        if self._reprieve:
+            self.deadline = inf
+            self._appeal = self._loop.create_task(self._appeal_to(self._reprieve))
+        else:
+            self.fail(UpstreamError(Fault.SILENT, f"it sent nothing for {self._timeout:g} s", 504))
+
+    def fail(self, error: UpstreamError) -> None:
+        if self.answer and not self.answer.done():
+            self.answer.set_exception(error)
+        self.close()
+
+    def close(self) -> None:
+        self._release()
+        self._pool.idle.pop(self, None)
+        if self.parser:
+            self.parser = None
+            self._transport.abort()
+
+    async def _appeal_to(self, reprieve: Reprieve) -> None:
+        if not await reprieve():
+            self._reprieve = None
+        self._appeal = None
+        self.deadline = monotonic() + self._timeout if self._reprieve else 0
+
+    def _complete(self) -> None:
+        if self.answer and not self.answer.done():
+            self._reply.body = b"".join(self._pieces)
+            self.answer.set_result(self._reply)
+        if not self._is_reusable:
+            self.close()
+            return
+        self._release()
+        if self._is_paused:
+            self.resume()
+        self.deadline = self._pool.heard + IDLE_SECONDS
+        self._pool.idle[self] = None
+
+    def _release(self) -> None:
+        if self._sink:
+            self._sink.attach(None)
+        if self._appeal:
+            self._appeal.cancel()
+        self.answer = self._sink = self._reprieve = self._appeal = None
+        self._pieces.clear()
+        self._pool.busy.discard(self)

@@ -1,0 +1,79 @@
+"""One client request, and the means to answer it."""
+
+from http import HTTPStatus
+from typing import TYPE_CHECKING
+
+from pdctl.proxy.wire.errors import HttpError
+
+if TYPE_CHECKING:
+    from pdctl.proxy.wire.server import ClientConnection
+
+JSON = b"application/json"
+_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+_STREAM_HEADERS = b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\n"
+
+
+class Request:
+    __slots__ = (
+        "body",
+        "connection",
+        "headers",
+        "is_modern",
+        "keep_alive",
+        "method",
+        "refusal",
+        "reply_headers",
+        "status",
+        "target",
+    )
+
+    def __init__(self, connection: "ClientConnection") -> None:
+        self.connection = connection
+        self.method = b""
+        self.target = b""
+        self.headers: dict[bytes, bytes] = {}  # names in lower case
+        self.body = b""
+        self.is_modern = True  # HTTP/1.1, which has chunks
+        self.keep_alive = False
+        self.refusal: HttpError | None = None  # why it was not read to its end
+        self.reply_headers = b""
+        self.status = 0  # until the answer's head is sent
+
+    @property
+    def path(self) -> bytes:
+        return self.target.partition(b"?")[0]
+
+    def respond(self, status: int, body: bytes, content_type: bytes = JSON, headers: bytes = b"") -> None:
+        head = self._head(
+            status, b"content-type: %b\r\ncontent-length: %d\r\n%b" % (content_type, len(body), headers)
+        )
+        self.connection.finish(self, head if self.method == b"HEAD" else head + body)
+
+    def refuse(self, error: HttpError) -> None:
+        self.respond(error.status, error.body, JSON, error.headers)
+
+    def send_events(self, events: bytes, *, last: bool = False) -> None:
+        """Part of an event stream, in one write: a system call costs more than all else in a chunk."""
+        if self.is_modern:
+            events = b"%x\r\n%b\r\n%b" % (len(events), events, b"0\r\n\r\n" if last else b"")
+        if not self.status:
+            self.keep_alive &= self.is_modern
+            framing = b"transfer-encoding: chunked\r\n" if self.is_modern else b""
+            events = self._head(200, _STREAM_HEADERS + framing) + events
+        if last:
+            self.connection.finish(self, events)
+        elif self.connection.is_open:
+            self.connection.transport.write(events)
+
+    def _head(self, status: int, headers: bytes) -> bytes:
+        self.status = status
+        if not self.keep_alive:
+            headers += b"connection: close\r\n"
+        elif not self.is_modern:
+            headers += b"connection: keep-alive\r\n"
+        return b"HTTP/1.1 %d %b\r\n%b%b\r\n" % (
+            status,
+            _PHRASES.get(status, b""),
+            headers,
+            self.reply_headers,
+        )
