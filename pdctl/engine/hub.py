@@ -130,6 +130,6 @@ def _check_space(repository: Repository, sizes: Mapping[str, int]) -> None:
     free = shutil.disk_usage(next(filter(Path.exists, [repository.cache, *repository.cache.parents]))).free
     if needed > free:
         raise PdctlError(
-            f"{repository.name} needs {format_size(needed)}, and {repository.cache} has {format_size(free)} free",
+            f"{repository.name} needs {format_size(needed)}; {repository.cache} has {format_size(free)}",
             "Free some space, or set HF_HOME under engine.env to a larger disk.",
         )

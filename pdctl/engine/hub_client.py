@@ -114,7 +114,7 @@ class Repository:
         if code == "GatedRepo":
             return BadInputError(
                 f"{self.name} is gated, and you have no access to it",
-                f"Accept its terms at {self._endpoint}/{self.name}, and set HF_TOKEN to that account's token.",
+                f"Accept its terms at {self._endpoint}/{self.name}, and set HF_TOKEN to your token.",
             )
         if code == "RevisionNotFound":
             return BadInputError(

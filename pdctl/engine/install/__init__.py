@@ -1,0 +1,1 @@
+"""`pdctl install`: make a vLLM environment, whole or not at all."""
