@@ -1,0 +1,179 @@
+"""Sharing out a host's devices, each with the cores and memory next to it."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from pdctl.errors import BadInputError
+from pdctl.host.machine import Device, Host
+from pdctl.plan.inputs import Inputs
+from pdctl.plan.layout import SHARING_FIX, Cores, Rank, Seat, cpus_of, deal, memory_node_of, ordered
+from pdctl.plan.notes import Notes, count
+from pdctl.plan.regions import Region, region_of
+from pdctl.plan.sizes import Shape, parallel_sizes
+from pdctl.topology.schema import Role
+from pdctl.units import GIB, format_cpu_list, format_size
+
+Devices = tuple[Device, ...]
+ASSUMED_DEVICE_BYTES = 24 * GIB  # only to pick a tensor-parallel size where a device's memory is unknown
+_WEIGHT_SHARE = 0.75
+_CORES_TO_AFFORD_PROXY = 4  # for each device of the node
+
+
+def divide_devices(inputs: Inputs, host: Host, notes: Notes) -> dict[Role, Devices]:
+    """Each role's devices. Unless devices run short, its half does not depend on the other role's replicas."""
+    devices, specs = _usable_devices(inputs, host), inputs.topology.roles
+    pools = {role: named for role in specs if (named := _named_devices(inputs, role, devices, host, notes))}
+    needs = {role: (spec.replicas or 1) * (spec.tensor_parallel or 1) for role, spec in specs.items()}
+    unplaced = [role for role in specs if role not in pools]
+    if len(unplaced) == 2:
+        pools = _halve(devices, needs)
+    elif unplaced:
+        taken = {device for pool in pools.values() for device in pool}
+        pools[unplaced[0]] = tuple(device for device in devices if device not in taken) or devices
+    elif (
+        len(pools) == 2 and pools["prefill"] == pools["decode"] and not any(s.devices for s in specs.values())
+    ):
+        pools = _halve(pools["prefill"], needs)
+    return {role: pools[role] for role in specs}
+
+
+def _halve(devices: Devices, needs: Mapping[Role, int]) -> dict[Role, Devices]:
+    if len(devices) == 1:
+        return {"prefill": devices, "decode": devices}
+    cut, lowest, highest = len(devices) // 2, needs["prefill"], len(devices) - needs["decode"]
+    if lowest <= highest:
+        cut = min(max(cut, lowest), highest)
+    return {"prefill": devices[:cut], "decode": devices[cut:]}
+
+
+def _usable_devices(inputs: Inputs, host: Host) -> Devices:
+    platform = inputs.platform
+    devices = [device for device in host.devices if device.kind == platform.name]
+    # A scheduler such as Slurm grants devices through the same variable.
+    granted = [part.strip() for part in inputs.where.inherited_env.get(platform.mask_variable, "").split(",")]
+    masked = all(part.isdecimal() for part in granted)
+    if usable := [device for device in devices if not masked or str(device.index) in granted]:
+        return tuple(sorted(usable, key=lambda device: (device.numa_node or 0, device.index)))
+    if devices:
+        raise BadInputError(f"{platform.mask_variable} hides every {platform.device_name}", "Unset it.")
+    raise BadInputError(
+        f"the platform is {platform.name}, but this machine has no {platform.device_name} with its driver loaded",
+        "See `pdctl detect`, or use `platform: cpu`.",
+    )
+
+
+def _named_devices(inputs: Inputs, role: Role, devices: Devices, host: Host, notes: Notes) -> Devices:
+    spec = inputs.topology.roles[role]
+    if spec.devices is None:
+        region = region_of(inputs.topology, role, host, notes)
+        nodes = {core.node for core in region.cores} if region.named and not region.exact else set()
+        return tuple(device for device in devices if device.numa_node in nodes)
+    if absent := set(spec.devices) - {device.index for device in devices}:
+        problem = (
+            f"{role} asks for device {format_cpu_list(absent)}, "
+            f"but only {format_cpu_list(device.index for device in devices)} can be used here"
+        )
+        if inputs.topology.fallback != "split":
+            raise BadInputError(problem, "Name what `pdctl detect` shows, or set `fallback: split`.")
+        notes.warn(f"{problem}: splitting what there is")
+        return ()
+    return tuple(device for device in devices if device.index in spec.devices)
+
+
+def candidate_shapes(
+    inputs: Inputs, pools: Mapping[Role, Devices]
+) -> Iterator[tuple[dict[Role, Shape], str]]:
+    """The fewest ranks first: replicas scale better than tensor parallelism does."""
+    specs, allowed = inputs.topology.roles, parallel_sizes(inputs)
+    sizes, reason = allowed, "the fewest ranks that hold the model, and replicas on the other devices"
+    if any(device.memory_bytes is None for pool in pools.values() for device in pool):
+        weights = inputs.model.weight_bytes(2)
+        sizes = [
+            size for size in allowed if weights / size <= _WEIGHT_SHARE * ASSUMED_DEVICE_BYTES
+        ] or allowed[-1:]
+        reason += f", if each has {format_size(ASSUMED_DEVICE_BYTES)}"
+    given = [spec.tensor_parallel for spec in specs.values() if spec.tensor_parallel]
+    for wanted in sizes:
+        shapes = {}
+        for role, spec in specs.items():
+            most = max(1, len(pools[role]) // (spec.replicas or 1))
+            # Devices that are listed for a fixed number of replicas are all meant to be used.
+            limit = most if spec.devices and spec.replicas else min(most, max([wanted, *given]))
+            size = spec.tensor_parallel or max(size for size in allowed if size <= limit)
+            shapes[role] = Shape(spec.replicas or max(1, len(pools[role]) // size), size)
+        yield shapes, reason
+
+
+def seat_on_devices(
+    inputs: Inputs, host: Host, pools: Mapping[Role, Devices], shapes: Mapping[Role, Shape], notes: Notes
+) -> tuple[list[Seat], Cores]:
+    """The seats, and the proxy's core if there is one to spare."""
+    used = {role: [pool[i % len(pool)] for i in range(shapes[role].ranks)] for role, pool in pools.items()}
+    users = Counter(device for devices in used.values() for device in devices)
+    for role, shape in shapes.items():
+        if shape.tensor_parallel > len(pools[role]):
+            raise BadInputError(
+                f"{role} has {count(len(pools[role]), 'device')} for tensor_parallel {shape.tensor_parallel}",
+                "Lower `tensor_parallel`: each of an engine's ranks needs a device of its own.",
+            )
+    if shared := format_cpu_list(device.index for device, number in users.items() if number > 1):
+        if not inputs.may_share:
+            raise BadInputError(
+                f"{count(sum(users.values()), 'rank')} would run on "
+                f"{count(len(users), inputs.platform.device_name)}, sharing device {shared}",
+                f"Use fewer replicas, other `devices`, or a `unified:` role. {SHARING_FIX}",
+            )
+        notes.warn(f"several engines share device {shared}, so they will slow each other down")
+    regions = {role: region_of(inputs.topology, role, host, notes) for role in used}
+    hands, proxy = _nearby_cores(inputs, host, used, regions, notes)
+    seats = []
+    for role, shape in shapes.items():
+        for replica in range(shape.replicas):
+            span = range(replica * shape.tensor_parallel, (replica + 1) * shape.tensor_parallel)
+            mine = sorted(((used[role][i], hands[role, i]) for i in span), key=lambda pair: pair[0].index)
+            ranks = tuple(Rank(memory_node_of(host, hand[0].node), device=device) for device, hand in mine)
+            seats.append(Seat(role, replica, cpus_of(core for _, hand in mine for core in hand), ranks))
+    return seats, proxy
+
+
+def _nearby_cores(
+    inputs: Inputs,
+    host: Host,
+    used: Mapping[Role, list[Device]],
+    regions: Mapping[Role, Region],
+    notes: Notes,
+) -> tuple[dict[tuple[Role, int], Cores], Cores]:
+    """Each rank's cores: a part of those that its role names, or else of its device's node."""
+    reserved = {cpu for region in regions.values() if region.exact for cpu in cpus_of(region.cores)}
+    free = ordered(core for core in host.cores if reserved.isdisjoint(core.cpus)) or ordered(host.cores)
+    hands: dict[tuple[Role, int], Cores] = {}
+    claims: dict[Cores, list[tuple[Role, int]]] = {}
+    for role, devices in used.items():
+        region = regions[role]
+        allowed = region.cores if region.exact else tuple(c for c in free if c in set(region.cores)) or free
+        for i, device in enumerate(devices):
+            near = allowed if region.exact else _closest(host, allowed, device)
+            if device.numa_node is not None and all(core.node != device.numa_node for core in near):
+                notes.warn(f"{role} runs on other cores than those next to device {device.index}")
+            claims.setdefault(near, []).append((role, i))
+    if any(len(cores) < len(claimants) for cores, claimants in claims.items()) and not reserved:
+        claims = {free: [claimant for claimants in claims.values() for claimant in claimants]}
+    proxy: Cores = ()
+    for cores, claimants in claims.items():
+        fast = tuple(core for core in cores if core.kind == cores[0].kind)
+        if not proxy and len(cores) >= _CORES_TO_AFFORD_PROXY * len(claimants) and cores[-1] in free:
+            proxy, cores = cores[-1:], cores[:-1]
+            fast = tuple(core for core in fast if core not in proxy)
+        shares = deal(fast if len(fast) >= 2 * len(claimants) else cores, len(claimants))
+        hands.update(zip(claimants, shares, strict=True))
+    return hands, proxy
+
+
+def _closest(host: Host, cores: Cores, device: Device) -> Cores:
+    nodes = sorted({core.node for core in cores})
+    if device.numa_node is None:
+        node = nodes[device.index % len(nodes)]
+    else:
+        distances = next((dict(n.distances) for n in host.nodes if n.id == device.numa_node), {})
+        node = min(nodes, key=lambda node: (node != device.numa_node, distances.get(node, 255)))
+    return tuple(core for core in cores if core.node == node)

@@ -1,0 +1,111 @@
+"""Everything that the engines' memory must fit into: nodes, devices, the cgroup and the tmpfs."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from pdctl.errors import BadInputError
+from pdctl.host.machine import Host
+from pdctl.plan.inputs import Inputs
+from pdctl.plan.layout import Seat
+from pdctl.plan.result import Mount
+from pdctl.plan.sizes import POOL_HEADER_BYTES, SERVICE_BYTES, WORKER_BYTES, Footprint
+from pdctl.plan.surroundings import DEFAULT_TMPFS
+from pdctl.plan.transfer import Link
+from pdctl.topology.schema import Role
+from pdctl.units import GIB, MIB
+
+DEVICE_SHARE = 0.9  # of a device's memory, as in vLLM
+DEVICE_RUNTIME_BYTES = GIB  # the driver's context, and captured graphs
+_QUEUE_BYTES = 32 * MIB  # what one engine's own message queues come to touch in /dev/shm
+
+
+@dataclass
+class Budget:
+    name: str
+    capacity: int
+    fix: str  # how to get more of it
+    weights: int = 0
+    overhead: int = 0
+    caches: Counter[Role] = field(default_factory=Counter)  # the KV caches in it, by role
+    is_device: bool = False
+    is_tmpfs: bool = False
+
+    def add_rank(self, role: Role, weights: int, overhead: int) -> None:
+        self.weights += weights
+        self.overhead += overhead
+        self.caches[role] += 1
+
+
+def list_budgets(
+    inputs: Inputs, host: Host, seats: Sequence[Seat], prints: Mapping[Role, Footprint], link: Link
+) -> list[Budget]:
+    nodes = {
+        node.id: Budget(f"NUMA node {node.id}", node.available_bytes, "free some memory")
+        for node in host.nodes
+        if node.memory_bytes
+    }
+    cgroup = Budget("this cgroup", host.memory_limit_bytes or 0, "raise the container's memory limit")
+    devices: dict[int, Budget] = {}
+    for seat in seats:
+        needs = prints[seat.role]
+        for index, rank in enumerate(seat.ranks):
+            processes = WORKER_BYTES + (0 if index else SERVICE_BYTES)
+            for budget in filter(None, (nodes.get(rank.memory_node), cgroup)):
+                if rank.device is None:
+                    budget.add_rank(seat.role, needs.weights, processes + needs.activations)
+                elif link.has_host_buffer:  # as large as the cache on the device
+                    budget.add_rank(seat.role, 0, processes)
+                else:
+                    budget.overhead += processes
+            if (device := rank.device) and device.memory_bytes:
+                capacity = int(device.memory_bytes * device_share(inputs, seat.role))
+                fresh = Budget(f"device {device.index}", capacity, "raise `tensor_parallel`", is_device=True)
+                budget = devices.setdefault(device.index, fresh)
+                budget.add_rank(seat.role, needs.weights, DEVICE_RUNTIME_BYTES + needs.activations)
+    budgets = [*devices.values(), *nodes.values(), *[cgroup] * bool(cgroup.capacity)]
+    if link.transfer.connector == "tmpfs":
+        budgets += _tmpfs_budget(inputs, host, seats)
+    return [budget for budget in budgets if budget.overhead]
+
+
+def device_share(inputs: Inputs, role: Role) -> float:
+    share = inputs.user.args[role].get("gpu-memory-utilization", DEVICE_SHARE)
+    try:
+        if 0 < float(share) <= 1:
+            return float(share)
+    except (TypeError, ValueError):
+        pass
+    raise BadInputError(f"`gpu-memory-utilization` can't be {share!r}", "Use a fraction, such as 0.9.")
+
+
+def tmpfs_path(inputs: Inputs) -> str:
+    return inputs.topology.transfer.tmpfs.path or DEFAULT_TMPFS
+
+
+def _tmpfs_budget(inputs: Inputs, host: Host, seats: Sequence[Seat]) -> list[Budget]:
+    path = tmpfs_path(inputs)
+    holder = host.filesystem_of(path)
+    if holder is None or holder.type != "tmpfs":
+        return []
+    if (capacity := holder.size_bytes if holder.free_bytes is None else holder.free_bytes) is None:
+        return []
+    budget = Budget(holder.path, capacity, "", is_tmpfs=True)
+    budget.overhead = _QUEUE_BYTES * len(seats) if holder.path == DEFAULT_TMPFS else 0
+    for _ in range(_prefill_ranks(seats)):
+        budget.add_rank("prefill", 0, POOL_HEADER_BYTES)
+    return [budget]
+
+
+def tmpfs_mount(inputs: Inputs, host: Host, seats: Sequence[Seat], pool_bytes: int) -> Mount:
+    path = tmpfs_path(inputs)
+    holder = host.filesystem_of(path)
+    exists = path == DEFAULT_TMPFS or (holder is not None and holder.type == "tmpfs")
+    size = _prefill_ranks(seats) * (pool_bytes + POOL_HEADER_BYTES)
+    # A restarted prefill makes its new pool before decode lets go of the old. Unused room costs nothing.
+    return Mount(path, size if exists else math.ceil(2 * size / MIB) * MIB, exists)
+
+
+def _prefill_ranks(seats: Sequence[Seat]) -> int:
+    return sum(len(seat.ranks) for seat in seats if seat.role == "prefill")

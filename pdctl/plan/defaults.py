@@ -1,0 +1,91 @@
+"""A role's flags and variables: pdctl's defaults, with the topology's on top."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pdctl.plan.inputs import Inputs
+from pdctl.plan.notes import Notes
+from pdctl.plan.platforms.base import Default
+from pdctl.plan.result import Transfer
+from pdctl.plan.sizes import Sizes
+from pdctl.plan.user_settings import token_count
+from pdctl.topology.schema import Role
+
+DECODE_SEQUENCES = 256
+QUIET_ENV = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    # vLLM's 5 s would close connections under the proxy as it reuses them.
+    "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",
+}
+SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
+
+
+def role_args(inputs: Inputs, role: Role, sizes: Sizes, notes: Notes) -> dict[str, Any]:
+    user, model = inputs.user, inputs.model
+    args: dict[str, Any] = {"model": model.path or model.name, "disable-uvicorn-access-log": True}
+    for default in (*inputs.platform.args(role), *_scheduler_defaults(inputs, role)):
+        if default.name not in user.args[role]:
+            args[default.name] = default.value
+            notes.choose(default.name, "on" if default.value is True else default.value, default.reason)
+        elif isinstance(default.value, dict):
+            args[default.name] = default.value
+    for flag, value in user.args[role].items():
+        both_json = isinstance(value, dict) and isinstance(args.get(flag), dict)
+        args[flag] = {**args[flag], **value} if both_json else value
+    guessed = model.assumed and not user.max_model_len
+    return args | {
+        "served-model-name": user.common("served-model-name") or user.served_model,
+        # On a device, vLLM's own choice also allows for cards that lack bfloat16.
+        "dtype": sizes.dtype if inputs.on_cpu else user.dtype,
+        "max-model-len": "auto" if guessed else sizes.max_model_len,
+        "block-size": user.block_size or inputs.platform.block_size(model),
+        "tensor-parallel-size": sizes.shapes[role].tensor_parallel,
+        "kv-cache-memory-bytes": sizes.kv_cache_bytes[role] or None,
+        "host": inputs.where.listen_host,
+    }
+
+
+def _scheduler_defaults(inputs: Inputs, role: Role) -> list[Default]:
+    """None where the topology's own flags would clash with them."""
+    args = inputs.user.args[role]
+    budget, sequences = token_count(args, "max-num-batched-tokens"), token_count(args, "max-num-seqs")
+    tokens = inputs.platform.prefill_tokens
+    if role == "prefill" and args.get("enable-chunked-prefill") is not False and (sequences or 0) <= tokens:
+        return [
+            Default("max-num-batched-tokens", tokens, "prefill has no streams to stall: it takes large steps")
+        ]
+    if role == "decode" and (budget or DECODE_SEQUENCES) >= DECODE_SEQUENCES:
+        return [
+            Default("max-num-seqs", DECODE_SEQUENCES, "decode reads the weights once for all its streams")
+        ]
+    return []
+
+
+def role_env(
+    inputs: Inputs, role: Role, transfer: Transfer, addresses: Sequence[str], notes: Notes
+) -> dict[str, str]:
+    where, own = inputs.where, inputs.user.env[role]
+    inherited = {**where.inherited_env, **own}
+    env = dict(QUIET_ENV)
+    if where.side_channel_host:
+        env |= dict.fromkeys(addresses, where.side_channel_host)
+    if where.interface:
+        env |= dict.fromkeys(("GLOO_SOCKET_IFNAME", *inputs.platform.interface_variables), where.interface)
+    if transfer.ucx_tls:
+        env["UCX_TLS"] = transfer.ucx_tls
+        if where.interface and "tcp" in transfer.ucx_tls:
+            env["UCX_NET_DEVICES"] = where.interface
+    if transfer.connector == "tmpfs":
+        env["PYTHONPATH"] = where.connector_dir
+    if inputs.engine.library_dirs:
+        env["LD_LIBRARY_PATH"] = ":".join(inputs.engine.library_dirs)
+    for default in inputs.platform.env(inputs.engine, inherited):
+        if default.name not in own:
+            env[default.name] = default.value
+            shown = " ".join(path.rpartition("/")[2] for path in default.value.split(":"))
+            notes.choose(default.name, shown, default.reason)
+    extended = {
+        name: f"{env[name]}:{inherited[name]}" for name in SEARCH_PATHS if name in env and inherited.get(name)
+    }
+    return {**env, **own, **extended}

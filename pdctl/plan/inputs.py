@@ -1,0 +1,54 @@
+"""What holds through every attempt at a plan."""
+
+from dataclasses import dataclass
+
+from pdctl.engine.environment import Engine
+from pdctl.engine.model import Model
+from pdctl.engine.versions import check_version
+from pdctl.plan.notes import Notes
+from pdctl.plan.platforms import PLATFORMS
+from pdctl.plan.platforms.base import Platform
+from pdctl.plan.surroundings import Surroundings
+from pdctl.plan.user_settings import UserSettings, read_user_settings
+from pdctl.topology.schema import PlatformName, Topology
+
+
+@dataclass(frozen=True)
+class Inputs:
+    topology: Topology
+    platform: Platform
+    engine: Engine
+    model: Model
+    user: UserSettings
+    where: Surroundings
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.platform.name == "cpu"
+
+    @property
+    def may_share(self) -> bool:
+        return self.topology.oversubscribe or self.topology.fallback == "split"
+
+
+def gather_inputs(
+    topology: Topology,
+    platform: PlatformName,
+    engine: Engine,
+    model: Model,
+    where: Surroundings,
+    notes: Notes,
+) -> Inputs:
+    if too_new := check_version(engine.version):
+        notes.warn(too_new)
+    if engine.build not in (platform, None):
+        notes.warn(
+            f"the installed vLLM is a {engine.build} build, which can't run on {platform}: "
+            f"run `pdctl install --platform {platform}`"
+        )
+    if model.assumed:
+        notes.assume(
+            f"the config of {model.name} could not be read, so its sizes are a guess "
+            f"({model.parameters / 1e9:.2g} billion parameters)"
+        )
+    return Inputs(topology, PLATFORMS[platform], engine, model, read_user_settings(topology), where)

@@ -1,0 +1,67 @@
+"""Where each instance runs: what placement hands to the sizing of memory."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from pdctl.errors import BadInputError
+from pdctl.host.machine import Core, Device, Host
+from pdctl.topology.schema import Role
+
+Cores = tuple[Core, ...]
+SHARING_FIX = "Or set `oversubscribe: true` to let them share."
+
+
+class DoesNotFitError(BadInputError):
+    """Too little memory for this attempt; another dtype or shape may do."""
+
+
+@dataclass(frozen=True)
+class Rank:
+    memory_node: int
+    team: tuple[int, ...] = ()  # one CPU of each core that it computes on
+    device: Device | None = None
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One instance's share of the machine."""
+
+    role: Role
+    replica: int
+    cpus: tuple[int, ...]
+    ranks: tuple[Rank, ...]
+    service_cpus: tuple[int, ...] = ()
+    poll_cpus: tuple[int, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return f"{self.role}-{self.replica}"
+
+
+def cpus_of(cores: Iterable[Core]) -> tuple[int, ...]:
+    return tuple(sorted({cpu for core in cores for cpu in core.cpus}))
+
+
+def ordered(cores: Iterable[Core]) -> Cores:
+    """Neighbours side by side, and fast cores first."""
+    return tuple(
+        sorted(cores, key=lambda core: (core.kind != "performance", core.socket, core.node, core.cpus))
+    )
+
+
+def deal(cores: Cores, hands: int) -> list[Cores]:
+    """Even runs of cores. With too few, SMT siblings are parted first, and then CPUs are used again."""
+    if len(cores) >= hands:
+        return [cores[i * len(cores) // hands : (i + 1) * len(cores) // hands] for i in range(hands)]
+    siblings = sorted(((place, cpu, core) for core in cores for place, cpu in enumerate(core.cpus)))
+    threads = [Core((cpu,), core.socket, core.node, core.kind) for _, cpu, core in siblings]
+    return [(threads[i % len(threads)],) for i in range(hands)]
+
+
+def memory_node_of(host: Host, node_id: int) -> int:
+    """The node itself, or the nearest one with memory."""
+    with_memory = [node.id for node in host.nodes if node.memory_bytes]
+    if node_id in with_memory or not with_memory:
+        return node_id
+    distances = next((dict(node.distances) for node in host.nodes if node.id == node_id), {})
+    return min(with_memory, key=lambda other: (distances.get(other, 255), abs(other - node_id)))

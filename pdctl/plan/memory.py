@@ -1,0 +1,152 @@
+"""Sizing the KV caches and the context, and saying by how much they don't fit."""
+
+import math
+import shlex
+from collections.abc import Mapping, Sequence
+
+from pdctl.plan.budgets import Budget
+from pdctl.plan.inputs import Inputs
+from pdctl.plan.layout import DoesNotFitError
+from pdctl.plan.notes import Notes
+from pdctl.plan.sizes import (
+    KV_STEP,
+    SHORTEST_CONTEXT,
+    Footprint,
+    Shape,
+    Sizes,
+    accelerator_dtype,
+    footprint,
+    longest_context,
+)
+from pdctl.topology.schema import Role
+from pdctl.units import GIB, MIB, format_size
+
+UNMEASURED_CONTEXT = 32768  # the cap where the memory is not known
+_HOST_SHARE = 0.8  # of the free host memory that a default cache may take
+
+
+def size_without_host(inputs: Inputs, notes: Notes) -> Sizes:
+    shapes = {}
+    for role, spec in inputs.topology.roles.items():
+        devices = 0 if inputs.on_cpu else len(spec.devices or ())
+        size = spec.tensor_parallel or max(1, devices // (spec.replicas or devices or 1))
+        shapes[role] = Shape(spec.replicas or max(1, devices // size), size)
+    dtype = inputs.user.dtype or ("bfloat16" if inputs.on_cpu else accelerator_dtype(inputs.model))
+    if inputs.on_cpu and not inputs.user.dtype:
+        notes.assume("the CPUs have native bfloat16; for others, set `dtype: float32` under engine.args")
+    return fit(inputs, dtype, shapes, [], notes)
+
+
+def fit(
+    inputs: Inputs, dtype: str, shapes: Mapping[Role, Shape], budgets: Sequence[Budget], notes: Notes
+) -> Sizes:
+    """The caches as large as is useful, and the context as long as they hold. Raises DoesNotFitError."""
+    specs, longest = inputs.topology.roles, longest_context(inputs)
+    prints = {role: footprint(inputs, dtype, shape.tensor_parallel) for role, shape in shapes.items()}
+    shortest = inputs.user.max_model_len or min(longest, SHORTEST_CONTEXT)
+    least = {role: specs[role].kv_cache or prints[role].kv_for(shortest) for role in shapes}
+    for budget in budgets:
+        if _room(budget, least) < 0:
+            error = _shortfall(inputs, budget, least, prints, dtype)
+            if not inputs.model.assumed:
+                raise error
+            notes.warn(f"if the guess at the model is right, {error.message}")
+    if not budgets or not (inputs.on_cpu or any(budget.is_device for budget in budgets)):
+        longest = inputs.user.max_model_len or min(longest, UNMEASURED_CONTEXT)
+    caches = {}
+    for role, needs in prints.items():
+        if given := specs[role].kv_cache:
+            _check_own_cache(inputs, role, given, needs)
+            caches[role], reason = given, "set in the topology"
+        else:
+            caches[role], reason = _default_cache(inputs, role, needs, longest, least, budgets)
+        held = f"{format_size(caches[role])} a rank, {needs.tokens_in(caches[role]):,} tokens"
+        notes.choose(f"{role} KV cache", held if caches[role] else "vLLM's choice", reason)
+    context = min([longest, *(prints[role].tokens_in(size) for role, size in caches.items() if size)])
+    notes.choose("max-model-len", context, _context_reason(inputs, context, longest))
+    return Sizes(dtype, context, shapes, caches)
+
+
+def _room(budget: Budget, caches: Mapping[Role, int]) -> int:
+    kv_bytes = sum(caches[role] * number for role, number in budget.caches.items())
+    return budget.capacity - budget.weights - budget.overhead - kv_bytes
+
+
+def _default_cache(
+    inputs: Inputs,
+    role: Role,
+    needs: Footprint,
+    context: int,
+    least: Mapping[Role, int],
+    budgets: Sequence[Budget],
+) -> tuple[int, str]:
+    mine = [budget for budget in budgets if budget.caches[role]]
+    if inputs.on_cpu:
+        size, reason = needs.wanted_kv(context), "twice the weights, and two full contexts at least"
+    elif any(budget.is_device for budget in mine):
+        size, reason = max(budget.capacity for budget in mine), ""
+    else:
+        return 0, "the device's memory is not known, so vLLM measures it"
+    for budget in mine:
+        open_caches = sum(
+            n for other, n in budget.caches.items() if not inputs.topology.roles[other].kv_cache
+        )
+        share = 1 if budget.is_device or budget.is_tmpfs else _HOST_SHARE
+        most = least[role] + int(share * _room(budget, least) / open_caches)
+        # Coarse steps keep the size the same while free memory wanders.
+        step = GIB if most >= 8 * GIB else KV_STEP
+        if most < size:
+            size, reason = most // step * step, f"what {budget.name} has room for"
+    return max(size, least[role]), reason
+
+
+def _context_reason(inputs: Inputs, context: int, longest: int) -> str:
+    if inputs.user.max_model_len:
+        return "set in the topology"
+    if context == inputs.model.max_positions:
+        return "all of the model's positions"
+    cause = "the KV cache holds no more" if context < longest else "the memory is not known"
+    return f"capped from {inputs.model.max_positions:,}, since {cause}"
+
+
+def _check_own_cache(inputs: Inputs, role: Role, size: int, needs: Footprint) -> None:
+    wanted, held = inputs.user.max_model_len or needs.block_size, needs.tokens_in(size)
+    if held < wanted:
+        shorter = f", or `max-model-len: {held}`" if held else ""
+        raise DoesNotFitError(
+            f"{role}.kv_cache of {format_size(size)} holds {held:,} tokens, and one request may need {wanted:,}",
+            f"Set `kv_cache: {math.ceil(needs.kv_for(wanted) / MIB)}MiB` or more{shorter}.",
+        )
+
+
+def _shortfall(
+    inputs: Inputs, budget: Budget, least: Mapping[Role, int], prints: Mapping[Role, Footprint], dtype: str
+) -> DoesNotFitError:
+    short = -_room(budget, least)
+    needed, for_kv = budget.capacity + short, budget.capacity - budget.weights - budget.overhead
+    parts = {f"{dtype} weights": budget.weights, "KV cache": for_kv + short, "overhead": budget.overhead}
+    message = (
+        f"{budget.name} is {format_size(short)} short: it has {format_size(budget.capacity)} free, and needs "
+        f"{format_size(needed)} ({', '.join(f'{format_size(n)} of {name}' for name, n in parts.items() if n)})"
+    )
+    fixes = []
+    each = for_kv // max(1, sum(budget.caches.values())) // MIB * MIB
+    tokens = min((prints[role].tokens_in(each) for role in budget.caches), default=0)
+    if tokens and any(inputs.topology.roles[role].kv_cache for role in budget.caches):
+        fixes.append(f"set `kv_cache: {each // MIB}MiB` ({tokens:,} tokens)")
+    elif tokens:
+        fixes.append(f"set `max-model-len: {tokens}` under engine.args")
+    elif budget.weights and (for_weights := budget.weights - short) > 0:
+        parameters = inputs.model.parameters * for_weights / budget.weights
+        fixes.append(f"use a model of up to {parameters / 1e9:.2g} billion parameters, or a quantized one")
+    if budget.is_tmpfs:
+        wanted = prints["prefill"].wanted_kv(longest_context(inputs)) * budget.caches["prefill"]
+        size = math.ceil(max(needed, wanted + budget.overhead) / GIB)
+        fixes.insert(0, f"run `sudo mount -o remount,size={size}G {shlex.quote(budget.name)}`")
+        fixes.insert(1, f"start the container with `--shm-size={size}g`")
+    else:
+        fixes.append(budget.fix)
+        if sum(budget.caches.values()) > 1:
+            fixes.append("run fewer engines (a `unified:` role loads the weights once)")
+    fix = ", or ".join(fixes)
+    return DoesNotFitError(message, f"{fix[0].upper()}{fix[1:]}.")

@@ -1,0 +1,107 @@
+"""The second stage: the best layout on this host that its memory allows."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from pdctl.errors import BadInputError
+from pdctl.host.machine import Host
+from pdctl.plan import accelerators, teams
+from pdctl.plan.budgets import list_budgets
+from pdctl.plan.inputs import Inputs
+from pdctl.plan.layout import Cores, DoesNotFitError, Seat
+from pdctl.plan.memory import fit
+from pdctl.plan.notes import Notes, count
+from pdctl.plan.platforms.cpu import dtypes_for
+from pdctl.plan.pools import divide_host
+from pdctl.plan.sizes import Shape, Sizes, accelerator_dtype, footprint
+from pdctl.plan.transfer import Link, choose_link
+from pdctl.topology.schema import Role
+
+Shapes = Mapping[Role, Shape]
+Seater = Callable[[Shapes, Link, Notes], tuple[list[Seat], Cores]]
+
+
+@dataclass(frozen=True)
+class Placement:
+    seats: list[Seat]
+    proxy: Cores  # empty where the machine can't afford it one
+    sizes: Sizes
+    link: Link
+    notes: Notes
+
+
+def place(inputs: Inputs, host: Host, notes: Notes) -> Placement:
+    candidates, seater = (_on_cpus if inputs.on_cpu else _on_devices)(inputs, host, notes)
+    errors = []
+    for dtype, dtype_reason in _dtypes(inputs, host):
+        errors.clear()
+        for shapes, shape_reason in candidates:
+            attempt = notes.copy()
+            attempt.choose("dtype", dtype, dtype_reason)
+            _explain_shapes(inputs, shapes, shape_reason, attempt)
+            try:
+                return _attempt(inputs, host, dtype, shapes, seater, attempt)
+            except DoesNotFitError as error:
+                errors.append(error)
+            except BadInputError:
+                # Only the first shape is the user's doing; a later one that can't work is passed over.
+                if not errors:
+                    raise
+    raise errors[-1]
+
+
+def _attempt(
+    inputs: Inputs, host: Host, dtype: str, shapes: Shapes, seater: Seater, notes: Notes
+) -> Placement:
+    link = choose_link(inputs, {role: shape.tensor_parallel for role, shape in shapes.items()}, notes)
+    seats, proxy = seater(shapes, link, notes)
+    prints = {role: footprint(inputs, dtype, shape.tensor_parallel) for role, shape in shapes.items()}
+    sizes = fit(inputs, dtype, shapes, list_budgets(inputs, host, seats, prints, link), notes)
+    return Placement(seats, proxy, sizes, link, notes)
+
+
+def _on_cpus(inputs: Inputs, host: Host, notes: Notes) -> tuple[list[tuple[dict[Role, Shape], str]], Seater]:
+    for role, spec in inputs.topology.roles.items():
+        if spec.devices:
+            raise BadInputError(
+                f"{role} names devices, but the platform is cpu",
+                "Remove `devices`, or set `platform` and install its vLLM with `pdctl install --platform`.",
+            )
+    pools = divide_host(inputs, host, notes)
+
+    def seat(shapes: Shapes, link: Link, notes: Notes) -> tuple[list[Seat], Cores]:
+        polls = link.transfer.connector == "nixl"
+        return [
+            seat
+            for role, cores in pools.roles.items()
+            for seat in teams.seat_role(inputs, host, role, cores, shapes[role], polls=polls)
+        ], pools.proxy
+
+    return list(teams.candidate_shapes(inputs, pools.roles)), seat
+
+
+def _on_devices(
+    inputs: Inputs, host: Host, notes: Notes
+) -> tuple[list[tuple[dict[Role, Shape], str]], Seater]:
+    pools = accelerators.divide_devices(inputs, host, notes)
+
+    def seat(shapes: Shapes, link: Link, notes: Notes) -> tuple[list[Seat], Cores]:
+        return accelerators.seat_on_devices(inputs, host, pools, shapes, notes)
+
+    return list(accelerators.candidate_shapes(inputs, pools)), seat
+
+
+def _dtypes(inputs: Inputs, host: Host) -> list[tuple[str, str]]:
+    if inputs.user.dtype:
+        return [(inputs.user.dtype, "set in the topology")]
+    if inputs.on_cpu:
+        return dtypes_for(host, inputs.model)
+    return [(accelerator_dtype(inputs.model), "vLLM's choice for this checkpoint")]
+
+
+def _explain_shapes(inputs: Inputs, shapes: Shapes, reason: str, notes: Notes) -> None:
+    for role, shape in shapes.items():
+        spec = inputs.topology.roles[role]
+        given = spec.replicas and spec.tensor_parallel
+        value = f"{count(shape.replicas, 'replica')} of {count(shape.tensor_parallel, 'rank')}"
+        notes.choose(role, value, "set in the topology" if given else reason)

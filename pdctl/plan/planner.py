@@ -1,0 +1,158 @@
+"""A topology, a host, an engine and a model in; a Plan out."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+from pdctl.engine.environment import Engine
+from pdctl.engine.model import Model
+from pdctl.errors import BadInputError
+from pdctl.host.machine import Host
+from pdctl.plan.budgets import device_share, tmpfs_mount
+from pdctl.plan.inputs import Inputs, gather_inputs
+from pdctl.plan.layout import Seat, cpus_of
+from pdctl.plan.notes import Notes
+from pdctl.plan.placement import Placement, place
+from pdctl.plan.platforms import choose_platform
+from pdctl.plan.platforms.cpu import SHARED_CORE_WAIT
+from pdctl.plan.ports import Ports
+from pdctl.plan.recipe import RoleRecipe, write_recipe
+from pdctl.plan.result import Instance, Plan, Proxy, Site
+from pdctl.plan.review import review, shared_cpus
+from pdctl.plan.sizes import check_parallel_sizes
+from pdctl.plan.surroundings import DEFAULT_TMPFS, Surroundings
+from pdctl.plan.user_settings import OWNED_VARIABLES
+from pdctl.topology.schema import Topology
+from pdctl.units import format_cpu_list
+
+MAX_RANKS = 1024
+
+
+def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site: Site) -> Plan:
+    _check_scale(topology, host)
+    notes = Notes(assumptions=[*host.notes])
+    platform, reason = choose_platform(topology, host, engine.build)
+    notes.choose("platform", platform, reason)
+    kv_dir = PurePosixPath(
+        topology.transfer.tmpfs.path or DEFAULT_TMPFS, f"pdctl-{site.user_id}-{topology.name}"
+    )
+    where = Surroundings(
+        kv_dir=str(kv_dir),
+        connector_dir=site.connector_dir,
+        host_buffer=site.host_buffer,
+        inherited_env=site.inherited_env,
+    )
+    inputs = gather_inputs(topology, platform, engine, model, where, notes)
+    check_parallel_sizes(inputs)
+    placement = place(inputs, host, notes)
+    seats, notes = placement.seats, placement.notes
+    review(inputs, host, site, seats, notes)
+    recipe = write_recipe(inputs, placement.sizes, placement.link, notes)
+    ports = Ports(site, topology.proxy.port)
+    shared = shared_cpus(host, seats)
+    instances = [_instance(inputs, host, s, seats, shared, recipe.roles[s.role], ports, notes) for s in seats]
+    mounts = []
+    if recipe.transfer.connector == "tmpfs":
+        mounts.append(tmpfs_mount(inputs, host, seats, recipe.roles["prefill"].kv_cache_bytes))
+    proxy = Proxy(topology.proxy.host, ports.proxy, _proxy_cpus(placement, notes))
+    return Plan(
+        name=topology.name,
+        model=topology.model,
+        served_model=recipe.served_model,
+        platform=platform,
+        dtype=recipe.dtype,
+        max_model_len=recipe.max_model_len,
+        block_size=recipe.block_size,
+        instances=tuple(instances),
+        transfer=recipe.transfer,
+        mounts=tuple(mounts),
+        proxy=proxy,
+        choices=tuple(dict.fromkeys(notes.choices)),
+        assumptions=tuple(notes.assumptions),
+        warnings=tuple(notes.warnings),
+    )
+
+
+def _check_scale(topology: Topology, host: Host) -> None:
+    if not host.cores:
+        raise BadInputError("this machine has no CPU that pdctl may use", "See `pdctl detect`.")
+    ranks = sum((spec.replicas or 1) * (spec.tensor_parallel or 1) for spec in topology.roles.values())
+    if ranks > MAX_RANKS:
+        raise BadInputError(f"the topology has {ranks:,} ranks", f"One host takes {MAX_RANKS:,} at most.")
+
+
+def _instance(
+    inputs: Inputs,
+    host: Host,
+    seat: Seat,
+    seats: Sequence[Seat],
+    shared: set[int],
+    recipe: RoleRecipe,
+    ports: Ports,
+    notes: Notes,
+) -> Instance:
+    port = ports.engine(seat.role)
+    side_ports = ports.side(seat.role, recipe.link.transfer.connector, recipe.side_port_count)
+    argv, env = recipe.command(port, side_ports)
+    devices = tuple(rank.device.index for rank in seat.ranks if rank.device)
+    teams = tuple(rank.team for rank in seat.ranks if rank.team)
+    env |= inputs.platform.device_env(devices)
+    if teams:
+        env["VLLM_CPU_OMP_THREADS_BIND"] = "|".join(map(format_cpu_list, teams))
+        if shared.intersection(seat.cpus) and SHARED_CORE_WAIT.name not in env:
+            env[SHARED_CORE_WAIT.name] = SHARED_CORE_WAIT.value
+            notes.choose(SHARED_CORE_WAIT.name, SHARED_CORE_WAIT.value, SHARED_CORE_WAIT.reason)
+    else:
+        argv += _device_share_flag(inputs, seat, seats)
+    nodes = tuple(sorted({rank.memory_node for rank in seat.ranks}))
+    binds_memory = host.has_numactl and host.may_bind_memory
+    return Instance(
+        name=seat.name,
+        role=seat.role,
+        cpus=seat.cpus,
+        rank_cpus=teams,
+        service_cpus=seat.service_cpus,
+        poll_cpus=seat.poll_cpus,
+        memory_nodes=nodes,
+        devices=devices,
+        port=port,
+        side_ports=side_ports,
+        argv=(
+            *(("numactl", f"--membind={format_cpu_list(nodes)}") if binds_memory else ()),
+            *(("taskset", "-c", format_cpu_list(seat.cpus)) if host.has_taskset else ()),
+            *_unsetting(inputs, env, notes),
+            *argv,
+        ),
+        env=env,
+        tensor_parallel=recipe.tensor_parallel,
+        kv_cache_bytes=recipe.kv_cache_bytes,
+        binds_memory=binds_memory,
+    )
+
+
+def _device_share_flag(inputs: Inputs, seat: Seat, seats: Sequence[Seat]) -> tuple[str, ...]:
+    """vLLM refuses to start unless its share of the device is free, even with an explicit KV size."""
+    users = Counter(rank.device for other in seats for rank in other.ranks)
+    most = max(users[rank.device] for rank in seat.ranks)
+    if most == 1 or "gpu-memory-utilization" in inputs.user.args[seat.role]:
+        return ()
+    return ("--gpu-memory-utilization", f"{device_share(inputs, seat.role) / most:.3f}")
+
+
+def _unsetting(inputs: Inputs, env: dict[str, str], notes: Notes) -> tuple[str, ...]:
+    """A command that drops the variables of the user's shell that would override the plan."""
+    names = [name for name in OWNED_VARIABLES if name in inputs.where.inherited_env and name not in env]
+    if names:
+        notes.warn(f"the engines won't inherit {', '.join(names)}, which would defeat the plan")
+    return ("env", *(word for name in names for word in ("-u", name))) if names else ()
+
+
+def _proxy_cpus(placement: Placement, notes: Notes) -> tuple[int, ...]:
+    if placement.proxy:
+        notes.choose("proxy", "on a core of its own", "every token passes through it")
+        return cpus_of(placement.proxy)
+    if service := sorted(cpu for seat in placement.seats for cpu in seat.service_cpus):
+        notes.choose("proxy", "beside the API servers", "there is no core to spare")
+        return tuple(service)
+    notes.choose("proxy", "beside the engines", "there is no core to spare")
+    return tuple(sorted({cpu for seat in placement.seats for cpu in seat.cpus}))

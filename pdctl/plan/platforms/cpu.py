@@ -1,0 +1,66 @@
+"""x86 and Arm CPUs. All of their tuning defaults are here."""
+
+from collections.abc import Mapping, Sequence
+
+from pdctl.engine.environment import Engine
+from pdctl.engine.model import Model
+from pdctl.host.machine import Host
+from pdctl.plan.platforms.base import Default, Platform
+from pdctl.topology.schema import Role
+
+GPU_MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+OPENMP_LIBRARIES = ("libgomp", "libiomp", "libomp")
+SHARED_CORE_WAIT = Default(
+    "OMP_WAIT_POLICY", "passive", "a spinning thread would hold up the core's other user"
+)
+
+
+class Cpu(Platform):
+    name = "cpu"
+    prefill_tokens = 4096
+
+    def block_size(self, model: Model) -> int | None:
+        # Latent attention's kernels each dictate their own.
+        return None if model.latent_size else 128
+
+    def args(self, role: Role) -> list[Default]:
+        return [
+            Default("enforce-eager", True, "starts without compiling or warming up, and needs no compiler")
+        ]
+
+    def env(self, engine: Engine, inherited: Mapping[str, str]) -> list[Default]:
+        defaults = [Default("VLLM_USE_V2_MODEL_RUNNER", "0", "V1 is the runner that pdctl is tested with")]
+        loaded = inherited.get("LD_PRELOAD", "")
+        preloads = []
+        if engine.tcmalloc and "tcmalloc" not in loaded:
+            preloads.append(engine.tcmalloc)
+        # vLLM refuses two OpenMP libraries.
+        if engine.libiomp and not any(library in loaded for library in OPENMP_LIBRARIES):
+            preloads.append(engine.libiomp)
+        # The loader splits LD_PRELOAD at spaces and colons, and has no way to escape them.
+        if preloads := [path for path in preloads if not {" ", ":"} & set(path)]:
+            defaults.append(Default("LD_PRELOAD", ":".join(preloads), "as vLLM advises on CPUs"))
+        return defaults
+
+    def device_env(self, devices: Sequence[int]) -> dict[str, str]:
+        return dict.fromkeys(GPU_MASKS, "")
+
+
+def dtypes_for(host: Host, model: Model) -> list[tuple[str, str]]:
+    """The dtypes to try, the best first, each with its reason."""
+    for flag in ("amx_bf16", "avx512_bf16", "bf16"):
+        if flag in host.flags:
+            return [("bfloat16", f"this CPU computes in it natively ({flag})")]
+    narrow = "float16" if host.arch == "aarch64" else "bfloat16"
+    if model.quantized_bytes:
+        return [(narrow, "quantized weights need 16-bit activations")]
+    return [
+        ("float32", "this CPU has no native bfloat16, and float32 fits"),
+        (narrow, "this CPU has no native bfloat16, but float32 does not fit"),
+    ]
+
+
+def instruction_set(host: Host) -> str | None:
+    """The widest vector instructions that vLLM has kernels for."""
+    names = {"amx_tile": "AMX", "avx512f": "AVX-512", "avx2": "AVX2", "sve": "SVE", "asimd": "NEON"}
+    return next((name for flag, name in names.items() if flag in host.flags), None)

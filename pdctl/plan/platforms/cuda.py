@@ -1,0 +1,16 @@
+"""NVIDIA GPUs."""
+
+from collections.abc import Sequence
+
+from pdctl.plan.platforms.base import DeviceTransports, Platform
+
+
+class Cuda(Platform):
+    name = "cuda"
+    device_name = "NVIDIA GPU"
+    mask_variable = "CUDA_VISIBLE_DEVICES"
+    transports = DeviceTransports("cuda", "cuda_copy", "cuda_ipc")
+
+    def device_env(self, devices: Sequence[int]) -> dict[str, str]:
+        # CUDA's own order is fastest first.
+        return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", **super().device_env(devices)}

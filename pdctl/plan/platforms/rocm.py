@@ -1,0 +1,11 @@
+"""AMD GPUs."""
+
+from pdctl.plan.platforms.base import DeviceTransports, Platform
+
+
+class Rocm(Platform):
+    name = "rocm"
+    device_name = "AMD GPU"
+    mask_variable = "HIP_VISIBLE_DEVICES"
+    # torch calls an AMD GPU "cuda".
+    transports = DeviceTransports("cuda", "rocm_copy", "rocm_ipc")

@@ -1,0 +1,151 @@
+"""Dividing a CPU host between the roles.
+
+Replica counts play no part unless cores run short, so changing one role's leaves the other in place.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from pdctl.errors import BadInputError
+from pdctl.host.machine import Core, Host
+from pdctl.plan.inputs import Inputs
+from pdctl.plan.layout import SHARING_FIX, Cores, cpus_of, deal, memory_node_of, ordered
+from pdctl.plan.notes import Notes, count
+from pdctl.plan.regions import Region, region_of
+from pdctl.topology.schema import Role
+from pdctl.units import format_cpu_list
+
+CORES_TO_AFFORD_PROXY = 12  # in one NUMA node of the role that gives it up
+_SMALLEST_SHARE = 0.3  # a natural boundary that leaves a role less than this is passed over
+_BOUNDARIES: tuple[tuple[Callable[[Core], object], str], ...] = (
+    (lambda core: core.kind, "prefill is bound by compute and gets the P-cores, decode by memory"),
+    (lambda core: core.socket, "each role has sockets, and so memory channels, of its own"),
+    (lambda core: core.node, "each role has NUMA nodes, and so memory channels, of its own"),
+)
+
+
+@dataclass(frozen=True)
+class Pools:
+    roles: Mapping[Role, Cores]
+    proxy: Cores  # empty where the machine can't afford it one
+
+
+def divide_host(inputs: Inputs, host: Host, notes: Notes) -> Pools:
+    specs = inputs.topology.roles
+    needs = {role: (spec.replicas or 1) * (spec.tensor_parallel or 1) for role, spec in specs.items()}
+    regions = {role: region_of(inputs.topology, role, host, notes) for role in specs}
+    regions = {role: _with_memory(region, host, sum(needs.values())) for role, region in regions.items()}
+    pools = {role: region.cores for role, region in regions.items()}
+    reason = "named in the topology" if all(r.named for r in regions.values()) else "all that is free"
+    if len(pools) == 2:
+        pools, reason = _part(inputs, host, regions, needs, reason)
+    pools = _within_quota(pools, regions, needs, host, notes)
+    proxy = _proxy_core(pools, regions, needs, host)
+    pools = {role: tuple(core for core in cores if core not in proxy) for role, cores in pools.items()}
+    shares = ", ".join(f"{role} {count(len(cores), 'core')}" for role, cores in pools.items())
+    notes.choose("cores", shares, reason)
+    return Pools(pools, proxy)
+
+
+def _with_memory(region: Region, host: Host, needed: int) -> Region:
+    """A worker takes its memory from its own node, so nodes with none are a last resort."""
+    nodes = {node for node in {core.node for core in region.cores} if memory_node_of(host, node) == node}
+    cores = tuple(core for core in region.cores if core.node in nodes)
+    return region if region.exact or len(cores) < needed else replace(region, cores=cores)
+
+
+def _part(
+    inputs: Inputs, host: Host, regions: Mapping[Role, Region], needs: Mapping[Role, int], reason: str
+) -> tuple[dict[Role, Cores], str]:
+    pools = {role: region.cores for role, region in regions.items()}
+    physical = {cpu: core for core in host.cores for cpu in core.cpus}
+    claims = {role: {physical[core.cpus[0]] for core in cores} for role, cores in pools.items()}
+    common = claims["prefill"] & claims["decode"]
+    if not common:
+        return pools, reason
+    alone = {
+        role: tuple(c for c in cores if physical[c.cpus[0]] not in common) for role, cores in pools.items()
+    }
+    if exact := [role for role, region in regions.items() if region.exact]:
+        other: Role = "decode" if exact[0] == "prefill" else "prefill"
+        if len(exact) == 1 and alone[other]:
+            return {**pools, other: alone[other]}, f"{other} has what {exact[0]} leaves"
+        if not inputs.may_share:
+            raise BadInputError(
+                f"prefill and decode would share the physical cores of CPUs {format_cpu_list(cpus_of(common))}",
+                f"Give each role whole cores, as `pdctl detect` lists them. {SHARING_FIX}",
+            )
+        return pools, reason
+    wide: Role
+    narrow: Role
+    for wide, narrow in (("prefill", "decode"), ("decode", "prefill")):
+        if len(alone[wide]) >= needs[wide] and not alone[narrow]:
+            return {**pools, wide: alone[wide]}, f"{wide} has what {narrow} leaves"
+    short = {role: max(needs[role] - len(alone[role]), 0) for role in pools}
+    first, second, reason = _halve(ordered(common), short["prefill"], short["decode"])
+    halves: dict[Role, Cores] = {"prefill": first, "decode": second}
+    for role, spec in inputs.topology.roles.items():
+        share = ordered((*alone[role], *halves[role]))
+        # Ranks wait for each other by spinning, so two on one core are worse than sharing with the other role.
+        if len(share) >= (spec.tensor_parallel or 1):
+            pools[role] = share
+    if len(common) == 1 and not any(alone.values()) and not inputs.may_share:
+        raise BadInputError(
+            "prefill and decode need a physical core each, and there is only one",
+            f"Use a `unified:` role instead. {SHARING_FIX}",
+        )
+    return pools, reason
+
+
+def _halve(cores: Cores, prefill_needs: int, decode_needs: int) -> tuple[Cores, Cores, str]:
+    if len(cores) == 1 and prefill_needs and decode_needs:
+        first, second = deal(cores, 2)
+        return first, second, "one core: " + ("both use it" if first == second else "each has an SMT sibling")
+    lowest, highest = prefill_needs, len(cores) - decode_needs
+    middle = len(cores) // 2
+    for key, reason in _BOUNDARIES:
+        cuts = [
+            i for i, (a, b) in enumerate(pairwise(cores), 1) if key(a) != key(b) and lowest <= i <= highest
+        ]
+        cut = min(cuts, key=lambda i: abs(i - middle), default=0)
+        if min(cut, len(cores) - cut) >= _SMALLEST_SHARE * len(cores):
+            return cores[:cut], cores[cut:], reason
+    cut = min(max(middle, lowest), highest) if lowest <= highest else middle
+    return cores[:cut], cores[cut:], "there is no socket or node for each role, so the cores are split"
+
+
+def _within_quota(
+    pools: dict[Role, Cores],
+    regions: Mapping[Role, Region],
+    needs: Mapping[Role, int],
+    host: Host,
+    notes: Notes,
+) -> dict[Role, Cores]:
+    """More threads than the cgroup's quota would all be stopped together, for part of every period."""
+    if host.cpu_quota is None or host.cpu_quota >= sum(map(len, pools.values())):
+        return pools
+    notes.warn(
+        f"this cgroup's quota is {host.cpu_quota:g} CPUs: the roles get no more cores than they can keep busy"
+    )
+    share = int(host.cpu_quota / len(pools))
+    return {
+        role: cores if regions[role].exact else cores[: max(share, needs[role])]
+        for role, cores in pools.items()
+    }
+
+
+def _proxy_core(
+    pools: Mapping[Role, Cores], regions: Mapping[Role, Region], needs: Mapping[Role, int], host: Host
+) -> Cores:
+    taken = {cpu for cores in pools.values() for cpu in cpus_of(cores)}
+    if spare := [core for core in ordered(host.cores) if taken.isdisjoint(core.cpus)]:
+        return (spare[0],)
+    # A slow core will do, and a node's last core is left for NIXL, which moves a thread there.
+    for role in sorted(pools, key=lambda role: pools[role][-1].kind == "performance"):
+        cores = pools[role]
+        first = next((core for core in cores if core.kind == "efficiency"), cores[0])
+        affordable = sum(core.node == first.node for core in cores) >= CORES_TO_AFFORD_PROXY
+        if affordable and not regions[role].exact and len(cores) > needs[role]:
+            return (first,)
+    return ()

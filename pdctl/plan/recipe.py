@@ -1,0 +1,124 @@
+"""The first stage: each role's flags, connector and environment, which hold on any host."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pdctl.engine.environment import Engine
+from pdctl.engine.model import Model
+from pdctl.plan.defaults import role_args, role_env
+from pdctl.plan.inputs import Inputs, gather_inputs
+from pdctl.plan.memory import size_without_host
+from pdctl.plan.notes import Notes
+from pdctl.plan.result import Choice, Transfer
+from pdctl.plan.sizes import SERVICE_BYTES, WORKER_BYTES, Sizes, block_size, check_parallel_sizes, footprint
+from pdctl.plan.surroundings import Surroundings
+from pdctl.plan.transfer import Link, choose_link
+from pdctl.topology.schema import PlatformName, Role, Topology
+
+
+@dataclass(frozen=True)
+class RoleRecipe:
+    role: Role
+    replicas: int
+    tensor_parallel: int
+    kv_cache_bytes: int  # for each rank; 0 leaves it to vLLM
+    memory_bytes: int  # one instance's host memory, estimated; a pool on a tmpfs counts
+    side_port_count: int  # consecutive ports that one instance needs beside its own
+    launcher: tuple[str, ...]  # python -m MODULE
+    args: Mapping[str, Any]
+    env: Mapping[str, str]
+    link: Link
+
+    def command(self, port: int, side_ports: Sequence[int] = ()) -> tuple[tuple[str, ...], dict[str, str]]:
+        """One instance's argv and environment."""
+        args, env = {**self.args, "port": port}, dict(self.env)
+        if self.role != "unified":
+            args["kv-transfer-config"] = self.link.config_for(self.role, side_ports)
+        if self.link.transfer.connector in ("nixl", "custom"):
+            env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(side_ports[0])
+        return (*self.launcher, *(word for item in args.items() for word in _words(*item))), env
+
+
+@dataclass(frozen=True)
+class Recipe:
+    platform: PlatformName
+    served_model: str
+    dtype: str
+    max_model_len: int
+    block_size: int
+    transfer: Transfer
+    roles: Mapping[Role, RoleRecipe]
+    address_variables: tuple[str, ...]  # each takes the address at which other engines reach this one
+    choices: tuple[Choice, ...]
+    assumptions: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def make_recipe(
+    topology: Topology, platform: PlatformName, engine: Engine, model: Model, where: Surroundings
+) -> Recipe:
+    """A recipe for a host that is not known, so with no CPU ids, device masks or check of what fits."""
+    notes = Notes()
+    inputs = gather_inputs(topology, platform, engine, model, where, notes)
+    check_parallel_sizes(inputs)
+    sizes = size_without_host(inputs, notes)
+    link = choose_link(inputs, {role: shape.tensor_parallel for role, shape in sizes.shapes.items()}, notes)
+    return write_recipe(inputs, sizes, link, notes)
+
+
+def write_recipe(inputs: Inputs, sizes: Sizes, link: Link, notes: Notes) -> Recipe:
+    addresses = ("VLLM_HOST_IP", *inputs.platform.address_variables)
+    if link.transfer.connector in ("nixl", "custom"):
+        addresses += ("VLLM_NIXL_SIDE_CHANNEL_HOST",)
+    roles = {}
+    for role, shape in sizes.shapes.items():
+        kv_cache, rank = sizes.kv_cache_bytes[role], footprint(inputs, sizes.dtype, shape.tensor_parallel)
+        if inputs.on_cpu:
+            rank_bytes = rank.weights + rank.activations + kv_cache
+        else:
+            rank_bytes = kv_cache if link.has_host_buffer else 0
+        roles[role] = RoleRecipe(
+            role=role,
+            replicas=shape.replicas,
+            tensor_parallel=shape.tensor_parallel,
+            kv_cache_bytes=kv_cache,
+            memory_bytes=SERVICE_BYTES + shape.tensor_parallel * (WORKER_BYTES + rank_bytes),
+            side_port_count=link.side_port_count(shape.tensor_parallel),
+            launcher=(inputs.engine.python, "-m", inputs.engine.server_module),
+            args=role_args(inputs, role, sizes, notes),
+            env=role_env(inputs, role, link.transfer, addresses, notes),
+            link=link,
+        )
+    return Recipe(
+        platform=inputs.platform.name,
+        served_model=inputs.user.served_model,
+        dtype=sizes.dtype,
+        max_model_len=sizes.max_model_len,
+        block_size=block_size(inputs),
+        transfer=link.transfer,
+        roles=roles,
+        address_variables=addresses,
+        choices=tuple(dict.fromkeys(notes.choices)),
+        assumptions=tuple(notes.assumptions),
+        warnings=tuple(notes.warnings),
+    )
+
+
+def _words(flag: str, value: Any) -> list[str]:
+    if value is None:
+        return []
+    if isinstance(value, bool) and "." not in flag:
+        return [f"--{flag}" if value else f"--no-{flag}"]
+    if isinstance(value, list | tuple):
+        return [f"--{flag}", *map(_text, value)]
+    text = _text(value)
+    # Apart from its flag, a value that starts with a dash would be read as another flag.
+    return [f"--{flag}={text}"] if text.startswith("-") else [f"--{flag}", text]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict | list | bool):
+        return json.dumps(value, separators=(",", ":"), default=str)
+    return str(value)
