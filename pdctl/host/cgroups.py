@@ -65,7 +65,7 @@ def _groups(root: Path, mounts: list[Mount], controller: str) -> list[Path]:
 
 
 def _cpuset(groups: list[Path], what: str) -> frozenset[int]:
-    names = (f"cpuset.{what}.effective", f"cpuset.effective_{what}", f"cpuset.{what}", what)
+    names = (f"cpuset.{what}.effective", f"cpuset.{what}", what)
     return next(filter(None, (sysfs.read_ids(group, *names) for group in groups)), frozenset())
 
 

@@ -1,6 +1,6 @@
 """Processors: which are online, and how they form cores and sockets."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,6 +9,8 @@ from pathlib import Path
 from pdctl.host import sysfs
 
 _CPU_FOLDER = "sys/devices/system/cpu"
+_THREAD_FILES = ("thread_siblings_list", "thread_siblings", "core_cpus_list", "core_cpus")
+_PACKAGE_FILES = ("core_siblings_list", "core_siblings", "package_cpus_list", "package_cpus")
 _ARM_PARTS = {
     ("0x41", "0xd0c"): "Arm Neoverse N1",
     ("0x41", "0xd40"): "Arm Neoverse V1",
@@ -32,25 +34,27 @@ class Cpu:
 
 def read_cpus(root: Path, info: Mapping[str, str]) -> list[Cpu]:
     """Every online CPU, whether or not this process may use it. `info` is /proc/cpuinfo."""
-    folders = _online(root)
-    if not any((folder / "topology").is_dir() for folder in folders.values()):
-        return _from_cpuinfo(root, set(folders))
+    online = _online(root)
+    folders = {cpu: folder for cpu, folder in online.items() if sysfs.children(folder / "topology")}
+    if not folders:
+        return _from_cpuinfo(root, set(online))
     # Bulldozer lists the two cores of a module as threads of one core.
     has_modules = info.get("vendor_id") == "AuthenticAMD" and info.get("cpu family") in ("21", "22")
-    cores, packages = {}, {}
+    cores: dict[int, tuple[int, str]] = {}
+    packages: dict[int, tuple[int, int]] = {}
+    # One CPU's files describe all its siblings, which saves thousands of reads on a big machine.
     for cpu, folder in folders.items():
         topology = folder / "topology"
-        if not topology.is_dir():
-            continue
-        threads = sysfs.read_ids(
-            topology, "thread_siblings_list", "thread_siblings", "core_cpus_list", "core_cpus"
-        )
-        peers = sysfs.read_ids(
-            topology, "core_siblings_list", "core_siblings", "package_cpus_list", "package_cpus"
-        )
-        cores[cpu] = (min(threads, default=cpu), sysfs.read(topology / "core_id") if has_modules else "")
-        packages[cpu] = (sysfs.read_int(topology / "physical_package_id") or 0, min(peers, default=0))
-    return _assemble(cores, packages, _efficient_cpus(root, {cpu: folders[cpu] for cpu in cores}))
+        if cpu not in cores:
+            threads = () if has_modules else sysfs.read_ids(topology, *_THREAD_FILES)
+            cores = dict.fromkeys((cpu, *threads), (cpu, "")) | cores
+        if cpu not in packages:
+            peers = sysfs.read_ids(topology, *_PACKAGE_FILES)
+            package = (sysfs.read_int(topology / "physical_package_id") or 0, min(peers, default=0))
+            packages = dict.fromkeys((cpu, *peers), package) | packages
+    cores = {cpu: cores[cpu] for cpu in folders}
+    packages = {cpu: packages[cpu] for cpu in folders}
+    return _assemble(cores, packages, _efficient_cpus(root, folders) or _without_smt(root, info, cores))
 
 
 def _online(root: Path) -> dict[int, Path]:
@@ -92,10 +96,23 @@ def _efficient_cpus(root: Path, folders: dict[int, Path]) -> frozenset[int]:
     if sysfs.read_ids(devices, "cpu_core/cpus"):
         return sysfs.read_ids(devices, "cpu_atom/cpus") | sysfs.read_ids(devices, "cpu_lowpower/cpus")
     for name in ("cpu_capacity", "cpufreq/cpuinfo_max_freq", "acpi_cppc/nominal_perf"):
+        if not sysfs.read(folders[min(folders)] / name):
+            continue
         speeds = {cpu: sysfs.read_int(folder / name) or 0 for cpu, folder in folders.items()}
         if all(speeds.values()) and len(set(speeds.values())) > 1:
             return _below_widest_gap(speeds)
     return frozenset()
+
+
+def _without_smt(root: Path, info: Mapping[str, str], cores: dict[int, tuple[int, str]]) -> frozenset[int]:
+    """The last hint: an Intel Core since Alder Lake has SMT on its P-cores only."""
+    is_recent_core = "Core" in info.get("model name", "") and "avx_vnni" in flags(info)
+    threads = Counter(cores.values())
+    # Taking a thread offline would leave a P-core that looks like an E-core.
+    all_online = len(sysfs.numbered(root / _CPU_FOLDER, "cpu")) == len(cores)
+    if not (is_recent_core and all_online and max(threads.values()) > 1):
+        return frozenset()
+    return frozenset(cpu for cpu, core in cores.items() if threads[core] == 1)
 
 
 def _below_widest_gap(speeds: dict[int, int]) -> frozenset[int]:
@@ -121,7 +138,7 @@ def architecture(root: Path, info: Mapping[str, str]) -> str:
     if stated := stated or sysfs.read_fields(root / "proc/hwloc-nofile-info").get("Architecture", ""):
         return stated
     if "CPU implementer" in info or "asimd" in flags(info):
-        return "armv7l" if info.get("CPU architecture") == "7" else "aarch64"
+        return "armv7l" if "vfp" in flags(info) else "aarch64"
     if "flags" in info or info.get("vendor_id") in ("GenuineIntel", "AuthenticAMD"):
         return "x86_64"
     if info.get("cpu", "").startswith(("POWER", "PPC")):

@@ -27,7 +27,7 @@ def read_nodes(root: Path, cpus: frozenset[int]) -> list[NumaNode]:
             name: size // len(folders) for name, size in machine.items()
         }
         total, available = memory.get("MemTotal", 0), _available(memory)
-        if len(folders) == 1 and "MemAvailable" in machine:
+        if total == machine.get("MemTotal") and "MemAvailable" in machine:
             available = machine["MemAvailable"]  # the kernel's own estimate is better than ours
         distances = _distances(folder, list(folders))
         nodes.append(NumaNode(node, tuple(sorted(own)), total, min(available, total), distances))

@@ -100,7 +100,7 @@ def _facts(host: Host) -> Iterator[str]:
     if host.memory_limit_bytes is not None:
         yield f"cgroup memory limit: {format_size(host.memory_limit_bytes)}"
     if host.cpu_quota is not None:
-        yield f"cgroup CPU quota: {host.cpu_quota:.3g} CPUs"
+        yield f"cgroup CPU quota: {round(host.cpu_quota, 2):g} CPUs"
     shm = host.filesystem_of("/dev/shm")
     if shm and shm.size_bytes and shm.free_bytes is not None:
         yield f"/dev/shm: {format_size(shm.size_bytes)}, {format_size(shm.free_bytes)} free"

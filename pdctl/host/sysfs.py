@@ -9,13 +9,14 @@ _MAX_BYTES = 16 * 2**20
 
 
 def read(path: Path) -> str:
+    content = b""
     try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_BYTES)
+        with path.open("rb", buffering=0) as file:
+            while len(content) < _MAX_BYTES and (chunk := file.read(max(4096, len(content)))):
+                content += chunk
     except (OSError, ValueError):
         return ""
-    # Some kernels end a file with a NUL. A non-blocking file gives None.
-    return (content or b"").replace(b"\0", b"").decode(errors="replace").strip()
+    return content.replace(b"\0", b"").decode(errors="replace").strip()  # some kernels end a file with NUL
 
 
 def to_int(text: str, base: int = 10) -> int | None:

@@ -151,7 +151,7 @@ class _Builder:
             raise place.error(f"values are nested more than {MAX_DEPTH} deep", "Flatten them.")
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
             raise place.error(
-                f"with its aliases expanded, this has over {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters",
+                f"this has over {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters, counting aliases",
                 "A topology is a few dozen lines: check that this is the right file.",
             )
 

@@ -98,12 +98,10 @@ def _anchor_paths(data: dict[str, Any], binder: Binder) -> None:
     """Makes paths absolute: from the file's folder, or for an option from the working folder."""
     model, folder = data["model"], binder.places[("model",)].folder
     data["model"] = re.sub(r"^https://huggingface\.co/([^/]+/[^/]+)/?$", r"\1", model)
-    if model:
-        found = [
-            place for place in (_absolute(model, folder), _absolute(model, Path())) if os.path.isdir(place)
-        ]  # noqa: PTH112
-        if found or model.startswith(("/", "./", "../", "~")):
-            data["model"] = found[0] if found else _absolute(model, folder)
+    places = [_absolute(model, folder), _absolute(model, Path())] if model else []
+    found = next(filter(os.path.isdir, places), None)
+    if found or model.startswith(("/", "./", "../", "~")):
+        data["model"] = found or places[0]
     for section, key in (("engine", "python"), ("proxy", "api_key_file")):
         text = data.get(section, {}).get(key)
         if text and (key != "python" or "/" in text):  # a bare `python3` is looked up on PATH

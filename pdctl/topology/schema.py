@@ -18,6 +18,7 @@ PlatformName = Literal["cpu", "xpu", "cuda", "rocm", "ascend"]
 VERSION = 1
 PLACEMENT_KEYS = ("socket", "numa", "cpus", "devices")
 MAX_NAME_LENGTH = 63
+NAME_PATTERN = f"[A-Za-z0-9][A-Za-z0-9._-]{{0,{MAX_NAME_LENGTH - 1}}}"
 
 Text = Annotated[str, Field(min_length=1, max_length=4096)]
 
@@ -33,9 +34,9 @@ class ConflictError(ValueError):
 class EngineSpec(Section):
     python: Text | None = None
     """The Python of a vLLM environment. Unset: `PDCTL_PYTHON`, then the one from `pdctl install`."""
-    args: Args = {}
+    args: Args = Field(default={})
     """vLLM flags for every engine, such as `max-model-len: 8192`."""
-    env: Env = {}
+    env: Env = Field(default={})
     """Environment variables for every engine."""
 
 
@@ -54,9 +55,9 @@ class RoleSpec(Section):
     """Ranks in each engine. Unset: pdctl chooses."""
     kv_cache: Size | None = None
     """KV cache for each rank. Unset: pdctl sizes it from the model and the memory."""
-    args: Args = {}
+    args: Args = Field(default={})
     """vLLM flags for this role, over those of `engine.args`."""
-    env: Env = {}
+    env: Env = Field(default={})
     """Environment variables for this role, over those of `engine.env`."""
 
     @model_validator(mode="after")
@@ -191,7 +192,7 @@ class Topology(Section):
     @classmethod
     def _safe_name(cls, name: str) -> str:
         # It becomes part of paths, unit names and commands.
-        if len(name) > MAX_NAME_LENGTH or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", name):
+        if not re.fullmatch(NAME_PATTERN, name):
             raise ValueError(
                 f"a name has up to {MAX_NAME_LENGTH} letters, digits, '-', '_' or '.', "
                 f"and starts with a letter or digit: try {name_from(name)}"

@@ -29,6 +29,7 @@ _SYNONYMS = {
     "npu": "ascend",
     "shm": "tmpfs",
 }
+_VLLM_FLAG_STARTS = ("maxmodel", "maxnum", "enable", "enforce", "dtype", "trust", "gpumemory", "quantiz")
 
 
 def fold(word: str) -> str:
@@ -58,14 +59,12 @@ def suggest_key(key: str, valid: Collection[str]) -> str:
     """Also knows keys that belong in another section, as wrong indentation leaves them."""
     if re.search("[:=]", key):
         return "Write `key: value`, with a space after the colon."
-    homes = [
-        ".".join(path) for path in _key_paths(Topology) if fold(key) in (fold(path[-1]), fold(".".join(path)))
-    ]
-    if homes and not nearest(key, valid, 0.8):
-        return f"Did you mean {' or '.join(f'`{home}`' for home in homes[:3])}? Each dot is one level of indentation."
-    if not nearest(key, valid, 0.8) and fold(key).startswith(
-        ("max", "enable", "enforce", "dtype", "trust", "gpumem")
-    ):
+    if nearest(key, valid, 0.8):
+        return suggest(key, valid)
+    paths = (path for path in _key_paths(Topology) if fold(key) in (fold(path[-1]), fold(".".join(path))))
+    if homes := [f"`{'.'.join(path)}`" for path in paths]:
+        return f"Did you mean {' or '.join(homes[:3])}? Each dot is one level of indentation."
+    if fold(key).startswith(_VLLM_FLAG_STARTS):
         return f"If it is a vLLM flag, put it under `engine.args`. Valid here: {', '.join(valid)}."
     return suggest(key, valid)
 

@@ -1,12 +1,19 @@
-"""Intel GPUs. Level Zero numbers the discrete cards first, in PCI order."""
+"""Intel GPUs. Level Zero numbers the discrete cards first, in PCI order.
+
+The numbers count cards, not tiles, as they do under ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE.
+"""
 
 from pdctl.host import sysfs
 from pdctl.host.accelerators.bus import DISPLAY, Bus, Function, render_node
 from pdctl.host.machine import Device
 from pdctl.units import GIB
 
-_MAX_SERIES = {*range(0x0BD0, 0x0BDC), 0x0B69, 0x0B6E}
-_DISCRETE = {*range(0xE202, 0xE224), *range(0x4F80, 0x4F89), *range(0x5690, 0x56C3), *range(0x674C, 0x6751)}
+_DISCRETE = {
+    *range(0xE202, 0xE224),  # Battlemage
+    *(*range(0x4F80, 0x4F89), *range(0x5690, 0x56C3)),  # Alchemist and Flex
+    *(*range(0x0BD0, 0x0BDC), 0x0B69, 0x0B6E),  # Max
+    *range(0x674C, 0x6751),  # Crescent Island
+}
 # Name and GiB. The A770 is sold with 8 or 16 GiB under one id.
 _CARDS = {
     0xE20B: ("Arc B580", 12),
@@ -37,25 +44,14 @@ def find(bus: Bus) -> list[Device]:
         if not bus.granted(card.address, render_node(card), "dri/renderD*"):
             continue
         name, gibibytes = _CARDS.get(card.device, (f"GPU {card.ids}", 0))
-        tiles = _numbered_tiles(card, bus)
-        memory = (_memory(card) or gibibytes * GIB) // tiles or None
-        for tile in range(tiles):
-            label = f"Intel {name}" + (f", tile {tile}" if tiles > 1 else "")
-            devices.append(Device("xpu", len(devices), card.address, card.numa_node, label, memory))
+        memory = _memory(card) or gibibytes * GIB or None
+        devices.append(Device("xpu", len(devices), card.address, card.numa_node, f"Intel {name}", memory))
     return bus.masked(devices, "ZE_AFFINITY_MASK") if bus.env.get("ZE_AFFINITY_MASK") else devices
 
 
 def _is_discrete(function: Function) -> bool:
     """A card newer than our table still sits behind a bridge, which an integrated GPU never does."""
-    return function.device in _DISCRETE | _MAX_SERIES or function.address[-7:-5] != "00"
-
-
-def _numbered_tiles(card: Function, bus: Bus) -> int:
-    """On the Max series, each tile is a device of its own by default."""
-    if card.device not in _MAX_SERIES or bus.env.get("ZE_FLAT_DEVICE_HIERARCHY") == "COMPOSITE":
-        return 1
-    tiles = sysfs.numbered(card.folder, "tile") or list(card.folder.glob("drm/card*/gt/gt[0-9]"))
-    return len(tiles) or (2 if card.device == 0x0BD5 else 1)
+    return function.device in _DISCRETE or function.address[-7:-5] != "00"
 
 
 def _memory(card: Function) -> int:
