@@ -13,7 +13,8 @@ ModelOption = Annotated[
     str | None, typer.Option("--model", metavar="MODEL", help="Use this model instead of the file's.")
 ]
 SetOption = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting: decode.replicas=2.")
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a setting: decode.replicas=2."),
 ]
 PythonOption = Annotated[
     str | None, typer.Option("--python", metavar="PATH", help="The Python of a vLLM environment.")
@@ -24,4 +25,10 @@ SysrootOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 NameArgument = Annotated[
     str | None, typer.Argument(metavar="[NAME]", help="The deployment; optional when only one runs.")
+]
+TargetArgument = Annotated[
+    str | None, typer.Argument(metavar="[INSTANCE]", help="An instance; or a deployment, for all of it.")
+]
+NameOption = Annotated[
+    str | None, typer.Option("--name", metavar="NAME", help="The deployment; optional when only one runs.")
 ]

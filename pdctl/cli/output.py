@@ -1,10 +1,12 @@
 """Printing. Results go to stdout and all else to stderr, and no text is read as markup."""
 
 import json
+import platform
 import sys
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from pdctl.errors import PdctlError
 from pdctl.text import printable
 
 if TYPE_CHECKING:
@@ -34,3 +36,10 @@ def warn(text: str) -> None:
 def print_json(document: Any) -> None:
     json.dump(document, sys.stdout, indent=2)
     print()
+
+
+def require_linux(command: str) -> None:
+    if platform.system() != "Linux":
+        raise PdctlError(
+            f"`pdctl {command}` needs Linux", "`pdctl doctor FILE` and `pdctl export` work on this system."
+        )

@@ -20,6 +20,7 @@ class InstanceStatus:
     pid: int | None = None
     restarts: int = 0
     last_error: str = ""
+    fix: str = ""  # for a failed instance
     running: int = 0
     waiting: int = 0
     kv_use: float = 0.0
@@ -63,6 +64,7 @@ class Status:
     max_model_len: int = 0
     vllm_version: str = ""
     warnings: list[str] = field(default_factory=list)
+    events: list[str] = field(default_factory=list)  # the latest, each with its time
     error: str = ""
     fix: str = ""
 

@@ -1,0 +1,136 @@
+"""A deployment's status, drawn live on a terminal and as plain lines elsewhere."""
+
+import json
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from pdctl.cli.output import console, say
+from pdctl.runtime.status import InstanceStatus, Status
+from pdctl.text import printable
+from pdctl.units import format_cpu_list, format_size
+
+_COLOURS = {"ready": "green", "failed": "red", "stopped": "dim"}
+_SHOWN_EVENTS = 4
+
+
+def show(status: Status) -> None:
+    if console().is_terminal:
+        console().print(_picture(status))
+        return
+    say(_headline(status))
+    for instance in status.instances:
+        say(f"{instance.name}: " + ", ".join(f"{key} {value}" for key, value in _cells(instance).items()))
+    for line, _ in _details(status):
+        say(line)
+
+
+@contextmanager
+def live(*, stderr: bool = False, keep: bool = False) -> Iterator[Callable[[Status], None]]:
+    """Gives a function to call with each new status."""
+    screen = console(stderr=stderr)
+    if screen.is_terminal and not screen.is_dumb_terminal:
+        from rich.live import Live
+
+        with Live(console=screen, auto_refresh=False, transient=not keep) as view:
+            yield lambda status: view.update(_picture(status), refresh=True)
+        return
+
+    shown: set[str] = set()
+
+    def print_changes(status: Status) -> None:
+        states = [f"{each.name}: {_state(each)}" for each in status.instances]
+        lines = [*status.events, *states, _headline(status)]
+        for line in lines:
+            if line not in shown:
+                say(line, stderr=stderr)
+        shown.clear()
+        shown.update(lines)
+
+    yield print_changes
+
+
+def show_ready(status: Status, *, has_api_key: bool) -> None:
+    show(status)
+    body = json.dumps({"model": status.model, "prompt": "The capital of France is", "max_tokens": 16})
+    key = ' -H "Authorization: Bearer $PDCTL_API_KEY"' if has_api_key else ""
+    say("\nTry it:")
+    say(f"  curl {status.url}/v1/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}")
+
+
+def transfer_line(status: Status) -> str:
+    transfer = status.transfer
+    if transfer.connector == "none":
+        return "KV transfer: none; each engine does the whole job"
+    parts = [transfer.connector + (f" over {transfer.ucx_tls}" if transfer.ucx_tls else "")]
+    parts.append("verified" if transfer.verified else "not verified")
+    if transfer.bytes_per_second:
+        parts.append(f"{format_size(transfer.bytes)} at {transfer.bytes_per_second / 1e9:.2f} GB/s")
+    parts += [f"{transfer.failed_loads} failed", f"{transfer.fallbacks} fallbacks"]
+    return "KV transfer: " + ", ".join(parts)
+
+
+def _picture(status: Status) -> Group:
+    starting = status.state == "starting"
+    table = Table(box=None, pad_edge=False, header_style="bold", padding=(0, 1))
+    for index, instance in enumerate(status.instances):
+        cells = {"instance": instance.name, **_cells(instance)}
+        if starting:
+            cells = {"instance": instance.name, "cpus": cells["cpus"], "state": _state(instance)}
+        for key in cells if index == 0 else ():
+            table.add_column(key, overflow="fold")
+        colour = _COLOURS.get(instance.state, "yellow")
+        table.add_row(*(Text(value, colour if key == "state" else "") for key, value in cells.items()))
+    lines = [] if starting else _details(status)
+    return Group(
+        Text(printable(_headline(status)), f"bold {_COLOURS.get(status.state, 'yellow')}"),
+        table,
+        *(Text(printable(line), style) for line, style in lines),
+    )
+
+
+def _headline(status: Status) -> str:
+    where = f" at {status.url}" if status.state in ("ready", "degraded") else ""
+    return f"{status.name} is {status.state}{where}"
+
+
+def _state(instance: InstanceStatus) -> str:
+    return f"{instance.state} ({instance.phase})" if instance.phase else instance.state
+
+
+def _cells(instance: InstanceStatus) -> dict[str, str]:
+    memory = [f"{format_size(size)} on node {node}" for node, size in instance.memory_by_node.items()]
+    devices = {"devices": format_cpu_list(instance.devices)} if instance.devices else {}
+    return {
+        "state": instance.state,
+        "cpus": format_cpu_list(instance.cpus),
+        **devices,
+        "memory": " + ".join(memory) or f"node {format_cpu_list(instance.memory_nodes)}",
+        "run/wait": f"{instance.running}/{instance.waiting}",
+        "kv": f"{instance.kv_use:.0%}",
+        "restarts": str(instance.restarts),
+    }
+
+
+def _details(status: Status) -> list[tuple[str, str]]:
+    lines = [(f"Model: {status.model}", ""), (transfer_line(status), "")]
+    for each in status.instances:
+        if each.phase:
+            lines.append((f"{each.name} is {each.phase}", ""))
+        if each.repinned_threads:
+            lines.append((f"{each.name}: {each.repinned_threads} escaped threads were pinned back", "dim"))
+        if each.last_error:
+            lines.append((f"Last error of {each.name}: {each.last_error}", "yellow"))
+        if each.fix:
+            lines.append((f"fix: {each.fix}", ""))
+    if status.state == "degraded":
+        lines += [(event, "dim") for event in status.events[-_SHOWN_EVENTS:]]
+    if status.error:
+        lines.append((f"error: {status.error}", "red"))
+    if status.fix:
+        lines.append((f"fix: {status.fix}", ""))
+    return lines

@@ -1,0 +1,46 @@
+"""`pdctl status`."""
+
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from pdctl.cli.options import JsonOption, NameArgument
+from pdctl.cli.output import print_json, require_linux, say, warn
+from pdctl.errors import BadInputError
+
+
+def command(
+    name: NameArgument = None,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep showing it.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Show a deployment's engines and its KV transfer.
+
+    \b
+    Example:
+      pdctl status --watch
+    """
+    require_linux("status")
+    from pdctl.runtime import client
+
+    if as_json:
+        if watch:
+            raise BadInputError("--json prints one document, so it can't --watch", "Leave one of them out.")
+        return print_json(asdict(client.status_of(client.find(name))))
+
+    from pdctl.cli import deployment_view as view
+
+    if watch:
+        with suppress(KeyboardInterrupt), view.live(keep=True) as show:
+            for status in client.follow(client.find(name), interval=1):
+                show(status)
+        return
+    running = client.running_statuses() if name is None else []
+    for index, status in enumerate(running or [client.status_of(client.find(name))]):
+        if index:
+            say()
+        view.show(status)
+        for warning in status.warnings:
+            warn(warning)

@@ -1,0 +1,103 @@
+"""What a reload must change, and whether it can be done under load."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pdctl.errors import BadInputError
+from pdctl.masking import mask_env, mask_text
+from pdctl.plan.result import Instance, Plan
+from pdctl.plan.user_settings import MATCHING_FLAGS
+from pdctl.topology.schema import Topology
+
+
+@dataclass(frozen=True)
+class Step:
+    old: Instance | None
+    new: Instance | None
+
+    def __str__(self) -> str:
+        if self.old and self.new:
+            return f"restart {self.new.name}"
+        return f"stop {self.old.name}" if self.old else f"start {self.new and self.new.name}"
+
+    def reversed(self) -> "Step":
+        return Step(self.new, self.old)
+
+
+def differences(old: Topology, new: Topology) -> list[str]:
+    before, after = _settings(old), _settings(new)
+    changed = sorted(key for key in before.keys() | after.keys() if before.get(key) != after.get(key))
+    shown = [mask_env(settings) for settings in (before, after)]
+    return [
+        mask_text(f"{key}: {shown[0].get(key, 'unset')} -> {shown[1].get(key, 'unset')}") for key in changed
+    ]
+
+
+def check_topologies(old: Topology, new: Topology) -> None:
+    fixed = {
+        "name": "a running deployment is known by its name",
+        "model": "KV from one model means nothing to another",
+        "engine.python": "engines of two environments may not read each other's KV",
+        "proxy.host": "clients are connected to the listening socket",
+    }
+    sections = ("engine", "prefill", "decode", "unified")
+    fixed |= {
+        f"{section}.args.{flag}": "old and new engines could not read each other's KV"
+        for section in sections
+        for flag in MATCHING_FLAGS
+    }
+    before, after = _settings(old), _settings(new)
+    for key, reason in fixed.items():
+        if before.get(key) != after.get(key):
+            raise _refusal(key, reason, old.name)
+    if old.roles.keys() != new.roles.keys():
+        raise _refusal("the set of roles", "split and unified engines can't share requests", old.name)
+
+
+def check_plans(old: Plan, new: Plan) -> None:
+    for subject, before in _shared(old).items():
+        if before != _shared(new)[subject]:
+            raise _refusal(subject, "old and new engines must agree on it", old.name)
+
+
+def steps(old: Plan, new: Plan) -> list[Step]:
+    """Stops first and starts last, so that cores, memory and ports are free before they are taken."""
+    before = {instance.name: instance for instance in old.instances}
+    after = {instance.name: instance for instance in new.instances}
+    return [
+        *(Step(instance, None) for name, instance in before.items() if name not in after),
+        *(Step(before[name], each) for name, each in after.items() if before.get(name, each) != each),
+        *(Step(None, instance) for name, instance in after.items() if name not in before),
+    ]
+
+
+def _shared(plan: Plan) -> dict[str, Any]:
+    sizes = {instance.tensor_parallel for instance in plan.instances}
+    return {
+        "the served model's name": plan.served_model,
+        "the platform": plan.platform,
+        "the dtype": plan.dtype,
+        "the block size": plan.block_size,
+        "the transfer": replace(plan.transfer, reason="", has_fallback=False),
+        "the tensor-parallel size": sizes if plan.transfer.connector in ("tmpfs", "mooncake") else None,
+        "proxy.port": plan.proxy.port,
+    }
+
+
+def _settings(topology: Topology) -> dict[str, str]:
+    def flatten(prefix: str, value: Any) -> Iterator[tuple[str, str]]:
+        if isinstance(value, Mapping):
+            for key, inner in value.items():
+                yield from flatten(f"{prefix}{key}.", inner)
+        elif value is not None:
+            yield prefix[:-1], str(value)
+
+    return dict(flatten("", topology.model_dump(mode="json")))
+
+
+def _refusal(subject: str, reason: str, name: str) -> BadInputError:
+    return BadInputError(
+        f"{subject} can't change under load: {reason}. Nothing was changed",
+        f"Run `pdctl down {name}`, then `pdctl up`.",
+    )

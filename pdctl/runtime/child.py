@@ -1,0 +1,124 @@
+"""One process tree that the supervisor started: an engine, or the proxy."""
+
+import asyncio
+import os
+import re
+import signal
+import subprocess
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import psutil
+
+from pdctl.errors import PdctlError
+from pdctl.runtime import processes
+from pdctl.runtime.logs import Log
+
+_KEPT_LINES = 600
+_LONGEST_LINE = 64 * 1024
+# The first would make engines refuse the proxy; the others are meant for pdctl alone.
+_NOT_INHERITED = ("VLLM_API_KEY", "NOTIFY_SOCKET", "PDCTL_API_KEY")
+
+
+class Child:
+    def __init__(
+        self, token: str, name: str, log: Log, on_line: Callable[[str], None] = lambda _: None
+    ) -> None:
+        self._token, self._name, self._log, self._on_line = token, name, log, on_line
+        self._unfinished = b""
+        self.recent: deque[str] = deque(maxlen=_KEPT_LINES)
+
+    def start(
+        self,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        cpus: Sequence[int],
+        memory_nodes: Sequence[int] = (),
+        pass_fds: Sequence[int] = (),
+    ) -> None:
+        inherited = {key: value for key, value in os.environ.items() if key not in _NOT_INHERITED}
+
+        def spawn() -> "subprocess.Popen[bytes]":
+            _bind_this_thread(cpus, memory_nodes)
+            return subprocess.Popen(
+                argv,
+                env={**inherited, "PYTHONUNBUFFERED": "1", **env, **processes.mark(self._token, self._name)},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=pass_fds,
+                start_new_session=True,
+            )
+
+        # A child inherits the binding of the thread that starts it, so a throw-away thread does.
+        try:
+            with ThreadPoolExecutor(1) as thread:
+                self._process = thread.submit(spawn).result()
+        except OSError as error:
+            raise PdctlError(f"can't run {argv[0]}: {error.strerror}") from None
+        assert self._process.stdout
+        self._output = self._process.stdout
+        os.set_blocking(self._output.fileno(), False)
+        asyncio.get_running_loop().add_reader(self._output, self._read)
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def ending(self) -> str | None:
+        """How the first process ended, if it has."""
+        code = self._process.poll()
+        if code is None:
+            return None
+        if -code in set(signal.Signals):
+            return f"was killed by {signal.Signals(-code).name}"
+        return f"exited with status {code}"
+
+    def tree(self) -> list[psutil.Process]:
+        return processes.marked(self._token, self._name)
+
+    def ask_to_stop(self) -> None:
+        self._process.terminate()
+
+    async def end(self) -> None:
+        await asyncio.to_thread(processes.end, self._token, self._name)
+        self._process.poll()
+        while not self._output.closed and self._read():
+            pass
+        self._close_output()
+
+    def _read(self) -> bool:
+        try:
+            data = os.read(self._output.fileno(), 256 * 1024)
+        except BlockingIOError:
+            return False
+        *lines, self._unfinished = re.split(rb"[\r\n]", self._unfinished + data)
+        if not data or len(self._unfinished) > _LONGEST_LINE:
+            lines.append(self._unfinished)
+            self._unfinished = b""
+        if texts := [line.decode(errors="replace") for line in lines if line.strip()]:
+            self._log.write(texts)
+            self.recent.extend(texts)
+            for text in texts:
+                self._on_line(text)
+        if not data:
+            self._close_output()
+        return bool(data)
+
+    def _close_output(self) -> None:
+        if not self._output.closed:
+            asyncio.get_running_loop().remove_reader(self._output)
+            self._output.close()
+
+
+def _bind_this_thread(cpus: Sequence[int], memory_nodes: Sequence[int]) -> None:
+    """As far as the system allows. The plan has warned of what it does not, and the pinning check looks."""
+    with suppress(OSError):
+        os.sched_setaffinity(0, cpus)
+    if memory_nodes:
+        with suppress(OSError, AttributeError):  # how py-libnuma fails without libnuma
+            from numa.memory import set_membind_nodes
+
+            set_membind_nodes(*memory_nodes)

@@ -1,0 +1,63 @@
+"""The supervisor's process, as `launch` starts it."""
+
+import asyncio
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+from pdctl.runtime import control
+from pdctl.runtime.cleanup import sweep
+from pdctl.runtime.launch import Handoff
+from pdctl.runtime.supervisor import Supervisor
+
+
+async def _supervise(handoff: Handoff) -> None:
+    supervisor = Supervisor(handoff)
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        loop.add_signal_handler(number, supervisor.stop)
+
+    def on_leash() -> None:
+        loop.remove_reader(sys.stdin)
+        if not os.read(sys.stdin.fileno(), 64):
+            supervisor.stop(at_once=True)
+
+    loop.add_reader(sys.stdin, on_leash)
+    server = await control.serve(supervisor)
+    try:
+        await supervisor.run()
+    finally:
+        server.close()
+
+
+def main() -> None:
+    try:
+        handoff: Handoff = pickle.load(sys.stdin.buffer)
+    except EOFError:  # `up` was interrupted, and clears up itself
+        return
+    record = handoff.record
+    with suppress(OSError):
+        os.sched_setaffinity(0, handoff.plan.proxy.cpus)
+    janitor = subprocess.Popen(
+        [sys.executable, "-m", "pdctl.runtime.cleanup", record.name, record.token],
+        stdin=subprocess.PIPE,
+        start_new_session=True,
+    )
+    try:
+        asyncio.run(_supervise(handoff))
+    except Exception as error:
+        record.status.state, record.status.error = "failed", f"the supervisor crashed: {error!r}"
+        record.status.fix = f"Please report this, with the output of `pdctl logs --name {record.name} pdctl`."
+        raise
+    finally:
+        record.status.warnings += sweep(record)
+        record.try_save()
+        janitor.kill()
+        janitor.wait()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,212 @@
+"""Everything before the first engine starts: check, claim, fetch, and hand over to a supervisor."""
+
+import json
+import os
+import pickle
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+from pdctl.doctor.api import preflight
+from pdctl.engine.connector_copy import install_connector
+from pdctl.engine.hub import download_model, resolve_model
+from pdctl.engine.inspection import inspect_engine
+from pdctl.engine.locate import find_python
+from pdctl.errors import PdctlError
+from pdctl.host.detect import detect
+from pdctl.paths import state_dir
+from pdctl.plan.result import Instance, Plan
+from pdctl.proxy.settings import read_api_key
+from pdctl.runtime import logs, ports, storage
+from pdctl.runtime.cleanup import sweep
+from pdctl.runtime.prepare import Inputs, survey, with_transports
+from pdctl.runtime.record import Record, boot_id, folder_of, identify, load, private, take_lock
+from pdctl.runtime.status import InstanceStatus, Status, TransferStatus
+from pdctl.topology.load import load_topology
+from pdctl.topology.schema import Topology
+
+Report = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a topology comes from, so that `reload` can read it again."""
+
+    path: str | None
+    model: str | None
+    overrides: tuple[str, ...]
+
+    @classmethod
+    def of(
+        cls, path: str | None, model: str | None, overrides: Sequence[str], python: str | None
+    ) -> "Source":
+        engine = [f"engine.python={json.dumps(python, ensure_ascii=False)}"] if python else []
+        return cls(path, model, (*overrides, *engine))
+
+    def load(self) -> Topology:
+        return load_topology(self.path, self.model, self.overrides)
+
+
+@dataclass(frozen=True)
+class Handoff:
+    inputs: Inputs
+    plan: Plan
+    record: Record
+    source: Source | None
+    listener: int  # an inherited descriptor
+
+
+@dataclass(frozen=True)
+class Launched:
+    """A supervisor on a leash: it stops when this process ends, unless it was detached."""
+
+    record: Record
+    plan: Plan
+    supervisor: "subprocess.Popen[bytes]"
+
+    def detach(self) -> None:
+        assert self.supervisor.stdin
+        self.supervisor.stdin.write(b"detach")
+        self.supervisor.stdin.close()
+
+    def reap(self) -> None:
+        self.supervisor.communicate()
+
+
+def launch(topology: Topology, source: Source | None = None, report: Report = lambda _: None) -> Launched:
+    with ExitStack() as always, ExitStack() as on_failure:
+        lock = _claim_name(topology.name)
+        always.callback(os.close, lock)
+        inputs = _gather(topology)
+        with _choosing_ports():
+            inputs = replace(inputs, site=survey(topology.name))
+            plan = inputs.plan()
+            listener = always.enter_context(ports.listen(plan.proxy.host, plan.proxy.port))
+            record = _new_record(plan, inputs)
+            on_failure.callback(sweep, record)
+            record.save()
+        record.status.warnings += _check(inputs, plan)
+        storage.prepare(plan, record)
+        install_connector()
+        if inputs.model.path is None:
+            report(f"Fetching {topology.model}")
+            inputs = replace(inputs, model=download_model(*_model_source(topology)))
+            plan = inputs.plan()
+        supervisor = _spawn(Handoff(inputs, plan, record, source, listener.fileno()), lock, listener)
+        on_failure.pop_all()
+    return Launched(record, plan, supervisor)
+
+
+def describe(instance: Instance) -> InstanceStatus:
+    placement = list(instance.cpus), list(instance.memory_nodes), list(instance.devices)
+    return InstanceStatus(instance.name, instance.role, instance.url, *placement)
+
+
+def ports_of(plan: Plan) -> list[int]:
+    return [plan.proxy.port, *(port for each in plan.instances for port in (each.port, *each.side_ports))]
+
+
+def _claim_name(name: str) -> int:
+    path = folder_of(name) / "lock"
+    deadline = time.monotonic() + 60
+    # The lock may also be with a janitor, who is soon done.
+    while (lock := take_lock(path, patience=0.2)) is None:
+        if ((record := load(name)) and record.is_running) or time.monotonic() > deadline:
+            raise PdctlError(
+                f"the deployment {name} is already running",
+                f"Stop it with `pdctl down {name}`, or start this one under another name: --set name={name}-2",
+            )
+    try:
+        if (record := load(name)) and (problems := sweep(record)):
+            raise PdctlError(f"the last run of {name} left something behind: {problems[0]}")
+    except BaseException:
+        os.close(lock)
+        raise
+    return lock
+
+
+@contextmanager
+def _choosing_ports() -> Iterator[None]:
+    """One deployment at a time: the next one finds this one's ports in its record."""
+    lock = take_lock(state_dir() / "ports.lock", patience=30)
+    try:
+        yield
+    finally:
+        if lock is not None:
+            os.close(lock)
+
+
+def _gather(topology: Topology) -> Inputs:
+    python = find_python(topology.engine.python)
+    if python is None:
+        raise PdctlError(
+            "no vLLM environment was found",
+            "Run `pdctl install`, or name your own: --python /path/to/venv/bin/python",
+        )
+    read_api_key(topology.proxy.api_key_file)
+    engine, model = inspect_engine(python), resolve_model(*_model_source(topology))
+    return with_transports(Inputs(topology, detect(), engine, model, survey(topology.name)))
+
+
+def _model_source(topology: Topology) -> tuple[str, dict[str, str], str | None]:
+    revision = topology.engine.args.get("revision")
+    return topology.model, topology.engine.env, None if revision is None else str(revision)
+
+
+def _check(inputs: Inputs, plan: Plan) -> list[str]:
+    """Doctor's quick checks. Raises the first error, and returns the warnings."""
+    findings = preflight(inputs.topology, inputs.host, inputs.engine, plan)
+    for finding in findings:
+        if finding.severity == "error":
+            raise PdctlError(f"{finding.summary}\n{finding.cause}", finding.fix)
+    return [
+        f"{finding.summary} (pdctl doctor --explain {finding.id})"
+        for finding in findings
+        if finding.severity == "warning"
+    ]
+
+
+def _new_record(plan: Plan, inputs: Inputs) -> Record:
+    status = Status(
+        name=plan.name,
+        state="starting",
+        url=ports.url_of(plan.proxy.host, plan.proxy.port),
+        model=plan.served_model,
+        transfer=TransferStatus(plan.transfer.connector, ucx_tls=plan.transfer.ucx_tls),
+        instances=list(map(describe, plan.instances)),
+        pid=os.getpid(),
+        started_at=time.time(),
+        max_model_len=plan.max_model_len,
+        vllm_version=inputs.engine.version,
+        warnings=list(plan.warnings),
+    )
+    owner = identify(os.getpid())
+    assert owner
+    return Record(status, secrets.token_hex(8), boot_id(), owner, ports_of(plan))
+
+
+def _spawn(handoff: Handoff, lock: int, listener: socket.socket) -> "subprocess.Popen[bytes]":
+    record = handoff.record
+    logs.begin_run(record.name)
+    # In a session of its own, so that a terminal's signals reach only the command, which then asks it to stop.
+    with open(logs.path_of(record.name, logs.SUPERVISOR), "ab", opener=private) as crash_log:
+        supervisor = subprocess.Popen(
+            [sys.executable, "-m", "pdctl.runtime.daemon"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=crash_log,
+            pass_fds=(lock, listener.fileno()),
+            start_new_session=True,
+        )
+    assert supervisor.stdin
+    record.owner = identify(supervisor.pid) or record.owner
+    record.status.pid = supervisor.pid
+    record.save()
+    pickle.dump(handoff, supervisor.stdin)
+    supervisor.stdin.flush()
+    return supervisor

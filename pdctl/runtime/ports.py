@@ -1,0 +1,52 @@
+"""Which ports are free, and the listening socket that outlives proxy restarts."""
+
+import errno
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from pdctl.errors import BadInputError, PdctlError
+
+_BACKLOG = 4096
+
+
+def busy_ports() -> frozenset[int]:
+    """Read from /proc/net, since psutil would also walk every process's descriptors."""
+    ports = set()
+    for table in ("tcp", "tcp6"):
+        with suppress(OSError):
+            rows = (line.split() for line in Path("/proc/net", table).read_text().splitlines()[1:])
+            ports |= {int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == "0A"}
+    return frozenset(ports)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            free = next(other for other in range(8000, 65536) if other not in busy_ports() | {port})
+            raise PdctlError(
+                f"port {port} is taken{_holder(port)}",
+                f"Stop that program, or choose another port: --set proxy.port={free}",
+            ) from None
+        raise BadInputError(
+            f"can't listen on {host} port {port}: {error.strerror}",
+            "Set proxy.host to an address of this machine, and proxy.port to 1024 or above.",
+        ) from None
+
+
+def url_of(host: str, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _holder(port: int) -> str:
+    with suppress(psutil.Error):
+        for connection in psutil.net_connections("tcp"):
+            if connection.status == "LISTEN" and connection.pid and connection.laddr[1:2] == (port,):
+                return f" by {psutil.Process(connection.pid).name()} (pid {connection.pid})"
+    return ""

@@ -1,0 +1,71 @@
+"""Gather what planning needs from the live system."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pdctl.engine.connector_copy import connector_dir
+from pdctl.engine.environment import Engine
+from pdctl.engine.hub import read_model
+from pdctl.engine.inspection import inspect_engine
+from pdctl.engine.locate import find_python
+from pdctl.engine.model import Model
+from pdctl.engine.ucx import probe_transports
+from pdctl.engine.versions import assumed_engine
+from pdctl.host.detect import detect
+from pdctl.host.machine import Host
+from pdctl.plan.planner import make_plan
+from pdctl.plan.result import Plan, Site
+from pdctl.runtime.ports import busy_ports
+from pdctl.runtime.record import load_all
+from pdctl.topology.schema import Topology
+
+
+@dataclass(frozen=True)
+class Inputs:
+    topology: Topology
+    host: Host
+    engine: Engine
+    model: Model
+    site: Site
+
+    def plan(self) -> Plan:
+        return make_plan(self.topology, self.host, self.engine, self.model, self.site)
+
+
+def survey(name: str) -> Site:
+    """The surroundings of deployment `name`. Its own ports count as free, so that its plan is stable."""
+    running = [record for record in load_all() if record.is_running]
+    others = [record for record in running if record.name != name]
+    own_ports = {port for record in running if record.name == name for port in record.ports}
+    return Site(
+        connector_dir=str(connector_dir()),
+        user_id=os.geteuid(),
+        busy_ports=busy_ports() - own_ports,
+        neighbour_ports=frozenset(port for record in others for port in record.ports),
+        neighbour_cpus={
+            record.name: tuple(sorted({cpu for each in record.status.instances for cpu in each.cpus}))
+            for record in others
+        },
+        inherited_env=dict(os.environ),
+    )
+
+
+def with_transports(inputs: Inputs) -> Inputs:
+    """Ask UCX what it offers, but only where the plan uses it: the probe takes a moment."""
+    if inputs.plan().transfer.connector != "nixl":
+        return inputs
+    return replace(
+        inputs, engine=replace(inputs.engine, ucx_transports=probe_transports(inputs.engine.python))
+    )
+
+
+def preview(topology: Topology, *, sysroot: Path | None = None) -> tuple[Plan, Host]:
+    """The plan as far as it can be known, even with no engine and no access to the model."""
+    host = detect(sysroot)
+    # This machine's engine and ports say nothing about another's.
+    python = find_python(topology.engine.python) if topology.engine.python or not sysroot else None
+    engine = inspect_engine(python) if python else assumed_engine(None)
+    site = Site(str(connector_dir()), os.geteuid()) if sysroot else survey(topology.name)
+    inputs = Inputs(topology, host, engine, read_model(topology.model, topology.engine.env), site)
+    return (with_transports(inputs) if python else inputs).plan(), host

@@ -1,0 +1,113 @@
+"""Find and end the processes that a deployment started, and no others.
+
+Each carries the run's random token in its environment. Unlike a pid, that can't be reused, and it
+survives the death of a parent.
+"""
+
+import os
+import re
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_MARK = "PDCTL_RUN"
+# Python's shared memory and semaphores, Intel OpenMP's registration, and vLLM's CPU all-reduce buffers.
+_SHARED_FILE = re.compile(r" (/dev/shm/(?:psm_|sem\.mp-|__KMP_REGISTERED_LIB_|vllm_dist_)[^/\s]+)$", re.M)
+
+
+def mark(token: str, member: str) -> dict[str, str]:
+    # Without SPT_NOENV, vLLM's setproctitle overwrites the environment that /proc shows.
+    return {_MARK: f"{token}/{member}/", "SPT_NOENV": "1"}
+
+
+def marked(token: str, member: str | None = None) -> list[psutil.Process]:
+    """The live processes of one member, or of the whole run."""
+    needle = f"\0{_MARK}={token}/{f'{member}/' if member else ''}".encode()
+    found: set[psutil.Process] = set()
+    for pid in psutil.pids():
+        with suppress(OSError, psutil.Error):
+            process = psutil.Process(pid)
+            if needle in b"\0" + Path(f"/proc/{pid}/environ").read_bytes():
+                found.add(process)
+    # A child may have been given an environment of its own.
+    for process in list(found):
+        with suppress(psutil.Error):
+            found.update(process.children(recursive=True))
+    return sorted(filter(is_alive, found), key=lambda process: process.pid)
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        # The first thread of a dying process is a zombie while the others still free its memory.
+        return process.is_running() and (
+            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        )
+    except psutil.Error:
+        return False
+
+
+def title(process: psutil.Process) -> str:
+    """vLLM's name for one of its helpers, such as `EngineCore` or `Worker_TP1`; else empty."""
+    with suppress(psutil.Error):
+        for name in (*process.cmdline()[:1], process.name()):
+            if match := re.match(r"\w+::(\S+)", name):
+                return match[1]
+    return ""
+
+
+def shared_files(processes: Iterable[psutil.Process]) -> set[str]:
+    """The files in /dev/shm that these processes would leave behind if killed."""
+    paths: set[str] = set()
+    for process in processes:
+        with suppress(OSError):
+            paths.update(_SHARED_FILE.findall(Path(f"/proc/{process.pid}/maps").read_text(errors="replace")))
+    return paths
+
+
+def remove_files(paths: Iterable[str]) -> None:
+    for path in paths:
+        with suppress(OSError):
+            if Path(path).lstat().st_uid == os.geteuid():
+                Path(path).unlink()
+
+
+def end(token: str, member: str | None = None, grace: float = 0) -> list[psutil.Process]:
+    """Ask, then kill, and wait until the memory is free. Returns the processes that would not die."""
+    processes = marked(token, member)
+    files = shared_files(processes)
+    if grace:
+        _signal(processes, "terminate")
+        _wait(processes, grace)
+    # Python's resource tracker clears shared memory when the others are gone, so it goes last.
+    _signal([process for process in processes if not _is_tracker(process)], "kill")
+    _wait(processes, 1)
+    deadline = time.monotonic() + 60
+    while (processes := [*filter(is_alive, processes), *marked(token, member)]) and (
+        time.monotonic() < deadline
+    ):
+        _signal(processes, "kill")
+        _wait(processes, 5)
+    remove_files(files)
+    return processes
+
+
+def _is_tracker(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return any("multiprocessing.resource_tracker" in word for word in process.cmdline())
+    return False
+
+
+def _signal(processes: Iterable[psutil.Process], method: str) -> None:
+    for process in processes:
+        with suppress(psutil.Error):  # psutil refuses where the pid has been reused
+            getattr(process, method)()
+
+
+def _wait(processes: list[psutil.Process], seconds: float) -> None:
+    # Not psutil.wait_procs, which would reap our own children and lose their exit status.
+    deadline = time.monotonic() + seconds
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.02)
