@@ -1,5 +1,6 @@
 """`pdctl install`."""
 
+import os
 import shlex
 from enum import Enum
 from pathlib import Path
@@ -129,3 +130,5 @@ def command(
         "green",
     )
     say(f"  {engine.python}")
+    if os.environ.get("PDCTL_PYTHON"):
+        warn("PDCTL_PYTHON is set, so pdctl uses that engine instead of this one")

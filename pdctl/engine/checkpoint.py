@@ -17,10 +17,11 @@ from pdctl.units import MIB
 MAX_JSON_BYTES = 100 * MIB  # safetensors' own limit for a header
 
 _CONFIGS = ("config.json", "params.json")
-# One format is enough: these are in order of preference. Mistral's repositories hold the first and third.
-_WEIGHTS = (
-    *("model-*.safetensors", "model.safetensors", "consolidated*.safetensors", "*.safetensors"),
-    *("pytorch_model*.bin", "consolidated*.pth"),
+# One format is enough. In order of preference: its files, and their index. Mistral publishes the first two.
+_FORMATS = (
+    (re.compile(r"(?!consolidated|adapter_|\.)[^/]+\.safetensors"), "model.safetensors.index.json"),
+    (re.compile(r"consolidated[^/]*\.safetensors"), "consolidated.safetensors.index.json"),
+    (re.compile(r"pytorch_model[^/]*\.bin"), "pytorch_model.bin.index.json"),
 )
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.jinja", "*.py")
 _TOKENIZERS = ("tokenizer.json", "vocab.*", "*.model", "*.model.v*", "*.tiktoken", "tekken.json")
@@ -51,16 +52,14 @@ def gguf_error(name: str) -> BadInputError:
 
 
 def weight_files(files: Collection[str]) -> list[str]:
-    top = sorted(file for file in files if "/" not in file and not file.startswith(("adapter_", ".")))
-    found = ([file for file in top if fnmatchcase(file, pattern)] for pattern in _WEIGHTS)
+    found = (sorted(filter(pattern.fullmatch, files)) for pattern, _ in _FORMATS)
     return next(filter(None, found), [])
 
 
 def small_files(files: Collection[str]) -> list[str]:
     """Configs, tokenizer and code, without what would point vLLM at weights that we leave out."""
-    weights = weight_files(files)
-    is_mistral = weights[0].startswith("consolidated")
-    index = f"{_SHARD.sub(Path(weights[0]).suffix, weights[0])}.index.json"
+    index = next(index for pattern, index in _FORMATS if any(map(pattern.fullmatch, files)))
+    is_mistral = index.startswith("consolidated")
     return sorted(
         file
         for file in files
@@ -81,8 +80,9 @@ def missing_weights(folder: Path) -> str | None:
     if not weights:
         return "it has no safetensors or PyTorch weights"
     # Some models count their shards from 0, so the count is a lower bound.
-    if (shard := _SHARD.search(weights[0])) and len(weights) < int(shard[1]):
-        return f"it has {len(weights)} of {int(shard[1])} weight files"
+    counts = [int(shard[1]) for shard in map(_SHARD.search, weights) if shard]
+    if counts and len(counts) < counts[0]:
+        return f"it has {len(counts)} of {counts[0]} weight files"
     for file in weights:
         if file.endswith(".safetensors") and _count_tensors(folder / file) is None:
             return f"{file} is cut short, or is only a Git LFS pointer"

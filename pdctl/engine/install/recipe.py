@@ -5,12 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from urllib.parse import quote
 
-from packaging.version import Version
-
 from pdctl.engine import versions
 from pdctl.engine.install.indexes import Indexes
 from pdctl.engine.install.interpreter import Interpreter
-from pdctl.engine.install.request import LOCKS, Request, Source
+from pdctl.engine.install.request import LOCKS, Request, Source, glibc_problem
 from pdctl.engine.install.tools import ToolError, Tools
 from pdctl.errors import PdctlError
 
@@ -88,11 +86,8 @@ def _official_wheel(request: Request, python: Interpreter, tools: Tools) -> str:
         return f"vllm=={version}+cpu"
     if tools.indexes.offline:
         raise _UnavailableError(f"the folders of wheels lack vllm {version}+cpu for this machine")
-    libc, libc_version = platform.libc_ver()
-    if libc != "glibc" or Version(libc_version) < Version(_OFFICIAL_GLIBC):
-        raise _UnavailableError(
-            f"it needs glibc {_OFFICIAL_GLIBC}, and this system has {libc_version or 'none'}"
-        )
+    if problem := glibc_problem(_OFFICIAL_GLIBC):
+        raise _UnavailableError(problem)
     tag = f"manylinux_{_OFFICIAL_GLIBC.replace('.', '_')}_{platform.machine()}"
     url = f"{request.vllm_releases.rstrip('/')}/v{version}/" + quote(
         f"vllm-{version}+cpu-cp38-abi3-{tag}.whl"

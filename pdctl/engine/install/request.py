@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
+from packaging.version import Version
+
 from pdctl.engine import versions
 from pdctl.engine.environment import Build
 from pdctl.errors import BadInputError
@@ -16,6 +18,8 @@ Source = Literal["official", "community"]
 LOCKS = Path(__file__).parent / "locks"
 VLLM_RELEASES = "https://github.com/vllm-project/vllm/releases/download"
 TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
+
+_OLDEST_GLIBC = "2.31"  # that of llguidance, which vLLM needs
 
 
 class Progress(Protocol):
@@ -73,6 +77,17 @@ class Request:
         ]
 
 
+def glibc_problem(needed: str) -> str | None:
+    libc, version = platform.libc_ver()
+    if libc != "glibc":
+        return f"it needs glibc {needed}, and this system has another C library"
+    return (
+        f"it needs glibc {needed}, and this system has {version}"
+        if Version(version) < Version(needed)
+        else None
+    )
+
+
 def check_request(request: Request) -> None:
     version = request.vllm_version
     if not re.fullmatch(r"\d{1,4}\.\d{1,4}\.\d{1,4}", version, re.ASCII):
@@ -82,6 +97,10 @@ def check_request(request: Request) -> None:
         raise BadInputError(
             f"vLLM's wheels are for Linux on x86-64 or aarch64, not {sys.platform} on {platform.machine()}",
             "Build vLLM from source, and name its environment with --python.",
+        )
+    if problem := glibc_problem(_OLDEST_GLIBC):
+        raise BadInputError(
+            f"vLLM can't be installed from wheels here: {problem}", "Use a newer system, or a container."
         )
     if not versions.torch_for(version, request.platform):
         raise BadInputError(

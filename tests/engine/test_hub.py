@@ -1,0 +1,173 @@
+import hashlib
+import json
+import socket
+from pathlib import Path
+
+import pytest
+
+from pdctl.engine import hub
+from pdctl.engine.hub import download_model, read_model, resolve_model
+from pdctl.errors import BadInputError, PdctlError
+from tests.engine.stand_ins import serve, write_files
+
+NAME = "owner/tiny-1B"
+COMMIT = "a" * 40
+CONFIG = json.dumps({"architectures": ["GPT2LMHeadModel"], "n_embd": 8, "n_head": 2, "n_layer": 3})
+
+
+def safetensors(elements):
+    tensor = {"dtype": "BF16", "shape": [elements], "data_offsets": [0, 2 * elements]}
+    header = json.dumps({"__metadata__": {}, "weight": tensor}).encode()
+    return len(header).to_bytes(8, "little") + header + bytes(2 * elements)
+
+
+FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
+NEEDED = {
+    "config.json": CONFIG.encode(),
+    "tokenizer.json": b"{}",
+    "tokenizer_config.json": b'{"chat_template": "{{ messages }}"}',
+    "model.safetensors.index.json": b"{}",
+    FIRST: safetensors(100),
+    SECOND: safetensors(20),
+}
+NEEDLESS = dict.fromkeys(
+    [
+        *("consolidated.safetensors", "params.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
+        *("onnx/config.json", "original/model.safetensors", "README.md", "model.gguf"),
+    ],
+    b"x",
+)
+
+
+def hub_with(files, *, refusal=None, size=None):
+    def answer(path):
+        if path.startswith(f"/api/models/{NAME}/tree/"):
+            tree = [
+                {"type": "file", "path": file, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+                for file, data in files.items()
+            ]
+            return 200, {}, json.dumps(tree).encode()
+        if path.startswith(f"/api/models/{NAME}"):
+            siblings = [{"rfilename": file, "size": size or len(data)} for file, data in files.items()]
+            info = {
+                "id": NAME,
+                "sha": COMMIT,
+                "siblings": siblings,
+                "safetensors": {"total": 120, "parameters": {}},
+            }
+            return 200, {}, json.dumps(info).encode()
+        if not path.startswith(f"/{NAME}/resolve/"):
+            return 401, {}, b""
+        if refusal:
+            return 403, {"X-Error-Code": refusal}, b""
+        data = files[path.split("/", 5)[5]]
+        return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(data).hexdigest()}, data
+
+    return serve(answer)
+
+
+@pytest.fixture(autouse=True)
+def silent_hub(tmp_path, monkeypatch):
+    """An empty cache, and a hub that takes connections and never answers."""
+    for variable in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.getsockname()[1]}")
+        yield
+
+
+def cache(home, files):
+    folder = home / "hub/models--owner--tiny-1B"
+    write_files(folder, {"refs/main": COMMIT})
+    return write_files(folder / "snapshots" / COMMIT, files)
+
+
+@pytest.mark.parametrize("function", [read_model, resolve_model, download_model])
+def test_a_folder_or_a_cached_model_needs_no_network(tmp_path, function):
+    snapshot = cache(tmp_path / "other", NEEDED)
+    for model in (function(str(snapshot)), function(NAME, {"HF_HOME": str(tmp_path / "other")})):
+        assert (model.path, model.parameters, model.dtype, model.layers) == (
+            str(snapshot),
+            120,
+            "bfloat16",
+            3,
+        )
+        assert model.has_chat_template
+        assert not model.assumed
+
+
+@pytest.mark.parametrize("absent", [SECOND, "tokenizer.json"])
+def test_half_a_download_serves_a_plan_but_no_engine(tmp_path, absent):
+    cache(tmp_path / "hf", {file: data for file, data in NEEDED.items() if file != absent})
+    assert read_model(NAME).layers == 3
+    with pytest.raises(PdctlError, match="HF_HUB_OFFLINE"):
+        resolve_model(NAME, {"HF_HUB_OFFLINE": "1"})
+
+
+def test_a_hub_that_never_answers(monkeypatch):
+    monkeypatch.setattr(hub, "_PLANNING_SECONDS", 0.1)
+    monkeypatch.setattr(hub, "_SERVING_SECONDS", 0.1)
+    guess = read_model(NAME)
+    assert (guess.assumed, guess.parameters) == (True, 10**9)
+    with pytest.raises(PdctlError, match="can't be reached"):
+        resolve_model(NAME)
+
+
+def test_resolving_sends_the_token_and_fetches_no_weights():
+    with hub_with(NEEDED) as server:
+        model = resolve_model(NAME, {"HF_ENDPOINT": server.url, "HF_TOKEN": "secret"})
+    assert (model.path, model.parameters, model.has_chat_template) == (None, 120, True)
+    assert {headers["Authorization"] for _, headers in server.requests} == {"Bearer secret"}
+    assert not [path for path, _ in server.requests if path.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize(("name", "message"), [(NAME, "is gated"), ("owner/typo", "does not offer it")])
+def test_a_gated_or_unknown_model_stops_an_engine_but_no_plan(name, message):
+    with hub_with(NEEDED, refusal="GatedRepo") as server:
+        assert read_model(name, {"HF_ENDPOINT": server.url}).assumed
+        with pytest.raises(BadInputError, match=message) as raised:
+            resolve_model(name, {"HF_ENDPOINT": server.url})
+    assert "HF_TOKEN" in raised.value.fix
+
+
+@pytest.mark.slow
+def test_only_what_vllm_needs_is_fetched_and_only_once():
+    with hub_with(NEEDED | NEEDLESS) as server:
+        model = download_model(NAME, {"HF_ENDPOINT": server.url})
+    assert {path.name for path in Path(model.path).iterdir()} == set(NEEDED)
+    assert download_model(NAME) == model
+
+
+def test_a_model_larger_than_the_disk_is_refused_before_the_download():
+    with hub_with(NEEDED, size=2**60) as server, pytest.raises(PdctlError) as raised:
+        download_model(NAME, {"HF_ENDPOINT": server.url})
+    assert "larger disk" in raised.value.fix
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"model.Q4.gguf": "x"}, "GGUF"),
+        ({"adapter_config.json": "{}"}, "adapter"),
+        ({"notes.txt": ""}, "no config.json"),
+        ({"config.json": "{"}, "not JSON"),
+        ({"config.json": "[" * 100_000}, "not JSON"),
+        ({"config.json": CONFIG}, "no safetensors"),
+        ({"config.json": CONFIG, FIRST: safetensors(1)}, "1 of 2"),
+        ({"config.json": CONFIG, "model.safetensors": safetensors(9)[:-1]}, "cut short"),
+        ({"config.json": CONFIG, "model.safetensors": "version git-lfs\noid sha256:0\n"}, "LFS pointer"),
+    ],
+)
+def test_a_folder_that_cannot_be_served(tmp_path, files, message):
+    with pytest.raises(BadInputError, match=message):
+        resolve_model(str(write_files(tmp_path / "m", files)))
+
+
+@pytest.mark.parametrize(
+    "name", ["/no/such/folder", "../x", "a b", "~nobody-here/x", "x" * 5000], ids=range(5)
+)
+def test_what_is_neither_a_folder_nor_a_name(name):
+    assert read_model(name).assumed
+    with pytest.raises(BadInputError, match="neither"):
+        resolve_model(name)
