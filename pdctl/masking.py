@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 MASK = "***"
 
-_SECRET_ANYWHERE = {"secret", "password", "passwd", "passphrase", "apikey", "authorization"}
+_SECRET_ANYWHERE = ("secret", "password", "passwd", "passphrase", "apikey", "authorization")
 _SECRET_AT_END = {"token", "key", "keys", "credential", "credentials", "auth", "pass", "pat", "signature"}
 _POINTS_TO_ONE = {"file", "path", "dir", "name", "ref"}
 _ORDINARY_WORDS = {"token", "key", "keys", "auth", "pass", "signature"}
@@ -20,6 +20,7 @@ _NAME = re.compile(r"(?<![\w-])(?:(--[\w.-]{1,80}) +(?=[^\s-])|([\w-]{1,80})(\\?
 _VALUE = re.compile(
     r"""\[[^\]\n]{1,2048}\]|\\"[^"\n]+\\"|"(?:[^"\\\n]|\\.)+"|'[^'\n]+'|(?:Bearer |Basic )?[^\s"'&]+"""
 )
+_NUMBER = re.compile(r"-?[0-9.]+(?=[,}\s])")
 _NO_SECRET = re.compile(r"[\"']?(?:(?:None|null|[Tt]rue|[Ff]alse)\b|\$[{(A-Z_])")
 
 
@@ -28,7 +29,8 @@ def is_secret(name: str) -> bool:
     words = [word.lower() for word in _WORD.findall(name)]
     if not words or words[-1] in _POINTS_TO_ONE:
         return False
-    return words[-1] in _SECRET_AT_END or any(word.endswith(tuple(_SECRET_ANYWHERE)) for word in words)
+    ends_as_one = words[-1] in _SECRET_AT_END or words[-1].endswith("token")
+    return ends_as_one or any(word.endswith(_SECRET_ANYWHERE) for word in words)
 
 
 def mask_env(env: Mapping[str, str]) -> dict[str, str]:
@@ -60,9 +62,10 @@ def mask_text(text: str) -> str:
         is_prose = name.lower() in _ORDINARY_WORDS and (match[3] or "").startswith(":")
         if match.start() < done or is_prose or not is_secret(name):
             continue
-        value = _VALUE.match(text, match.end())
+        is_json = (match[3] or "").startswith('":')
+        value = (is_json and _NUMBER.match(text, match.end())) or _VALUE.match(text, match.end())
         if value and not _NO_SECRET.match(value[0]):
-            pieces += [text[done : value.start()], _hide(value[0])]
+            pieces += [text[done : value.start()], f'"{MASK}"' if value.re is _NUMBER else _hide(value[0])]
             done = value.end()
     return _SHAPES.sub(MASK, "".join([*pieces, text[done:]]))
 

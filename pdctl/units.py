@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from fractions import Fraction
 
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
 MAX_CPU_ID = 65535
@@ -14,9 +15,9 @@ def parse_size(text: str) -> int:
     """Bytes in `40G`, `40 GiB`, `40Gi` or `40GB`. Every unit is binary, as memory sizes are."""
     match = _SIZE.fullmatch(" ".join(text.split()))
     if not match:
-        raise ValueError(f"{text!r} is not a size with a unit, such as 40GiB or 512MiB")
+        raise ValueError(f"{text[:60]!r} is not a size with a unit, such as 40GiB or 512MiB")
     unit = {"": 1, "k": KIB, "m": MIB, "g": GIB, "t": TIB}[(match[2] or "").lower()]
-    return int(float(match[1]) * unit)
+    return int(Fraction(match[1]) * unit)
 
 
 def format_size(size: float) -> str:
@@ -28,16 +29,19 @@ def format_size(size: float) -> str:
 
 def parse_cpu_list(text: str) -> tuple[int, ...]:
     """The sorted ids in `0-3,8`. An empty text is an empty list, as in sysfs."""
-    ids: set[int] = set()
+    ranges = []
     for part in filter(None, (part.strip() for part in text.split(","))):
         match = _CPU_RANGE.fullmatch(part)
         if not match:
-            raise ValueError(f"{text!r} is not a list of ids, such as 0-3,8")
+            raise ValueError(f"{text[:60]!r} is not a list of ids, such as 0-3,8")
         first, last = int(match[1]), int(match[2] or match[1])
         if not first <= last <= MAX_CPU_ID:
             raise ValueError(f"the range {part!r} must run upwards, and end at {MAX_CPU_ID} or below")
-        ids.update(range(first, last + 1))
-    return tuple(sorted(ids))
+        ranges.append((first, last))
+    ids: list[int] = []
+    for first, last in sorted(ranges):
+        ids += range(max(first, ids[-1] + 1) if ids else first, last + 1)
+    return tuple(ids)
 
 
 def format_cpu_list(ids: Iterable[int]) -> str:

@@ -100,7 +100,7 @@ def _efficient_cpus(root: Path, folders: dict[int, Path]) -> frozenset[int]:
             continue
         speeds = {cpu: sysfs.read_int(folder / name) or 0 for cpu, folder in folders.items()}
         if all(speeds.values()) and len(set(speeds.values())) > 1:
-            return _below_widest_gap(speeds)
+            return _below_top_tier(speeds)
     return frozenset()
 
 
@@ -115,10 +115,10 @@ def _without_smt(root: Path, info: Mapping[str, str], cores: dict[int, tuple[int
     return frozenset(cpu for cpu, core in cores.items() if threads[core] == 1)
 
 
-def _below_widest_gap(speeds: dict[int, int]) -> frozenset[int]:
-    levels = sorted(set(speeds.values()))
-    ratio, slow = min((low / high, low) for low, high in pairwise(levels))
-    return frozenset(cpu for cpu, speed in speeds.items() if speed <= slow and ratio < _EFFICIENCY_RATIO)
+def _below_top_tier(speeds: dict[int, int]) -> frozenset[int]:
+    steps = pairwise(sorted(set(speeds.values()), reverse=True))
+    slow = next((low for high, low in steps if low / high < _EFFICIENCY_RATIO), 0)
+    return frozenset(cpu for cpu, speed in speeds.items() if speed <= slow)
 
 
 def model_name(info: Mapping[str, str]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+from pdctl.masking import mask_text
 from pdctl.topology.document import Node, Pair, Place
 from pdctl.topology.schema import VERSION, Topology
 from pdctl.topology.section import Section, flag_name
@@ -16,12 +17,12 @@ KeyPath = tuple[str | int, ...]
 _NULLS = ("null", "Null", "NULL", "~")
 _BOOLEANS = {"true": True, "false": False}
 _SWITCHES = {**_BOOLEANS, "yes": True, "no": False, "on": True, "off": False}
-_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
-_DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)?(\.[0-9]+|(\.[0-9]*)?(?<=[0-9.])[eE][-+]?[0-9]{1,3})")
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,99}")
+_DECIMAL = re.compile(r"-?((0|[1-9][0-9]*)(\.[0-9]+)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
 
 
 def dotted(path: KeyPath) -> str:
-    return ".".join(str(part)[:60] for part in path)
+    return ".".join(mask_text(str(part)[:60]) for part in path)
 
 
 class Binder:
@@ -113,7 +114,8 @@ class Binder:
         if not isinstance(node.value, str) or value is None:
             return value
         switches = _BOOLEANS if node.quoted else _SWITCHES
-        return switches.get(node.value.lower(), value if str(value) == node.value else node.value)
+        prints_alike = str(value) == node.value and "e" not in node.value
+        return switches.get(node.value.lower(), value if prints_alike else node.value)
 
     def _json(self, node: Node, path: KeyPath) -> Any:
         """A value that the schema leaves open, typed as JSON would type it."""
@@ -128,7 +130,7 @@ class Binder:
             return None
         if _INTEGER.fullmatch(text):
             return int(text)
-        if _DECIMAL.fullmatch(text) and re.match(r"-?\.?\d", text) and math.isfinite(float(text)):
+        if _DECIMAL.fullmatch(text) and math.isfinite(float(text)):
             return float(text)
         return _BOOLEANS.get(text.lower(), text)
 

@@ -17,6 +17,7 @@ MAX_VALUES = 10_000
 MAX_CHARACTERS = 2_000_000
 MAX_DEPTH = 32
 
+_IDS = re.compile(r"[0-9][0-9,-]*")
 _STANDARD_TAG = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|map|seq|merge)")
 
 
@@ -51,7 +52,7 @@ class Pair:
 
 def parse(text: str, origin: Place) -> Node:
     """The one document in `text`. An empty text is an empty scalar."""
-    builder = _Builder(yaml.parse(text, Loader=yaml.SafeLoader), origin)
+    builder = _Builder(text, origin)
     try:
         return builder.document()
     except yaml.MarkedYAMLError as error:
@@ -77,7 +78,9 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, origin: Place) -> BadI
     place = _at(origin, index)
     if r"'\t'" in problem:
         return place.error("this line has a tab, which YAML does not allow here", "Use spaces instead.")
-    if "escape" in problem:
+    if "'`'" in problem:
+        fix = "Remove the Markdown backticks that came with the copied text."
+    elif "escape" in problem:
         fix = "Use single quotes around text with a backslash."
     elif "mapping values" in problem and re.match(
         r"\s*[\w-]+:\S", "".join(text.split("\n")[index - 1 : index])
@@ -93,8 +96,9 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, origin: Place) -> BadI
 class _Builder:
     """Builds the tree from the parser's events, counting aliases at their full size as it goes."""
 
-    def __init__(self, events: Iterator[yaml.Event], origin: Place) -> None:
-        self._events = events
+    def __init__(self, text: str, origin: Place) -> None:
+        self._events: Iterator[yaml.Event] = yaml.parse(text, Loader=yaml.SafeLoader)
+        self._text = text
         self._origin = origin
         self._anchors: dict[str, tuple[Node, int, int]] = {}
         self._values = self._characters = 0
@@ -127,7 +131,7 @@ class _Builder:
         elif isinstance(event, yaml.SequenceStartEvent):
             node = Node(place, list(self._children(depth)))
         else:
-            node = Node(place, _pairs(list(self._children(depth))))
+            node = Node(place, _pairs(self._keys_and_values(depth)))
         if not event.anchor:
             return node
         self._anchors[event.anchor] = (node, self._values - values, self._characters - characters)
@@ -136,6 +140,26 @@ class _Builder:
     def _children(self, depth: int) -> Iterator[Node]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield self._node(event, depth + 1)
+
+    def _keys_and_values(self, depth: int) -> list[tuple[Node, Node]]:
+        entries: list[tuple[Node, Node]] = []
+        while not isinstance(key_event := next(self._events), yaml.MappingEndEvent):
+            key = self._node(key_event, depth + 1)
+            event = next(self._events)
+            value = self._node(event, depth + 1)
+            assert key_event.end_mark and event.end_mark
+            has_colon = ":" in self._text[key_event.end_mark.index : event.end_mark.index]
+            if has_colon or not isinstance(key.value, str) or ":" in key.value:
+                entries.append((key, value))
+            elif entries and _IDS.fullmatch(ids := f"{entries[-1][1].value},{key.value}"):
+                # YAML reads the 8 in `{cpus: 0-3,8}` as a key of its own.
+                entries[-1] = (entries[-1][0], replace(entries[-1][1], value=ids))
+            else:
+                raise key.place.error(
+                    "a word in {...} has no value",
+                    "Write `key: value`, quote a value that has commas, and fill in any placeholder.",
+                )
+        return entries
 
     def _alias(self, name: str, place: Place, depth: int) -> Node:
         if name not in self._anchors:
@@ -162,10 +186,10 @@ def _height(node: Node) -> int:
     return 1 + max((_height(item.node if isinstance(item, Pair) else item) for item in node.value), default=0)
 
 
-def _pairs(nodes: list[Node]) -> tuple[Pair, ...]:
+def _pairs(entries: list[tuple[Node, Node]]) -> tuple[Pair, ...]:
     """A mapping's own pairs, then those that it merges in, in their order of precedence."""
     own, merged = [], []
-    for key, node in zip(nodes[::2], nodes[1::2], strict=True):
+    for key, node in entries:
         if not isinstance(key.value, str):
             raise key.place.error("a key must be a name", "Fill in any {{ placeholder }}, or quote it.")
         if key.value != "<<" or key.quoted:

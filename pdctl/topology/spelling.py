@@ -1,6 +1,7 @@
 """Match what a user wrote to a valid key or choice, or find the nearest one."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Iterator
 from difflib import get_close_matches
 from typing import Any, get_args
@@ -34,7 +35,7 @@ _VLLM_FLAG_STARTS = ("maxmodel", "maxnum", "enable", "enforce", "dtype", "trust"
 
 def fold(word: str) -> str:
     """The same for `kv_cache`, `KV-Cache` and `kvCache`."""
-    return re.sub(r"[-_\s]", "", word).lower()
+    return re.sub(r"[-_\s]", "", unicodedata.normalize("NFKC", word)).lower()
 
 
 def same(word: str, valid: Collection[str]) -> str | None:

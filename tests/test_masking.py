@@ -1,0 +1,84 @@
+import json
+
+import pytest
+
+from pdctl.masking import mask_argv, mask_env, mask_text
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["HF_TOKEN", "VLLM_API_KEY", "AWS_SECRET_ACCESS_KEY", "PGPASSWORD", "apiKey", "DB_PASS", "HFTOKEN"],
+)
+def test_secret_variables_are_masked(name):
+    assert mask_env({name: "hunter2"}) == {name: "***"}
+
+
+def test_other_variables_stay():
+    env = {
+        "TOKENIZERS_PARALLELISM": "0",
+        "MAX_TOKENS": "9",
+        "HF_TOKEN_PATH": "/t",
+        "HF_TOKEN": "",
+        "A": "b=c",
+    }
+    assert mask_env(env) == env
+
+
+def test_a_login_in_a_url_is_masked_under_any_name():
+    assert mask_env({"HTTPS_PROXY": "http://me:p@ss@proxy:80/a"}) == {"HTTPS_PROXY": "http://***@proxy:80/a"}
+
+
+def test_argv():
+    argv = [
+        "vllm",
+        "--api-key",
+        "a",
+        "b",
+        "--max-num-batched-tokens",
+        "9",
+        "--hf-token=c d",
+        "--tokenizer",
+        "t",
+    ]
+    assert mask_argv(argv) == [*argv[:2], "***", "***", *argv[4:6], "--hf-token=***", *argv[7:]]
+
+
+def test_json_stays_json():
+    config = {"password": 'a"b c', "api_key": ["x", "y"], "auth_token": 1234, "token": "t", "port": 1}
+    [masked] = mask_argv([json.dumps(config)])
+    assert json.loads(masked) == {**dict.fromkeys(config, "***"), "api_key": ["***"], "port": 1}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "export HF_TOKEN=hunter2 && run",
+        "HF_TOKEN: hunter2",
+        "env 'VLLM_API_KEY=hunter2' vllm",
+        "vllm serve --api-key hunter2 --port 1",
+        "args: {'api_key': ['hunter2']}",
+        "Authorization: Bearer hunter2",
+        "https://host/x?token=hunter2&a=1",
+        "401 for hf_hunter2hunter2hunter2",
+        r'"{\"password\": \"hunter2\"}"',
+    ],
+)
+def test_secrets_in_text(text):
+    masked = mask_text(text)
+    assert "hunter2" not in masked
+    assert masked.startswith(text[:3])
+    assert mask_text(masked) == masked
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Unexpected token: x",
+        "max_tokens=5 hf_token=None",
+        "export HF_TOKEN=$HF_TOKEN",
+        "--api-key-file /run/key",
+        "pip install git+https://example.org/a@v1",
+    ],
+)
+def test_ordinary_text_stays(text):
+    assert mask_text(text) == text
