@@ -1,5 +1,6 @@
 """Sharing out a host's devices, each with the cores and memory next to it."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
@@ -14,14 +15,14 @@ from pdctl.topology.schema import Role
 from pdctl.units import GIB, format_cpu_list, format_size
 
 Devices = tuple[Device, ...]
-ASSUMED_DEVICE_BYTES = 24 * GIB  # only to pick a tensor-parallel size where a device's memory is unknown
+ASSUMED_DEVICE_BYTES = 24 * GIB  # only to pick a tensor-parallel size where the memory is unknown
 _WEIGHT_SHARE = 0.75
-_CORES_TO_AFFORD_PROXY = 4  # for each device of the node
+_PLENTY_OF_CORES = 4  # for each device
 
 
 def divide_devices(inputs: Inputs, host: Host, notes: Notes) -> dict[Role, Devices]:
-    """Each role's devices. Unless devices run short, its half does not depend on the other role's replicas."""
-    devices, specs = _usable_devices(inputs, host), inputs.topology.roles
+    """Each role's devices. Unless they run short, its half does not depend on the other's replicas."""
+    devices, specs = _usable_devices(inputs, host, notes), inputs.topology.roles
     pools = {role: named for role in specs if (named := _named_devices(inputs, role, devices, host, notes))}
     needs = {role: (spec.replicas or 1) * (spec.tensor_parallel or 1) for role, spec in specs.items()}
     unplaced = [role for role in specs if role not in pools]
@@ -46,20 +47,28 @@ def _halve(devices: Devices, needs: Mapping[Role, int]) -> dict[Role, Devices]:
     return {"prefill": devices[:cut], "decode": devices[cut:]}
 
 
-def _usable_devices(inputs: Inputs, host: Host) -> Devices:
+def _usable_devices(inputs: Inputs, host: Host, notes: Notes) -> Devices:
     platform = inputs.platform
-    devices = [device for device in host.devices if device.kind == platform.name]
-    # A scheduler such as Slurm grants devices through the same variable.
-    granted = [part.strip() for part in inputs.where.inherited_env.get(platform.mask_variable, "").split(",")]
-    masked = all(part.isdecimal() for part in granted)
-    if usable := [device for device in devices if not masked or str(device.index) in granted]:
-        return tuple(sorted(usable, key=lambda device: (device.numa_node or 0, device.index)))
-    if devices:
-        raise BadInputError(f"{platform.mask_variable} hides every {platform.device_name}", "Unset it.")
-    raise BadInputError(
-        f"the platform is {platform.name}, but this machine has no {platform.device_name} with its driver loaded",
-        "See `pdctl detect`, or use `platform: cpu`.",
-    )
+    devices = sorted((d for d in host.devices if d.kind == platform.name), key=lambda device: device.index)
+    if not devices:
+        raise BadInputError(
+            f"the platform is {platform.name}, but this machine has no {platform.device_name} with a driver",
+            "See `pdctl detect`, or use `platform: cpu`.",
+        )
+    # A scheduler such as Slurm grants devices through the same variables.
+    for variable in (*platform.earlier_masks, platform.mask_variable):
+        if mask := inputs.where.inherited_env.get(variable):
+            if not re.fullmatch(r"\d{1,4}(, ?\d{1,4})*", mask):
+                notes.warn(
+                    f"{variable} holds no plain device numbers, and is ignored: name `devices` instead"
+                )
+                continue
+            granted = {int(part) for part in mask.split(",")}
+            devices = [device for device in devices if device.index in granted]
+            if not devices:
+                raise BadInputError(f"{variable} hides every {platform.device_name}", "Unset it.")
+            break
+    return tuple(sorted(devices, key=lambda device: (device.numa_node or 0, device.index)))
 
 
 def _named_devices(inputs: Inputs, role: Role, devices: Devices, host: Host, notes: Notes) -> Devices:
@@ -125,7 +134,10 @@ def seat_on_devices(
             )
         notes.warn(f"several engines share device {shared}, so they will slow each other down")
     regions = {role: region_of(inputs.topology, role, host, notes) for role in used}
-    hands, proxy = _nearby_cores(inputs, host, used, regions, notes)
+    # Idle devices keep their cores too, so that adding a replica moves no running one.
+    roomy = len(host.cores) >= _PLENTY_OF_CORES * len(host.devices)
+    claimed = {role: [*used[role], *pools[role][len(used[role]) :]] for role in used} if roomy else used
+    hands, proxy = _nearby_cores(host, claimed, regions, notes)
     seats = []
     for role, shape in shapes.items():
         for replica in range(shape.replicas):
@@ -137,7 +149,6 @@ def seat_on_devices(
 
 
 def _nearby_cores(
-    inputs: Inputs,
     host: Host,
     used: Mapping[Role, list[Device]],
     regions: Mapping[Role, Region],
@@ -150,7 +161,7 @@ def _nearby_cores(
     claims: dict[Cores, list[tuple[Role, int]]] = {}
     for role, devices in used.items():
         region = regions[role]
-        allowed = region.cores if region.exact else tuple(c for c in free if c in set(region.cores)) or free
+        allowed = region.cores if region.exact else ordered(set(free).intersection(region.cores)) or free
         for i, device in enumerate(devices):
             near = allowed if region.exact else _closest(host, allowed, device)
             if device.numa_node is not None and all(core.node != device.numa_node for core in near):
@@ -158,10 +169,11 @@ def _nearby_cores(
             claims.setdefault(near, []).append((role, i))
     if any(len(cores) < len(claimants) for cores, claimants in claims.items()) and not reserved:
         claims = {free: [claimant for claimants in claims.values() for claimant in claimants]}
-    proxy: Cores = ()
+    claimed = {core for cores in claims for core in cores}
+    proxy: Cores = tuple(core for core in free if core not in claimed)[:1]
     for cores, claimants in claims.items():
         fast = tuple(core for core in cores if core.kind == cores[0].kind)
-        if not proxy and len(cores) >= _CORES_TO_AFFORD_PROXY * len(claimants) and cores[-1] in free:
+        if not proxy and len(cores) >= _PLENTY_OF_CORES * len(claimants) and cores[-1] in free:
             proxy, cores = cores[-1:], cores[:-1]
             fast = tuple(core for core in fast if core not in proxy)
         shares = deal(fast if len(fast) >= 2 * len(claimants) else cores, len(claimants))

@@ -41,6 +41,8 @@ def gather_inputs(
 ) -> Inputs:
     if too_new := check_version(engine.version):
         notes.warn(too_new)
+    if not engine.packages:
+        notes.assume(f"no engine was inspected, so the flags are those of vLLM {engine.version}")
     if engine.build not in (platform, None):
         notes.warn(
             f"the installed vLLM is a {engine.build} build, which can't run on {platform}: "

@@ -14,6 +14,10 @@ SHARING_FIX = "Or set `oversubscribe: true` to let them share."
 class DoesNotFitError(BadInputError):
     """Too little memory for this attempt; another dtype or shape may do."""
 
+    def __init__(self, message: str, fix: str, short_bytes: int) -> None:
+        super().__init__(message, fix)
+        self.short_bytes = short_bytes
+
 
 @dataclass(frozen=True)
 class Rank:

@@ -114,8 +114,9 @@ def _check_own_cache(inputs: Inputs, role: Role, size: int, needs: Footprint) ->
     if held < wanted:
         shorter = f", or `max-model-len: {held}`" if held else ""
         raise DoesNotFitError(
-            f"{role}.kv_cache of {format_size(size)} holds {held:,} tokens, and one request may need {wanted:,}",
+            f"{role}.kv_cache of {format_size(size)} holds {held:,} tokens, and a request needs {wanted:,}",
             f"Set `kv_cache: {math.ceil(needs.kv_for(wanted) / MIB)}MiB` or more{shorter}.",
+            needs.kv_for(wanted) - size,
         )
 
 
@@ -125,9 +126,10 @@ def _shortfall(
     short = -_room(budget, least)
     needed, for_kv = budget.capacity + short, budget.capacity - budget.weights - budget.overhead
     parts = {f"{dtype} weights": budget.weights, "KV cache": for_kv + short, "overhead": budget.overhead}
+    listed = ", ".join(f"{format_size(size)} of {name}" for name, size in parts.items() if size)
     message = (
-        f"{budget.name} is {format_size(short)} short: it has {format_size(budget.capacity)} free, and needs "
-        f"{format_size(needed)} ({', '.join(f'{format_size(n)} of {name}' for name, n in parts.items() if n)})"
+        f"{budget.name} is {format_size(short)} short: it has {format_size(budget.capacity)} free, "
+        f"and needs {format_size(needed)} ({listed})"
     )
     fixes = []
     each = for_kv // max(1, sum(budget.caches.values())) // MIB * MIB
@@ -149,4 +151,4 @@ def _shortfall(
         if sum(budget.caches.values()) > 1:
             fixes.append("run fewer engines (a `unified:` role loads the weights once)")
     fix = ", or ".join(fixes)
-    return DoesNotFitError(message, f"{fix[0].upper()}{fix[1:]}.")
+    return DoesNotFitError(message, f"{fix[0].upper()}{fix[1:]}.", short)

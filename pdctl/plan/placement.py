@@ -8,7 +8,7 @@ from pdctl.host.machine import Host
 from pdctl.plan import accelerators, teams
 from pdctl.plan.budgets import list_budgets
 from pdctl.plan.inputs import Inputs
-from pdctl.plan.layout import Cores, DoesNotFitError, Seat
+from pdctl.plan.layout import Cores, DoesNotFitError, Seat, cpus_of
 from pdctl.plan.memory import fit
 from pdctl.plan.notes import Notes, count
 from pdctl.plan.platforms.cpu import dtypes_for
@@ -16,6 +16,7 @@ from pdctl.plan.pools import divide_host
 from pdctl.plan.sizes import Shape, Sizes, accelerator_dtype, footprint
 from pdctl.plan.transfer import Link, choose_link
 from pdctl.topology.schema import Role
+from pdctl.units import format_cpu_list
 
 Shapes = Mapping[Role, Shape]
 Seater = Callable[[Shapes, Link, Notes], tuple[list[Seat], Cores]]
@@ -32,7 +33,7 @@ class Placement:
 
 def place(inputs: Inputs, host: Host, notes: Notes) -> Placement:
     candidates, seater = (_on_cpus if inputs.on_cpu else _on_devices)(inputs, host, notes)
-    errors = []
+    errors: list[DoesNotFitError] = []
     for dtype, dtype_reason in _dtypes(inputs, host):
         errors.clear()
         for shapes, shape_reason in candidates:
@@ -47,7 +48,7 @@ def place(inputs: Inputs, host: Host, notes: Notes) -> Placement:
                 # Only the first shape is the user's doing; a later one that can't work is passed over.
                 if not errors:
                     raise
-    raise errors[-1]
+    raise min(errors, key=lambda error: error.short_bytes)
 
 
 def _attempt(
@@ -71,11 +72,17 @@ def _on_cpus(inputs: Inputs, host: Host, notes: Notes) -> tuple[list[tuple[dict[
 
     def seat(shapes: Shapes, link: Link, notes: Notes) -> tuple[list[Seat], Cores]:
         polls = link.transfer.connector == "nixl"
-        return [
-            seat
-            for role, cores in pools.roles.items()
-            for seat in teams.seat_role(inputs, host, role, cores, shapes[role], polls=polls)
-        ], pools.proxy
+        seats = []
+        for role, cores in pools.roles.items():
+            mine = teams.seat_role(inputs, host, role, cores, shapes[role], polls=polls)
+            used = {cpu for each in mine for cpu in each.cpus}
+            if idle := cpus_of(core for core in cores if used.isdisjoint(core.cpus)):
+                notes.warn(
+                    f"{role} leaves CPUs {format_cpu_list(idle)} idle, since a team stays within one NUMA "
+                    "node and one kind of core; more `replicas` would use them"
+                )
+            seats += mine
+        return seats, pools.proxy
 
     return list(teams.candidate_shapes(inputs, pools.roles)), seat
 
@@ -102,6 +109,7 @@ def _dtypes(inputs: Inputs, host: Host) -> list[tuple[str, str]]:
 def _explain_shapes(inputs: Inputs, shapes: Shapes, reason: str, notes: Notes) -> None:
     for role, shape in shapes.items():
         spec = inputs.topology.roles[role]
-        given = spec.replicas and spec.tensor_parallel
+        given = (spec.replicas or 1, spec.tensor_parallel or 1) == (shape.replicas, shape.tensor_parallel)
+        given = given and bool(spec.replicas or spec.tensor_parallel)
         value = f"{count(shape.replicas, 'replica')} of {count(shape.tensor_parallel, 'rank')}"
         notes.choose(role, value, "set in the topology" if given else reason)

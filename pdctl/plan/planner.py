@@ -54,7 +54,7 @@ def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site
     mounts = []
     if recipe.transfer.connector == "tmpfs":
         mounts.append(tmpfs_mount(inputs, host, seats, recipe.roles["prefill"].kv_cache_bytes))
-    proxy = Proxy(topology.proxy.host, ports.proxy, _proxy_cpus(placement, notes))
+    proxy = Proxy(topology.proxy.host, ports.proxy, _proxy_cpus(placement, site, notes))
     return Plan(
         name=topology.name,
         model=topology.model,
@@ -70,6 +70,7 @@ def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site
         choices=tuple(dict.fromkeys(notes.choices)),
         assumptions=tuple(notes.assumptions),
         warnings=tuple(notes.warnings),
+        model_assumed=model.assumed,
     )
 
 
@@ -147,10 +148,11 @@ def _unsetting(inputs: Inputs, env: dict[str, str], notes: Notes) -> tuple[str, 
     return ("env", *(word for name in names for word in ("-u", name))) if names else ()
 
 
-def _proxy_cpus(placement: Placement, notes: Notes) -> tuple[int, ...]:
-    if placement.proxy:
+def _proxy_cpus(placement: Placement, site: Site, notes: Notes) -> tuple[int, ...]:
+    own = cpus_of(placement.proxy)
+    if own and all(set(own).isdisjoint(cpus) for cpus in site.neighbour_cpus.values()):
         notes.choose("proxy", "on a core of its own", "every token passes through it")
-        return cpus_of(placement.proxy)
+        return own
     if service := sorted(cpu for seat in placement.seats for cpu in seat.service_cpus):
         notes.choose("proxy", "beside the API servers", "there is no core to spare")
         return tuple(service)

@@ -73,7 +73,7 @@ def _part(
             return {**pools, other: alone[other]}, f"{other} has what {exact[0]} leaves"
         if not inputs.may_share:
             raise BadInputError(
-                f"prefill and decode would share the physical cores of CPUs {format_cpu_list(cpus_of(common))}",
+                f"the roles would share the physical cores of CPUs {format_cpu_list(cpus_of(common))}",
                 f"Give each role whole cores, as `pdctl detect` lists them. {SHARING_FIX}",
             )
         return pools, reason
@@ -87,7 +87,7 @@ def _part(
     halves: dict[Role, Cores] = {"prefill": first, "decode": second}
     for role, spec in inputs.topology.roles.items():
         share = ordered((*alone[role], *halves[role]))
-        # Ranks wait for each other by spinning, so two on one core are worse than sharing with the other role.
+        # Ranks spin while they wait for each other: two on a core are worse than sharing with the other role.
         if len(share) >= (spec.tensor_parallel or 1):
             pools[role] = share
     if len(common) == 1 and not any(alone.values()) and not inputs.may_share:
@@ -126,7 +126,7 @@ def _within_quota(
     if host.cpu_quota is None or host.cpu_quota >= sum(map(len, pools.values())):
         return pools
     notes.warn(
-        f"this cgroup's quota is {host.cpu_quota:g} CPUs: the roles get no more cores than they can keep busy"
+        f"the CPU quota is {host.cpu_quota:g} CPUs: the roles get only the cores that it can keep busy"
     )
     share = int(host.cpu_quota / len(pools))
     return {

@@ -37,10 +37,6 @@ def region_of(topology: Topology, role: Role, host: Host, notes: Notes) -> Regio
         cores = [
             replace(core, cpus=cpus) for core in cores if (cpus := tuple(c for c in core.cpus if c in wanted))
         ]
-    if not cores:
-        raise BadInputError(
-            f"no CPU matches all of {role}'s `socket`, `numa` and `cpus`", "Keep one of them."
-        )
     named = (spec.socket, spec.numa, spec.cpus) != (None, None, None)
     return Region(ordered(cores), named, exact=spec.cpus is not None)
 
@@ -52,7 +48,7 @@ def _missing(spec: RoleSpec, host: Host) -> str | None:
         ("CPU", spec.cpus or (), set(host.cpus)),
     ):
         if absent := set(wanted) - present:
-            return f"{_list(noun, absent)}, but only {_list(noun, present)} can run it here"
+            return f"{_list(noun, absent)}, but this machine offers only {_list(noun, present)}"
     return None
 
 

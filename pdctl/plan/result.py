@@ -93,3 +93,4 @@ class Plan:
     choices: tuple[Choice, ...] = ()
     assumptions: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    model_assumed: bool = False  # its config could not be read, so sizes and shapes rest on a guess

@@ -86,7 +86,7 @@ def longest_context(inputs: Inputs) -> int:
     )
     if (user.max_model_len or 0) > model.max_positions and not (model.assumed or stretched):
         raise BadInputError(
-            f"max-model-len is {user.max_model_len:,}, but {model.name} has {model.max_positions:,} positions",
+            f"max-model-len is {user.max_model_len:,}, but the model has {model.max_positions:,} positions",
             f"Use `max-model-len: {model.max_positions}`, or leave it out.",
         )
     return user.max_model_len or model.max_positions

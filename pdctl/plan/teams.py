@@ -62,7 +62,10 @@ def candidate_shapes(inputs: Inputs, pools: Mapping[Role, Cores]) -> Iterator[tu
 
     per_socket = math.gcd(*(n for run in runs.values() for n in Counter(d[0].socket for d in run).values()))
     best = max(size for size in allowed if per_socket % size == 0)
-    yield shapes(best, fill=True), "a rank or a replica on each NUMA node, as the head count allows"
+    if max(nodes.values()) > 1:
+        yield shapes(best, fill=True), "a rank or a replica on each NUMA node, as the head count allows"
+    else:
+        yield shapes(best, fill=True), "within one NUMA node, one team shares one copy of the weights"
     for size in allowed:
         if best < size <= min(nodes.values()):
             yield shapes(size, fill=True), "the model has to be spread over this many NUMA nodes to fit"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pdctl.engine.environment import Engine
+from pdctl.engine.versions import Feature, supports
 from pdctl.errors import BadInputError
 from pdctl.plan.inputs import Inputs
 from pdctl.plan.notes import Notes
@@ -13,7 +14,8 @@ from pdctl.plan.ucx import choose_route
 from pdctl.topology.schema import Role
 
 KV_ROLES: dict[Role, str] = {"prefill": "kv_producer", "decode": "kv_consumer"}
-_DEAD_KEYS = ("kv_rank", "kv_parallel_size")
+_IDLE_KEYS = ("kv_rank", "kv_parallel_size")
+_LEGACY_KEYS = (*_IDLE_KEYS, "kv_ip", "kv_buffer_size")
 
 
 @dataclass(frozen=True)
@@ -59,13 +61,13 @@ def choose_link(inputs: Inputs, ranks: Mapping[Role, int], notes: Notes) -> Link
         return _mooncake(ranks)
     if spec.connector == "mooncake":
         raise BadInputError(
-            "`connector: mooncake` is vllm-ascend's; vLLM's own Mooncake connector needs another kind of proxy",
+            "`connector: mooncake` is for Ascend; vLLM's own Mooncake connector needs another kind of proxy",
             "Use `connector: auto`.",
         )
     _check_nixl_ranks(ranks)
     if spec.connector == "nixl":
         why = "set in the topology"
-    elif inputs.platform.name == "cpu":
+    elif inputs.on_cpu:
         why = f"the tmpfs connector can't be used, since {obstacle}"
     else:
         why = "vLLM's connector for GPUs"
@@ -74,9 +76,11 @@ def choose_link(inputs: Inputs, ranks: Mapping[Role, int], notes: Notes) -> Link
 
 def tmpfs_obstacle(inputs: Inputs, ranks: Mapping[Role, int]) -> str | None:
     model, user = inputs.model, inputs.user
+    is_recent = supports(inputs.engine.version, Feature.TMPFS_CONNECTOR)
     obstacles = {
-        "it serves CPU engines only": inputs.platform.name != "cpu",
+        "it serves CPU engines only": not inputs.on_cpu,
         "the roles don't share a host's memory": not inputs.where.same_host,
+        f"it needs vLLM {Feature.TMPFS_CONNECTOR.first} or later": not is_recent,
         "the model has state-space or linear-attention layers": model.has_state_layers,
         "the model has sliding-window attention": model.sliding_window
         and not user.common("disable-sliding-window"),
@@ -113,21 +117,34 @@ def _nixl(inputs: Inputs, raw: Mapping[str, Any], why: str, notes: Notes) -> Lin
     spec, engine = inputs.topology.transfer, inputs.engine
     if "kv_buffer_device" in raw:
         spec = spec.model_copy(update={"buffer": "host" if raw["kv_buffer_device"] == "cpu" else "device"})
+    if inputs.platform.name == "xpu" and not supports(engine.version, Feature.XPU_KV_BUFFER):
+        if spec.buffer == "device":
+            raise BadInputError(
+                f"a device buffer on Intel GPUs needs vLLM {Feature.XPU_KV_BUFFER.first} or later",
+                "Upgrade vLLM, or use `buffer: auto`.",
+            )
+        spec = spec.model_copy(update={"buffer": "host"})
     if engine.packages and not has_nixl(engine):
         notes.warn("the engine's environment has no nixl package, which this transfer needs")
     route = choose_route(spec, inputs.platform, engine.ucx_transports, inputs.where, notes)
     # Each of NIXL's own threads would spin on a core that a CPU engine computes on.
-    extra = {"num_threads": 0} if inputs.platform.name == "cpu" else {}
+    extra = {"num_threads": 0} if inputs.on_cpu else {}
     extra |= {"kv_lease_duration": spec.lease_seconds, **raw.get("kv_connector_extra_config", {})}
     config = {
         "kv_connector": "NixlConnector",
         "kv_buffer_device": route.buffer,
-        "kv_load_failure_policy": "recompute",
+        **_recompute_failed_loads(engine),
         **raw,
         "kv_connector_extra_config": extra,
     }
     reason = f"{why}; it uses {route.reason}"
     return Link(Transfer("nixl", reason, ucx_tls=route.tls, has_fallback=route.has_fallback), config)
+
+
+def _recompute_failed_loads(engine: Engine) -> dict[str, str]:
+    """Releases without the setting always recompute."""
+    has_setting = supports(engine.version, Feature.KV_LOAD_FAILURE_POLICY)
+    return {"kv_load_failure_policy": "recompute"} if has_setting else {}
 
 
 def has_nixl(engine: Engine) -> bool:
@@ -146,17 +163,15 @@ def _mooncake(ranks: Mapping[Role, int]) -> Link:
 
 
 def _raw(inputs: Inputs, given: Mapping[str, Any], notes: Notes) -> Link:
-    name, extra = given.get("kv_connector"), given.get("kv_connector_extra_config", {})
-    if not isinstance(name, str) or not isinstance(extra, dict):
-        raise BadInputError(
-            "a raw transfer.connector needs a `kv_connector` name, and a mapping for any extra config",
-            "Write {kv_connector: NixlConnector}, say, or `connector: auto`.",
-        )
+    name, extra = given["kv_connector"], given.get("kv_connector_extra_config", {})
+    if not isinstance(extra, dict):
+        raise BadInputError("kv_connector_extra_config must be a mapping", "Write it as {key: value}.")
     if "engine_id" in given:
         raise BadInputError("transfer.connector has an `engine_id`", "Remove it: each engine needs its own.")
-    if dead := [key for key in _DEAD_KEYS if key in given]:
+    keys = _IDLE_KEYS if supports(inputs.engine.version, Feature.LEGACY_KV_KEYS) else _LEGACY_KEYS
+    if dead := [key for key in keys if key in given]:
         notes.warn(f"left {' and '.join(dead)} out of the connector's config: vLLM ignores or rejects them")
-    config = {key: value for key, value in given.items() if key not in _DEAD_KEYS}
+    config = {key: value for key, value in given.items() if key not in dead}
     if name == "NixlConnector":
         if "shared_storage_path" in extra:
             notes.warn(

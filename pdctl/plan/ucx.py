@@ -58,7 +58,7 @@ def _why_not_device(
             )
         return None
     if spec.buffer == "host":
-        return "the topology asks for one"
+        return "the topology or this vLLM release needs one"
     if where.host_buffer:
         return "the transfer between devices failed its canary"
     if not _has(device.copy, device, offered) or not (
@@ -95,7 +95,7 @@ def _check_own_list(tls: str, offered: frozenset[str] | None, where: Surrounding
     names = {name.strip() for name in tls.split(",")}
     if offered is not None and (missing := sorted(n for n in names - offered if n.endswith(_CONCRETE))):
         raise BadInputError(
-            f"transfer.ucx_tls names {missing[0]}, but the engine's UCX offers only {', '.join(sorted(offered))}",
+            f"ucx_tls names {missing[0]}, but the engine's UCX offers only {', '.join(sorted(offered))}",
             "Use `ucx_tls: auto`.",
         )
     if where.same_host and names <= {"tcp", "self"}:

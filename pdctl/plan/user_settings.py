@@ -39,7 +39,8 @@ OWNED_VARIABLES = {
     "UCX_TLS": "Use `transfer.ucx_tls`.",
     **dict.fromkeys(("VLLM_PORT", "VLLM_NIXL_SIDE_CHANNEL_PORT"), "Remove it: each engine needs its own."),
     **dict.fromkeys(("VLLM_CPU_OMP_THREADS_BIND", "CPU_VISIBLE_MEMORY_NODES"), _PLACE),
-    **dict.fromkeys(("GOMP_CPU_AFFINITY", "KMP_AFFINITY", "OMP_PLACES", "ROCR_VISIBLE_DEVICES"), _PLACE),
+    **dict.fromkeys(("GOMP_CPU_AFFINITY", "KMP_AFFINITY", "OMP_PLACES"), _PLACE),
+    **dict.fromkeys(("ROCR_VISIBLE_DEVICES", "ZE_ENABLE_PCI_ID_DEVICE_ORDER", "CUDA_DEVICE_ORDER"), _PLACE),
     **{platform.mask_variable: _PLACE for platform in PLATFORMS.values() if platform.mask_variable},
 }
 # Each of these changes the tokens of a prompt, the meaning of a KV block, or what a request may ask.

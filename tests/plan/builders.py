@@ -1,5 +1,6 @@
 """Small hosts, models and engines to plan for."""
 
+import json
 from dataclasses import replace
 
 from pdctl.engine.environment import Engine
@@ -25,7 +26,7 @@ def engine(build=None, **changes):
 
 
 def machine(sockets=1, nodes=1, cores=8, smt=1, gib=64, efficiency=0, shm=32 * GIB, **changes):
-    """`nodes` for each socket; `cores`, `efficiency` and `gib` for each node. Siblings are numbered as on Intel."""
+    """`nodes` for each socket; `cores`, `efficiency` and `gib` for each node."""
     per_node = cores + efficiency
     total = sockets * nodes * per_node
     made = [
@@ -64,3 +65,13 @@ def plan(host, model=SMOL, *, using=None, site=SITE, **settings):
 
 def flag(instance, name):
     return instance.argv[instance.argv.index(f"--{name}") + 1] if f"--{name}" in instance.argv else None
+
+
+def model_folder(parent):
+    """A tiny local model's config, so that a command needs no network."""
+    folder = parent / "tiny model"
+    folder.mkdir()
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": 2048}
+    config |= {"num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 256}
+    (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": 512, "vocab_size": 1000}))
+    return folder

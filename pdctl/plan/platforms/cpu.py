@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from pdctl.engine.environment import Engine
 from pdctl.engine.model import Model
+from pdctl.engine.versions import Feature, supports
 from pdctl.host.machine import Host
 from pdctl.plan.platforms.base import Default, Platform
 from pdctl.topology.schema import Role
@@ -29,7 +30,9 @@ class Cpu(Platform):
         ]
 
     def env(self, engine: Engine, inherited: Mapping[str, str]) -> list[Default]:
-        defaults = [Default("VLLM_USE_V2_MODEL_RUNNER", "0", "V1 is the runner that pdctl is tested with")]
+        defaults = []
+        if supports(engine.version, Feature.MODEL_RUNNER_CHOICE):
+            defaults.append(Default("VLLM_USE_V2_MODEL_RUNNER", "0", "pdctl is tested with the V1 runner"))
         loaded = inherited.get("LD_PRELOAD", "")
         preloads = []
         if engine.tcmalloc and "tcmalloc" not in loaded:
@@ -50,8 +53,10 @@ def dtypes_for(host: Host, model: Model) -> list[tuple[str, str]]:
     """The dtypes to try, the best first, each with its reason."""
     for flag in ("amx_bf16", "avx512_bf16", "bf16"):
         if flag in host.flags:
-            return [("bfloat16", f"this CPU computes in it natively ({flag})")]
-    narrow = "float16" if host.arch == "aarch64" else "bfloat16"
+            return [("bfloat16", f"native on this CPU, which has {flag}")]
+    # Arm computes in float16 natively, but vLLM refuses it for models that overflow it.
+    overflows = model.architecture.startswith(("Gemma", "Glm4"))
+    narrow = "float16" if host.arch == "aarch64" and not overflows else "bfloat16"
     if model.quantized_bytes:
         return [(narrow, "quantized weights need 16-bit activations")]
     return [

@@ -7,5 +7,6 @@ class Rocm(Platform):
     name = "rocm"
     device_name = "AMD GPU"
     mask_variable = "HIP_VISIBLE_DEVICES"
+    earlier_masks = ("ROCR_VISIBLE_DEVICES",)
     # torch calls an AMD GPU "cuda".
     transports = DeviceTransports("cuda", "rocm_copy", "rocm_ipc")

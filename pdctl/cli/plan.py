@@ -1,0 +1,46 @@
+import sys
+from typing import Annotated
+
+import typer
+
+from pdctl.cli.options import JsonOption, ModelOption, PythonOption, SetOption, SysrootOption, TopologyOption
+from pdctl.cli.output import print_json, say, warn
+from pdctl.errors import BadInputError
+
+
+def command(
+    topology: TopologyOption = None,
+    model: ModelOption = None,
+    overrides: SetOption = None,
+    python: PythonOption = None,
+    sysroot: SysrootOption = None,
+    shell: Annotated[bool, typer.Option("--shell", help="Print the exact commands, as a script.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Show what `up` would do, and why. It starts nothing.
+
+    \b
+    Example:
+      pdctl plan -t two-socket
+      pdctl plan --model Qwen/Qwen3-8B --set decode.replicas=2 --shell
+    """
+    from pdctl.plan import drawing, printing
+    from pdctl.runtime.prepare import preview
+    from pdctl.topology.load import load_topology
+
+    if shell and as_json:
+        raise BadInputError("--shell and --json are two forms of the same plan", "Pass one of them.")
+    wanted = load_topology(topology, model, overrides or ())
+    if python:
+        wanted = wanted.model_copy(update={"engine": wanted.engine.model_copy(update={"python": python})})
+    plan, host = preview(wanted, sysroot=sysroot)
+    if as_json:
+        print_json(printing.as_json(plan))
+    else:
+        say(
+            printing.as_shell(plan, wanted.proxy, sys.executable)
+            if shell
+            else "\n".join(drawing.draw(plan, host))
+        )
+    for warning in printing.masked(plan).warnings:
+        warn(warning)

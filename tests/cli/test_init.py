@@ -1,0 +1,17 @@
+import json
+
+import pytest
+
+from tests.plan.builders import model_folder
+
+pytestmark = pytest.mark.slow
+
+
+def test_init_writes_a_file_that_plans_and_never_replaces_one(pdctl, tmp_path):
+    folder, written = model_folder(tmp_path), tmp_path / "topology.yaml"
+    assert "pdctl up -t topology.yaml" in pdctl("init", folder, cwd=tmp_path).stdout
+    assert json.loads(pdctl("plan", "-t", written, "--json").stdout)["model"] == str(folder)
+    written.write_text("mine")
+    refused = pdctl("init", folder, cwd=tmp_path)
+    assert (refused.returncode, written.read_text()) == (2, "mine")
+    assert "--force" in refused.stderr

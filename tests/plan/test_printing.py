@@ -1,0 +1,81 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from pdctl.plan.drawing import draw
+from pdctl.plan.planner import make_plan
+from pdctl.plan.printing import as_json, as_shell
+from pdctl.plan.starter import write_starter
+from pdctl.topology.load import load_topology, shipped_configs
+from pdctl.topology.schema import ProxySpec
+from tests.plan.builders import MISTRAL, QWEN_8B, SITE, SMOL, cards, engine, machine, plan, topology
+
+
+def test_the_drawing_shows_who_gets_which_cores():
+    host = machine(sockets=2, cores=12)
+    lines = draw(plan(host, decode={"replicas": 2}, transfer={"connector": "nixl"}), host)
+    assert lines[2:4] == ["socket 0 node 0   x PPPPPPPPPan", "socket 1 node 1   DDDDDn DDDDDn"]
+
+
+def test_secrets_are_masked_in_every_form():
+    host = machine()
+    made = plan(host, engine={"env": {"HF_TOKEN": "hush-1"}, "args": {"hf-token": "hush-2"}})
+    assert made.instances[0].env["HF_TOKEN"] == "hush-1"
+    shell = as_shell(made, ProxySpec(), "python")
+    assert "fill them in" in shell
+    assert "hush" not in shell + json.dumps(as_json(made)) + "".join(draw(made, host))
+
+
+def test_the_script_runs_exactly_the_planned_commands(tmp_path):
+    recorder = tmp_path / "a recorder"
+    recorder.write_text(
+        f"#!{sys.executable}\nimport json, os, sys\nprint(json.dumps([sys.argv, os.getenv('NOTE')]), flush=True)"
+    )
+    recorder.chmod(0o700)
+    text = 'it\'s $(not) `run`; "here"'
+    made = plan(
+        machine(has_numactl=False, has_taskset=False),
+        using=engine(python=str(recorder)),
+        unified={"env": {"NOTE": text}, "args": {"chat-template": text}},
+    )
+    script = as_shell(made, ProxySpec(api_key_file="/key", fallback=False), str(recorder))
+    output = subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=True).stdout
+    first, _ = json.JSONDecoder().raw_decode(output)
+    second = json.loads(output.removeprefix(json.dumps(first)))
+    proxy, instance = sorted([first, second], key=lambda call: call[0][2])
+    assert instance == [list(made.instances[0].argv), text]
+    assert {"--api-key-file", "--no-fallback", "--unified", made.instances[0].url} <= set(proxy[0])
+
+
+@pytest.mark.parametrize("path", shipped_configs(), ids=lambda path: path.stem)
+def test_every_shipped_config_gives_a_plan(path):
+    loaded = load_topology(str(path))
+    if loaded.platform == "cpu":
+        host, model = machine(cores=2, gib=16), SMOL
+    else:
+        host, model = machine(devices=cards(loaded.platform, 0, 0)), QWEN_8B
+    made = make_plan(loaded, host, engine(), model, SITE)
+    assert {instance.role for instance in made.instances} == set(loaded.roles)
+
+
+@pytest.mark.parametrize(
+    ("host", "line"),
+    [
+        (machine(), '# cpus: "0-3"'),
+        (machine(sockets=2, nodes=2), "socket: 1"),
+        (machine(nodes=4), "numa: [2, 3]"),
+        (machine(devices=cards("xpu", 0, 0)), "devices: [1]"),
+        (machine(devices=cards("cuda", 0)), "unified:"),
+        (machine(gib=24), "unified:"),
+    ],
+)
+def test_a_starter_loads_back_to_the_same_plan(host, line, tmp_path):
+    text, made = write_starter(
+        topology(MISTRAL), lambda t: (make_plan(t, host, engine(), MISTRAL, SITE), host)
+    )
+    assert line in text
+    (tmp_path / "t.yaml").write_text(text)
+    again = make_plan(load_topology(str(tmp_path / "t.yaml")), host, engine(), MISTRAL, SITE)
+    assert again.instances == made.instances
