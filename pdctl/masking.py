@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 
 MASK = "***"
 
 _SECRET_ANYWHERE = ("secret", "password", "passwd", "passphrase", "apikey", "authorization")
 _SECRET_AT_END = {"token", "key", "keys", "credential", "credentials", "auth", "pass", "pat", "signature"}
+_OWNERS = {"hf", "hub", "api", "access", "auth", "private"}
 _POINTS_TO_ONE = {"file", "path", "dir", "name", "ref"}
 _ORDINARY_WORDS = {"token", "key", "keys", "auth", "pass", "signature"}
 
@@ -30,7 +32,8 @@ def is_secret(name: str) -> bool:
     if not words or words[-1] in _POINTS_TO_ONE:
         return False
     ends_as_one = words[-1] in _SECRET_AT_END or words[-1].endswith("token")
-    return ends_as_one or any(word.endswith(_SECRET_ANYWHERE) for word in words)
+    has_phrase = any(a in _OWNERS and b in ("token", "key") for a, b in pairwise(words))  # HF_TOKEN_READ
+    return ends_as_one or has_phrase or any(word.endswith(_SECRET_ANYWHERE) for word in words)
 
 
 def mask_env(env: Mapping[str, str]) -> dict[str, str]:

@@ -7,7 +7,16 @@ from pdctl.masking import mask_argv, mask_env, mask_text
 
 @pytest.mark.parametrize(
     "name",
-    ["HF_TOKEN", "VLLM_API_KEY", "AWS_SECRET_ACCESS_KEY", "PGPASSWORD", "apiKey", "DB_PASS", "HFTOKEN"],
+    [
+        "HF_TOKEN",
+        "VLLM_API_KEY",
+        "AWS_SECRET_ACCESS_KEY",
+        "PGPASSWORD",
+        "apiKey",
+        "DB_PASS",
+        "HFTOKEN",
+        "HF_TOKEN_READ",
+    ],
 )
 def test_secret_variables_are_masked(name):
     assert mask_env({name: "hunter2"}) == {name: "***"}

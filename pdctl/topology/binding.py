@@ -54,9 +54,9 @@ class Binder:
         for option in options:
             if get_origin(option) is dict:
                 return self._mapping(node, get_args(option)[1], path)
-            if get_origin(option) in (list, tuple) and isinstance(node.value, list):
-                item_type = get_args(option)[0]
-                return [self._value(item, item_type, (*path, i)) for i, item in enumerate(node.value)]
+            if get_origin(option) in (list, tuple) and not isinstance(node.value, tuple):
+                items = node.value if isinstance(node.value, list) else [node]
+                return [self._value(item, get_args(option)[0], (*path, i)) for i, item in enumerate(items)]
         if Any in options:
             return self._json(node, path)
         if isinstance(node.value, list) and path[-1] == "ucx_tls":

@@ -90,8 +90,9 @@ def _read(reference: str) -> tuple[Path, str]:
         raise BadInputError(
             f"{path} is over 1 MB", "A topology is a few dozen lines: check that this is the right file."
         )
-    # Text copied from a web page is often spaced with no-break spaces.
-    return path, re.sub(r"(?m)(?:^|(?<=:))[ \xa0]+", lambda match: " " * len(match[0]), decode(content))
+    # Text copied from a web page often has zero-width and no-break spaces.
+    text = re.sub("[\u200b\u2060\ufeff]", "", decode(content))
+    return path, re.sub(r"(?m)(?:^|(?<=:))[ \xa0]+", lambda match: " " * len(match[0]), text)
 
 
 def _anchor_paths(data: dict[str, Any], binder: Binder) -> None:

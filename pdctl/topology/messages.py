@@ -21,8 +21,6 @@ _EXPECTED = {
     "greater_than_equal": "{ge:.0f} or more",
     "less_than": "less than {lt:.0f}",
     "less_than_equal": "{le:.0f} or less",
-    "tuple_type": "a list",
-    "list_type": "a list",
 }
 
 

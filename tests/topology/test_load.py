@@ -46,6 +46,7 @@ SAVED_FORMS = {
     "list": CLEAN.replace("0-3,8", "[8, 0-2, 3]"),
     "quoted": CLEAN.replace(": 0\n", ': "0"\n'),
     "no-break spaces": CLEAN.replace(" ", "\xa0"),
+    "zero-width spaces": CLEAN.replace("org/m", "org/m\u200b"),
     "markers": f"---\n{CLEAN}...\n---\n",
     "json": json.dumps(yaml.safe_load(CLEAN)),
     "empty sections": f"{CLEAN}proxy:\nengine:\n  args:\n  env:\n",
@@ -69,6 +70,10 @@ def test_an_empty_unified_section_still_counts(load):
 
 def test_one_number_is_one_cpu_and_never_octal(load):
     assert load("model: m\nprefill: {cpus: 010}").prefill.cpus == (10,)
+
+
+def test_one_value_stands_for_a_list_of_one(load):
+    assert load("model: m\nkubernetes: {groups: 107}").kubernetes.groups == (107,)
 
 
 def test_times_take_units(load):
