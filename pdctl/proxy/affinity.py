@@ -2,7 +2,7 @@
 
 from pdctl.proxy.fleet import Engine
 
-# Prefix lengths in bytes. Steps of at most 1.5 keep a long prompt cheap, and lose a third of a match at worst.
+# Prefix lengths in bytes. Growing steps keep a long prompt cheap, and overlook little of a match.
 _MARKS = (256, 512, *(size << shift for shift in range(10) for size in (1024, 1536)))
 GENERATION_SIZE = 16_384
 MAX_HOLDERS = 8

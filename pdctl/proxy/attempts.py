@@ -36,8 +36,7 @@ class Attempts:
             is_silent, is_lost = error.fault is Fault.SILENT, error.fault is Fault.LOST
             self._context.fleet.eject(engine, str(error), needs_trial=is_silent, may_return=is_lost)
         if self._deaths >= MAX_DEATHS:
-            message = "Two engines failed while serving this request. It may be the cause, so it was not tried again."
-            raise HttpError(error.status, message)
+            raise HttpError(error.status, "Two engines died on this request, so it was not tried again.")
         if len(self.suspects) >= MAX_ERRORS or self.failures >= MAX_ATTEMPTS:
             raise self.no_engine_left()
 

@@ -1,6 +1,5 @@
 """One request's way through the engines: the hand-over, retries and resumption."""
 
-import asyncio
 from functools import partial
 from time import monotonic
 
@@ -11,6 +10,7 @@ from pdctl.proxy.attempts import Attempts
 from pdctl.proxy.context import Context
 from pdctl.proxy.fleet import Engine
 from pdctl.proxy.job import Document, Job, parse_body
+from pdctl.proxy.lease import Lease
 from pdctl.proxy.replies import check_status, clean_answer, clean_rejection, quotes_handover, read_object
 from pdctl.proxy.resume import CannotResumeError
 from pdctl.proxy.routes import Route
@@ -79,46 +79,49 @@ class Exchange:
     async def _hand_over(self, job: Job, prefills: list[Engine]) -> bool:
         context = self._context
         prefill, tokens = context.router.pick_prefill(prefills, job)
+        body, began = job.prefill_body(context.settings.connector), monotonic()
         self.engines.append(prefill)
         prefill.in_flight += 1
+        prefill.queued_tokens += tokens
         try:
-            began = monotonic()
-            prefill.queued_tokens += tokens
-            try:
-                body = job.prefill_body(context.settings.connector)
-                timeout = context.settings.first_token_timeout
-                reply = await prefill.pool.request(job.route.line, self._headers, body, timeout)
-            finally:
-                prefill.queued_tokens -= tokens
-            if reply.status != 200:
-                return self._conclude(job, reply, was_altered=True)
-            context.metrics.prefill_seconds.observe(monotonic() - began)
-            prefilled = read_object(reply)
-            handle = prefilled.get("kv_transfer_params")
-            decodes = without(self.attempts.suspects, context.fleet.decodes)
-            if not (handle and type(handle) is dict):
-                context.metrics.totals["missing_handles"] += 1
-                self.mode = "unsplittable"
-                return bool(decodes) and await self._finish_on(least_loaded(decodes), job, None)
-            if not decodes:
-                self._release(handle)
-                return False
-            context.metrics.totals["handovers"] += 1
-            try:
-                return await self._finish_on(least_loaded(decodes), job, prefilled)
-            except (UpstreamError, HttpError, asyncio.CancelledError) as error:
-                # Decode may have read the blocks, so the handle is never used again: at most it is freed.
-                if not (self.relay and self.relay.first_token_at):
-                    self._release(
-                        handle, failed=self.engines[-1] if isinstance(error, UpstreamError) else None
-                    )
-                raise
+            timeout = context.settings.first_token_timeout
+            reply = await prefill.pool.request(job.route.line, self._headers, body, timeout)
         finally:
             prefill.in_flight -= 1
+            prefill.queued_tokens -= tokens
+        if reply.status != 200:
+            return self._conclude(job, reply, was_altered=True)
+        context.metrics.prefill_seconds.observe(monotonic() - began)
+        prefilled = read_object(reply)
+        handle = prefilled.get("kv_transfer_params")
+        decodes = without(self.attempts.suspects, context.fleet.decodes)
+        if not (handle and type(handle) is dict):
+            context.metrics.totals["missing_handles"] += 1
+            self.mode = "unsplittable"
+            return bool(decodes) and await self._finish_on(least_loaded(decodes), job, None)
+        lease = Lease(context, prefill, handle, self._headers)
+        try:
+            if not decodes:
+                return False
+            context.metrics.totals["handovers"] += 1
+            if self.relay:
+                self.relay.on_first_token = lease.settle
+            is_answered = await self._finish_on(least_loaded(decodes), job, prefilled)
+            if is_answered:  # also by a rejection, on which decode frees the blocks
+                lease.settle()
+            return is_answered
+        finally:
+            lease.release(self.engines[-1])
 
     async def _finish_on(self, engine: Engine, job: Job, prefilled: Document | None) -> bool:
         settings, relay = self._context.settings, self.relay
-        body = job.decode_body(prefilled, with_token_ids=relay is not None and relay.asks_for_ids)
+        # Given token ids, vLLM skips its check on length, so it gets them only for lengths it has passed.
+        total = job.total_tokens(prefilled) if prefilled else 0
+        body = job.decode_body(
+            prefilled,
+            reuse_tokens=0 < total <= engine.proven_tokens,
+            with_token_ids=bool(relay and relay.asks_for_ids),
+        )
         reprieve = None if relay else partial(probes.is_generating, engine, settings.token_gap_timeout)
         self.engines.append(engine)
         engine.in_flight += 1
@@ -128,6 +131,8 @@ class Exchange:
             )
         finally:
             engine.in_flight -= 1
+        if total > engine.proven_tokens and reply.status == 200:
+            engine.proven_tokens = total
         if not reply.was_streamed:
             return self._conclude(job, reply, was_altered=prefilled is not None)
         if not (relay and relay.is_done):
@@ -135,13 +140,12 @@ class Exchange:
         return True
 
     def _conclude(self, job: Job, reply: Reply, *, was_altered: bool) -> bool:
-        if reply.status != 200:
-            check_status(reply)
-            if was_altered and quotes_handover(reply):
-                job.can_split = False  # so the client gets the error that its own request earns
-                return False
+        check_status(reply)
         if self._request.status:
             raise HttpError(502, "The engine failed, and no other would continue the stream.")
+        if reply.status != 200 and was_altered and quotes_handover(reply):
+            job.can_split = False  # so the client gets the error that its own request earns
+            return False
         self._answer(reply)
         return True
 
@@ -195,15 +199,6 @@ class Exchange:
     def _note_failure(self, error: UpstreamError) -> None:
         self.attempts.record(self.engines[-1], error)
         self._context.metrics.totals["retries"] += 1
-
-    def _release(self, handle: Document, failed: Engine | None = None) -> None:
-        context = self._context
-        decodes = [
-            engine for engine in context.fleet.decodes if engine is not failed
-        ] or context.fleet.decodes
-        if decodes:
-            context.metrics.totals["releases"] += 1
-            context.spawn(probes.release(decodes[0], handle, self._headers))
 
     def _count(self) -> None:
         metrics = self._context.metrics

@@ -25,6 +25,7 @@ class Engine:
     expected_back: float = 0  # until then, it is worth waiting for
     in_flight: int = 0  # with the handles that decode has not read yet
     queued_tokens: int = 0  # of prompts that it has yet to compute
+    proven_tokens: int = 0  # the longest prompt plus limit that it has accepted
     pool: Pool = field(init=False)
 
     def __post_init__(self) -> None:
@@ -89,6 +90,7 @@ class Fleet:
 
     def admit(self, engine: Engine) -> None:
         engine.needs_trial = False
+        engine.proven_tokens = 0
         if engine.ejection:
             engine.ejection = ""
             self._log.write(f"{engine.role} engine {engine.name} is in")

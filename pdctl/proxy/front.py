@@ -77,9 +77,10 @@ class Front:
         outcome = outcome or _OUTCOMES.get(status) or ("client_error" if status < 500 else "error")
         label = path.decode() if path in ROUTES else "other"
         context.metrics.requests[label, outcome] += 1
+        engines = ",".join([engine.name for engine in exchange.engines])
         context.log.write(
             f"id={request_id.decode()} route={label} status={status} outcome={outcome} "
-            f"mode={exchange.mode or '-'} engines={','.join([engine.name for engine in exchange.engines]) or '-'} "
+            f"mode={exchange.mode or '-'} engines={engines or '-'} "
             f"retries={exchange.attempts.failures} ms={int((monotonic() - began) * 1000)}"
         )
 

@@ -21,15 +21,13 @@ _MOONCAKE_PARAMS = {
     **dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")),
 }
 # One handle cannot describe several sequences, and stored responses live in one engine.
-_ONE_ENGINE_ONLY = frozenset(("use_beam_search", "prompt_embeds", "background", "previous_response_id"))
-_RARE_FIELDS = _ONE_ENGINE_ONLY | {
-    "n",
-    "best_of",
-    "echo",
-    "prompt_logprobs",
-    "min_tokens",
-    "max_completion_tokens",
-}
+# Truncation can depend on the token limit, so prefill would compute another prompt than decode has.
+_ONE_ENGINE_ONLY = frozenset(
+    ("use_beam_search", "prompt_embeds", "background", "previous_response_id", "truncate_prompt_tokens")
+)
+_RARE_FIELDS = _ONE_ENGINE_ONLY.union(
+    ("n", "best_of", "echo", "prompt_logprobs", "min_tokens", "max_completion_tokens", "truncation")
+)
 
 
 def parse_body(body: bytes) -> tuple[Document, bytes]:
@@ -105,12 +103,21 @@ class Job:
             document["kv_transfer_params"] = _PREFILL_PARAMS
         return orjson.dumps(document)
 
-    def decode_body(self, prefilled: Document | None, *, with_token_ids: bool) -> bytes:
+    def total_tokens(self, prefilled: Document) -> int:
+        """The prompt's tokens and the most that may follow; 0 if prefill did not list the prompt's."""
+        ids = prefilled.get("prompt_token_ids")
+        if type(ids) is not list or not self._can_reuse_tokens():
+            return 0
+        return len(ids) + int(
+            self.document.get("max_completion_tokens") or self.document.get("max_tokens") or 0
+        )
+
+    def decode_body(self, prefilled: Document | None, *, reuse_tokens: bool, with_token_ids: bool) -> bytes:
         """The original request, with the handle in prefill's reply if there is one."""
         added: Document = {"return_token_ids": True} if with_token_ids else {}
         if prefilled:
             handle = prefilled["kv_transfer_params"]
-            if prefilled.get("prompt_token_ids") and self._can_reuse_tokens():
+            if reuse_tokens:
                 handle = {**handle, "prompt_token_ids": prefilled["prompt_token_ids"]}
             added["kv_transfer_params"] = handle
         return orjson.dumps(self.document | added) if added else self.body
@@ -137,6 +144,7 @@ class Job:
         return (
             not scores_prompt
             and not any(map(document.get, _ONE_ENGINE_ONLY))
+            and document.get("truncation") != "auto"
             and document.get("n") in (None, 1)
             and document.get("best_of") in (None, 1)
             and _is_count(document.get("max_completion_tokens"), 1)

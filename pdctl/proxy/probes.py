@@ -2,18 +2,15 @@
 
 import asyncio
 import re
-import secrets
 from contextlib import suppress
 from time import monotonic
 
 import orjson
 
 from pdctl.proxy.fleet import Engine
-from pdctl.proxy.job import Document
 from pdctl.proxy.routes import COMPLETIONS
 from pdctl.proxy.wire.errors import HttpError, UpstreamError
 
-RELEASE_SECONDS = 30
 _PROGRESS = re.compile(rb"^vllm:(?:generation_tokens_total|iteration_tokens_total_count)\b.*", re.MULTILINE)
 
 
@@ -36,21 +33,6 @@ async def is_generating(engine: Engine, timeout: float) -> bool:
             if await _read_progress(engine, timeout) != before:
                 return True
     return False
-
-
-async def release(decode: Engine, handle: Document, headers: bytes) -> None:
-    """Frees prefill's blocks. No route does that, but decode does it when it rejects a handle's request."""
-    doomed = {
-        "model": f"pdctl-release-{secrets.token_hex(4)}",
-        "prompt": "release",
-        "max_tokens": 1,
-        # A second ground for rejection, for engines that accept any model name.
-        "stream": True,
-        "use_beam_search": True,
-        "kv_transfer_params": handle,
-    }
-    with suppress(UpstreamError, HttpError):  # the lease then runs out
-        await decode.pool.request(COMPLETIONS.line, headers, orjson.dumps(doomed), RELEASE_SECONDS)
 
 
 async def _read_progress(engine: Engine, timeout: float) -> list[bytes]:

@@ -3,19 +3,28 @@
 import orjson
 
 from pdctl.proxy.fleet import Engine
-from pdctl.proxy.job import Document
-from pdctl.proxy.stream import hide_transfer_fields
+from pdctl.proxy.job import TRANSFER_FIELDS, Document
 from pdctl.proxy.wire.client import Reply
 from pdctl.proxy.wire.errors import Fault, UpstreamError
 
+# When its core dies, vLLM's server lives on for a moment, and fails each request with these words.
+ENGINE_DEAD = b"EngineCore encountered an issue"
 # vLLM's validation errors quote the request, and its length error quotes the limit on tokens.
-_HANDOVER_TRACES = (b"kv_transfer_params", b"do_remote_", b"remote_host", b" 1 output token")
+_HANDOVER_TRACES = (
+    b"kv_transfer_params",
+    b"do_remote_",
+    b"remote_host",
+    b" validation error",
+    b"output token",
+)
 
 
 def check_status(reply: Reply) -> None:
     """A 4xx is an answer. A redirect is not, since it would show the engine's address."""
     if not (200 <= reply.status < 300 or 400 <= reply.status < 500):
         status = reply.status if 500 <= reply.status < 600 else 502
+        if ENGINE_DEAD in reply.body:
+            raise UpstreamError(Fault.LOST, "its core died", status)
         raise UpstreamError(Fault.ERROR, f"it answered with status {reply.status}", status)
 
 
@@ -48,3 +57,10 @@ def clean_answer(reply: Reply) -> bytes:
 def clean_rejection(reply: Reply, engine: Engine) -> bytes:
     address = engine.pool.authority
     return reply.body.replace(address, b"engine") if b":" in address or b"." in address else reply.body
+
+
+def hide_transfer_fields(document: Document) -> bool:
+    """They hold engines' addresses. True if there were any."""
+    present = [name for name in TRANSFER_FIELDS if document.get(name)]
+    document.update(dict.fromkeys(present))
+    return bool(present)

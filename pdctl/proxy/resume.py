@@ -16,15 +16,22 @@ Ask = Callable[[Route, Document | None], Awaitable[Document]]
 
 # Fields that mean the same after any number of tokens, on both routes.
 _CARRIED = frozenset(
-    """model stream stream_options temperature top_p top_k min_p logit_bias allowed_token_ids stop_token_ids
-    ignore_eos skip_special_tokens spaces_between_special_tokens include_stop_str_in_output cache_salt priority
-    user request_id session_id stream_interval return_token_ids""".split()  # noqa: SIM905
+    (
+        *("model", "stream", "stream_options", "temperature", "top_p", "top_k", "min_p", "logit_bias"),
+        *("allowed_token_ids", "stop_token_ids", "ignore_eos", "skip_special_tokens"),
+        *("spaces_between_special_tokens", "include_stop_str_in_output", "cache_salt", "priority"),
+        *("user", "request_id", "session_id", "stream_interval", "return_token_ids"),
+    )
 )
 # Fields that are worked out anew, are already in the prompt's ids, or do not bear on the text.
 _SPENT = frozenset(
-    """max_tokens max_completion_tokens min_tokens prompt messages add_special_tokens add_generation_prompt
-    continue_final_message chat_template chat_template_kwargs documents reasoning_effort truncate_prompt_tokens
-    truncation_side parallel_tool_calls metadata store service_tier prompt_cache_key""".split()  # noqa: SIM905
+    (
+        *("max_tokens", "max_completion_tokens", "min_tokens", "prompt", "messages"),
+        *("add_special_tokens", "add_generation_prompt", "continue_final_message", "chat_template"),
+        *("chat_template_kwargs", "documents", "reasoning_effort", "truncate_prompt_tokens"),
+        *("truncation_side", "parallel_tool_calls", "metadata", "store", "service_tier"),
+        "prompt_cache_key",
+    )
 )
 _STATELESS = _CARRIED | _SPENT
 # Any other field may carry state, unless it is null or has the value that turns it off.
@@ -140,7 +147,7 @@ class Transcript:
 
     async def _delivered_tokens(self, ask: Ask) -> list[int]:
         """The answer's ids, without any at the end that are half a character, whose text is still unsent."""
-        generated: list[int] = orjson.loads(b"[%b]" % self.generated[:-1])
+        generated: list[int] = orjson.loads(b"[%b]" % bytes(self.generated[:-1]))
         choice = orjson.loads(self.last.rstrip().rpartition(b"\n")[2].removeprefix(b"data:"))["choices"][0]
         text = choice.get("text")
         if "delta" in choice:

@@ -1,11 +1,13 @@
-"""Relaying an event stream. Only whole events reach the client, so another engine can take over at any time."""
+"""Relaying an event stream. Only whole events reach the client, so another engine can take over."""
 
 import re
+from collections.abc import Callable
 from time import monotonic
 
 import orjson
 
-from pdctl.proxy.job import TRANSFER_FIELDS, Document, Job
+from pdctl.proxy.job import Document, Job
+from pdctl.proxy.replies import ENGINE_DEAD, hide_transfer_fields
 from pdctl.proxy.resume import Transcript, is_resumable
 from pdctl.proxy.routes import CHAT, MESSAGES, RESPONSES
 from pdctl.proxy.wire.errors import Fault, HttpError, UpstreamError
@@ -32,6 +34,7 @@ class Relay:
 
     def __init__(self, request: Request, job: Job, gap_timeout: float) -> None:
         self.first_token_at = 0.0
+        self.on_first_token: Callable[[], None] | None = None  # of each engine's stream
         self.is_done = False
         self.asks_for_ids = is_resumable(job)
         self.transcript = Transcript(job) if self.asks_for_ids else None
@@ -66,17 +69,18 @@ class Relay:
         if self.is_done:
             return 0
         ready = self._held
+        has_data = False  # vLLM's keep-alive comments go on with a frozen worker
         try:
             for event in self._whole_events(data):
                 ready.append((self._is_flowing and self._pass_tokens(event)) or self._translate(event))
+                has_data |= not event.startswith(b":")
                 if self.is_done:
                     break
         finally:  # what came before an error is in the transcript, so the client must get it
-            is_due = bool(self.first_token_at and ready)
-            if is_due:
+            if self.first_token_at and ready:
                 self._request.send_events(b"".join(ready), last=self.is_done)
                 ready.clear()
-        return self._gap_timeout if is_due else 0
+        return self._gap_timeout if has_data and self.first_token_at else 0
 
     def end(self, events: bytes) -> None:
         self.is_done = True
@@ -140,20 +144,25 @@ class Relay:
 
     def _review(self, chunk: Document, event: bytes) -> bool:
         """Follows the stream's state. True if the chunk was changed."""
-        kind, choices = chunk.get("type"), chunk.get("choices") or ()
+        kind = chunk.get("type")
         if chunk.get("error") or kind in ("error", "response.failed"):
             code = (chunk.get("error") or chunk).get("code")
             if not (type(code) is int and 400 <= code < 500):
-                raise UpstreamError(Fault.ERROR, "it reported an error in the stream")
+                # On the messages route vLLM garbles the cause, so assume the worst.
+                has_died = ENGINE_DEAD in event or self._job.route is MESSAGES
+                raise UpstreamError(
+                    Fault.LOST if has_died else Fault.ERROR, "it reported an error in a stream"
+                )
             self.can_resume = False  # the request's own fault, which the client should see
-        # An engine that shuts down ends its streams as if they were complete.
-        if any(choice.get("finish_reason") in ("abort", "error") for choice in choices):
+        if _is_cut_short(chunk):
             raise UpstreamError(Fault.ERROR, "it aborted the request")
         transcript = self.transcript
         is_resumed = transcript is not None and transcript.resumed_at is not None
         if not self._is_flowing and not _is_opening(chunk):
             self.first_token_at = self.first_token_at or monotonic()
             self._is_flowing = not is_resumed
+            if self.on_first_token:
+                self.on_first_token()
         if transcript and "choices" in chunk:
             if is_resumed:
                 transcript.disguise(chunk)
@@ -166,11 +175,13 @@ class Relay:
         return is_changed
 
 
-def hide_transfer_fields(document: Document) -> bool:
-    """They hold engines' addresses. True if there were any."""
-    present = [name for name in TRANSFER_FIELDS if document.get(name)]
-    document.update(dict.fromkeys(present))
-    return bool(present)
+def _is_cut_short(chunk: Document) -> bool:
+    """An engine that shuts down ends its streams as if they were complete."""
+    if chunk.get("type") == "message_delta":
+        return not chunk["delta"].get("stop_reason")
+    if chunk.get("type") == "response.completed":
+        return bool(chunk.get("response", {}).get("status") == "cancelled")
+    return any(choice.get("finish_reason") in ("abort", "error") for choice in chunk.get("choices") or ())
 
 
 def _is_opening(chunk: Document) -> bool:

@@ -1,0 +1,57 @@
+"""The KV blocks that a prefill engine holds for one request, until decode has read them."""
+
+import secrets
+from contextlib import suppress
+
+import orjson
+
+from pdctl.proxy.context import Context
+from pdctl.proxy.fleet import Engine
+from pdctl.proxy.job import Document
+from pdctl.proxy.routes import COMPLETIONS
+from pdctl.proxy.wire.errors import HttpError, UpstreamError
+
+RELEASE_SECONDS = 30
+
+
+class Lease:
+    """Its handle is used once: a decode that failed may have read the blocks, and so freed them."""
+
+    __slots__ = ("_context", "_handle", "_headers", "_holder")
+
+    def __init__(self, context: Context, prefill: Engine, handle: Document, headers: bytes) -> None:
+        self._context = context
+        self._holder: Engine | None = prefill
+        self._handle = handle
+        self._headers = headers
+        prefill.in_flight += 1
+
+    def settle(self) -> None:
+        """Decode has shown that it is done with the blocks."""
+        if self._holder:
+            self._holder.in_flight -= 1
+            self._holder = None
+
+    def release(self, avoid: Engine) -> None:
+        """Frees the blocks unless that is settled. With no decode engine, the lease has to run out."""
+        if self._holder is None:
+            return
+        self.settle()
+        decodes = self._context.fleet.decodes
+        if decodes:
+            self._context.metrics.totals["releases"] += 1
+            self._context.spawn(self._get_rejected(min(decodes, key=lambda decode: decode is avoid)))
+
+    async def _get_rejected(self, decode: Engine) -> None:
+        """No route frees blocks, but decode does so when it rejects a request that has their handle."""
+        doomed = {
+            "model": f"pdctl-release-{secrets.token_hex(4)}",
+            "prompt": "release",
+            "max_tokens": 1,
+            # A second ground for rejection, for engines that accept any model name.
+            "stream": True,
+            "use_beam_search": True,
+            "kv_transfer_params": self._handle,
+        }
+        with suppress(UpstreamError, HttpError):
+            await decode.pool.request(COMPLETIONS.line, self._headers, orjson.dumps(doomed), RELEASE_SECONDS)

@@ -1,0 +1,73 @@
+"""The proxy on its own, in front of engines that something else runs."""
+
+import asyncio
+import os
+import socket
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+
+from pdctl.errors import BadInputError, PdctlError
+from pdctl.proxy import discovery, service
+from pdctl.proxy.context import Context
+from pdctl.proxy.settings import Settings, read_api_key
+from pdctl.proxy.watch import Watcher
+
+
+def run(settings: Settings, urls: Mapping[str, Sequence[str]]) -> None:
+    """Serves the engines at `urls`, by role, until SIGTERM or Ctrl-C. A second signal ends the drain."""
+    targets = [discovery.parse_target(role, url) for role in urls for url in urls[role]]
+    roles = {target.role for target in targets}
+    if not roles or ("prefill" in roles) != ("decode" in roles):
+        raise BadInputError(
+            "the proxy needs engines of both roles, or unified ones",
+            "Give --prefill URL and --decode URL, or --unified URL.",
+        )
+    api_key = read_api_key(settings.api_key_file)
+
+    async def serve(context: Context, stop: asyncio.Event) -> None:
+        async with (
+            watching(context, targets, discovery.resolve),
+            service.serving(context, listener, api_key) as server,
+        ):
+            host, port = listener.getsockname()[:2]
+            context.log.write(f"listening on http://{f'[{host}]' if ':' in host else host}:{port}")
+            await stop.wait()
+            stop.clear()
+            await service.drain(context, server, stop)
+
+    with _listen(settings.host, settings.port) as listener:
+        service.run(settings, serve)
+
+
+@asynccontextmanager
+async def watching(
+    context: Context, targets: Sequence[discovery.Target], resolve: discovery.Resolver
+) -> AsyncIterator[None]:
+    """Enters once every engine has been checked, so that the first request does not fall back."""
+    watcher = Watcher(context, targets, resolve)
+    await watcher.update()
+    following = asyncio.create_task(watcher.follow())
+    try:
+        yield
+    finally:
+        following.cancel()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    host = host.strip("[]")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
+    except (OSError, ValueError):
+        raise BadInputError(
+            f"{host!r} is not an address", "Use --host 127.0.0.1, or 0.0.0.0 for all."
+        ) from None
+    try:
+        return socket.create_server(
+            address, family=family, backlog=service.BACKLOG, dualstack_ipv6=host == "::"
+        )
+    except (OSError, ValueError) as error:
+        reason = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
+        raise PdctlError(
+            f"cannot listen on {host}:{port}: {reason}", "Choose another --port or --host."
+        ) from None

@@ -1,0 +1,101 @@
+import asyncio
+import re
+import signal
+import socket
+import sys
+from dataclasses import fields
+from inspect import signature
+
+import aiohttp
+import pytest
+
+from pdctl.cli.proxy import command
+from pdctl.proxy import service
+from pdctl.proxy.context import Context
+from pdctl.proxy.settings import Settings
+from tests.proxy.mock_engine import MockEngine
+from tests.proxy.rig import BODIES, COMPLETIONS, MemoryLog, expected_text, until
+
+UNIFIED = ("--unified", "http://127.0.0.1:1")
+
+
+def test_every_setting_has_a_flag():
+    assert {field.name for field in fields(Settings)} <= signature(command).parameters.keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (("--prefill", "http://127.0.0.1:1"), "both roles"),
+        (("--unified", "ftp://127.0.0.1"), "no HTTP server"),
+        ((*UNIFIED, "--max-body", "lots"), "--max-body"),
+        ((*UNIFIED, "--token-gap-timeout", "nan"), "token_gap_timeout"),
+        ((*UNIFIED, "--port", "70000"), "no port"),
+    ],
+)
+def test_bad_input(pdctl, arguments, complaint):
+    result = pdctl("proxy", *arguments)
+    assert result.returncode == 2
+    assert complaint in result.stderr and "fix:" in result.stderr
+
+
+@pytest.mark.slow
+def test_a_taken_port(pdctl):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = pdctl("proxy", *UNIFIED, "--port", taken.getsockname()[1])
+    assert result.returncode == 1
+    assert "already in use" in result.stderr
+
+
+@pytest.mark.parametrize(("api_key", "warnings"), [(None, 1), ("key", 0)])
+def test_listening_beyond_loopback_without_a_key_warns(api_key, warnings):
+    class SeeminglyPublic(socket.socket):
+        def getsockname(self):
+            return ("0.0.0.0", 8000)
+
+    async def serve():
+        listener = SeeminglyPublic()
+        listener.bind(("127.0.0.1", 0))
+        async with service.serving(Context(Settings(), log), listener, api_key):
+            pass
+
+    log = MemoryLog()
+    asyncio.run(serve())
+    assert sum("without an API key" in line for line in log) == warnings
+
+
+@pytest.mark.slow
+def test_it_serves_dns_engines_and_drains_on_sigterm(monkeypatch):
+    monkeypatch.delenv("PDCTL_API_KEY", raising=False)
+
+    async def read_until(process, pattern):
+        while not (match := re.search(pattern, line := (await process.stderr.readline()).decode())):
+            assert line, "the proxy exited"
+        return match
+
+    async def scenario():
+        prefill, decode = [await MockEngine(name, set()).start() for name in ("prefill-0", "decode-0")]
+        argv = ["proxy", "--prefill", f"dns+http://localhost:{prefill.port}", "--decode", decode.url]
+        argv += ["--port", "0", "--routing", "always"]
+        process = await asyncio.create_subprocess_exec(
+            sys.executable, "-m", "pdctl", *argv, stderr=asyncio.subprocess.PIPE
+        )
+        try:
+            async with aiohttp.ClientSession((await read_until(process, r"listening on (\S+)"))[1]) as client:
+                decode.go.clear()
+                request = asyncio.ensure_future(client.post(COMPLETIONS, json=BODIES[COMPLETIONS]))
+                await until(lambda: decode.running)
+                process.send_signal(signal.SIGTERM)
+                await read_until(process, "draining: 1")
+                assert [(await client.get(path)).status for path in ("/health", "/livez")] == [503, 200]
+                decode.go.set()
+                assert (await (await request).json())["choices"][0]["text"] == expected_text()
+            await read_until(process, "outcome=ok mode=split")
+            assert await process.wait() == 0
+        finally:
+            if process.returncode is None:
+                process.kill()
+            await asyncio.gather(prefill.kill(), decode.kill())
+
+    asyncio.run(asyncio.wait_for(scenario(), 120))

@@ -1,0 +1,23 @@
+import asyncio
+import inspect
+
+import pytest
+import uvloop
+
+from pdctl.proxy import watch
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs `async def` tests on the proxy's own event loop."""
+    test = pyfuncitem.obj
+    if not inspect.iscoroutinefunction(test):
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
+    uvloop.run(asyncio.wait_for(test(**arguments), 120))
+    return True
+
+
+@pytest.fixture
+def quick_checks(monkeypatch):
+    monkeypatch.setattr(watch, "INTERVAL_SECONDS", 0.03)

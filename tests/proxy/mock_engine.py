@@ -1,0 +1,216 @@
+"""A stand-in for vLLM's server. A token is a byte, and each follows from all before it."""
+
+import asyncio
+import json
+import zlib
+from codecs import getincrementaldecoder
+
+from aiohttp import web
+
+CONTEXT = 4096
+MODEL = "mock"
+DEAD = {"error": {"message": "EngineCore encountered an issue. See stack trace.", "code": 500}}
+# Characters of one to four bytes, so that a stream can break inside one.
+_WORDS = [word.encode() for word in ("a", "b ", "c", "é", "d\n", '"', "€", "e", "🙂")]
+
+
+def next_token(ids):
+    for length in (3, 2, 1):
+        for word in _WORDS:
+            if len(word) > length and word[0] > 127 and bytes(ids[-length:]) == word[:length]:
+                return word[length]
+    return _WORDS[zlib.crc32(bytes(ids)) % len(_WORDS)][0]
+
+
+def generate(prompt, count):
+    ids = list(prompt)
+    for _ in range(count):
+        ids.append(next_token(ids))
+    return ids[len(prompt) :]
+
+
+def prompt_ids(body):
+    prompt = body.get("prompt") or body.get("input") or json.dumps(body["messages"])
+    prompt = prompt[0] if isinstance(prompt, list) and not isinstance(prompt[0], int) else prompt
+    return list(prompt.encode()) if isinstance(prompt, str) else prompt
+
+
+def event(document, name=None):
+    data = json.dumps(document, separators=(",", ":"), ensure_ascii=False)
+    return (f"event: {name}\n" * bool(name) + f"data: {data}\n\n").encode()
+
+
+class MockEngine:
+    def __init__(self, name, leases):
+        self.name = name
+        self.role = name.split("-")[0]
+        self.leases = leases  # the handles that prefill engines hold, shared by all
+        self.bodies, self.headers = [], []
+        self.running = 0
+        self.sent_tokens = 0
+        self.fault = None  # a status, "hang", "drop", "dead", "error", "abort" or "eof"
+        self.fault_after = 0  # tokens of a stream
+        self.error_body = {"error": {"message": "refused"}}
+        self.health = 200  # or "hang"
+        self.gives_handles = True
+        self.counter_moves = False
+        self.padding = ""
+        self.go = asyncio.Event()  # cleared, requests wait
+        self.go.set()
+        self._scrapes = 0
+        self._transports = set()
+
+    async def start(self, host="127.0.0.1", port=0):
+        self._runner = web.ServerRunner(
+            web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.01
+        )
+        await self._runner.setup()
+        self._site = web.TCPSite(self._runner, host, port)
+        await self._site.start()
+        self.host, self.port = self._runner.addresses[0]
+        self.url = f"http://{self.host}:{self.port}"
+        return self
+
+    async def kill(self):
+        if self._runner.sites:
+            await self._site.stop()
+            for transport in self._transports:
+                transport.abort()
+            await self._runner.cleanup()
+
+    async def _handle(self, request):
+        self._transports.add(request.transport)
+        if request.path == "/health":
+            if self.health == "hang":
+                await asyncio.Event().wait()
+            return web.Response(status=self.health)
+        if request.path == "/metrics":
+            self._scrapes += self.counter_moves
+            return web.Response(text=f'vllm:generation_tokens_total{{engine="0"}} {self._scrapes}\n')
+        if request.path == "/v1/models":
+            return web.json_response({"data": [{"id": MODEL, "max_model_len": CONTEXT}]})
+        body = json.loads(await request.content.read())
+        if request.path == "/detokenize":
+            return web.json_response({"prompt": bytes(body["tokens"]).decode(errors="replace")})
+        handle = body.get("kv_transfer_params") or {}
+        if body.get("model", MODEL) != MODEL:
+            self.leases.discard(handle.get("lease"))
+            return web.json_response({"error": {"message": "no such model"}}, status=404)
+        self.bodies.append(body)
+        self.headers.append(request.headers)
+        if request.path == "/tokenize":
+            return web.json_response({"tokens": prompt_ids(body)})
+        self.running += 1
+        try:
+            await self.go.wait()
+            return await self._generate(request, body, handle)
+        finally:
+            self.running -= 1
+
+    async def _generate(self, request, body, handle):
+        if isinstance(self.fault, int):
+            return web.json_response(self.error_body, status=self.fault)
+        if self.fault and not body.get("stream"):
+            await self._break_down(request)
+            return web.json_response(DEAD, status=500)
+        prompt = handle.get("prompt_token_ids") or prompt_ids(body)
+        default = 16 if "prompt" in body else CONTEXT - len(prompt)
+        count = (
+            body.get("max_completion_tokens")
+            or body.get("max_output_tokens")
+            or body.get("max_tokens")
+            or default
+        )
+        if body.get("min_tokens", 0) > count:
+            self.leases.discard(handle.get("lease"))
+            return web.json_response({"error": {"message": "min_tokens is over max_tokens"}}, status=400)
+        tokens = generate(prompt, count)
+        if body.get("stream"):
+            return await self._stream(request, body, prompt, tokens)
+        self.leases.discard(handle.get("lease"))
+        answer = {"choices": [{"text": bytes(tokens).decode(errors="ignore")}], "kv_transfer_params": None}
+        if body.get("return_token_ids") and "messages" in body:
+            answer["prompt_token_ids"] = prompt
+        if handle.get("do_remote_decode") and self.gives_handles:
+            lease = f"{self.name}/{len(self.bodies)}"
+            self.leases.add(lease)
+            answer["kv_transfer_params"] = {
+                "do_remote_prefill": True,
+                "lease": lease,
+                "remote_host": self.host,
+            }
+        return web.json_response(answer)
+
+    async def _break_down(self, request):
+        if self.fault == "hang":
+            await asyncio.Event().wait()
+        if self.fault == "drop":
+            request.transport.close()
+            await asyncio.Event().wait()
+
+    async def _stream(self, request, body, prompt, tokens):
+        response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
+        await response.prepare(request)
+        events = _EVENTS[request.path](body, prompt, tokens, self)
+        await response.write(next(events))
+        for index, data in enumerate(events):
+            if self.fault and index == self.fault_after:
+                if self.fault == "drop":
+                    await response.write(data[: len(data) // 2])
+                await self._break_down(request)
+                endings = {
+                    "dead": DEAD,
+                    "error": {"error": {"code": 500}},
+                    "abort": {"choices": [{"finish_reason": "abort"}]},
+                }
+                if self.fault in endings:
+                    await response.write(event(endings[self.fault]) + b"data: [DONE]\n\n")
+                return response
+            self.leases.discard((body.get("kv_transfer_params") or {}).get("lease"))
+            await response.write(data)
+            self.sent_tokens += 1
+            await asyncio.sleep(0)
+        return response
+
+
+def _openai_events(body, prompt, tokens, engine):
+    is_chat, with_ids = "messages" in body, body.get("return_token_ids")
+    kind = "chat.completion.chunk" if is_chat else "text_completion"
+    head = {"id": f"{kind}-1", "object": kind, "created": engine.port, "model": MODEL + engine.padding}
+    opening = {"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+    yield event({**head, "choices": [opening], "prompt_token_ids": prompt if with_ids else None}) * is_chat
+    decoder = getincrementaldecoder("utf-8")()
+    for index, token in enumerate(tokens):
+        text, reason = decoder.decode(bytes([token])), "length" if index == len(tokens) - 1 else None
+        choice = {"index": 0, **({"delta": {"content": text}} if is_chat else {"text": text})}
+        choice |= {"logprobs": None, "finish_reason": reason}
+        if not is_chat:
+            choice |= {"stop_reason": None, "prompt_token_ids": prompt if with_ids and not index else None}
+        yield event({**head, "choices": [{**choice, "token_ids": [token] if with_ids else None}]})
+    if body.get("stream_options"):
+        usage = {
+            "prompt_tokens": len(prompt),
+            "total_tokens": len(prompt + tokens),
+            "completion_tokens": len(tokens),
+        }
+        yield event({**head, "choices": [], "usage": usage})
+    yield b"data: [DONE]\n\n"
+
+
+def _named_events(opening, delta, ending):
+    def events(body, prompt, tokens, engine):
+        for name in (opening, *[delta] * len(tokens)):
+            yield event({"type": name}, name)
+        yield event(
+            {"type": ending, "response": {"kv_transfer_params": body.get("kv_transfer_params")}}, ending
+        )
+
+    return events
+
+
+_EVENTS = {
+    "/v1/completions": _openai_events,
+    "/v1/chat/completions": _openai_events,
+    "/v1/messages": _named_events("message_start", "content_block_delta", "message_stop"),
+    "/v1/responses": _named_events("response.created", "response.output_text.delta", "response.completed"),
+}

@@ -1,0 +1,139 @@
+"""A proxy and mock engines, in the test's own event loop."""
+
+import asyncio
+import json
+import socket
+import tempfile
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+from pdctl.proxy import service
+from pdctl.proxy.context import Context
+from pdctl.proxy.discovery import parse_target, resolve
+from pdctl.proxy.settings import Settings
+from pdctl.proxy.standalone import watching
+from tests.proxy.mock_engine import MockEngine, generate, prompt_ids
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+BODIES = {
+    COMPLETIONS: {"prompt": "Once upon a time", "max_tokens": 24},
+    CHAT: {"messages": [{"role": "user", "content": "Tell a story"}], "max_tokens": 24},
+    "/v1/messages": {"messages": [{"role": "user", "content": "Tell a story"}], "max_tokens": 24},
+    "/v1/responses": {"input": "Tell a story", "max_output_tokens": 24},
+}
+
+
+async def until(condition):
+    for _ in range(6000):
+        if condition():
+            return
+        await asyncio.sleep(0.005)
+    raise AssertionError("the condition never held")
+
+
+def expected_text(path=COMPLETIONS, **fields):
+    body = BODIES[path] | fields
+    return bytes(generate(prompt_ids(body), body["max_tokens"])).decode(errors="ignore")
+
+
+def chunks_of(text):
+    lines = [line[6:] for line in text.split("\n") if line.startswith("data: ")]
+    return [json.loads(line) for line in lines if line != "[DONE]"]
+
+
+def text_of(chunks):
+    choices = [choice for chunk in chunks for choice in chunk.get("choices", ())]
+    return "".join(choice["delta"]["content"] if "delta" in choice else choice["text"] for choice in choices)
+
+
+class MemoryLog(list):
+    write = list.append
+
+
+class Rig:
+    def __init__(self, settings):
+        self.log = MemoryLog()
+        self.context = Context(Settings(**{"routing": "always", **settings}), self.log)
+        self.leases = set()
+        self.engines = {}
+
+    def __getitem__(self, name):
+        return self.engines[name]
+
+    async def post(self, path=COMPLETIONS, headers=None, **fields):
+        """A response whose `content_text` has been read."""
+        async with self.client.post(path, json=BODIES.get(path, {}) | fields, headers=headers) as response:
+            response.content_text = await response.text()
+            return response
+
+    async def answer(self, path=COMPLETIONS, **fields):
+        response = await self.post(path, **fields)
+        assert response.status == 200, response.content_text
+        is_stream = fields.get("stream")
+        return text_of(chunks_of(response.content_text) if is_stream else [json.loads(response.content_text)])
+
+    async def get(self, path):
+        async with self.client.get(path) as response:
+            return response.status, await response.text()
+
+    async def metric(self, name, **labels):
+        families = text_string_to_metric_families((await self.get("/metrics"))[1])
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    async def control(self, method, path, body=None):
+        async with self.supervisor.request(method, f"http://proxy{path}", json=body) as response:
+            return await response.json()
+
+    async def put_table(self, names=None, changes=None, **fields):
+        engines = [
+            {
+                "name": name,
+                "role": self[name].role,
+                "url": self[name].url,
+                "epoch": 1,
+                **(changes or {}).get(name, {}),
+            }
+            for name in (self.engines if names is None else names)
+        ]
+        return await self.control("PUT", "/engines", {"engines": engines, **fields})
+
+    def ejected(self):
+        return {engine.name for engine in self.context.fleet.engines.values() if engine.ejection}
+
+
+@asynccontextmanager
+async def rig(
+    prefill=1, decode=1, unified=0, *, alone=False, targets=(), resolver=resolve, api_key=None, **settings
+):
+    """Under a supervisor, which the test plays, unless it is `alone` or has `targets`."""
+    this = Rig(settings)
+    async with AsyncExitStack() as stack:
+        for role, count in (("prefill", prefill), ("decode", decode), ("unified", unified)):
+            for index in range(count):
+                engine = await MockEngine(f"{role}-{index}", this.leases).start()
+                this.engines[engine.name] = engine
+                stack.push_async_callback(engine.kill)
+        listener = socket.create_server(("127.0.0.1", 0))
+        this.port = listener.getsockname()[1]
+        this.server = await stack.enter_async_context(service.serving(this.context, listener, api_key))
+        if alone or targets:
+            targets = targets or [parse_target(engine.role, engine.url) for engine in this.engines.values()]
+            await stack.enter_async_context(watching(this.context, targets, resolver))
+        else:
+            path = str(Path(stack.enter_context(tempfile.TemporaryDirectory())) / "control")
+            await stack.enter_async_context(service.controlled(this.context, path))
+            this.supervisor = await stack.enter_async_context(
+                aiohttp.ClientSession(connector=aiohttp.UnixConnector(path))
+            )
+            await this.put_table()
+        this.client = await stack.enter_async_context(
+            aiohttp.ClientSession(f"http://127.0.0.1:{this.port}", connector=aiohttp.TCPConnector(limit=0))
+        )
+        yield this
+    assert not [line for line in this.log if line.startswith("error")]
+    assert this.context.in_flight == this.context.gate.active == 0
+    assert not any(engine.in_flight or engine.queued_tokens for engine in this.context.fleet.engines.values())

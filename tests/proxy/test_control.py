@@ -1,0 +1,98 @@
+import asyncio
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+
+import httpx
+import pytest
+
+from tests.proxy.rig import expected_text, rig, until
+
+
+async def test_only_a_new_epoch_lets_an_engine_back_in():
+    async with rig(1, 2) as proxy:
+        proxy["decode-0"].fault = "drop"
+        await proxy.answer()
+        proxy["decode-0"].fault = None
+        entry = (await proxy.put_table())["engines"][1]
+        assert entry == {
+            "name": "decode-0",
+            "epoch": 1,
+            "ejected": True,
+            "reason": "it closed the connection",
+            "in_flight": 0,
+        }
+        await proxy.put_table(changes={"decode-0": {"epoch": 2}})
+        assert not proxy.ejected()
+
+
+async def test_a_draining_engine_finishes_and_gets_nothing_new():
+    async with rig(1, 2) as proxy:
+        proxy["decode-0"].go.clear()
+        request = asyncio.create_task(proxy.answer())
+        await until(lambda: proxy["decode-0"].running)
+        state = await proxy.put_table(changes={"decode-0": {"draining": True}})
+        assert [engine["in_flight"] for engine in state["engines"]] == [1, 1, 0]
+        proxy["decode-0"].go.set()
+        await request
+        await asyncio.gather(*(proxy.answer() for _ in range(4)))
+        assert len(proxy["decode-0"].bodies) == 1
+
+
+async def test_a_prefill_is_free_once_decode_has_read_its_handle():
+    async with rig() as proxy:
+        proxy["decode-0"].fault, proxy["decode-0"].fault_after = "hang", 3
+        async with proxy.client.post("/v1/completions", json={"prompt": "a", "stream": True}):
+            state = await proxy.control("GET", "/state")
+            assert [engine["in_flight"] for engine in state["engines"]] == [0, 1]
+
+
+async def test_drain_refuses_new_requests_and_finishes_the_rest():
+    async with rig() as proxy:
+        proxy["prefill-0"].go.clear()
+        request = asyncio.create_task(proxy.answer())
+        await until(lambda: proxy["prefill-0"].running)
+        assert (await proxy.control("POST", "/drain"))["in_flight"] == 1
+        assert (await proxy.post()).status == (await proxy.get("/health"))[0] == 503
+        proxy["prefill-0"].go.set()
+        assert await request == expected_text()
+
+
+async def test_the_supervisors_degraded_flag_is_shown_but_not_echoed():
+    async with rig() as proxy:
+        assert not (await proxy.put_table(degraded=True))["degraded"]
+        assert json.loads((await proxy.get("/health"))[1])["status"] == "degraded"
+
+
+async def test_a_malformed_table_changes_nothing():
+    async with rig() as proxy:
+        for table in ([], {"engines": [{"name": "x"}]}, {"engines": [], "min_split_tokens": "many"}):
+            assert (await proxy.control("PUT", "/engines", table))["error"]["code"] == 400
+        assert await proxy.answer() == expected_text()
+
+
+@pytest.mark.slow
+def test_the_process_serves_an_inherited_socket_with_light_imports():
+    with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.TemporaryDirectory() as folder:
+        argv = [
+            sys.executable,
+            "-X",
+            "importtime",
+            "-m",
+            "pdctl.proxy",
+            "--listen-fd",
+            str(listener.fileno()),
+        ]
+        argv += ["--control", f"{folder}/control", "--settings", '{"port": null, "connector": "tmpfs"}']
+        process = subprocess.Popen(argv, pass_fds=[listener.fileno()], stderr=subprocess.PIPE, text=True)
+        try:
+            url = f"http://127.0.0.1:{listener.getsockname()[1]}/health"
+            assert httpx.get(url, timeout=60, trust_env=False).status_code == 503
+        finally:
+            process.terminate()
+            log = process.communicate(timeout=60)[1]
+    assert process.returncode == 0
+    assert "uvloop" in log
+    assert not any(name in log for name in ("pydantic", "typer", "httpx"))

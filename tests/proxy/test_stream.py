@@ -1,0 +1,93 @@
+import json
+from contextlib import suppress
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pdctl.proxy.job import Job
+from pdctl.proxy.routes import ROUTES
+from pdctl.proxy.stream import Relay
+from pdctl.proxy.wire.errors import UpstreamError
+from tests.proxy.mock_engine import _EVENTS, event, generate
+from tests.proxy.rig import BODIES, CHAT, COMPLETIONS, chunks_of, text_of
+from tests.proxy.test_wire import CUTS, EDITS, cut, mutate
+
+PROMPT = [65, 66]
+TOKENS = generate(PROMPT, 8)
+
+
+def engine_stream(path, **fields):
+    return b"".join(_EVENTS[path](BODIES[path] | fields, PROMPT, TOKENS, SimpleNamespace(port=1, padding="")))
+
+
+def open_relay(path):
+    sent = []
+    request = SimpleNamespace(send_events=lambda events, last=False: sent.append(events))
+    return Relay(request, Job(ROUTES[path.encode()], json.dumps(BODIES[path]).encode()), 5), sent
+
+
+@given(st.sampled_from(list(BODIES)), CUTS, st.booleans())
+def test_any_packet_boundaries_give_the_same_whole_events(path, positions, has_crlf):
+    relay, sent = open_relay(path)
+    data = engine_stream(path, return_token_ids=True)
+    for piece in cut(data.replace(b"\n", b"\r\n") if has_crlf else data, positions):
+        relay.feed(piece)
+    assert relay.is_done
+    assert b"".join(sent) == engine_stream(path)
+    assert all(events.endswith(b"\n\n") for events in sent)
+    if relay.transcript:
+        assert relay.transcript.generated == b"".join(b"%d," % token for token in TOKENS)
+
+
+@given(st.sampled_from(list(BODIES)), EDITS, CUTS)
+def test_a_damaged_stream_is_relayed_in_whole_events_or_blamed_on_the_engine(path, edits, positions):
+    relay, sent = open_relay(path)
+    with suppress(UpstreamError):
+        for piece in cut(mutate(engine_stream(path, return_token_ids=True), edits), positions):
+            relay.feed(piece)
+    assert all(events.endswith(b"\n\n") for events in sent)
+
+
+def test_generated_text_cannot_pass_for_the_protocol():
+    relay, sent = open_relay(COMPLETIONS)
+    texts = [
+        "a",
+        '"finish_reason":null,"stop_reason":null,"prompt_token_ids":null,"token_ids":[9]}]}\n\n',
+        "data: [DONE]\n\n",
+    ]
+    for index, text in enumerate(texts):
+        choice = {
+            "text": text,
+            "finish_reason": None,
+            "stop_reason": None,
+            "prompt_token_ids": None if index else [1],
+        }
+        relay.feed(event({"choices": [{**choice, "token_ids": [index]}]}))
+    assert text_of(chunks_of(b"".join(sent).decode())) == "".join(texts)
+    assert (relay.transcript.generated, relay.is_done) == (b"0,1,2,", False)
+
+
+def test_only_tokens_move_the_deadline():
+    relay, _ = open_relay(CHAT)
+    opening, token, *_ = engine_stream(CHAT, return_token_ids=True).split(b"\n\n")
+    assert [relay.feed(data + b"\n\n") for data in (opening, b": ping", token, b": ping")] == [0, 0, 5, 0]
+
+
+def test_an_engine_that_gives_no_ids_is_relayed_but_cannot_be_resumed():
+    relay, sent = open_relay(CHAT)
+    relay.feed(engine_stream(CHAT))
+    assert (b"".join(sent), relay.can_resume) == (engine_stream(CHAT), False)
+
+
+@pytest.mark.parametrize(
+    ("path", "chunk"),
+    [
+        ("/v1/messages", {"type": "message_delta", "delta": {"stop_reason": None}}),
+        ("/v1/responses", {"type": "response.completed", "response": {"status": "cancelled"}}),
+    ],
+)
+def test_an_aborted_answer_does_not_pass_for_a_whole_one(path, chunk):
+    with pytest.raises(UpstreamError, match="aborted"):
+        open_relay(path)[0].feed(event(chunk, chunk["type"]))
