@@ -25,6 +25,7 @@ class Model:
     is_multimodal: bool = False
     has_chat_template: bool = False
     assumed: bool = False  # the config could not be read: the figures are a guess
+    has_own_code: bool = False  # the repository brings its own implementation
 
     def weight_bytes(self, dtype_bytes: int) -> int:
         return self.quantized_bytes or self.parameters * dtype_bytes
