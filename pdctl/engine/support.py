@@ -8,7 +8,7 @@ from pdctl.errors import BadInputError
 
 
 def check_support(model: Model, engine: Engine) -> str | None:
-    """Refuses a model that vLLM has no way to run. Returns a warning for one that it may run by a fallback."""
+    """Refuses a model that vLLM has no way to run. Returns a warning for one that a fallback may run."""
     if model.assumed or not engine.architectures or model.architecture in {"", *engine.architectures}:
         return None
     problem = (
