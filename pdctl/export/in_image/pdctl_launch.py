@@ -1,0 +1,109 @@
+"""Binds an engine to what the kubelet granted, and then becomes it.
+
+The engine image's Python runs this file, so it uses the standard library only:
+  pdctl_launch.py [OPTIONS] -- ARGUMENTS_FOR_PYTHON
+"""
+
+import argparse
+import importlib.util
+import os
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+POLL_CPUS = "PDCTL_POLL_CPUS"  # read by pdctl_nixl_plugin
+_FEWEST_CORES_TO_SPARE_ONE = 8
+
+
+def cores_by_node(cpus: set[int], root: Path) -> list[list[int]]:
+    """One CPU of each physical core, grouped by NUMA node. The largest group is first."""
+    nodes: dict[str, dict[str, int]] = defaultdict(dict)
+    for cpu in sorted(cpus):
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        siblings = folder / "topology/thread_siblings_list"
+        node = next((path.name for path in folder.glob("node[0-9]*")), "")
+        nodes[node].setdefault(siblings.read_text() if siblings.exists() else str(cpu), cpu)
+    return sorted((list(cores.values()) for cores in nodes.values()), key=len, reverse=True)
+
+
+def _deal(cores: list[int], hands: int) -> list[list[int]]:
+    return [cores[hand * len(cores) // hands : (hand + 1) * len(cores) // hands] for hand in range(hands)]
+
+
+def _cores_of_ranks(nodes: list[list[int]], ranks: int) -> list[list[int]]:
+    """Ranks keep to one node each, unless that would leave the slowest with too few cores."""
+    across = _deal([cpu for node in nodes for cpu in node], ranks)
+    if ranks % len(nodes):
+        return across
+    within = [hand for node in nodes for hand in _deal(node, ranks // len(nodes))]
+    return within if min(map(len, within)) >= 0.75 * min(map(len, across)) and all(within) else across
+
+
+def _spare_cores(cores: int, polls: bool) -> tuple[bool, bool]:
+    """Whether a rank gives up a core to NIXL's polling thread, and one to the scheduler."""
+    return polls and cores > 1, cores >= _FEWEST_CORES_TO_SPARE_ONE
+
+
+def thread_env(granted: set[int], asked: int, ranks: int, polls: bool, root: Path) -> dict[str, str]:
+    """The variables that bind each rank's OpenMP team."""
+    if len(granted) > asked or len(granted) < ranks:
+        # The node's shared pool, where every container would pick the same cores.
+        share = max(1, min(asked, len(granted)) // ranks)
+        threads = share - sum(_spare_cores(share, polls))
+        return {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
+    hands = _cores_of_ranks(cores_by_node(granted, root), ranks)
+    if not all(hands):
+        hands = _deal(sorted(granted), ranks)
+    fewest = min(map(len, hands))
+    for_polling, for_scheduler = _spare_cores(fewest, polls)
+    # Ranks wait for each other at every layer, so a larger team would gain nothing.
+    teams = [hand[: fewest - for_polling - for_scheduler] for hand in hands]
+    env = {"VLLM_CPU_OMP_THREADS_BIND": "|".join(",".join(map(str, team)) for team in teams)}
+    if for_polling:
+        env[POLL_CPUS] = ",".join(str(hand[-1]) for hand in hands)
+    return env
+
+
+def closed_device(root: Path) -> Path | None:
+    """A granted GPU that this user can't open. Its group is the node's, and differs between nodes."""
+    devices = [*root.glob("dev/dri/renderD*"), *root.glob("dev/kfd")]
+    return next((path for path in devices if not os.access(path, os.R_OK | os.W_OK)), None)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cpus", type=int, help="bind threads; this many CPUs were asked for")
+    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--nixl", action="store_true", help="the engine uses NIXL")
+    parser.add_argument("--render-node", action="store_true", help="the engine opens /dev/dri")
+    parser.add_argument("arguments", nargs="+")
+    options = parser.parse_args()
+
+    if options.nixl and not any(map(importlib.util.find_spec, ("nixl", "nixl_rocm", "rixl"))):
+        sys.exit(
+            "pdctl: this image has no NIXL. Set kubernetes.engine_image to one that has; "
+            "for CPUs, build the target engine-cpu of pdctl's Dockerfile."
+        )
+    if options.render_node and (device := closed_device(Path("/"))):
+        sys.exit(f"pdctl: this user can't open {device}. Add {device.stat().st_gid} to kubernetes.groups.")
+
+    # Set in the manifest, it would replace the image's own.
+    paths = [str(Path(__file__).absolute().parent), os.environ.get("PYTHONPATH", "")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    if options.cpus:
+        granted = os.sched_getaffinity(0)
+        binding = thread_env(granted, options.cpus, options.ranks, options.nixl, Path("/"))
+        os.environ.update(binding)
+        print("pdctl:", *(f"{name}={value}" for name, value in binding.items()), file=sys.stderr)
+        if "OMP_NUM_THREADS" in binding:
+            print(
+                f"pdctl: warning: this container sees {len(granted)} CPUs, not {options.cpus} of its own, "
+                "so threads are not bound. Give the kubelet the CPU manager policy `static`.",
+                file=sys.stderr,
+            )
+    sys.stderr.flush()
+    os.execv(sys.executable, [sys.executable, *options.arguments])
+
+
+if __name__ == "__main__":
+    main()

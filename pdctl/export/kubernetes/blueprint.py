@@ -1,0 +1,148 @@
+"""The planner's recipe for a cluster, and what every object is built from."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+
+from packaging.version import Version
+
+from pdctl import __version__
+from pdctl.engine.environment import Engine
+from pdctl.engine.model import Model
+from pdctl.engine.versions import OLD_SERVER_MODULE, TESTED, assumed_engine
+from pdctl.errors import BadInputError
+from pdctl.export.kubernetes.portable import cluster_platform, is_local, portable
+from pdctl.export.kubernetes.secrets import Secrets
+from pdctl.export.kubernetes.text import Object, object_name, present
+from pdctl.export.kubernetes.vendors import VENDORS, Vendor
+from pdctl.plan.notes import Notes
+from pdctl.plan.recipe import Recipe, make_recipe
+from pdctl.plan.surroundings import Surroundings
+from pdctl.topology.kubernetes import KubernetesSpec
+from pdctl.topology.schema import PlatformName, Topology
+
+# Inside the containers.
+FILES_DIR = "/pdctl"
+CACHE_DIR = "/model-cache"
+MODEL_DIR = "/model"
+HOME_DIR = "/home/engine"
+KV_DIR = "/dev/shm/pdctl-kv"  # the connector makes it, with mode 700
+ANY_ADDRESS = "0.0.0.0"
+
+COMPONENT = "app.kubernetes.io/component"
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    name: str
+    topology: Topology
+    model: Model
+    recipe: Recipe
+    pdctl_image: str
+    engine_image: str
+    uses_pod_address: bool
+    secrets: Secrets
+
+    @property
+    def spec(self) -> KubernetesSpec:
+        return self.topology.kubernetes
+
+    @property
+    def vendor(self) -> Vendor:
+        return VENDORS[self.recipe.platform]
+
+    @property
+    def is_split(self) -> bool:
+        return self.spec.layout == "split"
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.recipe.platform == "cpu"
+
+    @property
+    def rdma(self) -> str | None:
+        return self.spec.rdma if self.is_split else None
+
+    @property
+    def cache_claim(self) -> str | None:
+        cache = self.spec.model_cache
+        return cache.claim or (f"{self.name}-models" if cache.size else None)
+
+    def selector(self, component: str | None = None) -> dict[str, str]:
+        return present(
+            {"app.kubernetes.io/name": "pdctl", "app.kubernetes.io/instance": self.name, COMPONENT: component}
+        )
+
+    def labels(self, component: str | None = None) -> dict[str, str]:
+        standard = {"app.kubernetes.io/version": __version__, "app.kubernetes.io/managed-by": "pdctl"}
+        return {**standard, **self.spec.labels, **self.selector(component)}
+
+    def object(self, api: str, kind: str, name: str, component: str | None, spec: Object) -> Object:
+        metadata = present({"name": name, "namespace": self.spec.namespace, "labels": self.labels(component)})
+        return {"apiVersion": api, "kind": kind, "metadata": metadata, "spec": spec}
+
+
+def require_image(topology: Topology) -> str:
+    if not topology.kubernetes.pdctl_image:
+        raise BadInputError(
+            "kubernetes.pdctl_image is not set, and no registry has an image of pdctl",
+            "In pdctl's source folder, run `docker build -t REGISTRY/pdctl:TAG .` and push it. "
+            "Then pass --set kubernetes.pdctl_image=REGISTRY/pdctl:TAG.",
+        )
+    return topology.kubernetes.pdctl_image
+
+
+def draw_blueprint(topology: Topology, model: Model, notes: Notes) -> Blueprint:
+    spec, name = topology.kubernetes, object_name(topology.name)
+    platform = cluster_platform(topology, notes)
+    topology = portable(topology, platform, notes)
+    image = spec.engine_image or VENDORS[platform].image
+    split = spec.layout == "split"
+
+    where = Surroundings(kv_dir=KV_DIR, connector_dir=FILES_DIR)
+    if split:
+        where = replace(
+            where, listen_host=ANY_ADDRESS, side_channel_host=None, interface=None, same_host=False
+        )
+    if platform == "ascend":
+        where = replace(where, side_channel_host=None, interface="eth0")
+    model = replace(model, path=_model_path(topology, notes))
+    recipe = make_recipe(topology, platform, _engine(platform, image, notes), model, where)
+    return Blueprint(
+        name=name,
+        topology=topology,
+        model=model,
+        recipe=recipe,
+        pdctl_image=require_image(topology),
+        engine_image=image,
+        uses_pod_address=where.side_channel_host is None,
+        secrets=Secrets(spec.secret or f"{name}-secrets"),
+    )
+
+
+def _engine(platform: PlatformName, image: str, notes: Notes) -> Engine:
+    """The tag of an official image tells its vLLM."""
+    vendor = VENDORS[platform]
+    tag = re.search(r"(?:^|/)vllm-(?:openai(?:-cpu|-xpu|-rocm)?|ascend):v(\d+\.\d+\.\d+)", image)
+    if not tag:
+        notes.assume(f"kubernetes.engine_image has vLLM {vendor.version}, and `python3` on its PATH runs it")
+    engine = replace(assumed_engine(platform), version=tag[1] if tag else vendor.version)
+    return (
+        engine
+        if Version(engine.version) >= Version(TESTED)
+        else replace(engine, server_module=OLD_SERVER_MODULE)
+    )
+
+
+def _model_path(topology: Topology, notes: Notes) -> str | None:
+    if not is_local(topology.model):
+        return None
+    if claim := topology.kubernetes.model_cache.claim:
+        folder = PurePosixPath(topology.model).name
+        notes.warn(f"the model is a local folder: copy it to {folder!r} at the top of the claim {claim}")
+        return f"{CACHE_DIR}/{folder}"
+    notes.warn(
+        "the model is a local folder, so every node needs it at the same path; "
+        "or put it in a claim, and set kubernetes.model_cache.claim"
+    )
+    return MODEL_DIR

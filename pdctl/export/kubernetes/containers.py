@@ -1,0 +1,178 @@
+"""The three kinds of container: engine, proxy, and the one that brings pdctl's files to the engines."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from pdctl.export.kubernetes.blueprint import ANY_ADDRESS, CACHE_DIR, FILES_DIR, HOME_DIR, Blueprint
+from pdctl.export.kubernetes.resources import engine_cpus, engine_resources, proxy_resources
+from pdctl.export.kubernetes.text import Object, present
+from pdctl.export.stage import HOOKS, LAUNCHER
+from pdctl.plan.recipe import RoleRecipe
+from pdctl.topology.schema import ProxySpec, Role
+
+PROXY_PORT = 8000
+USER = 2000  # `vllm` in the images that have such a user
+
+_API_KEY = "PDCTL_API_KEY"
+_ENDPOINT_SECONDS = 5  # for the nodes to stop sending new connections to a pod that is going
+_LOOKUP_SECONDS = 5  # for the proxy to look names up again
+_EXIT_SECONDS = 30
+_PROXY_SETTINGS = (
+    *("routing", "min_split_tokens", "first_token_timeout", "token_gap_timeout"),
+    *("max_body", "max_active", "max_queue"),
+)
+
+
+@dataclass(frozen=True)
+class Member:
+    """One engine's place in its pod."""
+
+    name: str
+    recipe: RoleRecipe
+    port: int
+    side_ports: Sequence[int]
+
+
+def engine_user(blueprint: Blueprint) -> int:
+    # An added capability does nothing for other users.
+    return blueprint.spec.user if blueprint.spec.user is not None else 0 if _capabilities(blueprint) else USER
+
+
+def _capabilities(blueprint: Blueprint) -> list[str]:
+    """RDMA pins memory, and an NPU's device files belong to the driver's own user."""
+    return ["IPC_LOCK"] * bool(blueprint.rdma) + ["DAC_OVERRIDE"] * (blueprint.recipe.platform == "ascend")
+
+
+def _security(user: int, added: Sequence[str] = (), *, read_only: bool = True) -> Object:
+    return {
+        "runAsNonRoot": user != 0,
+        "runAsUser": user,
+        "runAsGroup": user,
+        "allowPrivilegeEscalation": False,
+        "readOnlyRootFilesystem": read_only,
+        "capabilities": present({"drop": ["ALL"], "add": [*added] if user == 0 else []}),
+    }
+
+
+def _drain_seconds(blueprint: Blueprint) -> tuple[int, int]:
+    """The least and the most that an engine stays: new work comes until the proxy has heard that it goes."""
+    least = math.ceil(blueprint.spec.dns_ttl) + _LOOKUP_SECONDS if blueprint.is_split else _ENDPOINT_SECONDS
+    return least, least + math.ceil(blueprint.topology.supervisor.drain_timeout)
+
+
+def grace_seconds(blueprint: Blueprint) -> int:
+    return _drain_seconds(blueprint)[1] + _EXIT_SECONDS
+
+
+def _probes(ready: Object, live: Object, start_seconds: float) -> Object:
+    def probe(action: Object, period: int, failures: int) -> Object:
+        return {**action, "periodSeconds": period, "timeoutSeconds": 10, "failureThreshold": failures}
+
+    return {
+        "startupProbe": probe(live, 5, math.ceil(start_seconds / 5)),
+        "readinessProbe": probe(ready, 5, 3),
+        "livenessProbe": probe(live, 15, 4),
+    }
+
+
+def _http(path: str) -> Object:
+    return {"httpGet": {"path": path, "port": "http"}}
+
+
+def _hook(*words: object) -> Object:
+    return {"exec": {"command": ["python3", "-IS", f"{FILES_DIR}/{HOOKS}", *map(str, words)]}}
+
+
+def _uses_nixl(blueprint: Blueprint) -> bool:
+    return blueprint.recipe.transfer.connector == "nixl"
+
+
+def files_container(blueprint: Blueprint) -> Object:
+    plugin = ["--nixl-plugin"] if blueprint.on_cpu and _uses_nixl(blueprint) else []
+    return {
+        "name": "pdctl-files",
+        "image": blueprint.pdctl_image,
+        "command": ["python3", "-m", "pdctl.export.stage", FILES_DIR, *plugin],
+        "resources": proxy_resources(blueprint),
+        "volumeMounts": [{"name": "pdctl", "mountPath": FILES_DIR}],
+        "securityContext": _security(blueprint.spec.user or USER),
+    }
+
+
+def engine_container(
+    blueprint: Blueprint, member: Member, mounts: Sequence[Object], claim: str | None
+) -> Object:
+    (python, *argv), env = member.recipe.command(member.port, member.side_ports)
+    env.pop("PYTHONPATH", None)  # the launcher puts its folder in front of the image's own
+    # torch asks for the user's name, and an image may have none for this id.
+    env = {"HOME": HOME_DIR, "USER": "vllm", "HF_HOME": CACHE_DIR, **env}
+    args, variables = blueprint.secrets.argv(argv)
+    variables += blueprint.secrets.env(env)
+    if "HF_TOKEN" not in env:
+        variables.append(blueprint.secrets.optional("HF_TOKEN"))
+    if blueprint.uses_pod_address:
+        address = {"fieldRef": {"fieldPath": "status.podIP"}}
+        variables += [{"name": name, "valueFrom": address} for name in blueprint.recipe.address_variables]
+
+    launcher = [python, f"{FILES_DIR}/{LAUNCHER}", *_launcher_options(blueprint, member.recipe), "--"]
+    on_ascend = blueprint.recipe.platform == "ascend"
+    # In the pod layout, engines listen on loopback, which the kubelet's own requests can't reach.
+    health = _http("/health") if blueprint.is_split else _hook("health", member.port)
+    drain = _hook(
+        "drain", member.port, *_drain_seconds(blueprint), *([] if blueprint.is_split else [PROXY_PORT])
+    )
+    return {
+        "name": member.name,
+        "image": blueprint.engine_image,
+        # Ascend's image keeps its entry point, so that CANN's environment is set up.
+        **({"args": launcher + args} if on_ascend else {"command": launcher, "args": args}),
+        "env": variables,
+        **({"ports": [{"name": "http", "containerPort": member.port}]} if blueprint.is_split else {}),
+        "resources": engine_resources(blueprint, member.recipe, claim),
+        "volumeMounts": [*mounts],
+        **_probes(health, health, blueprint.topology.supervisor.start_timeout),
+        "lifecycle": {"preStop": drain},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        # CANN and ROCm compile kernels into their own folders.
+        "securityContext": _security(
+            engine_user(blueprint),
+            _capabilities(blueprint),
+            read_only=blueprint.recipe.platform not in ("ascend", "rocm"),
+        ),
+    }
+
+
+def _launcher_options(blueprint: Blueprint, role: RoleRecipe) -> list[str]:
+    options = ["--nixl"] if _uses_nixl(blueprint) else []
+    if blueprint.on_cpu:
+        options += [f"--cpus={engine_cpus(blueprint, role)}", f"--ranks={role.tensor_parallel}"]
+    return options + (["--render-node"] if blueprint.vendor.render_groups else [])
+
+
+def proxy_container(blueprint: Blueprint, engines: Mapping[Role, Sequence[str]]) -> Object:
+    spec, secrets = blueprint.topology.proxy, blueprint.secrets
+    args = ["proxy", f"--host={ANY_ADDRESS}", f"--port={PROXY_PORT}"]
+    args += [f"--{role}={url}" for role, urls in engines.items() for url in urls]
+    if blueprint.recipe.transfer.connector not in ("custom", "none"):
+        args.append(f"--connector={blueprint.recipe.transfer.connector}")
+    args += [*_proxy_options(spec), f"--drain-timeout={blueprint.topology.supervisor.drain_timeout}"]
+    return {
+        "name": "proxy",
+        "image": blueprint.pdctl_image,
+        "command": ["pdctl"],
+        "args": args,
+        "env": [secrets.required(_API_KEY, "") if spec.api_key_file else secrets.optional(_API_KEY)],
+        "ports": [{"name": "http", "containerPort": PROXY_PORT}],
+        "resources": proxy_resources(blueprint),
+        **_probes(_http("/health"), _http("/livez"), 120),
+        "lifecycle": {"preStop": {"sleep": {"seconds": _ENDPOINT_SECONDS}}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": _security(blueprint.spec.user or USER),
+    }
+
+
+def _proxy_options(spec: ProxySpec) -> list[str]:
+    values = {name: getattr(spec, name) for name in _PROXY_SETTINGS} | {"max_body": f"{spec.max_body}B"}
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
+    return options + ([] if spec.fallback else ["--no-fallback"])

@@ -1,0 +1,166 @@
+"""The Deployments of both layouts, with their volumes and claims."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count, islice
+
+from pdctl.errors import BadInputError
+from pdctl.export.kubernetes import containers
+from pdctl.export.kubernetes.blueprint import CACHE_DIR, FILES_DIR, HOME_DIR, MODEL_DIR, Blueprint
+from pdctl.export.kubernetes.containers import Member
+from pdctl.export.kubernetes.resources import shm_bytes
+from pdctl.export.kubernetes.text import Object, present, quantity
+from pdctl.plan.recipe import RoleRecipe
+from pdctl.topology.schema import Role
+
+ENGINE_PORT = 8100
+ALL_IN_ONE = "server"  # the pod layout's component
+_NIXL_PORT = 5600
+# Above the ports that Ascend's transport picks at random on 16 NPUs, and above the kernel's ephemeral ones.
+_MOONCAKE_PORT = 61000
+_PULL_SECONDS = 1800
+_HCCN = "/etc/hccn.conf"
+
+
+def workloads(blueprint: Blueprint) -> list[Object]:
+    roles = blueprint.recipe.roles
+    if not blueprint.is_split:
+        replicas = {f"{name}-{index}": role for name, role in roles.items() for index in range(role.replicas)}
+        members = _members(blueprint, replicas)
+        urls = {
+            name: [f"http://127.0.0.1:{m.port}" for m in members if m.recipe.role == name] for name in roles
+        }
+        pod = _engine_pod(blueprint, members, urls) | {"shareProcessNamespace": True}
+        return [_deployment(blueprint, ALL_IN_ONE, blueprint.spec.replicas, pod)]
+    engines = [
+        _deployment(blueprint, name, role.replicas, _engine_pod(blueprint, _members(blueprint, {name: role})))
+        for name, role in roles.items()
+    ]
+    urls = {name: [f"dns+http://{blueprint.name}-{name}:{ENGINE_PORT}"] for name in roles}
+    proxy = {"containers": [containers.proxy_container(blueprint, urls)]}
+    return [*engines, _deployment(blueprint, "proxy", blueprint.spec.replicas, proxy)]
+
+
+def _members(blueprint: Blueprint, engines: Mapping[str, RoleRecipe]) -> list[Member]:
+    side_ports = count(_MOONCAKE_PORT if blueprint.recipe.transfer.connector == "mooncake" else _NIXL_PORT)
+    return [
+        Member(name, role, port, tuple(islice(side_ports, role.side_port_count)))
+        for port, (name, role) in enumerate(engines.items(), ENGINE_PORT)
+    ]
+
+
+def _deployment(blueprint: Blueprint, component: str, replicas: int, pod: Object) -> Object:
+    has_engines = component != "proxy"
+    pod = {
+        "automountServiceAccountToken": False,
+        # A Service named `vllm` would set VLLM_PORT.
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": containers.grace_seconds(blueprint),
+        "imagePullSecrets": [{"name": name} for name in blueprint.spec.pull_secrets],
+        **pod,
+        "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}, **pod.get("securityContext", {})},
+    }
+    # A new engine needs the CPUs and the devices of the one that it replaces.
+    update = {"maxSurge": 0, "maxUnavailable": 1} if has_engines else {"maxSurge": 1, "maxUnavailable": 0}
+    annotations = blueprint.spec.annotations if has_engines else {}
+    spec = {
+        "replicas": replicas,
+        "selector": {"matchLabels": blueprint.selector(component)},
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": update},
+        "progressDeadlineSeconds": math.ceil(blueprint.topology.supervisor.start_timeout) + _PULL_SECONDS,
+        "template": {
+            "metadata": present({"labels": blueprint.labels(component), "annotations": annotations}),
+            "spec": present(pod),
+        },
+    }
+    name = blueprint.name if component == ALL_IN_ONE else f"{blueprint.name}-{component}"
+    return blueprint.object("apps/v1", "Deployment", name, component, spec)
+
+
+def _engine_pod(
+    blueprint: Blueprint, members: Sequence[Member], urls: Mapping[Role, Sequence[str]] | None = None
+) -> Object:
+    """With `urls`, the pod has the proxy too."""
+    spec, claims = blueprint.spec, _uses_claims(blueprint)
+    volumes = list(_volumes(blueprint, members))
+    mounts = [mount for mount, _ in volumes]
+    engines = [containers.engine_container(blueprint, m, mounts, m.name if claims else None) for m in members]
+    security = {
+        "fsGroup": containers.engine_user(blueprint) or containers.USER,
+        "fsGroupChangePolicy": "OnRootMismatch",
+        "supplementalGroups": [*(spec.groups or blueprint.vendor.render_groups)],
+    }
+    return {
+        "nodeSelector": spec.node_selector,
+        "tolerations": [{"key": key, "operator": "Exists"} for key in spec.tolerations],
+        "securityContext": present(security),
+        "resourceClaims": [
+            {"name": member.name, "resourceClaimTemplateName": f"{blueprint.name}-{member.recipe.role}"}
+            for member in members
+            if claims
+        ],
+        "initContainers": [containers.files_container(blueprint)],
+        "containers": engines + ([containers.proxy_container(blueprint, urls)] if urls else []),
+        "volumes": [{"name": mount["name"], **source} for mount, source in volumes],
+    }
+
+
+def _volumes(blueprint: Blueprint, members: Sequence[Member]) -> Iterator[tuple[Object, Object]]:
+    """Each volume's mount and source."""
+
+    def mount(name: str, path: str, *, read_only: bool | None = None) -> Object:
+        return present({"name": name, "mountPath": path, "readOnly": read_only})
+
+    scratch: Object = {"emptyDir": {}}
+    shm = quantity(shm_bytes(blueprint, [member.recipe for member in members]))
+    claim = blueprint.cache_claim
+    yield mount("pdctl", FILES_DIR, read_only=True), scratch
+    yield mount("shm", "/dev/shm"), {"emptyDir": {"medium": "Memory", "sizeLimit": shm}}
+    yield (
+        mount("model-cache", CACHE_DIR),
+        {"persistentVolumeClaim": {"claimName": claim}} if claim else scratch,
+    )
+    yield mount("home", HOME_DIR), scratch
+    yield mount("tmp", "/tmp"), scratch
+    if blueprint.model.path == MODEL_DIR:
+        folder = {"path": blueprint.topology.model, "type": "Directory"}
+        yield mount("model", MODEL_DIR, read_only=True), {"hostPath": folder}
+    if blueprint.recipe.transfer.connector == "mooncake":
+        yield mount("hccn", _HCCN, read_only=True), {"hostPath": {"path": _HCCN, "type": "File"}}
+
+
+def _uses_claims(blueprint: Blueprint) -> bool:
+    return not blueprint.on_cpu and blueprint.spec.devices.mode == "dra"
+
+
+def device_claims(blueprint: Blueprint) -> Iterator[Object]:
+    if not _uses_claims(blueprint):
+        return
+    devices = blueprint.spec.devices
+    device_class = devices.device_class or blueprint.vendor.device_class
+    if not device_class:
+        raise BadInputError(
+            f"DRA drivers for {blueprint.recipe.platform} have no usual DeviceClass",
+            "Set kubernetes.devices.device_class to one that `kubectl get deviceclasses` lists.",
+        )
+    selectors = [{"cel": {"expression": devices.selector}}] if devices.selector else []
+    for name, role in blueprint.recipe.roles.items():
+        exactly = present(
+            {"deviceClassName": device_class, "count": role.tensor_parallel, "selectors": selectors}
+        )
+        spec = {"spec": {"devices": {"requests": [{"name": "accelerator", "exactly": exactly}]}}}
+        yield blueprint.object(
+            "resource.k8s.io/v1", "ResourceClaimTemplate", f"{blueprint.name}-{name}", name, spec
+        )
+
+
+def cache_claims(blueprint: Blueprint) -> Iterator[Object]:
+    cache = blueprint.spec.model_cache
+    if cache.size and blueprint.cache_claim:
+        shared = blueprint.is_split or blueprint.spec.replicas > 1
+        spec = {
+            "accessModes": ["ReadWriteMany" if shared else "ReadWriteOnce"],
+            "storageClassName": cache.storage_class,
+            "resources": {"requests": {"storage": quantity(cache.size)}},
+        }
+        yield blueprint.object("v1", "PersistentVolumeClaim", blueprint.cache_claim, None, present(spec))
