@@ -1,27 +1,53 @@
 """Doctor's entry points for the rest of pdctl."""
 
-import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
+from pdctl.doctor.facts import Facts, Installation, Line
 from pdctl.doctor.finding import Finding
+from pdctl.doctor.judge import all_patterns, judge
+from pdctl.doctor.pasted.excerpt import excerpt
+from pdctl.doctor.pasted.reading import FIX, read_blocks, split_text
+from pdctl.doctor.pasted.report import is_recognised, read_facts
+from pdctl.doctor.story import real_errors
 from pdctl.engine.environment import Engine
+from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
-from pdctl.plan.result import Plan
-from pdctl.text import printable
-from pdctl.topology.schema import Topology
+
+if TYPE_CHECKING:
+    from pdctl.plan.result import Plan
+    from pdctl.topology.schema import Topology
 
 
 def diagnose_log(text: str, engine: Engine | None = None) -> list[Finding]:
     """What went wrong in an engine's log, the root cause first."""
-    match = re.search(r"\b\w{1,60}(?:Error|Exception): [^\n]{0,400}", printable(text))
-    if not match:
-        return []
-    return [Finding("unknown-error", "error", "Doctor has no rule for this error", match[0], "", "")]
+    facts = read_facts(excerpt(split_text(text), all_patterns()))
+    if engine:
+        facts = replace(
+            facts,
+            platform=facts.platform or engine.build,
+            packages={**facts.packages, **engine.packages},
+            installation=Installation(engine.python),
+        )
+    return judge(facts)
 
 
-def preflight(topology: Topology, host: Host, engine: Engine, plan: Plan) -> list[Finding]:
-    """The quick checks before a start."""
-    torch = engine.packages.get("torch", "")
-    if engine.build == "cuda" and torch.endswith("+cpu"):
-        summary = "The CUDA build of vLLM stands beside a CPU-only torch"
-        return [Finding("cuda-vllm-cpu-torch", "error", summary, f"torch {torch}", "", "pdctl install")]
-    return []
+def preflight(topology: "Topology", host: Host, engine: Engine, plan: "Plan") -> list[Finding]:
+    """The quick checks before a start. Only what is certain to fail is an error."""
+    from pdctl.doctor.live.quick import quick_facts
+
+    return judge(quick_facts(host, engine, topology, plan))
+
+
+def read_files(names: Sequence[str]) -> Facts:
+    """The facts in all of the files together. Refuses one that holds nothing to judge."""
+    lines: list[Line] = []
+    for name in names:
+        own = excerpt(read_blocks(name), all_patterns())
+        known = any(all_patterns().found_in(line.text) for line in own)
+        if not (known or is_recognised(own) or real_errors(own, ())):
+            problem = "holds nothing that doctor can read" if own else "is empty"
+            raise BadInputError(f"{'standard input' if name == '-' else name} {problem}", FIX)
+        lines += own
+    return read_facts(lines)

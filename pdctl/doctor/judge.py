@@ -1,0 +1,227 @@
+"""Apply the rules to facts, fold consequences under their causes, and put the root cause first."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+
+from pdctl.doctor import story
+from pdctl.doctor.catalog import Rule, all_rules, find_rule
+from pdctl.doctor.checks import CHECKS
+from pdctl.doctor.facts import Facts
+from pdctl.doctor.finding import Finding, Severity
+from pdctl.doctor.level_zero import name_codes
+from pdctl.doctor.pasted import report
+from pdctl.doctor.patterns import PatternSet, captures, match_start
+from pdctl.doctor.wording import common_values, fill, fill_commands
+from pdctl.masking import mask_text
+from pdctl.text import printable
+
+_SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+_KINDS = ("cause", "symptom", "consequence")
+_EVIDENCE_LINES, _EVIDENCE_WIDTH = 3, 400
+
+
+@dataclass
+class _Hit:
+    rule: Rule
+    severity: Severity
+    evidence: list[str]
+    values: Mapping[str, str]
+    position: int | None = None  # of its line; None if it rests on other facts alone
+    consequences: list[str] = field(default_factory=list)
+
+
+@cache
+def all_patterns() -> PatternSet:
+    of_rules = (pattern for rule in all_rules() for pattern in (*rule.match, *rule.needs, *rule.unless))
+    return PatternSet((*of_rules, *story.WANTED, *report.WANTED))
+
+
+def judge(facts: Facts) -> list[Finding]:
+    case = _Case(facts)
+    hits = [hit for rule in all_rules() if case.allows(rule) and (hit := case.apply(rule))]
+    hits += case.unknown_error(hits)
+    if case.story.served >= 0 and not any(_is_logged_error(hit) for hit in hits):
+        for hit in hits:
+            if hit.severity == "error":
+                hit.severity = "warning"  # whatever the versions suggest, it worked
+    hits = _fold(hits)
+    values = common_values(facts) if hits else {}
+    return [_finding(hit, values) for hit in hits]
+
+
+class _Case:
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self.story = story.read_story(facts.lines)
+        self.found: dict[str, list[int]] = defaultdict(list)
+        for index, line in enumerate(facts.lines):
+            for pattern in all_patterns().found_in(line.text):
+                self.found[pattern].append(index)
+
+    def allows(self, rule: Rule) -> bool:
+        return (
+            (not rule.platforms or (self.facts.platform or "unknown") in rule.platforms)
+            and all(pattern in self.found for pattern in rule.needs)
+            and not any(pattern in self.found for pattern in rule.unless)
+        )
+
+    def apply(self, rule: Rule) -> _Hit | None:
+        hit = self._match(rule)
+        seen = CHECKS[rule.id](self.facts) if rule.id in CHECKS else None
+        if seen is None:
+            return hit
+        severity = "warning" if rule.severity == "error" and not seen.certain else rule.severity
+        if hit is None:
+            return _Hit(rule, severity, [seen.evidence], seen.values)
+        severity = min(severity, hit.severity, key=_SEVERITIES.index)
+        return _Hit(
+            rule, severity, [*hit.evidence, seen.evidence], {**seen.values, **hit.values}, hit.position
+        )
+
+    def _match(self, rule: Rule) -> _Hit | None:
+        lines = self.facts.lines
+        places = [(index, pattern) for pattern in rule.match for index in self.found.get(pattern, ())]
+        if rule.kind == "consequence":
+            places = [place for place in places if self._ended_the_run(place[0])]
+        if not places:
+            return None
+        # An error says more than a warning, and both say more than the `raise` statement in a traceback.
+        places.sort(
+            key=lambda place: (lines[place[0]].text.startswith("raise "), lines[place[0]].quiet, place)
+        )
+        values: dict[str, str] = {}
+        evidence: dict[str, str] = {}
+        for index, pattern in [*places, *((self.found[pattern][0], pattern) for pattern in rule.needs)]:
+            text = lines[index].text
+            if pattern not in evidence and not (evidence and text.startswith("raise ")):
+                values = {**(captures(pattern, text) or {}), **values}
+                evidence[pattern] = _around(text, match_start(pattern, text))
+        first = places[0][0]
+        severity = self._severity(rule, lines[first].quiet, max(index for index, _ in places))
+        return _Hit(rule, severity, list(dict.fromkeys(evidence.values()))[:_EVIDENCE_LINES], values, first)
+
+    def _severity(self, rule: Rule, quiet: bool, last: int) -> Severity:
+        went_on = self.story.served > last
+        if went_on and rule.survivable:
+            return "info"
+        only_warned = quiet and (went_on or not rule.fatal_warning)
+        started_anyway = self.story.restarted > last and not self._died
+        return "warning" if rule.severity == "error" and (only_warned or started_anyway) else rule.severity
+
+    def _ended_the_run(self, index: int) -> bool:
+        """False for the noise of a client that went away, and of a server that was told to stop."""
+        if self.story.served < 0:
+            return True
+        return not 0 <= self.story.stopped <= index and not self.story.restarted < index < self.story.served
+
+    @cached_property
+    def _died(self) -> bool:
+        patterns = [pattern for rule in all_rules() if rule.kind == "consequence" for pattern in rule.match]
+        return any(
+            self._ended_the_run(index) for pattern in patterns for index in self.found.get(pattern, ())
+        )
+
+    def unknown_error(self, hits: list[_Hit]) -> list[_Hit]:
+        """The first real error, unless a rule has already named a cause in the text."""
+        if any(_is_logged_error(hit) and hit.rule.kind == "cause" for hit in hits):
+            return []
+        lines = self.facts.lines
+        rules = [*(hit.rule for hit in hits), *(rule for rule in all_rules() if rule.kind == "consequence")]
+        known = {index for rule in rules for pattern in rule.match for index in self.found.get(pattern, ())}
+        errors = story.real_errors(lines, known)
+        if any(_is_logged_error(hit) for hit in hits) or self.story.served >= 0:
+            # Beside a verdict, only an exception is news.
+            errors = [i for i in errors if story.is_exception(lines[i]) or (self.story.served < i and not hits)]
+        fatal = [index for index in errors if not self._was_survived(index)]
+        if not errors:
+            return self._cut_traceback(hits)
+        index = (fatal or errors)[0]
+        file = story.raising_file(lines, index)
+        fitting = (rule for rule in all_rules() if any(captures(p, file) is not None for p in rule.raised_in))
+        rule = next(fitting, None) or find_rule("unknown-error")
+        evidence = [_around(lines[index].text, 0), *([f"raised in {file}"] if file else [])]
+        return [_Hit(rule, "error" if fatal else "warning", evidence, {}, index)]
+
+    def _was_survived(self, index: int) -> bool:
+        if self.story.served >= 0 and story.was_ignored(self.facts.lines, index):
+            return True
+        return self.story.served > index and not 0 <= self.story.started < index and not self._died
+
+    def _cut_traceback(self, hits: list[_Hit]) -> list[_Hit]:
+        """A traceback that ends before its error still shows a failure."""
+        frames = [
+            line for line in self.facts.lines if not line.quiet and re.match('File "|Traceback', line.text)
+        ]
+        if not frames or self.story.served >= 0 or any(hit.position is not None for hit in hits):
+            return []
+        return [_Hit(find_rule("unknown-error"), "error", [_around(frames[-1].text, 0)], {}, 0)]
+
+
+def _is_logged_error(hit: _Hit) -> bool:
+    return hit.severity == "error" and hit.position is not None
+
+
+def _around(text: str, start: int) -> str:
+    start = 0 if start < _EVIDENCE_WIDTH // 2 else start - 60
+    end = start + _EVIDENCE_WIDTH
+    return ("..." if start else "") + text[start:end] + ("..." if end < len(text) else "")
+
+
+def _order(hit: _Hit) -> tuple[int, bool, int, int]:
+    in_log = hit.position is not None and hit.rule.kind != "consequence"
+    return _SEVERITIES.index(hit.severity), not in_log, _KINDS.index(hit.rule.kind), hit.position or 0
+
+
+def _fold(hits: list[_Hit]) -> list[_Hit]:
+    effects = {hit.rule.id: [other for other in hits if _accounts_for(hit, other)] for hit in hits}
+    explained = {effect.rule.id for listed in effects.values() for effect in listed}
+    roots = [hit for hit in hits if hit.rule.id not in explained]
+    for root in roots:
+        _absorb(root, root, effects)
+    roots.sort(key=_order)
+    if roots and roots[0].severity == "error" and roots[0].position is not None:
+        for hit in [hit for hit in roots[1:] if hit.rule.kind == "consequence"]:
+            roots[0].consequences += hit.evidence
+            roots.remove(hit)
+    return roots
+
+
+def _accounts_for(cause: _Hit, effect: _Hit) -> bool:
+    """A harmless message accounts only for another reading of the same line."""
+    can_fail = cause.rule.severity == "error"
+    return effect.rule.id in cause.rule.explains and (can_fail or cause.position == effect.position)
+
+
+def _absorb(root: _Hit, hit: _Hit, effects: Mapping[str, list[_Hit]]) -> None:
+    """A cause is as grave as the worst that it led to."""
+    for effect in effects[hit.rule.id]:
+        root.consequences += effect.evidence
+        root.values = {**effect.values, **root.values}
+        root.position = effect.position if root.position is None else root.position
+        if root.rule.severity == "error":
+            root.severity = min(root.severity, effect.severity, key=_SEVERITIES.index)
+        _absorb(root, effect, effects)
+
+
+def _finding(hit: _Hit, common: Mapping[str, str]) -> Finding:
+    def shown(text: str) -> str:
+        return printable(mask_text(name_codes(text)))
+
+    rule, values = hit.rule, {**common, **hit.values}
+    commands = tuple(map(printable, fill_commands(rule.commands, values)))
+    return Finding(
+        id=rule.id,
+        severity=hit.severity,
+        summary=shown(fill(rule.summary, values)),
+        evidence="\n".join(map(shown, hit.evidence)),
+        cause=shown(fill(rule.cause, values)),
+        fix="\n".join([printable(fill(rule.fix, values, quote=True)), *commands]),
+        commands=commands,
+        family=rule.family,
+        consequences=tuple(
+            shown(text) for text in dict.fromkeys(hit.consequences) if text not in hit.evidence
+        ),
+    )

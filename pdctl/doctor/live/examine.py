@@ -1,0 +1,56 @@
+"""Examine this machine: its engine, a topology, and what runs on it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pdctl.doctor.facts import Facts
+from pdctl.doctor.live.deep import probe_deeply
+from pdctl.doctor.live.quick import quick_facts
+from pdctl.doctor.live.system import leftover_engines
+from pdctl.engine.environment import Engine
+from pdctl.engine.inspection import inspect_engine
+from pdctl.engine.locate import find_python
+from pdctl.errors import PdctlError
+from pdctl.host.detect import detect
+from pdctl.host.machine import Host
+from pdctl.plan.result import Plan
+from pdctl.topology.schema import Topology
+
+Planner = Callable[[Topology, Host, Engine], tuple[Plan, frozenset[int]]]  # also gives the busy ports
+
+
+def examine(
+    python: str | None, topology: Topology | None, planner: Planner, deployments: Sequence[Mapping[str, Any]]
+) -> Iterator[Facts]:
+    """The quick facts; and then, if there is an engine, those with the deeper probes' as well."""
+    refusals = {}
+    host, engine, plan, busy = detect(), None, None, frozenset[int]()
+    found = find_python(python or (topology.engine.python if topology else None))
+    try:
+        if found is None:
+            raise PdctlError("none of them has vLLM", "Run `pdctl install`, or name one with --python.")
+        engine = inspect_engine(found, ucx=True)
+    except PdctlError as error:
+        refusals["engine"] = error.message, error.fix
+    if topology and engine:
+        try:
+            plan, busy = planner(topology, host, engine)
+        except PdctlError as error:
+            refusals["topology"] = error.message, error.fix
+
+    facts = quick_facts(host, engine, topology, plan)
+    intent = facts.intent
+    if plan:
+        is_running = any(status["name"] == plan.name for status in deployments)
+        intent = replace(
+            intent,
+            taken_ports=tuple(busy & {plan.proxy.port}),
+            warnings=plan.warnings,
+            node_kv_bytes={} if is_running else intent.node_kv_bytes,
+        )
+    machine = replace(facts.machine, leftover_engines=leftover_engines())
+    facts = replace(facts, machine=machine, intent=intent, deployments=tuple(deployments), refusals=refusals)
+    yield facts
+    if engine:
+        yield probe_deeply(facts, engine)

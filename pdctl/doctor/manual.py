@@ -1,0 +1,60 @@
+"""The rules in words: `--explain`, and docs/doctor-rules.md (`python -m pdctl.doctor.manual` prints it)."""
+
+from itertools import groupby
+
+from pdctl.doctor.catalog import Rule, all_rules
+from pdctl.doctor.checks import CHECKS
+from pdctl.doctor.facts import Facts
+from pdctl.doctor.printing import wrapped
+from pdctl.doctor.wording import common_values, fill
+
+_HEADER = """# Doctor's rules
+
+Generated from `pdctl/doctor/rules/` by `python -m pdctl.doctor.manual > docs/doctor-rules.md`.
+`pdctl doctor --explain ID` prints one rule with its patterns, and [doctor.md](doctor.md) says how they are
+applied. A word in capitals stands for a value from the case at hand. Each severity is the highest that the
+rule gives by itself."""
+
+
+def _worded(text: str) -> str:
+    return fill(text, common_values(Facts()))
+
+
+def explain(rule: Rule) -> str:
+    lines = [f"{rule.id} ({rule.severity}, family {rule.family})", *wrapped(_worded(rule.summary)), ""]
+    lines += [*wrapped(f"Cause: {_worded(rule.cause)}"), "", *wrapped(f"Fix: {_worded(rule.fix)}")]
+    lines += [*(f"    {_worded(command)}" for command in rule.commands), ""]
+    conditions = {
+        "Fires on text that matches": rule.match,
+        "Fires on an unknown error that is raised in": rule.raised_in,
+        "Only with": rule.needs,
+        "Never with": rule.unless,
+        "Only on": (", ".join(rule.platforms),) if rule.platforms else (),
+        "Accounts for": (", ".join(rule.explains),) if rule.explains else (),
+    }
+    for title, entries in conditions.items():
+        if entries:
+            lines += [f"{title}:", *(line for entry in entries for line in wrapped(entry, "  ", "    "))]
+    if rule.id in CHECKS:
+        lines.append("Fires on versions, settings or hardware that show it.")
+    return "\n".join([*lines, "", *wrapped(f"Source: {rule.source}")])
+
+
+def rules_page() -> str:
+    parts = [_HEADER]
+    for family, group in groupby(all_rules(), key=lambda rule: rule.family):
+        rules = list(group)
+        parts += [f"## {family}", f"Sources: {rules[0].source}"]
+        for rule in rules:
+            parts += [
+                f"### {rule.id}",
+                f"**{_worded(rule.summary)}** ({rule.severity}). {_worded(rule.cause)}",
+            ]
+            parts.append(f"Fix: {_worded(rule.fix)}")
+            if rule.commands:
+                parts.append("\n".join(["```sh", *map(_worded, rule.commands), "```"]))
+    return "\n\n".join(parts)
+
+
+if __name__ == "__main__":
+    print(rules_page())

@@ -1,0 +1,1 @@
+"""Facts from text that a user pasted."""

@@ -1,0 +1,85 @@
+"""A pasted line as the records that a program wrote, whatever was put round them or lost between.
+
+Every repetition here is bounded, so that no line is slow.
+"""
+
+import html
+import json
+import re
+from collections.abc import Iterator
+
+from pdctl.doctor.facts import Line
+from pdctl.doctor.pasted.reading import without_colour
+from pdctl.text import printable
+
+_LONGEST, _OVERLAP = 8000, 400
+_LEVEL = r"DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL"
+_CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
+_PROCESS = (
+    r"\([\w:.<> =-]{0,60}pid=\d{1,9}[^()]{0,60}\)|\((?:EngineCore|Worker|VllmWorker|APIServer)\w{0,30}\)"
+)
+_PREFIXES = (
+    r">|\|(?= )|```\w{0,10}|`|\^C|</?(?:details|summary|code|pre)>",  # Markdown, and exception groups
+    _PROCESS,  # vLLM and Ray
+    r"\[(?:rank|default)\d{1,5}\]:",
+    r"\[(?:pod/)?[\w.-]{1,100}/[\w./-]{1,100}\]",  # kubectl --prefix
+    rf"\[?\d{{4}}-\d\d-\d\d[T ]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?\]?(?: [\w.-]{{1,64}} [\w.@-]{{1,64}}\[\d{{1,9}}\]:)?",
+    r"std(?:out|err) [FP](?= )",  # CRI
+    rf"[A-Z][a-z]{{2}} {{1,2}}\d{{1,2}} {_CLOCK} [\w.-]{{1,64}} [\w.@-]{{1,64}}(?:\[\d{{1,9}}\])?:",  # journal
+    r"[a-z][\w.-]{0,62} {1,30}\|(?= |$)",  # docker compose
+    rf"(?:- )?\[?(?P<level>{_LEVEL})\b\]?:?(?: \d\d-\d\d {_CLOCK})?",
+    r"\[?[\w./-]{1,120}\.py(?::\d{1,6})?\]",
+)
+_PREFIX = re.compile(rf"\s{{0,80}}(?:{'|'.join(_PREFIXES)})")
+# Where a new record starts, in text that lost its line breaks.
+_NEXT_RECORD = re.compile(
+    rf"(?<!\w)(?:{_PROCESS})|(?:{_LEVEL})(?: \d\d-\d\d \d\d:| \[\w{{1,40}}\.py|:  )|(?<= )(?:INFO|ERROR|WARNING) (?=[A-Z][a-zI])"
+    r'|Traceback \(most recent|File "[^"]{1,300}", (?:line|in) |\[(?:pip3?|conda)\] |(?<= )\$ (?=[a-z])'
+    r"|\[\d{10}\.\d{6}\] |(?<= )(?:\[W|[EWI])\d{3,8} \d\d:\d\d:|(?<= )\w{1,30}\.c:\d{1,5} {1,9}UCX "
+    r"|(?<=[^:`(]\s)(?<!with )(?<!rror )(?<! to )(?<!like )[\w.]{1,80}(?:Error|Exception): "
+)
+_QUIET = re.compile(
+    r"[a-z]Warning: |UCX {1,9}(?:WARN|INFO|DIAG|DEBUG)|CCL_(?:WARN|INFO)|CCL INFO|^\[?[IW]\d{3,8} "
+)
+# These quote errors that did not happen: advice, and the prompts of a server's users.
+_HEARSAY = re.compile(r"Found ulimit of|(?:Received r|R)equest \S{1,200}(?: details)?: prompt")
+_MARKDOWN_ESCAPE = re.compile(r"\\([_*\[\]#>|])")
+_TYPOGRAPHY = str.maketrans("‘’“”\xa0\t", "''\"\"  ", "\ufeff\u200b")
+
+
+def records(raw: str) -> Iterator[Line]:
+    for text in _unwrapped(raw).split("\n"):
+        text = _MARKDOWN_ESCAPE.sub(r"\1", printable(without_colour(text)).translate(_TYPOGRAPHY))
+        if "&quot;" in text or "&#" in text or "&gt;" in text:
+            text = html.unescape(re.sub(r"&#\d{8,}", "", text))
+        yield from _split(text)
+
+
+def _unwrapped(raw: str) -> str:
+    """The message of a JSON log record, as Docker and log collectors store them."""
+    if raw.startswith('{"'):
+        try:
+            record = json.loads(raw)
+        except (ValueError, RecursionError):
+            return raw
+        for key in ("log", "message", "MESSAGE", "msg"):
+            if isinstance(record.get(key), str):
+                return f"{str(record.get('level', '')).upper()[:10]} {record[key]}"
+    return raw.replace("\\n", "\n").replace('\\"', '"') if "last):\\n" in raw else raw
+
+
+def _split(text: str) -> Iterator[Line]:
+    start = 0
+    while start < len(text):
+        level = ""
+        while prefix := _PREFIX.match(text, start):
+            start, level = prefix.end(), prefix["level"] or level
+        following = _NEXT_RECORD.search(text, start + 2)
+        end = following.start() if following else len(text)
+        body = text[start:end].strip()
+        start = end
+        if _HEARSAY.match(body):
+            continue
+        quiet = level in ("DEBUG", "INFO", "WARNING", "WARN") or bool(_QUIET.search(body, 0, 400))
+        for offset in range(0, len(body), _LONGEST - _OVERLAP):
+            yield Line(body[offset : offset + _LONGEST], quiet, level in ("ERROR", "CRITICAL"))

@@ -1,0 +1,200 @@
+source: vLLM's config/kv_transfer.py and its connectors, from 0.10 to 0.35, and public reports.
+rules:
+  - id: connector-unknown
+    summary: This vLLM has no connector named {connector}
+    match:
+      - 'Unsupported connector type: (?P<connector>\w{1,60})|Connector ''(?P<connector>\w{1,60})'' is not registered|KeyError: ''(?P<connector>\w{1,60}Connector\w{0,4})'''
+      - 'Class (?P<connector>\w{1,60}) not found in'
+    cause: >-
+      The name is misspelt, or this release is older than the connector, or it was removed:
+      SharedStorageConnector became ExampleConnector in 0.13, P2pNcclConnector went in 0.24, and
+      PyNcclConnector went with the V0 engine.
+    fix: >-
+      Name one that this release registers, such as NixlConnector, or upgrade vLLM. A connector from another
+      package needs `kv_connector_module_path`.
+
+  - id: connector-for-other-engine
+    summary: The connector was written for another version of vLLM's interface
+    match:
+      - 'Attempting to initialize a V[01] Connector|assert issubclass\(connector_cls, KVConnectorBase|--kv-transfer-config is not supported by the V1'
+      - 'Connector\w*\.\w+\(\) (?:takes \d|missing \d|got an unexpected)|Can''t instantiate abstract class \w*Connector|Connector\w*'' object has no attribute'
+      - 'deprecated 2-argument constructor|must accept .{0,20}kv_cache_config'
+    explains: [vllm-ascend-mismatch]
+    cause: >-
+      V0 connectors don't run on the V1 engine, and the V1 interface changes: from 0.21, a connector must
+      take a third argument, kv_cache_config.
+    fix: Use the connector's V1 class, in the version of its package that was made for this vLLM.
+
+  - id: connector-package-missing
+    summary: The connector's package {module} is not installed
+    match:
+      - 'No module named ''(?P<module>lmcache|mooncake|mori|flexkv|kvbm|llmd_\w+|\w*connector)[\w.]*''|Please install (?P<module>mooncake)'
+    explains: [module-missing]
+    cause: >-
+      vLLM registers the connector, and does not bring the library behind it; or kv_connector_module_path is
+      not on PYTHONPATH.
+    fix: Install it into vLLM's environment. Mooncake's package is mooncake-transfer-engine.
+
+  - id: kv-config-not-json
+    summary: The value of --kv-transfer-config is not valid JSON
+    match:
+      - 'argument --kv-transfer-config: .{0,400}(?:invalid|cannot be converted|json)|json_invalid.{0,200}kv_connector'
+    explains: [flag-rejected]
+    cause: >-
+      A shell or a manifest removed its quotes or split it at a space, or it has single quotes or a trailing
+      comma.
+    fix: >-
+      Write the JSON with double quotes, on one line, inside single quotes. In a pdctl topology, write it as
+      YAML under `transfer.connector`.
+
+  - id: kv-role-wrong
+    summary: kv_role is missing or wrong
+    match:
+      - 'Please specify kv_(?:disagg_)?role|Unsupported kv_role|Input should be ''kv_producer'''
+    explains: [flag-rejected, kv-config-not-json, kv-config-unknown-key]
+    cause: Every connector needs a role.
+    fix: Set `"kv_role"` to kv_producer on prefill, and kv_consumer on decode.
+
+  - id: nixl-ignores-storage-path
+    severity: warning
+    summary: NixlConnector ignores shared_storage_path
+    cause: >-
+      Only ExampleConnector reads that key, and it is for debugging: a prompt longer than one chunk kills
+      decode. NIXL moves KV over UCX, and writes no file.
+    fix: >-
+      For KV through a tmpfs, use pdctl's TmpfsConnector: set `transfer.connector: tmpfs` and
+      `transfer.tmpfs.path` to {path} in the topology. Mounting a tmpfs there may need root.
+
+  - id: kv-config-legacy-keys
+    summary: >-
+      {keys|Old keys} in the connector's config: no effect, and rejected by newer releases
+    match:
+      - '(?:unexpected keyword argument|Unexpected keyword argument.{0,10}) ''(?P<keys>kv_rank|kv_parallel_size|kv_ip|kv_buffer_size)'''
+    explains: [flag-rejected, kv-config-not-json, kv-config-unknown-key]
+    cause: >-
+      They served connectors that have been removed. They do nothing for NixlConnector, and vLLM 0.32 and
+      later reject them.
+    fix: Remove them.
+
+  - id: kv-config-unknown-key
+    summary: --kv-transfer-config has a key or a value that vLLM does not know
+    match:
+      - 'validation errors? for KVTransferConfig|KVTransferConfig\S* got an unexpected keyword'
+    explains: [flag-rejected, kv-config-not-json]
+    cause: >-
+      vLLM rejects unknown keys, and the set differs between releases. kv_rank, kv_parallel_size, kv_ip and
+      kv_buffer_size are gone in 0.32.
+    fix: >-
+      Remove {key|the key}, or correct it to {meant|one that this release has}. A connector's own settings
+      go inside kv_connector_extra_config.
+
+  - id: kv-buffer-device-wrong
+    summary: kv_buffer_device does not fit the platform
+    match:
+      - 'with \w+ kv_buffer is not supported|\bcpu is not supported\.'
+    cause: >-
+      Before 0.18 it defaults to cuda on every platform. NIXL on a CPU needs 0.11.1, and `xpu` needs 0.17.
+    fix: >-
+      Set `"kv_buffer_device": "cpu"`, and upgrade an older vLLM.
+
+  - id: no-connector
+    severity: warning
+    summary: Requests ask for a KV transfer, and the engine has no connector
+    match:
+      - 'Got kv_transfer_params, but no KVConnector found'
+    cause: >-
+      The router speaks the prefill/decode protocol, but this engine was started without a connector, so
+      decode computes every prompt again.
+    fix: >-
+      Start both engines with a `--kv-transfer-config` that names NixlConnector, or run them with `pdctl
+      up`.
+
+  - id: handle-invalid
+    summary: The proxy did not pass a valid handle between prefill and decode
+    match:
+      - 'Got invalid KVTransferParams|KeyError: ''(?:kv_transfer_params|remote_(?:block_ids|engine_id|host|port|request_id|bootstrap_addr)|do_remote_\w+|transfer_id)'''
+      - 'Request id \S+ does not contain hostname and port|Missing transfer_id in kv_transfer_params'
+    cause: >-
+      The proxy speaks another connector's protocol, or an older one; or the request went straight to an
+      engine; or prefill has no connector.
+    fix: Send requests through the proxy that goes with this connector and this vLLM, such as `pdctl proxy`.
+
+  - id: connector-lacks-hybrid-support
+    summary: The connector can't serve this hybrid model
+    match:
+      - 'Hybrid KV cache manager is disabled but failed|does not support HMA but HMA is enabled|Failed to promote local KV cache specs|use connectors that support HMA'
+    cause: >-
+      The model mixes attention with state-space or sliding-window layers, and needs the hybrid KV cache
+      manager (HMA). A connector that does not support HMA switches it off, or refuses it.
+    fix: >-
+      Use a connector that supports it, such as a recent NixlConnector, with
+      `--no-disable-hybrid-kv-cache-manager`; or drop the connector. A model with sliding windows only can
+      run with `--disable-hybrid-kv-cache-manager`.
+
+  - id: conv-state-layout
+    summary: NIXL needs another layout of this model's state
+    match:
+      - 'requires DS conv state layout'
+    cause: It reads a Mamba layer's state in three parts, which the default layout does not allow.
+    fix: Set the layout on both sides.
+    commands:
+      - export VLLM_SSM_CONV_STATE_LAYOUT=DS
+
+  - id: expandable-segments
+    summary: The connector can't be used with expandable segments
+    match:
+      - 'incompatible with PYTORCH_CUDA_ALLOC_CONF'
+    cause: That allocator can move the KV cache's pages after the connector has registered them.
+    fix: Turn it off.
+    commands:
+      - unset PYTORCH_CUDA_ALLOC_CONF
+
+  - id: connector-setting-conflicts
+    summary: The connector can't be combined with another setting
+    match:
+      - 'not (?:yet )?supported with KV transfer|incompatible with KV connectors|Error.{0,100}Connector.{0,60}(?:does not support|requires|only supports)'
+      - '(?:cpu_bytes_to_use|num_cpu_blocks) must be specified|MOONCAKE_CONFIG_PATH'' is not set|conflicting (?:data|tensor) parallel size|Connector name is not set|kv_transfer_config must be set'
+    cause: The message names a feature that this connector does not support, or a setting that it needs.
+    fix: >-
+      Turn that feature off, or give the setting, which for most connectors goes in
+      kv_connector_extra_config.
+
+  - id: example-connector-crash
+    summary: ExampleConnector loaded less KV than the prompt needs
+    match:
+      - 'in inject_kv_into_layer|(?:No such file or directory).{0,200}self_attn\S*\.safetensors'
+    explains: [example-connector-in-use]
+    cause: >-
+      It is vLLM's debugging connector. It saves only the first chunk of a prompt (2,048 tokens by default),
+      and takes a half-written folder for a hit, so a longer prompt kills the decode engine.
+    fix: >-
+      Use pdctl's TmpfsConnector (`transfer.connector: tmpfs`), or NixlConnector.
+
+  - id: example-connector-in-use
+    severity: warning
+    summary: This connector is for debugging only
+    cause: A prompt longer than one prefill chunk kills decode, and it never deletes a file.
+    fix: >-
+      Use pdctl's TmpfsConnector (`transfer.connector: tmpfs`), or NixlConnector.
+
+  - id: mooncake-fails
+    kind: symptom
+    summary: Mooncake's transfer engine failed
+    match:
+      - 'Mooncake.{0,40}(?:initialization failed|transfer failed|registration failed)|No (?:available RNIC|RDMA devices found|matched device found)'
+    cause: >-
+      It found no usable RDMA device, could not register the cache, or can't reach its peer or its metadata
+      server.
+    fix: Check the device name and the addresses in its settings. Without RDMA, set its protocol to tcp.
+
+  - id: connector-other
+    kind: symptom
+    summary: Doctor has no rule for this error, which the KV connector raised
+    raised_in:
+      - 'kv_transfer/|kv_connector|/lmcache/|/nixl\w*/|kv_offload/'
+    cause: >-
+      Most such errors come from two sides that differ in version or settings, a missing key in
+      kv_connector_extra_config, or a model whose KV layout the connector does not support.
+    fix: >-
+      Start both sides with the same versions and flags, and compare the config with the connector's
+      documentation.

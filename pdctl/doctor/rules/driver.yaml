@@ -1,0 +1,175 @@
+source: CUDA's, NVML's, NCCL's and ROCm's errors, torch.cuda, and public reports.
+rules:
+  - id: nvidia-driver-too-old
+    summary: The NVIDIA driver is older than this build's CUDA needs
+    match:
+      - 'NVIDIA driver on your system is too old|driver version is insufficient for CUDA runtime|cudaErrorInsufficientDriver|unsatisfied condition: cuda>='
+      - 'PTX was compiled with an unsupported toolchain|cudaErrorUnsupportedPtxVersion|undefined symbol: (?:cu[A-Z]|nvml)\w+|API call is not supported in the installed CUDA driver'
+    explains: [no-platform, undefined-symbol, gpu-not-visible, nccl-failed]
+    cause: >-
+      CUDA 13 needs driver 580, and CUDA 12 needs 525; kernels that ship as PTX need a driver as new as
+      their toolkit. PyPI's default wheels are built for CUDA 13 from torch 2.11 and vLLM 0.20.
+    fix: >-
+      Upgrade the driver, or install torch and vLLM built for an older CUDA (such as the cu129 wheels or
+      image). On a data-centre GPU, NVIDIA's cuda-compat package also works.
+
+  - id: driver-parts-mismatch
+    summary: The driver's libraries and its kernel module differ
+    match:
+      - 'Driver/library version mismatch|Error 80[34]\b|unsupported display driver / cuda driver combination|forward compatibility was attempted|NVMLError_LibRmVersionMismatch'
+    explains: [no-platform, gpu-not-visible]
+    cause: >-
+      The driver was upgraded without a reboot; or the image's cuda-compat library hides the host's, and is
+      older than it or does not support this GPU.
+    fix: >-
+      Reboot after a driver upgrade. In a container, take /usr/local/cuda/compat off the library path and
+      out of /etc/ld.so.conf.d.
+
+  - id: fabric-manager-down
+    summary: NVIDIA's fabric manager is not running
+    match:
+      - 'Error 802\b|system not yet initialized'
+    explains: [gpu-not-visible]
+    cause: On a host with NVSwitch, CUDA starts only when a fabric manager of the driver's own version runs.
+    fix: Install that version, and start it.
+    commands:
+      - sudo systemctl enable --now nvidia-fabricmanager
+
+  - id: nvidia-driver-missing
+    summary: No NVIDIA driver is visible
+    match:
+      - '(?:libcuda|libnvidia-ml)\.so(?:\.1)?: cannot open|Found no NVIDIA driver|NVML Shared Library Not Found|NVMLError_(?:DriverNotLoaded|LibraryNotFound)'
+      - 'couldn''t communicate with the NVIDIA driver|could not select device driver|CUDA driver is a stub library'
+    platforms: [cuda, unknown]
+    explains: [no-platform, library-missing, extension-does-not-load, op-missing]
+    cause: >-
+      This is the CUDA build of vLLM. Either the container was started without the GPU, or the driver is not
+      installed, or the host has no NVIDIA GPU and needs another build.
+    fix: >-
+      With a GPU, start the container with `--gpus all` (it needs the NVIDIA Container Toolkit), and check
+      `nvidia-smi`. Without one, install the CPU build: `pdctl install --platform cpu`.
+
+  - id: cuda-build-on-other-host
+    summary: This is the CUDA build of vLLM, on a {platform} set-up
+    match:
+      - '(?:libcuda\.so\.1): cannot open|Found no NVIDIA driver'
+    platforms: [cpu, xpu, rocm]
+    explains: [no-platform, library-missing, extension-does-not-load, op-missing, cpu-op-missing]
+    cause: >-
+      PyPI's `vllm` needs NVIDIA's driver, and has no kernels for any other device. No flag changes that.
+    fix: Install the build for this platform.
+    commands:
+      - '{right_vllm}'
+
+  - id: gpu-not-visible
+    kind: symptom
+    summary: The GPU can't be used from this process
+    match:
+      - 'No (?:CUDA|HIP) GPUs are available|no (?:CUDA|ROCm)-capable device is detected|CUDA (?:unknown error|driver initialization failed)|Unexpected error from cudaGetDeviceCount|Failed to initialize NVML|NVMLError_(?:Unknown|NoPermission|GpuIsLost)'
+      - 'device\(s\) is/are busy or unavailable|pdctl probe: torch sees no (?:cuda|rocm) device|Unable to open /dev/kfd|AMDSMI_STATUS_(?:DRIVER_NOT_LOADED|NO_PERM)'
+    explains: [no-platform]
+    cause: >-
+      The visible-devices variable is empty or wrong, the container lacks the device or lost it at a cgroup
+      reload, the card is in exclusive mode, or the driver is in a bad state.
+    fix: >-
+      Check `nvidia-smi` or `rocm-smi` where vLLM runs, and CUDA_VISIBLE_DEVICES. Restart the container, or
+      reload nvidia_uvm. ROCm needs /dev/kfd, /dev/dri, and the groups video and render.
+
+  - id: kernel-image-missing
+    summary: This build has no kernels for {gpu|this GPU}
+    match:
+      - 'no kernel image is available|is not compatible with the current PyTorch installation|cudaErrorNoKernelImageForDevice'
+      - 'invalid device function|hipErrorNoBinaryForGpu|device kernel image is invalid|Cannot read \S*TensileLibrary|Unsupported gpu architecture'
+    cause: >-
+      The wheel or the image was not compiled for this GPU's compute capability: the card is older than it
+      supports, or newer than its CUDA or ROCm.
+    fix: >-
+      Use a build that covers the card (Blackwell needs CUDA 12.8 or later), or build from source with
+      TORCH_CUDA_ARCH_LIST or PYTORCH_ROCM_ARCH set for it.
+
+  - id: gpu-too-old-for-feature
+    summary: >-
+      {gpu|This GPU} is too old for this data type, quantisation or attention backend
+    match:
+      - 'Bfloat16 is only supported on GPUs with compute capability|is not supported for the current GPU\. Minimum capability|Quantization scheme is not supported for the current GPU'
+      - 'only supports Ampere GPUs or newer|FlashInfer requires (?:GPUs with )?sm\d|Error.{0,100}(?:requires|only supported on).{0,40}compute capability'
+    cause: bfloat16 and FlashAttention need compute capability 8.0, and FP8 and FP4 need more.
+    fix: Start with `--dtype half`, and use a quantisation and an attention backend that the card supports.
+
+  - id: device-index-wrong
+    summary: More devices are asked for than are visible
+    match:
+      - 'invalid device ordinal|World size \(\d+\) is larger than the number of available|number of required \w+ exceeds the total|local.rank \d+ is out of bounds|exceeds the number of visible|NVMLError_InvalidArgument|Duplicate GPU detected'
+      - 'invalid literal for int\(\) with base 10: ''(?:GPU|MIG)-'
+    explains: [nccl-failed]
+    cause: >-
+      The parallel sizes multiply to more devices than this process sees, or the visible-devices variable
+      names one that is not there, or names it in a form that this release can't read.
+    fix: Lower the parallel sizes, or make more devices visible, by their numbers.
+
+  - id: device-used-before-fork
+    summary: The device was initialised before the workers were forked
+    match:
+      - 'Cannot re-initialize (?:CUDA|XPU|NPU) in forked subprocess'
+    cause: A forked process can't use its parent's device context.
+    fix: Start the workers afresh.
+    commands:
+      - export VLLM_WORKER_MULTIPROC_METHOD=spawn
+
+  - id: rocm-libraries-missing
+    summary: ROCm's library {library} is missing
+    match:
+      - '(?P<library>lib(?:amdhip64|hipblas\w*|rocblas|amd_smi|rccl|hsa-runtime64|roctx64|MIOpen)\.so[\d.]*): cannot open'
+    explains: [library-missing, no-platform, extension-does-not-load, op-missing]
+    cause: >-
+      The wheel was built for another major version of ROCm than the one installed, or ROCm is not on the
+      library path.
+    fix: Install the ROCm release that the wheel names, or use vLLM's ROCm image.
+
+  - id: cuda-toolkit-missing
+    summary: A kernel is compiled at run time, and the CUDA toolkit is missing
+    match:
+      - 'Could not find nvcc|CUDA_HOME environment variable is not set|nvcc: (?:command )?not found|No such file or directory: ''\S*(?:nvcc|ninja)'''
+    cause: FlashInfer and DeepGEMM build kernels at first use, with nvcc and ninja.
+    fix: Install the CUDA toolkit of torch's version and set CUDA_HOME, or install flashinfer-jit-cache.
+
+  - id: gpu-fault
+    kind: symptom
+    summary: The GPU faulted
+    match:
+      - 'illegal memory access|illegal instruction was encountered|unspecified launch failure|uncorrectable (?:ECC|NVLink) error|fallen off the bus|NVRM: Xid|Memory access fault by GPU'
+    cause: >-
+      A kernel has a bug for this model, shape or card; or, where the kernel's log shows ECC or bus errors,
+      the hardware is failing.
+    fix: >-
+      Look for Xid lines in `dmesg`. Try `--enforce-eager` and another attention backend;
+      CUDA_LAUNCH_BLOCKING=1 finds the kernel.
+
+  - id: nccl-failed
+    kind: symptom
+    summary: NCCL could not connect the ranks
+    match:
+      - 'NCCL error|nccl(?:System|Internal|UnhandledCuda|Remote)Error|Watchdog caught collective operation timeout'
+    cause: >-
+      Its own message says little. The usual causes are a small /dev/shm, peer access that the host's IOMMU
+      or ACS blocks, the wrong network interface, or a rank that died first.
+    fix: >-
+      Run with NCCL_DEBUG=INFO to see the reason. Give the container `--ipc=host`, and try
+      NCCL_P2P_DISABLE=1 and NCCL_SOCKET_IFNAME.
+
+  - id: device-permission
+    summary: This user may not open the accelerator
+    match:
+      - 'Permission denied.{0,10}/dev/(?:dri|kfd|nvidia|davinci)|/dev/(?:dri|kfd|nvidia|davinci)\S*.{0,20}Permission denied'
+    explains: [gpu-not-visible, xpu-not-visible, npu-not-accessible, no-platform]
+    cause: The device node belongs to a group that the user is not in.
+    fix: Join the group and log in again. For a container, use `--group-add` with the host's group id.
+    commands:
+      - sudo usermod -aG {group|render} "$USER"
+
+  - id: device-node-missing
+    summary: The accelerator is on the bus, and its device node is missing
+    explains: [gpu-not-visible, xpu-not-visible, npu-not-accessible]
+    cause: A container sees the host's devices in /sys even when they are not passed in.
+    fix: >-
+      Pass the device in: `--gpus all`, or `--device` for each node.

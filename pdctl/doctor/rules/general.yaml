@@ -1,0 +1,230 @@
+source: vLLM's entry points and configuration, huggingface_hub, pdctl itself, and public reports.
+rules:
+  - id: port-taken
+    summary: The port {port|that it asked for} is taken
+    match:
+      - '(?:\(''[\w.:]*'', (?P<port>\d+)\): )?Address already in use|EADDRINUSE|port is already allocated'
+    cause: Another program listens there, often an earlier engine whose API server was killed.
+    fix: See what holds it, and end that or choose another port.
+    commands:
+      - ss -ltnp
+
+  - id: address-not-local
+    summary: vLLM is told to use an address or an interface that this host lacks
+    match:
+      - 'Cannot assign requested address \(addr|\[Errno 99\] Cannot assign|Unable to find address for: \w+|Gloo connectFullMesh failed'
+    cause: >-
+      VLLM_HOST_IP, `--host` or GLOO_SOCKET_IFNAME names another machine's, or the host name resolves to an
+      address that peers can't use.
+    fix: Set them to one of this host's own.
+    commands:
+      - ip -brief address
+
+  - id: leftover-engines
+    severity: warning
+    summary: Engine processes outlived their server
+    cause: Killing vLLM's API server leaves its engine core and workers running, with their memory and ports.
+    fix: End them, if they are not wanted.
+    commands:
+      - kill {pids}
+
+  - id: model-gated
+    summary: The model is gated
+    match:
+      - 'GatedRepoError|Cannot access gated repo|trying to access a gated repo|is restricted\. You must'
+    explains: [model-not-found]
+    cause: Its owner requires you to accept a licence, and to download with a token.
+    fix: Accept the licence on the model's page, and set HF_TOKEN to a token of that account.
+
+  - id: hub-unreachable
+    summary: The model is not in the cache, and the hub can't be reached
+    match:
+      - 'couldn''t connect to ''https?://|LocalEntryNotFoundError|OfflineModeIsEnabled|host=''huggingface\.co''.{0,100}Max retries'
+    explains: [model-not-found]
+    cause: There is no network, a proxy is needed, or HF_HUB_OFFLINE is set.
+    fix: Download the model elsewhere and give its folder, or set HTTPS_PROXY or HF_ENDPOINT.
+
+  - id: model-not-found
+    summary: The model can't be found
+    match:
+      - 'RepositoryNotFoundError|is not a local folder and is not a valid model identifier|Invalid repository ID or local directory|Repo id must be in the form|does not appear to have a file named|Cannot find any model weights|Could not detect config format|RevisionNotFoundError'
+    cause: >-
+      The name is misspelt or private, or the folder is not mounted here, or lacks config.json or the
+      weights.
+    fix: Check the name or the path from where vLLM runs. A private model needs HF_TOKEN.
+
+  - id: model-files-damaged
+    summary: The model's files are damaged
+    match:
+      - 'SafetensorError|Error while deserializing header|PytorchStreamReader failed'
+    cause: A download was cut short, or the files are Git LFS pointers.
+    fix: Download the model again.
+
+  - id: model-unsupported
+    summary: This vLLM does not support the model
+    match:
+      - 'Model architectures? .{0,200}(?:are not supported for now|was supported in vLLM until)|Transformers does not recognize this architecture|has no vLLM implementation'
+      - 'quantization is currently not supported in|Unknown quantization method'
+    cause: >-
+      The architecture or the quantisation is newer than this vLLM or transformers, was dropped from it, or
+      is not offered on this platform.
+    fix: Upgrade vLLM and transformers, or choose a model from vLLM's list of supported ones.
+
+  - id: model-needs-remote-code
+    summary: The model needs its own code to be run
+    match:
+      - 'contains custom code which must be executed|consider setting `trust_remote_code=True`'
+    cause: Its repository holds Python files, which vLLM runs only when it is told to.
+    fix: If you trust its author, add `--trust-remote-code`.
+
+  - id: old-cpu-worker
+    summary: This old release's CPU worker does not support this use
+    match:
+      - 'ModelInputForCPU\w*\.__init__\(\) got an unexpected keyword'
+    cause: >-
+      It was given input that it can't take, probably for a Vision (encoder-decoder) model. vLLM's pull
+      request 9089 was named as the remedy.
+    fix: >-
+      Upgrade vLLM, and use a text model, such as Llama 3.2 1B or 3B: vLLM dropped Llama 3.2 Vision after
+      0.10.2.
+    commands:
+      - pdctl install --platform cpu
+
+  - id: flag-rejected
+    summary: vLLM rejects a flag
+    match:
+      - 'error: (?:unrecognized arguments|argument \S+|ambiguous option|the following arguments are required)[: ]'
+    cause: >-
+      Flags come and go between releases, and this one is misspelt, has a wrong value, or is not in vLLM
+      {vllm|as installed}.
+    fix: Correct or remove it (`args` in a topology). `vllm serve --help=all` lists this release's flags.
+
+  - id: context-longer-than-model
+    summary: --max-model-len is longer than the model allows
+    match:
+      - 'User-specified max_model_len \(\d+\) is greater than the derived max_model_len(?: \(\w+=(?P<length>\d+))?'
+    cause: The model has no positions beyond its own limit.
+    fix: Lower it to {length|that limit}.
+
+  - id: heads-do-not-divide
+    summary: The model can't be split over this many ranks
+    match:
+      - 'attention heads \(\d+\) must be divisible by tensor parallel size'
+    cause: Each rank takes a whole number of attention heads.
+    fix: Choose a tensor-parallel size that divides them, or use replicas.
+
+  - id: too-many-open-files
+    summary: The process may not open more files
+    match:
+      - 'Too many open files'
+    cause: Each connection and each shared buffer takes a descriptor.
+    fix: Raise the limit.
+    commands:
+      - ulimit -n 65535
+
+  - id: disk-full
+    kind: symptom
+    summary: A filesystem is full
+    match:
+      - 'No space left on device|Disk quota exceeded'
+    cause: It may be the model cache, the temporary folder or /dev/shm.
+    fix: Free space there, or move it with HF_HOME or TMPDIR.
+    commands:
+      - df -h ~/.cache /tmp /dev/shm
+
+  - id: request-rejected
+    severity: info
+    summary: The server rejected a request
+    match:
+      - 'This model''s maximum context length is|prompt \(length \d+\) is longer than the maximum|The model `[^`]*` does not exist|default chat template is no longer allowed|VLLMValidationError'
+    cause: The fault is in that request, and the server goes on.
+    fix: Correct the request.
+
+  - id: model-inspection-failed
+    kind: consequence
+    summary: vLLM's trial import of the model failed, and the cause is not in this text
+    match:
+      - 'failed to be inspected|Error in inspecting model architecture|Error raised in subprocess|vllm\.model_executor\.models\.registry''\]'' returned non-zero'
+    cause: >-
+      vLLM imports the model's code in a subprocess. A failure there is nearly always a broken package, and
+      not the model.
+    fix: Give doctor the whole log, or run `pdctl doctor` on that machine.
+
+  - id: segmentation-fault
+    kind: symptom
+    summary: A process crashed in native code
+    match:
+      - 'Segmentation fault|Segfault encountered|\bSIGSEGV\b|exit(?:ed with)? ?(?:code|status)[:= ]+(?:139|-11)\b'
+    cause: >-
+      Doctor can't tell why from this. Most often two compiled packages don't fit each other, or a preloaded
+      library does not fit them.
+    fix: >-
+      Run `pdctl doctor` on that machine, and start again with PYTHONFAULTHANDLER=1 to see where it happens.
+
+  - id: engine-died
+    kind: consequence
+    summary: The engine died, and the cause is not in this text
+    match:
+      - 'Engine\w*DeadError|EngineCore (?:failed to start|encountered (?:a fatal error|an issue))|Engine (?:core initialization|process) failed|No heartbeat received|Engine loop (?:is not running|has died)|Background loop (?:has errored|is stopped)'
+      - 'WorkerProc (?:failed to start|initialization failed|hit an exception)|died unexpectedly|Worker \S+ pid \d+ died|RPC call to \w+ timed out|AsyncLLM output_handler failed'
+      - 'CancelledError|ExceptionGroup: unhandled errors|Exception in ASGI application|ERR99999|KeyboardInterrupt|Connection closed by peer|RuntimeError: cancelled'
+    cause: >-
+      These messages only report that another process failed. Its own error comes earlier, or it was killed
+      without one, as for lack of memory.
+    fix: >-
+      Give doctor the whole log, from the start. If it holds no earlier error, look for an OOM kill in
+      `dmesg`.
+
+  - id: unknown-error
+    kind: symptom
+    summary: Doctor has no rule for this error
+    cause: It is the first real error in the text. Later ones often only follow from it.
+    fix: Search vLLM's issues for it. `pdctl doctor --report` writes a report to attach.
+
+  - id: no-engine
+    summary: No working vLLM environment was found
+    cause: pdctl looks at --python, PDCTL_PYTHON, its own install, and PATH.
+    fix: >-
+      {advice}
+
+  - id: topology-impossible
+    summary: The topology can't run on this machine
+    cause: The planner refuses it.
+    fix: >-
+      {advice|Change the topology.}
+
+  - id: topology-warning
+    severity: warning
+    summary: The plan has warnings
+    cause: The topology runs here, but not quite as it is written.
+    fix: >-
+      `pdctl plan` gives the reason for each choice.
+
+  - id: instance-down
+    summary: >-
+      {instance} of the deployment {name} is down
+    cause: It failed, and the supervisor has not got it back.
+    fix: Diagnose its log.
+    commands:
+      - pdctl doctor {log}
+
+  - id: kv-not-moving
+    summary: The deployment {name} serves without moving KV
+    cause: Its canary proved no transfer, so decode computes prompts itself.
+    fix: Look for the connector's error in the engines' logs.
+    commands:
+      - pdctl logs {name}
+
+  - id: kv-loads-failing
+    severity: warning
+    summary: Some KV transfers of the deployment {name} failed
+    cause: Decode computed those prompts again. Prefill restarted, or leases ran out under load.
+    fix: Look for the connector's error in the engines' logs.
+    commands:
+      - pdctl logs {name}
+
+  - id: kv-moving
+    severity: info
+    summary: KV is moving
+    cause: A canary went through prefill and decode, and the connector counted its bytes.
+    fix: Nothing to do.

@@ -1,0 +1,113 @@
+source: >-
+  vLLM's kv_cache_utils.py and workers, torch's allocators, the kernel's OOM killer, and public reports.
+rules:
+  - id: cpu-kv-cache-too-small
+    summary: The KV cache can't hold one request of the full context length
+    match:
+      - 'KV cache is needed, which is larger than|larger than the maximum number of tokens that can be stored in KV cache|No available memory for the cache blocks'
+    platforms: [cpu]
+    explains: [kv-cache-too-small, no-memory-for-kv]
+    cause: >-
+      On a CPU the cache has a size of its own (4 GiB by default in older releases), whatever the message
+      says of the GPU.
+    fix: >-
+      Raise VLLM_CPU_KVCACHE_SPACE or `--kv-cache-memory-bytes` (`kv_cache` in a topology), or lower
+      `--max-model-len` to {length|what you need}.
+
+  - id: kv-cache-too-small
+    summary: The KV cache can't hold one request of the full context length
+    match:
+      - 'KV cache is needed, which is larger than(?:.*estimated maximum model length is (?P<length>\d+))?'
+      - 'larger than the maximum number of tokens that can be stored in KV cache(?: \((?P<length>\d+))?'
+    cause: >-
+      The context length defaults to the model's longest, and what is left after the weights is too little
+      for it.
+    fix: >-
+      Lower `--max-model-len` to {length|what you need}, or give the cache more: a higher
+      `--gpu-memory-utilization`, `--kv-cache-dtype fp8`, or more devices.
+
+  - id: no-memory-for-kv
+    summary: No memory is left for the KV cache
+    match:
+      - 'No available memory for the cache blocks|Cannot auto-fit max_model_len|Available KV cache memory: -|exceeds available Mamba cache blocks'
+    cause: The weights and the peak activations use up the engine's share of the device.
+    fix: >-
+      Raise `--gpu-memory-utilization`; lower `--max-num-seqs` and `--max-num-batched-tokens`; or use more
+      devices, or a smaller or quantised model.
+
+  - id: device-memory-taken
+    summary: Another process holds part of the device's memory
+    match:
+      - 'Free memory on device.{0,60}on startup is less than'
+    cause: >-
+      `--gpu-memory-utilization` is a share of the device's total, and more than that is not free: another
+      engine, a leftover worker or the desktop has the rest.
+    fix: >-
+      End the other process, use separate devices, or lower `--gpu-memory-utilization` so that the shares
+      add up to less than 1.
+
+  - id: memory-changed-while-profiling
+    summary: Another process changed the device's memory during profiling
+    match:
+      - 'Error in memory profiling'
+    cause: >-
+      vLLM measures free memory before and after a trial run, and something else freed memory in between.
+    fix: Start engines that share a device one after the other, or set `--kv-cache-memory-bytes`.
+
+  - id: node-memory-short
+    summary: A NUMA node has less free memory than is asked of it
+    match:
+      - 'Available memory on node \d+ .{0,60}is less than'
+    cause: >-
+      A CPU worker takes its memory from one node, and without an explicit KV size it claims most of that
+      node, so two on one node collide. On a CPU, `--gpu-memory-utilization` is that share.
+    fix: >-
+      Give an explicit, smaller KV size (`kv_cache` in a topology, or `--kv-cache-memory-bytes`), or end
+      what else uses the node.
+
+  - id: device-out-of-memory
+    summary: The GPU ran out of memory
+    match:
+      - '(?:CUDA|HIP) out of memory|(?:CUDA|HIP) (?:error|failure):? .{0,5}out of memory|CUBLAS_STATUS_ALLOC_FAILED|cudaErrorMemoryAllocation|Triton Error \[CUDA\]: out of memory'
+    explains: [nccl-failed]
+    cause: >-
+      While loading, the weights don't fit, or another process holds the card. Later, the KV cache has left
+      too little for activations, graphs or the sampler.
+    fix: >-
+      While loading, use more devices or a quantised model. Later, lower `--gpu-memory-utilization`,
+      `--max-num-seqs` or `--max-model-len`, or use `--enforce-eager`.
+
+  - id: host-out-of-memory
+    summary: The host could not allocate memory
+    match:
+      - 'DefaultCPUAllocator: (?:can''t allocate|not enough) memory|std::bad_alloc|(?:^|[^a-z])MemoryError\b|\[Errno 12\] Cannot allocate|unable to mmap \d+ bytes|aligned_alloc failed|Too large swap space'
+    cause: >-
+      The weights, the KV cache or the swap space need more memory than the machine, the node or the
+      container has.
+    fix: >-
+      Lower the KV cache (VLLM_CPU_KVCACHE_SPACE is for each rank), `--swap-space` or `--max-model-len`, or
+      use a smaller model.
+
+  - id: killed-for-memory
+    kind: symptom
+    summary: A process was killed, most likely for lack of memory
+    match:
+      - 'died \(-9\)|exit ?code:? -9\b|(?:died with|by|signal).{0,12}SIGKILL|(?:^|\d +)Killed\b|(?:exit|exited with) (?:code|status):? 137|Exited \(137\)|Failed core proc\(s\): \{.{0,40}: -9\}'
+      - 'OOMKilled|Out of memory: Killed process|oom[-_]kill|killed due to (?:memory pressure|the node running low)'
+    cause: >-
+      The kernel's OOM killer sends SIGKILL and leaves nothing in the engine's log. The limit may be the
+      machine's, a container's or a NUMA node's; files in /dev/shm count too. A person or a time-out can
+      send the same signal.
+    fix: >-
+      Confirm it in the kernel's log. Then lower the KV cache or the model's size, or raise the memory
+      limit.
+    commands:
+      - sudo dmesg -T | grep -i -E 'out of memory|oom-kill'
+
+  - id: kv-cache-preempts
+    severity: warning
+    summary: Requests are preempted for lack of KV cache
+    match:
+      - 'is preempted by PreemptionMode|not enough KV cache space'
+    cause: More tokens are in flight than the cache holds, so some are computed twice.
+    fix: Give the cache more memory, or lower `--max-num-seqs`.

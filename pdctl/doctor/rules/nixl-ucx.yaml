@@ -1,0 +1,351 @@
+source: vLLM's NIXL connector, the messages in NIXL 1.5 and UCX 1.23, and public reports.
+rules:
+  - id: nixl-missing
+    summary: NIXL can't be imported
+    match:
+      - 'Error: NIXL is not available|No module named ''(?:nixl|rixl)\w*(?:\._\w+)?''|No NIXL backend found'
+      - 'NIXL >= \S+ is required|pdctl probe: import of nixl (?:failed|crashed|hung)'
+    explains: [module-missing, import-fails]
+    cause: >-
+      NixlConnector needs the nixl package in vLLM's own environment. It is absent, too old, or built for
+      another platform.
+    fix: Install it. An Intel GPU needs a NIXL whose UCX was built `--with-ze`, and ROCm needs nixl_rocm.
+    commands:
+      - '{install} nixl=={nixl|''1.*''}'
+
+  - id: nixl-for-other-cuda
+    summary: NIXL is installed for another CUDA than torch's
+    match:
+      - 'detected CUDA (?P<torch_cuda>\d+) but nixl-cu\d+ is not installed'
+      - 'nixl_ep\S*.{0,200}(?:libcudart\.so|undefined symbol)'
+    explains: [nixl-missing, cuda-runtime-missing]
+    cause: The nixl package loads nixl-cu12 or nixl-cu13, whichever matches torch.
+    fix: Install the matching one, and remove the other.
+    commands:
+      - '{install} nixl-cu{torch_cuda}'
+
+  - id: nixl-plugin-missing
+    summary: NIXL can't load its {backend|UCX} plugin
+    match:
+      - 'unsupported backend ''?(?P<backend>\w+)|backend ''(?P<backend>\w+)'' not found|No plugins available|Failed to load plugin|KeyError: ''(?P<backend>UCX)'''
+      - 'lib(?:nixl\w*|uc[pstm]|plugin_\w+)\.so[\d.]*: (?:cannot open|undefined symbol)|undefined symbol: uc[pst]_'
+    needs:
+      - 'nixl|ucx|libuc[pstm]'
+    explains: [nixl-backend-error, nixl-peer-lost, library-missing, undefined-symbol, nixl-missing]
+    cause: >-
+      The plugin is not in NIXL's plugin folder, or the UCX library that it links is missing or of another
+      version.
+    fix: >-
+      Use the nixl wheel, which bundles both, with NIXL_PLUGIN_DIR unset. With your own build, point
+      NIXL_PLUGIN_DIR at its plugins, and put its UCX on LD_LIBRARY_PATH.
+
+  - id: ze-ipc-unavailable
+    fatal_warning: true
+    summary: UCX_TLS asks for ze_ipc, which this UCX does not have
+    match:
+      - 'transports? \S*''ze_ipc''\S* (?:is|are) not available'
+    explains:
+      - ucx-transport-unavailable
+      - nixl-backend-error
+      - ze-ipc-requested
+      - ucx-no-route
+      - ucx-nothing-usable
+      - ucx-other
+    cause: >-
+      ze_ipc is an unmerged proposal (openucx/ucx#11218), and `ze` in UCX's list is only an alias. UCX just
+      warns of the unknown name, but NIXL has then been seen to fail at start. No working card-to-card path
+      between Intel GPUs is known.
+    fix: >-
+      Leave ze_ipc out, here and in the topology. Stage KV through host memory (`"kv_buffer_device":
+      "cpu"`), and on one host use shared memory rather than TCP.
+    commands:
+      - export UCX_TLS={usable|sm,self,tcp}
+
+  - id: ze-ipc-requested
+    severity: warning
+    summary: UCX_TLS asks for ze_ipc, which no UCX release has
+    cause: >-
+      It exists only in an unmerged proposal, and no working card-to-card path between Intel GPUs is known.
+    fix: >-
+      Stage KV through host memory (`"kv_buffer_device": "cpu"`), over shared memory.
+    commands:
+      - export UCX_TLS=sm,self,tcp
+
+  - id: ze-ipc-copy-fails
+    summary: The card-to-card copy through ze_ipc failed
+    match:
+      - 'ze_ipc\w*(?:\.c)?.{0,120}failed'
+    explains:
+      - nixl-backend-error
+      - ze-ipc-requested
+      - ucx-other
+      - xpu-out-of-memory
+      - level-zero-error
+      - nixl-transfer-failed
+    cause: >-
+      0x70000003 is ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY, not INVALID_ARGUMENT (0x78000004). The driver also
+      returns it when the kernel refuses peer DMA between cards under different PCIe root ports, so memory
+      may well be free. That is the likely cause, though unproven; the other is that ze_ipc, which is
+      unmerged code, mishandles the peer's memory. No working card-to-card path is known.
+    fix: >-
+      Stage KV through host memory (`"kv_buffer_device": "cpu"`), over shared memory rather than TCP. Don't
+      force the kernel's peer-DMA allow-list: that has silently corrupted data.
+    commands:
+      - export UCX_TLS=sm,self,tcp
+
+  - id: ucx-no-gpu-support
+    summary: The UCX that NIXL loaded has no GPU support
+    match:
+      - 'VRAM memory is detected as host|UCX (?:CUDA|ROCm) support was not found|no memory domain supports registering (?:cuda|rocm|ze)'
+      - 'transports? \S*''(?:cuda|rocm|ze_copy|gdr_copy)\w*''\S* (?:is|are) not available'
+    explains: [nixl-backend-error, ucx-transport-unavailable, ucx-other, nixl-registration-failed]
+    cause: >-
+      Either it was built without CUDA, ROCm or Level Zero; or it did not find its modules (a system UCX
+      came first, or UCX_MODULE_DIR is wrong); or UCX_TLS leaves the GPU transports out. It then can't
+      register GPU memory.
+    fix: >-
+      Put cuda_copy,cuda_ipc (or rocm, or ze_copy) in UCX_TLS, and point UCX_MODULE_DIR at the wheel's
+      nixl_cu*.libs/ucx, or install a NIXL and UCX built for this GPU. `"kv_buffer_device": "cpu"` avoids
+      the need.
+
+  - id: ucx-transport-unavailable
+    summary: UCX_TLS names {transport}, which this UCX does not have
+    match:
+      - 'transports? ''(?P<transport>\w{1,30})''\S* (?:is|are) not available'
+    explains: [nixl-backend-error, ucx-nothing-usable, ucx-no-route]
+    cause: >-
+      The library that NIXL loads was built without it, or its device is not visible here. UCX only warns,
+      and goes on with what is left, if anything. A system's `ucx_info` may describe another library.
+    fix: >-
+      Name only transports that it has, here and in the topology. For RDMA, give the container
+      /dev/infiniband and rdma-core.
+    commands:
+      - export UCX_TLS={usable|all}
+
+  - id: ucx-device-unavailable
+    summary: UCX_NET_DEVICES names a device that is not there
+    match:
+      - 'network devices? \S+ (?:is|are) not available'
+    explains: [nixl-backend-error, ucx-nothing-usable, ucx-no-route, ucx-other]
+    cause: >-
+      The name is another host's, lacks its port (mlx5_0:1), or the device is not passed into this
+      container.
+    fix: Name one of the devices that the message lists, or let UCX choose.
+    commands:
+      - export UCX_NET_DEVICES=all
+
+  - id: ucx-nothing-usable
+    summary: UCX has no usable transport
+    match:
+      - 'no usable transports/devices|Failed to (?:create|initialize) UCX (?:context|worker)'
+    explains: [nixl-backend-error, ucx-other]
+    cause: UCX_TLS and UCX_NET_DEVICES together leave nothing that exists on this machine.
+    fix: Let UCX choose.
+    commands:
+      - unset UCX_TLS UCX_NET_DEVICES
+
+  - id: ucx-no-route
+    summary: No transport in UCX_TLS can reach the peer
+    match:
+      - 'no (?:active messages|remote registered memory access|auxiliary|copy across memory types) transport|Destination is unreachable'
+    explains: [nixl-backend-error, ucx-other, nixl-handshake-failed, nixl-transfer-failed]
+    cause: >-
+      NIXL needs a transport that carries messages and handles a peer's failure. Shared memory and the GPU
+      transports alone don't, and RDMA needs a route to the peer.
+    fix: Keep tcp in UCX_TLS, and name an interface in UCX_NET_DEVICES that reaches the peer.
+    commands:
+      - export UCX_TLS=all
+
+  - id: ucx-tcp-only
+    severity: info
+    summary: KV moves over TCP only
+    cause: Between processes of one host, shared memory is several times faster.
+    fix: If both sides are on one host, allow it. They must share IPC and PID namespaces.
+    commands:
+      - export UCX_TLS=sm,self,tcp
+
+  - id: memlock-limit
+    summary: The limit on locked memory is too low for RDMA
+    match:
+      - 'Please set max locked memory|ibv_(?:reg_mr|create_cq|create_qp)\w*.{0,200}Cannot allocate memory|RLIMIT_MEMLOCK'
+    explains: [nixl-backend-error, nixl-registration-failed, ucx-other, nccl-failed]
+    cause: RDMA pins the whole KV cache.
+    fix: >-
+      Lift the limit: `--ulimit memlock=-1 --cap-add IPC_LOCK` for a container, LimitMEMLOCK=infinity under
+      systemd.
+    commands:
+      - ulimit -l unlimited
+
+  - id: nixl-registration-failed
+    summary: The KV cache could not be registered for transfer
+    match:
+      - 'ibv_reg_(?:dmabuf_)?mr.{0,200}failed|failed to register (?:address|memory)|Couldn''t enable GPUDirect RDMA|registerMem: registration failed|Failed to ucp_mem_map'
+    explains: [nixl-backend-error, ucx-other]
+    cause: >-
+      The network card can't map this memory. For GPU memory it needs GPUDirect (nvidia_peermem, or dmabuf)
+      and a UCX with GPU support; for host memory, a high enough memlock limit.
+    fix: >-
+      Load nvidia_peermem and lift `ulimit -l`; or leave RDMA out of UCX_TLS; or stage through host memory
+      with `"kv_buffer_device": "cpu"`.
+
+  - id: ptrace-restricted
+    summary: One process may not read the other's memory
+    match:
+      - 'process_vm_(?:read|write)v.{0,200}(?:not permitted|No such process)|pidfd_getfd.{0,60}(?:failed|not permitted)'
+    explains: [nixl-backend-error, ucx-other, nixl-transfer-failed, oneccl-failed]
+    cause: >-
+      UCX's cma transport, and Level Zero's exchange of handles, need ptrace rights and one PID namespace.
+    fix: >-
+      Share the PID namespace and add the capability SYS_PTRACE, or lower kernel.yama.ptrace_scope.
+      Otherwise leave cma out: UCX_TLS=^cma.
+
+  - id: gpu-ipc-fails
+    summary: One process can't open the other's GPU memory
+    match:
+      - 'cuIpcOpenMemHandle.{0,200}(?:failed|error|invalid)|cuMemImportFromShareableHandle.{0,100}failed|cuda_ipc\w*\.c.{0,200}failed'
+    explains: [nixl-backend-error, ucx-other, nixl-transfer-failed]
+    cause: >-
+      cuda_ipc needs both GPUs visible to both processes, in one IPC and PID namespace, or between hosts a
+      working IMEX channel.
+    fix: Share those, or leave the transport out.
+    commands:
+      - export UCX_TLS=^cuda_ipc
+
+  - id: nixl-wrong-peer
+    summary: Decode shook hands with another engine than prefill
+    match:
+      - 'Remote NIXL agent engine ID mismatch'
+    explains: [nixl-handshake-failed, nixl-transfer-failed]
+    cause: >-
+      The side channel's address led elsewhere. Between hosts, it was left at localhost, so decode reached
+      itself. On one host, two engines share a port. Or prefill restarted, and has a new id.
+    fix: >-
+      Set VLLM_NIXL_SIDE_CHANNEL_HOST to each host's routable address, and give each engine its own
+      VLLM_NIXL_SIDE_CHANNEL_PORT.
+
+  - id: side-channel-cannot-bind
+    summary: NIXL's side channel can't listen on its address
+    match:
+      - 'ZMQError: (?:Address already in use|Cannot assign requested address|No such device)'
+    needs:
+      - 'nixl|:5600|:5557'
+    explains: [port-taken, address-not-local]
+    cause: >-
+      Each engine on a host needs a port of its own (plus one for each data-parallel rank), on an address of
+      that host.
+    fix: >-
+      Give each engine its own VLLM_NIXL_SIDE_CHANNEL_PORT, and set VLLM_NIXL_SIDE_CHANNEL_HOST to a local
+      address.
+
+  - id: roles-disagree
+    summary: Prefill and decode are configured differently
+    match:
+      - 'NIXL compatibility hash mismatch|Failed to decode Nixl(?:HandshakePayload|AgentMetadata)'
+      - 'Number of KV (?:layers|cache groups) must match|KV cache sizes must match between P and D|Heterogeneous TP expects same kv_cache_layout|same KV cache (?:plan|groups) on'
+      - 'assert \w*\.?(?:attn_backend_name|backend_name) =='
+    explains: [nixl-handshake-failed, nixl-transfer-failed]
+    cause: >-
+      KV is copied byte for byte, so both sides need the same vLLM, model, dtype, KV cache dtype, layout and
+      attention backend.
+    fix: Start both from one image with the same flags, as one pdctl topology does.
+
+  - id: block-sizes-differ
+    summary: Prefill and decode have different KV block sizes
+    match:
+      - 'block size \d+ is not divisible by (?:remote|local) block size|(?:Heterogeneous|Different local/remote) block sizes are not supported|identical P/D block sizes|matching (?:P/D )?(?:logical|physical).{0,20} block sizes'
+      - 'different block size is not supported|heterogeneous physical_blocks_per_logical|HMA does not support block size|Only nP < nD supported'
+    explains: [nixl-handshake-failed, nixl-transfer-failed]
+    cause: >-
+      The connector can't pair these blocks. With a hybrid model, vLLM derives the block size from the
+      tensor-parallel size, so they can differ without any flag.
+    fix: Use the same tensor-parallel size and `--block-size` on both sides.
+
+  - id: parallel-sizes-do-not-pair
+    summary: The two sides' parallel sizes can't be paired
+    match:
+      - 'Remote P worker KV layer cache must be of shape|remote P KV block_len \S+ must equal|Decode TP cannot be smaller than prefill|tensor.parallel size \S+ is not divisible by (?:remote|local)'
+      - 'TP size must be divisible by|assert tp_ratio|Use matching TP sizes|Heterogeneous TP (?:head|is not)|same side of the KV-head sharding'
+      - 'Nixl\w* ?connectors?.{0,40}support.{0,30}(?:pipeline_parallel|PP\b|context_parallel)|DCP sizes must divide|prefill_tp_size.{0,60}decode_tp_size'
+    explains: [nixl-handshake-failed, nixl-transfer-failed]
+    cause: >-
+      The connector splits KV by head between ranks. That fails where the sizes don't divide, where there
+      are more ranks than KV heads (so heads are replicated), or with pipeline stages. A different dtype or
+      block size gives the same message.
+    fix: >-
+      Use the same tensor-parallel size on both sides, within the number of KV heads, and no pipeline
+      parallelism; or upgrade vLLM.
+
+  - id: nixl-handshake-failed
+    kind: symptom
+    summary: Decode could not shake hands with prefill
+    match:
+      - 'Handshake (?:with \S+ )?failed|handshake_(?:setup_)?failed|zmq\.error\.Again|loadRemoteMD.{0,60}(?:error|fail)'
+    needs:
+      - 'nixl|loadRemoteMD|handshake_'
+    explains: [nixl-transfer-failed]
+    cause: >-
+      Prefill's side channel did not answer, or its answer was refused. Most often it listens on localhost,
+      or a firewall blocks its port.
+    fix: >-
+      Set VLLM_NIXL_SIDE_CHANNEL_HOST on prefill to an address that decode can reach, and open
+      VLLM_NIXL_SIDE_CHANNEL_PORT (5600).
+
+  - id: nixl-peer-lost
+    summary: The connection to the other engine was lost
+    match:
+      - 'NIXL_ERR_REMOTE_DISCONNECT|NIXL_ERR_NOT_FOUND|NIXL lost the connection|UCX.{0,200}(?:Endpoint timeout|Connection reset by remote peer|Connection refused)|Transport retry +count exceeded'
+    explains: [nixl-transfer-failed, nixl-backend-error, ucx-other]
+    cause: >-
+      The peer died or restarted, so its metadata is stale; or UCX chose an interface or an RDMA device that
+      does not reach it.
+    fix: >-
+      Read the other engine's log. Name a reachable interface in UCX_NET_DEVICES, and restart both engines.
+
+  - id: kv-lease-expired
+    severity: warning
+    summary: Prefill freed KV blocks before decode read them
+    match:
+      - 'Releasing expired KV blocks|Potentially invalid KV blocks for unrecognized request|lease ran out before the read'
+    cause: >-
+      Decode was too busy to fetch them in time, or never got the request's kv_transfer_params, or the
+      client went away.
+    fix: >-
+      Check that the proxy passes prefill's kv_transfer_params on. Under load, add decode capacity or
+      lengthen the lease (`transfer.lease_seconds`).
+
+  - id: nixl-backend-error
+    kind: symptom
+    summary: NIXL's UCX backend failed
+    match:
+      - 'NIXL_ERR_(?:BACKEND|INVALID_PARAM|NOT_SUPPORTED|MISMATCH|UNKNOWN|NOT_ALLOWED)'
+    explains: [nixl-transfer-failed]
+    cause: >-
+      The code says no more than that; UCX's own reason comes before it. At start, it is usually a UCX
+      without support for this GPU, a second UCX on the library path, or a UCX_TLS or UCX_NET_DEVICES that
+      does not fit the machine.
+    fix: >-
+      Unset both variables, take other UCX installs off LD_LIBRARY_PATH, and run again with
+      UCX_LOG_LEVEL=info.
+
+  - id: nixl-transfer-failed
+    kind: symptom
+    summary: A KV transfer failed
+    match:
+      - 'NIXL transfer failure|Transfer failed with state|KV load failure|Failing \d+ request\(s\) due to KV'
+    cause: Decode could not read prefill's blocks. By default it then fails the request.
+    fix: >-
+      Look for an earlier UCX or handshake error in both engines' logs. `"kv_load_failure_policy":
+      "recompute"` keeps requests alive meanwhile.
+
+  - id: ucx-other
+    kind: symptom
+    summary: UCX reported an error
+    match:
+      - 'UCX +(?:ERROR|FATAL)'
+    explains: [nixl-backend-error, nixl-transfer-failed]
+    cause: >-
+      Doctor has no rule for this message. Most come from a device or a transport that UCX picked by itself,
+      and that does not work here.
+    fix: >-
+      Narrow UCX_TLS and UCX_NET_DEVICES to what is known to work, starting from tcp, and run with
+      UCX_LOG_LEVEL=info.

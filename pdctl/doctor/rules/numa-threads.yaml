@@ -1,0 +1,174 @@
+source: >-
+  vLLM's csrc/cpu/utils.cpp, cpu_worker.py and ompmultiprocessing.py, libnuma, the OpenMP runtimes, and
+  public reports.
+rules:
+  - id: numa-binding-forbidden
+    summary: This process may not bind memory to a NUMA node
+    match:
+      - 'numa_(?:migrate_pages|set_membind|set_interleave_mask) failed'
+      - '(?:[gs]et_mempolicy|mbind|setting membind|migrate_pages): Operation not permitted|lacks permission to set NUMA memory policy'
+    cause: >-
+      A container's default profile forbids the NUMA system calls. Old releases of vLLM stop at this; newer
+      ones go on, with memory that may lie on a far node.
+    fix: >-
+      Run the container with `--cap-add SYS_NICE --security-opt seccomp=unconfined`. On Kubernetes, add the
+      capability SYS_NICE.
+
+  - id: numactl-missing
+    summary: numactl is not installed
+    match:
+      - 'numactl is required for NUMA binding|numactl: (?:command )?not found|No such file or directory: ''numactl'''
+    cause: It is what binds an engine's memory to its node before the engine starts.
+    fix: Install it.
+    commands:
+      - sudo apt-get install -y numactl
+
+  - id: too-few-numa-nodes
+    summary: There are more ranks than NUMA nodes to bind them to
+    match:
+      - 'No(?:t)? enough allowed NUMA nodes|No NUMA nodes? (?:is |are )?(?:allowed|available)'
+      - 'Auto thread-binding failed due to'
+    cause: Automatic binding gives each rank a whole NUMA node, and this process may use too few.
+    fix: >-
+      Give each rank a CPU list of its own, such as VLLM_CPU_OMP_THREADS_BIND='0-15|16-31', or use fewer
+      ranks. `pdctl up` writes these lists.
+
+  - id: thread-lists-do-not-match-ranks
+    summary: VLLM_CPU_OMP_THREADS_BIND does not have one CPU list for each rank
+    match:
+      - 'Given number of CPU id list .* doesn''t match|omp_cpuids(?:_list)?(?:\.split\(.{3}\))?\[(?:self\.)?(?:local_)?rank\]'
+    cause: The variable takes a list for each rank, with `|` between them.
+    fix: >-
+      Write as many lists as ranks, in quotes: VLLM_CPU_OMP_THREADS_BIND='0-15|16-31'.
+
+  - id: cpus-not-available
+    summary: Threads are bound to CPUs or nodes that this process may not use
+    match:
+      - 'libnuma: Warning: (?:cpu|node) argument \S+ (?:is )?out of range|<[\d,-]+> is invalid'
+      - 'sched_setaffinity(?: failed|: Invalid|\(0, )|failed to set pid \d+''s affinity|Thread creation failed: Invalid argument'
+      - 'omp_cpu_mask(?:->size)? |Failed to parse CPU string|numa_parse_(?:node|cpu)string.{0,40}failed'
+      - 'OMP: (?:Warning|Error) #\d+.{0,60}(?:invalid OS proc|affinity)|libgomp: (?:Invalid value for environment variable (?:OMP_PLACES|GOMP_CPU)|Number of places reduced|None of the CPUs)'
+      - 'Node \S+ is not in available memory nodes|(?:set_mempolicy|mbind): Invalid argument'
+    cause: >-
+      The list names CPUs that don't exist, or that lie outside the container's cpuset, or a node with no
+      memory. NIXL on a CPU also moves its thread to each node's last core, which a cpuset may leave out.
+    fix: List only CPUs that the command shows, or set VLLM_CPU_OMP_THREADS_BIND=nobind.
+    commands:
+      - grep -E 'Cpus_allowed_list|Mems_allowed_list' /proc/self/status
+
+  - id: no-cores-left
+    summary: No core is left for a rank's threads
+    match:
+      - 'Selected CPU core number \(\d+\) should be greater than|VLLM_CPU_NUM_OF_RESERVED_CPU \(\d+\) should less than'
+      - 'set_num_threads expects a positive integer|Invalid value for environment variable OMP_NUM_THREADS'
+    cause: >-
+      After the reserved cores are taken off, the rank has none, or the thread count is not a positive
+      number.
+    fix: Give the process more CPUs, set VLLM_CPU_NUM_OF_RESERVED_CPU=0, or write the CPU lists yourself.
+
+  - id: topology-unreadable
+    kind: symptom
+    summary: Doctor has no rule for this error, which vLLM raised while it read the CPU layout
+    raised_in:
+      - 'cpu_resource_utils\.py|ompmultiprocessing\.py|numa_utils\.py|vllm/platforms/cpu\.py'
+    cause: >-
+      Automatic thread binding reads lscpu and /sys/devices/system/node. Virtual machines, WSL and sandboxes
+      often show no NUMA node, or CPUs that the process may not use.
+    fix: Give the CPU lists yourself in VLLM_CPU_OMP_THREADS_BIND, or turn binding off.
+    commands:
+      - export VLLM_CPU_OMP_THREADS_BIND=nobind
+
+  - id: numa-layout-missing
+    summary: vLLM can't read this machine's NUMA layout
+    match:
+      - '(?:No such file or directory|doesn''t exit|does not exist).{0,5}(?:lscpu|/sys/devices/system/node)|/sys/devices/system/node/\S+ doesn''t exi|Command ''.{0,3}lscpu.* returned non-zero|lscpu: (?:command )?not found'
+      - 'doesn''t support auto CPU binding|could not detect the GPU-to-NUMA topology|No NUMA support available|system does not support NUMA policy'
+      - 'Auto thread-binding is not supported'
+    cause: >-
+      Automatic binding needs lscpu and the kernel's NUMA files, and this system or sandbox lacks one of
+      them.
+    fix: >-
+      Install util-linux, give the lists yourself (VLLM_CPU_OMP_THREADS_BIND, or --numa-bind-nodes), or turn
+      binding off.
+    commands:
+      - export VLLM_CPU_OMP_THREADS_BIND=nobind
+
+  - id: two-openmp-runtimes
+    summary: Two OpenMP runtimes are loaded
+    match:
+      - 'OMP: Error #15|MKL_THREADING_LAYER=INTEL is incompatible with libgomp'
+      - '(?:libiomp|libgomp).{0,40}(?:libiomp|libgomp).{0,40}LD_PRELOAD|both .{0,20}(?:libiomp|libgomp)'
+    cause: >-
+      Intel's and GNU's runtimes each bind and spin their own threads, so they refuse to share a process.
+    fix: Keep only one of libiomp5 and libgomp in LD_PRELOAD. For MKL, set MKL_THREADING_LAYER=GNU.
+
+  - id: preload-missing
+    severity: warning
+    summary: A library that should be preloaded is not
+    match:
+      - 'ld\.so: object ''\S+'' from LD_PRELOAD cannot be preloaded'
+    cause: >-
+      LD_PRELOAD names a file that is absent, or is for another architecture. The program runs without it,
+      more slowly.
+    fix: Install tcmalloc and intel-openmp, and put their real paths in LD_PRELOAD.
+
+  - id: preload-required
+    summary: vLLM's CPU worker insists on a preloaded library
+    match:
+      - 'Error: (?P<library>lib\w+) is not found in LD_PRELOAD'
+    cause: This release refuses to start without tcmalloc and an OpenMP runtime in LD_PRELOAD.
+    fix: Install libtcmalloc-minimal4 and intel-openmp, and put both libraries' paths in LD_PRELOAD.
+
+  - id: thread-limit
+    summary: The process may not start more threads
+    match:
+      - 'Thread creation failed: Resource temp|can''t start new thread|pthread_create failed|OMP: Error #34|ThreadPoolBuildError|thread constructor failed'
+    cause: >-
+      Each library starts a thread for every CPU of the host, and together they pass the limit on processes
+      (`ulimit -u`, or the container's pids limit). An old Docker's seccomp profile has the same effect.
+    fix: Raise that limit, or set OMP_NUM_THREADS, OPENBLAS_NUM_THREADS and RAYON_NUM_THREADS lower.
+
+  - id: node-out-of-memory
+    summary: A worker was killed, probably because its NUMA node ran out of memory
+    match:
+      - 'died \(-9\)|exit ?code:? -9\b|\bSIGKILL\b|(?:^|\d +)Killed\b|CONSTRAINT_MEMORY_POLICY|(?:exit|exited with) (?:code|status):? 137'
+    unless:
+      - 'Shutting down'
+    platforms: [cpu]
+    explains: [killed-for-memory]
+    cause: >-
+      Thread binding also confines each worker's memory to one NUMA node. Its share of the weights and its
+      KV cache must fit there, and in the container's limit, however much the other nodes have free.
+    fix: >-
+      Lower the KV cache (VLLM_CPU_KVCACHE_SPACE, or `kv_cache` in the topology), or use more ranks, one on
+      each node.
+    commands:
+      - numactl --hardware
+
+  - id: one-socket
+    severity: info
+    summary: This system shows one socket
+    cause: >-
+      If the machine has two, the second is not visible here: it is empty or disabled, or this is a virtual
+      machine. Prefill and decode can't then have a socket each.
+    fix: >-
+      pdctl can split the one socket between them: set `fallback: split` in the topology, or leave `socket`
+      out.
+
+  - id: threads-astray
+    severity: warning
+    summary: Threads of {instance} run outside its CPUs
+    cause: >-
+      They compete with another instance. NIXL moves a thread to each node's last core, and the supervisor
+      could not move it back.
+    fix: Restart the deployment, or use the tmpfs connector, which moves no thread.
+    commands:
+      - pdctl restart {name}
+
+  - id: memory-astray
+    severity: warning
+    summary: Much of the memory of {instance} lies on another NUMA node
+    cause: Binding was not permitted, or the node was full, so it computes on far memory.
+    fix: Free the node's memory or lower `kv_cache`, allow binding (SYS_NICE), and restart.
+    commands:
+      - pdctl restart {name}

@@ -1,0 +1,86 @@
+source: vLLM's shm_broadcast.py and csrc/cpu/shm.cpp, NCCL, UCX's mm transports, and public reports.
+rules:
+  - id: shm-too-small
+    summary: /dev/shm is too small
+    match:
+      - 'Insufficient space in /dev/shm|insufficient shared memory|out of shared memory'
+      - 'Error while creating shared memory segment|failed to extend /dev/shm|posix_fallocate failed'
+      - 'Not enough memory to write total of|using md posix for \w+: Out of memory'
+      - '/dev/shm.{0,100}No space left|No space left.{0,100}(?:/dev/shm|/psm_|/torch_)|unable to (?:write to file </torch_|allocate shared memory)'
+      - '(?:ftruncate|mmap) in SHMManager failed|(?:exceeds|larger than) /dev/shm size'
+    explains: [bus-error, nccl-failed, disk-full, ucx-other, nixl-backend-error]
+    cause: >-
+      vLLM's message queues, NCCL and UCX all keep their buffers there, and a container gets only 64 MiB by
+      default.
+    fix: >-
+      Start the container with `--shm-size 16g` or `--ipc=host`. On Kubernetes, mount an emptyDir with
+      `medium: Memory` at /dev/shm. On a host, delete what dead processes left there, or enlarge it.
+    commands:
+      - df -h /dev/shm
+
+  - id: shm-full
+    summary: Shared memory ran out of space
+    match:
+      - 'No space left on device'
+    needs:
+      - 'SemLock|shared_memory\.py|shm_broadcast|shm_open|shared_offload|_share_f'
+    explains: [disk-full]
+    cause: Python's semaphores and shared buffers are files in /dev/shm, which is full.
+    fix: >-
+      Enlarge it (`--shm-size`, `--ipc=host`, or a memory-backed emptyDir), and delete what dead processes
+      left there.
+    commands:
+      - df -h /dev/shm
+
+  - id: bus-error
+    kind: symptom
+    summary: A process died of a bus error, which usually means that /dev/shm is full
+    match:
+      - '\bBus error|\bSIGBUS\b|exit(?:ed with)? ?(?:code|status)[:= ]+(?:135|-7)\b|died \(-7\)'
+    cause: >-
+      A tmpfs hands out pages only when they are touched, and kills the process if it has none left. Less
+      often, a mapped model file was cut short.
+    fix: Enlarge /dev/shm (`--shm-size 16g`, `--ipc=host`, or a memory-backed emptyDir).
+    commands:
+      - df -h /dev/shm
+
+  - id: shm-segment-gone
+    summary: A shared-memory segment can't be found
+    match:
+      - 'No such file or directory: ''/?(?:dev/shm/)?(?:psm_|VLLM_|vllm_|sem\.|mp-)|''ShmRingBuffer'' object has no attribute'
+      - 'Error while attaching to shared memory segment|(?:open|create) shm in SHMManager failed|unable to open shared memory object'
+      - '(?:shm_open|shmat|open)\((?:file_name=|shmid=).{0,100}failed'
+    explains: [nccl-failed, ucx-other, nixl-backend-error]
+    cause: >-
+      The processes don't share one /dev/shm (separate containers or hosts, or one VLLM_HOST_IP on two
+      hosts); or its owner died first; or something, such as systemd's RemoveIPC at logout, deleted it.
+    fix: >-
+      Put the processes in one IPC and PID namespace (one pod, or `--ipc=host --pid=host`), and look for an
+      earlier error in the other process.
+
+  - id: shm-not-usable
+    summary: Shared memory can't be written
+    match:
+      - '(?:Permission denied|Read-only file system|File exists).{0,10}(?:/dev/shm|/psm_|/VLLM_|/vllm_)'
+      - 'shmget\(.{0,100}failed|please check shared memory limits'
+    explains: [ucx-other]
+    cause: >-
+      /dev/shm is read-only or closed to this user, holds a file of the same name from another run, or the
+      System V limits are too low.
+    fix: Mount /dev/shm writable with mode 1777, and delete stale files in it.
+    commands:
+      - ls -ld /dev/shm; ipcs -l
+
+  - id: shm-broadcast-waits
+    severity: warning
+    kind: symptom
+    survivable: true
+    summary: The engine is waiting for a worker
+    match:
+      - 'No available (?:shared memory broadcast )?block found in \d+ second'
+    cause: >-
+      Despite its words, this is seldom a lack of shared memory. A worker is busy compiling or loading, or
+      hangs in a collective, or has died.
+    fix: >-
+      At start, wait. If it goes on, see where the workers are with `py-spy dump`, and try
+      `--enforce-eager`.

@@ -1,0 +1,148 @@
+source: vLLM's platforms/cpu.py, _custom_ops.py and csrc/, torch's dispatcher, and public reports.
+rules:
+  - id: cpu-op-missing
+    kind: symptom
+    summary: vLLM's CPU extension is absent or did not load, so `{op}` is missing
+    match:
+      - '''_C(?:_utils)?'' object has no attribute ''(?P<op>init_cpu_\w+)'''
+    explains: [op-missing]
+    cause: >-
+      `{op}` is an op of vLLM's own CPU extension, not of torch. Either the extension is absent, because
+      this is PyPI's CUDA wheel; or it did not load, because it was built for another torch or libnuma.so.1
+      is missing. A build without NUMA support, as on macOS, may lack the op too.
+    fix: >-
+      The command tells them apart, as `pdctl doctor` does on that machine. `No module named`, or a CUDA
+      library: install the CPU build (`pdctl install`). `undefined symbol`: pin the torch that this vLLM was
+      built for, or rebuild vLLM. `libnuma`: install libnuma1. If only init_cpu_threads_env is missing,
+      VLLM_CPU_OMP_THREADS_BIND=nobind avoids it.
+    commands:
+      - '{python} -c ''import torch; print(torch.__version__); import vllm._C'''
+
+  - id: op-missing
+    kind: symptom
+    summary: vLLM's op `{op}` is not registered
+    match:
+      - '''_OpNamespace'' (?:''\w+'' )?object has no attribute ''(?P<op>\w{1,80})'''
+      - '(?:No such operator|operator) (?:_\w*C\w*|vllm|torch_ipex)::(?P<op>\w{1,80})(?: does not exist|$)'
+      - 'name ''(?P<op>vllm_ops|vllm_cache_ops|ops)'' is not defined'
+    cause: >-
+      The op comes from a compiled extension, not from torch. Either the extension did not load (it is for
+      another platform or torch, or lacks a library); or it is older than the Python code, as in an editable
+      or precompiled install; or this build leaves the op out for this CPU or GPU.
+    fix: >-
+      The command shows why it does not load. If it does load, rebuild or reinstall vLLM so that the
+      binaries match the code, or avoid the quantisation or the feature that calls the op.
+    commands:
+      - '{python} -c ''import torch; print(torch.__version__); import vllm._C'''
+
+  - id: extension-absent
+    summary: vLLM's native extension {extension|_C} is not there
+    match:
+      - 'No module named \\?''vllm\.(?P<extension>_(?:C|moe_C|rocm_C)\w*|vllm_flash_attn[\w.]*)'
+      - 'cannot import name ''(?P<extension>_C|cuda_utils)'' from (?:partially initialized module )?''vllm'''
+    unless:
+      - 'detected platform (?:tpu|hpu|neuron|xpu|openvino)|Platform plugin \w+ is activated'
+    platforms: [cpu, cuda, rocm, unknown]
+    explains: [extension-does-not-load, cpu-op-missing, op-missing, extension-lacks-ops, plugin-mismatch]
+    cause: >-
+      Either the install has no compiled part (a failed, Python-only or damaged build, or another platform's
+      wheel), or a source checkout in the current folder hides the installed package.
+    fix: Leave the vLLM source folder if you are in it. Otherwise reinstall vLLM.
+    commands:
+      - '{right_vllm}'
+
+  - id: extension-not-needed
+    severity: info
+    summary: This platform does not need vllm._C
+    match:
+      - 'Failed to import from vllm\._C.{0,30}No module named'
+    needs:
+      - 'detected platform (?:tpu|hpu|neuron|xpu|openvino)|Platform plugin \w+ is activated'
+    explains: [extension-does-not-load]
+    cause: It brings its kernels in a package of its own.
+    fix: Nothing to do.
+
+  - id: extension-does-not-load
+    kind: symptom
+    survivable: true
+    summary: vLLM's native extension did not load
+    match:
+      - 'Failed to import from vllm\._\w*C'
+    platforms: [cpu, cuda, rocm, xpu, unknown]
+    explains: [cpu-op-missing, op-missing]
+    cause: >-
+      vLLM only logs this, and fails later at the first op that it calls. The loader's reason is in the
+      evidence.
+    fix: Reinstall the build of vLLM for this platform and this torch.
+    commands:
+      - '{right_vllm}'
+
+  - id: extension-lacks-ops
+    summary: vLLM's extension loads, and lacks ops that the worker calls
+    cause: The binaries come from another release or platform than the Python code.
+    fix: Reinstall vLLM.
+    commands:
+      - '{right_vllm}'
+
+  - id: libnuma-missing
+    summary: libnuma is not installed
+    match:
+      - 'libnuma\.so[\d.]*: cannot open|numa\.h: No such file|cannot find -lnuma'
+    explains: [extension-does-not-load, cpu-op-missing, op-missing, library-missing]
+    cause: vLLM's CPU extension links libnuma.so.1 and does not bundle it. Without it, none of its ops exist.
+    fix: >-
+      Install it: libnuma1 on Debian and Ubuntu, numactl-libs on RHEL. To build from source, libnuma-dev.
+    commands:
+      - sudo apt-get install -y libnuma1
+
+  - id: openmp-symbol-missing
+    summary: vLLM's extension does not find its OpenMP runtime
+    match:
+      - '(?:symbol not found|undefined symbol).{0,40}(?:__kmpc_|GOMP_|omp_get_)'
+      - 'lib(?:i?omp5?|gomp)\.so[\d.]*: cannot open|Library not loaded: \S*libomp|version `G?OMP_[\d.]+'' not found'
+    explains: [extension-does-not-load, cpu-op-missing, op-missing, library-missing, undefined-symbol]
+    cause: >-
+      The extension was compiled against another OpenMP runtime than the one that is loaded, so it did not
+      load and registered no ops.
+    fix: >-
+      Install the runtime (libgomp1, intel-openmp, or Homebrew's libomp), or rebuild the CPU build of vLLM
+      with a compiler whose OpenMP matches torch's.
+
+  - id: op-signature-mismatch
+    summary: vLLM's binaries are from another version than its Python code
+    match:
+      - '\w+::\w+\(\) (?:expected at most \d+ argument|is missing value for argument|Expected a value of type)'
+      - 'Unknown keyword argument ''\w+'' for operator|Overloaded torch operator invoked from Python failed to match'
+    cause: >-
+      The op exists, with other arguments than the caller passes. This follows a `git pull` without a
+      rebuild, VLLM_USE_PRECOMPILED with another commit's wheel, or a kernel package of another version.
+    fix: Rebuild or reinstall vLLM and its kernel packages from one version.
+
+  - id: op-for-other-device
+    summary: The op `{op}` has no kernel for {backend}
+    match:
+      - 'Could not run ''(?P<op>[\w:.]{1,80})'' with arguments from the ''(?P<backend>\w{1,30})'' backend'
+      - 'The operator ''(?P<op>[\w:.]{1,80})'' is not currently (?:implemented|supported) (?:for|on) the (?P<backend>\w{1,10})'
+    cause: >-
+      The extension was built for another device, or this model or quantisation has no kernel on this one.
+    fix: >-
+      Install the build for this device. If it is the right one, use an unquantised model, or a release that
+      supports this one here.
+
+  - id: op-registered-twice
+    summary: Two libraries register the same torch ops
+    match:
+      - 'Only a single TORCH_LIBRARY can be used|Tried to register an operator .{0,400}multiple times'
+    cause: Two builds of one extension are loaded, such as files left by an earlier install.
+    fix: Uninstall the package, delete what is left of its folder, and install it again.
+
+  - id: import-fails
+    kind: symptom
+    summary: >-
+      {module} can't be imported
+    match:
+      - 'pdctl probe: import of (?P<module>\w+) (?:failed|crashed|hung)'
+    cause: Doctor imported it in the engine's Python, and that did not succeed.
+    fix: See the whole error, and reinstall the package that it names.
+    commands:
+      - '{python} -X faulthandler -c ''import importlib, sys; importlib.import_module(sys.argv[1])'' {module}'

@@ -1,0 +1,210 @@
+source: Triton's runtime/ and backends/, vLLM's triton_utils/, torch's inductor, and public reports.
+rules:
+  - id: triton-placeholder-called
+    summary: A Triton kernel was launched while Triton is disabled
+    match:
+      - 'TypeError: ''(?:function|method)'' object is not subscriptable'
+      - '''(?:function|NoneType)'' object has no attribute ''(?:warmup|next_power_of_2|cdiv)'''
+      - '''Triton\w*Placeholder'' object has no attribute'
+    explains: [triton-broken]
+    cause: >-
+      vLLM replaces Triton with a placeholder when it has no working backend for the device, and this model
+      or code path launched a kernel anyway. On a CPU that is a gap in this release of vLLM. On an
+      accelerator, Triton is missing, of the wrong flavour, or found no driver.
+    fix: >-
+      On a CPU, upgrade vLLM or install triton-cpu; VLLM_USE_V2_MODEL_RUNNER=0 avoids most kernels. On an
+      accelerator, install its own Triton (triton, triton-xpu or triton-ascend), and no other.
+
+  - id: triton-wrong-flavour
+    summary: PyPI's triton stands where {flavour|the platform's own} belongs
+    match:
+      - 'cannot import name ''(?:intel|ascend|cpu)'' from ''triton\._C|No module named ''triton\._C\.libtriton\.(?:intel|ascend|cpu)'
+    explains: [triton-broken, triton-no-driver, triton-placeholder-called, triton-version-mismatch]
+    cause: >-
+      PyPI's triton serves NVIDIA and AMD only. Every flavour installs the same `triton` folder, so one
+      overwrites the other, and removing one breaks the other.
+    fix: >-
+      Remove them all, and install only the platform's own: from PyTorch's XPU index, or Ascend's.
+    commands:
+      - '{uninstall} {tritons}'
+      - '{install} {flavour} --extra-index-url https://download.pytorch.org/whl/{platform}'
+
+  - id: triton-no-driver
+    summary: Triton finds {count|no} active drivers, and needs exactly one
+    match:
+      - '(?P<count>\d+) active drivers \('
+      - 'Could not find an active GPU backend|Cannot find a working triton installation|TritonMissing'
+    cause: >-
+      With none, Triton sees no usable GPU: there is none, it is hidden, or Triton does not fit this torch
+      or platform. With two, two flavours or two kinds of GPU are present.
+    fix: >-
+      Where there is no GPU, uninstall Triton or the GPU-only package that calls it. Otherwise check that
+      torch sees the GPU, and install the Triton that this torch requires.
+
+  - id: triton-not-needed
+    severity: info
+    summary: Triton is disabled, which is harmless here
+    match:
+      - 'Triton is installed, but doesn''t include CPU backend|Triton is not installed|Triton not installed or not compatible'
+    unless:
+      - 'object is not subscriptable|XPU device count is zero'
+    platforms: [cpu, ascend]
+    cause: On this platform, vLLM runs most models without Triton.
+    fix: Nothing to do.
+
+  - id: triton-broken
+    kind: symptom
+    summary: Triton is missing, or only a part of it is there
+    match:
+      - 'No module named ''(?:triton|triton\.language|triton\.backends|triton\._C[\w.]*)'''
+      - 'module ''triton'' has no attribute|name ''(?:triton|tl)'' is not defined'
+      - 'from ''triton'' \(unknown location\)'
+    explains: [module-missing]
+    cause: >-
+      Code imports Triton unconditionally. It is not installed; or removing one flavour left an empty
+      `triton` folder; or a folder of that name hides it.
+    fix: >-
+      Remove every Triton package and what is left of the folder. Then install the platform's own, or on a
+      platform without one, upgrade vLLM.
+    commands:
+      - '{python} -c ''import triton; print(triton.__path__)'''
+
+  - id: triton-kernels-unavailable
+    severity: warning
+    survivable: true
+    summary: The optional package triton_kernels does not fit this Triton
+    match:
+      - 'Failed to import Triton kernels|No module named ''triton_kernels|from ''triton_kernels'
+    explains: [module-missing]
+    cause: Only MXFP4 models, such as gpt-oss, need it.
+    fix: For those models, install the Triton and triton_kernels that this vLLM pins. Otherwise ignore it.
+
+  - id: triton-version-mismatch
+    summary: Triton's version does not fit torch or vLLM
+    match:
+      - 'cannot import name ''\w+'' from ''triton\.|No module named ''triton\.(?:[a-km-z]|language\.)[\w.]*'''
+      - 'module ''triton\.[\w.]+'' has no attribute'
+      - '''(?:CompiledKernel|JITFunction|KernelMetadata|CUDAOptions|HIPOptions)'' object has no attribute'
+      - 'Cannot set attribute ''src'' directly|Keyword argument \w+ was specified but unrecognised'
+    unless:
+      - 'Failed to import Triton kernels'
+    explains: [triton-compile-fails, triton-broken]
+    cause: >-
+      Each torch pins one Triton, and Triton's inner interfaces change with each release. Another was
+      installed over it, or two flavours are mixed.
+    fix: Reinstall the Triton that this torch requires. Where the platform has no use for it, remove it.
+    commands:
+      - '{python} -c ''import importlib.metadata as m; print([r for r in m.requires("torch") if "triton" in r])'''
+
+  - id: no-c-compiler
+    summary: Triton needs a C compiler, and finds none
+    match:
+      - 'Failed to find C(?:\+\+)? compiler'
+      - 'No such file or directory: ''(?:[\w/.-]*/)?(?:gcc|cc|clang|icpx|x86_64-linux-gnu-gcc)'''
+    cause: Triton compiles its driver stub at first use.
+    fix: Install gcc, or point CC at a compiler.
+    commands:
+      - sudo apt-get install -y build-essential python3-dev
+
+  - id: no-cpp-compiler
+    summary: torch.compile needs a working C++ compiler
+    match:
+      - 'InvalidCxxCompiler|No working C\+\+ compiler found|CppCompileError'
+      - 'No such file or directory: ''(?:g\+\+|c\+\+)'''
+    cause: In compiled mode, torch builds C++ kernels at start, and g++ is absent or too old.
+    fix: Install g++ 12 or later, or start with `--enforce-eager`.
+    commands:
+      - sudo apt-get install -y g++ python3-dev
+
+  - id: python-headers-missing
+    summary: Python's header files are not installed
+    match:
+      - 'Python\.h''?:? (?:No such file|file not found)'
+    explains: [triton-stub-fails, no-cpp-compiler]
+    cause: Triton and torch.compile build small Python extensions at run time.
+    fix: Install the development package of the Python that runs vLLM.
+    commands:
+      - sudo apt-get install -y python3-dev
+
+  - id: triton-libcuda-missing
+    summary: Triton can't link against libcuda
+    match:
+      - 'cannot find -lcuda\b|libcuda\.so cannot (?:be )?found|No such file or directory: ''/sbin/ldconfig'''
+    explains: [triton-stub-fails]
+    cause: >-
+      Triton finds the driver's library through ldconfig, and here it is not listed, or lacks the libcuda.so
+      link.
+    fix: Run `ldconfig`, or set TRITON_LIBCUDA_PATH to the folder that holds libcuda.so.1.
+
+  - id: triton-stub-fails
+    kind: symptom
+    summary: Triton could not compile its driver stub
+    match:
+      - 'Command ''\[.{0,100}(?:gcc|cc|clang|icpx|g\+\+|c\+\+)\\?'',.*returned non-zero'
+      - '(?:level_zero/ze_api\.h|sycl/sycl\.hpp|cuda\.h|stdlib\.h)''?:? (?:No such file|file not found)'
+    cause: >-
+      The compiler's own message stands just before this. Usually Python.h is missing, or else libcuda, or
+      on an Intel GPU the Level Zero headers.
+    fix: >-
+      Install the headers: python3-dev, and on an Intel GPU libze-dev.
+    commands:
+      - sudo apt-get install -y build-essential python3-dev
+
+  - id: triton-cache-unusable
+    summary: Triton's cache folder can't be used
+    match:
+      - '(?:No such file or directory|Permission denied|Read-only file system|Stale file handle|File exists|Directory not empty|Disk quota exceeded).{0,200}(?:\.triton|triton_cache|/triton/[A-Z0-9]{20}|torchinductor)'
+      - '(?:cuda_utils|__triton_launcher|hip_utils)[\w.-]*\.so: (?:failed to map|cannot open|undefined symbol|file too short|invalid ELF)'
+    explains: [library-missing, undefined-symbol]
+    cause: >-
+      It is not writable, is mounted noexec, holds another version's files, or is shared by processes that
+      race in it.
+    fix: Give each server a fresh local folder.
+    commands:
+      - export TRITON_CACHE_DIR="$(mktemp -d)"
+
+  - id: triton-gpu-unsupported
+    summary: Triton can't compile this kernel for this GPU
+    match:
+      - 'ptxas.{0,20}(?:fatal|error)|PTXASError|is not a recognized processor for this target|Cannot find ptxas'
+      - 'type fp8e\w+ not supported in this architecture|fp8e4nv data type is not supported|Conversion from/to f8e4m3nv'
+      - 'Triton only supports? (?:CUDA 10|devices of CUDA Capability)|computeCapability not supported|Unsupported conversion from b?f16'
+      - 'LLVM ERROR: Cannot select|Triton Error \[CUDA\]: device kernel image is invalid|unsupported target: ''gfx'
+    explains: [triton-compile-fails, kernel-image-missing]
+    cause: >-
+      Either the GPU is too old for the kernel's data type (FP8 needs compute capability 8.9, bfloat16 8.0),
+      or Triton's bundled ptxas does not fit the GPU or the driver.
+    fix: >-
+      On an old GPU, use `--dtype half` and no FP8. Otherwise upgrade torch and Triton, or set
+      TRITON_PTXAS_PATH to the CUDA toolkit's own ptxas.
+
+  - id: triton-out-of-resources
+    summary: A Triton kernel needs more on-chip memory than this GPU has
+    match:
+      - 'out of resource: (?:shared memory|tensor memory|threads)'
+    cause: >-
+      The kernel's tile sizes were tuned for a larger GPU. This has nothing to do with /dev/shm or the KV
+      cache.
+    fix: Use another attention backend or a 16-bit dtype, or upgrade vLLM.
+
+  - id: triton-compile-fails
+    kind: symptom
+    summary: Triton could not compile a kernel
+    match:
+      - 'triton\.compiler\.errors\.\w+|PassManager::run failed|MLIRCompilationError'
+    cause: >-
+      Triton is another version or flavour than the kernel was written for, or does not support this device
+      for it.
+    fix: >-
+      Install the Triton that torch requires, and clear ~/.triton/cache. Otherwise choose another attention
+      backend.
+
+  - id: triton-other
+    kind: symptom
+    summary: Doctor has no rule for this error, which Triton raised
+    raised_in:
+      - '/triton/'
+    cause: >-
+      Most errors in Triton come from a version or a flavour that does not fit torch or the device, or from
+      a stale cache.
+    fix: Reinstall the Triton that torch requires, and clear ~/.triton/cache.

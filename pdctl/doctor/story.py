@@ -1,0 +1,86 @@
+"""How the run in a log went: whether it served, and what its first real error was."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from pdctl.doctor.facts import Line
+
+_STARTED = r"Application startup complete|Uvicorn running on"
+_SERVED = r'" 200 OK|HTTP/1\.1" 200|Avg generation throughput|Processed prompts: 100%|Generated text: '
+_STOPPED = r"Shutting down|KeyboardInterrupt|shutdown triggered|received signal=SIG(?:TERM|INT)"
+_EXCEPTION = re.compile(
+    r"(?<![\w`'\"(])(?<!raise )(?<!except )[A-Za-z][\w.]{0,80}(?:Error|Exception|Exceeded|Failed|Unsupported)"
+    r"(?::(?!:)|$|\()|^Exception: |what\(\): "
+)
+_COMPLAINT = re.compile(
+    r"\b(?:error|fatal|Error|Fatal|FATAL)\b ?:|\bERROR\b|_ERROR|^\[?[EF]\d{4,8} |Traceback \(most|core dumped"
+    r"|panicked at|Assertion .{1,200} failed|command not found|\b(?:[Ff]ailed|FAILED)\b|Permission denied"
+)
+_FRAME = re.compile(r'File "([^"]{1,300})"')
+_CODE = ("raise ", "except ", "return ", "assert ", "with ", "if ", "class ", "#", "Traceback")
+
+# Lines that a long log's excerpt must keep for this module.
+WANTED = (
+    _STARTED,
+    _SERVED,
+    _STOPPED,
+    r"(?-i:[a-z](?:Error|Exception)(?::|$))",
+    r"(?-i:ERROR|FATAL)",
+    "core dumped",
+)
+
+
+@dataclass(frozen=True)
+class Story:
+    """Each field is a position among the lines, or -1."""
+
+    started: int  # the first start that completed
+    restarted: int  # the last
+    served: int  # the last sign of a working server
+    stopped: int  # the first request to stop
+
+
+def read_story(lines: Sequence[Line]) -> Story:
+    def where(pattern: str) -> list[int]:
+        search = re.compile(pattern).search
+        return [index for index, line in enumerate(lines) if search(line.text)] or [-1]
+
+    started = where(_STARTED)
+    return Story(started[0], started[-1], max(started[-1], where(_SERVED)[-1]), where(_STOPPED)[0])
+
+
+def is_exception(line: Line) -> bool:
+    return not line.quiet and not line.text.startswith(_CODE) and bool(_EXCEPTION.search(line.text))
+
+
+def real_errors(lines: Sequence[Line], skip: Collection[int]) -> list[int]:
+    """The positions of exceptions, and then of other complaints, which say less."""
+    candidates = [index for index, line in enumerate(lines) if not line.quiet and index not in skip]
+    exceptions = [index for index in candidates if is_exception(lines[index])]
+    complaints = [
+        index
+        for index in candidates
+        if (lines[index].loud or _COMPLAINT.search(lines[index].text)) and not _is_traceback(lines, index)
+    ]
+    return exceptions + complaints
+
+
+def _is_traceback(lines: Sequence[Line], index: int) -> bool:
+    """Whether the line is a frame, its code or a heading, and not the error itself."""
+    text = lines[index].text
+    if text.startswith((*_CODE, "File ", "^", "~", "During handling", "The above exception")):
+        return True
+    return index > 0 and lines[index - 1].text.startswith("File ")
+
+
+def was_ignored(lines: Sequence[Line], index: int) -> bool:
+    """Whether Python only printed the exception, as it does for one in a destructor."""
+    before = [line.text for line in lines[max(0, index - 40) : index]]
+    starts = [number for number, text in enumerate(before) if text.startswith("Traceback")]
+    return bool(starts) and starts[-1] > 0 and before[starts[-1] - 1].startswith("Exception ignored")
+
+
+def raising_file(lines: Sequence[Line], index: int) -> str:
+    frames = (_FRAME.search(line.text) for line in reversed(lines[max(0, index - 5) : index + 1]))
+    return next((frame[1] for frame in frames if frame), "")

@@ -1,0 +1,106 @@
+cuda-vllm-wrong-torch:
+  - |
+    vllm==0.24.0
+    torch==2.11.0+cpu
+    flashinfer-python==0.6.9
+  - |
+    ImportError: libc10_cuda.so: cannot open shared object file: No such file or directory
+vllm-for-other-platform:
+  - |
+    vllm 0.26.0+xpu
+    $ vllm serve org/model --device cpu
+torch-for-other-platform:
+  - |
+    AssertionError: Torch not compiled with XPU enabled
+torch-without-cuda:
+  - |
+    AssertionError: Torch not compiled with CUDA enabled
+no-platform:
+  - |
+    RuntimeError: Failed to infer device type, please set the environment variable `VLLM_LOGGING_LEVEL=DEBUG`
+two-platforms:
+  - |
+    RuntimeError: Only one platform plugin can be activated, but got: ['cuda', 'cpu']
+cuda-major-mismatch:
+  - |
+    vLLM Version : 0.24.0
+    [pip3] torch==2.11.0+cu128
+    [pip3] flashinfer-python==0.6.9
+cuda-runtime-missing:
+  - |
+    ImportError: libcudart.so.13: cannot open shared object file: No such file or directory
+mixed-cuda-packages:
+  - |
+    nvidia-nccl-cu12==2.27.3
+    nvidia-nccl-cu13==2.28.9
+    torch==2.11.0
+cuda-libraries-clash:
+  - |
+    ImportError: /env/torch/lib/libtorch_cuda.so: undefined symbol: ncclCommWindowRegister
+wrong-torch-version:
+  - |
+    vllm==0.27.1+cpu
+    torch==2.11.0+cpu
+    AttributeError: '_OpNamespace' '_C' object has no attribute 'rms_norm'
+extension-abi:
+  - |
+    ImportError: /env/vllm/_C.abi3.so: undefined symbol: _ZN3c104cuda9SetDeviceEab
+undefined-symbol:
+  - |
+    ImportError: /env/lib/libfoo.so: undefined symbol: iJIT_NotifyEvent
+library-missing:
+  - |
+    ImportError: libGL.so.1: cannot open shared object file: No such file or directory
+torchvision-mismatch:
+  - |
+    RuntimeError: operator torchvision::nms does not exist
+  - |
+    torch==2.9.1
+    torchvision==0.22.0
+torchaudio-mismatch:
+  - |
+    OSError: Could not load this library: /env/torchaudio/lib/_torchaudio.abi3.so
+  - |
+    torch==2.8.0+cpu
+    torchaudio==2.11.0
+torchcodec-mismatch:
+  - |
+    RuntimeError: Could not load libtorchcodec. Likely causes:
+lazy-import-failed:
+  - |
+    ModuleNotFoundError: Could not import module 'ProcessorMixin'. Are this object's requirements defined correctly?
+torch-api-mismatch:
+  - |
+    AttributeError: module 'torch' has no attribute 'float8_e8m0fnu'
+transformers-mismatch:
+  - |
+    ValueError: 'aimv2' is already used by a Transformers config, pick another name.
+numpy-mismatch:
+  - |
+    ImportError: Numba needs NumPy 2.2 or less. Got NumPy 2.3.
+addon-mismatch:
+  - |
+    ERROR! Intel® Extension for PyTorch* needs to work with PyTorch 2.6.*, but PyTorch 2.7.0+cpu is found.
+plugin-mismatch:
+  - |
+    ImportError: cannot import name 'cdiv' from 'vllm.utils' (/env/vllm/utils/__init__.py)
+vllm-metadata-missing:
+  - |
+    importlib.metadata.PackageNotFoundError: No package metadata was found for vllm
+package-shadowed:
+  - |
+    ImportError: cannot import name 'LLM' from 'vllm' (unknown location)
+module-missing:
+  - |
+    ModuleNotFoundError: No module named 'uvloop'
+python-unsupported:
+  - |
+    Python version : 3.10.12
+    vLLM Version : 0.33.0
+uv-run-resyncs:
+  - |
+    $ VLLM_CPU_KVCACHE_SPACE=8 uv run vllm serve org/model
+gpus-unused:
+  - |
+    PyTorch version: 2.13.0+cpu
+    GPU 0: NVIDIA GeForce RTX 3060

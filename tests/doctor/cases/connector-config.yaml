@@ -1,0 +1,65 @@
+connector-unknown:
+  - |
+    ValueError: Unsupported connector type: PyNcclConnector
+  - |
+    vllm==0.27.1
+    vllm serve m --kv-transfer-config '{"kv_connector":"P2pNcclConnector","kv_role":"kv_producer"}'
+connector-for-other-engine:
+  - |
+    TypeError: MyConnector.__init__() takes 3 positional arguments but 4 were given
+connector-package-missing:
+  - |
+    ModuleNotFoundError: No module named 'lmcache'
+kv-config-not-json:
+  - |
+    vllm serve: error: argument --kv-transfer-config: Value {kv_connector:NixlConnector} cannot be converted to <function loads>.
+  - |
+    vllm serve m --kv-transfer-config '{"kv_connector":"NixlConnector","kv_role":"kv_both",}'
+kv-role-wrong:
+  - |
+    vllm serve m --kv-transfer-config '{"kv_connector":"NixlConnector","kv_role":"prefill"}'
+nixl-ignores-storage-path:
+  - |
+    vllm serve m --kv-transfer-config '{"kv_connector":"NixlConnector","kv_role":"kv_consumer","kv_connector_extra_config":{"shared_storage_path":"/kv"}}'
+kv-config-legacy-keys:
+  - |
+    vllm==0.32.0
+    vllm serve m --kv-transfer-config '{"kv_connector":"NixlConnector","kv_role":"kv_consumer","kv_rank":1}'
+kv-config-unknown-key:
+  - |
+    vllm serve m --kv-transfer-config '{"kv_connector":"NixlConnector","kv_role":"kv_consumer","kv_bufer_device":"cpu"}'
+kv-buffer-device-wrong:
+  - |
+    RuntimeError: xpu with cuda kv_buffer is not supported.
+no-connector:
+  - |
+    WARNING Got kv_transfer_params, but no KVConnector found. Disabling KVTransfer for this request.
+handle-invalid:
+  - |
+    KeyError: 'remote_request_id'
+connector-lacks-hybrid-support:
+  - |
+    ValueError: Connector FooConnector does not support HMA but HMA is enabled.
+conv-state-layout:
+  - |
+    AssertionError: 3-read Mamba conv transfer requires DS conv state layout.
+expandable-segments:
+  - |
+    ValueError: KV connector NixlConnector is incompatible with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True
+connector-setting-conflicts:
+  - |
+    NotImplementedError: FP8 KV cache is not yet supported with KV transfer on CPU
+example-connector-crash:
+  - |
+    File "/env/v1/example_connector.py", line 1, in inject_kv_into_layer
+    RuntimeError: shape mismatch: value tensor of shape [2048, 2, 64]
+example-connector-in-use:
+  - |
+    vllm serve m --kv-transfer-config '{"kv_connector":"ExampleConnector","kv_role":"kv_both"}'
+mooncake-fails:
+  - |
+    RuntimeError: Mooncake Transfer Engine initialization failed.
+connector-other:
+  - |
+    File "/env/vllm/distributed/kv_transfer/kv_connector/v1/multi_connector.py", line 9, in __init__
+    AssertionError

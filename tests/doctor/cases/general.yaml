@@ -1,0 +1,57 @@
+port-taken:
+  - |
+    OSError: [Errno 98] Address already in use
+address-not-local:
+  - |
+    RuntimeError: [enforce fail at device.cc:83] ifa != nullptr. Unable to find address for: eth0
+model-gated:
+  - |
+    OSError: You are trying to access a gated repo.
+hub-unreachable:
+  - |
+    OSError: We couldn't connect to 'https://huggingface.co' to load the files, and couldn't find them in the cached files.
+model-not-found:
+  - |
+    huggingface_hub.errors.HFValidationError: Repo id must be in the form 'repo_name' or 'namespace/repo_name': '/models/x'.
+model-files-damaged:
+  - |
+    safetensors_rust.SafetensorError: Error while deserializing header: HeaderTooLarge
+model-unsupported:
+  - |
+    ValueError: Model architectures ['NewForCausalLM'] are not supported for now.
+model-needs-remote-code:
+  - |
+    ValueError: The repository org/m contains custom code which must be executed to correctly load the model.
+old-cpu-worker:
+  - |
+    TypeError: ModelInputForCPU.__init__() got an unexpected keyword argument 'selected_token_indices'
+flag-rejected:
+  - |
+    vllm: error: unrecognized arguments: --disable-log-requests
+context-longer-than-model:
+  - |
+    ValueError: User-specified max_model_len (4096) is greater than the derived max_model_len (n_positions=1024 or model_max_length=None
+heads-do-not-divide:
+  - |
+    ValueError: Total number of attention heads (9) must be divisible by tensor parallel size (2).
+too-many-open-files:
+  - |
+    OSError: [Errno 24] Too many open files
+disk-full:
+  - |
+    OSError: [Errno 28] No space left on device: '/data/hub/blob'
+request-rejected:
+  - |
+    ERROR ValueError: This model's maximum context length is 4096 tokens. However, you requested 5000 tokens.
+model-inspection-failed:
+  - |
+    ValueError: Model architectures ['LlamaForCausalLM'] failed to be inspected. Please check the logs for more details.
+segmentation-fault:
+  - |
+    Segmentation fault (core dumped)
+engine-died:
+  - |
+    vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue.
+unknown-error:
+  - |
+    ZeroDivisionError: division by zero

@@ -1,0 +1,82 @@
+nixl-missing:
+  - |
+    RuntimeError: NIXL is not available
+nixl-for-other-cuda:
+  - |
+    ImportError: detected CUDA 13 but nixl-cu13 is not installed
+nixl-plugin-missing:
+  - |
+    E0101 10:00:00.1 9 nixl_agent.cpp:322] createBackend: unsupported backend 'UCX'
+ze-ipc-unavailable:
+  - |
+    UCX  WARN  transport 'ze_ipc' is not available, please use one or more of: self, tcp
+ze-ipc-requested:
+  - |
+    UCX_TLS=ze_ipc,tcp vllm serve org/model
+ze-ipc-copy-fails:
+  - |
+    ze_ipc_ep.c:200  UCX ERROR  zeCommandListAppendMemoryCopy failed with error 0x70000003
+ucx-no-gpu-support:
+  - |
+    E ucx_utils.cpp:500 VRAM memory is detected as host by UCX.
+    nixl._bindings.nixlBackendError: NIXL_ERR_BACKEND
+ucx-transport-unavailable:
+  - |
+    UCX  WARN  transport 'rc' is not available, please use one or more of: self, tcp
+ucx-device-unavailable:
+  - |
+    UCX  WARN  network device 'mlx5_0:1' is not available, please use one or more of: 'lo'(tcp)
+ucx-nothing-usable:
+  - |
+    ucp_context.c:1 UCX  ERROR no usable transports/devices (asked rc on all devices)
+ucx-no-route:
+  - |
+    select.c:1 UCX  ERROR no active messages transport to <no debug data>: posix/memory - no peer failure handler
+ucx-tcp-only:
+  - |
+    UCX_TLS=tcp vllm serve org/model
+memlock-limit:
+  - |
+    UCX  ERROR ibv_reg_mr(address=0x7f, length=4096, access=0xf) failed: Cannot allocate memory : Please set max locked memory (ulimit -l) to 'unlimited'
+nixl-registration-failed:
+  - |
+    ib_md.c:1 UCX  ERROR ibv_reg_mr(address=0x7f00, length=1024, access=0xf) failed: Bad address
+ptrace-restricted:
+  - |
+    cma_ep.c:81 UCX ERROR process_vm_readv(pid=77 {0x7f,64}-->{0x7e,64}) returned -1: Operation not permitted
+gpu-ipc-fails:
+  - |
+    cuda_ipc_cache.c:1 UCX  ERROR cuIpcOpenMemHandle() failed: invalid device context
+nixl-wrong-peer:
+  - |
+    RuntimeError: Remote NIXL agent engine ID mismatch. Expected a,received b.
+side-channel-cannot-bind:
+  - |
+    zmq.error.ZMQError: Address already in use (addr='tcp://localhost:5600')
+roles-disagree:
+  - |
+    RuntimeError: NIXL compatibility hash mismatch. Local: a1, Remote: b2.
+block-sizes-differ:
+  - |
+    AssertionError: Heterogeneous block sizes are not supported with host buffer
+parallel-sizes-do-not-pair:
+  - |
+    AssertionError: Decode TP cannot be smaller than prefill TP
+nixl-handshake-failed:
+  - |
+    ERROR NIXL transfer failure: handshake_failed | Context: {}
+nixl-peer-lost:
+  - |
+    nixl._bindings.nixlRemoteDisconnectError: NIXL_ERR_REMOTE_DISCONNECT
+kv-lease-expired:
+  - |
+    WARNING Releasing expired KV blocks for request r1 which were retrieved by 0 decode worker(s) within 480 seconds.
+nixl-backend-error:
+  - |
+    nixl_cu12._bindings.nixlBackendError: NIXL_ERR_BACKEND
+nixl-transfer-failed:
+  - |
+    ERROR NIXL transfer failure: transfer_failed
+ucx-other:
+  - |
+    ib_device.c:1 UCX  ERROR ibv_create_ah(dlid=49152) failed: Connection timed out

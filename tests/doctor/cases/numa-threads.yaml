@@ -1,0 +1,47 @@
+numa-binding-forbidden:
+  - |
+    RuntimeError: numa_migrate_pages failed. errno: 1
+numactl-missing:
+  - |
+    RuntimeError: numactl is required for NUMA binding but is not installed or not available on PATH.
+too-few-numa-nodes:
+  - |
+    AssertionError: Not enough allowed NUMA nodes to bind threads of 2 local CPUWorkers. Allowed NUMA nodes are [0].
+thread-lists-do-not-match-ranks:
+  - |
+    VLLM_CPU_OMP_THREADS_BIND=0-31 vllm serve org/model -tp 2
+cpus-not-available:
+  - |
+    libnuma: Warning: cpu argument 64-127 is out of range
+    Segmentation fault (core dumped)
+no-cores-left:
+  - |
+    AssertionError: VLLM_CPU_NUM_OF_RESERVED_CPU (1) should less than 1.
+topology-unreadable:
+  - |
+    File "/env/vllm/utils/cpu_resource_utils.py", line 9, in get_memory_node_info
+    KeyError: 0
+numa-layout-missing:
+  - |
+    FileNotFoundError: [Errno 2] No such file or directory: 'lscpu'
+two-openmp-runtimes:
+  - |
+    OMP: Error #15: Initializing libiomp5.so, but found libomp.so already initialized.
+preload-missing:
+  - |
+    ERROR: ld.so: object '/usr/lib/libtcmalloc_minimal.so.4' from LD_PRELOAD cannot be preloaded (cannot open shared object file): ignored.
+preload-required:
+  - |
+    RuntimeError: libiomp is not found in LD_PRELOAD. Please follow the section `set LD_PRELOAD`
+thread-limit:
+  - |
+    libgomp: Thread creation failed: Resource temporarily unavailable
+node-out-of-memory:
+  - |
+    INFO Automatically detected platform cpu.
+    ERROR Worker proc VllmWorker-1 died unexpectedly, exit code: -9
+one-socket:
+  - |
+    PyTorch version: 2.13.0+cpu
+    Model name: Intel(R) Xeon(R) Gold 6430
+    Socket(s): 1

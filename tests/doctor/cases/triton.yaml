@@ -1,0 +1,56 @@
+triton-placeholder-called:
+  - |
+    kernel[grid](
+    TypeError: 'function' object is not subscriptable
+triton-wrong-flavour:
+  - |
+    torch==2.13.0+xpu
+    triton==3.7.0
+    triton-xpu==3.7.2
+triton-no-driver:
+  - |
+    RuntimeError: 2 active drivers ([<class 'XPUDriver'>, <class 'CudaDriver'>]). There should only be one.
+triton-not-needed:
+  - |
+    INFO Automatically detected platform cpu.
+    INFO Triton not installed or not compatible; certain GPU-related functions will not be available.
+triton-broken:
+  - |
+    AttributeError: module 'triton' has no attribute 'language'
+triton-kernels-unavailable:
+  - |
+    ERROR Failed to import Triton kernels. Please make sure your triton version is compatible.
+triton-version-mismatch:
+  - |
+    ImportError: cannot import name 'triton_key' from 'triton.compiler.compiler'
+no-c-compiler:
+  - |
+    RuntimeError: Failed to find C compiler. Please specify via CC environment variable or set triton.knobs.build.impl.
+no-cpp-compiler:
+  - |
+    torch._inductor.exc.InductorError: InvalidCxxCompiler: No working C++ compiler found in torch._inductor.config.cpp.cxx: (None, 'g++')
+python-headers-missing:
+  - |
+    /tmp/x/main.c:5:10: fatal error: Python.h: No such file or directory
+triton-libcuda-missing:
+  - |
+    /usr/bin/ld: cannot find -lcuda: No such file or directory
+triton-stub-fails:
+  - |
+    subprocess.CalledProcessError: Command '['/usr/bin/gcc', '/tmp/a/cuda_utils.c', '-O3', '-shared']' returned non-zero exit status 1.
+triton-cache-unusable:
+  - |
+    PermissionError: [Errno 13] Permission denied: '/.triton'
+triton-gpu-unsupported:
+  - |
+    ptxas fatal   : Value 'sm_121a' is not defined for option 'gpu-name'
+triton-out-of-resources:
+  - |
+    triton.runtime.errors.OutOfResources: out of resource: shared memory, Required: 131072, Hardware limit: 101376.
+triton-compile-fails:
+  - |
+    RuntimeError: PassManager::run failed
+triton-other:
+  - |
+    File "/env/site-packages/triton/runtime/jit.py", line 9, in run
+    KeyError: 'signature'
