@@ -1,1 +1,1 @@
-"""Measure deployments, and choose between layouts."""
+"""Measuring servers and layouts: `pdctl bench` and `pdctl tune`."""

@@ -1,0 +1,19 @@
+"""Numbers as the reports show them."""
+
+MISSING = "-"
+
+
+def number(value: float | None) -> str:
+    """Three significant digits, without an exponent."""
+    if value is None:
+        return MISSING
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2 if value >= 1 or not value else 3}f}"
+
+
+def percent(share: float | None) -> str:
+    """Rounded down, so that a run that missed 90% or 100% never shows it."""
+    return MISSING if share is None else f"{int(share * 100 + 1e-9)}%"
+
+
+def duration(ms: float) -> str:
+    return f"{number(ms / 1000)} s" if ms >= 1000 else f"{number(ms)} ms"

@@ -1,0 +1,167 @@
+"""The KV hand-over by size, beside this machine's memcpy."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from statistics import median
+from time import monotonic, perf_counter, sleep
+from typing import Any
+
+import numpy as np
+
+from pdctl.bench.breakdown import COUNTING_CONNECTORS, Counters, break_down, read_counters
+from pdctl.bench.generator import try_out
+from pdctl.bench.lab import Lab
+from pdctl.bench.progress import QUIET, Progress
+from pdctl.bench.request import Request
+from pdctl.bench.result import FORMAT, VERSION
+from pdctl.bench.server import Server
+from pdctl.errors import BadInputError, PdctlError
+from pdctl.topology.schema import Topology
+from pdctl.units import MIB
+
+CONNECTORS = ("tmpfs", "nixl", "mooncake")
+TOKENS = (256, 1024, 2048, 8192, 32768)
+REPEATS = 3
+OUTPUT_TOKENS = 2  # one token would need no decode
+COUNTER_WAIT_SECONDS = 3.0
+MEMCPY_POOL_BYTES = 256 * MIB
+
+
+@dataclass(frozen=True)
+class Handover:
+    """Medians. The copy's figures are None for a connector that does not count its transfers."""
+
+    connector: str
+    tokens: int
+    samples: int
+    after_prefill_seconds: float  # from prefill's reply to the first token: the copy and a decode step
+    bytes: int | None = None
+    seconds: float | None = None
+    bytes_per_second: float | None = None  # of one rank
+    memcpy_bytes_per_second: float | None = None  # of one thread, at the same size
+
+
+@dataclass
+class KvReport:
+    handovers: list[Handover] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    interrupted: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, "version": VERSION, "kind": "kv", **asdict(self)}
+
+
+def memcpy_speed(size: int) -> float:
+    """Bytes a second. It walks through a pool, since a small copy repeated in place would stay in cache."""
+    size = min(size, MEMCPY_POOL_BYTES)
+    source, target = np.ones((2, MEMCPY_POOL_BYTES), dtype=np.uint8)
+    starts = range(0, MEMCPY_POOL_BYTES - size + 1, size)
+    seconds = []
+    for repeat in range(9):
+        start = starts[repeat % len(starts)]
+        before = perf_counter()
+        np.copyto(target[start : start + size], source[start : start + size])
+        seconds.append(perf_counter() - before)
+    return size / median(seconds)
+
+
+def _hand_over(server: Server, tokens: int) -> Counters | None:
+    """What one fresh prompt added to the counters, if it was split."""
+    before = read_counters(server)
+    (outcome,) = try_out(server, [Request(tokens, OUTPUT_TOKENS)])
+    if outcome.error:
+        raise PdctlError(f"a prompt of {tokens} tokens failed: {outcome.error}", "see `pdctl logs`")
+    # An engine publishes a step's counts a moment after its tokens.
+    deadline = monotonic() + COUNTER_WAIT_SECONDS
+    while True:
+        after = read_counters(server)
+        change = after.since(before) if before and after else None
+        if not change or change.routed.get("split") != 1 or change.decode.get("failed_loads"):
+            return None
+        if not change.decode or change.decode["transfer_seconds"]:
+            return change
+        if monotonic() > deadline:
+            return None
+        sleep(0.05)
+
+
+def _summarize(connector: str, tokens: int, changes: Sequence[Counters]) -> Handover:
+    parts = [part for change in changes if (part := break_down(change))]
+    after = median(part.decode_ms + (part.transfer_ms or 0) for part in parts) / 1000
+    copies = [change.decode for change in changes if change.decode]
+    if connector not in COUNTING_CONNECTORS or not copies:
+        return Handover(connector, tokens, len(changes), after)
+    size = int(median(copy["transfer_bytes"] for copy in copies))
+    seconds = median(copy["transfer_seconds"] / (copy["transfers"] or 1) for copy in copies)
+    speed = median(copy["transfer_bytes"] / copy["transfer_seconds"] for copy in copies)
+    return Handover(connector, tokens, len(changes), after, size, seconds, speed, memcpy_speed(max(1, size)))
+
+
+def measure_handovers(
+    server: Server, tokens: Sequence[int] = (), repeats: int = REPEATS, progress: Progress = QUIET
+) -> KvReport:
+    """On a running split deployment. By default, at those of TOKENS that the model takes."""
+    status = server.deployment
+    if not status or status.transfer.connector == "none":
+        raise BadInputError("this deployment is not split, so it hands nothing over", "give a split one")
+    connector, limit = status.transfer.connector, (server.max_model_len or TOKENS[-1]) - OUTPUT_TOKENS
+    if max(tokens, default=0) > limit:
+        raise BadInputError(f"the model takes prompts of up to {limit} tokens", "lower --tokens")
+    sizes = sorted(set(tokens)) or [size for size in TOKENS if size <= limit] or [limit]
+    report = KvReport()
+    progress.start(f"{connector}: {len(sizes)} sizes", len(sizes) * repeats)
+    try:
+        _hand_over(server, sizes[0])  # warm-up: a pair's first transfer also sets up their link
+        for size in sizes:
+            changes = []
+            for _ in range(repeats):
+                changes.append(_hand_over(server, size))
+                progress.advance()
+            if split := [change for change in changes if change]:
+                report.handovers.append(_summarize(connector, size, split))
+            if len(split) < repeats:
+                report.warnings.append(
+                    f"{connector}: {repeats - len(split)} of {repeats} prompts of {size} tokens are left out:"
+                    " not split (see proxy.routing), not loaded, or mixed with other traffic"
+                )
+    except KeyboardInterrupt:
+        report.interrupted = True
+    return report
+
+
+def bench_kv(
+    topology: Topology,
+    lab: Lab,
+    connectors: Sequence[str] = CONNECTORS,
+    tokens: Sequence[int] = (),
+    repeats: int = REPEATS,
+    progress: Progress = QUIET,
+) -> KvReport:
+    """Starts the topology once for each connector. One that is not available is named in a warning."""
+    if unknown := set(connectors) - set(CONNECTORS):
+        raise BadInputError(f"there is no connector {min(unknown)!r}", f"choose from {', '.join(CONNECTORS)}")
+    if topology.unified is not None:
+        raise BadInputError(
+            f"{topology.name} is not split, so it hands nothing over", "give a split topology"
+        )
+    report = KvReport()
+    for connector in connectors:
+        transfer = topology.transfer.model_copy(update={"connector": connector})
+        proxy = topology.proxy.model_copy(update={"routing": "always"})
+        variant = topology.model_copy(update={"transfer": transfer, "proxy": proxy})
+        try:
+            if max(tokens, default=0) + OUTPUT_TOKENS > (limit := lab.plan(variant).max_model_len):
+                raise BadInputError(f"--tokens exceeds the model's {limit}")
+            progress.start(f"Starting with {connector}")
+            with lab.serve(variant) as server:
+                part = measure_handovers(server, tokens, repeats, progress)
+                report.handovers += part.handovers
+                report.warnings += part.warnings
+                report.interrupted = part.interrupted
+        except PdctlError as error:
+            report.warnings.append(f"{connector} was not measured: {error.message}")
+        except KeyboardInterrupt:
+            report.interrupted = True
+        if report.interrupted:
+            break
+    return report

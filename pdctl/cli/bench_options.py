@@ -1,0 +1,169 @@
+"""The flags that `bench` and `tune` share. Where `vllm bench serve` has a flag, this is its name."""
+
+import math
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+if TYPE_CHECKING:
+    from pdctl.bench.load import Options
+
+MAX_COUNT = 200_000
+DATASET_NAMES = {"random": "random", "prefix_repetition": "shared-prefix"}
+FILE_DATASET_NAMES = ("sharegpt", "custom", "burstgpt", "timed_trace", "azure", "mooncake")
+
+
+class GoodputCommand(TyperCommand):
+    """Takes vLLM's `--goodput ttft:1 tpot:2`, where Typer would allow one value a flag."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        joined: list[str] = []
+        for arg in args:
+            in_goodput = joined[-2:-1] == ["--goodput"] or "".join(joined[-1:]).startswith("--goodput=")
+            if in_goodput and ":" in arg and not arg.startswith("-"):
+                joined[-1] += f" {arg}"
+            else:
+                joined.append(arg)
+        return super().parse_args(ctx, joined)
+
+
+def _positive_or_inf(value: float | None) -> float | None:
+    if value is not None and not (1e-6 <= value <= 1e6 or value == math.inf):
+        raise typer.BadParameter("it must be from 0.000001 to 1000000")
+    return value
+
+
+def positive(value: float | None) -> float | None:
+    if value == math.inf:
+        raise typer.BadParameter("it must be finite")
+    return _positive_or_inf(value)
+
+
+def _ratio(value: float) -> float:
+    if not 0 <= value < 1:
+        raise typer.BadParameter("it must be at least 0, and below 1")
+    return value
+
+
+def seconds(text: str) -> float:
+    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?(s|m|min|h)?", str(text).strip().lower())
+    if not match or not float(match[1]):
+        raise typer.BadParameter("write a time like 90s, 15m or 2h")
+    return float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1)
+
+
+def _option(*names: str, metavar: str, help: str, **more: Any) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, show_default=False, **more)
+
+
+def count(*names: str, help: str, least: int = 1, most: int = MAX_COUNT) -> Any:
+    def check(value: int | None) -> int | None:
+        if value is not None and not least <= value <= most:
+            raise typer.BadParameter(f"it must be from {least} to {most}")
+        return value
+
+    return _option(*names, metavar="N", help=help, callback=check)
+
+
+def _number(name: str, help: str, callback: Any = positive) -> Any:
+    return _option(name, metavar="X", help=help, callback=callback)
+
+
+Preset = Annotated[
+    str | None,
+    _option(
+        "--workload",
+        "--dataset-name",
+        metavar="NAME",
+        help="chat (default), rag, shared-prefix, disturbed or random.",
+    ),
+]
+Dataset = Annotated[
+    Path | None,
+    _option(
+        "--dataset-path",
+        metavar="FILE",
+        help="Prompts (JSONL, ShareGPT) or a trace (Azure, BurstGPT, Mooncake).",
+    ),
+]
+InputLen = Annotated[
+    str | None, _option("--random-input-len", "--input-len", metavar="N[-M]", help="Prompt tokens.")
+]
+OutputLen = Annotated[
+    str | None, _option("--random-output-len", "--output-len", metavar="N[-M]", help="Output tokens.")
+]
+RangeRatio = Annotated[float, _number("--random-range-ratio", "Vary both lengths by this share.", _ratio)]
+PrefixLen = Annotated[
+    int | None, count("--random-prefix-len", help="Shared tokens in front of each prompt.", least=0)
+]
+LengthScale = Annotated[float, _number("--length-scale", "Multiply all lengths.")]
+TimeScale = Annotated[float, _number("--time-scale", "Multiply a trace's times: 0.5 is twice as fast.")]
+Streams = Annotated[int, count("--streams", help="Streams in a round of `disturbed` (2).", most=10_000)]
+LongPrompts = Annotated[
+    int, count("--long-prompts", help="Long prompts in a round of `disturbed` (3).", least=0, most=1000)
+]
+PrefixCache = Annotated[
+    bool, typer.Option("--prefix-cache", help="Let a file's prompts hit the prefix cache.")
+]
+IgnoreEos = Annotated[
+    bool, typer.Option("--ignore-eos/--no-ignore-eos", help="Generate the whole output length.")
+]
+Goodput = Annotated[
+    list[str] | None,
+    _option("--goodput", metavar="METRIC:MS...", help="Targets for ttft, tpot, itl or e2el."),
+]
+NumPrompts = Annotated[int | None, count("--num-prompts", help="Requests in a run.")]
+RequestRate = Annotated[
+    float | None, _number("--request-rate", "Requests a second, or inf.", _positive_or_inf)
+]
+Burstiness = Annotated[
+    float, _number("--burstiness", "1 is Poisson, less is burstier, inf is even.", _positive_or_inf)
+]
+Duration = Annotated[
+    float | None,
+    _option("--duration", metavar="TIME", help="How long a run should take: 30s.", parser=seconds),
+]
+MaxConcurrency = Annotated[int | None, count("--max-concurrency", help="The most requests in flight.")]
+NumWarmups = Annotated[
+    int | None, count("--num-warmups", help="Uncounted first requests.", least=0, most=1000)
+]
+Seed = Annotated[int, count("--seed", help="Of lengths and arrivals (0).", least=0, most=2**63)]
+Timeout = Annotated[
+    float,
+    _option("--timeout", metavar="TIME", help="Fail a request after this silence (600s).", parser=seconds),
+]
+ResultFile = Annotated[Path | None, _option("--result-filename", metavar="FILE", help="Save the JSON here.")]
+Detailed = Annotated[bool, typer.Option("--save-detailed", help="Put each request's times in the JSON.")]
+Html = Annotated[Path | None, _option("--html", metavar="FILE", help="Save a page with charts here.")]
+ApiKeyFile = Annotated[
+    str | None, _option("--api-key-file", metavar="FILE", help="Holds the server's API key.")
+]
+
+
+def read_options(flags: dict[str, Any]) -> "Options":
+    """From a command's parsed flags, which are named as the fields that they fill."""
+    from dataclasses import fields
+
+    from pdctl.bench.generator import Sending
+    from pdctl.bench.load import Options, read_dataset
+    from pdctl.bench.presets import parse_span
+    from pdctl.bench.targets import parse_targets
+    from pdctl.errors import BadInputError
+
+    def given(record: Any) -> dict[str, Any]:
+        return {field.name: flags[field.name] for field in fields(record) if field.name in flags}
+
+    preset, path = flags["preset"], flags["dataset"]
+    if preset in FILE_DATASET_NAMES and not path:
+        raise BadInputError(f"{preset} is read from a file", "add --dataset-path FILE")
+    parsed: dict[str, Any] = {
+        "preset": None if preset in FILE_DATASET_NAMES else DATASET_NAMES.get(preset, preset),
+        "targets": parse_targets(flags["targets"] or ()),
+        "sending": Sending(**given(Sending)),
+        **{key: parse_span(flags[key]) for key in ("input_len", "output_len") if flags[key] is not None},
+        "dataset": read_dataset(Path(path)) if path else None,
+    }
+    return Options(**(given(Options) | parsed))

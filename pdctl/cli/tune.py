@@ -1,0 +1,88 @@
+"""`pdctl tune`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pdctl.cli import bench_options as flags
+from pdctl.cli.options import JsonOption, ModelOption, PythonOption, SetOption, TopologyOption
+from pdctl.errors import BadInputError, PdctlError
+
+
+def command(
+    context: typer.Context,
+    topology: TopologyOption = None,
+    targets: flags.Goodput = None,
+    budget: Annotated[
+        float,
+        typer.Option(metavar="TIME", parser=flags.seconds, show_default=False, help="Time to spend (30m)."),
+    ] = 1800,
+    destination: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="For the winner (NAME-tuned.yaml).")
+    ] = None,
+    list_only: Annotated[bool, typer.Option("--list", help="Only list the layouts; start nothing.")] = False,
+    preset: flags.Preset = None,
+    dataset: flags.Dataset = None,
+    input_len: flags.InputLen = None,
+    output_len: flags.OutputLen = None,
+    range_ratio: flags.RangeRatio = 0,
+    prefix_len: flags.PrefixLen = None,
+    length_scale: flags.LengthScale = 1,
+    prefix_cache: flags.PrefixCache = False,
+    burstiness: flags.Burstiness = 1,
+    duration: flags.Duration = None,
+    seed: flags.Seed = 0,
+    model: ModelOption = None,
+    overrides: SetOption = None,
+    python: PythonOption = None,
+    result_file: flags.ResultFile = None,
+    html: flags.Html = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Find the layout that serves a workload best, and write it as a topology.
+
+    Best means the highest rate at which 90% of requests meet --goodput.
+
+    \b
+    Example:
+      pdctl tune -t two-socket.yaml --goodput ttft:5000 itl:500 --budget 15m
+    """
+    from pdctl.bench.deployments import ThisMachine
+    from pdctl.bench.layouts import list_layouts
+    from pdctl.bench.sweep import check_sweepable
+    from pdctl.bench.tune import save_winner
+    from pdctl.bench.tune import tune as search
+    from pdctl.cli import bench_output as output
+    from pdctl.cli.bench import read_topology
+    from pdctl.cli.output import note, print_json, say
+
+    if topology is None and model is None:
+        raise BadInputError("there is no topology to tune", "add -t FILE")
+    base = read_topology(context.params)
+    if list_only:
+        names = [layout.name for layout in list_layouts(base, ThisMachine(base))]
+        if as_json:
+            print_json({"layouts": [{"name": name} for name in names]})
+        else:
+            say("\n".join(names))
+        return
+    options = flags.read_options(context.params)
+    check_sweepable(options)
+    if destination is None:
+        destination = Path(f"{base.name}-tuned.yaml")
+        if destination.exists():
+            raise BadInputError(f"{destination} exists", "name a file with -o, which may be this one")
+    output.check_writable(destination, result_file, html)
+
+    with output.progress_bar() as progress:
+        report, winner = search(base, options, ThisMachine(base), budget, progress)
+    if winner:
+        save_winner(winner, report, destination)
+    output.present(report, as_json, result_file, html)
+    if winner:
+        note(f"Wrote {destination}. To run it: pdctl up -t {shlex.quote(str(destination))}")
+    output.exit_by(report)
+    if not winner:
+        raise PdctlError("no layout met the targets, so no file was written", "loosen --goodput")
