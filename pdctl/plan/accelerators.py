@@ -23,28 +23,32 @@ _PLENTY_OF_CORES = 4  # for each device
 def divide_devices(inputs: Inputs, host: Host, notes: Notes) -> dict[Role, Devices]:
     """Each role's devices. Unless they run short, its half does not depend on the other's replicas."""
     devices, specs = _usable_devices(inputs, host, notes), inputs.topology.roles
-    pools = {role: named for role in specs if (named := _named_devices(inputs, role, devices, host, notes))}
-    needs = {role: (spec.replicas or 1) * (spec.tensor_parallel or 1) for role, spec in specs.items()}
-    unplaced = [role for role in specs if role not in pools]
-    if len(unplaced) == 2:
-        pools = _halve(devices, needs)
-    elif unplaced:
-        taken = {device for pool in pools.values() for device in pool}
-        pools[unplaced[0]] = tuple(device for device in devices if device not in taken) or devices
-    elif (
-        len(pools) == 2 and pools["prefill"] == pools["decode"] and not any(s.devices for s in specs.values())
-    ):
-        pools = _halve(pools["prefill"], needs)
-    return {role: pools[role] for role in specs}
-
-
-def _halve(devices: Devices, needs: Mapping[Role, int]) -> dict[Role, Devices]:
-    if len(devices) == 1:
-        return {"prefill": devices, "decode": devices}
-    cut, lowest, highest = len(devices) // 2, needs["prefill"], len(devices) - needs["decode"]
+    named = {role: _named_devices(inputs, role, devices, host, notes) for role in specs}
+    pools = {role: named[role] or devices for role in specs}
+    if len(pools) == 1:
+        return pools
+    common = tuple(device for device in pools["prefill"] if device in pools["decode"])
+    alone = {role: tuple(device for device in pool if device not in common) for role, pool in pools.items()}
+    if listed := [role for role, spec in specs.items() if spec.devices and named[role]]:
+        return {role: pool if role in listed else alone[role] or pool for role, pool in pools.items()}
+    if sum(map(bool, alone.values())) == 1:
+        # One role names a part of what the other may use, and keeps it.
+        return {role: alone[role] or common for role in specs}
+    needs = {
+        role: (s.replicas or 1) * (s.tensor_parallel or 1) - len(alone[role]) for role, s in specs.items()
+    }
+    cut, lowest, highest = len(common) // 2, needs["prefill"], len(common) - needs["decode"]
     if lowest <= highest:
         cut = min(max(cut, lowest), highest)
-    return {"prefill": devices[:cut], "decode": devices[cut:]}
+    shares: dict[Role, Devices] = {
+        "prefill": alone["prefill"] + common[:cut],
+        "decode": common[cut:] + alone["decode"],
+    }
+    # A role whose share is too small for one engine has to use the other's too.
+    return {
+        role: share if len(share) >= (specs[role].tensor_parallel or 1) else pools[role]
+        for role, share in shares.items()
+    }
 
 
 def _usable_devices(inputs: Inputs, host: Host, notes: Notes) -> Devices:

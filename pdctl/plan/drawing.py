@@ -23,9 +23,7 @@ def draw(plan: Plan, host: Host) -> list[str]:
         *_core_map(plan, host),
         "",
         *(line for instance in plan.instances for line in _instance(instance)),
-        *_entry(
-            "proxy", f"{plan.proxy.host} port {plan.proxy.port}, CPUs {format_cpu_list(plan.proxy.cpus)}"
-        ),
+        *_entry("proxy", f"{plan.proxy.host} port {plan.proxy.port}, CPUs {_ids(plan.proxy.cpus)}"),
         *_entry("transfer", f"{plan.transfer.connector}: {plan.transfer.reason}"),
     ]
     for mount in plan.mounts:
@@ -76,14 +74,20 @@ def _instance(instance: Instance) -> list[str]:
     parts = [f"port {instance.port}"]
     if instance.devices:
         parts.append(f"device {format_cpu_list(instance.devices)}")
-    parts.append(f"CPUs {format_cpu_list(instance.cpus)}")
+    parts.append(f"CPUs {_ids(instance.cpus)}")
     if instance.rank_cpus and instance.rank_cpus != (instance.cpus,):
-        parts.append(f"OpenMP {' | '.join(map(format_cpu_list, instance.rank_cpus))}")
+        parts.append(f"OpenMP {' | '.join(map(_ids, instance.rank_cpus))}")
     parts.append(f"node {format_cpu_list(instance.memory_nodes)}")
     if instance.kv_cache_bytes:
         ranks = f"{instance.tensor_parallel} x " if instance.tensor_parallel > 1 else ""
         parts.append(f"KV {ranks}{format_size(instance.kv_cache_bytes)}")
     return _entry(instance.name, ", ".join(parts))
+
+
+def _ids(ids: tuple[int, ...]) -> str:
+    """A long list gets spaces, so that no line breaks inside a number."""
+    text = format_cpu_list(ids)
+    return text if len(text) <= WIDTH // 2 else text.replace(",", ", ")
 
 
 def _entry(label: str, text: str) -> list[str]:

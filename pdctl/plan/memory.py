@@ -148,7 +148,7 @@ def _shortfall(
         fixes.insert(1, f"start the container with `--shm-size={size}g`")
     else:
         fixes.append(budget.fix)
-        if sum(budget.caches.values()) > 1:
-            fixes.append("run fewer engines (a `unified:` role loads the weights once)")
+        if len(budget.caches) > 1:
+            fixes.append("use a `unified:` role, which needs only one engine")
     fix = ", or ".join(fixes)
     return DoesNotFitError(message, f"{fix[0].upper()}{fix[1:]}.", short)

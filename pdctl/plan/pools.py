@@ -33,7 +33,7 @@ class Pools:
 
 def divide_host(inputs: Inputs, host: Host, notes: Notes) -> Pools:
     specs = inputs.topology.roles
-    needs = {role: (spec.replicas or 1) * (spec.tensor_parallel or 1) for role, spec in specs.items()}
+    needs = {role: (spec.replicas or 1) * _team_count(inputs, host, role) for role, spec in specs.items()}
     regions = {role: region_of(inputs.topology, role, host, notes) for role in specs}
     regions = {role: _with_memory(region, host, sum(needs.values())) for role, region in regions.items()}
     pools = {role: region.cores for role, region in regions.items()}
@@ -46,6 +46,15 @@ def divide_host(inputs: Inputs, host: Host, notes: Notes) -> Pools:
     shares = ", ".join(f"{role} {count(len(cores), 'core')}" for role, cores in pools.items())
     notes.choose("cores", shares, reason)
     return Pools(pools, proxy)
+
+
+def _team_count(inputs: Inputs, host: Host, role: Role) -> int:
+    """The ranks of one engine. Left open, they follow the other role's where the cores allow."""
+    specs = inputs.topology.roles
+    largest = max(spec.tensor_parallel or 1 for spec in specs.values())
+    engines = sum(spec.replicas or 1 for spec in specs.values())
+    follows = inputs.may_share or largest * engines <= len(host.cores)
+    return specs[role].tensor_parallel or (largest if follows else 1)
 
 
 def _with_memory(region: Region, host: Host, needed: int) -> Region:
@@ -85,10 +94,10 @@ def _part(
     short = {role: max(needs[role] - len(alone[role]), 0) for role in pools}
     first, second, reason = _halve(ordered(common), short["prefill"], short["decode"])
     halves: dict[Role, Cores] = {"prefill": first, "decode": second}
-    for role, spec in inputs.topology.roles.items():
+    for role in regions:
         share = ordered((*alone[role], *halves[role]))
         # Ranks spin while they wait for each other: two on a core are worse than sharing with the other role.
-        if len(share) >= (spec.tensor_parallel or 1):
+        if len(share) >= _team_count(inputs, host, role):
             pools[role] = share
     if len(common) == 1 and not any(alone.values()) and not inputs.may_share:
         raise BadInputError(

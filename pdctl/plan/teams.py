@@ -50,7 +50,8 @@ def candidate_shapes(inputs: Inputs, pools: Mapping[Role, Cores]) -> Iterator[tu
                 sizes[role] = spec.tensor_parallel
             elif spec.replicas and fill:
                 sizes[role] = largest(nodes[role] // spec.replicas)
-        if _needs_equal_sizes(inputs) and sizes:
+        # NIXL can only move KV between sizes of which one is a multiple of the other.
+        if sizes and (_needs_equal_sizes(inputs) or max(sizes.values()) % min(sizes.values())):
             given = [spec.tensor_parallel for spec in specs.values() if spec.tensor_parallel]
             sizes = {role: specs[role].tensor_parallel or min(given or sizes.values()) for role in specs}
         result = {}

@@ -24,6 +24,7 @@ OWNED_FLAGS = {
     "host": "Use `proxy.host`.",
     "port": "Use `proxy.port`.",
     "api-key": _API_KEY,
+    "distributed-executor-backend": "Remove it: only the default keeps the workers on their planned cores.",
     "kv-transfer-config": "Use `transfer.connector`, which also takes a raw config.",
     **dict.fromkeys(("ssl-keyfile", "ssl-certfile"), _TLS),
     **dict.fromkeys(("uds", "grpc", "headless", "disable-log-stats"), _REMOVE),

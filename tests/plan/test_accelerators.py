@@ -137,3 +137,17 @@ def test_ascend_gets_a_port_for_each_chip_and_keeps_its_planned_cores():
     assert config(decode)["kv_port"] == 36500
     assert config(decode)["kv_connector_extra_config"]["prefill"] == {"dp_size": 1, "tp_size": 2}
     assert json.loads(flag(decode, "additional-config")) == {"enable_cpu_binding": False, "other": 1}
+
+
+@pytest.mark.parametrize(
+    ("settings", "devices"),
+    [
+        ({"prefill": {"socket": 0}}, [(0,), (1,), (2,), (3,)]),
+        ({"prefill": {"numa": [1]}}, [(2,), (3,), (0,), (1,)]),
+        ({"decode": {"devices": [0]}}, [(1,), (2,), (3,), (0,)]),
+        ({"prefill": {"devices": [0, 1], "replicas": 1}}, [(0, 1), (2,), (3,)]),
+    ],
+)
+def test_an_unplaced_role_gets_devices_of_its_own(settings, devices):
+    made = plan(machine(nodes=2, devices=cards("cuda", 0, 0, 1, 1)), QWEN_8B, **settings)
+    assert [i.devices for i in made.instances] == devices

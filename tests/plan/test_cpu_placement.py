@@ -150,3 +150,8 @@ def test_ports_avoid_busy_ones_and_neighbours():
     assert made.proxy.port == 8001
     assert "other also uses CPUs 3-4" in made.warnings[0]
     assert plan(machine(), proxy={"port": 8200}).instances[1].port == 8201
+
+
+def test_an_open_tensor_parallel_size_suits_the_other_roles():
+    made = plan(machine(sockets=2, nodes=3), GPT2, prefill={"replicas": 1}, decode={"tensor_parallel": 2})
+    assert [i.tensor_parallel for i in made.instances] == [2, 2]

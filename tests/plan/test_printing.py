@@ -31,7 +31,8 @@ def test_secrets_are_masked_in_every_form():
 def test_the_script_runs_exactly_the_planned_commands(tmp_path):
     recorder = tmp_path / "a recorder"
     recorder.write_text(
-        f"#!{sys.executable}\nimport json, os, sys\nprint(json.dumps([sys.argv, os.getenv('NOTE')]), flush=True)"
+        f"#!{sys.executable}\nimport json, os, sys\n"
+        "os.write(1, json.dumps([sys.argv, os.getenv('NOTE')]).encode() + b'\\n')"
     )
     recorder.chmod(0o700)
     text = 'it\'s $(not) `run`; "here"'
@@ -42,9 +43,7 @@ def test_the_script_runs_exactly_the_planned_commands(tmp_path):
     )
     script = as_shell(made, ProxySpec(api_key_file="/key", fallback=False), str(recorder))
     output = subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=True).stdout
-    first, _ = json.JSONDecoder().raw_decode(output)
-    second = json.loads(output.removeprefix(json.dumps(first)))
-    proxy, instance = sorted([first, second], key=lambda call: call[0][2])
+    proxy, instance = sorted(map(json.loads, output.splitlines()), key=lambda call: call[0][2])
     assert instance == [list(made.instances[0].argv), text]
     assert {"--api-key-file", "--no-fallback", "--unified", made.instances[0].url} <= set(proxy[0])
 
