@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 
 _MARK = "PDCTL_RUN"
-# Python's shared memory and semaphores, Intel OpenMP's registration, and vLLM's CPU all-reduce buffers.
-_SHARED_FILE = re.compile(r" (/dev/shm/(?:psm_|sem\.mp-|__KMP_REGISTERED_LIB_|vllm_dist_)[^/\s]+)$", re.M)
+# Python's shared memory, and vLLM's CPU all-reduce buffers.
+_SHARED_FILE = re.compile(r" (/dev/shm/(?:psm_|vllm_dist_)[^/\s]+)$", re.M)
 
 
 def mark(token: str, member: str) -> dict[str, str]:
@@ -62,7 +62,9 @@ def shared_files(processes: Iterable[psutil.Process]) -> set[str]:
     """The files in /dev/shm that these processes would leave behind if killed."""
     paths: set[str] = set()
     for process in processes:
+        openmp_registration = Path(f"/dev/shm/__KMP_REGISTERED_LIB_{process.pid}_{os.getuid()}")
         with suppress(OSError):
+            paths.update([str(openmp_registration)] if openmp_registration.exists() else [])
             paths.update(_SHARED_FILE.findall(Path(f"/proc/{process.pid}/maps").read_text(errors="replace")))
     return paths
 

@@ -1,0 +1,38 @@
+import pytest
+
+from tests.real.pairs import AT_ONCE, Stage, answers_alone
+
+TMPFS = {
+    "engine": {"args": {"enable-auto-tool-choice": True, "tool-call-parser": "hermes"}},
+    "prefill": {"args": {"max-num-batched-tokens": 2048}},  # less than the longest prompt
+    "decode": {"args": {"num-gpu-blocks-override": 40}},  # few enough to force preemption
+    "transfer": {"connector": "tmpfs", "lease_seconds": 45},
+}
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Tests on the shared pair run back to back, after the one that needs the lone engine's answers."""
+
+    def turn(item):
+        uses = set(item.fixturenames)
+        return ("stage" in uses, "tmpfs_pair" not in uses, "lone_answers" not in uses)
+
+    items.sort(key=turn)
+
+
+@pytest.fixture(scope="session")
+def stage(tmp_path_factory, engine_python):
+    stage = Stage(tmp_path_factory, engine_python)
+    yield stage
+    stage.clear()
+
+
+@pytest.fixture(scope="session")
+def lone_answers(stage):
+    return answers_alone(stage, {}, AT_ONCE)
+
+
+@pytest.fixture
+def tmpfs_pair(stage):
+    return stage.shared(TMPFS)

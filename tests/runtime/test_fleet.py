@@ -1,0 +1,123 @@
+"""Whatever dies or freezes, the deployment heals, and no request fails."""
+
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.deployment import Traffic, wait_for
+
+pytestmark = pytest.mark.slow
+
+PROMPTS = [" ".join(f"{word}{n}" for n in range(200)) for word in "abc"]
+PATIENT = {"supervisor": {"max_restarts": 20}}
+
+
+@pytest.mark.parametrize("name", ["prefill-0", "decode-0"])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_each_process_is_noticed_and_its_whole_tree_replaced(deploy, name, number):
+    pair = deploy(PATIENT).up()
+    with Traffic(pair, PROMPTS, 40):
+        for count, title in enumerate((None, "EngineCor", "Worker"), 1):
+            tree = [pair.process(name), *pair.process(name).children(recursive=True)]
+            pair.process(name, title).send_signal(number)
+            pair.wait_for_restart(name, count)
+            assert not [each for each in tree if each.is_running() and each.status() != "zombie"]
+            error = pair.instance(name)["last_error"]
+            assert (title or "API server") in error and ("frozen" in error) == (number == signal.SIGSTOP)
+    status = pair.status()
+    assert sorted(each["restarts"] for each in status["instances"]) == [0, 3]
+    assert status["transfer"]["verified"] and status["transfer"]["fallbacks"] > 0
+
+
+def test_both_engines_dying_at_once(deploy):
+    pair = deploy().up()
+    for process in [pair.process(name) for name in ("prefill-0", "decode-0")]:
+        process.kill()
+    pair.wait_for_restart("decode-0", 1)
+    assert pair.metrics("decode-0").transfers > 0, "admitted without a canary"
+
+
+def test_a_worker_that_hangs_with_work_pending(deploy, faults):
+    pair = deploy({"supervisor": {"freeze_timeout": 3}}).up()
+    with Traffic(pair, PROMPTS, 40):
+        (faults / "decode.hang").touch()
+        pair.wait_for_restart("decode-0", 1)
+    assert "no progress" in pair.instance("decode-0")["last_error"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_the_proxy_restarts_on_the_same_socket(deploy, number):
+    pair = deploy().up()
+    answer, proxy = pair.text("a b c", on="prefill-0"), psutil.Process(pair.status()["proxy"]["pid"])
+    proxy.send_signal(number)
+    wait_for(lambda: not proxy.is_running() or proxy.status() in ("stopped", "zombie"))
+    assert pair.text("a b c") == answer, "a client waits in the socket, and is not refused"
+    assert pair.status()["proxy"]["restarts"] == 1
+
+
+def test_a_deleted_pool_is_noticed_even_when_idle_and_decode_lets_go_of_it(deploy):
+    pair = deploy().up()
+    (pool,) = pair.kv_dir.glob("*.pool")
+    pool.unlink()
+    pair.wait_for_restart("prefill-0", 1)
+    assert pair.instance("decode-0")["restarts"] == 0
+    maps = Path(f"/proc/{pair.process('decode-0', 'Worker').pid}/maps")
+    wait_for(lambda: pool.name not in maps.read_text())
+
+
+def test_a_peer_that_a_restart_poisoned_is_restarted_too(deploy, faults):
+    pair = deploy().up()
+    with Traffic(pair, PROMPTS, 40):
+        pair.process("prefill-0").kill()
+        (faults / "decode.poisoned").touch()
+        pair.wait_for_restart("decode-0", 1)
+    assert "can't work with the new prefill-0" in pair.instance("decode-0")["last_error"]
+    assert pair.status()["transfer"]["verified"]
+
+
+def test_a_pair_that_stays_broken_ends_with_one_engine_serving(deploy, faults):
+    pair = deploy({"supervisor": {"max_restarts": 1}}).up()
+    (faults / "decode.corrupt").touch()
+    pair.process("prefill-0").kill()
+    wait_for(lambda: pair.instance("decode-0")["state"] == "failed")
+    assert (pair.status()["state"], pair.status()["transfer"]["verified"]) == ("degraded", False)
+    assert pair.text(PROMPTS[0]) == pair.text(PROMPTS[0], on="prefill-0")
+
+
+def test_an_engine_that_the_proxy_took_out_returns_after_a_canary(deploy, faults):
+    pair = deploy().up()
+    (faults / "decode.refuse").touch()
+    wait_for(lambda: pair.text(PROMPTS[0]) and pair.status()["state"] == "degraded")
+    (faults / "decode.refuse").unlink()
+    pair.wait_until("ready")
+    before = pair.metrics("decode-0").transfers
+    wait_for(lambda: pair.text(PROMPTS[0]) and pair.metrics("decode-0").transfers > before)
+    assert pair.instance("decode-0")["restarts"] == 0
+
+
+def test_a_crash_loop_ends_in_failed_with_the_first_failure(deploy, faults):
+    pair = deploy({"supervisor": {"max_restarts": 2}})
+    up = pair.foreground()
+    pair.wait_until("ready")
+    for role in ("prefill", "decode"):
+        (faults / f"{role}.crash").write_text("ValueError: a later failure")
+    pair.process("prefill-0", "Worker").kill()
+    wait_for(lambda: pair.instance("prefill-0")["state"] == "failed")
+    assert pair.instance("prefill-0")["restarts"] == 2
+    assert "Worker died" in pair.instance("prefill-0")["last_error"]
+    assert pair.text("a b c"), "decode still serves"
+    pair.process("decode-0").kill()
+    assert up.wait(60) == 1
+    assert pair.status()["state"] == "failed" and "Worker died" in pair.status()["error"]
+    assert pair.leftovers() == []
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="a thread needs another CPU to escape to")
+def test_an_escaped_thread_is_pinned_back_before_ready(deploy, faults):
+    (faults / "prefill.escape").write_text(" ".join(map(str, os.sched_getaffinity(0))))
+    pair = deploy().up()
+    assert pair.instance("prefill-0")["repinned_threads"] == 1
+    pair.assert_pinned()

@@ -1,0 +1,92 @@
+"""Restart and reload, under load."""
+
+import pytest
+
+from tests.deployment import Traffic, wait_for
+from tests.standin.environment import make_model
+
+pytestmark = pytest.mark.slow
+
+PROMPTS = [" ".join(f"{word}{n}" for n in range(200)) for word in "abc"]
+
+
+def pids(pair):
+    return {each["name"]: each["pid"] for each in pair.status()["instances"]}
+
+
+def reload(pair, change, status=0):
+    pair.change(change)
+    result = pair.pdctl("reload")
+    assert result.returncode == status, result.stderr
+    assert pair.status()["state"] == "ready"
+    return result.stdout + result.stderr
+
+
+def test_a_rolling_restart_drains_and_loses_no_transfer(deploy):
+    pair = deploy().up()
+    before = pids(pair)
+    with Traffic(pair, PROMPTS, 40):
+        assert pair.pdctl("restart", "prefill-0").returncode == 0
+        assert pair.metrics("decode-0").failed_loads == 0
+        assert pids(pair)["decode-0"] == before["decode-0"]
+        assert pair.pdctl("restart").returncode == 0
+        assert pair.pdctl("restart", "proxy").returncode == 0
+        assert pair.status()["state"] == "ready"
+    assert not set(pids(pair).values()) & set(before.values())
+    assert "prefill-0" in pair.pdctl("restart", "nobody").stderr
+
+
+def test_restart_revives_a_failed_engine(deploy, faults):
+    pair = deploy({"supervisor": {"max_restarts": 1}}).up()
+    (faults / "prefill.crash").write_text("ValueError: no")
+    pair.process("prefill-0").kill()
+    wait_for(lambda: pair.instance("prefill-0")["state"] == "failed")
+    (faults / "prefill.crash").unlink()
+    assert pair.pdctl("restart", "prefill-0").returncode == 0
+    pair.wait_until("ready")
+
+
+def test_reload_changes_only_what_it_must(deploy):
+    pair = deploy({"oversubscribe": True}).up()
+    before = pids(pair)
+    with Traffic(pair, PROMPTS, 40):
+        assert "Nothing has changed" in reload(pair, {})
+        assert pids(pair) == before
+
+        shown = reload(pair, {"decode": {"args": {"max-num-seqs": 7}, "env": {"HF_TOKEN": "hush"}}})
+        assert "decode.args.max-num-seqs: unset -> 7" in shown and "hush" not in shown
+        assert "7" in pair.process("decode-0").cmdline()
+        assert pids(pair)["prefill-0"] == before["prefill-0"]
+
+        reload(pair, {"decode": {"replicas": 2}})
+        served = pair.metrics("decode-1").transfers
+        wait_for(lambda: pair.metrics("decode-1").transfers > served)
+        reload(pair, {"decode": {"replicas": 1}, "prefill": {"replicas": 2}})
+        assert sorted(pids(pair)) == ["decode-0", "prefill-0", "prefill-1"]
+
+        engines, proxy = pids(pair), pair.status()["proxy"]["pid"]
+        reload(pair, {"proxy": {"token_gap_timeout": 77}})
+        assert pids(pair) == engines and pair.status()["proxy"]["pid"] != proxy
+
+
+def test_a_refused_or_bad_file_changes_nothing(deploy, tmp_path):
+    pair = deploy().up()
+    before, good = pids(pair), pair.topology
+    for change, reason in [
+        ({"model": make_model(tmp_path / "other")}, "model can't change"),
+        ({"engine": {"args": {"dtype": "float16"}}}, "dtype can't change"),
+        ({"proxy": {"port": 1234}}, "proxy.port can't change"),
+        ({"decode": {"replicaz": 2}}, "replicas"),
+    ]:
+        pair.topology = good
+        assert reason in reload(pair, change, status=2)
+    assert pids(pair) == before
+
+
+def test_an_engine_that_fails_to_come_up_is_rolled_back(deploy):
+    pair = deploy().up()
+    with Traffic(pair, PROMPTS, 40):
+        change = {"prefill": {"args": {"max-num-seqs": 7}}, "decode": {"args": {"die": True}}}
+        assert "this flag is fatal" in reload(pair, change, status=1)
+    assert "--die" not in pair.process("decode-0").cmdline()
+    assert "--max-num-seqs" not in pair.process("prefill-0").cmdline()

@@ -1,0 +1,45 @@
+"""A virtual environment and a model folder that pdctl takes for real ones."""
+
+import json
+import sysconfig
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent.parent
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 2048,
+    "vocab_size": 1000,
+}
+
+
+def make_engine(folder):
+    venv.create(folder, symlinks=True)
+    site = Path(sysconfig.get_path("purelib", vars={"base": folder, "platbase": folder}))
+    files = {
+        "project.pth": str(ROOT),
+        "vllm/__init__.py": "",
+        "vllm/_C.abi3.so": "",
+        "vllm/_C_AVX2.abi3.so": "",
+        "vllm/entrypoints/launchers/api_server/entry.py": "from tests.standin.server import main\nmain()\n",
+        "vllm/model_executor/models/registry.py": '_MODELS = {\n    "LlamaForCausalLM": ("llama",),\n}\n',
+        "vllm-0.32.0+cpu.dist-info/METADATA": "Name: vllm\nVersion: 0.32.0+cpu\n",
+        "torch-2.13.0+cpu.dist-info/METADATA": "Name: torch\nVersion: 2.13.0+cpu\n",
+    }
+    for name, text in files.items():
+        (site / name).parent.mkdir(parents=True, exist_ok=True)
+        (site / name).write_text(text)
+    return str(folder / "bin/python")
+
+
+def make_model(folder, **config):
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps({**CONFIG, **config}))
+    (folder / "tokenizer.json").write_text("{}")
+    header = json.dumps({"weight": {"dtype": "F32", "shape": [4], "data_offsets": [0, 16]}}).encode()
+    (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(16))
+    return str(folder)

@@ -1,0 +1,141 @@
+"""The stand-in's EngineCore, which only relays, and its Worker, which holds the KV."""
+
+import ctypes
+import itertools
+import json
+import mmap
+import os
+import subprocess
+import sys
+import time
+import zlib
+from array import array
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+
+from pdctl.connector.blocks import Geometry, Layer
+from pdctl.connector.folder import HandoverError, ensure_private
+from pdctl.connector.holder import Holder
+from pdctl.connector.loader import Loader
+from pdctl.connector.pool import OwnPool
+from pdctl.connector.scheduler import Handovers
+from tests.standin.faults import fault
+
+BLOCK_TOKENS, BLOCKS = 128, 1024
+BLOCK_BYTES = BLOCK_TOKENS * 8
+
+
+def spawn(title, config):
+    argv = [sys.executable, "-m", "tests.standin.worker", title, json.dumps(config)]
+    return subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
+
+
+def call(process, line):
+    try:
+        process.stdin.write(line)
+        return process.stdout.readline()
+    except OSError:
+        return ""
+
+
+class Worker:
+    def __init__(self, config):
+        self.counts, self.started, self.sequences = Counter(), time.time(), {}
+        self.next_block = itertools.cycle(range(BLOCKS))
+        self.private = bytearray(b"x" * 2**24)  # so that tests can see where its memory lies
+        if not config:
+            return
+        folder = Path(config["kv_connector_extra_config"]["path"])
+        ensure_private(folder)
+        geometry, pools = Geometry(BLOCKS, (Layer(0, BLOCK_BYTES, BLOCK_BYTES),)), []
+        if config["kv_role"] == "kv_producer":
+            self.pool = OwnPool(folder, geometry, geometry.end)
+            self.pool.publish()
+            self.address, pools = self.pool.address, [self.pool.name]
+        else:
+            self.memory = mmap.mmap(-1, geometry.end)
+            self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+            self.loader = Loader(folder, 0, geometry.shifted(self.address))
+        self.handovers, self.holder = Handovers(folder, BLOCK_TOKENS, 30, "stand-in", pools), Holder(folder)
+
+    def begin(self, id, prompt, params):
+        request = SimpleNamespace(request_id=id, prompt_token_ids=prompt, kv_transfer_params=params)
+        vars(request).update(lora_request=None, mm_features=[], prompt_embeds=None)
+        request.skip_reading_prefix_cache = False
+        blocks = [next(self.next_block) for _ in range(0, len(prompt), BLOCK_TOKENS)]
+        self.sequences[id] = list(prompt)
+        if params.get("do_remote_prefill"):
+            self.load(request, blocks)
+        if params.get("do_remote_decode") and not fault("no-handle"):
+            return self.hold(request, blocks)
+        return None
+
+    def hold(self, request, blocks):
+        data = array("q", request.prompt_token_ids).tobytes()
+        for index, block in enumerate(blocks):
+            part = data[index * BLOCK_BYTES :][:BLOCK_BYTES]
+            ctypes.memmove(self.address + block * BLOCK_BYTES, part, len(part))
+        handle = self.handovers.grant(request, blocks)
+        self.holder.hold(self.handovers.take_work().holds)
+        self.holder.release()
+        return handle
+
+    def load(self, request, blocks):
+        poison = fault("poisoned")
+        try:
+            if poison and poison.stat().st_mtime > self.started:
+                raise HandoverError("stale state")
+            if fault("ignore-handle"):
+                return
+            tokens = self.handovers.claim(request, 0)
+        except HandoverError:
+            self.counts["vllm:tmpfs_num_failed_transfers_total"] += 1
+            return
+        self.handovers.load(request, blocks, tokens)
+        for load in self.handovers.take_work().loads:
+            self.loader.start(load)
+        for outcome in self.loader.collect(30):
+            self.handovers.loaded([request.request_id])
+            if outcome.error:
+                self.counts["vllm:tmpfs_num_failed_transfers_total"] += 1
+                continue
+            self.counts["vllm:tmpfs_num_transfers_total"] += 1
+            self.counts["vllm:tmpfs_bytes_transferred_total"] += outcome.bytes
+            self.counts["vllm:tmpfs_xfer_time_seconds_total"] += outcome.seconds
+            data = b"".join(ctypes.string_at(self.address + n * BLOCK_BYTES, BLOCK_BYTES) for n in blocks)
+            self.sequences[request.request_id][:tokens] = array("q", data)[:tokens]
+            self.sequences[request.request_id][0] += bool(fault("corrupt"))
+
+    def step(self, id):
+        if hang := fault("hang"):
+            hang.unlink()
+            time.sleep(3600)
+        if escape := fault("escape"):
+            os.sched_setaffinity(0, map(int, escape.read_text().split()))
+            escape.unlink()
+        self.counts["vllm:iteration_tokens_total_count"] += 1
+        sequence = self.sequences[id]
+        sequence.append(zlib.crc32(array("q", sequence).tobytes()) % 1000)
+        return sequence[-1]
+
+
+def main(title, config):
+    Path("/proc/self/comm").write_text(f"VLLM::{title}")
+    if title == "EngineCore":
+        worker = spawn("Worker", config)
+        for line in sys.stdin:
+            print(call(worker, line) or sys.exit(1), end="", flush=True)
+    else:
+        if cpus := os.environ.get("VLLM_CPU_OMP_THREADS_BIND"):
+            os.sched_setaffinity(0, {int(cpus.replace("-", ",").split(",")[0])})
+        worker = Worker(config)
+        for line in sys.stdin:
+            method, *arguments = json.loads(line)
+            result = getattr(worker, method)(*arguments) if method else None
+            print(json.dumps([result, worker.counts]), flush=True)
+    time.sleep(3600)  # like vLLM's, these outlive their parent
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], json.loads(sys.argv[2]))
