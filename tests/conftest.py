@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+pytest.register_assert_rewrite("tests.deployment", "tests.real.pairs")
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("seeded")
 
@@ -47,3 +49,21 @@ def engine_python():
     if not python.exists():
         pytest.fail(f"no engine at {python}: run `make engine`, or set PDCTL_TEST_PYTHON")
     return str(python)
+
+
+@pytest.fixture
+def mounter(tmp_path):
+    """Mounts a tmpfs of a given size. Skips where this user may not."""
+    points = []
+
+    def mount(size):
+        points.append(tmp_path / f"tmpfs-{len(points)}")
+        points[-1].mkdir()
+        if subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "test", points[-1]]).returncode:
+            pytest.skip("mounting needs root")
+        return points[-1]
+
+    mount("4k")
+    yield mount
+    for point in points:
+        subprocess.run(["umount", "--lazy", point], check=True)

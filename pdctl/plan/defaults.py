@@ -80,7 +80,11 @@ def role_env(
         env["PYTHONPATH"] = where.connector_dir
     if inputs.engine.library_dirs:
         env["LD_LIBRARY_PATH"] = ":".join(inputs.engine.library_dirs)
-    for default in inputs.platform.env(inputs.engine, inherited):
+    eager = inputs.user.args[role].get("enforce-eager") is not False
+    for default in (
+        *inputs.platform.env(inputs.engine, inherited),
+        *(inputs.platform.eager_env if eager else ()),
+    ):
         if default.name not in own:
             env[default.name] = default.value
             shown = " ".join(path.rpartition("/")[2] for path in default.value.split(":"))

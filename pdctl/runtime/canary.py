@@ -10,7 +10,7 @@ from pdctl.runtime.engine_api import Answer, EngineApi
 
 _PROMPT_TOKENS = 300  # several blocks and a part of one, on every platform
 _ANSWER_TOKENS = 6
-_WORDS = ["red", "oak", "sea", "fox", "map", "ice", "sun", "key", "bell", "corn", "milk", "road", "ship", "wall", "king", "rain", "door", "gold", "fish", "hill"]
+_WORDS = ("red", "oak", "sea", "fox", "map", "ice", "sun", "key", "bell", "corn", "milk", "road", "ship")
 _METRICS_PATIENCE = 5.0
 _COUNTS_BYTES = ("tmpfs", "nixl")
 _PREFILL_PARAMS = {

@@ -52,7 +52,7 @@ def find_running(name: str | None) -> Record:
 
 def find_target(target: str | None, name: str | None) -> tuple[Record, str | None]:
     """The deployment and instance that a command means by its one argument, which may name either."""
-    if name is None and target in (record.name for record in load_all()):
+    if name is None and target in [record.name for record in load_all()]:
         return find(target), None
     return find(name), target
 

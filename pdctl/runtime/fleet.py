@@ -1,4 +1,4 @@
-"""The engines of a deployment. An engine gets traffic only once it is proven, and is replaced when it fails."""
+"""The engines of a deployment. Each gets traffic only once proven, and is replaced when it fails."""
 
 import asyncio
 import time
@@ -73,8 +73,8 @@ class Fleet:
             await member.stop()
             raise
         # Both in one change of the table, so that no request crosses a broken pair.
-        for peer, error in poisoned:
-            self.condemn(peer, PoisonedError(f"{peer.name} can't work with the new {member.name}: {error}"))
+        for peer, why in poisoned:
+            self.condemn(peer, PoisonedError(f"{peer.name} can't work with the new {member.name}: {why}"))
         self._admit(member)
         self.say(f"{member.name} is ready")
         await self.proxy.sync()
@@ -107,7 +107,7 @@ class Fleet:
         return [(p, d) for p in ready if p.role == "prefill" for d in ready if d.role == "decode"]
 
     async def check_pair(self, prefill: Member, decode: Member) -> PdctlError | None:
-        """The canary's complaint. There is none where an engine failed meanwhile, which its keeper handles."""
+        """The canary's complaint. None where an engine failed meanwhile, which its keeper handles."""
         lives = prefill.child, decode.child
         for _ in range(_CANARY_ATTEMPTS):
             try:
@@ -220,9 +220,9 @@ class Fleet:
             if member.role == "unified":
                 await canary.prove_alone(member.api, self.plan)
             for peer in members:
-                if (member.role, peer.role) == ("prefill", "decode"):
-                    if error := await self.check_pair(member, peer):
-                        raise canary.CanaryError(error.message, self._diagnosed(peer, error).fix)
+                is_pair = (member.role, peer.role) == ("prefill", "decode")
+                if is_pair and (error := await self.check_pair(member, peer)):
+                    raise canary.CanaryError(error.message, self._diagnosed(peer, error).fix)
             member.confirm_pinning()
         spec = self.inputs.topology.proxy
         decode = next((member for member in members if member.role == "decode"), None)

@@ -17,6 +17,7 @@ from pdctl.engine.connector_copy import install_connector
 from pdctl.engine.hub import download_model, resolve_model
 from pdctl.engine.inspection import inspect_engine
 from pdctl.engine.locate import find_python
+from pdctl.engine.support import check_support
 from pdctl.errors import PdctlError
 from pdctl.host.detect import detect
 from pdctl.paths import state_dir
@@ -119,7 +120,7 @@ def _claim_name(name: str) -> int:
         if ((record := load(name)) and record.is_running) or time.monotonic() > deadline:
             raise PdctlError(
                 f"the deployment {name} is already running",
-                f"Stop it with `pdctl down {name}`, or start this one under another name: --set name={name}-2",
+                f"Stop it with `pdctl down {name}`, or give this one another name: --set name={name}-2",
             )
     try:
         if (record := load(name)) and (problems := sweep(record)):
@@ -164,11 +165,12 @@ def _check(inputs: Inputs, plan: Plan) -> list[str]:
     for finding in findings:
         if finding.severity == "error":
             raise PdctlError(f"{finding.summary}\n{finding.cause}", finding.fix)
-    return [
-        f"{finding.summary} (pdctl doctor --explain {finding.id})"
-        for finding in findings
-        if finding.severity == "warning"
+    warnings = [
+        f"{each.summary} (pdctl doctor --explain {each.id})"
+        for each in findings
+        if each.severity == "warning"
     ]
+    return [*filter(None, [check_support(inputs.model, inputs.engine)]), *warnings]
 
 
 def _new_record(plan: Plan, inputs: Inputs) -> Record:
@@ -193,7 +195,7 @@ def _new_record(plan: Plan, inputs: Inputs) -> Record:
 def _spawn(handoff: Handoff, lock: int, listener: socket.socket) -> "subprocess.Popen[bytes]":
     record = handoff.record
     logs.begin_run(record.name)
-    # In a session of its own, so that a terminal's signals reach only the command, which then asks it to stop.
+    # In a session of its own, so that a terminal's signals reach only the command.
     with open(logs.path_of(record.name, logs.SUPERVISOR), "ab", opener=private) as crash_log:
         supervisor = subprocess.Popen(
             [sys.executable, "-m", "pdctl.runtime.daemon"],

@@ -1,6 +1,7 @@
 """One engine of a deployment: start it, watch it, and end it."""
 
 import asyncio
+import os
 import shutil
 import time
 from collections.abc import Awaitable, Callable
@@ -13,6 +14,7 @@ import psutil
 
 from pdctl.engine.metrics import EngineMetrics
 from pdctl.errors import PdctlError
+from pdctl.paths import cache_dir
 from pdctl.plan.result import Instance
 from pdctl.runtime import processes
 from pdctl.runtime.child import Child
@@ -75,7 +77,7 @@ class Member:
         self.status.phase = "importing vLLM"
         child = Child(self._record.token, self.name, self._log, self._follow_phase)
         nodes = instance.memory_nodes if may_bind_memory and not instance.binds_memory else ()
-        child.start(instance.argv, {"TMPDIR": str(self._scratch), **instance.env}, instance.cpus, nodes)
+        child.start(instance.argv, {**self._temporary_folders(), **instance.env}, instance.cpus, nodes)
         self.child, self.status.pid = child, child.pid
 
         deadline = time.monotonic() + timeout
@@ -174,6 +176,11 @@ class Member:
         self._log.close()
         self.status.pid, self.status.phase, self.status.memory_by_node = None, "", {}
         self.status.running, self.status.waiting, self.status.kv_use = 0, 0, 0.0
+
+    def _temporary_folders(self) -> dict[str, str]:
+        """What a killed engine leaves in TMPDIR goes with it. torch would keep its compile cache there too."""
+        kept = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or str(cache_dir() / "inductor")
+        return {"TMPDIR": str(self._scratch), "TORCHINDUCTOR_CACHE_DIR": kept}
 
     def _is_idle(self) -> bool:
         return not (self.has_requests or self.metrics.running or self.metrics.waiting)

@@ -14,8 +14,10 @@ from pathlib import Path
 import psutil
 
 _MARK = "PDCTL_RUN"
-# Python's shared memory, and vLLM's CPU all-reduce buffers.
-_SHARED_FILE = re.compile(r" (/dev/shm/(?:psm_|vllm_dist_)[^/\s]+)$", re.M)
+_SHM = Path("/dev/shm")
+# Python's shared memory and semaphores, and vLLM's CPU all-reduce buffers.
+_SHARED_PREFIXES = ("psm_", "sem.mp-", "vllm_dist_")
+_SHM_MAPPING = re.compile(rb" (\d+) +/dev/shm/")
 
 
 def mark(token: str, member: str) -> dict[str, str]:
@@ -60,13 +62,20 @@ def title(process: psutil.Process) -> str:
 
 def shared_files(processes: Iterable[psutil.Process]) -> set[str]:
     """The files in /dev/shm that these processes would leave behind if killed."""
-    paths: set[str] = set()
+    inodes: set[int] = set()  # a semaphore is mapped under a temporary name
+    registrations = set()  # Intel OpenMP's
     for process in processes:
-        openmp_registration = Path(f"/dev/shm/__KMP_REGISTERED_LIB_{process.pid}_{os.getuid()}")
+        registrations.add(f"__KMP_REGISTERED_LIB_{process.pid}_{os.getuid()}")
         with suppress(OSError):
-            paths.update([str(openmp_registration)] if openmp_registration.exists() else [])
-            paths.update(_SHARED_FILE.findall(Path(f"/proc/{process.pid}/maps").read_text(errors="replace")))
-    return paths
+            inodes.update(map(int, _SHM_MAPPING.findall(Path(f"/proc/{process.pid}/maps").read_bytes())))
+    with suppress(OSError), os.scandir(_SHM) as entries:
+        return {
+            entry.path
+            for entry in entries
+            if entry.name in registrations
+            or (entry.name.startswith(_SHARED_PREFIXES) and entry.inode() in inodes)
+        }
+    return set()
 
 
 def remove_files(paths: Iterable[str]) -> None:

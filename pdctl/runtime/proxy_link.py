@@ -79,7 +79,7 @@ class ProxyLink:
             await old.end()
 
     async def sync(self) -> None:
-        """Send the engine table if it has changed, and fetch the proxy's report. `keep` deals with failures."""
+        """Send the engine table if it has changed, and fetch the report. `keep` deals with failures."""
         with suppress(httpx.HTTPError):
             await self._sync()
 

@@ -48,9 +48,9 @@ def prepare(plan: Plan, record: Record) -> None:
 def grow(plan: Plan, record: Record) -> None:
     """Enlarge our own mounts for a changed plan."""
     for mount in plan.mounts:
-        if _is_ours(mount.path, record) and mount.size_bytes > shutil.disk_usage(mount.path).total:
-            if error := _run("mount", "-o", f"remount,size={_size(mount)}", mount.path):
-                raise PdctlError(f"can't enlarge the tmpfs at {mount.path}: {error}")
+        too_small = _is_ours(mount.path, record) and mount.size_bytes > shutil.disk_usage(mount.path).total
+        if too_small and (error := _run("mount", "-o", f"remount,size={_size(mount)}", mount.path)):
+            raise PdctlError(f"can't enlarge the tmpfs at {mount.path}: {error}")
 
 
 def release(record: Record) -> list[str]:

@@ -115,7 +115,7 @@ class TransferSpec(Section):
 class ProxySpec(Section):
     host: str = "127.0.0.1"
     """The address to listen on. `0.0.0.0` serves other machines too."""
-    port: Annotated[int, Field(ge=0, le=65535)] | None = None
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
     """The port to listen on. Unset: 8000, or the next one that no other deployment has."""
     routing: Literal["auto", "always"] = "auto"
     """`auto` sends short prompts straight to decode; `always` splits every request."""
@@ -154,8 +154,8 @@ class SupervisorSpec(Section):
     """How long a busy engine may make no progress before it is restarted."""
     drain_timeout: Seconds = 60
     """How long requests in flight get to finish before an engine is stopped."""
-    max_restarts: Annotated[int, Field(ge=0, le=10**6)] = 3
-    """How often a failing engine is restarted before pdctl gives up on it."""
+    max_restarts: Annotated[int, Field(ge=0, le=10**6)] = 5
+    """How often in a row a failing engine is restarted before pdctl gives up on it."""
 
 
 class Topology(Section):

@@ -5,7 +5,7 @@ from tests.real.pairs import AT_ONCE, Stage, answers_alone
 TMPFS = {
     "engine": {"args": {"enable-auto-tool-choice": True, "tool-call-parser": "hermes"}},
     "prefill": {"args": {"max-num-batched-tokens": 2048}},  # less than the longest prompt
-    "decode": {"args": {"num-gpu-blocks-override": 40}},  # few enough to force preemption
+    "decode": {"kv_cache": "226MiB"},  # 40 blocks, few enough to force preemption
     "transfer": {"connector": "tmpfs", "lease_seconds": 45},
 }
 

@@ -45,7 +45,7 @@ class Stage:
         running, self._running, self._topology = self._running, None, None
         if running:
             running.down()
-            assert running.leftovers() == []
+            assert not running.leftovers(), running.leftovers()
 
 
 def answers_alone(stage, topology, lengths):

@@ -1,5 +1,3 @@
-import subprocess
-
 import pytest
 
 from tests.deployment import Deployment, merged
@@ -42,21 +40,3 @@ def deploy(standin, faults, tmp_path):
         deployment.down()
     for deployment in made:
         assert deployment.leftovers() == []
-
-
-@pytest.fixture
-def mounter(tmp_path):
-    """Mounts a tmpfs of a given size. Skips where this user may not."""
-    points = []
-
-    def mount(size):
-        points.append(tmp_path / f"tmpfs-{len(points)}")
-        points[-1].mkdir()
-        if subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "test", points[-1]]).returncode:
-            pytest.skip("mounting needs root")
-        return points[-1]
-
-    mount("4k")
-    yield mount
-    for point in points:
-        subprocess.run(["umount", "--lazy", point], check=True)

@@ -38,6 +38,7 @@ class Platform:
     uses_mooncake = False
     address_variables: tuple[str, ...] = ()  # take the engine's own address
     interface_variables: tuple[str, ...] = ()  # take a network device's name
+    eager_env: tuple[Default, ...] = ()  # with --enforce-eager
     prefill_tokens = 8192  # a step's budget
 
     def block_size(self, model: Model) -> int | None:

@@ -19,6 +19,11 @@ SHARED_CORE_WAIT = Default(
 class Cpu(Platform):
     name = "cpu"
     prefill_tokens = 4096
+    eager_env = (
+        Default(
+            "TORCH_COMPILE_DISABLE", "1", "else the sampler compiles in mid-request, or dies without g++"
+        ),
+    )
 
     def block_size(self, model: Model) -> int | None:
         # Latent attention's kernels each dictate their own.

@@ -1,0 +1,80 @@
+# MODEL=NAME_OR_FOLDER uses another model. WHEELHOUSE=DIR installs without internet.
+PYTHON ?= python3
+MODEL ?=
+WHEELHOUSE ?=
+# They reach commands through the environment, so that any name stays text.
+export MODEL WHEELHOUSE
+export PDCTL_TEST_MODEL = $(MODEL)
+
+BIN := .venv/bin
+OFFLINE = $${WHEELHOUSE:+--wheelhouse "$$WHEELHOUSE"}
+ENGINE := .engine/data/engine/bin/python
+LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.10 --generate-hashes --no-header \
+	--no-annotate pyproject.toml requirements/build.in
+
+.PHONY: help demo test test-fast lint engine wheelhouse docs lock
+.PHONY: test-layouts test-faults test-soak test-old-vllm test-numa test-kubernetes test-manifests
+.PHONY: bench bench-proxy bench-generator
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
+
+demo: .venv/run.stamp ## Install, start a real pair, stream an answer, show the proof, stop
+	$(BIN)/pdctl install --allow-community $(OFFLINE)
+	@$(BIN)/python scripts/demo.py "$$MODEL"
+
+test: engine ## Every test but the long runs, those on real vLLM included
+	$(BIN)/pytest -n 2 -m 'not engine and not long'
+	$(BIN)/pytest -m 'engine and not long'
+
+test-fast: .venv/dev.stamp ## The tests that need no engine and little time
+	$(BIN)/pytest -n 2 -m 'not slow and not engine and not long'
+
+lint: .venv/dev.stamp ## ruff, mypy and import-linter
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-layouts: engine ## Real vLLM: 2P2D, tensor parallelism, GPT-2, a broken NIXL
+	$(BIN)/pytest -m long tests/real/test_layouts.py tests/real/test_canary.py
+
+test-faults: engine ## Real vLLM: every fault in turn, under load; prints the table
+	$(BIN)/pytest -m long -s tests/real/test_faults.py
+
+test-soak: engine ## Real vLLM: 1,000 requests with aborts, and no leak
+	$(BIN)/pytest -m long -s tests/real/test_soak.py
+
+test-old-vllm: .venv/dev.stamp ## The equality tests on vLLM 0.27.1
+	PDCTL_HOME=.engine/old $(BIN)/pdctl install --allow-community --source community --vllm-version 0.27.1
+	PDCTL_TEST_PYTHON="$$PWD/.engine/old/data/engine/bin/python" $(BIN)/pytest tests/real -k 'equal_a_lone'
+
+test-numa: .venv/dev.stamp ## Placement in a two-socket QEMU guest
+	$(BIN)/pytest -m long tests/numa
+
+test-kubernetes: .venv/dev.stamp ## Exports against a real kube-apiserver, and systemd-analyze
+	$(BIN)/pytest -m long tests/export
+
+test-manifests: engine ## Real vLLM: the manifests' own commands, in network namespaces (root)
+	$(BIN)/pytest -m long tests/real/test_manifests.py
+
+bench: engine ## Measure docs/performance.md's main table
+	$(BIN)/python -m benchmarks.split --python $(ENGINE)
+
+engine: .venv/dev.stamp ## Install the tests' vLLM into .engine
+	PDCTL_HOME=.engine $(BIN)/pdctl install --allow-community --source community $(OFFLINE)
+
+wheelhouse: .venv/run.stamp ## Fill ./wheelhouse, for a machine without internet
+	$(BIN)/pip download --quiet --require-hashes -r requirements/dev.txt -d wheelhouse
+	$(BIN)/pdctl install --allow-community --source community --download-to wheelhouse
+
+docs: .venv/dev.stamp ## Write the generated pages again
+	$(BIN)/python -m pdctl.topology.reference docs
+
+lock: .venv/run.stamp ## Pin the requirements again
+	$(LOCK) --extra dev -o requirements/dev.txt
+	$(LOCK) --constraint requirements/dev.txt -o requirements/run.txt
+
+.venv/%.stamp: requirements/%.txt pyproject.toml
+	@$(PYTHON) scripts/bootstrap.py $< "$$WHEELHOUSE"
+	@touch $@

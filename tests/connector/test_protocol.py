@@ -1,0 +1,168 @@
+"""Prefill's and decode's sides together, on real files and mappings, without vLLM."""
+
+import ctypes
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from pdctl.connector import loader as loader_module
+from pdctl.connector import memory
+from pdctl.connector.blocks import Geometry, Layer
+from pdctl.connector.folder import HandoverError, ensure_private
+from pdctl.connector.holder import Holder
+from pdctl.connector.loader import Loader
+from pdctl.connector.pool import OwnPool
+from pdctl.connector.scheduler import Handovers
+
+BLOCK_TOKENS, BLOCK_BYTES = 4, 16
+GEOMETRY = Geometry(8, (Layer(0, BLOCK_BYTES, BLOCK_BYTES),))
+PROMPT = list(range(10))
+
+
+def request(prompt=PROMPT, handle=None, **fields):
+    defaults = {"lora_request": None, "mm_features": [], "prompt_embeds": None}
+    defaults |= {"skip_reading_prefix_cache": False, "request_id": "r"}
+    return SimpleNamespace(prompt_token_ids=prompt, kv_transfer_params=handle, **{**defaults, **fields})
+
+
+class Pair:
+    def __init__(self, folder, lease_seconds=60):
+        self.folder, self.pool = folder, OwnPool(folder, GEOMETRY, GEOMETRY.end)
+        self.pool.publish()
+        for block in range(8):
+            ctypes.memset(self.pool.address + block * BLOCK_BYTES, block + 1, BLOCK_BYTES)
+        self.prefill = Handovers(folder, BLOCK_TOKENS, lease_seconds, "layout", [self.pool.name])
+        self.decode, self.holder = Handovers(folder, BLOCK_TOKENS, 60, "layout", []), Holder(folder)
+        self.target = ctypes.create_string_buffer(GEOMETRY.end)
+        self.loader = Loader(folder, 0, GEOMETRY.shifted(ctypes.addressof(self.target)))
+
+    def grant(self):
+        handle = self.prefill.grant(request(), [6, 2, 3])
+        self.holder.hold(self.prefill.take_work().holds)
+        return handle
+
+    def load(self, wanted, tokens):
+        self.decode.load(wanted, [0, 1, 2], tokens)
+        for load in self.decode.take_work().loads:
+            self.loader.start(load)
+        (outcome,) = self.loader.collect(30)
+        return outcome
+
+
+@pytest.fixture
+def pair(tmp_path):
+    pair = Pair(tmp_path)
+    yield pair
+    pair.loader.close()
+
+
+@pytest.mark.parametrize(("computed", "blocks"), [(0, [7, 3, 4]), (4, [0, 3, 4]), (8, [0, 0, 4])])
+def test_decode_copies_what_it_lacks_and_only_then_frees_prefill(pair, computed, blocks):
+    wanted = request(handle=pair.grant())
+    assert pair.decode.claim(wanted, computed) == 9 - computed
+    outcome = pair.load(wanted, 9 - computed)
+    assert list(pair.target.raw[: 3 * BLOCK_BYTES : BLOCK_BYTES]) == blocks
+    assert (outcome.error, outcome.bytes) == (None, BLOCK_BYTES * sum(map(bool, blocks)))
+    assert pair.holder.release() == set()
+    pair.decode.loaded(["r"])
+    assert (pair.holder.release(), pair.holder.release()) == ({"r"}, set())
+    assert pair.loader.collect(0) == []
+    assert pair.decode.claim(wanted, 0) == 0, "after a preemption there is no second attempt"
+
+
+def test_large_hosts_share_the_copy_between_threads(tmp_path, monkeypatch):
+    monkeypatch.setattr(loader_module, "_process_cpus", lambda: set(range(64)))
+    pair = Pair(tmp_path)
+    wanted = request(handle=pair.grant())
+    pair.load(wanted, pair.decode.claim(wanted, 0))
+    pair.loader.close()
+    assert list(pair.target.raw[: 3 * BLOCK_BYTES : BLOCK_BYTES]) == [7, 3, 4]
+
+
+def test_a_lease_that_ends_during_the_copy_fails_the_load(tmp_path, monkeypatch):
+    pair = Pair(tmp_path, lease_seconds=0)
+    wanted, freed = request(handle=pair.grant()), []
+    monkeypatch.setattr(memory, "copy", lambda _: freed.extend(pair.holder.release()))
+    assert pair.load(wanted, pair.decode.claim(wanted, 0)).error == "the lease has ended"
+    pair.loader.close()
+    assert freed == ["r"]
+
+
+@pytest.mark.parametrize("claimed", [False, True])
+def test_an_abort_before_the_load_frees_prefill(pair, claimed):
+    wanted = request(handle=pair.grant())
+    if claimed:
+        pair.decode.claim(wanted, 0)
+    pair.decode.forget(wanted)
+    assert pair.holder.release() == {"r"}
+
+
+def test_an_abort_during_the_load_keeps_the_lease_until_the_copy_ends(pair):
+    wanted = request(handle=pair.grant())
+    pair.decode.load(wanted, [0, 1, 2], pair.decode.claim(wanted, 0))
+    pair.decode.forget(wanted)
+    assert pair.holder.release() == set()
+
+
+def test_prompt_logprobs_load_nothing_and_free_prefill(pair):
+    wanted = request(handle=pair.grant(), skip_reading_prefix_cache=True)
+    pair.decode.load(wanted, [0, 1, 2], pair.decode.claim(wanted, 0))
+    assert (pair.decode.take_work().loads, pair.holder.release()) == ([], {"r"})
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"prompt": [*PROMPT[:-1], 99]},
+        {"lora_request": SimpleNamespace(lora_name="other")},
+        {"mm_features": [SimpleNamespace(identifier="another image")]},
+    ],
+)
+def test_a_lease_serves_only_its_own_prompt(pair, other):
+    with pytest.raises(HandoverError, match="another prompt"):
+        pair.decode.claim(request(handle=pair.grant(), **other), 0)
+
+
+def test_another_layout_is_refused(pair):
+    with pytest.raises(HandoverError, match="another model"):
+        Handovers(pair.folder, BLOCK_TOKENS, 60, "float16", []).claim(request(handle=pair.grant()), 0)
+
+
+@pytest.mark.parametrize("name", ["../victim", "/etc/passwd", "", None, 5, ["a"], "a" * 32 + "\n"])
+def test_a_handle_is_never_a_path(pair, name):
+    victim = pair.folder.parent / "victim.lease"
+    victim.touch()
+    with pytest.raises(HandoverError, match="malformed"):
+        pair.decode.claim(request(handle={"do_remote_prefill": True, "lease": name}), 0)
+    assert victim.exists()
+
+
+def test_a_dead_prefills_blocks_are_not_served_and_its_successor_clears_them(pair):
+    code = (
+        "import sys; from pathlib import Path; from tests.connector.test_protocol import Pair;"
+        "print(Pair(Path(sys.argv[1])).grant()['lease'])"
+    )
+    lease = subprocess.check_output([sys.executable, "-c", code, pair.folder], text=True).strip()
+    wanted = request(handle={"do_remote_prefill": True, "lease": lease})
+    assert "has stopped" in pair.load(wanted, pair.decode.claim(wanted, 0)).error
+    living = pair.grant()["lease"]
+    successor = OwnPool(pair.folder, GEOMETRY, GEOMETRY.end)
+    assert {path.stem for path in pair.folder.iterdir()} == {pair.pool.name, living, successor.name}
+
+
+def test_a_folder_that_others_can_reach_is_refused(tmp_path):
+    (tmp_path / "open").mkdir(mode=0o755)
+    (tmp_path / "own").mkdir(mode=0o700)
+    (tmp_path / "link").symlink_to(tmp_path / "own")
+    for name in ("open", "link"):
+        with pytest.raises(PermissionError):
+            ensure_private(tmp_path / name)
+
+
+def test_a_full_tmpfs_gives_a_message_and_no_bus_error(mounter):
+    folder = mounter("3m")
+    with pytest.raises(RuntimeError, match="no room for a KV pool of 10 MiB"):
+        OwnPool(folder, GEOMETRY, 8 * 2**20).publish()
+    assert list(folder.iterdir()) == []
