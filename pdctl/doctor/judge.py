@@ -132,18 +132,27 @@ class _Case:
         rules = [*(hit.rule for hit in hits), *(rule for rule in all_rules() if rule.kind == "consequence")]
         known = {index for rule in rules for pattern in rule.match for index in self.found.get(pattern, ())}
         errors = story.real_errors(lines, known)
-        if any(_is_logged_error(hit) for hit in hits) or self.story.served >= 0:
-            # Beside a verdict, only an exception is news.
-            errors = [i for i in errors if story.is_exception(lines[i]) or (self.story.served < i and not hits)]
-        fatal = [index for index in errors if not self._was_survived(index)]
+        # Beside another finding or a server that went on, only an exception is news.
+        vague_from = len(lines) if any(map(_is_logged_error, hits)) else self.story.served
+        errors = [index for index in errors if index > vague_from or story.is_exception(lines[index])]
         if not errors:
             return self._cut_traceback(hits)
+        fatal = [index for index in errors if not self._was_survived(index)]
         index = (fatal or errors)[0]
-        file = story.raising_file(lines, index)
-        fitting = (rule for rule in all_rules() if any(captures(p, file) is not None for p in rule.raised_in))
-        rule = next(fitting, None) or find_rule("unknown-error")
-        evidence = [_around(lines[index].text, 0), *([f"raised in {file}"] if file else [])]
-        return [_Hit(rule, "error" if fatal else "warning", evidence, {}, index)]
+        files = story.raising_files(lines, index)
+        evidence = [_around(lines[index].text, 0), *(f"raised in {file}" for file in files[:1])]
+        return [_Hit(self._nearest_rule(files), "error" if fatal else "warning", evidence, {}, index)]
+
+    def _nearest_rule(self, files: list[str]) -> Rule:
+        """Where an unknown error was raised still tells which family's advice is worth trying."""
+        rules = [rule for rule in all_rules() if rule.raised_in]
+        for file in files:
+            for rule in rules:
+                if any(captures(pattern, file) is not None for pattern in rule.raised_in):
+                    return rule
+        return next(
+            (rule for rule in rules if rule.family == self.facts.platform), find_rule("unknown-error")
+        )
 
     def _was_survived(self, index: int) -> bool:
         if self.story.served >= 0 and story.was_ignored(self.facts.lines, index):

@@ -81,6 +81,7 @@ def was_ignored(lines: Sequence[Line], index: int) -> bool:
     return bool(starts) and starts[-1] > 0 and before[starts[-1] - 1].startswith("Exception ignored")
 
 
-def raising_file(lines: Sequence[Line], index: int) -> str:
-    frames = (_FRAME.search(line.text) for line in reversed(lines[max(0, index - 5) : index + 1]))
-    return next((frame[1] for frame in frames if frame), "")
+def raising_files(lines: Sequence[Line], index: int) -> list[str]:
+    """The files of the last few frames before an error, the innermost first."""
+    frames = (_FRAME.search(line.text) for line in reversed(lines[max(0, index - 10) : index + 1]))
+    return [frame[1] for frame in frames if frame]

@@ -17,7 +17,7 @@ from pdctl.text import sniff_encoding
 BLOCK = 2**16
 _OVERLAP = 1000  # where a line is longer than a block, so that no message is cut in two
 # Colour codes, also where the escape character was spelled out or lost.
-_COLOUR = re.compile(r"(?:\x1b|\^\[|\\x1b|\\u001b|[\\#]033|[␛\ufffd])\[[0-9;?]{0,32}[A-Za-z]")
+_COLOUR = re.compile(r"(?:\x1b|ESC|\^\[|\\x1b|\\u001b|[\\#]033|[␛\ufffd])\[[0-9;?]{0,32}[A-Za-z]")
 _BARE_COLOUR = re.compile(r"\[\d{1,2}(?:;\d{1,3}){0,4}m")
 _CONTROL = re.compile(r"[\x01-\x08\x0e-\x1a\x1c-\x1f\ufffd]")
 FIX = "Give a vLLM log, the output of `vllm collect-env` or `pip list`, or a `vllm serve` command."

@@ -19,13 +19,15 @@ _PROCESS = (
     r"\([\w:.<> =-]{0,60}pid=\d{1,9}[^()]{0,60}\)|\((?:EngineCore|Worker|VllmWorker|APIServer)\w{0,30}\)"
 )
 _PREFIXES = (
-    r">|\|(?= )|```\w{0,10}|`|\^C|</?(?:details|summary|code|pre)>",  # Markdown, and exception groups
+    r">|│|\|(?= )|```\w{0,10}|`|\^C|</?(?:details|summary|code|pre)>",  # Markdown, and exception groups
     _PROCESS,  # vLLM and Ray
     r"\[(?:rank|default)\d{1,5}\]:",
     r"\[(?:pod/)?[\w.-]{1,100}/[\w./-]{1,100}\]",  # kubectl --prefix
-    rf"\[?\d{{4}}-\d\d-\d\d[T ]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?\]?(?: [\w.-]{{1,64}} [\w.@-]{{1,64}}\[\d{{1,9}}\]:)?",
+    rf"\[?\d{{4}}-\d\d-\d\d[T ]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?\]?"
+    r"(?: [\w.-]{1,64} [\w.@-]{1,64}\[\d{1,9}\]:)?",
     r"std(?:out|err) [FP](?= )",  # CRI
-    rf"[A-Z][a-z]{{2}} {{1,2}}\d{{1,2}} {_CLOCK} [\w.-]{{1,64}} [\w.@-]{{1,64}}(?:\[\d{{1,9}}\])?:",  # journal
+    rf"[A-Z][a-z]{{2}} {{1,2}}\d{{1,2}} {_CLOCK} "  # the journal
+    r"[\w.-]{1,64} [\w.@-]{1,64}(?:\[\d{1,9}\])?:",
     r"[a-z][\w.-]{0,62} {1,30}\|(?= |$)",  # docker compose
     rf"(?:- )?\[?(?P<level>{_LEVEL})\b\]?:?(?: \d\d-\d\d {_CLOCK})?",
     r"\[?[\w./-]{1,120}\.py(?::\d{1,6})?\]",
@@ -33,7 +35,8 @@ _PREFIXES = (
 _PREFIX = re.compile(rf"\s{{0,80}}(?:{'|'.join(_PREFIXES)})")
 # Where a new record starts, in text that lost its line breaks.
 _NEXT_RECORD = re.compile(
-    rf"(?<!\w)(?:{_PROCESS})|(?:{_LEVEL})(?: \d\d-\d\d \d\d:| \[\w{{1,40}}\.py|:  )|(?<= )(?:INFO|ERROR|WARNING) (?=[A-Z][a-zI])"
+    rf"(?<!\w)(?:{_PROCESS})|(?:{_LEVEL})(?: \d\d-\d\d \d\d:| \[\w{{1,40}}\.py|:  )"
+    r"|(?<= )(?:INFO|ERROR|WARNING) (?=[A-Z][a-zI])"
     r'|Traceback \(most recent|File "[^"]{1,300}", (?:line|in) |\[(?:pip3?|conda)\] |(?<= )\$ (?=[a-z])'
     r"|\[\d{10}\.\d{6}\] |(?<= )(?:\[W|[EWI])\d{3,8} \d\d:\d\d:|(?<= )\w{1,30}\.c:\d{1,5} {1,9}UCX "
     r"|(?<=[^:`(]\s)(?<!with )(?<!rror )(?<! to )(?<!like )[\w.]{1,80}(?:Error|Exception): "

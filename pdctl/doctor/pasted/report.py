@@ -27,7 +27,7 @@ _PACKAGE = re.compile(
 _IS = r" {0,60}: {0,60}"
 _FIELDS = {
     "torch": rf"PyTorch version{_IS}{_VERSION}",
-    "vllm": rf"(?:vLLM Version{_IS}|LLM engine \(v|vLLM API server version |█ {{1,9}}version ){_VERSION}",
+    "vllm": rf"(?:vLLM Version{_IS}|LLM engine \(v|vLLM API server version |█ {{1,9}}version )" + _VERSION,
     "vllm-ascend": rf"vLLM Ascend Version{_IS}{_VERSION}",
     "torch_cuda": rf"CUDA used to build PyTorch{_IS}(\d\d)\.",
     "python": rf"Python version{_IS}(\d\.\d{{1,2}})",
@@ -39,7 +39,8 @@ _FIELDS = {
     "numa_nodes": rf"NUMA node\(s\){_IS}(\d{{1,3}})",
     "glibc": r"Libc version {0,60}: {0,60}glibc-(\d\.\d{1,3})",
     "nvidia_driver": rf"(?:Nvidia driver version|Driver Version){_IS}(\d{{3}}\.[\d.]{{1,9}})",
-    "platform": r"(?:detected platform |device_config=|Platform plugin |--device[= ])(cpu|cuda|xpu|rocm|npu|ascend)\b",
+    "platform": r"(?:detected platform |device_config=|Platform plugin |--device[= ])"
+    r"(cpu|cuda|xpu|rocm|npu|ascend)\b",
 }
 _GPU = re.compile(
     r"GPU \d{1,2}: ((?:NVIDIA|Tesla|Quadro|GeForce)[\w -]{1,40}?)(?= GPU \d| Nvidia|\s?\(|\n|$)"

@@ -80,6 +80,7 @@ rules:
     match:
       - 'cannot import name ''\w+'' from ''vllm(?:_ascend)?[.'']|No module named ''vllm(?:\.[a-z]|_ascend\.(?:[a-u]|worker))[\w.]*'''
       - 'module ''vllm[\w.]*'' has no attribute|''\w+Config'' object has no attribute|got an unexpected keyword argument|missing \d+ required positional argument'
+      - 'InvalidVersion|Invalid vllm version'
     platforms: [ascend]
     explains: [plugin-mismatch]
     cause: >-
@@ -138,6 +139,7 @@ rules:
     match:
       - 'Unsupported soc.?version|soc.?version.{0,60}(?:not support|invalid|unsupported|does not match)|Current device type: \S+ does not match|Could not determine chip type|Can not support soc_version'
       - 'DT_BFLOAT16.{0,80}(?:not|should be in)|not (?:implemented for|support).{0,30}DT_BFLOAT16'
+      - 'RopeOperation setup failed|Current device type.{0,60}not|set env .?SOC_VERSION|Undefined soc_version'
     explains: [npu-call-failed, cann-op-missing]
     cause: >-
       vllm-ascend and CANN's kernels are built for one family: A2, A3 or 310P. The 310P has no bfloat16.
@@ -150,6 +152,7 @@ rules:
     match:
       - 'error code is (?:507899|507033|107001|507008)|drv(?:Err|Ret\w*)=(?:87|4)\b|dcmi (?:model|module) initialized failed|because the device is used|Invalid device ID|get platform info failed'
       - 'pdctl probe: torch sees no ascend device|aclInit.{0,40}(?:failed|error code)'
+      - 'NPU card health status is not OK|[Ff]ailed to (?:get|obtain).{0,20}(?:soc.?version|device count)|DrvMngGetConsoleLogLevel failed.{0,40}libascend|Can.t get ascend_hal device count'
     needs:
       - 'npu|acl|ascend|dcmi|drv'
     platforms: [ascend, unknown]
@@ -210,6 +213,7 @@ rules:
     summary: HCCL could not connect the NPUs
     match:
       - 'HCCL function error|ERR02200|Hccl\w+ fail|\bE[IJ]00\d\d\b|hccl error'
+      - '''device_ip'' is not set correctly|hccn\.conf.{0,40}(?:not|No such)|No such file.{0,40}(?:hccn\.conf|ranktable)'
     explains: [npu-call-failed]
     cause: >-
       The ranks can't reach one another: HCCL_IF_IP or HCCL_SOCKET_IFNAME is wrong, the cards have no
@@ -238,6 +242,7 @@ rules:
     summary: A call into CANN failed
     match:
       - 'NPU function error|ERR00100|call aclnn\w+ failed|\bE[ZEHL]\d{4}\b|ACL stream synchronize failed|current working operator name is|aicore (?:error|exception)|\w+Operation (?:setup|execute) failed'
+      - '\brt[A-Z]\w+ (?:execute )?failed|\bacl(?:rt|nn)\w+.{0,40}(?:failed|error code)|ERR0[0-3]\d{3} (?:PTA|OPS|DIST|GRAPH)|Rectify the fault based on'
     cause: >-
       Doctor has no rule for this code. Most often the driver, CANN, torch_npu and vllm-ascend are not of
       one row of the version table, or the operator does not support this shape or data type on this chip.
@@ -263,10 +268,29 @@ rules:
 
   - id: ascend-other
     kind: symptom
-    summary: Doctor has no rule for this error, which the Ascend stack raised
+    summary: Doctor has no rule for this error, on Ascend
     raised_in:
       - 'vllm_ascend/|torch_npu/|torchair/'
     cause: >-
       Most such errors come from vLLM, vllm-ascend, torch_npu and CANN not being of one row of the version
       table, or from a feature that the plugin lacks.
     fix: Compare the versions with vllm-ascend's table, or use its image.
+
+  - id: npu-driver-too-old
+    summary: The Ascend driver is older than this CANN needs
+    match:
+      - 'driver version.{0,60}(?:does not match|not match|too low|not support(?:ed)? (?:this|the))|upgrade.{0,20}(?:driver|HDK)|undefined symbol: (?:hal|drv)[A-Z]\w+|error code is 207000'
+    needs:
+      - 'npu|acl|ascend|cann'
+    platforms: [ascend, unknown]
+    explains: [npu-call-failed, undefined-symbol, hccl-failed]
+    cause: A container brings its own CANN, and uses the host's driver and firmware.
+    fix: Upgrade the host's driver and firmware to those that this CANN release names, or use an older image.
+
+  - id: ascend-setting-conflicts
+    summary: vllm-ascend can't be used with this setting
+    match:
+      - 'ACL graph is incompatible with ASCEND_LAUNCH_BLOCKING|is not supported by vLLM Ascend|FRACTAL_NZ mode is enabled|quantization is currently not supported in npu'
+    explains: [model-unsupported]
+    cause: The message names a variable, a feature or a quantisation that the plugin does not support.
+    fix: Turn it off. For a quantised model, use weights made for Ascend, with `--quantization ascend`.

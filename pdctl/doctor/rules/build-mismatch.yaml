@@ -79,7 +79,7 @@ rules:
       - 'No platform detected, vLLM is running on UnspecifiedPlatform'
       - 'Device string must not be empty'
       - '''?UnspecifiedPlatform''? (?:object )?has no attribute'
-      - 'vllm/platforms/interface\.py.{0,30}in is_async_output_supported'
+      - 'Device type (?:cpu|xpu) is not supported|in is_async_output_supported|Expected one of cpu, cuda.{0,300}device string: *$'
     cause: >-
       PyPI's `vllm` is the CUDA build, so on a host with no NVIDIA GPU it finds no platform: a CPU, Intel,
       AMD or Ascend host needs its own build. If there is an NVIDIA GPU, its driver is not visible to this
@@ -208,8 +208,9 @@ rules:
     summary: The library {library} is not on the loader's path
     match:
       - '(?P<library>\w[\w.+-]{0,80}\.so[\d.]*): cannot open shared object file'
+      - 'Library not loaded: \S*?(?P<library>[\w.+-]{1,80}\.dylib)|Error loading shared library (?P<library>\w[\w.+-]{0,80})'
     unless:
-      - 'ld\.so: object|NCCL INFO'
+      - 'ld\.so: object|NCCL INFO.{0,200}cannot open shared'
     explains: [extension-does-not-load, op-missing, cpu-op-missing]
     cause: >-
       A package links it and does not bundle it: it is not installed, or the package was built for another
@@ -398,3 +399,60 @@ rules:
     cause: Packages may take the GPUs for the platform to use.
     fix: >-
       Set `platform: cpu` in the topology, which hides them.
+
+  - id: windows-unsupported
+    summary: vLLM does not run on Windows itself
+    match:
+      - 'vLLM only supports Linux platform|No module named ''(?:resource|fcntl)''|uvloop does not support Windows'
+    explains: [module-missing, extension-absent, no-platform, source-build-fails]
+    cause: There is no wheel for Windows, so pip builds one without its compiled part, or fails.
+    fix: Use WSL 2 or a Linux container.
+
+  - id: source-build-fails
+    kind: symptom
+    summary: pip tried to build vLLM from source, and failed
+    match:
+      - 'Failed (?:building wheel for|to build) .?vllm|Building wheel for vllm .{0,40}did not run|RuntimeError: Unknown runtime environment|CUDA_HOME is not set'
+    cause: >-
+      No wheel fits this Python, glibc or architecture, so pip fell back to the source, whose default target
+      is CUDA.
+    fix: >-
+      Install a wheel for your platform. To build on purpose, set VLLM_TARGET_DEVICE and install that
+      platform's requirements first.
+    commands:
+      - '{right_vllm}'
+
+  - id: requirements-conflict
+    summary: The packages' requirements can't all be met
+    match:
+      - 'ResolutionImpossible|No solution found when resolving|(?:No matching distribution found for|Could not find a version that satisfies the requirement) (?:torch|vllm|triton)'
+    cause: >-
+      Builds of torch that end in +cpu, +xpu or +cuNNN are on PyTorch's own index only, and each vLLM and
+      each plugin pins one torch, for certain Pythons.
+    fix: Use a clean environment with PyTorch's index for the platform, and install vLLM before its plugins.
+    commands:
+      - '{right_vllm}'
+
+  - id: pin-broken
+    severity: warning
+    summary: >-
+      {package} requires another torch than the one installed
+    match:
+      - '(?P<package>vllm[\w-]*|torch[\w-]+|xformers) \S+ (?:requires|has requirement) torch=='
+    cause: >-
+      Its compiled code fits only the torch that it pins. On Ascend, this warning about vllm itself is
+      expected.
+    fix: Install the torch that the message names, from the index for your platform.
+
+  - id: cuda-kernels-on-other-platform
+    summary: Code for NVIDIA GPUs was chosen on a {platform} set-up
+    match:
+      - 'No module named ''(?:xformers|flash_attn|vllm_flash_attn|flashinfer|vllm\.vllm_flash_attn)|vllm_flash_attn requires the CUDA flash attention|Invalid attention backend for'
+    platforms: [cpu, xpu, rocm, ascend]
+    explains: [module-missing]
+    cause: >-
+      Either this is the CUDA build of vLLM, or a flag or the model forces an attention backend that this
+      platform lacks.
+    fix: Remove any attention-backend setting, and install this platform's build.
+    commands:
+      - '{right_vllm}'

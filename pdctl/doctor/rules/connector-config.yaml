@@ -19,7 +19,8 @@ rules:
       - 'Attempting to initialize a V[01] Connector|assert issubclass\(connector_cls, KVConnectorBase|--kv-transfer-config is not supported by the V1'
       - 'Connector\w*\.\w+\(\) (?:takes \d|missing \d|got an unexpected)|Can''t instantiate abstract class \w*Connector|Connector\w*'' object has no attribute'
       - 'deprecated 2-argument constructor|must accept .{0,20}kv_cache_config'
-    explains: [vllm-ascend-mismatch]
+      - 'No module named .vllm\.distributed\.kv_transfer|cannot import name .{0,60} from .vllm\.distributed\.kv_transfer|does not inherit from KVConnectorBase'
+    explains: [plugin-mismatch, vllm-ascend-mismatch]
     cause: >-
       V0 connectors don't run on the V1 engine, and the V1 interface changes: from 0.21, a connector must
       take a third argument, kv_cache_config.
@@ -29,6 +30,7 @@ rules:
     summary: The connector's package {module} is not installed
     match:
       - 'No module named ''(?P<module>lmcache|mooncake|mori|flexkv|kvbm|llmd_\w+|\w*connector)[\w.]*''|Please install (?P<module>mooncake)'
+      - 'Error: Mooncake is not available'
     explains: [module-missing]
     cause: >-
       vLLM registers the connector, and does not bring the library behind it; or kv_connector_module_path is
@@ -114,6 +116,7 @@ rules:
     match:
       - 'Got invalid KVTransferParams|KeyError: ''(?:kv_transfer_params|remote_(?:block_ids|engine_id|host|port|request_id|bootstrap_addr)|do_remote_\w+|transfer_id)'''
       - 'Request id \S+ does not contain hostname and port|Missing transfer_id in kv_transfer_params'
+      - 'KeyError: ''remote_\w+''|Conflict engine id'
     cause: >-
       The proxy speaks another connector's protocol, or an older one; or the request went straight to an
       engine; or prefill has no connector.
@@ -123,6 +126,7 @@ rules:
     summary: The connector can't serve this hybrid model
     match:
       - 'Hybrid KV cache manager is disabled but failed|does not support HMA but HMA is enabled|Failed to promote local KV cache specs|use connectors that support HMA'
+      - 'HMA should not be enabled unless|requires all sub-connectors to support HMA'
     cause: >-
       The model mixes attention with state-space or sliding-window layers, and needs the hybrid KV cache
       manager (HMA). A connector that does not support HMA switches it off, or refuses it.
@@ -154,6 +158,8 @@ rules:
     match:
       - 'not (?:yet )?supported with KV transfer|incompatible with KV connectors|Error.{0,100}Connector.{0,60}(?:does not support|requires|only supports)'
       - '(?:cpu_bytes_to_use|num_cpu_blocks) must be specified|MOONCAKE_CONFIG_PATH'' is not set|conflicting (?:data|tensor) parallel size|Connector name is not set|kv_transfer_config must be set'
+      - 'KeyError: ''(?:http_port|proxy_ip|proxy_port|connectors|shared_storage_path)''|Unsupported spec type|CPU Offloading is currently only supported|assert .{1,4}[dt]p_size.{1,4} in'
+      - 'only (?:supports PD-mixed mode|be enabled on PD-disaggregated)|do not support recompute mode|vllm model for \S+ not found|Tensor start addr \S+ is not align'
     cause: The message names a feature that this connector does not support, or a setting that it needs.
     fix: >-
       Turn that feature off, or give the setting, which for most connectors goes in
@@ -198,3 +204,25 @@ rules:
     fix: >-
       Start both sides with the same versions and flags, and compare the config with the connector's
       documentation.
+
+  - id: kv-port-taken
+    summary: Two engines use the same kv_port
+    match:
+      - 'Address already in use.{0,60}:145\d\d'
+    explains: [port-taken]
+    cause: Every engine on a host has the same default, 14579.
+    fix: Give each its own `"kv_port"`, far enough apart for one port a rank.
+
+  - id: removed-connector-stalls
+    severity: warning
+    summary: This connector is known to stall, and has been removed
+    match:
+      - 'exception in KV receiving thread|"kv_connector": ?"P2pNcclConnector"|connector with name: P2pNcclConnector'
+    unless:
+      - 'Unsupported connector type'
+    cause: >-
+      PyNcclConnector times out when idle. P2pNcclConnector pairs tensors by request id, so it needs its own
+      proxy, and hangs where vLLM adds a random suffix to the id.
+    fix: >-
+      Move to NixlConnector. Meanwhile, for P2pNcclConnector, set VLLM_DISABLE_REQUEST_ID_RANDOMIZATION=1 on
+      both sides.

@@ -40,6 +40,7 @@ rules:
     match:
       - '(?:libcuda|libnvidia-ml)\.so(?:\.1)?: cannot open|Found no NVIDIA driver|NVML Shared Library Not Found|NVMLError_(?:DriverNotLoaded|LibraryNotFound)'
       - 'couldn''t communicate with the NVIDIA driver|could not select device driver|CUDA driver is a stub library'
+      - 'NVIDIA Driver was not detected|No supported GPU\(s\) detected|libnvidia-ml\.so\S*.{0,30}(?:not found|load library failed)'
     platforms: [cuda, unknown]
     explains: [no-platform, library-missing, extension-does-not-load, op-missing]
     cause: >-
@@ -67,6 +68,7 @@ rules:
     match:
       - 'No (?:CUDA|HIP) GPUs are available|no (?:CUDA|ROCm)-capable device is detected|CUDA (?:unknown error|driver initialization failed)|Unexpected error from cudaGetDeviceCount|Failed to initialize NVML|NVMLError_(?:Unknown|NoPermission|GpuIsLost)'
       - 'device\(s\) is/are busy or unavailable|pdctl probe: torch sees no (?:cuda|rocm) device|Unable to open /dev/kfd|AMDSMI_STATUS_(?:DRIVER_NOT_LOADED|NO_PERM)'
+      - 'Error (?:500|304|101|100|999): |CUDA error: initialization error|HSA_STATUS_ERROR_OUT_OF_RESOURCES'
     explains: [no-platform]
     cause: >-
       The visible-devices variable is empty or wrong, the container lacks the device or lost it at a cgroup
@@ -80,6 +82,7 @@ rules:
     match:
       - 'no kernel image is available|is not compatible with the current PyTorch installation|cudaErrorNoKernelImageForDevice'
       - 'invalid device function|hipErrorNoBinaryForGpu|device kernel image is invalid|Cannot read \S*TensileLibrary|Unsupported gpu architecture'
+      - 'HSA_STATUS_ERROR_INVALID_ISA|CUBLAS_STATUS_ARCH_MISMATCH|does not include kernels for this GPU'
     cause: >-
       The wheel or the image was not compiled for this GPU's compute capability: the card is older than it
       supports, or newer than its CUDA or ROCm.
@@ -101,6 +104,7 @@ rules:
     match:
       - 'invalid device ordinal|World size \(\d+\) is larger than the number of available|number of required \w+ exceeds the total|local.rank \d+ is out of bounds|exceeds the number of visible|NVMLError_InvalidArgument|Duplicate GPU detected'
       - 'invalid literal for int\(\) with base 10: ''(?:GPU|MIG)-'
+      - 'must be less than or equal to the number of visible devices'
     explains: [nccl-failed]
     cause: >-
       The parallel sizes multiply to more devices than this process sees, or the visible-devices variable

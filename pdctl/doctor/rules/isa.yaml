@@ -20,6 +20,7 @@ rules:
     summary: This CPU lacks the instructions that vLLM's CPU backend needs
     match:
       - 'CPU backend requires AVX|CPU does not support x86-64-v\d|CPU ISA level is lower than required|built with baseline optimizations'
+      - 'Required CPU features? .{0,40}not (?:detected|found)|compiled to use (?:AVX|SSE)\w* instructions, but'
     explains: [illegal-instruction]
     cause: >-
       On x86 it needs AVX2 at least. A virtual machine with a generic CPU model, or emulation on an Arm
@@ -35,6 +36,7 @@ rules:
       - '(?:BF16|FP16) weight prepack needs the cpu support|(?:bf16|fp16) path needs the cpu support'
       - 'not implemented for ''(?:Half|BFloat16)'''
       - 'Unsupported CPU attention configuration|Unsupported ISA|requires (?:AVX-?512|AMX)|(?:AMX|AVX-?512)\w* (?:is )?not (?:supported|available)'
+      - 'Invalid CPU ISA type|NEON BFMMLA|Unsupported CPU attention ISA|Failed to (?:initialize|enable) AMX|does not support (?:AVX|AMX|bf16)|bf16.{0,40}not support(?:ed)? on (?:this )?(?:ARM|CPU)'
     platforms: [cpu, unknown]
     cause: >-
       The bfloat16, float16 and quantised kernels need AVX-512, AMX or Arm's BF16, and {cpu|this processor}
@@ -105,3 +107,15 @@ rules:
     cause: vLLM's CPU kernels need GCC 12.3 or later, and flags that match the target CPU.
     fix: >-
       Build with a newer compiler: set CC and CXX to gcc-12 and g++-12 or later.
+
+  - id: build-needs-avx512
+    severity: warning
+    summary: This old CPU build may need AVX-512
+    match:
+      - 'vllm-cpu-release-repo:v0\.(?:\d|1[0-6])\.'
+    unless:
+      - 'avx512f|Application startup complete'
+    cause: >-
+      Before 0.17, the prebuilt CPU image and wheel were compiled for AVX-512. On another CPU they die of an
+      illegal instruction, often with no message.
+    fix: If `lscpu` shows no avx512f, use a recent release, which has an AVX2 variant.

@@ -58,6 +58,7 @@ rules:
     summary: A NUMA node has less free memory than is asked of it
     match:
       - 'Available memory on node \d+ .{0,60}is less than'
+      - 'VLLM_CPU_KVCACHE_SPACE.{0,80}(?:exceeds|larger than|too large)'
     cause: >-
       A CPU worker takes its memory from one node, and without an explicit KV size it claims most of that
       node, so two on one node collide. On a CPU, `--gpu-memory-utilization` is that share.
@@ -69,7 +70,8 @@ rules:
     summary: The GPU ran out of memory
     match:
       - '(?:CUDA|HIP) out of memory|(?:CUDA|HIP) (?:error|failure):? .{0,5}out of memory|CUBLAS_STATUS_ALLOC_FAILED|cudaErrorMemoryAllocation|Triton Error \[CUDA\]: out of memory'
-    explains: [nccl-failed]
+      - 'torch\.(?:cuda\.)?OutOfMemoryError: (?:CUDA|HIP|Allocation)|CUDA_ERROR_OUT_OF_MEMORY|Failed to CUDA calloc'
+    explains: [triton-compile-fails, nccl-failed]
     cause: >-
       While loading, the weights don't fit, or another process holds the card. Later, the KV cache has left
       too little for activations, graphs or the sampler.
@@ -111,3 +113,10 @@ rules:
       - 'is preempted by PreemptionMode|not enough KV cache space'
     cause: More tokens are in flight than the cache holds, so some are computed twice.
     fix: Give the cache more memory, or lower `--max-num-seqs`.
+
+  - id: kv-cache-size-invalid
+    summary: VLLM_CPU_KVCACHE_SPACE is not a whole number of GiB
+    match:
+      - 'Invalid environment variable VLLM_CPU_KVCACHE_SPACE|int\(os\.getenv\("VLLM_CPU_KVCACHE_SPACE'
+    cause: It takes a positive integer, with no unit.
+    fix: Write it as VLLM_CPU_KVCACHE_SPACE=8, or use `--kv-cache-memory-bytes`, which takes units.

@@ -5,6 +5,7 @@ rules:
     match:
       - 'Error: NIXL is not available|No module named ''(?:nixl|rixl)\w*(?:\._\w+)?''|No NIXL backend found'
       - 'NIXL >= \S+ is required|pdctl probe: import of nixl (?:failed|crashed|hung)'
+      - '''NoneType'' object is not callable.{0,40}Nixl|Please install NIXL'
     explains: [module-missing, import-fails]
     cause: >-
       NixlConnector needs the nixl package in vLLM's own environment. It is absent, too old, or built for
@@ -243,6 +244,7 @@ rules:
       - 'NIXL compatibility hash mismatch|Failed to decode Nixl(?:HandshakePayload|AgentMetadata)'
       - 'Number of KV (?:layers|cache groups) must match|KV cache sizes must match between P and D|Heterogeneous TP expects same kv_cache_layout|same KV cache (?:plan|groups) on'
       - 'assert \w*\.?(?:attn_backend_name|backend_name) =='
+      - 'KV group count mismatch|KV cache layout mismatch'
     explains: [nixl-handshake-failed, nixl-transfer-failed]
     cause: >-
       KV is copied byte for byte, so both sides need the same vLLM, model, dtype, KV cache dtype, layout and
@@ -254,6 +256,7 @@ rules:
     match:
       - 'block size \d+ is not divisible by (?:remote|local) block size|(?:Heterogeneous|Different local/remote) block sizes are not supported|identical P/D block sizes|matching (?:P/D )?(?:logical|physical).{0,20} block sizes'
       - 'different block size is not supported|heterogeneous physical_blocks_per_logical|HMA does not support block size|Only nP < nD supported'
+      - 'Block sizes of P .{0,30} must be divisible|remote_block_size.{0,20}(?:not divisible|==)'
     explains: [nixl-handshake-failed, nixl-transfer-failed]
     cause: >-
       The connector can't pair these blocks. With a hybrid model, vLLM derives the block size from the
@@ -266,6 +269,7 @@ rules:
       - 'Remote P worker KV layer cache must be of shape|remote P KV block_len \S+ must equal|Decode TP cannot be smaller than prefill|tensor.parallel size \S+ is not divisible by (?:remote|local)'
       - 'TP size must be divisible by|assert tp_ratio|Use matching TP sizes|Heterogeneous TP (?:head|is not)|same side of the KV-head sharding'
       - 'Nixl\w* ?connectors?.{0,40}support.{0,30}(?:pipeline_parallel|PP\b|context_parallel)|DCP sizes must divide|prefill_tp_size.{0,60}decode_tp_size'
+      - 'prefill TP size.{0,10} must be|decode pp size must be 1|assert self\.block_len\w* == |nixl_agent_meta\.block_len'
     explains: [nixl-handshake-failed, nixl-transfer-failed]
     cause: >-
       The connector splits KV by head between ranks. That fails where the sizes don't divide, where there
@@ -294,6 +298,7 @@ rules:
     summary: The connection to the other engine was lost
     match:
       - 'NIXL_ERR_REMOTE_DISCONNECT|NIXL_ERR_NOT_FOUND|NIXL lost the connection|UCX.{0,200}(?:Endpoint timeout|Connection reset by remote peer|Connection refused)|Transport retry +count exceeded'
+      - 'tcp_ep.{0,80}(?:send|recv)\(\d+\) failed|UCX.{0,100}connect\(.{0,100}failed|Unexpected UCX error'
     explains: [nixl-transfer-failed, nixl-backend-error, ucx-other]
     cause: >-
       The peer died or restarted, so its metadata is stale; or UCX chose an interface or an RDMA device that
@@ -349,3 +354,38 @@ rules:
     fix: >-
       Narrow UCX_TLS and UCX_NET_DEVICES to what is known to work, starting from tcp, and run with
       UCX_LOG_LEVEL=info.
+
+  - id: ucx-versions-mixed
+    summary: Another UCX is loaded than the one NIXL was built with
+    match:
+      - 'UCP API version is incompatible|UCX.{0,60}does not support multi.?thread|UCX version is less than|/hpcx/ucx/lib/libucs\S*\(ucs_handle_error'
+    explains: [nixl-backend-error, ucx-other, segmentation-fault, nixl-peer-lost]
+    cause: >-
+      A system UCX, such as the distribution's or HPC-X's, comes first on the library path, or is loaded
+      beside the wheel's own. It is too old, or was built without `--enable-mt`.
+    fix: Take it off LD_LIBRARY_PATH, or build NIXL against it.
+
+  - id: rdma-access-fails
+    summary: The RDMA card could not read or write the KV cache
+    match:
+      - '(?:Local protection|Remote access|Remote invalid request|Remote operation|Remote OP) (?:error )?on \w+|IBV_WC_(?:LOC_PROT|REM_ACCESS)_ERR|No zero-copy protocol found'
+    explains: [nixl-backend-error, ucx-other, nixl-transfer-failed, nixl-peer-lost]
+    cause: >-
+      GPUDirect does not work between this card and this GPU (no nvidia_peermem, or ACS or the IOMMU is in
+      the way), or the peer has freed the memory.
+    fix: >-
+      Load nvidia_peermem, and turn ACS off or set `iommu=pt`. To confirm it, leave RDMA out of UCX_TLS, or
+      use `"kv_buffer_device": "cpu"`.
+
+  - id: rdma-device-unusable
+    summary: UCX picked an RDMA device that does not work here
+    match:
+      - 'UCX +ERROR.{0,60}(?:ibv_(?:create_ah|open_device|create_qp|create_cq|query_gid|modify_qp)|mlx5dv_\w+|rdma_create_event_channel|uct_iface_open)'
+    explains: [nixl-backend-error, ucx-other, nixl-peer-lost]
+    cause: >-
+      UCX uses every device that it finds, including those that are not passed into the container, have no
+      address, or lie on another fabric than the peer's.
+    fix: >-
+      Name only the right ones in UCX_NET_DEVICES (for RoCE, also set UCX_IB_GID_INDEX), or leave RDMA out.
+    commands:
+      - export UCX_TLS=^ib

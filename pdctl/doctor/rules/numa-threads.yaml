@@ -28,6 +28,7 @@ rules:
     match:
       - 'No(?:t)? enough allowed NUMA nodes|No NUMA nodes? (?:is |are )?(?:allowed|available)'
       - 'Auto thread-binding failed due to'
+      - 'allowed_numa_nodes\[|node_to_cpus\['
     cause: Automatic binding gives each rank a whole NUMA node, and this process may use too few.
     fix: >-
       Give each rank a CPU list of its own, such as VLLM_CPU_OMP_THREADS_BIND='0-15|16-31', or use fewer
@@ -49,6 +50,7 @@ rules:
       - 'omp_cpu_mask(?:->size)? |Failed to parse CPU string|numa_parse_(?:node|cpu)string.{0,40}failed'
       - 'OMP: (?:Warning|Error) #\d+.{0,60}(?:invalid OS proc|affinity)|libgomp: (?:Invalid value for environment variable (?:OMP_PLACES|GOMP_CPU)|Number of places reduced|None of the CPUs)'
       - 'Node \S+ is not in available memory nodes|(?:set_mempolicy|mbind): Invalid argument'
+      - 'pthread_setaffinity_np failed|(?:cpu|node) argument \S+ out of range|node argument \d+ is|Invalid CPU list|CPU number \d+ is not eligible'
     cause: >-
       The list names CPUs that don't exist, or that lie outside the container's cpuset, or a node with no
       memory. NIXL on a CPU also moves its thread to each node's last core, which a cpuset may leave out.
@@ -97,7 +99,7 @@ rules:
     summary: Two OpenMP runtimes are loaded
     match:
       - 'OMP: Error #15|MKL_THREADING_LAYER=INTEL is incompatible with libgomp'
-      - '(?:libiomp|libgomp).{0,40}(?:libiomp|libgomp).{0,40}LD_PRELOAD|both .{0,20}(?:libiomp|libgomp)'
+      - 'assert not \(self\.use_iomp and self\.use_gomp'
     cause: >-
       Intel's and GNU's runtimes each bind and spin their own threads, so they refuse to share a process.
     fix: Keep only one of libiomp5 and libgomp in LD_PRELOAD. For MKL, set MKL_THREADING_LAYER=GNU.
@@ -172,3 +174,26 @@ rules:
     fix: Free the node's memory or lower `kv_cache`, allow binding (SYS_NICE), and restart.
     commands:
       - pdctl restart {name}
+
+  - id: lscpu-unreadable
+    summary: vLLM can't parse this machine's `lscpu`
+    match:
+      - 'JSONDecodeError|invalid literal for int\(\) with base 10: ''-?''|not supported between instances of ''NoneType'''
+    needs:
+      - 'lscpu|_get_cpu_list|get_allowed_cpu|_get_autobind'
+    cause: >-
+      lscpu prints `-` for a CPU that is offline or has no NUMA node, as in many virtual machines, and
+      automatic binding reads its output.
+    fix: Upgrade vLLM, bring the CPUs online, or give the lists yourself in VLLM_CPU_OMP_THREADS_BIND.
+
+  - id: binding-skipped
+    severity: warning
+    summary: NUMA binding was asked for, and is not in effect
+    match:
+      - 'NUMA binding will be ineffective|Skipping automatic NUMA binding|disabling automatic NUMA binding|numactl args .{0,200} rejected|Bind cpus failed'
+    cause: >-
+      The process is already confined, or may not set a memory policy, or its workers are forked and not
+      spawned.
+    fix: >-
+      Name the nodes with `--numa-bind-nodes`, set VLLM_WORKER_MULTIPROC_METHOD=spawn, and give a container
+      SYS_NICE.

@@ -8,6 +8,7 @@ rules:
       - 'Not enough memory to write total of|using md posix for \w+: Out of memory'
       - '/dev/shm.{0,100}No space left|No space left.{0,100}(?:/dev/shm|/psm_|/torch_)|unable to (?:write to file </torch_|allocate shared memory)'
       - '(?:ftruncate|mmap) in SHMManager failed|(?:exceeds|larger than) /dev/shm size'
+      - 'ncclShm\w+.{0,100}(?:fail|error)|object store is using /tmp instead of /dev/shm|Timed out waiting for mmap file'
     explains: [bus-error, nccl-failed, disk-full, ucx-other, nixl-backend-error]
     cause: >-
       vLLM's message queues, NCCL and UCX all keep their buffers there, and a container gets only 64 MiB by
@@ -50,6 +51,7 @@ rules:
       - 'No such file or directory: ''/?(?:dev/shm/)?(?:psm_|VLLM_|vllm_|sem\.|mp-)|''ShmRingBuffer'' object has no attribute'
       - 'Error while attaching to shared memory segment|(?:open|create) shm in SHMManager failed|unable to open shared memory object'
       - '(?:shm_open|shmat|open)\((?:file_name=|shmid=).{0,100}failed'
+      - 'shm_open.{0,40}No such file|Error opening shared memory|Shared memory .{0,40}(?:not found|does not exist)'
     explains: [nccl-failed, ucx-other, nixl-backend-error]
     cause: >-
       The processes don't share one /dev/shm (separate containers or hosts, or one VLLM_HOST_IP on two
@@ -84,3 +86,20 @@ rules:
     fix: >-
       At start, wait. If it goes on, see where the workers are with `py-spy dump`, and try
       `--enforce-eager`.
+
+  - id: shm-buffer-too-small
+    summary: An item is larger than vLLM's own shared-memory buffer
+    match:
+      - 'Not enough space in the data buffer|exceeds max(?:imum)? object size'
+    cause: The multimodal processor's cache in shared memory has a fixed size, and a limit for each object.
+    fix: >-
+      Raise `--mm-processor-cache-gb` and `--mm-shm-cache-max-object-size-mb`, or use
+      `--mm-processor-cache-type lru`.
+
+  - id: shm-other
+    kind: symptom
+    summary: Doctor has no rule for this error, which was raised in shared memory
+    raised_in:
+      - 'shared_memory\.py|shm_object_storage|multiprocessing/synchronize'
+    cause: /dev/shm is absent, too small, or not shared between the processes.
+    fix: Give the container `--ipc=host`, or a memory-backed /dev/shm of some GiB.

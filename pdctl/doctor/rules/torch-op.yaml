@@ -25,6 +25,7 @@ rules:
       - '''_OpNamespace'' (?:''\w+'' )?object has no attribute ''(?P<op>\w{1,80})'''
       - '(?:No such operator|operator) (?:_\w*C\w*|vllm|torch_ipex)::(?P<op>\w{1,80})(?: does not exist|$)'
       - 'name ''(?P<op>vllm_ops|vllm_cache_ops|ops)'' is not defined'
+      - 'module ''vllm\._custom_ops'' has no attribute ''(?P<op>\w{1,80})''|No compiled (?P<op>\w{1,80})'
     cause: >-
       The op comes from a compiled extension, not from torch. Either the extension did not load (it is for
       another platform or torch, or lacks a library); or it is older than the Python code, as in an editable
@@ -68,6 +69,7 @@ rules:
     summary: vLLM's native extension did not load
     match:
       - 'Failed to import from vllm\._\w*C'
+      - 'dynamic module does not define module export function|vllm/_\w*C\w*[\w.-]*\.so: (?:file too short|invalid ELF)'
     platforms: [cpu, cuda, rocm, xpu, unknown]
     explains: [cpu-op-missing, op-missing]
     cause: >-
@@ -123,6 +125,7 @@ rules:
     match:
       - 'Could not run ''(?P<op>[\w:.]{1,80})'' with arguments from the ''(?P<backend>\w{1,30})'' backend'
       - 'The operator ''(?P<op>[\w:.]{1,80})'' is not currently (?:implemented|supported) (?:for|on) the (?P<backend>\w{1,10})'
+      - 'Error.{0,80}?(?P<op>[\w:]{3,60}) is not supported on (?P<backend>CPU|XPU)'
     cause: >-
       The extension was built for another device, or this model or quantisation has no kernel on this one.
     fix: >-

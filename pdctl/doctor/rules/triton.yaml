@@ -86,6 +86,7 @@ rules:
       - 'module ''triton\.[\w.]+'' has no attribute'
       - '''(?:CompiledKernel|JITFunction|KernelMetadata|CUDAOptions|HIPOptions)'' object has no attribute'
       - 'Cannot set attribute ''src'' directly|Keyword argument \w+ was specified but unrecognised'
+      - '''(?:TritonLauncher|CudaDriver|XPUDriver)'' object has no attribute|PY_SSIZE_T_CLEAN macro must be defined'
     unless:
       - 'Failed to import Triton kernels'
     explains: [triton-compile-fails, triton-broken]
@@ -192,6 +193,7 @@ rules:
     summary: Triton could not compile a kernel
     match:
       - 'triton\.compiler\.errors\.\w+|PassManager::run failed|MLIRCompilationError'
+      - 'CompilationError: at \d+|Triton Error \[(?:CUDA|HIP)\]|bishengir-compile|npu_compiler|TRITON_NPU_COMPILER_PATH|LLVM ERROR'
     cause: >-
       Triton is another version or flavour than the kernel was written for, or does not support this device
       for it.
@@ -208,3 +210,53 @@ rules:
       Most errors in Triton come from a version or a flavour that does not fit torch or the device, or from
       a stale cache.
     fix: Reinstall the Triton that torch requires, and clear ~/.triton/cache.
+
+  - id: triton-sycl-missing
+    summary: Triton for Intel GPUs can't find or use the SYCL toolchain
+    match:
+      - 'sycl headers not found|sycl_arch not recognized|Triton Error \[ZE\]|`?ocloc`? (?:failed|not found)|No such file or directory: ''ocloc''|spirv_utils\S*\.so: '
+    explains: [level-zero-error, library-missing]
+    cause: >-
+      It compiles kernels at run time, with oneAPI's headers and the driver's compiler. One of them is
+      absent, or is older than this Triton or this card needs.
+    fix: >-
+      Load oneAPI's environment or install intel-sycl-rt, update the compute runtime with intel-ocloc, and
+      clear ~/.triton/cache.
+
+  - id: triton-cannot-read-source
+    summary: Triton can't read a kernel's source
+    match:
+      - '@jit functions should be defined in a Python file|No function definition found for kernel|''NoneType'' object has no attribute ''start''|could not get source code'
+    needs:
+      - 'triton'
+    cause: >-
+      It parses each kernel's text at import. That fails in a frozen program, after files changed under a
+      running process, and on early patch releases of Python 3.10.
+    fix: Restart from an intact install, on a current Python.
+
+  - id: triton-got-cpu-tensor
+    summary: A GPU Triton kernel was given CPU tensors
+    match:
+      - 'cannot be accessed from Triton \(cpu tensor'
+    cause: The code takes an installed Triton for a sign of a GPU, or the weights were offloaded to the CPU.
+    fix: For a CPU run, hide the GPUs or remove PyPI's triton. Otherwise turn offloading off.
+
+  - id: triton-disabled
+    severity: warning
+    summary: vLLM has disabled Triton on a platform that needs it
+    match:
+      - 'Triton is installed but \d+ active driver|`triton\.backends` could not be imported|error occurred while checking Triton|Triton not installed or not compatible'
+    platforms: [cuda, xpu, rocm]
+    cause: >-
+      Triton is missing, of the wrong flavour, or sees no device or two kinds. The first kernel that is
+      launched will fail.
+    fix: Check that torch sees the device, and install only this platform's Triton.
+
+  - id: triton-required
+    summary: This model or feature needs Triton, which is not available
+    match:
+      - 'Error.{0,120}(?:requires [Tt]riton|[Tt]riton is (?:required|not (?:available|installed)))|0 compatible backends for target|Unknown backend device'
+    cause: There is no Triton with a backend for this device.
+    fix: >-
+      Install the platform's own (triton, triton-cpu, triton-xpu or triton-ascend), or turn the feature off.
+      On a CPU, set VLLM_USE_V2_MODEL_RUNNER=0.

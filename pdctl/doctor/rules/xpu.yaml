@@ -6,7 +6,8 @@ rules:
     match:
       - 'XPU device count is zero|No XPU devices are available|No device of requested type available|Can''t initialize Level Zero|ZE_RESULT_ERROR_UNINITIALIZED|zeInit.{0,40}(?:failed|78000001)'
       - 'pdctl probe: torch sees no xpu device'
-    explains: [no-platform, triton-no-driver, level-zero-error]
+      - 'Number of dpcpp devices should be greater than zero|The device index is out of range|PI_ERROR_DEVICE_NOT_FOUND|No platforms found'
+    explains: [triton-disabled, no-platform, triton-no-driver, level-zero-error]
     cause: >-
       One link is missing: oneAPI's environment is not loaded, /dev/dri is not passed in or is closed to
       this user, ZE_AFFINITY_MASK names no card, or the compute runtime is absent or older than the card.
@@ -126,6 +127,7 @@ rules:
     match:
       - 'doesn''t support querying the available free memory|Only XE2|XE2 cutlass kernel|Required aspect \w+ is not supported|_ERROR_UNSUPPORTED_FEATURE'
       - 'Unsupported gpu_arch|SYCL (?:kernel|feature).{0,60}not supported|was built for 1 devices|could not create an engine|No kernel named \S+ was found'
+      - 'FP64 data type is unsupported|Double type is not supported on this platform|Unsupported (?:XPU )?(?:device )?architecture.{0,30}(?:xe|XPU)|Error: Current platform can NOT'
     explains: [level-zero-error]
     cause: >-
       The kernels are built for recent discrete cards (Battlemage and Max). Integrated and older GPUs, and
@@ -147,7 +149,7 @@ rules:
 
   - id: xpu-other
     kind: symptom
-    summary: Doctor has no rule for this error, which Intel's GPU stack raised
+    summary: Doctor has no rule for this error, on an Intel GPU
     raised_in:
       - 'torch/xpu/|intel_extension_for_pytorch|vllm_xpu_kernels|_xpu_ops|_ipex_ops|xpu_worker|platforms/xpu'
     cause: >-

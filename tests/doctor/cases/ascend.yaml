@@ -75,3 +75,9 @@ ascend-other:
   - |
     File "/env/vllm_ascend/ops/layer.py", line 9, in load
     KeyError: 'weight_scale'
+npu-driver-too-old:
+  - |
+    ImportError: /usr/local/Ascend/lib64/libruntime.so: undefined symbol: halMemAddressReserve
+ascend-setting-conflicts:
+  - |
+    ValueError: ACL graph is incompatible with ASCEND_LAUNCH_BLOCKING=1.

@@ -104,3 +104,19 @@ gpus-unused:
   - |
     PyTorch version: 2.13.0+cpu
     GPU 0: NVIDIA GeForce RTX 3060
+windows-unsupported:
+  - |
+    ModuleNotFoundError: No module named 'resource'
+source-build-fails:
+  - |
+    ERROR: Failed building wheel for vllm
+requirements-conflict:
+  - |
+    ERROR: No matching distribution found for torch==2.13.0+cpu
+pin-broken:
+  - |
+    vllm 0.27.1 requires torch==2.13.0, but you have torch 2.11.0 which is incompatible.
+cuda-kernels-on-other-platform:
+  - |
+    $ vllm serve m --device cpu
+    ModuleNotFoundError: No module named 'xformers'

@@ -63,3 +63,9 @@ connector-other:
   - |
     File "/env/vllm/distributed/kv_transfer/kv_connector/v1/multi_connector.py", line 9, in __init__
     AssertionError
+kv-port-taken:
+  - |
+    zmq.error.ZMQError: Address already in use (addr='tcp://192.0.2.1:14579')
+removed-connector-stalls:
+  - |
+    INFO Creating v1 connector with name: P2pNcclConnector and engine_id: 1

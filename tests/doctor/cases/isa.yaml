@@ -31,3 +31,6 @@ static-tls-exhausted:
 compiler-lacks-isa:
   - |
     c++: error: unrecognized command-line option '-mamx-bf16'
+build-needs-avx512:
+  - |
+    docker run public.ecr.aws/example/vllm-cpu-release-repo:v0.10.0 --model org/m

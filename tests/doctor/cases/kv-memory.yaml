@@ -29,3 +29,6 @@ killed-for-memory:
 kv-cache-preempts:
   - |
     WARNING Sequence group 7 is preempted by PreemptionMode.RECOMPUTE mode because there is not enough KV cache space.
+kv-cache-size-invalid:
+  - |
+    RuntimeError: Invalid environment variable VLLM_CPU_KVCACHE_SPACE -1, expect a positive integer value.

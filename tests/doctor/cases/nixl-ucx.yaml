@@ -79,4 +79,13 @@ nixl-transfer-failed:
     ERROR NIXL transfer failure: transfer_failed
 ucx-other:
   - |
+    mpool.c:1 UCX  ERROR object 0x7f was not returned to mpool
+ucx-versions-mixed:
+  - |
+    ucp_context.c:1 UCX  WARN  UCP API version is incompatible: required >= 1.20, actual 1.12.1
+rdma-access-fails:
+  - |
+    ib_mlx5_log.c:1 UCX  ERROR Remote access on mlx5_1:1/IB (synd 0x13 vend 0x88)
+rdma-device-unusable:
+  - |
     ib_device.c:1 UCX  ERROR ibv_create_ah(dlid=49152) failed: Connection timed out

@@ -45,3 +45,10 @@ one-socket:
     PyTorch version: 2.13.0+cpu
     Model name: Intel(R) Xeon(R) Gold 6430
     Socket(s): 1
+lscpu-unreadable:
+  - |
+    File "/env/vllm/utils/cpu_resource_utils.py", line 1, in _get_cpu_list
+    json.decoder.JSONDecodeError: Expecting value: line 9
+binding-skipped:
+  - |
+    WARNING CPU affinity is already constrained for this process. Skipping automatic NUMA binding

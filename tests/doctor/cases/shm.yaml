@@ -17,3 +17,10 @@ shm-not-usable:
 shm-broadcast-waits:
   - |
     INFO No available shared memory broadcast block found in 60 seconds.
+shm-buffer-too-small:
+  - |
+    ValueError: Serialized object size (200000000 bytes) exceeds max object size (134217728 bytes)
+shm-other:
+  - |
+    File "/usr/lib/python3.12/multiprocessing/shared_memory.py", line 9, in __init__
+    OSError: [Errno 38] Function not implemented

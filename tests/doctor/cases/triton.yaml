@@ -54,3 +54,20 @@ triton-other:
   - |
     File "/env/site-packages/triton/runtime/jit.py", line 9, in run
     KeyError: 'signature'
+triton-sycl-missing:
+  - |
+    RuntimeError: Triton Error [ZE]: 0x78000011
+triton-cannot-read-source:
+  - |
+    File "/env/triton/runtime/jit.py", line 1, in __init__
+    AttributeError: 'NoneType' object has no attribute 'start'
+triton-got-cpu-tensor:
+  - |
+    ValueError: Pointer argument (at 0) cannot be accessed from Triton (cpu tensor?)
+triton-disabled:
+  - |
+    INFO Automatically detected platform cuda.
+    INFO Triton is installed but 0 active driver(s) found (expected 1).
+triton-required:
+  - |
+    ValueError: Model Runner V2 requires Triton.

@@ -1,0 +1,116 @@
+"""Break a private copy of the real engine, see doctor name the fault, run its fix, and see it work again."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from uv import find_uv_bin
+
+from pdctl.engine.inspection import inspect_engine
+
+pytestmark = pytest.mark.engine
+
+# Not doctor's own probe: vLLM's way of finding its platform and loading its kernels.
+WORKS = """
+import torch
+from vllm.platforms import current_platform
+assert current_platform.is_cpu()
+current_platform.import_kernels()
+torch.ops._C.init_cpu_memory_env
+"""
+
+
+def private_copy(python, folder):
+    """Links to every package, except those that a test may write to."""
+    original = Path(python).parent.parent
+    (folder / "bin").mkdir(parents=True)
+    (folder / "bin/python").symlink_to(Path(python).resolve())
+    shutil.copy(original / "pyvenv.cfg", folder)
+    site = next(original.glob("lib/python*/site-packages"))
+    own = folder / site.relative_to(original)
+    own.mkdir(parents=True)
+    for entry in (original / "lib").iterdir():
+        if not (folder / "lib" / entry.name).exists():
+            (folder / "lib" / entry.name).symlink_to(entry)
+    for entry in site.iterdir():
+        if entry.name.startswith("vllm"):
+            shutil.copytree(entry, own / entry.name, copy_function=_copy_file)
+        elif not entry.name.startswith("torchvision"):
+            (own / entry.name).symlink_to(entry)
+    return str(folder / "bin/python")
+
+
+def _copy_file(source, target):
+    # The CPU extensions are large, and are only ever deleted, which leaves what a link points to alone.
+    if Path(source).name.startswith("_C") and source.endswith(".so"):
+        os.symlink(source, target)  # noqa: PTH211
+    else:
+        shutil.copy2(source, target)
+
+
+@pytest.fixture
+def python(engine_python, tmp_path, home):
+    yield private_copy(engine_python, tmp_path / "engine")
+    shutil.rmtree(tmp_path / "engine")
+
+
+def install(python, requirement):
+    command = [find_uv_bin(), "pip", "install", "--python", python, "--no-deps", requirement]
+    subprocess.run(command, check=True)
+
+
+def errors(python, *options, env=None):
+    command = [sys.executable, "-m", "pdctl", "doctor", "--python", python, "--json", *options]
+    done = subprocess.run(command, capture_output=True, text=True, env=env)
+    found = [finding for finding in json.loads(done.stdout)["findings"] if finding["severity"] == "error"]
+    assert done.returncode == bool(found)
+    return found
+
+
+def runs(python, code, first=":", env=None):
+    """Whether the code succeeds, in a shell that has run `first`."""
+    folders = os.pathsep.join(inspect_engine(python).library_dirs)
+    env = {**(env or os.environ), **({"LD_LIBRARY_PATH": folders} if folders else {})}
+    return subprocess.run(["bash", "-ec", f'{first}\n"$0" -c "$1"', python, code], env=env).returncode == 0
+
+
+def mend(python, rule_id, code=WORKS):
+    assert not runs(python, code)
+    (finding,) = errors(python)
+    assert finding["id"] == rule_id
+    assert [each["id"] for each in errors(python, "--quick")] == [rule_id]
+    assert runs(python, code, "\n".join(finding["commands"]))
+    assert errors(python, "--quick") == []
+
+
+def test_the_intact_engine_has_no_error(python):
+    assert errors(python) == []
+
+
+def test_pypis_cuda_vllm_over_a_cpu_torch(python):
+    install(python, f"vllm=={inspect_engine(python).version}")
+    mend(python, "cuda-vllm-wrong-torch")
+
+
+def test_pypis_torchvision(python):
+    install(python, "torchvision==0.28.0")
+    mend(python, "torchvision-mismatch", "import transformers.processing_utils")
+
+
+def test_a_missing_cpu_extension(python):
+    for file in Path(python).parent.parent.glob("lib/*/site-packages/vllm/_C*.so"):
+        file.unlink()
+    mend(python, "extension-absent")
+
+
+def test_ucx_tls_asks_for_ze_ipc(engine_python, home):
+    env = {**os.environ, "UCX_TLS": "ze_ipc", "UCX_NET_DEVICES": "lo"}
+    agent = "import nixl; assert nixl.nixl_agent('test').backends"
+    assert not runs(engine_python, agent, env=env)
+    (finding,) = errors(engine_python, "--quick", env=env)
+    assert finding["id"] == "ze-ipc-unavailable"
+    assert runs(engine_python, agent, "\n".join(finding["commands"]), env)
