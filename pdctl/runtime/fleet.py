@@ -9,10 +9,10 @@ from typing import Any
 import httpx
 
 from pdctl.errors import PdctlError
-from pdctl.plan.result import Instance
+from pdctl.plan.result import Instance, Plan
 from pdctl.runtime import canary
 from pdctl.runtime.failure import Fault, diagnosed
-from pdctl.runtime.launch import Handoff
+from pdctl.runtime.launch import Handoff, ports_of
 from pdctl.runtime.member import Member
 from pdctl.runtime.proxy_link import ProxyLink
 from pdctl.runtime.tasks import cancel, first, together
@@ -30,13 +30,19 @@ class PoisonedError(Fault):
 class Fleet:
     def __init__(self, handoff: Handoff, http: httpx.AsyncClient, say: Callable[[str], None]) -> None:
         self.inputs, self.plan, self.record = handoff.inputs, handoff.plan, handoff.record
-        self.say, self._http = say, http
+        self.say, self._http, self._reservations = say, http, handoff.reservations
         self.proxy = ProxyLink(self.record, handoff.listener, self._table, say)
         self.members: dict[str, Member] = {}
         self.verified = False
         self.min_split_tokens: int | None = None
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._proving = asyncio.Lock()
+
+    def hold_ports(self, *plans: Plan) -> None:
+        wanted = sorted({port for plan in plans for port in ports_of(plan)})
+        self._reservations.hold(wanted)
+        self.record.ports = wanted
+        self.record.try_save()
 
     def add(self, instance: Instance) -> Member:
         member = Member(instance, self.plan.served_model, self.record, self._http)

@@ -3,13 +3,13 @@
 import json
 import os
 import pickle
+import random
 import secrets
-import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from pdctl.doctor.api import preflight
@@ -20,7 +20,6 @@ from pdctl.engine.locate import find_python
 from pdctl.engine.support import check_support
 from pdctl.errors import PdctlError
 from pdctl.host.detect import detect
-from pdctl.paths import state_dir
 from pdctl.plan.result import Instance, Plan
 from pdctl.proxy.settings import read_api_key
 from pdctl.runtime import logs, ports, storage
@@ -32,6 +31,8 @@ from pdctl.topology.load import load_topology
 from pdctl.topology.schema import Topology
 
 Report = Callable[[str], None]
+
+_PORT_ATTEMPTS = 8
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Handoff:
     record: Record
     source: Source | None
     listener: int  # an inherited descriptor
+    reservations: ports.Reservations
 
 
 @dataclass(frozen=True)
@@ -83,14 +85,13 @@ def launch(topology: Topology, source: Source | None = None, report: Report = la
     with ExitStack() as always, ExitStack() as on_failure:
         lock = _claim_name(topology.name)
         always.callback(os.close, lock)
-        inputs = _gather(topology)
-        with _choosing_ports():
-            inputs = replace(inputs, site=survey(topology.name))
-            plan = inputs.plan()
-            listener = always.enter_context(ports.listen(plan.proxy.host, plan.proxy.port))
-            record = _new_record(plan, inputs)
-            on_failure.callback(sweep, record)
-            record.save()
+        reservations = ports.Reservations()
+        always.callback(reservations.hold, ())
+        inputs, plan = _reserve(_gather(topology), reservations)
+        listener = always.enter_context(ports.listen(plan.proxy.host, plan.proxy.port))
+        record = _new_record(plan, inputs)
+        on_failure.callback(sweep, record)
+        record.save()
         record.status.warnings += _check(inputs, plan)
         storage.prepare(plan, record)
         install_connector()
@@ -98,7 +99,7 @@ def launch(topology: Topology, source: Source | None = None, report: Report = la
             report(f"Fetching {topology.model}")
             inputs = replace(inputs, model=download_model(*_model_source(topology)))
             plan = inputs.plan()
-        supervisor = _spawn(Handoff(inputs, plan, record, source, listener.fileno()), lock, listener)
+        supervisor = _spawn(Handoff(inputs, plan, record, source, listener.fileno(), reservations), lock)
         on_failure.pop_all()
     return Launched(record, plan, supervisor)
 
@@ -131,15 +132,20 @@ def _claim_name(name: str) -> int:
     return lock
 
 
-@contextmanager
-def _choosing_ports() -> Iterator[None]:
-    """One deployment at a time: the next one finds this one's ports in its record."""
-    lock = take_lock(state_dir() / "ports.lock", patience=30)
-    try:
-        yield
-    finally:
-        if lock is not None:
-            os.close(lock)
+def _reserve(inputs: Inputs, reservations: ports.Reservations) -> tuple[Inputs, Plan]:
+    """Plan again where another `up` takes a port between our look and our claim."""
+    for attempts_left in reversed(range(_PORT_ATTEMPTS)):
+        plan = inputs.plan()
+        try:
+            reservations.hold(ports_of(plan))
+            break
+        except ports.PortTakenError:
+            if not attempts_left:
+                raise
+        reservations.hold(())
+        time.sleep(random.uniform(0, 0.1))
+        inputs = replace(inputs, site=survey(plan.name))
+    return inputs, plan
 
 
 def _gather(topology: Topology) -> Inputs:
@@ -192,7 +198,7 @@ def _new_record(plan: Plan, inputs: Inputs) -> Record:
     return Record(status, secrets.token_hex(8), boot_id(), owner, ports_of(plan))
 
 
-def _spawn(handoff: Handoff, lock: int, listener: socket.socket) -> "subprocess.Popen[bytes]":
+def _spawn(handoff: Handoff, lock: int) -> "subprocess.Popen[bytes]":
     record = handoff.record
     logs.begin_run(record.name)
     # In a session of its own, so that a terminal's signals reach only the command.
@@ -202,7 +208,7 @@ def _spawn(handoff: Handoff, lock: int, listener: socket.socket) -> "subprocess.
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=crash_log,
-            pass_fds=(lock, listener.fileno()),
+            pass_fds=(lock, handoff.listener, *handoff.reservations.descriptors.values()),
             start_new_session=True,
         )
     assert supervisor.stdin

@@ -23,6 +23,7 @@ from pdctl.runtime.failure import Fault, oom_kills, out_of_memory
 from pdctl.runtime.launch import describe
 from pdctl.runtime.logs import Log
 from pdctl.runtime.pinning import memory_by_node, pin
+from pdctl.runtime.ports import listens_on
 from pdctl.runtime.record import Record
 from pdctl.runtime.watchdog import Sample, Watchdog
 
@@ -95,6 +96,10 @@ class Member:
             await asyncio.sleep(TICK)
         self._check_exit()
         tree = child.tree()
+        if not listens_on(instance.port, tree):
+            raise Fault(
+                f"another program has taken {self.name}'s port, {instance.port}", "Stop that program."
+            )
         self._vital = {
             process: processes.title(process) or "the API server"
             for process in tree
@@ -178,7 +183,7 @@ class Member:
         self.status.running, self.status.waiting, self.status.kv_use = 0, 0, 0.0
 
     def _temporary_folders(self) -> dict[str, str]:
-        """What a killed engine leaves in TMPDIR goes with it. torch would keep its compile cache there too."""
+        """What an engine leaves in TMPDIR goes with it, so torch must keep its compile cache elsewhere."""
         kept = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or str(cache_dir() / "inductor")
         return {"TMPDIR": str(self._scratch), "TORCHINDUCTOR_CACHE_DIR": kept}
 

@@ -1,7 +1,10 @@
 """Which ports are free, and the listening socket that outlives proxy restarts."""
 
 import errno
+import os
+import re
 import socket
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +13,52 @@ import psutil
 from pdctl.errors import BadInputError, PdctlError
 
 _BACKLOG = 4096
+_RESERVATION = "pdctl-port-"
+
+
+class Reservations:
+    """An engine's port is free while it starts or restarts, so each is also claimed under an abstract
+    socket name. Those are seen by every user's pdctl, can be had only once, and end with their holder.
+    """
+
+    def __init__(self) -> None:
+        self.descriptors: dict[int, int] = {}  # by port; they are inherited by the supervisor
+
+    def hold(self, ports: Collection[int]) -> None:
+        """These, and no others."""
+        for port in self.descriptors.keys() - set(ports):
+            os.close(self.descriptors.pop(port))
+        for port in sorted(set(ports) - self.descriptors.keys()):
+            with socket.socket(socket.AF_UNIX) as claim:
+                try:
+                    claim.bind(f"\0{_RESERVATION}{port}")
+                except OSError:
+                    raise PortTakenError(
+                        f"port {port} belongs to another deployment",
+                        "Choose another proxy.port, or leave it out to get a free one.",
+                    ) from None
+                self.descriptors[port] = claim.detach()
+
+
+class PortTakenError(PdctlError):
+    pass
+
+
+def reserved_ports() -> frozenset[int]:
+    with suppress(OSError):
+        table = Path("/proc/net/unix").read_text(errors="replace")
+        return frozenset(map(int, re.findall(rf"@{_RESERVATION}(\d+)$", table, re.MULTILINE)))
+    return frozenset()
+
+
+def listens_on(port: int, tree: Iterable[psutil.Process]) -> bool:
+    for process in tree:
+        with suppress(psutil.Error):
+            if any(
+                each.status == "LISTEN" and each.laddr[1] == port for each in process.net_connections("tcp")
+            ):
+                return True
+    return False
 
 
 def busy_ports() -> frozenset[int]:

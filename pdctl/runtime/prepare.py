@@ -16,7 +16,7 @@ from pdctl.host.detect import detect
 from pdctl.host.machine import Host
 from pdctl.plan.planner import make_plan
 from pdctl.plan.result import Plan, Site
-from pdctl.runtime.ports import busy_ports
+from pdctl.runtime.ports import busy_ports, reserved_ports
 from pdctl.runtime.record import load_all
 from pdctl.topology.schema import Topology
 
@@ -42,7 +42,7 @@ def survey(name: str) -> Site:
         connector_dir=str(connector_dir()),
         user_id=os.geteuid(),
         busy_ports=busy_ports() - own_ports,
-        neighbour_ports=frozenset(port for record in others for port in record.ports),
+        neighbour_ports=reserved_ports() - own_ports,
         neighbour_cpus={
             record.name: tuple(sorted({cpu for each in record.status.instances for cpu in each.cpus}))
             for record in others

@@ -6,7 +6,7 @@ from pdctl.errors import BadInputError, PdctlError
 from pdctl.runtime import changes, storage
 from pdctl.runtime.changes import Step
 from pdctl.runtime.fleet import Fleet
-from pdctl.runtime.launch import Report, Source, ports_of
+from pdctl.runtime.launch import Report, Source
 from pdctl.runtime.prepare import Inputs, survey
 
 
@@ -49,8 +49,7 @@ async def reload(fleet: Fleet, source: Source | None, report: Report) -> None:
     for line in changes.differences(old_inputs.topology, inputs.topology) or ["Nothing has changed"]:
         report(line)
     storage.grow(plan, fleet.record)
-    fleet.record.ports = sorted({*ports_of(old_plan), *ports_of(plan)})
-    fleet.record.try_save()
+    fleet.hold_ports(old_plan, plan)
 
     begun: list[Step] = []
     try:
@@ -72,8 +71,7 @@ async def reload(fleet: Fleet, source: Source | None, report: Report) -> None:
             *(each for each in status.warnings if each not in old_plan.warnings),
         ]
     finally:
-        fleet.record.ports = ports_of(fleet.plan)
-        fleet.record.try_save()
+        fleet.hold_ports(fleet.plan)
 
 
 def _replanned(fleet: Fleet, source: Source) -> Inputs:

@@ -15,7 +15,7 @@ from pdctl.errors import PdctlError
 from pdctl.runtime import logs
 from pdctl.runtime.audit import audit
 from pdctl.runtime.fleet import Fleet
-from pdctl.runtime.launch import Handoff, ports_of
+from pdctl.runtime.launch import Handoff
 from pdctl.runtime.status import DeploymentState, Status
 from pdctl.runtime.tasks import cancel, first
 
@@ -127,7 +127,7 @@ class Supervisor:
         await fleet.stop_all()
         fleet.inputs = replace(fleet.inputs, site=replace(fleet.inputs.site, host_buffer=True))
         fleet.plan = fleet.inputs.plan()
-        self.record.ports = ports_of(fleet.plan)
+        fleet.hold_ports(fleet.plan)
         await fleet.start_all()
         await fleet.prove_all()
 

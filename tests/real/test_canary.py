@@ -38,8 +38,8 @@ def test_kv_that_arrives_damaged_fails_the_start(stage):
     saboteur = threading.Thread(target=swap_pool, daemon=True)
     saboteur.start()
     result = pair.try_up()
-    saboteur.join()
-    held[0].close()
+    for file in held:
+        file.close()
     assert result.returncode == 1
     assert "gave a wrong answer" in result.stderr
     assert "Traceback" not in result.stderr

@@ -64,6 +64,19 @@ def test_two_deployments_share_no_port_and_warn_of_cores(deploy):
     assert "several deployments" in first.pdctl("down").stderr
 
 
+def test_another_users_deployment_keeps_its_ports_while_it_starts(deploy, faults, tmp_path):
+    (faults / "prefill.slow-start").touch()
+    first, second = deploy(), deploy()
+    second.home = tmp_path / "another home"
+    second.env["PDCTL_HOME"] = str(second.home)
+    ups = [pair.foreground() for pair in (first, second)]
+    wait_for(lambda: first.record() and second.record())
+    assert not set(first.record()["ports"]) & set(second.record()["ports"])
+    for up in ups:
+        up.terminate()
+        up.wait(60)
+
+
 def test_it_runs_without_numactl_or_taskset(deploy, tmp_path):
     pair = deploy()
     pair.env["PATH"] = str(tmp_path)

@@ -1,0 +1,89 @@
+"""The measurements. Each gives one figure a repeat."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+import httpx
+import numpy as np
+import psutil
+
+from pdctl.bench.generator import try_out
+from pdctl.bench.request import Outcome, Request
+from pdctl.bench.server import Server
+from pdctl.engine.metrics import parse_metrics
+
+LONG_PROMPT = 2500
+STREAMS, STREAM_PROMPT = 2, 16
+CHAT_LENGTHS = (12, 24, 48, 96)
+
+
+def send(server: Server, requests: Sequence[Request]) -> Sequence[Outcome]:
+    outcomes = try_out(server, requests)
+    if errors := [outcome.error for outcome in outcomes if outcome.error]:
+        sys.exit(f"a request failed: {errors[0]}")
+    return outcomes
+
+
+def warm_up(server: Server) -> None:
+    send(server, [Request(300, 4)] * 2)
+
+
+def first_token(server: Server) -> float:
+    return send(server, [Request(LONG_PROMPT, 2)])[0].ttft
+
+
+def token_gap(server: Server) -> float:
+    return float(np.median(send(server, [Request(STREAM_PROMPT, 48)] * STREAMS)[0].itls))
+
+
+def p99_gap(server: Server, tokens: int, arrivals: Sequence[float]) -> float:
+    """Of two streams of `tokens` tokens, while long prompts arrive at the given seconds."""
+    streams = [Request(STREAM_PROMPT, tokens)] * STREAMS
+    outcomes = send(server, [*streams, *(Request(LONG_PROMPT, 1, at) for at in arrivals)])[:STREAMS]
+    return float(np.percentile(np.concatenate([outcome.itls for outcome in outcomes]), 99))
+
+
+def chat_throughput(server: Server) -> float:
+    """Output tokens a second, with eight short chats at once."""
+    outcomes = send(server, [Request(length, 64) for length in CHAT_LENGTHS * 2])
+    seconds = max(each.chunks[-1] for each in outcomes) - min(each.sent for each in outcomes)
+    return sum(each.output_len for each in outcomes) / seconds
+
+
+def handover(server: Server, tokens: int, stream_tokens: int = 0) -> tuple[float, float]:
+    """Bytes and seconds of one hand-over, by decode's counters; into a running decode if it has a stream."""
+    assert server.deployment
+    decode = next(each.url for each in server.deployment.instances if each.role == "decode")
+    with httpx.Client(trust_env=False, timeout=900) as http:
+        before = parse_metrics(http.get(f"{decode}/metrics").text)
+        body = {"model": server.model, "prompt": [1], "max_tokens": stream_tokens or 1, "ignore_eos": True}
+        # Left unread, the stream's events wait in the socket; leaving the block ends it.
+        with http.stream("POST", f"{decode}/v1/completions", json={**body, "stream": True}):
+            send(server, [Request(tokens, 2)])
+            time.sleep(0.3)
+            after = parse_metrics(http.get(f"{decode}/metrics").text)
+    if after.transfers != before.transfers + 1 or bool(after.running) != bool(stream_tokens):
+        sys.exit(f"the hand-over was not as planned: {before} became {after}")
+    return after.transfer_bytes - before.transfer_bytes, after.transfer_seconds - before.transfer_seconds
+
+
+def idle_cpu(server: Server, seconds: float) -> float:
+    """The share of one core that the supervisor and all its processes use."""
+    assert server.deployment
+    supervisor = psutil.Process(server.deployment.pid)
+    tree = [supervisor, *supervisor.children(recursive=True)]
+
+    def used() -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in tree)
+
+    before = used()
+    time.sleep(seconds)
+    return (used() - before) / seconds
+
+
+def command_seconds(*arguments: str) -> float:
+    before = time.perf_counter()
+    subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+    return time.perf_counter() - before

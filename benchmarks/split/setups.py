@@ -1,0 +1,109 @@
+"""The set-ups under test. One runs at a time, and each says how long it took to start."""
+
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+from benchmarks.proxy.contenders import command, free_port, install_peers, started
+from pdctl.bench.connect import server_of
+from pdctl.bench.server import Server
+from pdctl.plan.result import Instance, Plan
+from pdctl.runtime import client, processes
+from pdctl.runtime.prepare import preview
+from pdctl.topology.load import load_topology
+
+NAME = "benchmark"
+
+
+@dataclass(frozen=True)
+class Started:
+    server: Server
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Rig:
+    python: str
+    model: str | None
+
+    def settings(self, *overrides: str) -> list[str]:
+        return [f"name={NAME}", f"engine.python={self.python}", f"proxy.port={free_port()}", *overrides]
+
+    def plan(self, *overrides: str) -> Plan:
+        return preview(load_topology("two-socket", self.model, self.settings(*overrides)))[0]
+
+    def unsplit(self, cpus: Sequence[int], replicas: int = 1) -> list[str]:
+        listed = ",".join(map(str, cpus))
+        return ["prefill=null", "decode=null", f"unified.cpus={listed}", f"unified.replicas={replicas}"]
+
+    @contextmanager
+    def pdctl(self, *overrides: str) -> Iterator[Started]:
+        """Through the command, so that its own start is timed too."""
+        options = [f"--set={setting}" for setting in self.settings(*overrides)]
+        options += ["--model", self.model] if self.model else []
+        before = time.perf_counter()
+        argv = [sys.executable, "-m", "pdctl", "up", "-t", "two-socket", "--detach", *options]
+        if (result := subprocess.run(argv, capture_output=True, text=True)).returncode:
+            sys.exit(result.stderr)
+        seconds = time.perf_counter() - before
+        try:
+            yield Started(server_of(client.find_status(NAME)), seconds)
+        finally:
+            client.stop(client.find(NAME), at_once=True)
+
+    @contextmanager
+    def bare(self, cpus: Sequence[int], *overrides: str) -> Iterator[Started]:
+        """One engine with pdctl's flags, but no connector, proxy or supervisor. Started means healthy."""
+        plan = self.plan(*self.unsplit(cpus), *overrides)
+        before = time.perf_counter()
+        with _by_hand(plan.instances):
+            yield Started(Server(plan.instances[0].url, plan.served_model), time.perf_counter() - before)
+
+    @contextmanager
+    def vllm_recipe(self, peers: Path) -> Iterator[Server]:
+        """NIXL over TCP under taskset, behind vLLM's toy proxy. Nothing pins an escaped thread back."""
+        install_peers(peers)
+        plan, port = self.plan("transfer.connector=nixl", "transfer.ucx_tls=tcp"), free_port()
+        prefill, decode = plan.instances
+        toy = command("toy", peers, port, [prefill.port], [decode.port])
+        with _by_hand(plan.instances, {'"num_threads":0,': ""}), started(toy, port, plan.proxy.cpus[-1]):
+            yield Server(f"http://127.0.0.1:{port}", plan.served_model)
+
+
+@contextmanager
+def _by_hand(instances: Sequence[Instance], edits: Mapping[str, str] = {}) -> Iterator[None]:
+    token = secrets.token_hex(8)
+    with ExitStack() as stack:
+        log = stack.enter_context(tempfile.TemporaryFile())
+        http = stack.enter_context(httpx.Client(trust_env=False))
+        engines = []
+        for instance in instances:
+            argv = list(instance.argv)
+            for old, new in edits.items():
+                argv = [word.replace(old, new) for word in argv]
+            env = {**os.environ, **instance.env, **processes.mark(token, instance.name)}
+            engines.append(stack.enter_context(subprocess.Popen(argv, env=env, stdout=log, stderr=log)))
+            stack.callback(processes.end, token)
+        for instance, engine in zip(instances, engines, strict=True):
+            while not _is_healthy(http, instance.url):
+                if engine.poll() is not None:
+                    log.seek(0)
+                    sys.exit(log.read()[-4000:].decode(errors="replace"))
+                time.sleep(0.25)
+        yield
+
+
+def _is_healthy(http: httpx.Client, url: str) -> bool:
+    try:
+        return http.get(f"{url}/health").is_success
+    except httpx.HTTPError:
+        return False
