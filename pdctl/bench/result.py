@@ -124,6 +124,8 @@ def read_report(path: Path) -> Report:
             "upgrade pdctl",
         )
     try:
+        if document.get("runs") == []:
+            raise BadInputError(f"{path} holds no run", fix)
         if "runs" in document:
             return Report.model_validate(document)
         run = {key: value for key, value in document.items() if key not in ("format", "version", "kind")}

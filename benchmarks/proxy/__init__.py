@@ -1,0 +1,1 @@
+"""pdctl's proxy beside vllm-router and vLLM's toy proxy, on mock engines."""

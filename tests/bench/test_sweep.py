@@ -1,0 +1,49 @@
+import pytest
+
+from pdctl.bench.generator import Sending
+from pdctl.bench.load import Options
+from pdctl.bench.presets import Span
+from pdctl.bench.result import Run
+from pdctl.bench.sweep import check_sweepable, find_max_rate, sweep
+from pdctl.bench.server import Server
+from pdctl.errors import BadInputError
+from tests.bench.scripted import MODEL, scripted
+
+RUN = Run(completed=1, duration=1, request_throughput=1, output_throughput=1)
+
+
+def up_to(limit):
+    return lambda rate: RUN.model_copy(update={"attainment": 0.9 if rate <= limit else 0.89})
+
+
+@pytest.mark.parametrize("limit", [0.1, 0.9, 1, 7, 30])
+def test_the_limit_is_bracketed_from_either_side(limit):
+    found = find_max_rate(up_to(limit), start=1)
+    assert found.passed <= limit < found.failed <= 1.05 * found.passed
+
+
+def test_impossible_targets_end_at_the_floor():
+    found = find_max_rate(up_to(0), start=1, floor=0.3)
+    assert (found.passed, found.failed) == (None, 0.25)
+    assert found.verdict.startswith("At no rate")
+
+
+def test_a_run_that_was_cut_short_decides_nothing():
+    found = find_max_rate(lambda rate: up_to(9)(rate).model_copy(update={"interrupted": rate > 1}), start=1)
+    assert (found.passed, len(found.runs), found.interrupted) == (1, 2, True)
+
+
+@pytest.mark.parametrize("options", [Options(), Options(targets={"ttft": 1}, sending=Sending(4))])
+def test_a_sweep_needs_targets_and_an_open_loop(options):
+    with pytest.raises(BadInputError):
+        check_sweepable(options)
+
+
+@pytest.mark.slow
+def test_no_rate_above_a_servers_capacity_passes():
+    lengths = {"input_len": Span(100, 100), "output_len": Span(2, 2)}
+    options = Options(**lengths, targets={"ttft": 100}, duration=0.4, request_rate=400)
+    with scripted(prefill_per_token=1e-4) as script:  # 100 requests a second
+        report = sweep(Server(script.url, MODEL), options)
+    assert (report.max_rate or 0) < 150
+    assert report.runs[0].attainment < 0.5 < report.runs[0].completed

@@ -1,0 +1,117 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from pdctl.cli.main import build_app
+from pdctl.errors import BadInputError
+from tests.bench.scripted import scripted
+from tests.deployment import wait_for
+from tests.runtime.conftest import deploy, faults, standin  # noqa: F401
+
+SMALL = ("--random-input-len", 300, "--random-output-len", 4, "--num-prompts", 4)
+VLLM_KEYS = """date backend endpoint_type label model_id tokenizer_id num_prompts request_rate burstiness
+    max_concurrency duration completed failed total_input_tokens total_output_tokens request_throughput
+    request_goodput output_throughput total_token_throughput max_output_tokens_per_s max_concurrent_requests
+    rtfx latencies queue_times mean_ttft_ms median_tpot_ms std_itl_ms p99_e2el_ms"""
+
+
+def invoke(*args):
+    return CliRunner().invoke(build_app(), ["bench", *map(str, args)])
+
+
+def json_of(result):
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["name", "--url", "127.0.0.1:1"],
+        ["--compare"],
+        ["--sweep"],
+        ["--workload", "nope"],
+        ["--dataset-name", "sharegpt"],
+        ["--goodput", "ttft:1", "speed:2"],
+        ["--request-rate", "nan"],
+        ["--num-prompts", "999999999"],
+        ["--duration", "soon"],
+        ["--time-scale", "2"],
+        ["--html", "no/such/folder/a.html"],
+        ["--dataset-path", "absent.csv"],
+        ["report", "absent.json"],
+        ["kv", "--connector", "nixl"],
+    ],
+    ids=" ".join,
+)
+def test_bad_input_is_refused_before_anything_is_sent(home, args):
+    result = invoke(*args)
+    assert result.exit_code == 2 or isinstance(result.exception, BadInputError)
+
+
+@pytest.mark.slow
+def test_json_has_vllms_keys_and_can_be_reported(pdctl, tmp_path):
+    saved = tmp_path / "out" / "a.json"
+    flags = ["--goodput", "ttft:60000", "itl:60000", "--label", "[red]a\x1b[2J", "--result-dir", saved.parent]
+    with scripted(faults={3: "cut"}) as script:
+        run = json_of(pdctl("bench", "--url", script.url, *SMALL, *flags, "--result-filename", "a.json", "--json"))
+    assert set(VLLM_KEYS.split()) <= run.keys()
+    assert (run["failed"], run["attainment"], list(run["targets"])) == (1, 0.75, ["ttft", "itl"])
+
+    shown = pdctl("bench", "report", saved, saved)
+    assert "[red]a (2)" in shown.stdout
+    assert "\x1b" not in shown.stdout + shown.stderr
+    assert "the stream was cut" in shown.stderr
+    assert max(map(len, shown.stdout.splitlines())) <= 80
+
+
+@pytest.mark.slow
+def test_it_fails_if_every_request_does(pdctl):
+    with scripted(faults=dict.fromkeys(range(9), "500")) as script:
+        result = pdctl("bench", "--url", script.url, *SMALL)
+    assert result.returncode == 1
+    assert "4 failed: HTTP 500" in result.stderr
+
+
+@pytest.mark.slow
+def test_ctrl_c_prints_the_results_so_far(home):
+    with scripted() as script:
+        flags = ["--url", script.url, "--request-rate", "20", "--duration", "10m", "--max-concurrency", "1"]
+        argv = [sys.executable, "-m", "pdctl", "bench", *flags, "--json"]
+        with subprocess.Popen(argv, stdout=subprocess.PIPE) as process:
+            wait_for(lambda: len(script.bodies) > 5)
+            process.send_signal(signal.SIGINT)
+            run = json.load(process.stdout)
+    assert (process.returncode, run["interrupted"], run["failed"]) == (130, True, 0)
+    assert run["completed"] >= 3
+
+
+@pytest.mark.slow
+def test_a_running_deployment_is_broken_down(deploy):  # noqa: F811
+    pair = deploy().up()
+
+    run = json_of(pair.pdctl("bench", *SMALL, "--json"))
+    assert (run["completed"], run["breakdown"]["routed"], run["breakdown"]["split_share"]) == (4, {"split": 4}, 1)
+    assert run["breakdown"]["transfer_ms"] > 0
+
+    small, large = json_of(pair.pdctl("bench", "kv", "--tokens", 256, "--tokens", 1024, "--json"))["handovers"]
+    assert (small["samples"], large["bytes"] / small["bytes"]) == (3, pytest.approx(4, rel=0.3))
+
+
+@pytest.mark.slow
+def test_compare_and_kv_start_and_stop_their_own_deployments(deploy):  # noqa: F811
+    idle = deploy()
+
+    report = json_of(idle.pdctl("bench", "--compare", "-t", idle.file, *SMALL, "--repeats", 2, "--json"))
+    shares = {run["label"]: run["breakdown"]["split_share"] for run in report["runs"]}
+    assert shares == {"split": 1, "replicas": 0, "one engine": 0}
+
+    connectors = ["--connector", "tmpfs", "--connector", "mooncake"]
+    report = json_of(idle.pdctl("bench", "kv", "-t", idle.file, *connectors, "--tokens", 256, "--json"))
+    assert [row["connector"] for row in report["handovers"]] == ["tmpfs"]
+    assert "mooncake was not measured" in report["warnings"][0]
+    assert idle.leftovers() == []
