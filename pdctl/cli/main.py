@@ -51,10 +51,7 @@ def build_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in COMMANDS:
-        try:
-            command = import_module(f"pdctl.cli.{name}").command
-        except ModuleNotFoundError:
-            continue
+        command = import_module(f"pdctl.cli.{name}").command
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:

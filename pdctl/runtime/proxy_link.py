@@ -22,6 +22,7 @@ from pdctl.topology.schema import ProxySpec
 _POLL_SECONDS = 0.5
 _FROZEN_SECONDS = 5.0
 _START_SECONDS = 60.0
+_LEAVE_SECONDS = 600.0
 _STARTS = 5
 
 
@@ -34,6 +35,14 @@ class _Process:
 
     async def call(self, method: str, path: str, body: Any = None) -> httpx.Response:
         return (await self.http.request(method, path, json=body)).raise_for_status()
+
+    async def dismiss(self) -> None:
+        """It stops accepting, and ends once its last answer has left."""
+        self.child.ask_to_stop()
+        deadline = time.monotonic() + _LEAVE_SECONDS
+        while not self.child.ending() and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        await self.end()
 
     async def end(self) -> None:
         await self.child.end()
@@ -73,10 +82,7 @@ class ProxyLink:
         self._record.status.proxy.pid = fresh.child.pid
         await self.sync()
         if old:
-            old.child.ask_to_stop()
-            while not old.child.ending():
-                await asyncio.sleep(0.1)
-            await old.end()
+            await old.dismiss()
 
     async def sync(self) -> None:
         """Send the engine table if it has changed, and fetch the report. `keep` deals with failures."""
@@ -91,6 +97,9 @@ class ProxyLink:
                 await self._sync()
             while self.state.get("in_flight") or self.state.get("queued"):
                 await asyncio.sleep(0.1)
+        process, self._process = self._process, None
+        if process:
+            await process.dismiss()
 
     async def confirm_health(self, url: str) -> None:
         """As a client would, through the listening socket."""

@@ -25,6 +25,7 @@ def make_engine(folder):
         "vllm/__init__.py": "",
         "vllm/_C.abi3.so": "",
         "vllm/_C_AVX2.abi3.so": "",
+        "vllm/_C_AVX512.abi3.so": "",
         "vllm/entrypoints/launchers/api_server/entry.py": "from tests.standin.server import main\nmain()\n",
         "vllm/model_executor/models/registry.py": '_MODELS = {\n    "LlamaForCausalLM": ("llama",),\n}\n',
         "vllm-0.32.0+cpu.dist-info/METADATA": "Name: vllm\nVersion: 0.32.0+cpu\n",

@@ -46,7 +46,9 @@ class Worker:
         self.private = bytearray(b"x" * 2**24)  # so that tests can see where its memory lies
         if not config:
             return
-        folder = Path(config["kv_connector_extra_config"]["path"])
+        self.has_device_buffer = config.get("kv_buffer_device", "cpu") != "cpu"
+        # It plays NIXL with the tmpfs protocol too.
+        folder = Path(config["kv_connector_extra_config"].get("path") or f"{os.environ['STANDIN_FAULTS']}/kv")
         ensure_private(folder)
         geometry, pools = Geometry(BLOCKS, (Layer(0, BLOCK_BYTES, BLOCK_BYTES),)), []
         if config["kv_role"] == "kv_producer":
@@ -86,7 +88,7 @@ class Worker:
         try:
             if poison and poison.stat().st_mtime > self.started:
                 raise HandoverError("stale state")
-            if fault("ignore-handle"):
+            if fault("ignore-handle") or (self.has_device_buffer and fault("device-buffer")):
                 return
             tokens = self.handovers.claim(request, 0)
         except HandoverError:

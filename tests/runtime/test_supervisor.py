@@ -1,0 +1,66 @@
+"""What the supervisor does on machines that a test can only describe."""
+
+import os
+import socket
+from dataclasses import replace
+
+import pytest
+
+from pdctl.engine.inspection import inspect_engine
+from pdctl.runtime import client, launch, prepare
+from pdctl.topology.load import load_topology
+from tests.deployment import wait_for
+from tests.plan.builders import cards
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_device_buffer_that_fails_the_canary_gives_way_to_a_host_buffer(deploy, faults, monkeypatch):
+    pair = deploy({"platform": "cuda", "prefill": {"devices": [0]}, "decode": {"devices": [1]}})
+    host, offered = launch.detect(), frozenset(("cuda_copy", "cuda_ipc", "posix", "self", "tcp"))
+    monkeypatch.setenv("PDCTL_HOME", str(pair.home))
+    monkeypatch.setattr(launch, "detect", lambda: replace(host, devices=cards("cuda", 0, 0)))
+    monkeypatch.setattr(launch, "inspect_engine", lambda python: replace(inspect_engine(python), build="cuda"))
+    monkeypatch.setattr(launch, "preflight", lambda *_: [])
+    monkeypatch.setattr(prepare, "probe_transports", lambda _: offered)
+    (faults / "decode.device-buffer").touch()
+    with client.deployed(load_topology(str(pair.file), None, ())) as status:
+        assert status.transfer.verified and status.transfer.ucx_tls == "sm,self,tcp"
+        assert "KV goes through a host buffer" in status.warnings[-1]
+        assert pair.text("a b c") == pair.text("a b c", on="prefill-0")
+
+
+def test_a_death_that_the_kernel_counted_is_named_as_out_of_memory(deploy, tmp_path):
+    """The supervisor reads a made-up counter: a test must not exhaust the machine."""
+    counter = tmp_path / "oom_kills"
+    counter.write_text("4")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import pathlib, sys\n"
+        "if 'pdctl.runtime.daemon' in sys.orig_argv:\n"
+        "    import pdctl.runtime.failure as failure\n"
+        f"    failure.oom_kills = lambda: int(pathlib.Path({str(counter)!r}).read_text())\n"
+    )
+    pair = deploy()
+    pair.env["PYTHONPATH"] = str(tmp_path)
+    worker = pair.up().process("decode-0", "Worker")
+    counter.write_text("5")
+    worker.kill()
+    pair.wait_for_restart("decode-0", 1)
+    assert "out-of-memory killer" in pair.instance("decode-0")["last_error"]
+
+
+def test_systemd_hears_of_readiness_only_after_the_canary(deploy, faults):
+    (faults / "decode.slow-start").touch()
+    pair = deploy()
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(f"\0{pair.name}-{os.getpid()}")
+        pair.env["NOTIFY_SOCKET"] = f"@{pair.name}-{os.getpid()}"
+        up = pair.foreground()
+        wait_for(lambda: "loading weights" in pair.output.read_text())
+        with pytest.raises(BlockingIOError):
+            systemd.recv(64, socket.MSG_DONTWAIT)
+        (faults / "decode.slow-start").unlink()
+        systemd.settimeout(60)
+        assert systemd.recv(64) == b"READY=1" and pair.status()["transfer"]["verified"]
+        up.terminate()
+        assert systemd.recv(64) == b"STOPPING=1" and up.wait(60) == 0
