@@ -5,14 +5,16 @@
 
 FROM docker.io/vllm/vllm-openai-cpu:v0.32.0 AS engine-cpu
 # Without --no-deps, NIXL would ask for torch and could replace the image's CPU build.
-RUN uv pip install --no-cache --no-deps nixl==1.5.0 nixl-cu12==1.5.0
+RUN uv pip install --no-cache --no-deps nixl==1.5.0 nixl-cu13==1.5.0
 
 FROM docker.io/library/python:3.12-slim-bookworm AS build
 WORKDIR /source
+COPY requirements/run.txt .
+RUN python -m venv /opt/pdctl && /opt/pdctl/bin/pip install --no-cache-dir --require-hashes -r run.txt
 COPY pyproject.toml README.md LICENSE ./
 COPY configs configs
 COPY pdctl pdctl
-RUN python -m venv /opt/pdctl && /opt/pdctl/bin/pip install --no-cache-dir .
+RUN /opt/pdctl/bin/pip install --no-cache-dir --no-deps --no-build-isolation .
 
 FROM docker.io/library/python:3.12-slim-bookworm AS pdctl
 COPY --from=build /opt/pdctl /opt/pdctl

@@ -12,10 +12,12 @@ from pdctl.export.result import Export
 from pdctl.masking import is_secret, mask_text
 from pdctl.topology.schema import Topology
 
-# A service inherits nothing from the shell. These say where pdctl's state, engine and models are.
+# A service inherits nothing from the shell. These say where pdctl's state, engine and models are,
+# and how to reach the model hub.
 _CARRIED = (
     *("PDCTL_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME"),
     *("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_ENDPOINT"),
+    *("HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"),
 )
 _SECRETS = ("HF_TOKEN", "PDCTL_API_KEY")
 _DOWNLOAD_SECONDS = 3600
@@ -86,7 +88,12 @@ def export_systemd(topology: Topology, invocation: Invocation) -> Export:
     if topology.transfer.tmpfs.path and invocation.account != "root":
         path = shlex.quote(topology.transfer.tmpfs.path)
         warnings.append(f"only root may mount a tmpfs at boot: give {path} a line in /etc/fstab")
-    return Export("\n".join(lines) + "\n", tuple(warnings), _install_notes(unit, system))
+    if invocation.env.get("LD_LIBRARY_PATH"):
+        warnings.append(
+            "the service will not inherit LD_LIBRARY_PATH: if the engine needs it, or what else a vendor's "
+            f"set-up script exports, put that in {shown_secrets}"
+        )
+    return Export("\n".join(lines) + "\n", tuple(warnings), _install_notes(unit, invocation.account))
 
 
 def _check(invocation: Invocation, secrets_file: str) -> None:
@@ -124,9 +131,14 @@ def _working_directory(invocation: Invocation) -> list[str]:
     return [f"WorkingDirectory=-{folder.replace('%', '%%')}"]
 
 
-def _install_notes(unit: str, system: bool) -> tuple[str, ...]:
-    if system:
-        return (f"Save it as /etc/systemd/system/{unit}, then run:", f"  sudo systemctl enable --now {unit}")
+def _install_notes(unit: str, account: str | None) -> tuple[str, ...]:
+    if account is not None:
+        # When a user who does not linger logs out, logind deletes their files in /dev/shm: the KV pools.
+        return (
+            f"Save it as /etc/systemd/system/{unit}, then run:",
+            *([] if account == "root" else [f"  sudo loginctl enable-linger {account}"]),
+            f"  sudo systemctl enable --now {unit}",
+        )
     return (
         f"Save it as ~/.config/systemd/user/{unit}, then run:",
         "  loginctl enable-linger",

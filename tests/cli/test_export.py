@@ -19,13 +19,19 @@ def test_manifests_are_alone_on_stdout_and_the_same_from_any_machine(pdctl, home
     args = ("export", "kubernetes", "-t", "two-socket", "--set", IMAGE)
     done = pdctl(*args)
     assert done.returncode == 0, done.stderr
-    assert [item["kind"] for item in yaml.safe_load_all(done.stdout)] == ["NetworkPolicy", "Service", "Deployment"]
+    assert [item["kind"] for item in yaml.safe_load_all(done.stdout)] == [
+        "NetworkPolicy",
+        "Service",
+        "Deployment",
+    ]
     assert "prefill.socket" in done.stderr and "assumed: the config of" in done.stderr
     assert str(home) not in done.stdout
 
     one_cpu = {min(os.sched_getaffinity(0))}
     elsewhere = {**os.environ, "PDCTL_PYTHON": "/absent", "HF_TOKEN": "hidden", "PYTHONHASHSEED": "7"}
-    assert pdctl(*args, env=elsewhere, preexec_fn=lambda: os.sched_setaffinity(0, one_cpu)).stdout == done.stdout
+    assert (
+        pdctl(*args, env=elsewhere, preexec_fn=lambda: os.sched_setaffinity(0, one_cpu)).stdout == done.stdout
+    )
 
 
 def test_no_image_is_made_up(pdctl):
@@ -39,7 +45,9 @@ def test_a_unit_has_absolute_paths_and_a_command_that_exists(pdctl, tmp_path, mo
     (tmp_path / "shop.yaml").write_text("model: a/b\n")
     (tmp_path / "tuned").mkdir()
     monkeypatch.setenv("PDCTL_PYTHON", sys.executable)
-    done = pdctl("export", "systemd", "-t", "shop.yaml", "--model", "./tuned", "--run-as", "llm", cwd=tmp_path)
+    done = pdctl(
+        "export", "systemd", "-t", "shop.yaml", "--model", "./tuned", "--run-as", "llm", cwd=tmp_path
+    )
     assert done.returncode == 0, done.stderr
     found = dict(line.split("=", 1) for line in done.stdout.splitlines() if "=" in line)
     options = f"--topology {tmp_path}/shop.yaml --model {tmp_path}/tuned --python {sys.executable}"

@@ -12,8 +12,8 @@ import pytest
 
 from tests.export.cluster import wait_for
 
-PACKAGES = ("kubernetes-server=1.34", "kubernetes-client=1.34", "etcd", "openssl")
-_PROGRAMS = ("kube-apiserver", "kubectl", "etcd", "openssl")
+PACKAGES = ("kubernetes-server=1.34", "kubernetes-client=1.34", "etcd")
+_PROGRAMS = ("kube-apiserver", "kubectl", "etcd")
 
 
 def programs(folder):
@@ -44,7 +44,7 @@ def api_server(tools, folder):
     token, key = secrets.token_hex(16), folder / "accounts.key"
     (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
     (folder / "kubeconfig").touch()
-    subprocess.run([tools / "openssl", "genrsa", "-out", key, "2048"], check=True, capture_output=True)
+    subprocess.run(["openssl", "genrsa", "-out", key, "2048"], check=True, capture_output=True)
     etcd = [
         *(tools / "etcd", f"--data-dir={folder}/etcd", f"--initial-cluster=default={peer_url}"),
         *(f"--listen-client-urls={store}", f"--advertise-client-urls={store}"),
@@ -76,7 +76,7 @@ def api_server(tools, folder):
     with (folder / "log").open("w") as log:
         processes = [subprocess.Popen(argv, stdout=log, stderr=log) for argv in (etcd, server)]
     try:
-        wait_for(ready, "the API server", 300)
+        wait_for(ready, "the API server", 300, pause=2)
         yield kubectl
     finally:
         for process in reversed(processes):

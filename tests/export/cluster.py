@@ -61,11 +61,11 @@ def resolve(container, pod_ip="10.0.0.1", secrets=None):
     return [expand(word, env) for word in container.get("command", []) + container.get("args", [])], env
 
 
-def wait_for(condition, what, seconds=600):
+def wait_for(condition, what, seconds=600, pause=0.5):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, f"still waiting for {what}"
-        time.sleep(0.5)
+        time.sleep(pause)
 
 
 class Sandbox:
@@ -176,6 +176,8 @@ class Pod:
         self.sandbox.run("ip", "address", "add", f"{self.ip}/24", "dev", "eth0")
         self.sandbox.run("ip", "link", "set", "eth0", "up")
         self.sandbox.run("hostname", name)
+        # UCX finds network devices there, and a sysfs shows those of the namespace that mounted it.
+        self.sandbox.run("mount", "--no-mtab", "-t", "sysfs", "-o", "ro", "sysfs", "/sys")
         self.sandbox.run("mount", "--no-mtab", "--bind", cluster.hosts, "/etc/hosts")
         self.sandbox.run("mount", "--no-mtab", "--bind", cluster.nsswitch, "/etc/nsswitch.conf")
         limits = {
@@ -230,7 +232,8 @@ class Cluster(ExitStack):
         self.publish_names()
         for pod in self.pods:
             pod.start()
-        wait_for(self._update_readiness, "every pod to be ready")
+        # Each probe is a process, which takes the CPU from the engines that are starting.
+        wait_for(self._update_readiness, f"every pod to be ready (logs: {self.folder})", 1200, pause=2)
         wait_for(self._proxy_knows_all_engines, "the proxy to find the engines", 120)
 
     def _proxy_knows_all_engines(self):

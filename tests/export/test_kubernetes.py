@@ -97,17 +97,28 @@ def test_rdma_is_granted_with_the_right_to_pin_memory():
     ],
 )
 def test_devices_come_from_a_plugin_or_a_claim(platform, resource):
-    sizes = [f"{role}={{devices: [{ids}], tensor_parallel: 2}}" for role, ids in (("prefill", "0,1"), ("decode", "2,3"))]
+    sizes = [
+        f"{role}={{devices: [{ids}], tensor_parallel: 2}}"
+        for role, ids in (("prefill", "0,1"), ("decode", "2,3"))
+    ]
     plugin = export(f"{platform}-pair", "pod", *sizes)
     assert plugin.containers["decode-0"]["resources"]["limits"][resource] == "2"
 
-    dra = export(f"{platform}-pair", "pod", *sizes, "kubernetes.devices={mode: dra, device_class: a.io, selector: x}")
+    dra = export(
+        f"{platform}-pair", "pod", *sizes, "kubernetes.devices={mode: dra, device_class: a.io, selector: x}"
+    )
     assert resource not in dra.text
     (claim,) = dra.containers["decode-0"]["resources"]["claims"]
-    names = {item["name"]: item["resourceClaimTemplateName"] for item in dra.templates[0]["spec"]["resourceClaims"]}
+    names = {
+        item["name"]: item["resourceClaimTemplateName"] for item in dra.templates[0]["spec"]["resourceClaims"]
+    }
     templates = {item["metadata"]["name"]: item for item in dra.of_kind("ResourceClaimTemplate")}
     (request,) = templates[names[claim["name"]]]["spec"]["spec"]["devices"]["requests"]
-    assert request["exactly"] == {"deviceClassName": "a.io", "count": 2, "selectors": [{"cel": {"expression": "x"}}]}
+    assert request["exactly"] == {
+        "deviceClassName": "a.io",
+        "count": 2,
+        "selectors": [{"cel": {"expression": "x"}}],
+    }
 
 
 def selects(selector, labels):
@@ -118,7 +129,9 @@ def selects(selector, labels):
 
 def reaches(exported, source, target, port):
     policies = [item["spec"] for item in exported.of_kind("NetworkPolicy")]
-    rules = [rule for policy in policies if selects(policy["podSelector"], target) for rule in policy["ingress"]]
+    rules = [
+        rule for policy in policies if selects(policy["podSelector"], target) for rule in policy["ingress"]
+    ]
     return not rules or any(
         ("from" not in rule or any(selects(peer["podSelector"], source) for peer in rule["from"]))
         and ("ports" not in rule or port in [item["port"] for item in rule["ports"]])

@@ -12,7 +12,7 @@ from pdctl.errors import BadInputError
 from pdctl.export.systemd import Invocation, export_systemd
 from pdctl.topology.load import load_topology, locate, shipped_configs
 
-AWKWARD = "it's \"q\" $HOME ${X} $$ 100% %h `id` \\n ; #\nUser=nobody\té"
+AWKWARD = 'it\'s "q" $HOME ${X} $$ 100% %h `id` \\n ; #\nUser=nobody\té'
 PLAIN = Invocation(sys.executable, locate("two-socket"), None, (), None, Path("/"), {}, "root")
 
 
@@ -64,7 +64,9 @@ def test_systemd_reads_awkward_values_as_written(verify, tmp_path):
     # systemd prints the parsed command with C escapes, and turns `$$` into `$` only as it starts it.
     line = re.search(r"Command Line: (.* up .*)", dump)[1]
     words = [word.strip('"') for word in re.findall(r'"(?:\\.|[^"\\])*"|\S+', line)]
-    words = [re.sub(r"\\(.)", lambda match: {"n": "\n", "t": "\t"}.get(match[1], match[1]), word) for word in words]
+    words = [
+        re.sub(r"\\(.)", lambda match: {"n": "\n", "t": "\t"}.get(match[1], match[1]), word) for word in words
+    ]
     assert all("$" not in word.replace("$$", "") for word in words)
     words = [word.replace("$$", "$") for word in words]
     assert words[:2] == ["/usr/bin/env", str(interpreter)] and words[-2:] == ["--set", override]
@@ -82,6 +84,17 @@ def test_a_users_own_unit_names_no_account():
     found = settings(result.text)
     assert found["WantedBy"] == "default.target" and "User" not in found
     assert "/etc/fstab" in result.warnings[0]
+
+
+def test_a_logout_must_not_take_the_accounts_shared_memory():
+    assert "  sudo loginctl enable-linger llm" in unit(account="llm").notes
+    assert "linger" not in "".join(unit().notes)
+
+
+def test_the_way_to_the_hub_carries_over_and_a_library_path_gets_a_warning():
+    result = unit(env={"HTTPS_PROXY": "http://proxy.example:3128", "LD_LIBRARY_PATH": "/opt/vendor/lib"})
+    assert settings(result.text)["Environment"] == "HTTPS_PROXY=http://proxy.example:3128"
+    assert "LD_LIBRARY_PATH" in result.warnings[0] and "/opt/vendor" not in result.text
 
 
 def test_secrets_in_the_environment_stay_out():

@@ -28,7 +28,9 @@ def test_strict_schemas_refuse_an_unknown_field():
 
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
-    with api_server(programs(tmp_path_factory.mktemp("conda") / "env"), tmp_path_factory.mktemp("api")) as run:
+    with api_server(
+        programs(tmp_path_factory.mktemp("conda") / "env"), tmp_path_factory.mktemp("api")
+    ) as run:
         assert run("create", "namespace", "restricted").returncode == 0
         label = "pod-security.kubernetes.io/enforce=restricted"
         assert run("label", "namespace", "restricted", label).returncode == 0
@@ -43,7 +45,12 @@ def try_to_apply(kubectl, text, *options):
 def pods_of(exported):
     """As the Deployments' controller would make them. A pod is checked further than its template."""
     return dump(
-        {**template, "apiVersion": "v1", "kind": "Pod", "metadata": {**template["metadata"], "name": f"p{index}"}}
+        {
+            **template,
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {**template["metadata"], "name": f"p{index}"},
+        }
         for index, template in enumerate(exported.templates)
     )
 

@@ -3,6 +3,7 @@
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from pdctl.engine.hub import download_model
 from pdctl.engine.metrics import parse_metrics
 from tests.export.cluster import Cluster, lacking, wait_for
 
-pytestmark = [pytest.mark.engine, pytest.mark.long]
+pytestmark = [pytest.mark.engine, pytest.mark.long, pytest.mark.timeout(1800)]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOPOLOGY = f"""
@@ -25,6 +26,7 @@ engine:
 prefill: {{kv_cache: 256MiB}}
 decode: {{kv_cache: 256MiB}}
 proxy: {{routing: always}}
+supervisor: {{drain_timeout: 5min}}
 kubernetes:
   pdctl_image: registry.example.com/pdctl:1
   model_cache: {{claim: models}}
@@ -44,8 +46,11 @@ def complete(fetch, url, salt, tokens=12):
 
 
 def cpus_of_threads(container):
-    threads = [thread.id for process in container.processes() for thread in process.threads()]
-    return set().union(*map(os.sched_getaffinity, threads))
+    cpus = set()
+    for thread in (thread for process in container.processes() for thread in process.threads()):
+        with suppress(ProcessLookupError):
+            cpus |= os.sched_getaffinity(thread.id)
+    return cpus
 
 
 @pytest.mark.parametrize(("layout", "connector"), [("pod", "tmpfs"), ("split", "nixl")])
