@@ -26,9 +26,10 @@ class Rule:
     commands: tuple[str, ...] = ()
     severity: Severity = "error"
     kind: Literal["cause", "symptom", "consequence"] = "cause"
-    # It fires on any of these three, or on the function of its name in checks/ ...
+    # It fires on any of these, or on the function of its name in checks/ ...
     match: tuple[str, ...] = ()
     raised_in: tuple[str, ...] = ()  # the file that raised an error which no rule matches
+    mentions: tuple[str, ...] = ()  # words in such an error
     # ... provided that all of these hold.
     needs: tuple[str, ...] = ()
     unless: tuple[str, ...] = ()

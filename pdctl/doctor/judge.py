@@ -1,6 +1,5 @@
 """Apply the rules to facts, fold consequences under their causes, and put the root cause first."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -141,15 +140,17 @@ class _Case:
         index = (fatal or errors)[0]
         files = story.raising_files(lines, index)
         evidence = [_around(lines[index].text, 0), *(f"raised in {file}" for file in files[:1])]
-        return [_Hit(self._nearest_rule(files), "error" if fatal else "warning", evidence, {}, index)]
+        rule = self._nearest_rule(story.error_words(lines, index), files)
+        return [_Hit(rule, "error" if fatal else "warning", evidence, {}, index)]
 
-    def _nearest_rule(self, files: list[str]) -> Rule:
-        """Where an unknown error was raised still tells which family's advice is worth trying."""
+    def _nearest_rule(self, error: str, files: list[str]) -> Rule:
+        """An unknown error's words, or where it was raised, tell which family's advice is worth trying."""
         rules = [rule for rule in all_rules() if rule.raised_in]
-        for file in files:
-            for rule in rules:
-                if any(captures(pattern, file) is not None for pattern in rule.raised_in):
-                    return rule
+        clues = [(rule, rule.mentions, error[:_EVIDENCE_WIDTH]) for rule in rules]
+        clues += [(rule, rule.raised_in, file) for file in files for rule in rules]
+        for rule, patterns, text in clues:
+            if any(captures(pattern, text) is not None for pattern in patterns):
+                return rule
         return next(
             (rule for rule in rules if rule.family == self.facts.platform), find_rule("unknown-error")
         )
@@ -161,9 +162,7 @@ class _Case:
 
     def _cut_traceback(self, hits: list[_Hit]) -> list[_Hit]:
         """A traceback that ends before its error still shows a failure."""
-        frames = [
-            line for line in self.facts.lines if not line.quiet and re.match('File "|Traceback', line.text)
-        ]
+        frames = [line for line in self.facts.lines if story.is_frame(line)]
         if not frames or self.story.served >= 0 or any(hit.position is not None for hit in hits):
             return []
         return [_Hit(find_rule("unknown-error"), "error", [_around(frames[-1].text, 0)], {}, 0)]

@@ -27,6 +27,7 @@ def explain(rule: Rule) -> str:
     conditions = {
         "Fires on text that matches": rule.match,
         "Fires on an unknown error that is raised in": rule.raised_in,
+        "Fires on an unknown error that mentions": rule.mentions,
         "Only with": rule.needs,
         "Never with": rule.unless,
         "Only on": (", ".join(rule.platforms),) if rule.platforms else (),

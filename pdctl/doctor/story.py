@@ -7,15 +7,19 @@ from dataclasses import dataclass
 from pdctl.doctor.facts import Line
 
 _STARTED = r"Application startup complete|Uvicorn running on"
-_SERVED = r'" 200 OK|HTTP/1\.1" 200|Avg generation throughput|Processed prompts: 100%|Generated text: '
+_SERVED = (
+    r'" 200 OK|HTTP/1\.1" 200|Avg generation throughput|Processed prompts: 100%|Generated text: '
+    r"|Throughput: [\d.]+ requests/s|Avg latency: \d"
+)
 _STOPPED = r"Shutting down|KeyboardInterrupt|shutdown triggered|received signal=SIG(?:TERM|INT)"
 _EXCEPTION = re.compile(
-    r"(?<![\w`'\"(])(?<!raise )(?<!except )[A-Za-z][\w.]{0,80}(?:Error|Exception|Exceeded|Failed|Unsupported)"
-    r"(?::(?!:)|$|\()|^Exception: |what\(\): "
+    r"(?<![\w`'\"(])(?<!raise )(?<!except )[A-Za-z][\w.]{0,80}"
+    r"(?:Error(?:_\w{1,40})?|Exception|Exceeded|Failed|Unsupported)(?::(?!:)|$|\()|^Exception: |what\(\): "
 )
 _COMPLAINT = re.compile(
     r"\b(?:error|fatal|Error|Fatal|FATAL)\b ?:|\bERROR\b|_ERROR|^\[?[EF]\d{4,8} |Traceback \(most|core dumped"
     r"|panicked at|Assertion .{1,200} failed|command not found|\b(?:[Ff]ailed|FAILED)\b|Permission denied"
+    r"|NCCL WARN.{0,80}failure|^Unable to (?:allocate|load|open|initialize)"
 )
 _FRAME = re.compile(r'File "([^"]{1,300})"')
 _CODE = ("raise ", "except ", "return ", "assert ", "with ", "if ", "class ", "#", "Traceback")
@@ -54,6 +58,12 @@ def is_exception(line: Line) -> bool:
     return not line.quiet and not line.text.startswith(_CODE) and bool(_EXCEPTION.search(line.text))
 
 
+def is_frame(line: Line) -> bool:
+    """Whether it belongs to a traceback that was not logged as a mere warning."""
+    starts = ('File "', "Traceback", *(("assert ", "raise ") if line.loud else ()))
+    return not line.quiet and line.text.startswith(starts)
+
+
 def real_errors(lines: Sequence[Line], skip: Collection[int]) -> list[int]:
     """The positions of exceptions, and then of other complaints, which say less."""
     candidates = [index for index, line in enumerate(lines) if not line.quiet and index not in skip]
@@ -79,6 +89,12 @@ def was_ignored(lines: Sequence[Line], index: int) -> bool:
     before = [line.text for line in lines[max(0, index - 40) : index]]
     starts = [number for number, text in enumerate(before) if text.startswith("Traceback")]
     return bool(starts) and starts[-1] > 0 and before[starts[-1] - 1].startswith("Exception ignored")
+
+
+def error_words(lines: Sequence[Line], index: int) -> str:
+    """The error; and for one without a message, the assertion that failed."""
+    before = [line.text for line in lines[max(0, index - 3) : index] if line.text.startswith("assert ")]
+    return " ".join([lines[index].text, *([] if ":" in lines[index].text else before[-1:])])
 
 
 def raising_files(lines: Sequence[Line], index: int) -> list[str]:

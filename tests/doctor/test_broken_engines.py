@@ -24,8 +24,8 @@ torch.ops._C.init_cpu_memory_env
 """
 
 
-def private_copy(python, folder):
-    """Links to every package, except those that a test may write to."""
+def private_copy(python, folder, written):
+    """Links to every package but the `written` ones: an installer may write through a link."""
     original = Path(python).parent.parent
     (folder / "bin").mkdir(parents=True)
     (folder / "bin/python").symlink_to(Path(python).resolve())
@@ -37,24 +37,16 @@ def private_copy(python, folder):
         if not (folder / "lib" / entry.name).exists():
             (folder / "lib" / entry.name).symlink_to(entry)
     for entry in site.iterdir():
-        if entry.name.startswith("vllm"):
-            shutil.copytree(entry, own / entry.name, copy_function=_copy_file)
+        if entry.name.startswith(written):
+            shutil.copytree(entry, own / entry.name)
         elif not entry.name.startswith("torchvision"):
             (own / entry.name).symlink_to(entry)
     return str(folder / "bin/python")
 
 
-def _copy_file(source, target):
-    # The CPU extensions are large, and are only ever deleted, which leaves what a link points to alone.
-    if Path(source).name.startswith("_C") and source.endswith(".so"):
-        os.symlink(source, target)  # noqa: PTH211
-    else:
-        shutil.copy2(source, target)
-
-
 @pytest.fixture
-def python(engine_python, tmp_path, home):
-    yield private_copy(engine_python, tmp_path / "engine")
+def copy_engine(engine_python, tmp_path, home):
+    yield lambda *own: private_copy(engine_python, tmp_path / "engine", own)
     shutil.rmtree(tmp_path / "engine")
 
 
@@ -87,21 +79,24 @@ def mend(python, rule_id, code=WORKS):
     assert errors(python, "--quick") == []
 
 
-def test_the_intact_engine_has_no_error(python):
-    assert errors(python) == []
+def test_the_intact_engine_has_no_error(engine_python, home):
+    assert errors(engine_python) == []
 
 
-def test_pypis_cuda_vllm_over_a_cpu_torch(python):
+def test_pypis_cuda_vllm_over_a_cpu_torch(copy_engine):
+    python = copy_engine("vllm")
     install(python, f"vllm=={inspect_engine(python).version}")
     mend(python, "cuda-vllm-wrong-torch")
 
 
-def test_pypis_torchvision(python):
+def test_pypis_torchvision(copy_engine):
+    python = copy_engine()
     install(python, "torchvision==0.28.0")
     mend(python, "torchvision-mismatch", "import transformers.processing_utils")
 
 
-def test_a_missing_cpu_extension(python):
+def test_a_missing_cpu_extension(copy_engine):
+    python = copy_engine("vllm")
     for file in Path(python).parent.parent.glob("lib/*/site-packages/vllm/_C*.so"):
         file.unlink()
     mend(python, "extension-absent")

@@ -51,6 +51,13 @@ def test_a_traceback_that_was_cut_short_is_still_a_failure():
     assert ids(diagnose_log(log), "error") == ["unknown-error"]
 
 
+@pytest.mark.parametrize(
+    "log", ["library.LibraryError_Odd: Odd", "ERROR 01-01 10:00:00 [a.py:1] assert a < b"]
+)
+def test_an_error_in_an_unusual_form_is_not_taken_for_health(log):
+    assert ids(diagnose_log(log), "error") == ["unknown-error"]
+
+
 def test_a_crash_after_serving_is_an_error():
     assert ids(diagnose_log(SERVED + "RuntimeError: CUDA out of memory.\n" + DEAD), "error") == [
         "device-out-of-memory"
@@ -69,6 +76,8 @@ def test_a_crash_is_not_excused_by_another_engine_that_started():
         "ERROR 01-01 10:00:00 [a.py:1] Cannot use FA version 2: compute capability is below 8\n" + SERVED,
         "ERROR Failed to load plugin x\nModuleNotFoundError: No module named 'x'\n" + SERVED,
         "[W101 10:00:00.1 utils.cpp:5] Warning: numa_migrate_pages failed. errno: 1\n" + SERVED,
+        "ERROR 01-01 10:00:00 [a.py:1] Error retrieving safetensors: Repo id must be in a form, retrying 1\n",
+        "E0000 00:00:1.1 1 cuda_dnn.cc:1] Unable to register cuDNN factory: already registered\n",
         "get_mempolicy: Operation not permitted\n" + SERVED,
         "torch==2.8.0\ntorchaudio==2.11.0\n" + SERVED,
         SERVED + "INFO Received request a1: prompt: 'RuntimeError: CUDA out of memory', params: x\n",

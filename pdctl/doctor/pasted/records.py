@@ -43,6 +43,9 @@ _NEXT_RECORD = re.compile(
 )
 _QUIET = re.compile(
     r"[a-z]Warning: |UCX {1,9}(?:WARN|INFO|DIAG|DEBUG)|CCL_(?:WARN|INFO)|CCL INFO|^\[?[IW]\d{3,8} "
+    # Logged as errors, by programs that then go on.
+    r"|^Error retrieving \w{1,20}.{0,360}retrying \d|Unable to register cu[A-Z]{3,4} factory"
+    r"|pip's dependency resolver does not|^Cannot use FA version"
 )
 # These quote errors that did not happen: advice, and the prompts of a server's users.
 _HEARSAY = re.compile(r"Found ulimit of|(?:Received r|R)equest \S{1,200}(?: details)?: prompt")

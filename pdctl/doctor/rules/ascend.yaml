@@ -17,6 +17,7 @@ rules:
     summary: NNAL's ATB library is missing, or is of another version
     match:
       - 'libatb\w*\.so: cannot open|undefined symbol: _ZN3atb|check.{0,40}nnal package'
+      - '/nnal/\S*\.so: undefined symbol|undefined symbol: _ZNK?\d+(?:Mki|AsdOps|AtbOps)|lib(?:mki|asdops|lcal)\w*\.so: cannot open'
     explains: [no-platform, library-missing, undefined-symbol, import-fails, torch-npu-broken]
     cause: >-
       ATB comes in the NNAL package, which is installed apart from the toolkit and must have the same
@@ -126,6 +127,7 @@ rules:
     match:
       - '(?P<op>aclnn\w{1,80}) or \w+ not in libopapi\.so'
       - 'does not has any binary|error (?:code|no) is 561103|Parse dynamic kernel config fail|undefined symbol: (?:acl|Hccl|_ZN2ge)\w+'
+      - '(?:ascend-toolkit|/cann)\S*\.so: undefined symbol'
     explains: [npu-call-failed, undefined-symbol]
     cause: >-
       CANN is older than this vllm-ascend needs; or its kernels package for this chip is not installed; or
@@ -269,6 +271,8 @@ rules:
   - id: ascend-other
     kind: symptom
     summary: Doctor has no rule for this error, on Ascend
+    mentions:
+      - '\bNPUs?\b|ascend|\bCANN\b|\bHCCL'
     raised_in:
       - 'vllm_ascend/|torch_npu/|torchair/'
     cause: >-
@@ -279,7 +283,7 @@ rules:
   - id: npu-driver-too-old
     summary: The Ascend driver is older than this CANN needs
     match:
-      - 'driver version.{0,60}(?:does not match|not match|too low|not support(?:ed)? (?:this|the))|upgrade.{0,20}(?:driver|HDK)|undefined symbol: (?:hal|drv)[A-Z]\w+|error code is 207000'
+      - 'driver version.{0,60}(?:does not match|not match|too low|not support(?:ed)? (?:this|the))|upgrade.{0,20}(?:driver|HDK)|undefined symbol: (?:hal|drv)[A-Z]\w+|(?:error code is|result =) 207000'
     needs:
       - 'npu|acl|ascend|cann'
     platforms: [ascend, unknown]
@@ -294,3 +298,42 @@ rules:
     explains: [model-unsupported]
     cause: The message names a variable, a feature or a quantisation that the plugin does not support.
     fix: Turn it off. For a quantised model, use weights made for Ascend, with `--quantization ascend`.
+
+  - id: npu-waits-for-rank
+    kind: symptom
+    summary: An NPU timed out waiting for another rank
+    match:
+      - 'error code(?: is|:)? ?(?:507048|507046|107020)|fftsplus timeout|wait for compute device to finish failed.{0,40}507048|notify wait.{0,40}timeout'
+    explains: [npu-call-failed]
+    cause: >-
+      A collective never completed: another rank died, ran out of memory or took another path, or the link
+      between the cards is down.
+    fix: >-
+      Read the other ranks' logs for an earlier error, and test the links with hccn_tool. If a rank is merely
+      slow, raise HCCL_EXEC_TIMEOUT.
+
+  - id: npu-kernel-fault
+    kind: symptom
+    summary: A kernel faulted on the NPU
+    match:
+      - 'error code(?: is|:)? ?(?:507035|507015|507011|507018|507057|507001)|(?:vector core|aicore|aicpu) execution is abnormal|MTE instruction is out of range'
+    explains: [npu-call-failed]
+    cause: >-
+      An operator read out of range or does not support this shape on this chip. It is reported at the next
+      synchronisation, so the traceback names another call. Most often CANN's kernels and vllm-ascend are of
+      different releases.
+    fix: >-
+      Use the CANN of vllm-ascend's version table. ASCEND_LAUNCH_BLOCKING=1 with `--enforce-eager` finds the
+      operator. If a copy fails, try PYTORCH_NPU_ALLOC_CONF=expandable_segments:False.
+
+  - id: npu-sync-in-capture
+    summary: The NPU was synchronised while a graph was being captured
+    match:
+      - 'error code(?: is|:)? ?1070(?:27|30)|stream is captured'
+    explains: [npu-call-failed]
+    cause: >-
+      A captured stream may not be waited for. ASCEND_LAUNCH_BLOCKING=1 does that after each operator, and so
+      do operators that copy to the host.
+    fix: Unset it, or start with `--enforce-eager`.
+    commands:
+      - 'unset ASCEND_LAUNCH_BLOCKING'

@@ -317,6 +317,7 @@ rules:
       - 'flashinfer-(?:cubin|jit-cache) version .{0,40} does not match'
       - 'xFormers can''t load C\+\+/CUDA extensions|xFormers wasn''t build with CUDA'
       - 'Extension for PyTorch.{0,5} needs to work with PyTorch'
+      - 'No operator found for .memory_efficient_attention|flashinfer\S* (?:version )?.{0,60}(?:is required|is incompatible)|cannot import name .\w+. from .(?:flashinfer|flash_attn|deep_gemm|cutlass|xformers)|module .(?:flashinfer|cutlass|deep_gemm|xformers)[\w.]*. has no attribute'
     cause: Compiled add-ons fit exactly one release of what they extend.
     fix: Install the add-on in the version that vLLM's requirements name, or remove it.
 
@@ -352,7 +353,8 @@ rules:
     match:
       - 'cannot import name ''\w+'' from ''(?P<module>vllm|torch|nixl)'' \(unknown location\)'
       - 'partially initialized module ''(?P<module>vllm)'''
-    explains: [plugin-mismatch, torch-api-mismatch]
+      - 'module ''(?P<module>vllm_ascend)'' has no attribute ''register|from ''(?P<module>vllm_ascend)'' \(unknown location\)'
+    explains: [plugin-mismatch, torch-api-mismatch, vllm-ascend-mismatch, no-platform]
     cause: >-
       A folder or a file of that name comes earlier on Python's path: in the current folder, on PYTHONPATH,
       or in the user's site-packages.
@@ -425,7 +427,7 @@ rules:
   - id: requirements-conflict
     summary: The packages' requirements can't all be met
     match:
-      - 'ResolutionImpossible|No solution found when resolving|(?:No matching distribution found for|Could not find a version that satisfies the requirement) (?:torch|vllm|triton)'
+      - 'ResolutionImpossible|No solution found when resolving|(?:No matching distribution found for|Could not find a version that satisfies the requirement) (?:(?:py)?torch|vllm|triton|nixl)'
     cause: >-
       Builds of torch that end in +cpu, +xpu or +cuNNN are on PyTorch's own index only, and each vLLM and
       each plugin pins one torch, for certain Pythons.
@@ -449,10 +451,45 @@ rules:
     match:
       - 'No module named ''(?:xformers|flash_attn|vllm_flash_attn|flashinfer|vllm\.vllm_flash_attn)|vllm_flash_attn requires the CUDA flash attention|Invalid attention backend for'
     platforms: [cpu, xpu, rocm, ascend]
-    explains: [module-missing]
+    explains: [module-missing, extension-absent]
     cause: >-
       Either this is the CUDA build of vLLM, or a flag or the model forces an attention backend that this
       platform lacks.
     fix: Remove any attention-backend setting, and install this platform's build.
     commands:
       - '{right_vllm}'
+
+  - id: built-for-other-python
+    summary: A compiled module was built for another Python
+    match:
+      - 'module was compiled for Python \d|undefined symbol: _?Py[A-Z_]\w+|libpython3[\d.]+\.so[\d.]*: cannot open'
+    explains: [undefined-symbol, library-missing, extension-does-not-load, op-missing]
+    cause: >-
+      It is left from another environment, or PYTHONPATH or the user's site-packages bring in those of
+      another Python.
+    fix: Unset PYTHONPATH, and reinstall the package with the Python that runs vLLM.
+
+  - id: torch-install-broken
+    summary: torch's own libraries don't load
+    match:
+      - 'undefined symbol: iJIT_|libtorch\w*\.so: cannot enable executable stack|Failed to load PyTorch C extensions|libtorch_global_deps\.so: cannot open'
+    explains: [undefined-symbol, library-missing, import-fails]
+    cause: >-
+      The install is incomplete or mixes conda's and pip's files, or this torch is too old for the system's
+      MKL or glibc.
+    fix: Install vLLM and its torch into a clean environment, from one source.
+    commands:
+      - 'pdctl install'
+
+  - id: windows-lacks-extension
+    fatal_warning: true
+    summary: This vLLM on Windows has no compiled part
+    match:
+      - 'No module named \\?''vllm\._C'
+    needs:
+      - '[a-z]:\\[^"]*\\site-packages|Microsoft Windows'
+    explains: [extension-absent, extension-does-not-load, op-missing, no-platform]
+    cause: >-
+      There is no wheel for Windows, so pip builds one without its extension, and may replace torch with a
+      CPU build.
+    fix: Use WSL 2 or a Linux container.

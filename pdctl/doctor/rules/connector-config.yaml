@@ -188,6 +188,7 @@ rules:
     summary: Mooncake's transfer engine failed
     match:
       - 'Mooncake.{0,40}(?:initialization failed|transfer failed|registration failed)|No (?:available RNIC|RDMA devices found|matched device found)'
+      - '(?:nvlink_transport|rdma_transport|rdma_context|rdma_endpoint|worker_pool|tcp_transport)\.cpp:\d+\]? .{0,100}(?:fail|not found|error)'
     cause: >-
       It found no usable RDMA device, could not register the cache, or can't reach its peer or its metadata
       server.
@@ -195,9 +196,11 @@ rules:
 
   - id: connector-other
     kind: symptom
-    summary: Doctor has no rule for this error, which the KV connector raised
+    summary: Doctor has no rule for this error, from the KV connector
+    mentions:
+      - 'kv.?(?:connector|transfer|role)|(?-i:[a-z]Connector)|lmcache|mooncake'
     raised_in:
-      - 'kv_transfer/|kv_connector|/lmcache/|/nixl\w*/|kv_offload/'
+      - 'kv_transfer/|kv_connector|/lmcache/|kv_offload/'
     cause: >-
       Most such errors come from two sides that differ in version or settings, a missing key in
       kv_connector_extra_config, or a model whose KV layout the connector does not support.
@@ -226,3 +229,24 @@ rules:
     fix: >-
       Move to NixlConnector. Meanwhile, for P2pNcclConnector, set VLLM_DISABLE_REQUEST_ID_RANDOMIZATION=1 on
       both sides.
+
+  - id: mooncake-metadata-unreachable
+    summary: Mooncake can't reach its metadata server or its master
+    match:
+      - 'Error from http client|Failed to (?:retrieve|register|update) segment descriptor|Failed to open segment|(?:Unable|Failed) to (?:connect to|find) (?:the )?(?:master|etcd|metadata)'
+    needs:
+      - 'mooncake|transfer_(?:metadata|task|engine)'
+    explains: [mooncake-fails]
+    cause: >-
+      The server is not running at the configured address, an HTTP proxy is in the way, or the peer's entry
+      is gone. A wheel whose HTTP client clashes with another library's gives the same message.
+    fix: >-
+      Start mooncake_master and the metadata server, and put their host in no_proxy; or set the metadata
+      server to P2PHANDSHAKE.
+
+  - id: offload-pool-full
+    summary: LMCache's memory pool is full
+    match:
+      - 'Failed to allocate memory (?:for tensor|block).{0,120}no memory is available'
+    cause: The pool is smaller than the KV that is in flight, or entries are never released.
+    fix: Raise LMCACHE_MAX_LOCAL_CPU_SIZE, and upgrade LMCache.

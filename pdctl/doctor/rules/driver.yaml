@@ -5,6 +5,7 @@ rules:
     match:
       - 'NVIDIA driver on your system is too old|driver version is insufficient for CUDA runtime|cudaErrorInsufficientDriver|unsatisfied condition: cuda>='
       - 'PTX was compiled with an unsupported toolchain|cudaErrorUnsupportedPtxVersion|undefined symbol: (?:cu[A-Z]|nvml)\w+|API call is not supported in the installed CUDA driver'
+      - 'NVMLError_FunctionNotFound|named symbol not found.{0,40}cudaGetDeviceCount'
     explains: [no-platform, undefined-symbol, gpu-not-visible, nccl-failed]
     cause: >-
       CUDA 13 needs driver 580, and CUDA 12 needs 525; kernels that ship as PTX need a driver as new as
@@ -69,10 +70,12 @@ rules:
       - 'No (?:CUDA|HIP) GPUs are available|no (?:CUDA|ROCm)-capable device is detected|CUDA (?:unknown error|driver initialization failed)|Unexpected error from cudaGetDeviceCount|Failed to initialize NVML|NVMLError_(?:Unknown|NoPermission|GpuIsLost)'
       - 'device\(s\) is/are busy or unavailable|pdctl probe: torch sees no (?:cuda|rocm) device|Unable to open /dev/kfd|AMDSMI_STATUS_(?:DRIVER_NOT_LOADED|NO_PERM)'
       - 'Error (?:500|304|101|100|999): |CUDA error: initialization error|HSA_STATUS_ERROR_OUT_OF_RESOURCES'
+      - 'CUDA (?:driver )?error: unknown error'
     explains: [no-platform]
     cause: >-
       The visible-devices variable is empty or wrong, the container lacks the device or lost it at a cgroup
-      reload, the card is in exclusive mode, or the driver is in a bad state.
+      reload, the card is in exclusive mode, or the driver is in a bad state. Under WSL, Windows' driver or
+      WSL itself may be too old.
     fix: >-
       Check `nvidia-smi` or `rocm-smi` where vLLM runs, and CUDA_VISIBLE_DEVICES. Restart the container, or
       reload nvidia_uvm. ROCm needs /dev/kfd, /dev/dri, and the groups video and render.
@@ -83,6 +86,7 @@ rules:
       - 'no kernel image is available|is not compatible with the current PyTorch installation|cudaErrorNoKernelImageForDevice'
       - 'invalid device function|hipErrorNoBinaryForGpu|device kernel image is invalid|Cannot read \S*TensileLibrary|Unsupported gpu architecture'
       - 'HSA_STATUS_ERROR_INVALID_ISA|CUBLAS_STATUS_ARCH_MISMATCH|does not include kernels for this GPU'
+      - 'hipErrorInvalidDeviceFunction|rocBLAS error: Could not (?:load|initialize Tensile)'
     cause: >-
       The wheel or the image was not compiled for this GPU's compute capability: the card is older than it
       supports, or newer than its CUDA or ROCm.
@@ -96,6 +100,7 @@ rules:
     match:
       - 'Bfloat16 is only supported on GPUs with compute capability|is not supported for the current GPU\. Minimum capability|Quantization scheme is not supported for the current GPU'
       - 'only supports Ampere GPUs or newer|FlashInfer requires (?:GPUs with )?sm\d|Error.{0,100}(?:requires|only supported on).{0,40}compute capability'
+      - 'No valid attention backend found.*compute capability|Error: Cannot use FA version'
     cause: bfloat16 and FlashAttention need compute capability 8.0, and FP8 and FP4 need more.
     fix: Start with `--dtype half`, and use a quantisation and an attention backend that the card supports.
 
@@ -105,6 +110,7 @@ rules:
       - 'invalid device ordinal|World size \(\d+\) is larger than the number of available|number of required \w+ exceeds the total|local.rank \d+ is out of bounds|exceeds the number of visible|NVMLError_InvalidArgument|Duplicate GPU detected'
       - 'invalid literal for int\(\) with base 10: ''(?:GPU|MIG)-'
       - 'must be less than or equal to the number of visible devices'
+      - 'device >= 0 && device < num_gpus|CUDA_VISIBLE_DEVICES is set to empty|Inconsistent GPU visibility env'
     explains: [nccl-failed]
     cause: >-
       The parallel sizes multiply to more devices than this process sees, or the visible-devices variable
@@ -134,6 +140,7 @@ rules:
     summary: A kernel is compiled at run time, and the CUDA toolkit is missing
     match:
       - 'Could not find nvcc|CUDA_HOME environment variable is not set|nvcc: (?:command )?not found|No such file or directory: ''\S*(?:nvcc|ninja)'''
+      - 'fatal error: (?:cu(?:rand|blas|da_)\w*|nvrtc|nv/target)(?:\.h)?: No such file|cannot find -lcudart'
     cause: FlashInfer and DeepGEMM build kernels at first use, with nvcc and ninja.
     fix: Install the CUDA toolkit of torch's version and set CUDA_HOME, or install flashinfer-jit-cache.
 
@@ -177,3 +184,91 @@ rules:
     cause: A container sees the host's devices in /sys even when they are not passed in.
     fix: >-
       Pass the device in: `--gpus all`, or `--device` for each node.
+
+  - id: kernel-build-fails
+    kind: symptom
+    summary: A kernel could not be compiled at run time
+    match:
+      - 'Ninja build failed|ninja: build stopped|NVCC compilation failed'
+    cause: >-
+      The compiler's own message stands near this. Usually the CUDA toolkit is of another version than
+      torch's, or too old for the GPU, or the compiler was killed for lack of memory.
+    fix: >-
+      Point CUDA_HOME at a toolkit of torch's version, lower MAX_JOBS, and delete ~/.cache/flashinfer; or
+      install flashinfer-jit-cache.
+
+  - id: gpu-peer-access-fails
+    summary: One GPU can't open another's memory
+    match:
+      - 'custom_all_reduce\w*\.cuh?:\d+|peer access is not supported between|hipIpc(?:Get|Open)MemHandle failed|peer mapping resources exhausted'
+    explains: [nccl-failed]
+    cause: >-
+      The driver claims peer access that the PCIe path, the IOMMU or the virtual machine does not give.
+      Expandable segments can't be shared either.
+    fix: >-
+      Start with `--disable-custom-all-reduce` and NCCL_P2P_DISABLE=1, and unset PYTORCH_CUDA_ALLOC_CONF. On
+      ROCm, try the other value of HSA_ENABLE_IPC_MODE_LEGACY.
+
+  - id: gpu-feature-withheld
+    summary: The driver does not offer a feature here
+    match:
+      - 'CUDA (?:driver )?error: operation not supported(?:$|[^ ]| +[^o ])|UVA is not available|NVMLError_NotSupported|NVML_SUCCESS == '
+      - 'CUDA driver error: device not ready'
+      - 'pinned.{0,80}operation not supported'
+    cause: >-
+      A vGPU, a MIG slice, WSL or a board with unified memory lacks parts of NVML, of pinned memory or of
+      virtual memory management. On a MIG slice, running out of memory looks the same.
+    fix: >-
+      Unset PYTORCH_CUDA_ALLOC_CONF, turn sleep mode and offloading off, lower `--gpu-memory-utilization`,
+      and upgrade vLLM. On a vGPU, enable unified memory.
+
+  - id: cuda-library-call-fails
+    kind: symptom
+    summary: cuBLAS or cuDNN refused a call
+    match:
+      - 'CUBLAS_STATUS_(?:INVALID_VALUE|NOT_INITIALIZED|NOT_SUPPORTED|EXECUTION_FAILED|INTERNAL_ERROR)|CUDNN_STATUS_(?:NOT_INITIALIZED|INTERNAL_ERROR|SUBLIBRARY_LOADING_FAILED)'
+    cause: >-
+      Either a system CUDA on LD_LIBRARY_PATH is mixed with torch's own libraries, or the GPU has no memory
+      left for the library's workspace, or an earlier kernel faulted.
+    fix: >-
+      Take the system's CUDA off LD_LIBRARY_PATH. If that does not help, lower `--gpu-memory-utilization`.
+    commands:
+      - 'unset LD_LIBRARY_PATH'
+
+  - id: pynvml-clash
+    summary: The package pynvml hides nvidia-ml-py
+    match:
+      - 'module ''pynvml'' has no attribute|You are using a deprecated .pynvml. package'
+    explains: [no-platform]
+    cause: Both install a module of that name, and vLLM needs the one from nvidia-ml-py.
+    fix: Keep only that one.
+    commands:
+      - '{uninstall} pynvml'
+      - '{reinstall} nvidia-ml-py'
+
+  - id: driver-other
+    kind: symptom
+    summary: Doctor has no rule for this error, from the GPU's driver or runtime
+    mentions:
+      - '(?:CUDA|HIP)(?: driver| runtime)? (?:error|failure)|NVML|amdsmi|HSA_STATUS|cudaError|CUDA_ERROR'
+    raised_in:
+      - 'torch/cuda/__init__\.py|pynvml|/amdsmi/'
+    cause: >-
+      It comes from starting or querying the device. Most often the driver does not fit this build, or the
+      device is not passed in whole.
+    fix: Check `nvidia-smi` or `rocm-smi` where vLLM runs, and that torch alone can use the GPU.
+    commands:
+      - '{python} -c ''import torch; print(torch.ones(1, device="cuda"))'''
+
+  - id: nvlink-multicast-fails
+    survivable: true
+    summary: NCCL can't use NVLink's multicast (NVLS)
+    match:
+      - 'nvls\.cc:\d+ NCCL WARN|Failed to bind NVLink SHARP'
+    explains: [nccl-failed]
+    cause: >-
+      The fabric manager is not running, or was restarted without a reset of the GPUs, or this virtual
+      machine has only a part of the fabric.
+    fix: Reset the GPUs and restart the fabric manager, or turn NVLS off.
+    commands:
+      - 'export NCCL_NVLS_ENABLE=0'

@@ -47,7 +47,7 @@ rules:
   - id: model-not-found
     summary: The model can't be found
     match:
-      - 'RepositoryNotFoundError|is not a local folder and is not a valid model identifier|Invalid repository ID or local directory|Repo id must be in the form|does not appear to have a file named|Cannot find any model weights|Could not detect config format|RevisionNotFoundError'
+      - 'RepositoryNotFoundError|is not a local folder and is not a valid model identifier|Invalid repository ID or local directory|Error: Repo id must be in the form|does not appear to have a file named|Cannot find any model weights|Could not detect config format|RevisionNotFoundError'
     cause: >-
       The name is misspelt or private, or the folder is not mounted here, or lacks config.json or the
       weights.

@@ -37,6 +37,7 @@ rules:
       - 'not implemented for ''(?:Half|BFloat16)'''
       - 'Unsupported CPU attention configuration|Unsupported ISA|requires (?:AVX-?512|AMX)|(?:AMX|AVX-?512)\w* (?:is )?not (?:supported|available)'
       - 'Invalid CPU ISA type|NEON BFMMLA|Unsupported CPU attention ISA|Failed to (?:initialize|enable) AMX|does not support (?:AVX|AMX|bf16)|bf16.{0,40}not support(?:ed)? on (?:this )?(?:ARM|CPU)'
+      - 'Unable to get JIT kernel for|Failed to create oneDNN|dnnl.{0,40}(?:unimplemented|isa)\b'
     platforms: [cpu, unknown]
     cause: >-
       The bfloat16, float16 and quantised kernels need AVX-512, AMX or Arm's BF16, and {cpu|this processor}
@@ -79,7 +80,10 @@ rules:
     summary: The binary is for another processor architecture
     match:
       - 'exec format error|wrong ELF class|incompatible architecture \(have|no matching manifest for linux/'
-    cause: An x86 image or wheel was put on an Arm host, or the reverse.
+      - 'matching platform tag.{0,20}macosx_\w+_x86_64'
+    explains: [glibc-too-old, requirements-conflict]
+    cause: >-
+      An x86 image, wheel or Python was put on an Arm host, or the reverse. Intel Macs have no recent torch.
     fix: Use the image or the wheel for the architecture that `uname -m` prints.
 
   - id: page-size-unsupported
@@ -119,3 +123,25 @@ rules:
       Before 0.17, the prebuilt CPU image and wheel were compiled for AVX-512. On another CPU they die of an
       illegal instruction, often with no message.
     fix: If `lscpu` shows no avx512f, use a recent release, which has an AVX2 variant.
+
+  - id: cpu-not-identified
+    survivable: true
+    summary: A library can't tell which CPU this is
+    match:
+      - 'Failed to initialize cpuinfo|Error in cpuinfo: failed to parse|x2APIC is not supported|Can.t (?:read|open) MIDR_EL1'
+    cause: >-
+      A sandbox, an emulator or a generic virtual CPU hides /sys/devices/system/cpu or parts of CPUID, so no
+      kernels can be chosen.
+    fix: >-
+      Mount /sys, pass the host's CPU model through, and use an image for the host's own architecture.
+
+  - id: isa-other
+    kind: symptom
+    summary: Doctor has no rule for this error, about the CPU's instructions
+    mentions:
+      - 'avx|\b(?:AMX|SVE|NEON|ISA)\b|oneDNN|mkldnn'
+    raised_in:
+      - 'backends/cpu_attn\.py|cpu_fused_moe\.py'
+    cause: The build or the data type needs instructions that {cpu|this processor} may lack.
+    fix: >-
+      Use an unquantised model with `--dtype float32`, and a recent CPU wheel or a build made on this host.

@@ -50,6 +50,7 @@ rules:
     summary: Another process changed the device's memory during profiling
     match:
       - 'Error in memory profiling'
+      - 'Memory usage increased after sleeping'
     cause: >-
       vLLM measures free memory before and after a trial run, and something else freed memory in between.
     fix: Start engines that share a device one after the other, or set `--kv-cache-memory-bytes`.
@@ -71,6 +72,7 @@ rules:
     match:
       - '(?:CUDA|HIP) out of memory|(?:CUDA|HIP) (?:error|failure):? .{0,5}out of memory|CUBLAS_STATUS_ALLOC_FAILED|cudaErrorMemoryAllocation|Triton Error \[CUDA\]: out of memory'
       - 'torch\.(?:cuda\.)?OutOfMemoryError: (?:CUDA|HIP|Allocation)|CUDA_ERROR_OUT_OF_MEMORY|Failed to CUDA calloc'
+      - 'MPS backend out of memory|RESOURCE_EXHAUSTED.{0,200}(?:hbm|allocat)|hipErrorOutOfMemory'
     explains: [triton-compile-fails, nccl-failed]
     cause: >-
       While loading, the weights don't fit, or another process holds the card. Later, the KV cache has left
@@ -82,7 +84,8 @@ rules:
   - id: host-out-of-memory
     summary: The host could not allocate memory
     match:
-      - 'DefaultCPUAllocator: (?:can''t allocate|not enough) memory|std::bad_alloc|(?:^|[^a-z])MemoryError\b|\[Errno 12\] Cannot allocate|unable to mmap \d+ bytes|aligned_alloc failed|Too large swap space'
+      - 'DefaultCPUAllocator: (?:can''t allocate|not enough) memory|std::bad_alloc|(?:^|[^a-z])MemoryError\b|\[Errno 12\] Cannot allocate|unable to mmap \d+ bytes|aligned_alloc failed|Error: Too large swap space'
+      - 'cudaHost(?:Alloc|Register) failed|Failed to allocate pinned'
     cause: >-
       The weights, the KV cache or the swap space need more memory than the machine, the node or the
       container has.
@@ -120,3 +123,31 @@ rules:
       - 'Invalid environment variable VLLM_CPU_KVCACHE_SPACE|int\(os\.getenv\("VLLM_CPU_KVCACHE_SPACE'
     cause: It takes a positive integer, with no unit.
     fix: Write it as VLLM_CPU_KVCACHE_SPACE=8, or use `--kv-cache-memory-bytes`, which takes units.
+
+  - id: kv-pages-do-not-fit
+    summary: The layers' KV pages can't be brought to one size
+    match:
+      - 'page size of the layer is not divisible|in unify_kv_cache_spec_page_size|block_size \(\d+\) must be <= max_num_batched_tokens'
+    cause: >-
+      A hybrid model, or a model with its draft model, needs one page size for all layers. That fixes the
+      block size, and some KV data types and batch limits don't fit it.
+    fix: >-
+      Leave `--block-size` and `--kv-cache-dtype` at their defaults, keep `--max-num-batched-tokens` above
+      the block size, or drop the draft model.
+
+  - id: batch-smaller-than-context
+    summary: A batch is too small for the longest prompt
+    match:
+      - 'max_num_batched_tokens \(\d+\) is smaller than max_model_len'
+    cause: Without chunked prefill, a whole prompt must fit in one batch.
+    fix: Lower `--max-model-len`, raise `--max-num-batched-tokens`, or enable chunked prefill.
+
+  - id: kv-cache-other
+    kind: symptom
+    summary: Doctor has no rule for this error, about memory or the KV cache
+    mentions:
+      - 'KV.cache|out of memory|(?:not enough|insufficient) (?:\w+ )?memory|free blocks'
+    raised_in:
+      - 'kv_cache_utils\.py|core/block_pool\.py|kv_cache_coordinator\.py'
+    cause: The cache's size, block size or data type does not fit this model, or memory is short.
+    fix: Lower `--max-model-len`, and leave `--block-size` and `--kv-cache-dtype` at their defaults.

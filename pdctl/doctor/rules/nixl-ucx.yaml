@@ -30,6 +30,7 @@ rules:
     match:
       - 'unsupported backend ''?(?P<backend>\w+)|backend ''(?P<backend>\w+)'' not found|No plugins available|Failed to load plugin|KeyError: ''(?P<backend>UCX)'''
       - 'lib(?:nixl\w*|uc[pstm]|plugin_\w+)\.so[\d.]*: (?:cannot open|undefined symbol)|undefined symbol: uc[pst]_'
+      - 'Worker failed with error ''''(?P<backend>UCX|LIBFABRIC)'''''
     needs:
       - 'nixl|ucx|libuc[pstm]'
     explains: [nixl-backend-error, nixl-peer-lost, library-missing, undefined-symbol, nixl-missing]
@@ -58,7 +59,7 @@ rules:
       between Intel GPUs is known.
     fix: >-
       Leave ze_ipc out, here and in the topology. Stage KV through host memory (`"kv_buffer_device":
-      "cpu"`), and on one host use shared memory rather than TCP.
+      "cpu"`), and on one host use shared memory rather than TCP (not yet run on an Intel GPU).
     commands:
       - export UCX_TLS={usable|sm,self,tcp}
 
@@ -89,8 +90,8 @@ rules:
       may well be free. That is the likely cause, though unproven; the other is that ze_ipc, which is
       unmerged code, mishandles the peer's memory. No working card-to-card path is known.
     fix: >-
-      Stage KV through host memory (`"kv_buffer_device": "cpu"`), over shared memory rather than TCP. Don't
-      force the kernel's peer-DMA allow-list: that has silently corrupted data.
+      Stage KV through host memory (`"kv_buffer_device": "cpu"`), over shared memory rather than TCP (not yet
+      run on an Intel GPU). Don't force the kernel's peer-DMA allow-list: that has silently corrupted data.
     commands:
       - export UCX_TLS=sm,self,tcp
 
@@ -245,7 +246,9 @@ rules:
       - 'Number of KV (?:layers|cache groups) must match|KV cache sizes must match between P and D|Heterogeneous TP expects same kv_cache_layout|same KV cache (?:plan|groups) on'
       - 'assert \w*\.?(?:attn_backend_name|backend_name) =='
       - 'KV group count mismatch|KV cache layout mismatch'
-    explains: [nixl-handshake-failed, nixl-transfer-failed]
+      - 'length mismatch at index pair|different descriptor list sizes|assert (?:num_local_blocks|len\(local_block_descs_ids\))'
+      - 'assert .{0,40}nixl_agent_meta\.num_blocks'
+    explains: [nixl-handshake-failed, nixl-transfer-failed, nixl-backend-error]
     cause: >-
       KV is copied byte for byte, so both sides need the same vLLM, model, dtype, KV cache dtype, layout and
       attention backend.
@@ -323,11 +326,12 @@ rules:
     summary: NIXL's UCX backend failed
     match:
       - 'NIXL_ERR_(?:BACKEND|INVALID_PARAM|NOT_SUPPORTED|MISMATCH|UNKNOWN|NOT_ALLOWED)'
+      - 'createBackend: backend (?:initialization|creation)|nixl_agent\.cpp:\d+\] \w+: .{0,80}fail'
     explains: [nixl-transfer-failed]
     cause: >-
       The code says no more than that; UCX's own reason comes before it. At start, it is usually a UCX
-      without support for this GPU, a second UCX on the library path, or a UCX_TLS or UCX_NET_DEVICES that
-      does not fit the machine.
+      without support for this GPU, a second UCX on the library path, one built without `--enable-mt`, or a
+      UCX_TLS or UCX_NET_DEVICES that does not fit the machine.
     fix: >-
       Unset both variables, take other UCX installs off LD_LIBRARY_PATH, and run again with
       UCX_LOG_LEVEL=info.
@@ -369,10 +373,11 @@ rules:
     summary: The RDMA card could not read or write the KV cache
     match:
       - '(?:Local protection|Remote access|Remote invalid request|Remote operation|Remote OP) (?:error )?on \w+|IBV_WC_(?:LOC_PROT|REM_ACCESS)_ERR|No zero-copy protocol found'
+      - 'UCX +ERROR.{0,80}(?:completion\S* with error|Work Request Flushed)'
     explains: [nixl-backend-error, ucx-other, nixl-transfer-failed, nixl-peer-lost]
     cause: >-
       GPUDirect does not work between this card and this GPU (no nvidia_peermem, or ACS or the IOMMU is in
-      the way), or the peer has freed the memory.
+      the way), or the peer has freed the memory or gone away.
     fix: >-
       Load nvidia_peermem, and turn ACS off or set `iommu=pt`. To confirm it, leave RDMA out of UCX_TLS, or
       use `"kv_buffer_device": "cpu"`.
@@ -381,6 +386,7 @@ rules:
     summary: UCX picked an RDMA device that does not work here
     match:
       - 'UCX +ERROR.{0,60}(?:ibv_(?:create_ah|open_device|create_qp|create_cq|query_gid|modify_qp)|mlx5dv_\w+|rdma_create_event_channel|uct_iface_open)'
+      - 'UCX +ERROR.{0,60}(?:failed to open mlx|bind\(.{0,80}Cannot assign)'
     explains: [nixl-backend-error, ucx-other, nixl-peer-lost]
     cause: >-
       UCX uses every device that it finds, including those that are not passed into the container, have no
@@ -389,3 +395,49 @@ rules:
       Name only the right ones in UCX_NET_DEVICES (for RoCE, also set UCX_IB_GID_INDEX), or leave RDMA out.
     commands:
       - export UCX_TLS=^ib
+
+  - id: nixl-version-mismatch
+    summary: NIXL is of another release than this vLLM uses
+    match:
+      - 'nixl_agent\w*(?:\.\w+)?\(\) (?:got an unexpected|takes \d|missing \d)|''nixl\w*'' object has no attribute|(?:cannot import name ''\w+'' from|module) ''nixl[\w.]*''|NIXL_ERR_NO_TELEMETRY'
+    explains: [vllm-ascend-mismatch]
+    cause: NIXL's interface changes between releases, and each vLLM pins one.
+    fix: Install that release on both sides.
+    commands:
+      - '{install} nixl=={nixl}'
+
+  - id: libfabric-fails
+    summary: NIXL's libfabric backend has no working network card
+    match:
+      - 'fi_(?:getinfo|mr_reg\w*|domain|endpoint|enable|av_insert|read|writedata)\b.{0,40}failed|No EFA devices|initialization error for ''LIBFABRIC''|libfabric_\w+\.cpp.{0,12}(?:Failed|.{0,80} failed)'
+    explains: [nixl-backend-error, nixl-transfer-failed]
+    cause: >-
+      The EFA devices are not passed in, or the libfabric that is loaded lacks their provider or GPU support.
+    fix: >-
+      Give the container the EFA devices and the libfabric of AWS's installer, and check them with the
+      command. Without EFA, use the UCX backend.
+    commands:
+      - 'fi_info -p efa'
+
+  - id: nixl-layout-unsupported
+    summary: The NIXL connector can't handle this model's KV layout
+    match:
+      - 'All (?:non-mamba )?kv cache tensors must have the same (?:size|number of blocks)'
+    cause: >-
+      This release expects every layer's cache to have one shape, and the model, or its draft model, has
+      several.
+    fix: Upgrade vLLM on both sides, or turn speculative decoding off.
+
+  - id: nixl-other
+    kind: symptom
+    summary: Doctor has no rule for this error, from NIXL
+    mentions:
+      - 'nixl|\bUCX\b'
+    raised_in:
+      - '/nixl\w*/_api\.py'
+    cause: >-
+      Most such errors come from a NIXL that does not fit this vLLM or this GPU, a second UCX on the library
+      path, or two sides that differ in their settings.
+    fix: >-
+      Install the NIXL that vLLM pins, unset UCX_TLS and UCX_NET_DEVICES, start both sides with the same
+      flags, and run with NIXL_LOG_LEVEL=DEBUG.

@@ -70,9 +70,12 @@ rules:
 
   - id: topology-unreadable
     kind: symptom
-    summary: Doctor has no rule for this error, which vLLM raised while it read the CPU layout
+    summary: Doctor has no rule for this error, about CPUs or NUMA nodes
+    mentions:
+      - '(?:\b|_)numa(?:\b|_)|OMP_THREADS|affinity|cpuset|OpenMP'
     raised_in:
       - 'cpu_resource_utils\.py|ompmultiprocessing\.py|numa_utils\.py|vllm/platforms/cpu\.py'
+      - 'cpu_binding\.py'
     cause: >-
       Automatic thread binding reads lscpu and /sys/devices/system/node. Virtual machines, WSL and sandboxes
       often show no NUMA node, or CPUs that the process may not use.
@@ -197,3 +200,21 @@ rules:
     fix: >-
       Name the nodes with `--numa-bind-nodes`, set VLLM_WORKER_MULTIPROC_METHOD=spawn, and give a container
       SYS_NICE.
+
+  - id: threads-span-nodes
+    severity: warning
+    summary: One rank's CPUs lie on several NUMA nodes
+    match:
+      - 'All CPUs should be on the same NUMA node'
+    cause: A worker binds its memory to one node, so its other threads compute on far memory.
+    fix: Give each node a rank of its own in VLLM_CPU_OMP_THREADS_BIND. `pdctl up` writes these lists.
+
+  - id: oneccl-worker-unbound
+    summary: oneCCL can't pin its worker thread
+    match:
+      - 'start_workers: EXCEPTION|failed to start worker #|CCL_WORKER_AFFINITY.{0,80}(?:unexpected|failed|invalid)'
+    explains: [oneccl-failed, cpus-not-available]
+    cause: By default it takes the host's last cores, which a cpuset or a batch system may have left out.
+    fix: Set CCL_WORKER_AFFINITY to CPUs that the command shows, one for each rank.
+    commands:
+      - 'grep Cpus_allowed_list /proc/self/status'

@@ -9,6 +9,7 @@ rules:
       - '/dev/shm.{0,100}No space left|No space left.{0,100}(?:/dev/shm|/psm_|/torch_)|unable to (?:write to file </torch_|allocate shared memory)'
       - '(?:ftruncate|mmap) in SHMManager failed|(?:exceeds|larger than) /dev/shm size'
       - 'ncclShm\w+.{0,100}(?:fail|error)|object store is using /tmp instead of /dev/shm|Timed out waiting for mmap file'
+      - '(?:exceeds?|not enough|insufficient|too small).{0,40}/dev/shm|/dev/shm.{0,40}(?:too small|is full|not enough|insufficient)|EmptyDir volume .\w*shm\w*. exceeds'
     explains: [bus-error, nccl-failed, disk-full, ucx-other, nixl-backend-error]
     cause: >-
       vLLM's message queues, NCCL and UCX all keep their buffers there, and a container gets only 64 MiB by
@@ -52,6 +53,7 @@ rules:
       - 'Error while attaching to shared memory segment|(?:open|create) shm in SHMManager failed|unable to open shared memory object'
       - '(?:shm_open|shmat|open)\((?:file_name=|shmid=).{0,100}failed'
       - 'shm_open.{0,40}No such file|Error opening shared memory|Shared memory .{0,40}(?:not found|does not exist)'
+      - 'in _init_cpu_shm|join_shm_manager'
     explains: [nccl-failed, ucx-other, nixl-backend-error]
     cause: >-
       The processes don't share one /dev/shm (separate containers or hosts, or one VLLM_HOST_IP on two
@@ -65,6 +67,7 @@ rules:
     match:
       - '(?:Permission denied|Read-only file system|File exists).{0,10}(?:/dev/shm|/psm_|/VLLM_|/vllm_)'
       - 'shmget\(.{0,100}failed|please check shared memory limits'
+      - 'Can''t open SHM\d* failed|lacks a functioning sem_open'
     explains: [ucx-other]
     cause: >-
       /dev/shm is read-only or closed to this user, holds a file of the same name from another run, or the
@@ -98,8 +101,37 @@ rules:
 
   - id: shm-other
     kind: symptom
-    summary: Doctor has no rule for this error, which was raised in shared memory
+    summary: Doctor has no rule for this error, about shared memory
+    mentions:
+      - '(?:\b|_)shm(?:\b|_)|shared.memory|SemLock'
     raised_in:
       - 'shared_memory\.py|shm_object_storage|multiprocessing/synchronize'
     cause: /dev/shm is absent, too small, or not shared between the processes.
     fix: Give the container `--ipc=host`, or a memory-backed /dev/shm of some GiB.
+
+  - id: shm-cleanup-noise
+    severity: info
+    summary: Python's resource tracker complains of shared memory
+    match:
+      - 'KeyError: ''/(?:psm_|mp-)\w+'''
+    cause: Two processes both gave up the same segment as they ended.
+    fix: Nothing to do.
+
+  - id: socket-path-too-long
+    summary: The path of vLLM's local socket is too long
+    match:
+      - 'ipc path .{0,400} is longer than \d+ characters|AF_UNIX path too long'
+    cause: The socket lies in the temporary folder, and its whole path may have 107 bytes.
+    fix: Use a short folder.
+    commands:
+      - 'export VLLM_RPC_BASE_PATH=/tmp'
+
+  - id: shm-has-default-size
+    severity: warning
+    summary: /dev/shm has a container's default size
+    match:
+      - '^(?:shm|tmpfs) +(?:64M|65536) .{0,40} /dev/shm$'
+    cause: 64 MiB is too little for vLLM's message queues and for NCCL.
+    fix: >-
+      Start the container with `--shm-size 16g` or `--ipc=host`, or mount a memory-backed emptyDir at
+      /dev/shm.

@@ -26,6 +26,7 @@ rules:
       - '(?:No such operator|operator) (?:_\w*C\w*|vllm|torch_ipex)::(?P<op>\w{1,80})(?: does not exist|$)'
       - 'name ''(?P<op>vllm_ops|vllm_cache_ops|ops)'' is not defined'
       - 'module ''vllm\._custom_ops'' has no attribute ''(?P<op>\w{1,80})''|No compiled (?P<op>\w{1,80})'
+      - 'Tried to instantiate class ''(?P<op>[\w.]{1,80})'', but it does not exist'
     cause: >-
       The op comes from a compiled extension, not from torch. Either the extension did not load (it is for
       another platform or torch, or lacks a library); or it is older than the Python code, as in an editable
@@ -41,6 +42,7 @@ rules:
     match:
       - 'No module named \\?''vllm\.(?P<extension>_(?:C|moe_C|rocm_C)\w*|vllm_flash_attn[\w.]*)'
       - 'cannot import name ''(?P<extension>_C|cuda_utils)'' from (?:partially initialized module )?''vllm'''
+      - 'vllm_flash_attn requires the CUDA flash attention extensions'
     unless:
       - 'detected platform (?:tpu|hpu|neuron|xpu|openvino)|Platform plugin \w+ is activated'
     platforms: [cpu, cuda, rocm, unknown]
@@ -56,10 +58,10 @@ rules:
     severity: info
     summary: This platform does not need vllm._C
     match:
-      - 'Failed to import from vllm\._C.{0,30}No module named'
+      - 'Failed to import from vllm\._C.{0,30}(?:No module named|libcudart)'
     needs:
       - 'detected platform (?:tpu|hpu|neuron|xpu|openvino)|Platform plugin \w+ is activated'
-    explains: [extension-does-not-load]
+    explains: [extension-does-not-load, cuda-runtime-missing, library-missing]
     cause: It brings its kernels in a package of its own.
     fix: Nothing to do.
 
@@ -115,6 +117,7 @@ rules:
     match:
       - '\w+::\w+\(\) (?:expected at most \d+ argument|is missing value for argument|Expected a value of type)'
       - 'Unknown keyword argument ''\w+'' for operator|Overloaded torch operator invoked from Python failed to match'
+      - 'Inferred operator schema for a C\+\+ kernel|\w+\(\): incompatible function arguments'
     cause: >-
       The op exists, with other arguments than the caller passes. This follows a `git pull` without a
       rebuild, VLLM_USE_PRECOMPILED with another commit's wheel, or a kernel package of another version.
@@ -126,6 +129,7 @@ rules:
       - 'Could not run ''(?P<op>[\w:.]{1,80})'' with arguments from the ''(?P<backend>\w{1,30})'' backend'
       - 'The operator ''(?P<op>[\w:.]{1,80})'' is not currently (?:implemented|supported) (?:for|on) the (?P<backend>\w{1,10})'
       - 'Error.{0,80}?(?P<op>[\w:]{3,60}) is not supported on (?P<backend>CPU|XPU)'
+      - '"(?P<op>\w{1,80})" not implemented for ''(?P<backend>Float8\w*|Char|Byte)\'''
     cause: >-
       The extension was built for another device, or this model or quantisation has no kernel on this one.
     fix: >-
@@ -149,3 +153,31 @@ rules:
     fix: See the whole error, and reinstall the package that it names.
     commands:
       - '{python} -X faulthandler -c ''import importlib, sys; importlib.import_module(sys.argv[1])'' {module}'
+
+  - id: compile-fails
+    kind: symptom
+    summary: torch.compile could not compile the model
+    mentions:
+      - 'BackendCompilerFailed|InductorError|torch\._dynamo'
+    raised_in:
+      - 'torch/_dynamo/|torch/_inductor/|vllm/compilation/'
+    cause: >-
+      Its graph holds an op that this torch or this backend can't trace, or Triton or the compiler does not
+      work, or the compile cache is from another version.
+    fix: >-
+      Start with `--enforce-eager`. To keep compiling, install the torch that this vLLM requires, and delete
+      ~/.cache/vllm/torch_compile_cache.
+
+  - id: op-other
+    kind: symptom
+    summary: Doctor has no rule for this error, from a native op
+    mentions:
+      - 'torch\.ops\.|\b_\w*C\w*::'
+    raised_in:
+      - 'vllm/_custom_ops\.py'
+    cause: >-
+      The op's kernel does not take this data type, shape or device, or the binaries are from another version
+      than the Python code.
+    fix: >-
+      Try an unquantised model with the default dtype and block size. After an upgrade or a `git pull`,
+      reinstall vLLM.

@@ -6,6 +6,7 @@ rules:
       - 'TypeError: ''(?:function|method)'' object is not subscriptable'
       - '''(?:function|NoneType)'' object has no attribute ''(?:warmup|next_power_of_2|cdiv)'''
       - '''Triton\w*Placeholder'' object has no attribute'
+      - '''function'' object has no attribute ''(?:arg_names|cache_key)'''
     explains: [triton-broken]
     cause: >-
       vLLM replaces Triton with a placeholder when it has no working backend for the device, and this model
@@ -59,6 +60,7 @@ rules:
       - 'No module named ''(?:triton|triton\.language|triton\.backends|triton\._C[\w.]*)'''
       - 'module ''triton'' has no attribute|name ''(?:triton|tl)'' is not defined'
       - 'from ''triton'' \(unknown location\)'
+      - 'triton\.__spec__ is (?:None|not set)'
     explains: [module-missing]
     cause: >-
       Code imports Triton unconditionally. It is not installed; or removing one flavour left an empty
@@ -87,6 +89,7 @@ rules:
       - '''(?:CompiledKernel|JITFunction|KernelMetadata|CUDAOptions|HIPOptions)'' object has no attribute'
       - 'Cannot set attribute ''src'' directly|Keyword argument \w+ was specified but unrecognised'
       - '''(?:TritonLauncher|CudaDriver|XPUDriver)'' object has no attribute|PY_SSIZE_T_CLEAN macro must be defined'
+      - '(?:autotune|jit|ASTSource\.__init__|Autotuner\.__init__|Config\.__init__)\(\) got an unexpected keyword argument ''(?:use_cuda_graph|cache_results|do_not_specialize\w*|constexprs|constants|num_consumer_groups|maxnreg)|module ''triton'' has no attribute ''(?:set_allocator|knobs|constexpr_function|next_power_of_2)'
     unless:
       - 'Failed to import Triton kernels'
     explains: [triton-compile-fails, triton-broken]
@@ -171,6 +174,7 @@ rules:
       - 'type fp8e\w+ not supported in this architecture|fp8e4nv data type is not supported|Conversion from/to f8e4m3nv'
       - 'Triton only supports? (?:CUDA 10|devices of CUDA Capability)|computeCapability not supported|Unsupported conversion from b?f16'
       - 'LLVM ERROR: Cannot select|Triton Error \[CUDA\]: device kernel image is invalid|unsupported target: ''gfx'
+      - 'Internal Triton PTX codegen error|mma -> mma layout conversion|Unsupported rounding mode for conversion|ptxas.{0,200}(?:returned non-zero|failed with error code)|Triton only support CUDA'
     explains: [triton-compile-fails, kernel-image-missing]
     cause: >-
       Either the GPU is too old for the kernel's data type (FP8 needs compute capability 8.9, bfloat16 8.0),
@@ -203,7 +207,9 @@ rules:
 
   - id: triton-other
     kind: symptom
-    summary: Doctor has no rule for this error, which Triton raised
+    summary: Doctor has no rule for this error, about Triton
+    mentions:
+      - 'triton|ptxas'
     raised_in:
       - '/triton/'
     cause: >-
@@ -260,3 +266,15 @@ rules:
     fix: >-
       Install the platform's own (triton, triton-cpu, triton-xpu or triton-ascend), or turn the feature off.
       On a CPU, set VLLM_USE_V2_MODEL_RUNNER=0.
+
+  - id: triton-op-not-registered
+    summary: The op `{op}` is missing, because Triton is not usable
+    match:
+      - '''vllm'' object has no attribute ''(?P<op>\w{0,40}triton\w{0,40})'''
+    explains: [op-missing, triton-not-needed, triton-disabled]
+    cause: >-
+      vLLM and its plugins register such ops only when the platform's own Triton imports and finds the
+      device.
+    fix: >-
+      Install the platform's own Triton (triton-ascend, triton-xpu or triton) in the version that vLLM pins,
+      and no other.

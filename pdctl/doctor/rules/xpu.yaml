@@ -43,6 +43,7 @@ rules:
     match:
       - 'No module named ''(?P<module>vllm_xpu_kernels|intel_extension_for_pytorch|oneccl_bindings_for_pytorch)'
       - 'xccl is not enabled in this torch build|Distributed package doesn''t have XCCL|name ''ipex'' is not defined'
+      - 'No backend type associated with device type xpu'
     platforms: [xpu, unknown]
     explains: [module-missing, no-platform, op-missing]
     cause: >-
@@ -93,6 +94,7 @@ rules:
     match:
       - 'XPU out of memory|(?:UR|ZE|PI)_(?:RESULT_)?ERROR_OUT_OF_(?:DEVICE_MEMORY|RESOURCES|HOST_MEMORY)|\b0x70000003\b'
       - 'can ?not allocate memory block with size larger than 4GB'
+      - 'Allocation is out of device memory'
     explains: [level-zero-error]
     cause: >-
       The weights, the KV cache and the activations don't fit, or one allocation is above the card's limit.
@@ -150,6 +152,8 @@ rules:
   - id: xpu-other
     kind: symptom
     summary: Doctor has no rule for this error, on an Intel GPU
+    mentions:
+      - 'xpu\b|sycl|level.zero|oneCCL|oneAPI|\bipex\b'
     raised_in:
       - 'torch/xpu/|intel_extension_for_pytorch|vllm_xpu_kernels|_xpu_ops|_ipex_ops|xpu_worker|platforms/xpu'
     cause: >-

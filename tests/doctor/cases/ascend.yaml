@@ -3,6 +3,8 @@ cann-libraries-missing:
     ImportError: libascendcl.so: cannot open shared object file: No such file or directory
 nnal-missing:
   - |
+    OSError: /opt/nnal/atb/lib/libx.so: undefined symbol: _ZN3Mki3FooEv
+  - |
     OSError: libatb.so: cannot open shared object file: No such file or directory
 npu-driver-not-mounted:
   - |
@@ -73,6 +75,8 @@ backend-autoload-off:
     TORCH_DEVICE_BACKEND_AUTOLOAD=0
 ascend-other:
   - |
+    RuntimeError: the NPU did something new
+  - |
     File "/env/vllm_ascend/ops/layer.py", line 9, in load
     KeyError: 'weight_scale'
 npu-driver-too-old:
@@ -81,3 +85,12 @@ npu-driver-too-old:
 ascend-setting-conflicts:
   - |
     ValueError: ACL graph is incompatible with ASCEND_LAUNCH_BLOCKING=1.
+npu-waits-for-rank:
+  - |
+    RuntimeError: NPU function error: sync, error code is 507048
+npu-kernel-fault:
+  - |
+    RuntimeError: NPU function error: sync, error code is 507035
+npu-sync-in-capture:
+  - |
+    RuntimeError: NPU function error: sync, error code is 107027

@@ -47,7 +47,7 @@ extension-abi:
     ImportError: /env/vllm/_C.abi3.so: undefined symbol: _ZN3c104cuda9SetDeviceEab
 undefined-symbol:
   - |
-    ImportError: /env/lib/libfoo.so: undefined symbol: iJIT_NotifyEvent
+    ImportError: /env/lib/libfoo.so: undefined symbol: foo_init
 library-missing:
   - |
     ImportError: libGL.so.1: cannot open shared object file: No such file or directory
@@ -80,6 +80,8 @@ numpy-mismatch:
     ImportError: Numba needs NumPy 2.2 or less. Got NumPy 2.3.
 addon-mismatch:
   - |
+    ImportError: cannot import name 'autotuner' from 'flashinfer'
+  - |
     ERROR! Intel® Extension for PyTorch* needs to work with PyTorch 2.6.*, but PyTorch 2.7.0+cpu is found.
 plugin-mismatch:
   - |
@@ -88,6 +90,8 @@ vllm-metadata-missing:
   - |
     importlib.metadata.PackageNotFoundError: No package metadata was found for vllm
 package-shadowed:
+  - |
+    AttributeError: module 'vllm_ascend' has no attribute 'register'
   - |
     ImportError: cannot import name 'LLM' from 'vllm' (unknown location)
 module-missing:
@@ -120,3 +124,13 @@ cuda-kernels-on-other-platform:
   - |
     $ vllm serve m --device cpu
     ModuleNotFoundError: No module named 'xformers'
+built-for-other-python:
+  - |
+    ImportError: /env/a.so: undefined symbol: _PyThreadState_UncheckedGet
+torch-install-broken:
+  - |
+    ImportError: /env/torch/lib/libtorch_cpu.so: undefined symbol: iJIT_IsProfilingActive
+windows-lacks-extension:
+  - |
+    File "C:\env\Lib\site-packages\vllm\cuda.py", line 1, in <module>
+    ModuleNotFoundError: No module named 'vllm._C'

@@ -58,8 +58,12 @@ example-connector-in-use:
     vllm serve m --kv-transfer-config '{"kv_connector":"ExampleConnector","kv_role":"kv_both"}'
 mooncake-fails:
   - |
+    E0101 10:00:00.0 1 worker_pool.cpp:1] Worker: Process failed for slice
+  - |
     RuntimeError: Mooncake Transfer Engine initialization failed.
 connector-other:
+  - |
+    ValueError: FooConnector did something new
   - |
     File "/env/vllm/distributed/kv_transfer/kv_connector/v1/multi_connector.py", line 9, in __init__
     AssertionError
@@ -69,3 +73,9 @@ kv-port-taken:
 removed-connector-stalls:
   - |
     INFO Creating v1 connector with name: P2pNcclConnector and engine_id: 1
+mooncake-metadata-unreachable:
+  - |
+    E0101 10:00:00.0 1 transfer_task.cpp:1] Failed to open segment host:1
+offload-pool-full:
+  - |
+    Failed to allocate memory for tensor(1) because no memory is available

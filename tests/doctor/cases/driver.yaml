@@ -1,5 +1,7 @@
 nvidia-driver-too-old:
   - |
+    pynvml.NVMLError_FunctionNotFound: Function Not Found
+  - |
     RuntimeError: CUDA error: the provided PTX was compiled with an unsupported toolchain.
   - |
     PyTorch version : 2.13.0+cu130
@@ -19,14 +21,22 @@ cuda-build-on-other-host:
     ImportError: libcuda.so.1: cannot open shared object file: No such file or directory
 gpu-not-visible:
   - |
+    RuntimeError: CUDA error: unknown error
+  - |
     RuntimeError: No CUDA GPUs are available
 kernel-image-missing:
+  - |
+    RuntimeError: HIP error: hipErrorInvalidDeviceFunction
   - |
     torch.AcceleratorError: CUDA error: no kernel image is available for execution on the device
 gpu-too-old-for-feature:
   - |
+    ValueError: No valid attention backend found for cuda. Reasons: compute capability not supported
+  - |
     ValueError: Bfloat16 is only supported on GPUs with compute capability of at least 8.0. Your Tesla T4 GPU has compute capability 7.5.
 device-index-wrong:
+  - |
+    RuntimeError: device >= 0 && device < num_gpus INTERNAL ASSERT FAILED
   - |
     RuntimeError: CUDA error: invalid device ordinal
 device-used-before-fork:
@@ -36,6 +46,8 @@ rocm-libraries-missing:
   - |
     ImportError: libamdhip64.so.7: cannot open shared object file: No such file or directory
 cuda-toolkit-missing:
+  - |
+    fatal error: cublasLt.h: No such file or directory
   - |
     RuntimeError: Could not find nvcc and default cuda_home='/usr/local/cuda' doesn't exist
 gpu-fault:
@@ -47,3 +59,27 @@ nccl-failed:
 device-permission:
   - |
     failed to open /dev/dri/renderD128: Permission denied
+kernel-build-fails:
+  - |
+    RuntimeError: Ninja build failed.
+gpu-peer-access-fails:
+  - |
+    RuntimeError: CUDA error: peer access is not supported between these two devices
+gpu-feature-withheld:
+  - |
+    RuntimeError: UVA is not available
+cuda-library-call-fails:
+  - |
+    RuntimeError: CUDA error: CUBLAS_STATUS_INVALID_VALUE
+pynvml-clash:
+  - |
+    AttributeError: module 'pynvml' has no attribute 'nvmlInit'
+driver-other:
+  - |
+    RuntimeError: CUDA driver error: something new
+  - |
+    File "/env/torch/cuda/__init__.py", line 1, in _lazy_init
+    RuntimeError: CUDA error: invalid argument
+nvlink-multicast-fails:
+  - |
+    transport/nvls.cc:1 NCCL WARN Cuda failure 1 'invalid argument'

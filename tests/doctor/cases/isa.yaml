@@ -8,6 +8,8 @@ no-avx2:
     Fatal glibc error: CPU does not support x86-64-v2
 dtype-unsupported-on-cpu:
   - |
+    RuntimeError: Unable to get JIT kernel for brgemm.
+  - |
     RuntimeError: could not create a primitive descriptor for the matmul primitive.
 no-native-bfloat16:
   - |
@@ -34,3 +36,12 @@ compiler-lacks-isa:
 build-needs-avx512:
   - |
     docker run public.ecr.aws/example/vllm-cpu-release-repo:v0.10.0 --model org/m
+cpu-not-identified:
+  - |
+    RuntimeError: Failed to initialize cpuinfo!
+isa-other:
+  - |
+    RuntimeError: AVX did something new
+  - |
+    File "/env/vllm/v1/attention/backends/cpu_attn.py", line 1, in build
+    KeyError: 7

@@ -22,6 +22,8 @@ device-out-of-memory:
     torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 448.00 MiB.
 host-out-of-memory:
   - |
+    RuntimeError: cudaHostRegister failed: 2
+  - |
     RuntimeError: [enforce fail at alloc_cpu.cpp:117] err == 0. DefaultCPUAllocator: can't allocate memory: you tried to allocate 68719476736 bytes.
 killed-for-memory:
   - |
@@ -32,3 +34,15 @@ kv-cache-preempts:
 kv-cache-size-invalid:
   - |
     RuntimeError: Invalid environment variable VLLM_CPU_KVCACHE_SPACE -1, expect a positive integer value.
+kv-pages-do-not-fit:
+  - |
+    NotImplementedError: The page size of the layer is not divisible by the maximum page size.
+batch-smaller-than-context:
+  - |
+    ValueError: max_num_batched_tokens (512) is smaller than max_model_len (4096).
+kv-cache-other:
+  - |
+    ValueError: the KV cache did something new
+  - |
+    File "/env/vllm/v1/core/kv_cache_utils.py", line 1, in get_kv_cache_configs
+    ZeroDivisionError: division by zero

@@ -6,6 +6,8 @@ nixl-for-other-cuda:
     ImportError: detected CUDA 13 but nixl-cu13 is not installed
 nixl-plugin-missing:
   - |
+    RuntimeError: Worker failed with error ''UCX''
+  - |
     E0101 10:00:00.1 9 nixl_agent.cpp:322] createBackend: unsupported backend 'UCX'
 ze-ipc-unavailable:
   - |
@@ -55,6 +57,8 @@ side-channel-cannot-bind:
     zmq.error.ZMQError: Address already in use (addr='tcp://localhost:5600')
 roles-disagree:
   - |
+    E0101 10:00:00.0 1 nixl_agent.cpp:1] makeXferReq: length mismatch at index pair 3
+  - |
     RuntimeError: NIXL compatibility hash mismatch. Local: a1, Remote: b2.
 block-sizes-differ:
   - |
@@ -85,7 +89,29 @@ ucx-versions-mixed:
     ucp_context.c:1 UCX  WARN  UCP API version is incompatible: required >= 1.20, actual 1.12.1
 rdma-access-fails:
   - |
+    srd_iface.c:1 UCX ERROR send completion[0] with error on efa0: Work Request Flushed Error
+  - |
     ib_mlx5_log.c:1 UCX  ERROR Remote access on mlx5_1:1/IB (synd 0x13 vend 0x88)
 rdma-device-unusable:
   - |
+    ib_md.c:1 UCX ERROR failed to open mlx5_1: Operation not permitted
+  - |
     ib_device.c:1 UCX  ERROR ibv_create_ah(dlid=49152) failed: Connection timed out
+nixl-version-mismatch:
+  - |
+    AttributeError: 'nixl_agent' object has no attribute 'query_xfer_backend'
+libfabric-fails:
+  - |
+    E0101 10:00:00.0 1 rail.cpp:1] fi_getinfo failed for rail 0
+nixl-layout-unsupported:
+  - |
+    AssertionError: All kv cache tensors must have the same size
+nixl-other:
+  - |
+    assert nixl_thing.size > 0
+    AssertionError
+  - |
+    RuntimeError: nixl did something new
+  - |
+    File "/env/nixl_cu12/_api.py", line 1, in transfer
+    KeyError: 7

@@ -19,6 +19,8 @@ no-cores-left:
     AssertionError: VLLM_CPU_NUM_OF_RESERVED_CPU (1) should less than 1.
 topology-unreadable:
   - |
+    RuntimeError: the NUMA node did something new
+  - |
     File "/env/vllm/utils/cpu_resource_utils.py", line 9, in get_memory_node_info
     KeyError: 0
 numa-layout-missing:
@@ -52,3 +54,9 @@ lscpu-unreadable:
 binding-skipped:
   - |
     WARNING CPU affinity is already constrained for this process. Skipping automatic NUMA binding
+threads-span-nodes:
+  - |
+    Warning: All CPUs should be on the same NUMA node for optimal performance.
+oneccl-worker-unbound:
+  - |
+    RuntimeError: oneCCL: exec.cpp:1 start_workers: EXCEPTION: failed to start worker # 1

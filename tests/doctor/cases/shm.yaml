@@ -1,5 +1,7 @@
 shm-too-small:
   - |
+    System memory request exceeds memory available in /dev/shm.
+  - |
     RuntimeError: Insufficient space in /dev/shm for the ring buffer: 240 MiB required, 12 MiB free.
 shm-full:
   - |
@@ -10,8 +12,12 @@ bus-error:
     Fatal Python error: Bus error
 shm-segment-gone:
   - |
+    torch.ops._C.join_shm_manager(
+  - |
     FileNotFoundError: [Errno 2] No such file or directory: '/psm_1a2b3c4d'
 shm-not-usable:
+  - |
+    OMP: Error #179: Function Can't open SHM2 failed:
   - |
     FileExistsError: [Errno 17] File exists: '/VLLM_OBJECT_STORAGE_SHM_BUFFER'
 shm-broadcast-waits:
@@ -22,5 +28,16 @@ shm-buffer-too-small:
     ValueError: Serialized object size (200000000 bytes) exceeds max object size (134217728 bytes)
 shm-other:
   - |
+    OSError: shm did something new
+  - |
     File "/usr/lib/python3.12/multiprocessing/shared_memory.py", line 9, in __init__
     OSError: [Errno 38] Function not implemented
+shm-cleanup-noise:
+  - |
+    KeyError: '/psm_0a1b2c'
+socket-path-too-long:
+  - |
+    zmq.error.ZMQError: ipc path "/a/b" is longer than 107 characters
+shm-has-default-size:
+  - |
+    shm   64M  1M  63M  2% /dev/shm

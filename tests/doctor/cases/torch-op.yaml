@@ -3,11 +3,18 @@ cpu-op-missing:
     AttributeError: '_OpNamespace' '_C' object has no attribute 'init_cpu_memory_env'
 op-missing:
   - |
+    RuntimeError: Tried to instantiate class '_core_C.ScalarType', but it does not exist!
+  - |
     AttributeError: '_OpNamespace' '_moe_C' object has no attribute 'topk_softmax'
 extension-absent:
   - |
+    ImportError: vllm.vllm_flash_attn requires the CUDA flash attention extensions
+  - |
     ModuleNotFoundError: No module named 'vllm._C'
 extension-not-needed:
+  - |
+    INFO Platform plugin ascend is activated
+    WARNING Failed to import from vllm._C with ImportError('libcudart.so.12: cannot open shared object file')
   - |
     INFO Automatically detected platform xpu.
     WARNING Failed to import from vllm._C: ModuleNotFoundError("No module named 'vllm._C'")
@@ -24,8 +31,12 @@ openmp-symbol-missing:
     ImportError: /env/vllm/_C.abi3.so: undefined symbol: __kmpc_fork_call
 op-signature-mismatch:
   - |
+    RuntimeError: Inferred operator schema for a C++ kernel function doesn't match
+  - |
     RuntimeError: _C::rotary_embedding() expected at most 6 argument(s) but received 8 argument(s).
 op-for-other-device:
+  - |
+    RuntimeError: "cat_cpu" not implemented for 'Float8_e5m2'
   - |
     NotImplementedError: Could not run '_C::rms_norm' with arguments from the 'CPU' backend.
 op-registered-twice:
@@ -34,3 +45,13 @@ op-registered-twice:
 import-fails:
   - |
     pdctl probe: import of torch hung
+compile-fails:
+  - |
+    File "/env/torch/_dynamo/exc.py", line 1, in unimplemented
+    torch._dynamo.exc.Unsupported: call_method
+op-other:
+  - |
+    RuntimeError: _C::foo did something new
+  - |
+    File "/env/vllm/_custom_ops.py", line 1, in scaled_mm
+    RuntimeError: Expected b.stride(0) == 1 to be true

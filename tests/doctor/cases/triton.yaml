@@ -1,5 +1,7 @@
 triton-placeholder-called:
   - |
+    AttributeError: 'function' object has no attribute 'arg_names'
+  - |
     kernel[grid](
     TypeError: 'function' object is not subscriptable
 triton-wrong-flavour:
@@ -16,11 +18,15 @@ triton-not-needed:
     INFO Triton not installed or not compatible; certain GPU-related functions will not be available.
 triton-broken:
   - |
+    ValueError: triton.__spec__ is None
+  - |
     AttributeError: module 'triton' has no attribute 'language'
 triton-kernels-unavailable:
   - |
     ERROR Failed to import Triton kernels. Please make sure your triton version is compatible.
 triton-version-mismatch:
+  - |
+    TypeError: autotune() got an unexpected keyword argument 'cache_results'
   - |
     ImportError: cannot import name 'triton_key' from 'triton.compiler.compiler'
 no-c-compiler:
@@ -43,6 +49,8 @@ triton-cache-unusable:
     PermissionError: [Errno 13] Permission denied: '/.triton'
 triton-gpu-unsupported:
   - |
+    RuntimeError: Internal Triton PTX codegen error
+  - |
     ptxas fatal   : Value 'sm_121a' is not defined for option 'gpu-name'
 triton-out-of-resources:
   - |
@@ -51,6 +59,8 @@ triton-compile-fails:
   - |
     RuntimeError: PassManager::run failed
 triton-other:
+  - |
+    RuntimeError: triton did something new
   - |
     File "/env/site-packages/triton/runtime/jit.py", line 9, in run
     KeyError: 'signature'
@@ -71,3 +81,6 @@ triton-disabled:
 triton-required:
   - |
     ValueError: Model Runner V2 requires Triton.
+triton-op-not-registered:
+  - |
+    AttributeError: '_OpNamespace' 'vllm' object has no attribute 'triton_rope'

@@ -6,6 +6,8 @@ oneapi-mismatch:
     ImportError: /env/lib/libsycl.so.8: undefined symbol: urBindlessImagesImportExternalMemoryExp
 xpu-packages-missing:
   - |
+    RuntimeError: No backend type associated with device type xpu
+  - |
     ModuleNotFoundError: No module named 'vllm_xpu_kernels'
 dri-by-path-missing:
   - |
@@ -17,6 +19,8 @@ oneccl-failed:
   - |
     |CCL_ERROR| atl_ofi.cpp:243 init: can't find suitable provider
 xpu-out-of-memory:
+  - |
+    RuntimeError: Allocation is out of device memory on current platform.
   - |
     RuntimeError: level_zero backend failed with error: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)
 xpu-device-lost:
@@ -32,6 +36,8 @@ level-zero-error:
   - |
     zeModuleCreate failed with error 0x70000004
 xpu-other:
+  - |
+    RuntimeError: the XPU did something new
   - |
     File "/env/vllm/_xpu_ops.py", line 9, in attend
     AssertionError: window
