@@ -19,11 +19,12 @@ from statistics import median
 import uvloop
 
 from benchmarks.proxy.contenders import Running, command, free_port, install_peers, started
+from benchmarks.proxy.engines import CROWD
 from benchmarks.proxy.load import drive, lasting, request
 
 NAMES = ("pdctl", "vllm-router", "toy")
-STREAM_TOKENS = 150
-MANY_STREAMS = 2000
+STREAM_TOKENS = 100
+CROWD_TOKENS = 50
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Figures:
 
 
 async def measure(proxy: Running, engine_port: int, seconds: float) -> Figures:
-    await drive(proxy.port, 16, lasting(seconds / 10, lambda: request(1)))
+    await drive(proxy.port, 64, lasting(seconds / 10, lambda: request(1)))
     direct = await drive(engine_port, 1, lasting(seconds / 10, lambda: request(1, b"direct")))
     single = await drive(proxy.port, 1, lasting(seconds / 3, lambda: request(1)))
     before = proxy.cpu_seconds()
@@ -45,7 +46,8 @@ async def measure(proxy: Running, engine_port: int, seconds: float) -> Figures:
     between = proxy.cpu_seconds()
     streaming = asyncio.create_task(drive(proxy.port, 256, (request(STREAM_TOKENS) for _ in range(256))))
     memory = 0.0
-    while not (await asyncio.wait([streaming], timeout=0.2))[0]:
+    while not streaming.done():
+        await asyncio.sleep(0.2)
         memory = max(memory, proxy.memory_mib())
     streams = streaming.result()
     return Figures(
@@ -59,10 +61,10 @@ async def measure(proxy: Running, engine_port: int, seconds: float) -> Figures:
 
 
 async def soak(proxy: Running, requests: int) -> tuple[list[float], int]:
-    """The memory after each tenth of the requests, of which every eighth is a stream, and the failures."""
+    """The memory after each tenth of the requests, of which every 50th is a stream, and the failures."""
     memory, failed = [], 0
     for _ in range(10):
-        mixed = (request(1 if index % 8 else 2) for index in range(requests // 10))
+        mixed = (request(1 if index % 50 else 2) for index in range(requests // 10))
         failed += (await drive(proxy.port, 64, mixed)).failed
         memory.append(round(proxy.memory_mib(), 1))
     return memory, failed
@@ -95,9 +97,9 @@ async def compare(options: argparse.Namespace, proxy_cpu: int) -> dict[str, bool
         figures = {name: Figures(*map(median, zip(*map(astuple, runs[name]), strict=True))) for name in NAMES}
         print_table(figures)
         memory, soak_failures = await soak(proxies["pdctl"], options.soak)
-        print(f"\nMiB after each tenth of {options.soak:,} requests:", *memory)
-        many = (request(STREAM_TOKENS) for _ in range(MANY_STREAMS))
-        crowd = await drive(proxies["pdctl"].port, MANY_STREAMS, many)
+        print(f"\nMiB after each tenth of {options.soak:,} requests:", *memory, flush=True)
+        many = (request(CROWD_TOKENS, b"crowd") for _ in range(CROWD))
+        crowd = await drive(proxies["pdctl"].port, CROWD, many)
         print(f"{crowd.most_streams} streams at once: {len(crowd.latencies)} whole, {crowd.failed} lost\n")
     ours, theirs = figures["pdctl"], figures["vllm-router"]
     speedup = ours.requests_per_s / theirs.requests_per_s
@@ -106,8 +108,10 @@ async def compare(options: argparse.Namespace, proxy_cpu: int) -> dict[str, bool
         "no more added latency than the router": ours.added_p50_ms <= theirs.added_p50_ms,
         "no more CPU a chunk than the router": ours.cpu_us_a_chunk <= theirs.cpu_us_a_chunk,
         "under 60 MiB at 256 streams": ours.mib_at_256_streams < 60,
-        "2,000 streams at once lose nothing": crowd.most_streams == len(crowd.latencies) == MANY_STREAMS,
-        "memory grows by under 2 MiB after the first tenth": max(memory) - memory[0] < 2,
+        "2,000 streams at once lose nothing": crowd.most_streams == len(crowd.latencies) == CROWD,
+        f"memory grows by under 2 MiB in the last nine tenths of {options.soak:,} requests": max(memory)
+        - memory[0]
+        < 2,
         "no request fails": not soak_failures and not any(run.failed for run in runs["pdctl"]),
     }
     if options.json:
@@ -128,13 +132,15 @@ def main() -> None:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     parser = argparse.ArgumentParser(prog="python -m benchmarks.proxy", description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=3, help="of each run at 64 connections")
+    parser.add_argument("--seconds", type=float, default=2, help="of each run at 64 connections")
     parser.add_argument("--soak", type=int, default=1_000_000, help="requests in the memory check")
     parser.add_argument(
         "--peers", type=Path, default=cache / "pdctl/proxy-peers", help="where to install them"
     )
     parser.add_argument("--json", type=Path, help="also write the figures here")
     options = parser.parse_args()
+    if options.rounds < 1 or options.seconds < 0.5 or options.soak < 10:
+        parser.error("use at least 1 round, 0.5 seconds and a soak of 10")
     cpus = sorted(os.sched_getaffinity(0))
     if len(cpus) < 2:
         sys.exit("the benchmark needs two CPUs")

@@ -13,10 +13,15 @@ import uvloop
 
 ENGINES = 4
 TOKEN_SECONDS = 0.02
+CROWD = 2000  # streams of the model `crowd` stall after one token, until so many have begun
+CROWD_SECONDS = 60
 
 _LIMIT = re.compile(rb'"max_tokens": ?(\d+)')
-_HEAD = b'{"id":"cmpl-0123456789abcdef0123456789abcdef","object":"text_completion","created":1700000000,"model":"mock",'
-_CHOICE = b'"choices":[{"index":0,"text":" tok","logprobs":null,"finish_reason":%b,"stop_reason":null,"prompt_token_ids":%b,"token_ids":%b}]'
+_HEAD = b'{"id":"cmpl-%b","object":"text_completion","created":1700000000,"model":"mock",' % (b"0" * 32)
+_CHOICE = (
+    b'"choices":[{"index":0,"text":" tok","logprobs":null,"finish_reason":%b,"stop_reason":null,'
+    b'"prompt_token_ids":%b,"token_ids":%b}]'
+)
 _USAGE = b',"usage":{"prompt_tokens":1000,"total_tokens":1001,"completion_tokens":1},"kv_transfer_params":%b}'
 _HANDLE = (
     b'{"do_remote_prefill":true,"do_remote_decode":false,"remote_block_ids":[[1,2,3,4,5,6,7,8]],'
@@ -53,10 +58,12 @@ _WRITES = [
     for prompt_ids, ids in ((b"null", b"null"), (_PROMPT_IDS, b"[12345]"))
 ]
 
+Streams = dict["Connection", Iterator[bytes]]
+
 
 class Connection(asyncio.Protocol):
-    def __init__(self, streams: dict["Connection", Iterator[bytes]]) -> None:
-        self._streams = streams
+    def __init__(self, streams: Streams, crowd: Streams) -> None:
+        self._streams, self._crowd = streams, crowd
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append
         self._parser = httptools.HttpRequestParser(self)
@@ -66,6 +73,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._streams.pop(self, None)
+        self._crowd.pop(self, None)
 
     def data_received(self, data: bytes) -> None:
         self._parser.feed_data(data)
@@ -83,21 +91,28 @@ class Connection(asyncio.Protocol):
             between = int(_LIMIT.findall(body)[0]) - 2
             self.transport.write(first if between else first + last)
             if between:
-                self._streams[self] = iter([middle] * between + [last])
+                batch = self._crowd if b'"crowd"' in body else self._streams
+                batch[self] = iter([middle] * between + [last])
         else:
             self.transport.write(_DECODED)
 
 
 async def serve() -> None:
     loop = asyncio.get_running_loop()
-    streams: dict[Connection, Iterator[bytes]] = {}
+    streams: Streams = {}
+    crowd: Streams = {}
     servers = [
-        await loop.create_server(lambda: Connection(streams), "127.0.0.1", 0, backlog=4096)
+        await loop.create_server(lambda: Connection(streams, crowd), "127.0.0.1", 0, backlog=4096)
         for _ in range(ENGINES)
     ]
     print(*(server.sockets[0].getsockname()[1] for server in servers), flush=True)
+    waited = 0.0
     while True:  # one step of a batch: a token for every stream
         await asyncio.sleep(TOKEN_SECONDS)
+        waited = waited + TOKEN_SECONDS if crowd else 0
+        if len(crowd) >= CROWD or waited > CROWD_SECONDS:
+            streams.update(crowd)
+            crowd.clear()
         for connection, writes in list(streams.items()):
             if data := next(writes, None):
                 connection.transport.write(data)

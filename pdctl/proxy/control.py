@@ -1,5 +1,6 @@
 """The supervisor's private socket. It sends the whole engine table, and only it lets an engine back in."""
 
+import asyncio
 from typing import Any
 
 import orjson
@@ -13,6 +14,7 @@ from pdctl.proxy.wire.request import Request
 class Control:
     def __init__(self, context: Context) -> None:
         self._context = context
+        self.has_table = asyncio.Event()
 
     async def handle(self, request: Request) -> None:
         try:
@@ -52,6 +54,7 @@ class Control:
         context.router.min_split_tokens = threshold
         fleet.reported_degraded = bool(table.get("degraded"))
         fleet.refresh()
+        self.has_table.set()
 
     def _state(self) -> dict[str, Any]:
         context, totals = self._context, self._context.metrics.totals

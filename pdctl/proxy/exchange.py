@@ -43,7 +43,7 @@ class Exchange:
         if job.is_stream:
             self.relay = Relay(request, job, context.settings.token_gap_timeout)
         if not context.gate.try_enter():
-            await context.gate.wait(len(job.body))
+            await context.gate.wait(job.size)
         context.metrics.queue_seconds.observe(monotonic() - self._began)
         try:
             while not await self._attempt(job):
@@ -79,13 +79,17 @@ class Exchange:
     async def _hand_over(self, job: Job, prefills: list[Engine]) -> bool:
         context = self._context
         prefill, tokens = context.router.pick_prefill(prefills, job)
-        body, began = job.prefill_body(context.settings.connector), monotonic()
+        settings, began = context.settings, monotonic()
         self.engines.append(prefill)
         prefill.in_flight += 1
         prefill.queued_tokens += tokens
         try:
-            timeout = context.settings.first_token_timeout
-            reply = await prefill.pool.request(job.route.line, self._headers, body, timeout)
+            reply = await prefill.pool.request(
+                job.route.line,
+                self._headers,
+                job.prefill_body(settings.connector),
+                settings.first_token_timeout,
+            )
         finally:
             prefill.in_flight -= 1
             prefill.queued_tokens -= tokens
@@ -184,13 +188,17 @@ class Exchange:
             if not engines:
                 await self._wait_for_engine()
                 continue
-            self.engines.append(least_loaded(engines))
+            engine = least_loaded(engines)
+            self.engines.append(engine)
+            engine.in_flight += 1
             try:
-                reply = await self.engines[-1].pool.request(route.line, self._headers, body, timeout)
+                reply = await engine.pool.request(route.line, self._headers, body, timeout)
                 check_status(reply)
                 return reply
             except UpstreamError as error:
                 self._note_failure(error)
+            finally:
+                engine.in_flight -= 1
 
     async def _wait_for_engine(self) -> None:
         if not await self._context.fleet.wait_for_comeback():

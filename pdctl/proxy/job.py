@@ -52,20 +52,21 @@ def parse_body(body: bytes) -> tuple[Document, bytes]:
 
 
 class Job:
-    __slots__ = ("body", "can_split", "document", "is_stream", "route", "tokens")
+    __slots__ = ("can_split", "document", "is_stream", "route", "size", "tokens")
 
     def __init__(self, route: Route, body: bytes) -> None:
         self.route = route
-        self.document, self.body = parse_body(body)
+        self.document, body = parse_body(body)
+        self.size = len(body)
         self.is_stream = bool(self.document.get("stream"))
         prompt = self.document.get(route.prompt_field)
         is_batch = False
         if route is not COMPLETIONS:
-            self.tokens = len(self.body) // BYTES_PER_TOKEN  # tools and instructions are prompt too
+            self.tokens = self.size // BYTES_PER_TOKEN  # tools and instructions are prompt too
         else:
             if type(prompt) is list and prompt and type(prompt[0]) is not int:
                 is_batch, prompt = len(prompt) > 1, prompt[0]
-            self.tokens = len(prompt) if type(prompt) is list else len(self.body) // BYTES_PER_TOKEN
+            self.tokens = len(prompt) if type(prompt) is list else self.size // BYTES_PER_TOKEN
         self.can_split = bool(prompt) and not is_batch and self._allows_handover()
 
     @property
@@ -120,7 +121,7 @@ class Job:
             if reuse_tokens:
                 handle = {**handle, "prompt_token_ids": prefilled["prompt_token_ids"]}
             added["kv_transfer_params"] = handle
-        return orjson.dumps(self.document | added) if added else self.body
+        return orjson.dumps(self.document | added)
 
     def _can_reuse_tokens(self) -> bool:
         """vLLM's chat route takes prefill's token ids in place of templating and tokenizing again."""

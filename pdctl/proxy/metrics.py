@@ -1,10 +1,12 @@
 """What /metrics shows."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
+from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from pdctl.proxy.admission import Gate
 from pdctl.proxy.fleet import Fleet
@@ -21,8 +23,24 @@ _TOTALS = {
 }
 
 
+class Durations:
+    def __init__(self, name: str, meaning: str) -> None:
+        self._name, self._meaning = name, meaning
+        self._counts = [0] * (len(_BUCKETS) + 1)
+        self._sum = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(_BUCKETS, seconds)] += 1
+        self._sum += seconds
+
+    def family(self) -> Metric:
+        bounds = [*(str(float(bound)) for bound in _BUCKETS), "+Inf"]
+        buckets = list(zip(bounds, accumulate(self._counts), strict=True))
+        return HistogramMetricFamily(f"pdctl_{self._name}_seconds", self._meaning, buckets, self._sum)
+
+
 class Metrics:
-    """Counters are plain integers, read at a scrape: the library's take a lock for each increment."""
+    """Counts are plain integers, read at a scrape: the library's take a lock for each increment."""
 
     def __init__(self, fleet: Fleet, gate: Gate) -> None:
         self.requests: Counter[tuple[str, str]] = Counter()  # by route and outcome
@@ -32,9 +50,9 @@ class Metrics:
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
-        self.queue_seconds = self._histogram("queue", "Wait for a free place on an engine.")
-        self.prefill_seconds = self._histogram("prefill", "Time that a prefill engine took.")
-        self.first_token_seconds = self._histogram(
+        self.queue_seconds = Durations("queue", "Wait for a free place on an engine.")
+        self.prefill_seconds = Durations("prefill", "Time that a prefill engine took.")
+        self.first_token_seconds = Durations(
             "first_token", "Time to a stream's first token, or a whole answer."
         )
 
@@ -54,6 +72,8 @@ class Metrics:
             usable.add_metric((engine.name, engine.role), engine.is_usable)
             load.add_metric((engine.name, engine.role), engine.in_flight)
         yield from (requests, routed, usable, load)
+        for durations in (self.queue_seconds, self.prefill_seconds, self.first_token_seconds):
+            yield durations.family()
         for name, meaning in _TOTALS.items():
             yield CounterMetricFamily(f"pdctl_{name}", meaning, self.totals[name])
         yield CounterMetricFamily(
@@ -62,6 +82,3 @@ class Metrics:
         yield GaugeMetricFamily("pdctl_queue_depth", "Requests that wait for a place.", self._gate.queued)
         yield GaugeMetricFamily("pdctl_active_requests", "Requests that hold a place.", self._gate.active)
         yield GaugeMetricFamily("pdctl_degraded", "1 while a role has no engine.", self._fleet.is_degraded)
-
-    def _histogram(self, name: str, meaning: str) -> Histogram:
-        return Histogram(f"pdctl_{name}_seconds", meaning, buckets=_BUCKETS, registry=self._registry)

@@ -1,9 +1,10 @@
 """The routes that reach an engine, and how their requests and streams differ."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Route:
     method: bytes
     path: str
@@ -11,7 +12,7 @@ class Route:
     limit_field: str = "max_tokens"
     token_mark: bytes = b""  # occurs once in an event that only carries a token, and in no other
 
-    @property
+    @cached_property
     def line(self) -> bytes:
         return b"%b %b" % (self.method, self.path.encode())
 

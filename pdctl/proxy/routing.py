@@ -9,6 +9,7 @@ from pdctl.proxy.job import Job
 from pdctl.proxy.settings import Settings
 
 _load = attrgetter("in_flight")
+_queue = attrgetter("queued_tokens")
 
 
 class Router:
@@ -42,10 +43,14 @@ class Router:
         prompt = job.prompt_bytes()
         prefixes = hash_prefixes(prompt, job.cache_scope)
         seen = self._prefixes.match(prefixes)
-        tokens_a_byte = job.tokens / len(prompt)
-        engine = min(engines, key=lambda engine: engine.queued_tokens - seen.get(engine, 0) * tokens_a_byte)
+        if seen:
+            cached = {engine: length * job.tokens // len(prompt) for engine, length in seen.items()}
+            engine = min(engines, key=lambda engine: engine.queued_tokens - cached.get(engine, 0))
+            tokens = job.tokens - cached.get(engine, 0)
+        else:
+            engine, tokens = min(engines, key=_queue), job.tokens
         self._prefixes.record(prefixes, engine)
-        return _to_back(engines, engine), job.tokens - int(seen.get(engine, 0) * tokens_a_byte)
+        return _to_back(engines, engine), tokens
 
 
 def least_loaded(engines: list[Engine]) -> Engine:

@@ -22,6 +22,7 @@ from pdctl.units import MIB
 
 BACKLOG = 4096
 SWEEP_SECONDS = 0.1
+QUIET_SECONDS = 1.0
 MAX_OPEN_FILES = 65_536
 
 
@@ -46,7 +47,10 @@ def run(settings: Settings, main: Callable[[Context, asyncio.Event], Awaitable[N
 
 
 @asynccontextmanager
-async def serving(context: Context, listener: socket.socket, api_key: str | None) -> AsyncIterator[Server]:
+async def serving(
+    context: Context, listener: socket.socket, api_key: str | None, *, has_successor: bool = False
+) -> AsyncIterator[Server]:
+    """A successor accepts on the same socket, so leaving then refuses nobody and cuts no request."""
     settings = context.settings
     host = listener.getsockname()[0]
     if not api_key and not ipaddress.ip_address(host).is_loopback:
@@ -62,6 +66,8 @@ async def serving(context: Context, listener: socket.socket, api_key: str | None
         yield server
     finally:
         acceptor.close()
+        if has_successor:
+            await _see_clients_out(context, server)
         context.is_draining = True
         await server.close()
         if context.chores:  # releases, above all
@@ -72,11 +78,12 @@ async def serving(context: Context, listener: socket.socket, api_key: str | None
 
 
 @asynccontextmanager
-async def controlled(context: Context, path: str) -> AsyncIterator[None]:
-    server = Server(Control(context).handle, lambda request: None, 16 * MIB)
+async def controlled(context: Context, path: str) -> AsyncIterator[Control]:
+    control = Control(context)
+    server = Server(control.handle, lambda request: None, 16 * MIB)
     acceptor = await asyncio.get_running_loop().create_unix_server(server, path)
     try:
-        yield
+        yield control
     finally:
         acceptor.close()
         await server.close()
@@ -90,6 +97,17 @@ async def drain(context: Context, server: Server, impatience: asyncio.Event) -> 
     while (
         (context.in_flight or server.has_unsent_data) and monotonic() < deadline and not impatience.is_set()
     ):
+        await asyncio.sleep(SWEEP_SECONDS)
+
+
+async def _see_clients_out(context: Context, server: Server) -> None:
+    """A busy client is told to reconnect with its next answer: hanging up on it would race its request."""
+    server.keeps_alive = False
+    await asyncio.sleep(SWEEP_SECONDS)  # a connection that was just accepted is not listed yet
+    # After a drain, the supervisor has waited for requests as long as it will: the rest get their error.
+    while not (context.is_draining and context.in_flight):
+        if server.is_quiet(since=monotonic() - QUIET_SECONDS):
+            return
         await asyncio.sleep(SWEEP_SECONDS)
 
 

@@ -1,10 +1,14 @@
 """The proxy on its own, in front of engines that something else runs."""
 
 import asyncio
+import json
 import os
 import socket
+import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import asdict
+from typing import NoReturn
 
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.proxy import discovery, service
@@ -12,19 +16,23 @@ from pdctl.proxy.context import Context
 from pdctl.proxy.settings import Settings, read_api_key
 from pdctl.proxy.watch import Watcher
 
+Urls = Mapping[str, Sequence[str]]  # by role
 
-def run(settings: Settings, urls: Mapping[str, Sequence[str]]) -> None:
-    """Serves the engines at `urls`, by role, until SIGTERM or Ctrl-C. A second signal ends the drain."""
-    targets = [discovery.parse_target(role, url) for role in urls for url in urls[role]]
-    roles = {target.role for target in targets}
-    if not roles or ("prefill" in roles) != ("decode" in roles):
-        raise BadInputError(
-            "the proxy needs engines of both roles, or unified ones",
-            "Give --prefill URL and --decode URL, or --unified URL.",
-        )
+
+def run(settings: Settings, urls: Urls) -> NoReturn:
+    """Turns this process into the proxy. A fresh interpreter sheds the CLI's libraries, 12 MiB of them."""
+    _read_targets(urls)
+    options = ["--engines", json.dumps(urls), "--settings", json.dumps(asdict(settings))]
+    env = {**os.environ, "PYTHONSAFEPATH": "1"}  # import nothing from the user's folder
+    os.execve(sys.executable, [sys.executable, "-m", "pdctl.proxy", *options], env)
+
+
+def serve(settings: Settings, urls: Urls) -> None:
+    """Serves until SIGTERM or Ctrl-C. A second signal ends the drain."""
+    targets = _read_targets(urls)
     api_key = read_api_key(settings.api_key_file)
 
-    async def serve(context: Context, stop: asyncio.Event) -> None:
+    async def main(context: Context, stop: asyncio.Event) -> None:
         async with (
             watching(context, targets, discovery.resolve),
             service.serving(context, listener, api_key) as server,
@@ -36,7 +44,7 @@ def run(settings: Settings, urls: Mapping[str, Sequence[str]]) -> None:
             await service.drain(context, server, stop)
 
     with _listen(settings.host, settings.port) as listener:
-        service.run(settings, serve)
+        service.run(settings, main)
 
 
 @asynccontextmanager
@@ -51,6 +59,17 @@ async def watching(
         yield
     finally:
         following.cancel()
+
+
+def _read_targets(urls: Urls) -> list[discovery.Target]:
+    targets = [discovery.parse_target(role, url) for role in urls for url in urls[role]]
+    roles = {target.role for target in targets}
+    if not roles or ("prefill" in roles) != ("decode" in roles):
+        raise BadInputError(
+            "the proxy needs engines of both roles, or unified ones",
+            "Give --prefill URL and --decode URL, or --unified URL.",
+        )
+    return targets
 
 
 def _listen(host: str, port: int) -> socket.socket:

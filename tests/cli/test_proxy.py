@@ -5,6 +5,7 @@ import socket
 import sys
 from dataclasses import fields
 from inspect import signature
+from pathlib import Path
 
 import aiohttp
 import pytest
@@ -83,6 +84,7 @@ def test_it_serves_dns_engines_and_drains_on_sigterm(monkeypatch):
         )
         try:
             async with aiohttp.ClientSession((await read_until(process, r"listening on (\S+)"))[1]) as client:
+                assert "pydantic" not in Path(f"/proc/{process.pid}/maps").read_text()
                 decode.go.clear()
                 request = asyncio.ensure_future(client.post(COMPLETIONS, json=BODIES[COMPLETIONS]))
                 await until(lambda: decode.running)

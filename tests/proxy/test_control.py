@@ -1,12 +1,5 @@
 import asyncio
 import json
-import socket
-import subprocess
-import sys
-import tempfile
-
-import httpx
-import pytest
 
 from tests.proxy.rig import expected_text, rig, until
 
@@ -71,28 +64,3 @@ async def test_a_malformed_table_changes_nothing():
         for table in ([], {"engines": [{"name": "x"}]}, {"engines": [], "min_split_tokens": "many"}):
             assert (await proxy.control("PUT", "/engines", table))["error"]["code"] == 400
         assert await proxy.answer() == expected_text()
-
-
-@pytest.mark.slow
-def test_the_process_serves_an_inherited_socket_with_light_imports():
-    with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.TemporaryDirectory() as folder:
-        argv = [
-            sys.executable,
-            "-X",
-            "importtime",
-            "-m",
-            "pdctl.proxy",
-            "--listen-fd",
-            str(listener.fileno()),
-        ]
-        argv += ["--control", f"{folder}/control", "--settings", '{"port": null, "connector": "tmpfs"}']
-        process = subprocess.Popen(argv, pass_fds=[listener.fileno()], stderr=subprocess.PIPE, text=True)
-        try:
-            url = f"http://127.0.0.1:{listener.getsockname()[1]}/health"
-            assert httpx.get(url, timeout=60, trust_env=False).status_code == 503
-        finally:
-            process.terminate()
-            log = process.communicate(timeout=60)[1]
-    assert process.returncode == 0
-    assert "uvloop" in log
-    assert not any(name in log for name in ("pydantic", "typer", "httpx"))

@@ -134,6 +134,14 @@ async def test_a_stale_connection_is_not_held_against_the_engine():
         assert await proxy.metric("pdctl_ejections_total") == 0
 
 
+async def test_idle_connections_are_closed_before_vllm_closes_them():
+    async with rig(0, 0, 1) as proxy:
+        await proxy.answer()
+        pool = proxy.context.fleet.unified[0].pool
+        pool.sweep(pool.heard + 4)  # vLLM waits 5 s
+        assert not pool.idle
+
+
 @pytest.mark.parametrize("path", BODIES)
 async def test_opening_events_do_not_prevent_a_retry(path):
     async with rig(1, 2) as proxy:
@@ -154,6 +162,26 @@ async def test_a_client_that_leaves_cancels_the_work_and_frees_the_blocks(name, 
         await until(lambda: not proxy[name].running and not proxy.leases)
         assert await proxy.metric("pdctl_requests_total", outcome="cancelled") == 1
         assert not proxy.ejected()
+
+
+async def test_a_handle_that_arrives_just_as_the_client_leaves_is_given_back():
+    async with rig() as proxy:
+        proxy["prefill-0"].go.clear()
+        proxy["decode-0"].go.clear()
+        request = asyncio.create_task(proxy.post())
+        await until(lambda: proxy["prefill-0"].running)
+        (client,), (upstream,) = proxy.server.connections, proxy.context.fleet.prefills[0].pool.busy
+        complete = upstream._complete
+
+        def complete_and_leave():
+            complete()
+            client.connection_lost(None)
+
+        upstream._complete = complete_and_leave
+        proxy["prefill-0"].go.set()
+        await until(lambda: not proxy.context.in_flight and not proxy.leases)
+        assert await proxy.metric("pdctl_requests_total", outcome="cancelled") == 1
+        request.cancel()
 
 
 async def test_a_client_that_leaves_mid_stream_stops_decode():

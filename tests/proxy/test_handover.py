@@ -27,6 +27,15 @@ async def test_decode_gets_the_original_request_and_the_handle(path, stream):
             assert await proxy.metric(f"pdctl_{name}_seconds_count") == 1
 
 
+async def test_durations_fall_into_cumulative_buckets():
+    async with rig() as proxy:
+        for seconds in (0.25, 1, 1000):
+            proxy.context.metrics.prefill_seconds.observe(seconds)
+        bounds = ("0.1", "0.25", "1.0", "640.0", "+Inf")
+        assert [await proxy.metric("pdctl_prefill_seconds_bucket", le=le) for le in bounds] == [0, 1, 2, 2, 3]
+        assert await proxy.metric("pdctl_prefill_seconds_sum") == 1001.25
+
+
 @pytest.mark.parametrize("fields", [{}, {"return_token_ids": True}, {"seed": 1}])
 @pytest.mark.parametrize("path", [COMPLETIONS, CHAT])
 async def test_a_stream_equals_a_lone_engines_byte_for_byte(path, fields):
@@ -51,6 +60,29 @@ async def test_only_the_prefill_copy_has_its_limits_changed():
         assert not {"min_tokens", "stream_options"} & first.keys()
         assert limits.items() <= proxy["decode-0"].bodies[0].items()
         assert chunks[-1]["usage"]["completion_tokens"] == 9
+
+
+async def test_an_absent_limit_stays_absent():
+    async with rig() as proxy:
+        async with proxy.client.post(COMPLETIONS, json={"prompt": "a"}) as response:
+            assert (await response.json())["choices"][0]["text"] == expected_text(prompt="a", max_tokens=16)
+        assert proxy["decode-0"].bodies[0].keys() == {"prompt", "kv_transfer_params"}
+
+
+async def test_a_request_that_decode_rejects_strands_no_blocks():
+    async with rig() as proxy:
+        assert (await proxy.post(min_tokens=25)).status == 400
+        assert len(proxy["prefill-0"].bodies) == 1
+        await until(lambda: not proxy.leases)
+
+
+async def test_a_handle_is_never_given_to_a_second_decode():
+    """The first may have read the blocks, after which prefill uses them for other prompts."""
+    async with rig(1, 2) as proxy:
+        proxy["decode-0"].fault = "drop"
+        await proxy.answer()
+        leases = [proxy[name].bodies[0]["kv_transfer_params"]["lease"] for name in ("decode-0", "decode-1")]
+        assert leases == ["prefill-0/1", "prefill-0/2"]
 
 
 async def test_mooncakes_prefill_form():

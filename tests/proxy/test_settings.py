@@ -12,6 +12,10 @@ def test_every_topology_setting_is_one_of_the_proxys():
     assert Settings.from_document({"port": None, "max_queue": 0}) == Settings(max_queue=0)
 
 
+def test_the_defaults_are_safe():
+    assert (Settings().host, Settings().max_body) == ("127.0.0.1", 32 * 2**20)
+
+
 def test_the_key_file_wins_over_the_environment(tmp_path, monkeypatch):
     monkeypatch.delenv("PDCTL_API_KEY", raising=False)
     assert read_api_key(None) is None

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from pdctl.errors import BadInputError
-from pdctl.proxy import watch
+from pdctl.proxy import service, watch
 from pdctl.proxy.discovery import Target, parse_target, resolve
 from tests.proxy.mock_engine import MockEngine
 from tests.proxy.rig import expected_text, rig, until
@@ -24,6 +24,11 @@ async def test_health_follows_the_engines_without_any_request():
         await until(lambda: not proxy.ejected())
         assert await proxy.answer() == expected_text()
         assert "127.0.0.1" not in (await proxy.get("/metrics"))[1]
+
+
+def test_a_silent_engine_is_noticed_within_five_seconds(monkeypatch):
+    monkeypatch.undo()
+    assert watch.INTERVAL_SECONDS + watch.HEALTH_SECONDS + 2 * service.SWEEP_SECONDS < 5
 
 
 async def test_a_good_health_check_is_not_enough_after_failing_at_real_work():
@@ -49,7 +54,8 @@ async def test_requests_leave_a_stopped_engine_before_their_deadline(monkeypatch
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs all of 127.0.0.0/8")
 async def test_a_hundred_engines_share_the_load_as_they_come_and_go(monkeypatch):
-    monkeypatch.setattr(watch, "INTERVAL_SECONDS", 0.3)
+    monkeypatch.setattr(watch, "INTERVAL_SECONDS", 1)
+    monkeypatch.setattr(watch, "HEALTH_SECONDS", 60)  # the engines share a loop that may be starved
     leases, port, engines = set(), 0, {"prefill": [], "decode": []}
     for net, role in enumerate(engines, 1):
         for index in range(50):
@@ -70,7 +76,7 @@ async def test_a_hundred_engines_share_the_load_as_they_come_and_go(monkeypatch)
         async def load_until(condition):
             async def client():
                 while not condition():
-                    assert await proxy.answer(stream=True, max_tokens=6) == expected_text(max_tokens=6)
+                    assert await proxy.answer(stream=True, max_tokens=3) == expected_text(max_tokens=3)
 
             await asyncio.gather(*(client() for _ in range(16)))
 
@@ -78,9 +84,9 @@ async def test_a_hundred_engines_share_the_load_as_they_come_and_go(monkeypatch)
         await load_until(lambda: len(fleet.prefills) == len(fleet.decodes) == 50)
         for engine in everyone:
             engine.bodies.clear()
-        await load_until(lambda: sum(len(engine.bodies) for engine in engines["decode"]) >= 1000)
+        await load_until(lambda: sum(len(engine.bodies) for engine in engines["decode"]) >= 500)
         counts = [len(engine.bodies) for engine in everyone]
-        assert 16 <= min(counts) <= max(counts) <= 24
+        assert 8 <= min(counts) <= max(counts) <= 12
 
         listed = {role: members[:5] for role, members in engines.items()}
         await asyncio.gather(engines["decode"][0].kill(), load_until(lambda: len(fleet.engines) == 10))

@@ -175,7 +175,8 @@ def test_damaged_requests_are_judged_alike_in_any_packets_and_nothing_follows_a_
 
 REPLIES = [
     b"HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\ndone",
-    b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n4\r\ndone\r\n0\r\n\r\n",
+    b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\n"
+    b"Transfer-Encoding: chunked\r\n\r\n4\r\ndone\r\n0\r\n\r\n",
     b"HTTP/1.0 200 OK\r\n\r\ndone",
 ]
 

@@ -83,6 +83,10 @@ class Pool:
             except asyncio.CancelledError:
                 if connection.answer is answer:
                     connection.close()  # which is how vLLM learns to abort
+                elif not (answer.cancelled() or answer.exception()) and (task := asyncio.current_task()):
+                    # The reply came too, and may hold something to give back: cancel at the next wait.
+                    task.cancel()
+                    return answer.result()
                 raise
             is_reused = False
             connection = await self._connect(timeout, Fault.LOST)

@@ -21,6 +21,7 @@ class Request:
         "is_modern",
         "keep_alive",
         "method",
+        "path",
         "refusal",
         "reply_headers",
         "status",
@@ -31,6 +32,7 @@ class Request:
         self.connection = connection
         self.method = b""
         self.target = b""
+        self.path = b""  # the target without its query
         self.headers: dict[bytes, bytes] = {}  # names in lower case
         self.body = b""
         self.is_modern = True  # HTTP/1.1, which has chunks
@@ -38,10 +40,6 @@ class Request:
         self.refusal: HttpError | None = None  # why it was not read to its end
         self.reply_headers = b""
         self.status = 0  # until the answer's head is sent
-
-    @property
-    def path(self) -> bytes:
-        return self.target.partition(b"?")[0]
 
     def respond(self, status: int, body: bytes, content_type: bytes = JSON, headers: bytes = b"") -> None:
         head = self._head(

@@ -37,6 +37,7 @@ class Server:
     upload_timeout: float = 10
     idle_timeout: float = 120  # for a connection that neither asks nor reads
     connections: set["ClientConnection"] = field(default_factory=set)
+    keeps_alive: bool = True
 
     def __call__(self) -> "ClientConnection":
         return ClientConnection(self)
@@ -49,6 +50,10 @@ class Server:
     @property
     def has_unsent_data(self) -> bool:
         return any(connection.transport.get_write_buffer_size() for connection in self.connections)
+
+    def is_quiet(self, since: float) -> bool:
+        """Whether every connection has been idle since then, so that none is about to ask again."""
+        return not self.has_unsent_data and all(c.is_idle(since) for c in self.connections)
 
     async def close(self) -> None:
         """Cancels the handlers, lets them tell their clients, and hangs up."""
@@ -157,8 +162,9 @@ class ClientConnection(asyncio.Protocol):
         self._in_head = False
         self._undelivered = 0
         request.method = parser.get_method()
+        request.path = request.target.partition(b"?")[0]
         request.is_modern = parser.get_http_version() == "1.1"
-        request.keep_alive = parser.should_keep_alive()
+        request.keep_alive = parser.should_keep_alive() and self._server.keeps_alive
         if self._head_size > MAX_HEAD or len(headers) > MAX_HEADERS:
             raise _head_too_large()
         coding = headers.get(b"transfer-encoding")
@@ -214,6 +220,10 @@ class ClientConnection(asyncio.Protocol):
             self.transport.close()
             self.read_deadline = monotonic() + self._server.idle_timeout
         self.deadline = inf
+
+    def is_idle(self, since: float) -> bool:
+        is_busy = self.task or self._waiting or self._incoming
+        return not is_busy and (not self.is_open or self.deadline - self._server.idle_timeout <= since)
 
     def expire(self, now: float) -> None:
         if self.read_deadline < now:

@@ -1,0 +1,110 @@
+"""The proxy's real process, with the test as its supervisor."""
+
+import asyncio
+import socket
+import sys
+import tempfile
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+import aiohttp
+import pytest
+
+from tests.proxy.mock_engine import MockEngine
+from tests.proxy.rig import BODIES, COMPLETIONS, chunks_of, expected_text, text_of, until
+
+pytestmark = pytest.mark.slow
+
+
+class Supervisor:
+    def __init__(self, stack, engine):
+        self.stack, self.engine = stack, engine
+        self.listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        self.url = f"http://127.0.0.1:{self.listener.getsockname()[1]}"
+
+    async def start(self):
+        path = Path(self.stack.enter_context(tempfile.TemporaryDirectory()), "control")
+        descriptor = self.listener.fileno()
+        argv = ["-m", "pdctl.proxy", "--listen-fd", str(descriptor), "--control", path]
+        process = await asyncio.create_subprocess_exec(sys.executable, *argv, pass_fds=[descriptor])
+        self.stack.callback(lambda: process.returncode is None and process.kill())
+        await until(lambda: accepts(path))
+        process.control = await self.stack.enter_async_context(
+            aiohttp.ClientSession("http://proxy", connector=aiohttp.UnixConnector(str(path)))
+        )
+        return process
+
+    async def introduce(self, process):
+        table = {"engines": [{"name": "unified-0", "role": "unified", "url": self.engine.url}]}
+        await process.control.put("/engines", json=table, raise_for_status=True)
+        return process
+
+
+def accepts(path):
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(path)) == 0
+
+
+@asynccontextmanager
+async def supervising():
+    async with AsyncExitStack() as stack:
+        engine = await MockEngine("unified-0", set()).start()
+        stack.push_async_callback(engine.kill)
+        supervisor = Supervisor(stack, engine)
+        yield supervisor, await stack.enter_async_context(aiohttp.ClientSession(supervisor.url))
+
+
+async def stream(client):
+    async with client.post(COMPLETIONS, json=BODIES[COMPLETIONS] | {"stream": True}) as response:
+        assert response.status == 200
+        return chunks_of(await response.text())
+
+
+async def test_clients_wait_for_a_proxy_that_has_engines():
+    async with supervising() as (supervisor, client):
+        early = asyncio.create_task(stream(client))
+        unused, used = await asyncio.gather(supervisor.start(), supervisor.start())
+        unused.terminate()
+        assert await unused.wait() == 0
+        assert not early.done()
+        await supervisor.introduce(used)
+        assert text_of(await early) == expected_text()
+
+
+async def test_a_successor_takes_over_without_a_failed_request():
+    async with supervising() as (supervisor, client):
+        old, new = await asyncio.gather(supervisor.start(), supervisor.start())
+        await supervisor.introduce(old)
+        engine = supervisor.engine
+        engine.go.clear()
+        held = asyncio.create_task(stream(client))
+        await until(lambda: engine.running)
+        release, engine.go = engine.go, asyncio.Event()
+        engine.go.set()
+
+        async def keep_asking():
+            while old.returncode is None:
+                assert text_of(await stream(client)) == expected_text()
+                await asyncio.sleep(0.05)
+
+        busy_clients = asyncio.gather(*(keep_asking() for _ in range(3)))
+        await until(lambda: len(engine.bodies) > 6)
+        await supervisor.introduce(new)
+        old.terminate()
+        await asyncio.sleep(1.5)  # longer than idle clients are waited for
+        assert old.returncode is None
+        release.set()
+        assert text_of(await held) == expected_text()
+        await busy_clients
+        assert old.returncode == 0
+
+
+async def test_a_stop_after_a_drain_ends_the_remaining_streams_with_an_error():
+    async with supervising() as (supervisor, client):
+        process = await supervisor.introduce(await supervisor.start())
+        supervisor.engine.fault, supervisor.engine.fault_after = "hang", 3
+        async with client.post(COMPLETIONS, json=BODIES[COMPLETIONS] | {"stream": True}) as response:
+            await process.control.post("/drain")
+            process.terminate()
+            assert "shutting down" in chunks_of(await response.text())[-1]["error"]["message"]
+        assert await process.wait() == 0
