@@ -12,9 +12,9 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 
-from pdctl.bench.generator import Sending
 from pdctl.bench.load import Options
 from pdctl.bench.presets import Span
 from pdctl.bench.run import bench
@@ -34,8 +34,15 @@ def scripted_server(ttft_ms: float, gap_ms: float, cpu: int) -> Iterator[str]:
         yield url
 
 
-def check(ttft_ms: float, gap_ms: float, tokens: int, server_cpu: int, **load) -> dict:
-    options = Options(input_len=Span(512, 512), output_len=Span(tokens, tokens), **load)
+def most_at_once(starts: list[float], latencies: list[float]) -> int:
+    ends = [(start + latency, -1) for start, latency in zip(starts, latencies, strict=True)]
+    return max(accumulate(change for _, change in sorted([(start, 1) for start in starts] + ends)))
+
+
+def check(
+    ttft_ms: float, gap_ms: float, tokens: int, server_cpu: int, least_streams: int = 1, **load
+) -> dict:
+    options = Options(input_len=Span(512, 512), output_len=Span(tokens, tokens), num_warmups=0, **load)
     with scripted_server(ttft_ms, gap_ms, server_cpu) as url:
         before = time.process_time()
         run = bench(url, options)
@@ -47,15 +54,17 @@ def check(ttft_ms: float, gap_ms: float, tokens: int, server_cpu: int, **load) -
         for statistic in ("mean", "median")
     }
     worst = max(errors.values(), key=abs)
+    streams = most_at_once(run.start_times, run.latencies)
+    exact = abs(worst) <= TOLERANCE and not run.failed and not run.generator["fell_behind"]
     return {
-        "streams_at_once": round(min(run.completed, run.request_rate * known["e2el"] / 1000)),
+        "streams_at_once": streams,
         "failed": run.failed,
         "chunks_per_second": run.max_output_tokens_per_s,
         "share_of_one_core": cpu_seconds / run.duration,
         **run.generator,
         "errors": errors,
         "worst_error": worst,
-        "met": abs(worst) <= TOLERANCE and not run.failed and not run.generator["fell_behind"],
+        "met": exact and streams >= least_streams,
     }
 
 
@@ -64,16 +73,8 @@ def main() -> int:
     os.sched_setaffinity(0, {cpus[0]})
     results = {
         "accuracy": check(200, 50, 20, cpus[-1], num_prompts=200, request_rate=20),
-        # Streams last 10 s and start 100 a second, so 1,000 are open for the middle third of the run.
-        "1,000 streams": check(
-            500,
-            50,
-            191,
-            cpus[-1],
-            num_prompts=2 * STREAMS,
-            request_rate=STREAMS / 10,
-            sending=Sending(timeout=60),
-        ),
+        # Streams last 10 s and start 105 a second, so over 1,000 are open for the middle third of the run.
+        "1,000 streams": check(500, 50, 191, cpus[-1], STREAMS, num_prompts=2 * STREAMS, request_rate=105),
     }
     if "--json" in sys.argv:
         print(json.dumps(results, indent=2))

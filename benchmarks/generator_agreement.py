@@ -29,15 +29,16 @@ def main() -> int:
     parser.add_argument("--python", required=True, help="the Python of a vLLM environment")
     parser.add_argument("--tokenizer", help="for vLLM's tool, if the served name is not a model")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--num-prompts", default="8")
+    parser.add_argument("--num-prompts", default="5")
     parser.add_argument("--request-rate", default="0.4")
     args = parser.parse_args()
-    flags = ["--random-input-len", "256", "--random-output-len", "32", "--burstiness", "inf"]
+    flags = ["--random-input-len", "256", "--random-output-len", "16", "--burstiness", "inf"]
     flags += ["--num-prompts", args.num_prompts, "--request-rate", args.request_rate]
 
     ours, theirs = [], []
     for _ in range(args.rounds):
         argv = [sys.executable, "-m", "pdctl", "bench", "--url", args.url, "--json", *flags]
+        argv += ["--num-warmups", "0"] if ours else []
         ours.append(json.loads(subprocess.run(argv, stdout=subprocess.PIPE, check=True).stdout))
         # vLLM's prompts follow its seed, and a repeated one would be served from the prefix cache.
         seeded = [*flags, "--seed", secrets.randbelow(2**31)]

@@ -49,7 +49,7 @@ async def measure(proxy: Running, engine_port: int, seconds: float) -> Figures:
     while not streaming.done():
         await asyncio.sleep(0.2)
         memory = max(memory, proxy.memory_mib())
-    streams = streaming.result()
+    streams = await streaming
     return Figures(
         added_p50_ms=(median(single.latencies) - median(direct.latencies)) * 1e3,
         requests_per_s=len(flood.latencies) / flood.seconds,

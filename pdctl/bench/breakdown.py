@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from time import monotonic, sleep
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -11,6 +12,7 @@ from pdctl.bench.server import Server
 from pdctl.engine.metrics import parse_metrics
 
 COUNTING_CONNECTORS = ("tmpfs", "nixl")
+COUNTER_WAIT_SECONDS = 3.0
 _TRANSFER_FIELDS = ("transfer_bytes", "transfer_seconds", "transfers", "failed_loads")
 
 
@@ -35,6 +37,12 @@ class Counters:
     def answered(self) -> int:
         return int(self.proxy.get("pdctl_first_token_seconds_count", 0))
 
+    @property
+    def lacks_transfers(self) -> bool:
+        """Decode has counted fewer loads than the proxy split requests."""
+        loads = self.decode.get("transfers", 0) + self.decode.get("failed_loads", 0)
+        return bool(self.decode) and loads < self.routed.get("split", 0)
+
 
 def _decode_counters(client: httpx.Client, server: Server) -> dict[str, float]:
     status = server.deployment
@@ -55,7 +63,8 @@ def read_counters(server: Server) -> Counters | None:
     """None where the server is not pdctl's proxy."""
     proxy: dict[str, float] = {}
     routed: Counter[str] = Counter()
-    with httpx.Client(timeout=5, trust_env=False) as client:
+    # Loading the certificates takes longer than the scrape.
+    with httpx.Client(timeout=5, trust_env=False, verify=server.url.startswith("https")) as client:
         try:
             text = client.get(f"{server.url}/metrics", headers=server.headers).raise_for_status().text
             ours = "\n".join(line for line in text.splitlines() if line.startswith("pdctl_"))
@@ -68,6 +77,17 @@ def read_counters(server: Server) -> Counters | None:
             elif sample.name.endswith(("_seconds_sum", "_seconds_count")):
                 proxy[sample.name] = proxy.get(sample.name, 0) + sample.value
         return Counters(proxy, dict(routed), _decode_counters(client, server)) if samples else None
+
+
+def change_since(before: Counters, server: Server) -> Counters | None:
+    """None after a restart. It may wait, since an engine publishes its counts a moment after its tokens."""
+    deadline = monotonic() + COUNTER_WAIT_SECONDS
+    while True:
+        after = read_counters(server)
+        change = after and after.since(before)
+        if not change or not change.lacks_transfers or monotonic() > deadline:
+            return change
+        sleep(0.05)
 
 
 def break_down(change: Counters) -> Breakdown | None:

@@ -1,7 +1,7 @@
 """Real deployments to measure: the one that runs, or ones started for the purpose."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -40,26 +40,31 @@ def server_at(
     return replace(connect(url, model, all_headers, endpoint, timeout), deployment=status)
 
 
+def idle_machine(topology: Topology, headers: Sequence[str] = ()) -> "ThisMachine":
+    """For a command that starts the topology, or variants of it."""
+    if any(status.name == topology.name for status in running_statuses()):
+        raise PdctlError(
+            f"{topology.name} is running, and this needs its hardware",
+            f"stop it with `pdctl down {topology.name}`, or measure it as it is with `pdctl bench`",
+        )
+    return ThisMachine(topology, make_headers(read_api_key(topology.proxy.api_key_file), headers))
+
+
 class ThisMachine:
     """The Lab of real engines. It reads the machine once, since `tune` plans hundreds of layouts."""
 
-    def __init__(self, topology: Topology, headers: Sequence[str] = ()) -> None:
+    def __init__(self, topology: Topology, headers: Mapping[str, str] | None = None) -> None:
         self.host = detect()
         python = find_python(topology.engine.python)
         engine = inspect_engine(python) if python else assumed_engine(None)
         model = read_model(topology.model, topology.engine.env)
         self._inputs = Inputs(topology, self.host, engine, model, survey(topology.name))
-        self._headers = make_headers(read_api_key(topology.proxy.api_key_file), headers)
+        self._headers = headers
 
     def plan(self, topology: Topology) -> Plan:
         return replace(self._inputs, topology=topology).plan()
 
     @contextmanager
     def serve(self, topology: Topology) -> Iterator[Server]:
-        if any(status.name == topology.name for status in running_statuses()):
-            raise PdctlError(
-                f"{topology.name} is running, and this needs its hardware",
-                f"stop it with `pdctl down {topology.name}`, or measure it as it is with `pdctl bench`",
-            )
         with deployed(topology) as status:
             yield server_of(status, self._headers)

@@ -47,7 +47,7 @@ def json_rows(path: Path, text: str) -> Iterator[tuple[int, Any]]:
         character = text[position]
         if character in " \t\n,]\ufeff\x1a" or (character == "[" and not started):
             position += 1
-        elif character in "#/" or not (started or character in '{"'):
+        elif character in "#/`" or not (started or character in '{"'):
             position = text.find("\n", position) + 1 or len(text)
         else:
             line, counted = line + text.count("\n", counted, position), position

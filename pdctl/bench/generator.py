@@ -1,6 +1,7 @@
 """The open-loop load generator: each request leaves at its time, whatever became of the earlier ones."""
 
 import asyncio
+import gc
 import os
 import signal
 import sys
@@ -145,13 +146,24 @@ def _off_the_engines_cpus(server: Server) -> Iterator[None]:
         os.sched_setaffinity(0, allowed)
 
 
+@contextmanager
+def _without_long_collections() -> Iterator[None]:
+    """A full garbage collection walks every imported module, and would show as a gap in all streams."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 def generate(
     server: Server, requests: Sequence[Request], sending: Sending = PLAIN, progress: Progress = QUIET
 ) -> Recording:
     """Sends `requests`, which are in order of time. Ctrl-C ends the run and keeps what has finished."""
 
     async def run() -> Recording:
-        return await _Generator(server, sending, progress).run(requests)
+        with _without_long_collections():
+            return await _Generator(server, sending, progress).run(requests)
 
     if sys.platform == "win32":
         return asyncio.run(run())

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from statistics import median
-from time import monotonic, perf_counter, sleep
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from pdctl.bench.breakdown import COUNTING_CONNECTORS, Counters, break_down, read_counters
+from pdctl.bench.breakdown import COUNTING_CONNECTORS, Counters, break_down, change_since, read_counters
 from pdctl.bench.generator import try_out
 from pdctl.bench.lab import Lab
 from pdctl.bench.progress import QUIET, Progress
@@ -23,7 +23,6 @@ CONNECTORS = ("tmpfs", "nixl", "mooncake")
 TOKENS = (256, 1024, 2048, 8192, 32768)
 REPEATS = 3
 OUTPUT_TOKENS = 2  # one token would need no decode
-COUNTER_WAIT_SECONDS = 3.0
 MEMCPY_POOL_BYTES = 256 * MIB
 
 
@@ -71,18 +70,11 @@ def _hand_over(server: Server, tokens: int) -> Counters | None:
     (outcome,) = try_out(server, [Request(tokens, OUTPUT_TOKENS)])
     if outcome.error:
         raise PdctlError(f"a prompt of {tokens} tokens failed: {outcome.error}", "see `pdctl logs`")
-    # An engine publishes a step's counts a moment after its tokens.
-    deadline = monotonic() + COUNTER_WAIT_SECONDS
-    while True:
-        after = read_counters(server)
-        change = after.since(before) if before and after else None
-        if not change or change.routed.get("split") != 1 or change.decode.get("failed_loads"):
-            return None
-        if not change.decode or change.decode["transfer_seconds"]:
-            return change
-        if monotonic() > deadline:
-            return None
-        sleep(0.05)
+    change = before and change_since(before, server)
+    if not change or change.routed.get("split") != 1:
+        return None
+    loaded = change.decode.get("transfer_seconds") and not change.decode["failed_loads"]
+    return change if loaded or not change.decode else None
 
 
 def _summarize(connector: str, tokens: int, changes: Sequence[Counters]) -> Handover:
@@ -97,6 +89,13 @@ def _summarize(connector: str, tokens: int, changes: Sequence[Counters]) -> Hand
     return Handover(connector, tokens, len(changes), after, size, seconds, speed, memcpy_speed(max(1, size)))
 
 
+def _sizes(tokens: Sequence[int], max_model_len: int) -> list[int]:
+    limit = max_model_len - OUTPUT_TOKENS
+    if max(tokens, default=0) > limit:
+        raise BadInputError(f"the model takes prompts of up to {limit} tokens", "lower --tokens")
+    return sorted(set(tokens)) or [size for size in TOKENS if size <= limit] or [limit]
+
+
 def measure_handovers(
     server: Server, tokens: Sequence[int] = (), repeats: int = REPEATS, progress: Progress = QUIET
 ) -> KvReport:
@@ -104,10 +103,7 @@ def measure_handovers(
     status = server.deployment
     if not status or status.transfer.connector == "none":
         raise BadInputError("this deployment is not split, so it hands nothing over", "give a split one")
-    connector, limit = status.transfer.connector, (server.max_model_len or TOKENS[-1]) - OUTPUT_TOKENS
-    if max(tokens, default=0) > limit:
-        raise BadInputError(f"the model takes prompts of up to {limit} tokens", "lower --tokens")
-    sizes = sorted(set(tokens)) or [size for size in TOKENS if size <= limit] or [limit]
+    connector, sizes = status.transfer.connector, _sizes(tokens, server.max_model_len or TOKENS[-1])
     report = KvReport()
     progress.start(f"{connector}: {len(sizes)} sizes", len(sizes) * repeats)
     try:
@@ -144,17 +140,17 @@ def bench_kv(
         raise BadInputError(
             f"{topology.name} is not split, so it hands nothing over", "give a split topology"
         )
+    sizes = _sizes(tokens, lab.plan(topology).max_model_len)
     report = KvReport()
-    for connector in connectors:
+    for connector in dict.fromkeys(connectors):
         transfer = topology.transfer.model_copy(update={"connector": connector})
         proxy = topology.proxy.model_copy(update={"routing": "always"})
         variant = topology.model_copy(update={"transfer": transfer, "proxy": proxy})
         try:
-            if max(tokens, default=0) + OUTPUT_TOKENS > (limit := lab.plan(variant).max_model_len):
-                raise BadInputError(f"--tokens exceeds the model's {limit}")
+            lab.plan(variant)  # refuses a connector that the engine lacks
             progress.start(f"Starting with {connector}")
             with lab.serve(variant) as server:
-                part = measure_handovers(server, tokens, repeats, progress)
+                part = measure_handovers(server, sizes, repeats, progress)
                 report.handovers += part.handovers
                 report.warnings += part.warnings
                 report.interrupted = part.interrupted

@@ -150,9 +150,10 @@ def list_layouts(topology: Topology, lab: Lab) -> dict[Layout, Topology]:
             layout = Layout(pools, own.unit)
             candidate = _as_topology(topology, plan, layout, parts)
             try:
-                lab.plan(candidate)
+                planned = layout_of(lab.plan(candidate), lab)
             except BadInputError:
                 continue
-            if not layout.resembles(own):
+            # Where a share does not divide along its NUMA nodes, the planner leaves cores idle.
+            if planned == layout and not layout.resembles(own):
                 layouts[layout] = candidate
     return layouts

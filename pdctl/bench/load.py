@@ -45,6 +45,7 @@ class Options:
     num_warmups: int | None = None  # default: one for each engine
     sending: Sending = PLAIN
     targets: Targets = field(default_factory=dict)
+    percentiles: tuple[float, ...] = ()  # for the JSON, besides the usual ones
 
     def __post_init__(self) -> None:
         if self.preset is not None and self.preset not in PRESETS:
@@ -65,10 +66,6 @@ class Load:
     requests: tuple[Request, ...]
     rate: float
     options: Options
-
-    def only(self, group: str) -> "Load":
-        """Such as the disturbed preset's STREAMS, without its long prompts."""
-        return replace(self, requests=tuple(request for request in self.requests if request.group == group))
 
 
 def read_dataset(path: Path) -> Workload:

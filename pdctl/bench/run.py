@@ -8,7 +8,7 @@ from datetime import datetime
 from functools import cache
 
 from pdctl import __version__
-from pdctl.bench.breakdown import break_down, read_counters
+from pdctl.bench.breakdown import break_down, change_since, read_counters
 from pdctl.bench.connect import connect
 from pdctl.bench.generator import generate, try_out
 from pdctl.bench.load import Load, Options, Sizer
@@ -88,8 +88,7 @@ def measure(
     before = read_counters(server)
     progress.start(f"{label or 'Measuring'}: {len(load.requests)} requests at {pace}", len(load.requests))
     recording = generate(server, load.requests, replace(options.sending, time_limit=time_limit), progress)
-    after = before and read_counters(server)
-    change = after.since(before) if before and after else None
+    change = before and change_since(before, server)
 
     warnings = list(load.workload.notes)
     if before and not change:
@@ -101,6 +100,7 @@ def measure(
         recording,
         options.targets,
         warnings,
+        options.percentiles,
         date=date,
         label=label,
         backend=backend,

@@ -61,11 +61,12 @@ def _timeline(recording: Recording) -> list[tuple[float, float, float]]:
     gaps = np.concatenate([[], *(outcome.itls for outcome in recording.outcomes)]) * 1000
     width = recording.duration / TIMELINE_POINTS
     slots = (ends / width).astype(int)
-    points = []
-    for slot in np.unique(slots).tolist():
-        median, longest = np.percentile(gaps[slots == slot], [50, 100]).round(3).tolist()
-        points.append((round((slot + 0.5) * width, 3), median, longest))
-    return points
+    gaps = gaps[np.lexsort((gaps, slots))]
+    used, counts = np.unique(slots, return_counts=True)
+    first = counts.cumsum() - counts
+    medians = (gaps[first + (counts - 1) // 2] + gaps[first + counts // 2]) / 2
+    columns = (used + 0.5) * width, medians, gaps[first + counts - 1]
+    return list(zip(*(column.round(3).tolist() for column in columns), strict=True))
 
 
 def _sample_warnings(samples: Samples) -> list[str]:
@@ -91,8 +92,14 @@ def _prompt_warnings(good: Sequence[Outcome]) -> list[str]:
     return [f"{sum(hits)} of {len(good)} requests {what}" for what, hits in counts.items() if any(hits)]
 
 
-def summarize(recording: Recording, targets: Targets, warnings: Sequence[str] = (), **known: Any) -> Run:
-    """`known` are the run's other keys, such as its label."""
+def summarize(
+    recording: Recording,
+    targets: Targets,
+    warnings: Sequence[str] = (),
+    percentiles: Sequence[float] = (),
+    **known: Any,
+) -> Run:
+    """`percentiles` are wanted besides the usual ones. `known` are the run's other keys, like its label."""
     outcomes, duration = recording.outcomes, recording.duration
     good = [outcome for outcome in outcomes if not outcome.error]
     samples = _samples(outcomes)
@@ -120,6 +127,12 @@ def summarize(recording: Recording, targets: Targets, warnings: Sequence[str] = 
         {
             **known,
             **_latencies(outcomes, samples),
+            **{
+                f"p{percentile:g}_{metric}_ms": float(np.percentile(values, percentile))
+                for metric, values in samples.items()
+                for percentile in percentiles
+                if len(values)
+            },
             **_peaks(good),
             "duration": duration,
             "total_input_tokens": inputs,

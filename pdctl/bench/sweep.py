@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import monotonic
 
 from pdctl.bench.figures import percent
+from pdctl.bench.generator import UNFINISHED, try_out
 from pdctl.bench.load import MAX_SIZED_RATE, Options, Sizer
 from pdctl.bench.progress import QUIET, Progress
 from pdctl.bench.result import Report, Run
@@ -74,6 +75,11 @@ def check_sweepable(options: Options) -> None:
         raise BadInputError(
             "a concurrency cap would hold back the rates to be tried", "drop --max-concurrency"
         )
+    if options.preset == "disturbed":
+        raise BadInputError(
+            "the disturbed workload has a fixed pace, so there is no rate to search",
+            "use --workload rag, or mix the lengths with --random-input-len 32-2500",
+        )
     if options.request_rate == math.inf:
         raise BadInputError("the search can't start from an infinite rate", "drop --request-rate")
 
@@ -85,6 +91,13 @@ def _patience(sizer: Sizer, lengths: Sequence[int]) -> float:
     first = seconds.get("ttft", max(STEP_SECONDS, 10 * lone))
     gap = min(seconds.get("tpot", math.inf), seconds.get("itl", math.inf))
     return 1 + seconds.get("e2el", first + max(lengths) * (gap if gap < math.inf else 20 * sizer.costs.step))
+
+
+def _wait_out_backlog(server: Server, sizer: Sizer, progress: Progress) -> None:
+    """A server may go on with requests that were given up. These queue behind them, one for each engine."""
+    progress.start("Waiting for the backlog")
+    engines = len(server.deployment.instances) if server.deployment else 1
+    try_out(server, [replace(sizer.workload.typical, output_len=1)] * engines, sizer.options.sending)
 
 
 def sweep_server(
@@ -100,21 +113,21 @@ def sweep_server(
 ) -> Sweep:
     """After the first, no step starts that is expected to end after `deadline`, on the monotonic clock."""
     latency = sizer.costs.latency(sizer.workload.typical)
-    steps = 0
+    runs: list[Run] = []
 
     def run_at(rate: float) -> Run | None:
-        nonlocal steps
         load = sizer.at_rate(rate, sizer.options.num_prompts or max(MIN_REQUESTS, round(rate * step_seconds)))
         last = load.requests[-1].at
-        if not steps:
+        if not runs:
             warm_up(server, load, progress)
         elif monotonic() + last + latency > deadline:
             return None
-        steps += 1
+        elif UNFINISHED in runs[-1].failures:
+            _wait_out_backlog(server, sizer, progress)
         limit = last + _patience(sizer, [request.output_len for request in load.requests])
-        run = measure(server, load, label, progress, limit)
-        progress.note(f"  {rate:.3g} requests/s: {percent(run.attainment)} met the targets")
-        return run
+        runs.append(measure(server, load, label, progress, limit))
+        progress.note(f"  {rate:.3g} requests/s: {percent(runs[-1].attainment)} met the targets")
+        return runs[-1]
 
     return find_max_rate(run_at, start, growth=growth, floor=IDLE_LOAD / latency)
 

@@ -1,5 +1,6 @@
 """A report as tables of text, which the terminal and the HTML page both show."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -60,6 +61,10 @@ def _latency(statistic: str, metric: str, run: Run) -> float | None:
     return run.ms(statistic, metric)
 
 
+def _group_latency(group: str, statistic: str, metric: str, run: Run) -> float | None:
+    return run.groups[group].ms(statistic, metric) if group in run.groups else None
+
+
 def _side_by_side(report: Report) -> Table:
     """Of repeated runs, the median, with half the range as the noise."""
     groups = report.by_label()
@@ -84,6 +89,11 @@ def _side_by_side(report: Report) -> Table:
         row("goodput, requests/s", lambda run: run.request_goodput),
         row("on target", lambda run: run.attainment, percent),
         *(row(f"{m.upper()} {c}, ms", partial(_latency, c, m)) for m in METRICS for c in COLUMNS),
+        *(
+            row(f"{group}: {m.upper()} {c}, ms", partial(_group_latency, group, c, m))
+            for group in dict.fromkeys(group for run in report.runs for group in run.groups)
+            for c, m in (("median", "ttft"), ("max", "itl"))
+        ),
         row("really split", lambda run: run.breakdown.split_share if run.breakdown else None, percent),
         *(row(f"first token: {stage}, ms", partial(_stage, stage)) for stage in STAGES),
     ]
@@ -150,9 +160,9 @@ def warnings_of(report: Report) -> list[str]:
     found: dict[str, tuple[str, list[str]]] = {}
     for label, runs in report.by_label().items():
         for run in runs:
-            failures = [f"{count} failed: {error}" for error, count in run.failures.items()]
-            for text in (*failures, *run.warnings):
-                key = text if len(report.runs) == 1 else "".join(c for c in text if not c.isdigit())
+            texts = {error: f"{count} failed: {error}" for error, count in run.failures.items()}
+            texts |= {re.sub(r"\b\d+\b", "", warning): warning for warning in run.warnings}
+            for key, text in texts.items():
                 found.setdefault(key, (text, []))[1].append(label)
     lines = []
     for text, labels in found.values():

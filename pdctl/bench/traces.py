@@ -22,6 +22,7 @@ TITLE_ROWS = 50
 MOONCAKE_BLOCK = 512
 SPREADSHEET_DAYS = range(36_526, 73_051)  # the years 2000 to 2099
 ROW_FIX = "correct or remove that row"
+_REMARK = re.compile(r"```|#(?!#|N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's #VALUE! or ####
 
 Row = tuple[int, dict[str, Any]]  # its line, and its cells by normalised name
 T = TypeVar("T")
@@ -87,7 +88,7 @@ def _csv_rows(path: Path, text: str) -> Iterator[Row]:
         for row in reader:
             values = [value.strip() for value in row]
             is_header_again = [_normalise(value) for value in values] == names
-            if any(values) and not values[0].startswith("#") and not is_header_again:
+            if any(values) and not _REMARK.match(values[0]) and not is_header_again:
                 if any(values[len(names) :]):
                     raise BadInputError(f"{path}, line {line}: more cells than the header has", ROW_FIX)
                 yield line, dict(zip(names, values, strict=False))
@@ -130,13 +131,14 @@ def _blocks(path: Path, row: Row, input_len: int) -> tuple[tuple[int, int], ...]
     line, values = row
     ids = values.get("hashids") or []
     if isinstance(ids, str):
-        ids = [int(digits) for digits in re.findall(r"\d{1,20}", ids)]
-    if not isinstance(ids, list) or not all(type(block) is int for block in ids):
+        ids = re.findall(r"[^\s,;\[\]]+", ids)
+    digits = [str(block).removesuffix(".0") for block in ids] if isinstance(ids, list) else [""]
+    if not all(re.fullmatch(r"-?[0-9]{1,40}", block) for block in digits):
         raise BadInputError(f"{path}, line {line}: hash_ids is not a list of whole numbers", ROW_FIX)
     starts = range(0, input_len, MOONCAKE_BLOCK)
     return tuple(
-        (block % 2**64, min(MOONCAKE_BLOCK, input_len - start))
-        for block, start in zip(ids, starts, strict=False)
+        (int(block) % 2**64, min(MOONCAKE_BLOCK, input_len - start))
+        for block, start in zip(digits, starts, strict=False)
     )
 
 

@@ -142,7 +142,7 @@ def tune(
         return found
 
     if skipped := Search(forecast, sweeps, measure, deadline, start_seconds).run(chosen):
-        warnings.append(f"no time was left for {'; '.join(layout.name for layout in skipped)}")
+        warnings.append(f"the search ended before {'; '.join(layout.name for layout in skipped)}")
     interrupted = any(found.interrupted for found in sweeps.values())
     sweeps = {layout: found for layout, found in sweeps.items() if found.runs}
     winner = pick_winner(sweeps)

@@ -88,6 +88,8 @@ class Workload:
             times = np.array([request.at for request in requests])
             if rate is not None and times[-1]:
                 times *= _span(len(requests), rate) / times[-1]
+            elif rate is not None:  # rows of one instant have no pattern to keep
+                times = arrival_times(len(requests), rate, burstiness, seed)
         else:
             requests = tuple(islice(cycle(self.requests), count))
             times = arrival_times(count, rate or math.inf, burstiness, seed)

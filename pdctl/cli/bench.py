@@ -51,8 +51,28 @@ def _check_target(given: dict[str, Any]) -> None:
             raise BadInputError("--compare, --connector, --set and --python need a topology", "add -t FILE")
         if given["model"] and given.get("url") is None:
             raise BadInputError("a running deployment has its own model", "drop --model, or add -t or --url")
+    elif given["api_key_file"]:
+        raise BadInputError("a topology brings its own key", "use --set proxy.api_key_file=FILE")
     if given.get("endpoint") and given["url"] is None:
-        raise BadInputError("--endpoint goes with --url", "add --url URL")
+        raise BadInputError("--endpoint and --backend openai-chat go with --url", "add --url URL")
+
+
+def _with_vllms_address(given: dict[str, Any]) -> dict[str, Any]:
+    """Turns --host, --port and --backend into the URL and the endpoint that they stand for."""
+    from pdctl.bench.server import CHAT, COMPLETIONS
+    from pdctl.runtime.ports import url_of
+
+    url, backend = given["url"], given["backend"]
+    if given["host"] is not None or given["port"] is not None:
+        if url is not None:
+            raise BadInputError("there are two addresses", "give --url, or --host and --port")
+        url = url_of(given["host"] or "127.0.0.1", given["port"] or 8000)
+    endpoints = {None: None, "openai": COMPLETIONS, "vllm": COMPLETIONS, "openai-chat": CHAT}
+    if backend not in endpoints:
+        raise BadInputError(f"there is no backend {backend!r}", "choose openai, vllm or openai-chat")
+    # A deployment is always asked for completions.
+    implied = endpoints[backend] if url is not None or backend == "openai-chat" else None
+    return given | {"url": url, "endpoint": given["endpoint"] or implied}
 
 
 @contextmanager
@@ -62,8 +82,9 @@ def _server(given: dict[str, Any], progress: "Progress") -> Iterator["Server"]:
     headers = given["headers"] or ()
     if given["topology"] is not None:
         topology = read_topology(given)
+        machine = deployments.idle_machine(topology, headers)
         progress.start(f"Starting {topology.name}")
-        with deployments.ThisMachine(topology, headers).serve(topology) as server:
+        with machine.serve(topology) as server:
             yield server
     elif given["url"] is not None:
         progress.start("Connecting")
@@ -120,6 +141,9 @@ def run(
     ] = None,
     overrides: SetOption = None,
     python: PythonOption = None,
+    host: Annotated[str | None, typer.Option("--host", metavar="HOST", help="Instead of --url.")] = None,
+    port: Annotated[int | None, flags.count("--port", help="Instead of --url.", most=65535)] = None,
+    backend: Annotated[str | None, typer.Option(metavar="NAME", help="openai, or openai-chat.")] = None,
     endpoint: Annotated[str | None, typer.Option(metavar="PATH", help="Instead of /v1/completions.")] = None,
     headers: Annotated[
         list[str] | None, typer.Option("--header", metavar="NAME=VALUE", help="Send this header too.")
@@ -134,6 +158,7 @@ def run(
     ] = None,
     result_file: flags.ResultFile = None,
     detailed: flags.Detailed = False,
+    percentiles: flags.Percentiles = None,
     html: flags.Html = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -154,7 +179,10 @@ def run(
     from pdctl.bench.sweep import sweep as find_highest_rate
     from pdctl.cli import bench_output as output
 
-    _check_target(context.params)
+    given = _with_vllms_address(context.params)
+    _check_target(given)
+    if compare and label:
+        raise BadInputError("--compare names its runs after their layouts", "drop --label")
     if compare and sweep:
         raise BadInputError(
             "--compare runs at one rate", "`pdctl tune` compares layouts by their highest rate"
@@ -169,12 +197,12 @@ def run(
     with output.progress_bar() as progress:
         if compare:
             from pdctl.bench.compare import compare as compare_layouts
-            from pdctl.bench.deployments import ThisMachine
+            from pdctl.bench.deployments import idle_machine
 
             split = read_topology(context.params)
-            report = compare_layouts(split, options, ThisMachine(split, headers or ()), repeats, progress)
+            report = compare_layouts(split, options, idle_machine(split, headers or ()), repeats, progress)
         else:
-            with _server(context.params, progress) as server:
+            with _server(given, progress) as server:
                 if sweep:
                     report = find_highest_rate(server, options, label, progress)
                 else:
@@ -214,7 +242,7 @@ def kv(
     Example:
       pdctl bench kv -t two-socket.yaml
     """
-    from pdctl.bench.deployments import ThisMachine, running_server
+    from pdctl.bench.deployments import idle_machine, running_server
     from pdctl.bench.kv import CONNECTORS, bench_kv, measure_handovers
     from pdctl.bench.tables import kv_table
     from pdctl.cli import bench_output as output
@@ -228,7 +256,7 @@ def kv(
         else:
             split = read_topology(context.params)
             found = bench_kv(
-                split, ThisMachine(split), connectors or CONNECTORS, tokens or (), repeats, progress
+                split, idle_machine(split), connectors or CONNECTORS, tokens or (), repeats, progress
             )
     output.save_json(found.to_json(), result_file)
     if as_json:

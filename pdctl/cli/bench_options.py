@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from pdctl.errors import BadInputError
+
 if TYPE_CHECKING:
     from pdctl.bench.load import Options
 
@@ -53,6 +55,13 @@ def seconds(text: str) -> float:
     if not match or not float(match[1]):
         raise typer.BadParameter("write a time like 90s, 15m or 2h")
     return float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1)
+
+
+def _percentiles(text: str | None) -> tuple[float, ...]:
+    parts = [part.strip() for part in text.split(",")] if text else []
+    if not all(re.fullmatch(r"100|\d\d?(\.\d{1,4})?", part) for part in parts):
+        raise BadInputError(f"{text!r} is not a list of percentiles", "write --metric-percentiles 50,95,99.9")
+    return tuple(map(float, parts))
 
 
 def _option(*names: str, metavar: str, help: str, **more: Any) -> Any:
@@ -137,6 +146,9 @@ Timeout = Annotated[
 ]
 ResultFile = Annotated[Path | None, _option("--result-filename", metavar="FILE", help="Save the JSON here.")]
 Detailed = Annotated[bool, typer.Option("--save-detailed", help="Put each request's times in the JSON.")]
+Percentiles = Annotated[
+    str | None, _option("--metric-percentiles", metavar="P,...", help="More percentiles for the JSON: 50,95.")
+]
 Html = Annotated[Path | None, _option("--html", metavar="FILE", help="Save a page with charts here.")]
 ApiKeyFile = Annotated[
     str | None, _option("--api-key-file", metavar="FILE", help="Holds the server's API key.")
@@ -151,7 +163,6 @@ def read_options(flags: dict[str, Any]) -> "Options":
     from pdctl.bench.load import Options, read_dataset
     from pdctl.bench.presets import parse_span
     from pdctl.bench.targets import parse_targets
-    from pdctl.errors import BadInputError
 
     def given(record: Any) -> dict[str, Any]:
         return {field.name: flags[field.name] for field in fields(record) if field.name in flags}
@@ -162,6 +173,7 @@ def read_options(flags: dict[str, Any]) -> "Options":
     parsed: dict[str, Any] = {
         "preset": None if preset in FILE_DATASET_NAMES else DATASET_NAMES.get(preset, preset),
         "targets": parse_targets(flags["targets"] or ()),
+        "percentiles": _percentiles(flags.get("percentiles")),
         "sending": Sending(**given(Sending)),
         **{key: parse_span(flags[key]) for key in ("input_len", "output_len") if flags[key] is not None},
         "dataset": read_dataset(Path(path)) if path else None,

@@ -1,3 +1,4 @@
+import json
 import shlex
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,10 @@ def command(
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write it; - prints it.")
     ] = Path("topology.yaml"),
+    platform: Annotated[
+        str,
+        typer.Option(metavar="NAME", help="cpu, which leaves any GPUs unused; xpu, cuda, rocm or ascend."),
+    ] = "auto",
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
     python: PythonOption = None,
     sysroot: SysrootOption = None,
@@ -29,14 +34,13 @@ def command(
     from pdctl.plan.starter import write_starter
     from pdctl.runtime.prepare import preview
     from pdctl.topology.load import load_topology
-    from pdctl.topology.schema import EngineSpec
 
     to_stdout = str(output) == "-"
     if output.exists() and not (force or to_stdout):
         raise BadInputError(f"{output} exists", "Pass --force to replace it, or another --output.")
-    topology = load_topology(None, model)
-    if python:
-        topology = topology.model_copy(update={"engine": EngineSpec(python=str(Path(python).absolute()))})
+    settings = {"platform": platform, "engine.python": python}
+    overrides = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items() if value]
+    topology = load_topology(None, model, overrides)
     text, plan = write_starter(topology, partial(preview, sysroot=sysroot))
     for assumption in plan.assumptions:
         note(f"assumed: {assumption}")

@@ -15,6 +15,8 @@ def command(
     context: typer.Context,
     topology: TopologyOption = None,
     targets: flags.Goodput = None,
+    # An option takes one value, so the rest of `--goodput ttft:1 tpot:2` arrives here.
+    more_targets: Annotated[list[str] | None, typer.Argument(metavar="[METRIC:MS]...", hidden=True)] = None,
     budget: Annotated[
         float,
         typer.Option(metavar="TIME", parser=flags.seconds, show_default=False, help="Time to spend (30m)."),
@@ -49,7 +51,7 @@ def command(
     Example:
       pdctl tune -t two-socket.yaml --goodput ttft:5000 itl:500 --budget 15m
     """
-    from pdctl.bench.deployments import ThisMachine
+    from pdctl.bench.deployments import ThisMachine, idle_machine
     from pdctl.bench.layouts import list_layouts
     from pdctl.bench.sweep import check_sweepable
     from pdctl.bench.tune import save_winner
@@ -58,6 +60,8 @@ def command(
     from pdctl.cli.bench import read_topology
     from pdctl.cli.output import note, print_json, say
 
+    if stray := [word for word in more_targets or () if not targets or ":" not in word]:
+        raise BadInputError(f"unexpected argument {stray[0]!r}", "write -t FILE --goodput ttft:MS tpot:MS")
     if topology is None and model is None:
         raise BadInputError("there is no topology to tune", "add -t FILE")
     base = read_topology(context.params)
@@ -68,7 +72,7 @@ def command(
         else:
             say("\n".join(names))
         return
-    options = flags.read_options(context.params)
+    options = flags.read_options(context.params | {"targets": [*(targets or ()), *(more_targets or ())]})
     check_sweepable(options)
     if destination is None:
         destination = Path(f"{base.name}-tuned.yaml")
@@ -77,7 +81,7 @@ def command(
     output.check_writable(destination, result_file, html)
 
     with output.progress_bar() as progress:
-        report, winner = search(base, options, ThisMachine(base), budget, progress)
+        report, winner = search(base, options, idle_machine(base), budget, progress)
     if winner:
         save_winner(winner, report, destination)
     output.present(report, as_json, result_file, html)

@@ -18,32 +18,19 @@ OLD_SERVER_MODULE = "vllm.entrypoints.openai.api_server"
 class Feature(Enum):
     """What it is, the first release that has it, and the first that no longer does."""
 
-    KV_CACHE_MEMORY_BYTES = ("--kv-cache-memory-bytes", "0.10.2")
-    NIXL_ON_XPU = ("NIXL on XPU", "0.10.2")
-    NIXL_ON_CPU = ("NIXL on CPU", "0.11.1")
-    SIDE_CHANNEL_PORT_5600 = ("NIXL's default side-channel port 5600", "0.11.1")
     SHARED_STORAGE_CONNECTOR = ("SharedStorageConnector", "0", "0.13.0")
     EXAMPLE_CONNECTOR = ("ExampleConnector", "0.13.0")
     KV_LOAD_FAILURE_POLICY = ("kv_load_failure_policy", "0.13.0")
-    FAILED_LOAD_FAILS_BY_DEFAULT = ("the default failure policy `fail`", "0.17.0")
+    AUTO_MODEL_LENGTH = ("--max-model-len auto", "0.14.0")
     XPU_KV_BUFFER = ("kv_buffer_device: xpu", "0.17.0")
-    NIXL_REPINS_THREAD = ("NIXL's move of its thread to each node's last core", "0.17.0")
-    KV_BUFFER_FOLLOWS_PLATFORM = ("a kv_buffer_device that defaults to the platform's", "0.18.0")
-    NUMA_BIND = ("--numa-bind", "0.20.0")
-    CONNECTOR_GETS_KV_CACHE_CONFIG = ("kv_cache_config for external connectors", "0.21.0")
-    KV_BOTH_DEPRECATED = ("the deprecation of kv_both for NIXL", "0.23.0")
     P2P_NCCL_CONNECTOR = ("P2pNcclConnector", "0", "0.24.0")
     NIXL_PULL_AND_PUSH = ("NixlPullConnector and NixlPushConnector", "0.24.0")
-    DEVICE_IDS = ("--device-ids", "0.24.0")
     # The next two may well be older: 0.27.1 is the oldest source that they were checked against.
     TMPFS_CONNECTOR = ("pdctl's tmpfs connector", "0.27.1")
-    MODEL_RUNNER_CHOICE = ("VLLM_USE_V2_MODEL_RUNNER", "0.27.1")
-    XPU_TRITON_SHIM = ("the `triton` shim over triton-xpu", "0.28.0")
+    MODEL_RUNNER_CHOICE = ("VLLM_USE_V2_MODEL_RUNNER=0", "0.27.1", "0.34.0")
     LEGACY_KV_KEYS = ("kv_rank, kv_parallel_size, kv_ip and kv_buffer_size", "0", "0.32.0")
     TRITON_CPU = ("triton-cpu on x86", "0.32.0")
     NEEDS_PYTHON_3_11 = ("the need for Python 3.11", "0.32.0")
-    AUTO_NUMA_BIND = ("automatic NUMA binding", "0.34.0")
-    UCX_BACKEND_PARAMS = ("ucx_backend_params", "0.34.0")
 
     def __init__(self, title: str, first: str, removed: str | None = None) -> None:
         self.title = title
@@ -125,7 +112,10 @@ def check_version(version: str) -> str | None:
             f"Upgrade it, or run `pdctl install` to get {TESTED} in an environment of its own.",
         )
     if _is_newer_than_known(release):
-        return f"vLLM {version} is newer than pdctl knows ({NEWEST}), so its flags may differ"
+        return (
+            f"vLLM {version} is newer than pdctl knows ({NEWEST}): it gets that release's flags, "
+            "and only the canary shows whether they work"
+        )
     return None
 
 

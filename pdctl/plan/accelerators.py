@@ -1,6 +1,5 @@
 """Sharing out a host's devices, each with the cores and memory next to it."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
@@ -10,20 +9,22 @@ from pdctl.plan.inputs import Inputs
 from pdctl.plan.layout import SHARING_FIX, Cores, Rank, Seat, cpus_of, deal, memory_node_of, ordered
 from pdctl.plan.notes import Notes, count
 from pdctl.plan.regions import Region, region_of
-from pdctl.plan.sizes import Shape, parallel_sizes
+from pdctl.plan.sizes import Shape, accelerator_dtype, footprint, parallel_sizes
 from pdctl.topology.schema import Role
 from pdctl.units import GIB, format_cpu_list, format_size
 
 Devices = tuple[Device, ...]
 ASSUMED_DEVICE_BYTES = 24 * GIB  # only to pick a tensor-parallel size where the memory is unknown
-_WEIGHT_SHARE = 0.75
+_WEIGHT_SHARE = 0.75  # of a device; more would leave a KV cache for only a few requests
 _PLENTY_OF_CORES = 4  # for each device
 
 
 def divide_devices(inputs: Inputs, host: Host, notes: Notes) -> dict[Role, Devices]:
     """Each role's devices. Unless they run short, its half does not depend on the other's replicas."""
-    devices, specs = _usable_devices(inputs, host, notes), inputs.topology.roles
+    devices, specs = _usable_devices(inputs, host), inputs.topology.roles
     named = {role: _named_devices(inputs, role, devices, host, notes) for role in specs}
+    if not any(named.values()):
+        devices = _without_small_ones(inputs, devices, notes)
     pools = {role: named[role] or devices for role in specs}
     if len(pools) == 1:
         return pools
@@ -51,28 +52,28 @@ def divide_devices(inputs: Inputs, host: Host, notes: Notes) -> dict[Role, Devic
     }
 
 
-def _usable_devices(inputs: Inputs, host: Host, notes: Notes) -> Devices:
+def _usable_devices(inputs: Inputs, host: Host) -> Devices:
+    """Detection has already left out those that an inherited mask, such as Slurm's, hides."""
     platform = inputs.platform
-    devices = sorted((d for d in host.devices if d.kind == platform.name), key=lambda device: device.index)
+    devices = [device for device in host.devices if device.kind == platform.name]
     if not devices:
         raise BadInputError(
-            f"the platform is {platform.name}, but this machine has no {platform.device_name} with a driver",
-            "See `pdctl detect`, or use `platform: cpu`.",
+            f"the platform is {platform.name}, but this machine has no {platform.device_name} to use",
+            "`pdctl detect` says why it left any out. Or use `platform: cpu`.",
         )
-    # A scheduler such as Slurm grants devices through the same variables.
-    for variable in (*platform.earlier_masks, platform.mask_variable):
-        if mask := inputs.where.inherited_env.get(variable):
-            if not re.fullmatch(r"\d{1,4}(, ?\d{1,4})*", mask):
-                notes.warn(
-                    f"{variable} holds no plain device numbers, and is ignored: name `devices` instead"
-                )
-                continue
-            granted = {int(part) for part in mask.split(",")}
-            devices = [device for device in devices if device.index in granted]
-            if not devices:
-                raise BadInputError(f"{variable} hides every {platform.device_name}", "Unset it.")
-            break
     return tuple(sorted(devices, key=lambda device: (device.numa_node or 0, device.index)))
+
+
+def _without_small_ones(inputs: Inputs, devices: Devices, notes: Notes) -> Devices:
+    """A workstation's display card would hold every engine to its own size."""
+    largest = max(device.memory_bytes or 0 for device in devices)
+    large = tuple(device for device in devices if 2 * (device.memory_bytes or largest) >= largest)
+    needed = sum((s.replicas or 1) * (s.tensor_parallel or 1) for s in inputs.topology.roles.values())
+    if large == devices or len(large) < needed:
+        return devices
+    small = format_cpu_list(device.index for device in devices if device not in large)
+    notes.choose(f"device {small}", "unused", "under half the memory of the largest; `devices` can name it")
+    return large
 
 
 def _named_devices(inputs: Inputs, role: Role, devices: Devices, host: Host, notes: Notes) -> Devices:
@@ -98,13 +99,13 @@ def candidate_shapes(
 ) -> Iterator[tuple[dict[Role, Shape], str]]:
     """The fewest ranks first: replicas scale better than tensor parallelism does."""
     specs, allowed = inputs.topology.roles, parallel_sizes(inputs)
-    sizes, reason = allowed, "the fewest ranks that hold the model, and replicas on the other devices"
-    if any(device.memory_bytes is None for pool in pools.values() for device in pool):
-        weights = inputs.model.weight_bytes(2)
-        sizes = [
-            size for size in allowed if weights / size <= _WEIGHT_SHARE * ASSUMED_DEVICE_BYTES
-        ] or allowed[-1:]
+    reason = "the fewest ranks that hold the model with room for KV, and replicas on the other devices"
+    memories = [device.memory_bytes for pool in pools.values() for device in pool]
+    if None in memories:
         reason += f", if each has {format_size(ASSUMED_DEVICE_BYTES)}"
+    room = _WEIGHT_SHARE * min(memory or ASSUMED_DEVICE_BYTES for memory in memories)
+    dtype = inputs.user.dtype or accelerator_dtype(inputs.model)
+    sizes = [size for size in allowed if footprint(inputs, dtype, size).weights <= room] or allowed[-1:]
     given = [spec.tensor_parallel for spec in specs.values() if spec.tensor_parallel]
     for wanted in sizes:
         shapes = {}
@@ -131,10 +132,11 @@ def seat_on_devices(
             )
     if shared := format_cpu_list(device.index for device, number in users.items() if number > 1):
         if not inputs.may_share:
+            way_out = "Use" if len(host.devices) == 1 else "Use fewer replicas, other `devices`, or"
             raise BadInputError(
                 f"{count(sum(users.values()), 'rank')} would run on "
                 f"{count(len(users), inputs.platform.device_name)}, sharing device {shared}",
-                f"Use fewer replicas, other `devices`, or a `unified:` role. {SHARING_FIX}",
+                f"{way_out} a `unified:` role. {SHARING_FIX}",
             )
         notes.warn(f"several engines share device {shared}, so they will slow each other down")
     regions = {role: region_of(inputs.topology, role, host, notes) for role in used}

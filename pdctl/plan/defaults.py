@@ -1,8 +1,10 @@
 """A role's flags and variables: pdctl's defaults, with the topology's on top."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
+from pdctl.engine.versions import Feature, supports
 from pdctl.plan.inputs import Inputs
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms.base import Default
@@ -27,18 +29,20 @@ def role_args(inputs: Inputs, role: Role, sizes: Sizes, notes: Notes) -> dict[st
     for default in (*inputs.platform.args(role), *_scheduler_defaults(inputs, role)):
         if default.name not in user.args[role]:
             args[default.name] = default.value
-            notes.choose(default.name, "on" if default.value is True else default.value, default.reason)
+            shown = json.dumps(default.value) if isinstance(default.value, dict) else default.value
+            notes.choose(default.name, "on" if shown is True else shown, default.reason)
         elif isinstance(default.value, dict):
             args[default.name] = default.value
     for flag, value in user.args[role].items():
         both_json = isinstance(value, dict) and isinstance(args.get(flag), dict)
         args[flag] = {**args[flag], **value} if both_json else value
     guessed = model.assumed and not user.max_model_len
+    left_to_vllm = guessed and supports(inputs.engine.version, Feature.AUTO_MODEL_LENGTH)
     return args | {
         "served-model-name": user.common("served-model-name") or user.served_model,
         # On a device, vLLM's own choice also allows for cards that lack bfloat16.
         "dtype": sizes.dtype if inputs.on_cpu else user.dtype,
-        "max-model-len": "auto" if guessed else sizes.max_model_len,
+        "max-model-len": "auto" if left_to_vllm else sizes.max_model_len,
         "block-size": user.block_size or inputs.platform.block_size(model),
         "tensor-parallel-size": sizes.shapes[role].tensor_parallel,
         "kv-cache-memory-bytes": sizes.kv_cache_bytes[role] or None,

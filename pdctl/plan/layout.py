@@ -9,6 +9,7 @@ from pdctl.topology.schema import Role
 
 Cores = tuple[Core, ...]
 SHARING_FIX = "Or set `oversubscribe: true` to let them share."
+_EFFICIENCY_SPEED = 0.5  # an E-core against a P-core
 
 
 class DoesNotFitError(BadInputError):
@@ -51,6 +52,11 @@ def ordered(cores: Iterable[Core]) -> Cores:
     return tuple(
         sorted(cores, key=lambda core: (core.kind != "performance", core.socket, core.node, core.cpus))
     )
+
+
+def speed(cores: Cores) -> float:
+    """In P-cores."""
+    return sum(1 if core.kind == "performance" else _EFFICIENCY_SPEED for core in cores)
 
 
 def deal(cores: Cores, hands: int) -> list[Cores]:

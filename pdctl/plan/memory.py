@@ -103,6 +103,8 @@ def _default_cache(
 def _context_reason(inputs: Inputs, context: int, longest: int) -> str:
     if inputs.user.max_model_len:
         return "set in the topology"
+    if inputs.model.assumed:
+        return "a guess, since the model's config could not be read"
     if context == inputs.model.max_positions:
         return "all of the model's positions"
     cause = "the KV cache holds no more" if context < longest else "the memory is not known"

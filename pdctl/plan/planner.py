@@ -142,7 +142,8 @@ def _device_share_flag(inputs: Inputs, seat: Seat, seats: Sequence[Seat]) -> tup
 
 def _unsetting(inputs: Inputs, env: dict[str, str], notes: Notes) -> tuple[str, ...]:
     """A command that drops the variables of the user's shell that would override the plan."""
-    names = [name for name in OWNED_VARIABLES if name in inputs.where.inherited_env and name not in env]
+    kept = {*env, *inputs.platform.earlier_masks}
+    names = [name for name in OWNED_VARIABLES if name in inputs.where.inherited_env and name not in kept]
     if names:
         notes.warn(f"the engines won't inherit {', '.join(names)}, which would defeat the plan")
     return ("env", *(word for name in names for word in ("-u", name))) if names else ()

@@ -10,7 +10,7 @@ from itertools import pairwise
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Core, Host
 from pdctl.plan.inputs import Inputs
-from pdctl.plan.layout import SHARING_FIX, Cores, cpus_of, deal, memory_node_of, ordered
+from pdctl.plan.layout import SHARING_FIX, Cores, cpus_of, deal, memory_node_of, ordered, speed
 from pdctl.plan.notes import Notes, count
 from pdctl.plan.regions import Region, region_of
 from pdctl.topology.schema import Role
@@ -118,8 +118,10 @@ def _halve(cores: Cores, prefill_needs: int, decode_needs: int) -> tuple[Cores, 
             i for i, (a, b) in enumerate(pairwise(cores), 1) if key(a) != key(b) and lowest <= i <= highest
         ]
         cut = min(cuts, key=lambda i: abs(i - middle), default=0)
-        if min(cut, len(cores) - cut) >= _SMALLEST_SHARE * len(cores):
-            return cores[:cut], cores[cut:], reason
+        first, second = cores[:cut], cores[cut:]
+        # Either measure will do: two P-cores are a fair share beside eight E-cores.
+        if any(min(size(first), size(second)) >= _SMALLEST_SHARE * size(cores) for size in (len, speed)):
+            return first, second, reason
     cut = min(max(middle, lowest), highest) if lowest <= highest else middle
     return cores[:cut], cores[cut:], "there is no socket or node for each role, so the cores are split"
 

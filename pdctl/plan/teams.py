@@ -8,14 +8,13 @@ from itertools import groupby
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
 from pdctl.plan.inputs import Inputs
-from pdctl.plan.layout import SHARING_FIX, Cores, Rank, Seat, cpus_of, deal, memory_node_of
+from pdctl.plan.layout import SHARING_FIX, Cores, Rank, Seat, cpus_of, deal, memory_node_of, speed
 from pdctl.plan.notes import count
 from pdctl.plan.sizes import Shape, parallel_sizes
 from pdctl.plan.transfer import has_nixl
 from pdctl.topology.schema import Role
 
 CORES_TO_AFFORD_SERVICE = (6, 24)  # a rank's cores, from which the API server and then the scheduler get one
-_EFFICIENCY_SPEED = 0.5  # an E-core against a P-core
 
 
 def domains(cores: Cores) -> list[Cores]:
@@ -26,12 +25,8 @@ def domains(cores: Cores) -> list[Cores]:
 def _main_domains(cores: Cores) -> list[Cores]:
     """Those worth a rank each: not the slower kind, and not the sliver of a node that a cpuset leaves."""
     runs = domains(cores)
-    best = max(runs, key=_speed)
+    best = max(runs, key=speed)
     return [run for run in runs if run[0].kind == best[0].kind and 2 * len(run) >= len(best)]
-
-
-def _speed(cores: Cores) -> float:
-    return len(cores) * (1 if cores[0].kind == "performance" else _EFFICIENCY_SPEED)
 
 
 def candidate_shapes(inputs: Inputs, pools: Mapping[Role, Cores]) -> Iterator[tuple[dict[Role, Shape], str]]:
@@ -106,7 +101,7 @@ def _deal_ranks(cores: Cores, shape: Shape) -> list[Cores]:
     loads = [0] * len(runs)
     for _ in range(shape.ranks):
         open_runs = (i for i, run in enumerate(runs) if loads[i] < len(run))
-        loads[max(open_runs, key=lambda i: _speed(runs[i]) / (loads[i] + 1))] += 1
+        loads[max(open_runs, key=lambda i: speed(runs[i]) / (loads[i] + 1))] += 1
     return [hand for run, load in zip(runs, loads, strict=True) if load for hand in deal(run, load)]
 
 

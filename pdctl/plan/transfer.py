@@ -50,7 +50,10 @@ def choose_link(inputs: Inputs, ranks: Mapping[Role, int], notes: Notes) -> Link
         return _raw(inputs, spec.connector, notes)
     obstacle = tmpfs_obstacle(inputs, ranks)
     if spec.connector == "tmpfs" and obstacle:
-        raise BadInputError(f"the tmpfs connector can't be used: {obstacle}", "Use `connector: auto`.")
+        fix = "Use `connector: auto`."
+        if inputs.on_cpu and not supports(inputs.engine.version, Feature.TMPFS_CONNECTOR):
+            fix = f"This one is {inputs.engine.version}: run `pdctl install`, or use `connector: auto`."
+        raise BadInputError(f"the tmpfs connector can't be used: {obstacle}", fix)
     if spec.connector in ("auto", "tmpfs") and not obstacle:
         return _tmpfs(inputs)
     if spec.tmpfs.path:

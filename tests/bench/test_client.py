@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -28,7 +30,7 @@ def test_only_chunks_with_choices_are_stamped():
 @given(st.lists(st.integers(0, 400)))
 def test_packet_boundaries_change_nothing(cuts):
     data, cuts = STREAM_HEAD + TOKEN + LAST_TOKEN + USAGE + DONE + END, [0, *sorted(cuts), None]
-    outcome = read(*(data[start:end] for start, end in zip(cuts, cuts[1:], strict=False)))
+    outcome = read(*(data[start:end] for start, end in pairwise(cuts)))
     assert (len(outcome.chunks), outcome.completion_tokens, outcome.error) == (2, 3, "")
 
 

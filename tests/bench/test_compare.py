@@ -17,10 +17,18 @@ OPTIONS = Options(input_len=Span(10, 90), output_len=Span(2, 2), num_prompts=3)
     [
         (machine(cores=2), {}, [[1, 1], [1, 1], [1]]),
         (machine(sockets=2, cores=32, smt=2), {}, [[1, 1], [1, 1], [2]]),
-        (machine(sockets=2, nodes=2), {"prefill": {"numa": [0]}, "decode": {"numa": [1]}}, [[1, 1], [1, 1], [2]]),
+        (
+            machine(sockets=2, nodes=2),
+            {"prefill": {"numa": [0]}, "decode": {"numa": [1]}},
+            [[1, 1], [1, 1], [2]],
+        ),
         (
             machine(cores=32, devices=cards("cuda", *[0] * 8)),
-            {"platform": "cuda", "prefill": {"devices": [4]}, "decode": {"devices": [5, 6, 7], "replicas": 3}},
+            {
+                "platform": "cuda",
+                "prefill": {"devices": [4]},
+                "decode": {"devices": [5, 6, 7], "replicas": 3},
+            },
             [[1] * 4, [1] * 4, [4]],
         ),
     ],

@@ -39,6 +39,7 @@ def with_times(*times):
         AZURE,
         "\ufeff" + AZURE.replace("\n", "\r\n"),
         AZURE.replace(",", "\t").upper(),
+        f"```csv\n{AZURE}# the end\n```\n",
         "sep=;\n" + AZURE.replace(",", ";").replace(".", ",").replace("1200", "1.200"),
         "Requests, May\n\n" + AZURE.replace("\n", "\n,,\n\n"),
         "\n".join(",".join(line.split(",")[::-1]) for line in AZURE.splitlines()),
@@ -62,7 +63,9 @@ def test_utf_16(read):
 
 
 def test_burstgpt_leaves_out_failed_requests(read):
-    trace = read(BURSTGPT + "5,ChatGPT,472,18,490,API log\n45,GPT-4,9,0,9,API log\n118.5,GPT-4,7,2,9,API log\n")
+    trace = read(
+        BURSTGPT + "5,ChatGPT,472,18,490,API log\n45,GPT-4,9,0,9,API log\n118.5,GPT-4,7,2,9,API log\n"
+    )
     assert rows(trace) == [(0, 472, 18), (113.5, 7, 2)]
     assert "left out 1" in trace.notes[0]
 
@@ -72,7 +75,8 @@ def test_mooncake_keeps_its_shared_blocks(read):
         {"timestamp": 100, "input_length": 600, "output_length": 5, "hash_ids": [0, 1]},
         {"timestamp": 1600, "input_length": 512, "output_length": 6, "hash_ids": [0]},
     ]
-    for text in ("\n\n".join(map(json.dumps, lines)), json.dumps(lines, indent=2)):
+    resaved = json.dumps(lines).replace("[0, 1]", '[0.0, "1"]')
+    for text in ("\n\n".join(map(json.dumps, lines)), json.dumps(lines, indent=2), f"```\n{resaved}\n```"):
         trace = read(text, "trace.jsonl")
         assert rows(trace) == [(0, 600, 5), (1.5, 512, 6)]
         assert [request.prefix for request in trace.requests] == [((0, 512), (1, 88)), ((0, 512),)]
@@ -91,6 +95,7 @@ def test_mooncake_keeps_its_shared_blocks(read):
         (with_times("01/02/2024 23:59:58", "01/02/2024 23:59:59", "02/02/2024 0:00:01"), "line 4.*day/month"),
         (with_times("59:58.5", "59:59.0", "00:01.7"), "line 2.*lost its date"),
         (with_times("1,500", "2,000", "4,750"), "line 2.*thousands or a fraction"),
+        (with_times(1, "#VALUE!", 3), "line 3: timestamp '#VALUE!' is not a number"),
         ("a,b\n1,2\n", "no header row"),
         (AZURE.splitlines()[0], "no requests"),
         ('{"timestamp": 0, "input_length": 1, "output_length": 1}\n\n{"timestamp": ', "line 3: not JSON"),

@@ -78,7 +78,6 @@ def test_long_prompts_arrive_while_the_streams_run(load, costs):
     assert [request.group for request in made.requests[:5]] == [STREAMS] * 2 + [LONG_PROMPTS] * 3
     assert len(made.requests) % 5 == 0
     assert 0 < long_prompts[0].at < long_prompts[-1].at < stream.output_len * costs.step_with(2)
-    assert made.only(STREAMS).requests == tuple(r for r in made.requests if r.group == STREAMS)
 
 
 def test_traces_scale_and_are_cut_to_fit(load):
@@ -91,6 +90,8 @@ def test_traces_scale_and_are_cut_to_fit(load):
     assert "1 of 3 requests exceed" in made.workload.notes[0]
     assert len(load(dataset=trace, duration=5).requests) == 2
     assert [request.at for request in load(dataset=trace, request_rate=2).requests] == [0, 0.1, 1]
+    bunched = Workload("t", (first,) * 3, "trace")
+    assert load(dataset=bunched, request_rate=2).requests[-1].at == pytest.approx(1)
 
 
 def test_prompts_are_sent_once_unless_more_are_asked_for(load):

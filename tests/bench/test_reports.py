@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 import pytest
 
 from pdctl.bench.result import Report, merge_reports, read_report
-from pdctl.bench.tables import tables_of
+from pdctl.bench.tables import tables_of, warnings_of
 from pdctl.errors import BadInputError
 from tests.bench.builders import outcome, run_of
 
@@ -42,6 +42,15 @@ def test_our_results_and_vllms_stand_side_by_side(save):
 def test_repeats_show_their_noise():
     runs = [report(ttft, label="x").runs[0] for ttft in (0.1, 0.12, 0.2)]
     assert ["TTFT median, ms", "120 ±50.0"] in tables_of(Report(kind="compare", runs=runs))[0].rows
+
+
+def test_warnings_are_merged_only_where_they_say_the_same():
+    runs = [run_of(*[outcome(0, 1)] * n, outcome(0, 1, error=f"HTTP 50{n}")) for n in (2, 3)]
+    starts = [warning[:30] for warning in warnings_of(Report(kind="compare", runs=runs))]
+    assert sorted(starts) == [
+        *["in 1 of 2 runs: 1 failed: HTTP"] * 2,
+        *(f"in 2 of 2 runs: p{p} rests on t" for p in (90, 99)),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -119,8 +119,17 @@ def test_connecting_explains_refusals():
 
 
 def test_urls_and_headers():
-    assert split_url("localhost:81/a/v1/chat/completions") == ("http://localhost:81/a", "/v1/chat/completions")
-    for url in ("ftp://localhost", "http://", "http://u:p@localhost", "http://localhost:99999", "http://[::1"):
+    assert split_url("localhost:81/a/v1/chat/completions") == (
+        "http://localhost:81/a",
+        "/v1/chat/completions",
+    )
+    for url in (
+        "ftp://localhost",
+        "http://",
+        "http://u:p@localhost",
+        "http://localhost:99999",
+        "http://[::1",
+    ):
         with pytest.raises(BadInputError):
             split_url(url)
     with pytest.raises(BadInputError):

@@ -1,6 +1,6 @@
 import pytest
 
-from pdctl.bench.breakdown import Counters, break_down
+from pdctl.bench.breakdown import Counters, break_down, change_since
 from pdctl.bench.request import Recording
 from pdctl.bench.summary import summarize
 from pdctl.bench.targets import parse_targets
@@ -97,6 +97,13 @@ def test_the_breakdown_adds_up_and_counts_only_completed_transfers(ranks):
     assert (parts.queue_ms, parts.prefill_ms) == pytest.approx((100, 600))
     assert (parts.transfer_ms, parts.decode_ms, parts.split_share) == pytest.approx((30, 270, 0.6))
     assert before.since(after) is None
+
+
+def test_a_transfer_that_decode_publishes_late_is_waited_for(monkeypatch):
+    before = counters(0, (0, 0, 0), {"split": 0}, transfers=0, transfer_seconds=0, failed_loads=0)
+    readings = (counters(2, (2, 0, 1), {"split": 2}, transfers=n, transfer_seconds=0.1) for n in (1, 2))
+    monkeypatch.setattr("pdctl.bench.breakdown.read_counters", lambda _: next(readings))
+    assert break_down(change_since(before, None)).split_share == 1
 
 
 def test_handles_that_decode_ignored_are_not_a_split():

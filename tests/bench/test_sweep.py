@@ -1,11 +1,15 @@
+from time import perf_counter
+
 import pytest
 
+from pdctl.bench import sweep as sweeping
 from pdctl.bench.generator import Sending
 from pdctl.bench.load import Options
 from pdctl.bench.presets import Span
 from pdctl.bench.result import Run
-from pdctl.bench.sweep import check_sweepable, find_max_rate, sweep
+from pdctl.bench.run import measure
 from pdctl.bench.server import Server
+from pdctl.bench.sweep import check_sweepable, find_max_rate, sweep
 from pdctl.errors import BadInputError
 from tests.bench.scripted import MODEL, scripted
 
@@ -47,3 +51,23 @@ def test_no_rate_above_a_servers_capacity_passes():
         report = sweep(Server(script.url, MODEL), options)
     assert (report.max_rate or 0) < 150
     assert report.runs[0].attainment < 0.5 < report.runs[0].completed
+
+
+@pytest.mark.slow
+def test_the_backlog_of_one_step_is_waited_out_before_the_next(monkeypatch):
+    """The scripted server computes prompts whose client has left."""
+    monkeypatch.setattr(sweeping, "MAX_STEPS", 2)
+    monkeypatch.setattr(sweeping, "_patience", lambda *_: 0)
+    backlogs = []
+
+    def measure_when_idle(*arguments):
+        backlogs.append(script.busy_until - perf_counter())
+        return measure(*arguments)
+
+    monkeypatch.setattr(sweeping, "measure", measure_when_idle)
+    lengths = {"input_len": Span(100, 100), "output_len": Span(1, 1)}
+    with scripted(prefill_per_token=2e-4) as script:
+        options = Options(**lengths, targets={"ttft": 1}, num_prompts=30, request_rate=200)
+        sweep(Server(script.url, MODEL), options)
+    assert len(backlogs) == 2
+    assert max(backlogs) < 0.002

@@ -45,6 +45,10 @@ def json_of(result):
         ["--dataset-path", "absent.csv"],
         ["report", "absent.json"],
         ["kv", "--connector", "nixl"],
+        ["--sweep", "--workload", "disturbed", "--goodput", "itl:1"],
+        ["--metric-percentiles", "101"],
+        ["--backend", "tgi"],
+        ["--url", "127.0.0.1:1", "--port", "1"],
     ],
     ids=" ".join,
 )
@@ -58,7 +62,9 @@ def test_json_has_vllms_keys_and_can_be_reported(pdctl, tmp_path):
     saved = tmp_path / "out" / "a.json"
     flags = ["--goodput", "ttft:60000", "itl:60000", "--label", "[red]a\x1b[2J", "--result-dir", saved.parent]
     with scripted(faults={3: "cut"}) as script:
-        run = json_of(pdctl("bench", "--url", script.url, *SMALL, *flags, "--result-filename", "a.json", "--json"))
+        run = json_of(
+            pdctl("bench", "--url", script.url, *SMALL, *flags, "--result-filename", "a.json", "--json")
+        )
     assert set(VLLM_KEYS.split()) <= run.keys()
     assert (run["failed"], run["attainment"], list(run["targets"])) == (1, 0.75, ["ttft", "itl"])
 
@@ -90,28 +96,67 @@ def test_ctrl_c_prints_the_results_so_far(home):
     assert run["completed"] >= 3
 
 
+def test_a_command_line_for_vllms_tool_works(home):
+    with scripted() as script:
+        address = ["--backend", "openai-chat", "--host", "127.0.0.1", "--port", script.url.rpartition(":")[2]]
+        flags = ["--dataset-name", "random", *SMALL, "--metric-percentiles", "50,99.9", "--json"]
+        run = json.loads(invoke(*address, *flags).stdout)
+    assert (run["format"], run["version"], run["backend"]) == ("pdctl-bench", 1, "openai-chat")
+    assert run["median_ttft_ms"] == run["p50_ttft_ms"] <= run["p99.9_ttft_ms"] <= run["max_ttft_ms"]
+
+
+@pytest.fixture
+def with_key(deploy, tmp_path):  # noqa: F811
+    (tmp_path / "key").write_text("open-sesame\n")
+    return deploy({"proxy": {"api_key_file": str(tmp_path / "key")}})
+
+
 @pytest.mark.slow
-def test_a_running_deployment_is_broken_down(deploy):  # noqa: F811
-    pair = deploy().up()
+def test_a_running_deployment_is_broken_down(with_key, tmp_path):
+    pair, key = with_key.up(), ("--api-key-file", tmp_path / "key")
 
-    run = json_of(pair.pdctl("bench", *SMALL, "--json"))
-    assert (run["completed"], run["breakdown"]["routed"], run["breakdown"]["split_share"]) == (4, {"split": 4}, 1)
-    assert run["breakdown"]["transfer_ms"] > 0
+    result = pair.pdctl("bench", *SMALL, *key, "--json")
+    parts = json_of(result)["breakdown"]
+    assert (parts["routed"], parts["split_share"]) == ({"split": 4}, 1)
+    assert parts["transfer_ms"] > 0
+    assert "open-sesame" not in result.stdout + result.stderr
 
-    small, large = json_of(pair.pdctl("bench", "kv", "--tokens", 256, "--tokens", 1024, "--json"))["handovers"]
-    assert (small["samples"], large["bytes"] / small["bytes"]) == (3, pytest.approx(4, rel=0.3))
+    report = json_of(pair.pdctl("bench", "kv", "--tokens", 256, "--tokens", 1024, *key, "--json"))
+    small, large = report["handovers"]
+    assert (report["version"], small["samples"]) == (1, 3)
+    assert large["bytes"] / small["bytes"] == pytest.approx(4, rel=0.3)
+
+    refused = pair.pdctl("bench", "kv", "-t", pair.file)
+    assert (refused.returncode, f"pdctl down {pair.name}" in refused.stderr) == (1, True)
 
 
 @pytest.mark.slow
-def test_compare_and_kv_start_and_stop_their_own_deployments(deploy):  # noqa: F811
+def test_a_topology_is_started_measured_and_stopped(with_key):
+    run = json_of(with_key.pdctl("bench", "-t", with_key.file, *SMALL, "--json"))
+    assert (run["completed"], run["breakdown"]["split_share"]) == (4, 1)
+    assert with_key.leftovers() == []
+
+
+@pytest.mark.slow
+def test_compare_runs_three_deployments(deploy, tmp_path):  # noqa: F811
     idle = deploy()
+    flags = ["--workload", "disturbed", "--random-input-len", 300, "--duration", 0.1, "--repeats", 2]
 
-    report = json_of(idle.pdctl("bench", "--compare", "-t", idle.file, *SMALL, "--repeats", 2, "--json"))
-    shares = {run["label"]: run["breakdown"]["split_share"] for run in report["runs"]}
-    assert shares == {"split": 1, "replicas": 0, "one engine": 0}
+    result = idle.pdctl("bench", "--compare", "-t", idle.file, *flags, "--result-filename", tmp_path / "a")
 
-    connectors = ["--connector", "tmpfs", "--connector", "mooncake"]
-    report = json_of(idle.pdctl("bench", "kv", "-t", idle.file, *connectors, "--tokens", 256, "--json"))
+    assert result.returncode == 0, result.stderr
+    report = json.loads((tmp_path / "a").read_text())
+    shares = [(run["label"], run["breakdown"]["split_share"], run["failed"]) for run in report["runs"]]
+    assert shares == [("split", 1, 0)] * 2 + [("replicas", 0, 0)] * 2 + [("one engine", 0, 0)] * 2
+    assert report["verdict"] in " ".join(result.stdout.split())
+    assert "streams: ITL max" in result.stdout
+    assert idle.leftovers() == []
+
+
+@pytest.mark.slow
+def test_kv_starts_each_connector_that_the_engine_has(deploy):  # noqa: F811
+    idle = deploy()
+    report = json_of(idle.pdctl("bench", "kv", "-t", idle.file, "--tokens", 256, "--json"))
     assert [row["connector"] for row in report["handovers"]] == ["tmpfs"]
-    assert "mooncake was not measured" in report["warnings"][0]
+    assert [warning.split()[0] for warning in report["warnings"]] == ["nixl", "mooncake"]
     assert idle.leftovers() == []

@@ -15,3 +15,10 @@ def test_init_writes_a_file_that_plans_and_never_replaces_one(pdctl, tmp_path):
     refused = pdctl("init", folder, cwd=tmp_path)
     assert (refused.returncode, written.read_text()) == (2, "mine")
     assert "--force" in refused.stderr
+
+
+def test_the_platform_can_be_named(pdctl, tmp_path):
+    folder = model_folder(tmp_path)
+    assert "platform: cpu" in pdctl("init", folder, "--platform", "CPU", "-o", "-").stdout
+    refused = pdctl("init", folder, "--platform", "cdua", "-o", "-")
+    assert (refused.returncode, "cuda" in refused.stderr) == (2, True)

@@ -58,6 +58,7 @@ def install(python, requirement):
 def errors(python, *options, env=None):
     command = [sys.executable, "-m", "pdctl", "doctor", "--python", python, "--json", *options]
     done = subprocess.run(command, capture_output=True, text=True, env=env)
+    assert done.stdout, done.stderr
     found = [finding for finding in json.loads(done.stdout)["findings"] if finding["severity"] == "error"]
     assert done.returncode == bool(found)
     return found

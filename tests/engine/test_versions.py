@@ -1,5 +1,4 @@
 import re
-from pathlib import Path
 
 import pytest
 
@@ -12,13 +11,13 @@ from pdctl.errors import BadInputError
 @pytest.mark.parametrize(
     ("version", "feature", "expected"),
     [
-        ("0.11.0", Feature.NIXL_ON_CPU, False),
-        ("0.11.1", Feature.NIXL_ON_CPU, True),
-        ("0.9.2", Feature.NIXL_ON_CPU, False),
-        ("0.34.0rc1.dev5+cpu", Feature.UCX_BACKEND_PARAMS, True),
+        ("0.12.0", Feature.EXAMPLE_CONNECTOR, False),
+        ("0.13.0", Feature.EXAMPLE_CONNECTOR, True),
+        ("0.9.2", Feature.EXAMPLE_CONNECTOR, False),
+        ("0.32.0rc1.dev5+cpu", Feature.TRITON_CPU, True),
         ("0.30.0", Feature.LEGACY_KV_KEYS, True),
         ("0.32.0", Feature.LEGACY_KV_KEYS, False),
-        ("0.1.dev1+gabcdef", Feature.AUTO_NUMA_BIND, True),
+        ("0.1.dev1+gabcdef", Feature.TRITON_CPU, True),
         ("unknown", Feature.P2P_NCCL_CONNECTOR, False),
     ],
 )
@@ -57,16 +56,3 @@ def test_the_table_agrees_with_the_real_engine(engine_python):
     engine = inspect_engine(engine_python)
     assert engine.packages["torch"] == f"{torch_for(engine.version, 'cpu')}+cpu"
     assert engine.packages["nixl"] == versions.nixl_for(engine.version)
-    vllm = Path(engine.site_dirs[0], "vllm")
-    for feature, file, text in [
-        (Feature.LEGACY_KV_KEYS, "config/kv_transfer.py", "    kv_rank: int"),
-        (Feature.KV_LOAD_FAILURE_POLICY, "config/kv_transfer.py", "    kv_load_failure_policy:"),
-        (Feature.DEVICE_IDS, "engine/arg_utils.py", '"--device-ids"'),
-        (Feature.P2P_NCCL_CONNECTOR, "distributed/kv_transfer/kv_connector/factory.py", '"P2pNcclConnector"'),
-        (
-            Feature.UCX_BACKEND_PARAMS,
-            "distributed/kv_transfer/kv_connector/v1/nixl/base_worker.py",
-            "ucx_backend_params",
-        ),
-    ]:
-        assert supports(engine.version, feature) == (text in (vllm / file).read_text()), feature

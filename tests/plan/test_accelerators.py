@@ -87,7 +87,9 @@ def test_a_host_buffer_must_fit_in_the_node():
 
 def test_the_fewest_ranks_that_fit_and_replicas_on_the_rest():
     host = machine(sockets=2, cores=32, devices=cards("cuda", 0, 0, 0, 0, 1, 1, 1, 1, gib=80))
-    assert [i.devices for i in plan(host, LLAMA_70B).instances] == [(0, 1), (2, 3), (4, 5), (6, 7)]
+    assert [i.devices for i in plan(host, LLAMA_70B).instances] == [(0, 1, 2, 3), (4, 5, 6, 7)]
+    smaller = replace(LLAMA_70B, parameters=50 * 10**9)
+    assert [i.devices for i in plan(host, smaller).instances] == [(0, 1), (2, 3), (4, 5), (6, 7)]
     with pytest.raises(BadInputError, match=r"device \d is .* short"):
         plan(pair("cuda"), LLAMA_70B)
 
@@ -121,11 +123,29 @@ def test_missing_devices_are_refused():
         plan(pair("cuda"), decode={"devices": [2]})
 
 
-def test_only_granted_devices_are_used_and_masks_never_compound():
-    site = replace(SITE, inherited_env={"ROCR_VISIBLE_DEVICES": "2,3"})
-    made = plan(machine(devices=cards("rocm", 0, 0, 0, 0)), site=site)
-    assert [i.env["HIP_VISIBLE_DEVICES"] for i in made.instances] == ["2", "3"]
-    assert "env -u ROCR_VISIBLE_DEVICES" in " ".join(made.instances[0].argv)
+def test_amd_gpus_keep_the_mask_within_which_detection_numbered_them():
+    site = replace(SITE, inherited_env={"ROCR_VISIBLE_DEVICES": "2,3", "CUDA_VISIBLE_DEVICES": "0,1"})
+    made = plan(machine(devices=cards("rocm", 0, 0)), site=site)
+    assert [i.env["HIP_VISIBLE_DEVICES"] for i in made.instances] == ["0", "1"]
+    # vLLM refuses a CUDA mask that differs from HIP's.
+    assert "env -u CUDA_VISIBLE_DEVICES /venv" in " ".join(made.instances[0].argv)
+
+
+def test_devices_granted_by_uuid_keep_their_numbers():
+    site = replace(SITE, inherited_env={"CUDA_VISIBLE_DEVICES": "GPU-a,GPU-b"})
+    made = plan(machine(devices=cards("cuda", 0, 0, 0, 0)[2:]), site=site)
+    assert ([i.env["CUDA_VISIBLE_DEVICES"] for i in made.instances], made.warnings) == (["2", "3"], ())
+
+
+def test_a_small_card_beside_large_ones_is_used_only_when_named():
+    host = machine(devices=(*cards("cuda", 0, gib=4), *cards("cuda", 0, 0, 0)[1:]))
+    assert [i.devices for i in plan(host, QWEN_8B).instances] == [(1,), (2,)]
+    assert plan(host, prefill={"devices": [0]}).instances[0].devices == (0,)
+
+
+def test_weights_that_barely_fit_are_spread_to_leave_room_for_kv():
+    made = plan(machine(gib=512, devices=cards("cuda", *[0] * 8, gib=80)), LLAMA_70B)
+    assert ([i.tensor_parallel for i in made.instances], made.max_model_len) == ([4, 4], 131072)
 
 
 def test_ascend_gets_a_port_for_each_chip_and_keeps_its_planned_cores():

@@ -97,6 +97,11 @@ def test_a_hybrid_cpu_gives_prefill_the_fast_cores():
     assert "CPUs 4-7 idle" in alone.warnings[0]
 
 
+def test_a_few_fast_cores_beside_many_slow_ones_leave_none_idle():
+    made = plan(machine(cores=2, efficiency=8))
+    assert ([i.cpus for i in made.instances], made.warnings) == ([(0, 1), tuple(range(2, 10))], ())
+
+
 def test_unified_is_one_engine_or_replicas_with_no_connector():
     made = plan(machine(sockets=2, cores=4), MISTRAL, unified={"replicas": 1})
     assert teams(made) == {"unified-0": "0-3|4-7"}

@@ -69,6 +69,28 @@ def test_flags_follow_the_vllm_release():
         plan(HOST, using=engine(version="0.6.2"))
 
 
+@pytest.mark.parametrize(("version", "value"), [("0.33.0", "0"), ("0.34.0", None), ("0.40.0", None)])
+def test_the_v1_runner_is_asked_for_only_where_it_exists(version, value):
+    assert plan(HOST, using=engine(version=version)).instances[0].env.get("VLLM_USE_V2_MODEL_RUNNER") == value
+
+
+def test_a_release_newer_than_any_known_is_planned_with_a_warning():
+    (warning,) = plan(HOST, using=engine(version="1.0.0")).warnings
+    assert "newer than pdctl knows" in warning
+
+
+@pytest.mark.parametrize(("version", "length"), [("0.13.0", "8192"), ("0.32.0", "auto")])
+def test_a_guessed_context_is_left_to_a_vllm_that_can_fit_it(version, length):
+    made = plan(HOST, replace(SMOL, assumed=True), using=engine(version=version))
+    assert flag(made.instances[0], "max-model-len") == length
+
+
+def test_a_vllm_too_old_for_tmpfs_is_pointed_to_install():
+    with pytest.raises(BadInputError) as error:
+        plan(HOST, using=engine(version="0.21.0"), transfer={"connector": "tmpfs"})
+    assert "pdctl install" in error.value.fix
+
+
 def test_a_raw_config_gets_its_roles_and_loses_dead_keys():
     raw = {"kv_connector": "NixlConnector", "kv_role": "kv_producer", "kv_rank": 0}
     raw["kv_connector_extra_config"] = {"shared_storage_path": "/mnt/kv-cache"}

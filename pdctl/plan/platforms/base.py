@@ -33,7 +33,7 @@ class Platform:
     name: PlatformName
     device_name = ""  # for messages
     mask_variable = ""  # selects the devices
-    earlier_masks: tuple[str, ...] = ()  # other variables that do, and that the runtime reads first
+    earlier_masks: tuple[str, ...] = ()  # inherited ones within which the devices are numbered
     transports: DeviceTransports | None = None
     uses_mooncake = False
     address_variables: tuple[str, ...] = ()  # take the engine's own address

@@ -1,0 +1,110 @@
+"""A two-socket Linux guest under QEMU's software emulation. It runs this machine's programs, read-only."""
+
+import json
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PACKAGES = "qemu-system-x86 linux-image-amd64 tiny-initramfs busybox-static numactl"
+NODE_CPUS = {0: {0, 1}, 1: {2, 3}}
+_NODE_GIB = 3  # what the planner wants for an engine; the guest touches little of it
+_MODULES = ("virtio_pci", "9pnet_virtio", "9p")
+_SECONDS = 3000
+
+_INIT = """#!/busybox sh
+export PATH=/usr/sbin:/usr/bin HOME=/root LANG=C.UTF-8
+b=/busybox
+$b mount -t proc proc /proc
+$b mount -t sysfs sys /sys
+$b mount -t devtmpfs dev /dev
+$b mkdir /dev/shm
+$b mount -t tmpfs shm /dev/shm
+$b ip link set lo up
+for module in {modules}; do $b insmod /modules/$module; done
+tag=0
+for folder in {shares}; do
+  $b mkdir -p "$folder"
+  $b mount -t 9p -o ro,trans=virtio,cache=loose,msize=512000 share$tag "$folder"
+  tag=$((tag + 1))
+done
+cd {root} && {command} > /dev/ttyS1
+$b poweroff -f
+"""
+
+
+def run_in_guest(arguments, folder):
+    """Runs Python there, which can read `folder`. Returns the JSON that it prints."""
+    kernels = [path for path in sorted(Path("/boot").glob("vmlinuz-*")) if "cloud" not in path.name]
+    tools = map(shutil.which, ("qemu-system-x86_64", "busybox", "numactl"))
+    if platform.machine() != "x86_64" or not kernels or not all(tools):
+        pytest.fail(f"this test needs Debian on x86-64, with: apt-get install {PACKAGES}")
+    shares = _outermost(["/usr", sys.base_prefix, sys.prefix, ROOT, folder])
+    initrd = _pack_initrd(folder / "initrd", kernels[-1], shares, [sys.executable, *arguments])
+    console, output = folder / "console.log", folder / "output.json"
+    argv = [
+        *("qemu-system-x86_64", "-nodefaults", "-display", "none", "-nic", "none", "-no-reboot"),
+        *("-accel", "tcg", "-cpu", "Haswell-noTSX,-erms"),
+        *("-smp", "4,sockets=2,cores=2", "-m", f"{2 * _NODE_GIB}G"),
+        *("-kernel", kernels[-1], "-initrd", initrd),
+        *("-append", "console=ttyS0 panic=-1 mitigations=off cryptomgr.notests numa_balancing=disable"),
+        *("-serial", f"file:{console}", "-serial", f"file:{output}"),
+    ]
+    for node, cpus in NODE_CPUS.items():
+        argv += ["-object", f"memory-backend-ram,id=memory{node},size={_NODE_GIB}G"]
+        argv += ["-numa", f"node,nodeid={node},cpus={min(cpus)}-{max(cpus)},memdev=memory{node}"]
+    for tag, path in enumerate(shares):
+        options = f"mount_tag=share{tag},security_model=none,readonly=on,multidevs=remap"
+        argv += ["-virtfs", f"local,path={str(path).replace(',', ',,')},{options}"]
+    done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_SECONDS)
+    assert done.returncode == 0, done.stderr
+    assert output.read_text().strip(), console.read_text(errors="replace")[-8000:]
+    return json.loads(output.read_text())
+
+
+def _outermost(folders):
+    paths = set(map(Path, folders))
+    return sorted(path for path in paths if paths.isdisjoint(path.parents))
+
+
+def _pack_initrd(tree, kernel, shares, command):
+    for name in ("proc", "sys", "dev", "etc", "root", "tmp", "modules"):
+        (tree / name).mkdir(parents=True)
+    for name in ("bin", "sbin", "lib", "lib64"):
+        (tree / name).symlink_to(f"usr/{name}")
+    shutil.copy(shutil.which("busybox"), tree)
+    shutil.copy("/etc/ld.so.cache", tree / "etc")
+    (tree / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\n")
+    modules = _modules(Path("/lib/modules", kernel.name.removeprefix("vmlinuz-")))
+    for module in modules:
+        shutil.copy(module, tree / "modules")
+    (tree / "init").write_text(
+        _INIT.format(
+            modules=" ".join(module.name for module in modules),
+            shares=shlex.join(map(str, shares)),
+            root=shlex.quote(str(ROOT)),
+            command=shlex.join(map(str, command)),
+        )
+    )
+    (tree / "init").chmod(0o755)
+    names = "\n".join(str(path.relative_to(tree)) for path in sorted(tree.rglob("*")))
+    archive = tree.with_suffix(".cpio")
+    with archive.open("wb") as file:
+        pack = ["busybox", "cpio", "-o", "-H", "newc"]
+        subprocess.run(pack, input=names.encode(), stdout=file, cwd=tree, check=True)
+    return archive
+
+
+def _modules(folder):
+    """The files that 9p takes, each after those that it needs."""
+    ordered = []
+    for line in (folder / "modules.dep").read_text().splitlines():
+        files = line.replace(":", "").split()
+        if Path(files[0]).name.partition(".")[0] in _MODULES:
+            ordered += reversed(files)
+    return [folder / file for file in dict.fromkeys(ordered)]
