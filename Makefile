@@ -14,7 +14,7 @@ LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.10 --genera
 
 .PHONY: help demo test test-fast lint engine wheelhouse docs lock
 .PHONY: test-layouts test-faults test-soak test-old-vllm test-numa test-kubernetes test-manifests
-.PHONY: bench bench-proxy bench-generator
+.PHONY: bench bench-levers bench-proxy bench-generator
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -52,7 +52,7 @@ test-old-vllm: .venv/dev.stamp ## The equality tests on vLLM 0.27.1
 test-numa: .venv/dev.stamp ## Placement in a two-socket QEMU guest
 	$(BIN)/pytest -m long tests/numa
 
-test-kubernetes: .venv/dev.stamp ## Exports against a real kube-apiserver, and systemd-analyze
+test-kubernetes: .venv/dev.stamp ## Exports against a real kube-apiserver (needs micromamba)
 	$(BIN)/pytest -m long tests/export
 
 test-manifests: engine ## Real vLLM: the manifests' own commands, in network namespaces (root)
@@ -60,6 +60,15 @@ test-manifests: engine ## Real vLLM: the manifests' own commands, in network nam
 
 bench: engine ## Measure docs/performance.md's main table
 	$(BIN)/python -m benchmarks.split --python $(ENGINE)
+
+bench-levers: engine ## Measure what each tuning setting does to one engine
+	$(BIN)/python -m benchmarks.split.levers --python $(ENGINE)
+
+bench-proxy: .venv/dev.stamp ## The proxy beside vllm-router and vLLM's toy proxy
+	$(BIN)/python -m benchmarks.proxy
+
+bench-generator: .venv/dev.stamp ## The load generator against a server of known timings
+	$(BIN)/python -m benchmarks.generator
 
 engine: .venv/dev.stamp ## Install the tests' vLLM into .engine
 	PDCTL_HOME=.engine $(BIN)/pdctl install --allow-community --source community $(OFFLINE)
@@ -70,6 +79,7 @@ wheelhouse: .venv/run.stamp ## Fill ./wheelhouse, for a machine without internet
 
 docs: .venv/dev.stamp ## Write the generated pages again
 	$(BIN)/python -m pdctl.topology.reference docs
+	$(BIN)/python -m pdctl.doctor.manual > docs/doctor-rules.md
 
 lock: .venv/run.stamp ## Pin the requirements again
 	$(LOCK) --extra dev -o requirements/dev.txt

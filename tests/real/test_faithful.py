@@ -90,7 +90,9 @@ def both(pair, ask):
 def assert_same(pair, create, fields, *, is_split):
     def ask(client):
         extra = {**fields.get("extra_body", {}), "cache_salt": secrets.token_hex(8)}
-        return as_data(create(client)(**{"model": pair.model, "temperature": 0, **fields, "extra_body": extra}))
+        return as_data(
+            create(client)(**{"model": pair.model, "temperature": 0, **fields, "extra_body": extra})
+        )
 
     before = pair.metrics("decode-0")
     alone, proxied = both(pair, ask)
@@ -120,7 +122,12 @@ def test_responses(tmpfs_pair, stream):
             model=tmpfs_pair.model, extra_body={"cache_salt": secrets.token_hex(8)}, **fields
         )
         response = list(reply)[-1].response if stream else reply
-        return response.output_text, response.status, response.usage.input_tokens, response.usage.output_tokens
+        return (
+            response.output_text,
+            response.status,
+            response.usage.input_tokens,
+            response.usage.output_tokens,
+        )
 
     before = tmpfs_pair.metrics("decode-0").transfers
     alone, proxied = both(tmpfs_pair, ask)

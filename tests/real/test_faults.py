@@ -26,9 +26,8 @@ def faults(pair):
 
 def test_no_request_fails_or_gets_a_wrong_answer(stage):
     pair = stage.fresh({"supervisor": {"max_restarts": 20}}).up()
-    print(
-        "\n| fault | requests sent | failed or wrong | time to notice | time to recover |\n|---|---|---|---|---|"
-    )
+    print("\n| fault | requests sent | failed or wrong | time to notice | time to recover |")
+    print("|---|---|---|---|---|")
 
     def restarts():
         return sum(each["restarts"] for each in pair.status()["instances"])

@@ -91,7 +91,7 @@ def test_an_unread_lease_ends_and_is_then_never_served(lone_answers, tmpfs_pair)
 
 def test_preempted_requests_keep_their_answers(tmpfs_pair):
     """Each fills 13 of decode's 39 blocks almost to the brim, and then outgrows them."""
-    pair, prompts = tmpfs_pair, [prompt_of(13 * 128 - 24, seed=0)[:-1] + [500 + n] for n in range(3)]
+    pair, prompts = tmpfs_pair, [[*prompt_of(13 * 128 - 24)[:-1], 500 + n] for n in range(3)]
     expected = [pair.text(prompt, 40, on="prefill-0", cache_salt="shared") for prompt in prompts]
     params = {"do_remote_decode": True}
     handles = [
