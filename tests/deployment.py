@@ -66,7 +66,9 @@ class Deployment:
         self.output = self.file.with_suffix(".out")
         with self.output.open("w") as file:
             options = {"stdout": file, "stderr": file, **options}
-            return subprocess.Popen(self.argv("up", "-t", self.file), env=self.env, **options)
+            # Under nohup, the tests would pass an ignored SIGHUP on.
+            argv = ["env", "--default-signal", *self.argv("up", "-t", self.file)]
+            return subprocess.Popen(argv, env=self.env, **options)
 
     def try_up(self):
         return self.pdctl("up", "-t", self.file, "--detach")

@@ -85,6 +85,8 @@ def cli():
 def check_pdctl(arguments, *, is_whole):
     """A command in running text may leave out what is required, and so is not `is_whole`."""
     command = cli()
+    if arguments[:1] == ["bench"] and not {"run", "kv", "report"}.intersection(arguments[1:2]):
+        arguments = ["bench", "run", *arguments[1:]]
     while arguments and hasattr(command, "commands") and not arguments[0].startswith("-"):
         if PLACEHOLDER.match(arguments[0]):
             return

@@ -44,7 +44,8 @@ async def measure(proxy: Running, engine_port: int, seconds: float) -> Figures:
     before = proxy.cpu_seconds()
     flood = await drive(proxy.port, 64, lasting(seconds, lambda: request(1)))
     between = proxy.cpu_seconds()
-    streaming = asyncio.create_task(drive(proxy.port, 256, (request(STREAM_TOKENS) for _ in range(256))))
+    long_requests = (request(STREAM_TOKENS) for _ in range(256))
+    streaming = asyncio.create_task(drive(proxy.port, 256, long_requests))
     memory = 0.0
     while not streaming.done():
         await asyncio.sleep(0.2)

@@ -1,7 +1,7 @@
 """A queueing estimate of the rate that a layout sustains. It only chooses what to measure."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from pdctl.bench.costs import Costs
@@ -12,6 +12,7 @@ from pdctl.bench.targets import REQUIRED_ATTAINMENT, Targets
 MAX_BATCH = 256  # vLLM's usual limit
 # An engine with twice the hardware is 2**scaling times as fast. Costs come from one size, so this is unknown.
 SCALINGS = (0.8, 0.95, 0.6)
+TWIN_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -75,4 +76,23 @@ def rank_layouts(layouts: Collection[Layout], forecast: Forecast) -> list[Layout
         unbounded = replace(likely, targets={})
         scores = {layout: (likely.max_rate(layout), unbounded.max_rate(layout)) for layout in layouts}
         rankings.append(sorted(scores, key=scores.__getitem__, reverse=True))
-    return list(dict.fromkeys(layout for place in zip(*rankings, strict=True) for layout in place))
+    ranked = dict.fromkeys(layout for place in zip(*rankings, strict=True) for layout in place)
+    # The forecast is rough, so a short list of variants of its favourite would bet everything on it.
+    rates = {layout: forecast.max_rate(layout) for layout in ranked}
+    distinct: list[Layout] = []
+    for layout in ranked:
+        if not any(_are_twins(layout, other, rates) for other in distinct):
+            distinct.append(layout)
+    return list(dict.fromkeys([*distinct, *ranked]))
+
+
+def _are_twins(one: Layout, other: Layout, rates: Mapping[Layout, float]) -> bool:
+    """They share one role's engines, and the rest is not expected to matter."""
+    return (
+        one.is_split == other.is_split
+        and math.isclose(rates[one], rates[other], rel_tol=TWIN_TOLERANCE)
+        and any(
+            (a.units, a.replicas) == (b.units, b.replicas)
+            for a, b in zip(one.pools, other.pools, strict=True)
+        )
+    )

@@ -37,6 +37,9 @@ def review(inputs: Inputs, host: Host, site: Site, seats: Sequence[Seat], notes:
         notes.warn(
             "memory can't be bound to NUMA nodes here; a container needs `--cap-add SYS_NICE` for that"
         )
+    if not (host.has_numactl and host.has_taskset):
+        tool = "taskset" if host.has_numactl else "numactl"
+        notes.warn(f"{tool} is not installed: `up` binds the engines itself, but `plan --shell` can't")
     if inputs.on_cpu:
         _review_teams(host, seats, notes)
 

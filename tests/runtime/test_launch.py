@@ -93,7 +93,9 @@ def test_a_taken_port(deploy):
 
 
 def test_bad_inputs_name_their_fix(deploy, tmp_path):
-    assert "pdctl install" in refusal(deploy({"engine": {"python": None}}), 1)
+    no_engine = deploy()
+    no_engine.change({"engine": {"python": None}})
+    assert "pdctl install" in refusal(no_engine, 1)
     assert "neither a folder" in refusal(deploy({"model": str(tmp_path / "absent")}), 2)
     odd = make_model(tmp_path / "odd", architectures=["UnheardOfForCausalLM"])
     assert "UnheardOfForCausalLM" in refusal(deploy({"model": odd}), 2)

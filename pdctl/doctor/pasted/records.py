@@ -40,6 +40,7 @@ _NEXT_RECORD = re.compile(
     r'|Traceback \(most recent|File "[^"]{1,300}", (?:line|in) |\[(?:pip3?|conda)\] |(?<= )\$ (?=[a-z])'
     r"|\[\d{10}\.\d{6}\] |(?<= )(?:\[W|[EWI])\d{3,8} \d\d:\d\d:|(?<= )\w{1,30}\.c:\d{1,5} {1,9}UCX "
     r"|(?<=[^:`(]\s)(?<!with )(?<!rror )(?<! to )(?<!like )[\w.]{1,80}(?:Error|Exception): "
+    r"|(?<= )AssertionError(?= |$)"
 )
 _QUIET = re.compile(
     r"[a-z]Warning: |UCX {1,9}(?:WARN|INFO|DIAG|DEBUG)|CCL_(?:WARN|INFO)|CCL INFO|^\[?[IW]\d{3,8} "
