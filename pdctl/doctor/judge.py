@@ -214,6 +214,10 @@ def _absorb(root: _Hit, hit: _Hit, effects: Mapping[str, list[_Hit]]) -> None:
         _absorb(root, effect, effects)
 
 
+def _lines(texts: list[str]) -> list[str]:
+    return list(dict.fromkeys(line for text in texts for line in text.splitlines()))
+
+
 def _finding(hit: _Hit, common: Mapping[str, str]) -> Finding:
     def shown(text: str) -> str:
         return printable(mask_text(name_codes(text)))
@@ -230,6 +234,6 @@ def _finding(hit: _Hit, common: Mapping[str, str]) -> Finding:
         commands=commands,
         family=rule.family,
         consequences=tuple(
-            shown(text) for text in dict.fromkeys(hit.consequences) if text not in hit.evidence
+            shown(line) for line in _lines(hit.consequences) if line not in _lines(hit.evidence)
         ),
     )

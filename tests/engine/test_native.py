@@ -31,6 +31,18 @@ def test_a_crash_that_shows_only_when_an_op_runs(tmp_path):
     assert (ops.ok, ops.extension, ops.signal) == (False, "vllm._C", "SIGILL")
 
 
+def test_a_gpu_build_is_judged_before_what_a_cpu_build_left(tmp_path):
+    files = {
+        "torch.py": TORCH,
+        "vllm/__init__.py": "",
+        "vllm/vllm_flash_attn/_vllm_fa2_C.abi3.so": "",
+        "vllm/_C_stable_libtorch.abi3.so": "",
+        "vllm/_C.abi3.so": "",
+    }
+    ops = probe_native_ops(make_environment(tmp_path, files))
+    assert (ops.ok, ops.extension) == (False, "vllm._C_stable_libtorch")
+
+
 def test_a_broken_torch(tmp_path):
     ops = probe(tmp_path, WORKING_EXTENSION, torch="raise ImportError('undefined symbol')")
     assert ops == NativeOps(False, None, "ImportError: undefined symbol")

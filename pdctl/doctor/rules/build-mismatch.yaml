@@ -19,6 +19,7 @@ rules:
       - nvidia-driver-missing
       - vllm-for-other-platform
       - no-device-for-build
+      - cuda-build-on-other-host
       - library-missing
       - extension-lacks-ops
     cause: >-

@@ -16,6 +16,10 @@ def answer(**facts: Any) -> None:
     print("\npdctl-answer", json.dumps(facts), flush=True)
 
 
+def missing_ops(torch: Any) -> list[str]:
+    return [op for op in COMMON_OPS if not hasattr(torch.ops._C, op)]
+
+
 def cpu_extension(torch: Any, folder: Path) -> Path:
     """On x86, vLLM's CpuPlatform.import_kernels takes one of three builds."""
     name = "_C"
@@ -32,7 +36,7 @@ def load_cpu(torch: Any, folder: Path) -> None:
     answer(extension=f"vllm.{extension.name.partition('.')[0]}")
     # Not through vLLM, which takes longer to import, and only logs a failure to load.
     torch.ops.load_library(str(extension))
-    missing = [op for op in COMMON_OPS if not hasattr(torch.ops._C, op)]
+    missing = missing_ops(torch)
     answer(missing_ops=missing)
     if not missing:
         # An instruction that this CPU lacks shows only when it runs.
@@ -45,7 +49,7 @@ def load_accelerator(torch: Any, folder: Path) -> None:
         answer(extension="vllm_ascend.vllm_ascend_C")
         import_module("vllm_ascend.vllm_ascend_C")
         return
-    extensions = [f"vllm.{name}" for name in ("_C", "_C_stable_libtorch") if any(folder.glob(f"{name}.*so"))]
+    extensions = [f"vllm.{name}" for name in ("_C_stable_libtorch", "_C") if any(folder.glob(f"{name}.*so"))]
     if not extensions and find_spec("intel_extension_for_pytorch"):  # XPU builds before vllm-xpu-kernels
         answer(extension="intel_extension_for_pytorch")
         import_module("intel_extension_for_pytorch")
@@ -53,7 +57,10 @@ def load_accelerator(torch: Any, folder: Path) -> None:
     for extension in extensions or ["vllm_xpu_kernels._C" if find_spec("vllm_xpu_kernels") else "vllm._C"]:
         answer(extension=extension)
         import_module(extension)
-    answer(missing_ops=[op for op in COMMON_OPS if not hasattr(torch.ops._C, op)])
+        # A `_C` that is not needed may be left from a CPU build, and use instructions that this CPU lacks.
+        if not missing_ops(torch):
+            break
+    answer(missing_ops=missing_ops(torch))
 
 
 def main() -> None:
