@@ -24,8 +24,7 @@ demo: .venv/run.stamp ## Install, start a real pair, stream an answer, show the 
 	@$(BIN)/python scripts/demo.py "$$MODEL"
 
 test: engine ## Every test but the long runs, those on real vLLM included
-	$(BIN)/pytest -n 2 -m 'not engine and not long'
-	$(BIN)/pytest -m 'engine and not long'
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 test-fast: .venv/dev.stamp ## The tests that need no engine and little time
 	$(BIN)/pytest -n 2 -m 'not slow and not engine and not long'

@@ -15,21 +15,24 @@ from pdctl.units import format_size
 
 PDCTL = [sys.executable, "-m", "pdctl"]
 PLACES = ("harbour", "mill", "orchard", "quarry", "bridge", "market", "lighthouse")
-QUESTION = "In a few sentences, what kind of document is this?"
+GOODS = ("fish", "flour", "apples", "stone", "timber", "cloth", "oil")
+# Only the prompt's first block holds the answer, and decode never computes that block.
+FACT = "The harbour master's name is Marlow."
+QUESTION = "What is the harbour master's name, and which goods does the town trade?"
 
 
 def long_prompt(max_model_len: int) -> str:
-    entries = min(80, (max_model_len - 128) // 32)
     log = (
-        f"Day {day}: {day * 7 % 23} carts left the {PLACES[day % 7]} before noon." for day in range(entries)
+        f"On day {day + 1}, {day * 7 % 23 + 2} carts of {GOODS[day % 7]} left the {PLACES[day % 7]}."
+        for day in range(min(50, (max_model_len - 128) // 32))
     )
-    return "\n".join([*log, "", QUESTION])
+    return "\n".join([FACT, *log, "", QUESTION])
 
 
 def stream_answer(http: httpx.Client, status: dict[str, Any]) -> None:
     prompt = long_prompt(status["max_model_len"])
     body = {"model": status["model"], "max_tokens": 64, "temperature": 0, "stream": True}
-    print(f"\n== A prompt of {len(prompt.splitlines())} lines that ends: {QUESTION}\n")
+    print(f"\n== A prompt of {len(prompt.splitlines())} lines\n\n> {FACT}\n> ...\n> {QUESTION}\n")
     # A base model has no chat template, and refuses chat.
     for route, question in (
         ("chat/completions", {"messages": [{"role": "user", "content": prompt}]}),

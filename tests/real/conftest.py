@@ -10,9 +10,13 @@ TMPFS = {
 }
 
 
-@pytest.hookimpl(trylast=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
-    """Tests on the shared pair run back to back, after the one that needs the lone engine's answers."""
+    """One worker runs all real deployments: first the lone engine, then the shared pair, then the rest."""
+    for item in items:
+        if "stage" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("real"))
+    yield
 
     def turn(item):
         uses = set(item.fixturenames)

@@ -59,13 +59,13 @@ def decode_total(pair, field):
     return sum(getattr(pair.metrics(name), field) for name in decodes)
 
 
-def assert_split_answers_equal(pair, expected, lengths, *, at_once):
+def assert_split_answers_equal(pair, expected, lengths, *, at_once, **fields):
     """Equal text is not enough: decode would give it too by computing the prompt again."""
     ranks = pair.topology.get("decode", {}).get("tensor_parallel", 1)
     wanted = decode_total(pair, "transfers") + ranks * sum(length > 1 for length in lengths)
     failed = decode_total(pair, "failed_loads")
     with ThreadPoolExecutor(len(lengths) if at_once else 1) as pool:
-        texts = list(pool.map(lambda length: pair.text(prompt_of(length), ANSWER_TOKENS), lengths))
+        texts = list(pool.map(lambda length: pair.text(prompt_of(length), ANSWER_TOKENS, **fields), lengths))
     assert texts == [expected[length] for length in lengths]
     wait_for(lambda: decode_total(pair, "transfers") >= wanted, 20, "every prompt's transfer")
     assert decode_total(pair, "failed_loads") == failed

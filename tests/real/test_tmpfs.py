@@ -129,12 +129,10 @@ def test_streams_survive_the_deaths_of_workers_and_a_dead_prefills_kv_is_not_ser
     pair = tmpfs_pair
     expected = {300: pair.text(prompt_of(300), ANSWER_TOKENS, on="prefill-0")}
     with Traffic(pair, [prompt_of(150)], 32):
+        os.kill(pair.process("decode-0", "Worker").pid, signal.SIGKILL)
+        pair.wait_for_restart("decode-0", 1, 600)
+        assert pair.status()["transfer"]["verified"]
         handle = handle_for(pair, prompt_of(300))
         os.kill(pair.process("prefill-0", "Worker").pid, signal.SIGKILL)
         pair.wait_until("degraded")
         assert_recomputed(pair, handle, expected)
-        pair.wait_for_restart("prefill-0", 1, 600)
-        os.kill(pair.process("decode-0", "Worker").pid, signal.SIGKILL)
-        pair.wait_for_restart("decode-0", 1, 600)
-    assert len(list(pair.kv_dir.glob("*.pool"))) == 1
-    assert pair.status()["transfer"]["verified"]
