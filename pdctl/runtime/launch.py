@@ -191,6 +191,7 @@ def _new_record(plan: Plan, inputs: Inputs) -> Record:
         started_at=time.time(),
         max_model_len=plan.max_model_len,
         vllm_version=inputs.engine.version,
+        python=inputs.engine.python,
         warnings=list(plan.warnings),
     )
     owner = identify(os.getpid())

@@ -63,6 +63,7 @@ class Status:
     started_at: float = 0.0
     max_model_len: int = 0
     vllm_version: str = ""
+    python: str = ""  # the engine's
     warnings: list[str] = field(default_factory=list)
     events: list[str] = field(default_factory=list)  # the latest, each with its time
     error: str = ""

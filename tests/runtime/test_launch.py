@@ -41,6 +41,9 @@ def test_a_good_start_is_proven_and_shown(deploy):
     assert stat.S_IMODE((folder / "state.json").stat().st_mode) == 0o600
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 
+    findings = json.loads(pair.pdctl("doctor", "--quick", "--json").stdout)["findings"]
+    assert {"kv-moving", "no-engine"} & {finding["id"] for finding in findings} == {"kv-moving"}
+
     assert "already running" in pair.try_up().stderr
     assert pair.status()["state"] == "ready"
     assert "prefill-0 | Starting to load model" in pair.pdctl("logs").stdout

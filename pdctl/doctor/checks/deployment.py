@@ -83,7 +83,7 @@ def kv_moving(facts: Facts) -> Seen | None:
                 f" (UCX_TLS={transfer['ucx_tls']})" if transfer["ucx_tls"] else ""
             )
             rate = (
-                f" at {format_size(transfer['bytes_per_second'])}/s" if transfer["bytes_per_second"] else ""
+                f" at {transfer['bytes_per_second'] / 1e9:.2f} GB/s" if transfer["bytes_per_second"] else ""
             )
             lines.append(f"{status['name']}: {format_size(transfer['bytes'])} over {over}{rate}")
     return Seen("\n".join(lines)) if lines else None

@@ -27,6 +27,7 @@ def examine(
     refusals = {}
     host, engine, plan, busy = detect(), None, None, frozenset[int]()
     found = find_python(python or (topology.engine.python if topology else None))
+    found = found or next((status["python"] for status in deployments if status["python"]), None)
     try:
         if found is None:
             raise PdctlError("none of them has vLLM", "Run `pdctl install`, or name one with --python.")
