@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from pdctl.bench.lab import Lab, hardware, unsplit
+from pdctl.bench.layouts import units_of
 from pdctl.bench.load import Options, Sizer
 from pdctl.bench.progress import QUIET, Progress
 from pdctl.bench.result import Report, Run
@@ -32,7 +33,7 @@ def _candidates(topology: Topology, plan: Plan, lab: Lab) -> dict[str, list[Topo
                 (ranks, 1),
                 (engines, 1),
             ],
-            ONE_ENGINE: [(1, nodes), (1, 1)],
+            ONE_ENGINE: [(1, size) for size in range(nodes, 0, -1)],
         }
     else:
         even = [count for count in range(2, len(ids) + 1) if len(ids) % count == 0]
@@ -42,22 +43,29 @@ def _candidates(topology: Topology, plan: Plan, lab: Lab) -> dict[str, list[Topo
 
 
 def three_ways(topology: Topology, lab: Lab) -> tuple[dict[str, Topology], list[str]]:
-    """The topologies by label, and why any is missing."""
+    """The topologies by label, and why any is missing or at a disadvantage."""
     if topology.unified is not None:
         raise BadInputError(
             f"{topology.name} is not split, so there is nothing to compare it with",
             "replace `unified` with `prefill` and `decode`, or use `pdctl tune`",
         )
     ways, warnings = {SPLIT: topology}, []
-    for label, candidates in _candidates(topology, lab.plan(topology), lab).items():
+    split = lab.plan(topology)
+    offered = units_of(split.instances, split, lab)
+    for label, candidates in _candidates(topology, split, lab).items():
         reason = "there is only one device"
         for candidate in candidates:
             try:
-                lab.plan(candidate)
+                rival = lab.plan(candidate)
             except BadInputError as error:
                 reason = error.message
             else:
                 ways[label] = candidate
+                if (used := units_of(rival.instances, rival, lab)) < offered:
+                    warnings.append(
+                        f"as {label}, only {used} of the split layout's {offered} cores are used,"
+                        " since a rank keeps to one NUMA node and one kind of core"
+                    )
                 break
         else:
             warnings.append(f"can't run as {label} on this hardware: {reason}")

@@ -1,6 +1,7 @@
 """The ways to divide a machine between engines."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, product
 
@@ -156,4 +157,9 @@ def list_layouts(topology: Topology, lab: Lab) -> dict[Layout, Topology]:
             # Where a share does not divide along its NUMA nodes, the planner leaves cores idle.
             if planned == layout and not layout.resembles(own):
                 layouts[layout] = candidate
+    if own.is_split and not {i for unit in units for i in unit.ids}.issuperset(hardware(plan)):
+        # The search divides P-cores only. A split that also has the E-cores needs a rival that has them too.
+        rival = unsplit(topology, plan, hardware(plan), len(plan.instances), 1)
+        with suppress(BadInputError):
+            layouts.setdefault(layout_of(lab.plan(rival), lab), rival)
     return layouts

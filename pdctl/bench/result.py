@@ -118,7 +118,7 @@ def read_report(path: Path) -> Report:
         document = None
     if not isinstance(document, dict) or document.get("kind") == "kv":
         raise BadInputError(f"{path} does not hold the result of a workload", fix)
-    if document.get("format") == FORMAT and document.get("version") != VERSION:
+    if document.get("format") == FORMAT and str(document.get("version")) != str(VERSION):
         raise BadInputError(
             f"{path} has format version {document.get('version')!r}, and this pdctl reads {VERSION}",
             "upgrade pdctl",
@@ -132,7 +132,9 @@ def read_report(path: Path) -> Report:
         return Report(kind="run", runs=[Run.model_validate(run)])
     except ValidationError as error:
         first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "the run"
+        # For a union, pydantic adds the member that it tried, such as `constrained-float`.
+        keys = (str(key) for key in first["loc"])
+        where = ".".join(key for key in keys if not key.startswith(("constrained-", "literal["))) or "the run"
         raise BadInputError(f"{path} is not a benchmark result: {where}: {first['msg']}", fix) from None
 
 

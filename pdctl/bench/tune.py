@@ -174,6 +174,8 @@ def save_winner(winner: Topology, report: Report, path: Path) -> None:
         *(f"{name}: {value}" for name, value in facts_of(report)),
     ]
     comment = "".join(f"# {' '.join(printable(fact).split())}\n" for fact in facts)
-    # The topology may hold a token, so a new file is private.
-    path.touch(mode=0o600 if winner.engine.env or any(r.env for r in winner.roles.values()) else 0o666)
-    path.write_text(comment + dump_topology(winner), encoding="utf-8")
+    text = dump_topology(winner)
+    has_env = winner.engine.env or any(role.env for role in winner.roles.values())
+    # Where the topology may hold a token, a new file is private.
+    path.touch(mode=0o600 if has_env or mask_text(text) != text else 0o666)
+    path.write_text(comment + text, encoding="utf-8")

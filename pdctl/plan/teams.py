@@ -101,7 +101,8 @@ def _deal_ranks(cores: Cores, shape: Shape) -> list[Cores]:
     loads = [0] * len(runs)
     for _ in range(shape.ranks):
         open_runs = (i for i, run in enumerate(runs) if loads[i] < len(run))
-        loads[max(open_runs, key=lambda i: speed(runs[i]) / (loads[i] + 1))] += 1
+        # Of two runs that would serve it equally, the emptier, so that no cores stay idle for nothing.
+        loads[max(open_runs, key=lambda i: (speed(runs[i]) / (loads[i] + 1), -loads[i]))] += 1
     return [hand for run, load in zip(runs, loads, strict=True) if load for hand in deal(run, load)]
 
 

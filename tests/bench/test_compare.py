@@ -104,3 +104,13 @@ def test_verdicts(split, replicas, one, start, winner):
 
 def test_one_run_gives_no_verdict():
     assert judge({SPLIT: repeated(1, 1), REPLICAS: repeated(9, 9)[:1]})[0].startswith("No verdict")
+
+
+@pytest.mark.parametrize(
+    ("host", "ranks", "share"),
+    [(machine(efficiency=8, gib=128), 1, "8 of"), (machine(sockets=2, nodes=3, gib=128), 4, "32 of")],
+)
+def test_one_engine_spans_what_it_can_and_a_handicap_is_told(host, ranks, share):
+    ways, (warning,) = three_ways(topology(MISTRAL), ScriptedLab(host))
+    assert ways[ONE_ENGINE].unified.tensor_parallel == ranks
+    assert warning.startswith(f"as {ONE_ENGINE}, only {share}")

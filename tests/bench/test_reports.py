@@ -63,6 +63,8 @@ def test_warnings_are_merged_only_where_they_say_the_same():
         ({"model": "x"}, "completed"),
         ({**VLLM, "p99_ttft_ms": "slow"}, "p99_ttft_ms"),
         ({**VLLM, "duration": float("nan")}, "duration"),
+        ({**VLLM, "request_rate": "n/a"}, "result: request_rate: "),
+        ({"format": "pdctl-bench", "version": "1"}, "completed"),
         ({"kind": "run", "runs": []}, "no run"),
     ],
 )

@@ -7,8 +7,9 @@ from pdctl.bench.forecast import Forecast, rank_layouts
 from pdctl.bench.lab import hardware
 from pdctl.bench.layouts import Layout, Pool, layout_of, list_layouts
 from pdctl.bench.request import Request
+from pdctl.bench.result import Report
 from pdctl.bench.sweep import Sweep, find_max_rate
-from pdctl.bench.tune import GROWTH, SHORT_LIST, Search, first_rate, pick_winner, short_list
+from pdctl.bench.tune import GROWTH, SHORT_LIST, Search, first_rate, pick_winner, save_winner, short_list
 from tests.bench.builders import ScriptedLab
 from tests.bench.simulation import Simulation
 from tests.plan.builders import LLAMA_70B, MISTRAL, SMOL, cards, machine, topology
@@ -24,6 +25,18 @@ def names(host, model, **settings):
 
 def test_two_cores_allow_three_layouts():
     assert names(machine(cores=2), SMOL) == ["1P:1D, 1+1 cores", "1 unsplit, 2 cores", "2 unsplit, 2 cores"]
+
+
+def test_on_a_hybrid_cpu_an_unsplit_layout_has_all_of_the_splits_cores():
+    listed = names(machine(cores=4, efficiency=8), SMOL)
+    assert listed[0] == "1P:1D, 4+8 cores"
+    assert "2 unsplit, 12 cores" in listed
+
+
+def test_a_winner_with_a_secret_flag_is_saved_privately(tmp_path):
+    winner = topology(engine={"args": {"hf-token": "hush"}})
+    save_winner(winner, Report(kind="tune", runs=[]), tmp_path / "best.yaml")
+    assert (tmp_path / "best.yaml").stat().st_mode & 0o077 == 0
 
 
 def test_layouts_respect_heads_and_memory():

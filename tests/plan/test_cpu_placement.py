@@ -160,3 +160,8 @@ def test_ports_avoid_busy_ones_and_neighbours():
 def test_an_open_tensor_parallel_size_suits_the_other_roles():
     made = plan(machine(sockets=2, nodes=3), GPT2, prefill={"replicas": 1}, decode={"tensor_parallel": 2})
     assert [i.tensor_parallel for i in made.instances] == [2, 2]
+
+
+def test_a_replica_takes_idle_e_cores_that_serve_it_as_well_as_half_the_p_cores():
+    made = plan(machine(cores=4, efficiency=4), unified={"replicas": 2})
+    assert [instance.cpus for instance in made.instances] == [(0, 1, 2, 3), (4, 5, 6, 7)]

@@ -1,6 +1,7 @@
 """The placement rules, over seeded random hosts and topologies."""
 
 import random
+import time
 from collections import Counter
 from dataclasses import replace
 
@@ -123,3 +124,11 @@ def test_a_plan_keeps_the_rules_or_is_refused_with_a_fix(seeds):
         assert len(ports) == len(set(ports))
         assert max(map(len, draw(made, host))) <= 80
     assert planned > len(seeds) / 2
+
+
+@pytest.mark.parametrize("settings", [{}, {"prefill": {"replicas": 32}, "decode": {"replicas": 32}}])
+def test_512_cpus_are_planned_and_drawn_in_under_a_second(settings):
+    host = machine(sockets=2, nodes=4, cores=32, smt=2, gib=256)
+    started = time.process_time()
+    draw(plan(host, **settings), host)
+    assert time.process_time() - started < 1
