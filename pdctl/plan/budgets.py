@@ -61,7 +61,10 @@ def list_budgets(
                     budget.overhead += processes
             if (device := rank.device) and device.memory_bytes:
                 capacity = int(device.memory_bytes * device_share(inputs, seat.role))
-                fresh = Budget(f"device {device.index}", capacity, "raise `tensor_parallel`", is_device=True)
+                # Left open, the size is already the largest that the role's devices allow.
+                is_set = inputs.topology.roles[seat.role].tensor_parallel
+                fix = "raise `tensor_parallel`" if is_set else "give each engine more devices"
+                fresh = Budget(f"device {device.index}", capacity, fix, is_device=True)
                 budget = devices.setdefault(device.index, fresh)
                 budget.add_rank(seat.role, needs.weights, DEVICE_RUNTIME_BYTES + needs.activations)
     budgets = [*devices.values(), *nodes.values(), *[cgroup] * bool(cgroup.capacity)]

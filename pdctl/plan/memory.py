@@ -150,7 +150,7 @@ def _shortfall(
         fixes.insert(1, f"start the container with `--shm-size={size}g`")
     else:
         fixes.append(budget.fix)
-        if len(budget.caches) > 1:
+        if len(budget.caches) > 1 or (budget.weights and not tokens and len(prints) > 1):
             fixes.append("use a `unified:` role, which needs only one engine")
     fix = ", or ".join(fixes)
     return DoesNotFitError(message, f"{fix[0].upper()}{fix[1:]}.", short)

@@ -6,7 +6,7 @@ import pytest
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Filesystem
 from pdctl.units import GIB, MIB
-from tests.plan.builders import LLAMA_1B, LLAMA_70B, MISTRAL, SMOL, flag, machine, plan
+from tests.plan.builders import LLAMA_1B, LLAMA_70B, MISTRAL, SMOL, cards, flag, machine, plan
 
 AVX2 = frozenset({"avx2"})
 
@@ -72,6 +72,13 @@ def test_weights_that_do_not_fit_name_the_limit_and_a_size_that_would():
     assert error.message.startswith("this cgroup is")
     assert "27 GiB of bfloat16 weights" in error.message
     assert re.search(r"up to 2\.\d billion parameters", error.fix)
+
+
+@pytest.mark.parametrize("host", [machine(sockets=2, gib=128), machine(devices=cards("cuda", 0, 0, gib=80))])
+def test_a_model_that_fits_only_once_is_pointed_to_a_unified_role(host):
+    fix = refusal(host, LLAMA_70B).fix
+    assert "`unified:`" in fix and "tensor_parallel" not in fix
+    assert plan(host, LLAMA_70B, unified={}).instances[0].tensor_parallel == 2
 
 
 def test_a_model_too_large_for_a_socket_is_spread_over_two():
