@@ -35,12 +35,7 @@ command = typer.Typer(
 def read_topology(given: dict[str, Any]) -> "Topology":
     from pdctl.topology.load import load_topology
 
-    topology = load_topology(given["topology"], given["model"], given["overrides"] or ())
-    if not given["python"]:
-        return topology
-    return topology.model_copy(
-        update={"engine": topology.engine.model_copy(update={"python": given["python"]})}
-    )
+    return load_topology(given["topology"], given["model"], given["overrides"] or (), given["python"])
 
 
 def _check_target(given: dict[str, Any]) -> None:

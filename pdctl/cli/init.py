@@ -1,4 +1,3 @@
-import json
 import shlex
 from functools import partial
 from pathlib import Path
@@ -38,9 +37,9 @@ def command(
     to_stdout = str(output) == "-"
     if output.exists() and not (force or to_stdout):
         raise BadInputError(f"{output} exists", "Pass --force to replace it, or another --output.")
-    settings = {"platform": platform, "engine.python": python}
-    overrides = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items() if value]
-    topology = load_topology(None, model, overrides)
+    if not to_stdout and (output.is_dir() or not output.parent.is_dir()):
+        raise BadInputError(f"can't write the file {output}", "Name a file in a folder that exists.")
+    topology = load_topology(None, model, [f"platform={platform}"], python)
     text, plan = write_starter(topology, partial(preview, sysroot=sysroot))
     for assumption in plan.assumptions:
         note(f"assumed: {assumption}")

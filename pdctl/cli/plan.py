@@ -30,9 +30,7 @@ def command(
 
     if shell and as_json:
         raise BadInputError("--shell and --json are two forms of the same plan", "Pass one of them.")
-    wanted = load_topology(topology, model, overrides or ())
-    if python:
-        wanted = wanted.model_copy(update={"engine": wanted.engine.model_copy(update={"python": python})})
+    wanted = load_topology(topology, model, overrides or (), python)
     plan, host = preview(wanted, sysroot=sysroot)
     if as_json:
         print_json(printing.as_json(plan))

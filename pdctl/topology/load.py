@@ -47,8 +47,10 @@ def locate(reference: str) -> Path:
     )
 
 
-def load_topology(reference: str | None, model: str | None = None, overrides: Sequence[str] = ()) -> Topology:
-    """The topology in a file or shipped config (all defaults for None), under `--model` and `--set`."""
+def load_topology(
+    reference: str | None, model: str | None = None, overrides: Sequence[str] = (), python: str | None = None
+) -> Topology:
+    """A file's or shipped config's topology (all defaults for None), under --model, --set and --python."""
     documents = []
     origin = Place("the command line")
     if reference is not None:
@@ -58,6 +60,8 @@ def load_topology(reference: str | None, model: str | None = None, overrides: Se
     documents += map(parse_override, overrides)
     if model is not None:
         documents.append(nest(["model"], Node(Place("--model"), model, quoted=True)))
+    if python:
+        documents.append(nest(["engine", "python"], Node(Place("--python"), python, quoted=True)))
 
     binder = Binder()
     data: dict[str, Any] = {}

@@ -22,3 +22,8 @@ def test_the_platform_can_be_named(pdctl, tmp_path):
     assert "platform: cpu" in pdctl("init", folder, "--platform", "CPU", "-o", "-").stdout
     refused = pdctl("init", folder, "--platform", "cdua", "-o", "-")
     assert (refused.returncode, "cuda" in refused.stderr) == (2, True)
+
+
+def test_an_output_in_a_missing_folder_is_bad_input(pdctl, tmp_path):
+    refused = pdctl("init", model_folder(tmp_path), "-o", tmp_path / "absent/t.yaml")
+    assert (refused.returncode, "can't write" in refused.stderr) == (2, True)

@@ -171,6 +171,7 @@ def test_paths_start_at_the_file_and_options_at_the_working_folder(tmp_path, mon
     assert load_topology("conf/t.yaml", "weights").model == str(tmp_path / "weights")
     assert load_topology("conf/t.yaml", "./absent").model == str(tmp_path / "absent")
     assert load_topology("conf/t.yaml", None, ["engine.python=python3"]).engine.python == "python3"
+    assert load_topology("conf/t.yaml", python="./w/python").engine.python == str(tmp_path / "w/python")
 
 
 def test_default_names_are_safe(tmp_path):
