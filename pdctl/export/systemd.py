@@ -10,6 +10,7 @@ from pathlib import Path
 from pdctl.errors import BadInputError
 from pdctl.export.result import Export
 from pdctl.masking import is_secret, mask_text
+from pdctl.plan.user_settings import read_user_settings
 from pdctl.topology.schema import Topology
 
 # A service inherits nothing from the shell. These say where pdctl's state, engine and models are,
@@ -45,6 +46,7 @@ def export_systemd(topology: Topology, invocation: Invocation) -> Export:
     secrets = f"{'/etc' if system else '%E'}/pdctl/{topology.name}.env"
     shown_secrets = secrets.replace("%E", "~/.config")
     _check(invocation, shown_secrets)
+    read_user_settings(topology)  # refuses now what `up` would refuse at boot
     carried = {name: invocation.env[name] for name in _CARRIED if invocation.env.get(name)}
     hidden = [name for name, value in carried.items() if mask_text(value) != value]
     left_out = [name for name in _SECRETS if invocation.env.get(name)] + hidden

@@ -1,7 +1,7 @@
 """Exports for tests, and ways to look into them."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import yaml
 
@@ -76,7 +76,7 @@ class Exported:
         return {volume["name"]: volume for volume in self.templates[0]["spec"]["volumes"]}
 
 
-def export(config, layout="pod", *settings):
+def export(config, layout="pod", *settings, **model_changes):
     """For a model of a billion parameters, whatever its name, so with no network."""
     topology = load_topology(
         config, None, [f"kubernetes={{layout: {layout}, pdctl_image: '{IMAGE}'}}", *settings]
@@ -84,5 +84,5 @@ def export(config, layout="pod", *settings):
     model = Model(
         topology.model, None, "LlamaForCausalLM", 10**9, "bfloat16", 16, 32, 8, 64, 8192, 2048, 32000
     )
-    result = export_kubernetes(topology, model)
+    result = export_kubernetes(topology, replace(model, **model_changes))
     return Exported(result.text, "\n".join(result.warnings), "\n".join(result.notes))

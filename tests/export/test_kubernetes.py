@@ -254,3 +254,23 @@ def test_the_grace_period_outlasts_the_drain(layout):
 def test_refusals(config, settings, message):
     with pytest.raises(BadInputError, match=message):
         export(config, "pod", *settings)
+
+
+@pytest.mark.parametrize(
+    ("setting", "is_open"), [("engine.env.HF_TOKEN=abc", True), ("proxy.api_key_file=/key", False)]
+)
+def test_a_public_service_without_a_key_is_warned_of_beside_other_secrets(setting, is_open):
+    exported = export("unified", "pod", "kubernetes.service_type=LoadBalancer", setting)
+    assert ("open to all" in exported.warnings) == is_open
+
+
+def test_a_capped_context_is_told():
+    assert "max-model-len: 32768 (capped from 131,072" in export("cuda-pair", max_positions=131072).notes
+
+
+def test_weights_too_large_for_a_usual_card_are_warned_of():
+    large = {"parameters": 70 * 10**9}
+    assert "decode.tensor_parallel" in export("cuda-pair", **large).warnings
+    wide = (f"{role}.devices=0-3" for role in ("prefill", "decode"))
+    ranks = (f"{role}.tensor_parallel=4" for role in ("prefill", "decode"))
+    assert "tensor_parallel" not in export("cuda-pair", "pod", *wide, *ranks, **large).warnings

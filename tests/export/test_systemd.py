@@ -117,3 +117,8 @@ def test_refusals(changes, message):
     with pytest.raises(BadInputError, match=message) as caught:
         unit(**changes)
     assert "hidden" not in caught.value.message
+
+
+def test_flags_that_up_would_refuse_give_no_unit():
+    with pytest.raises(BadInputError, match="defeat the plan"):
+        unit(overrides=("engine.args.port=1",))

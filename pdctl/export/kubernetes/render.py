@@ -65,7 +65,7 @@ def _review(blueprint: Blueprint, notes: Notes) -> None:
             "secret values are left out. Put each in a file of its name, and run: "
             f"{_kubectl(blueprint)} create secret generic {blueprint.secrets.name} {files}"
         )
-    elif spec.service_type != "ClusterIP":
+    if spec.service_type != "ClusterIP" and not blueprint.topology.proxy.api_key_file:
         notes.warn(
             f"the Service is open to all who reach it until {blueprint.secrets.name} has PDCTL_API_KEY"
         )
@@ -77,6 +77,9 @@ def _summary(blueprint: Blueprint) -> list[str]:
         grants = [count(engine_cpus(blueprint, role), "CPU"), format_size(engine_memory(blueprint, role))]
         devices = [] if blueprint.on_cpu else [count(role.tensor_parallel, "device")]
         lines.append(f"{name}: {count(role.replicas, 'engine')}, each with {', '.join(devices + grants)}")
+    if not blueprint.model.assumed:
+        choices = (choice for choice in blueprint.recipe.choices if choice.subject == "max-model-len")
+        lines += [f"{choice.subject}: {choice.value} ({choice.reason})" for choice in choices]
     transfer = blueprint.recipe.transfer
     if transfer.connector != "none":
         lines.append(

@@ -89,6 +89,13 @@ def review_memory(blueprint: Blueprint, notes: Notes) -> None:
             notes.warn(
                 f"kubernetes.{name}.memory is under the {format_size(role.memory_bytes)} that it may use"
             )
+        width = 1 if role.args.get("quantization") else 2
+        weights = blueprint.model.weight_bytes(width) // role.tensor_parallel
+        if 0 < blueprint.vendor.device_bytes < weights:
+            notes.warn(
+                f"{name} puts {format_size(weights)} of weights on each device, and a usual card has "
+                f"{format_size(blueprint.vendor.device_bytes)}: set a larger {name}.tensor_parallel"
+            )
         if not asked and not blueprint.on_cpu and _unsized_buffer(blueprint, role):
             card = format_size(blueprint.vendor.device_bytes)
             notes.assume(
