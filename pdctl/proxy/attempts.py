@@ -17,15 +17,18 @@ class Attempts:
     when it also fails a trial request.
     """
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, headers: bytes) -> None:
         self.failures = 0
         self.suspects: dict[Engine, UpstreamError] = {}
         self._context = context
+        self._headers = headers
         self._deaths = 0
 
     def record(self, engine: Engine, error: UpstreamError) -> None:
         """Raises if the request should not be tried again."""
         self.failures += 1
+        if error.fault in (Fault.ERROR, Fault.SILENT):
+            engine.trial_headers = self._headers
         if error.fault is Fault.ERROR:
             self.suspects[engine] = error
             if not engine.needs_trial:

@@ -61,13 +61,8 @@ class Control:
         return {
             "in_flight": context.in_flight,
             "queued": context.gate.queued,
-            "requests": context.metrics.requests.total(),
-            **{
-                name: totals[name]
-                for name in ("handovers", "missing_handles", "fallbacks", "retries", "resumes")
-            },
-            # Not what the supervisor reported, or the two would keep each other degraded.
-            "degraded": context.fleet.lacks_role,
+            "missing_handles": totals["missing_handles"],
+            "fallbacks": totals["fallbacks"],
             "engines": [
                 {
                     "name": engine.name,

@@ -26,7 +26,7 @@ class Exchange:
         self.mode = ""
         self.engines: list[Engine] = []  # every one that was asked, in order
         self.relay: Relay | None = None
-        self.attempts = Attempts(context)
+        self.attempts = Attempts(context, headers)
         self._context = context
         self._request = request
         self._headers = headers

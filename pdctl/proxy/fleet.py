@@ -22,6 +22,7 @@ class Engine:
     draining: bool = False
     ejection: str = ""  # why it is out
     needs_trial: bool = False  # it failed at real work, so a good /health proves nothing
+    trial_headers: bytes = b""  # of the request that it failed, whose API key a trial needs too
     expected_back: float = 0  # until then, it is worth waiting for
     in_flight: int = 0  # with the handles that decode has not read yet
     queued_tokens: int = 0  # of prompts that it has yet to compute

@@ -18,7 +18,7 @@ async def passes_trial(engine: Engine, timeout: float) -> bool:
     """Whether it computes a token. Its /health stays 200 with a frozen worker."""
     body = orjson.dumps({"prompt": "Hello", "max_tokens": 1})
     try:
-        return (await engine.pool.request(COMPLETIONS.line, b"", body, timeout)).status < 500
+        return (await engine.pool.request(COMPLETIONS.line, engine.trial_headers, body, timeout)).status < 500
     except (UpstreamError, HttpError):
         return False
 

@@ -53,9 +53,9 @@ async def test_drain_refuses_new_requests_and_finishes_the_rest():
         assert await request == expected_text()
 
 
-async def test_the_supervisors_degraded_flag_is_shown_but_not_echoed():
+async def test_the_supervisors_degraded_flag_is_shown():
     async with rig() as proxy:
-        assert not (await proxy.put_table(degraded=True))["degraded"]
+        await proxy.put_table(degraded=True)
         assert json.loads((await proxy.get("/health"))[1])["status"] == "degraded"
 
 

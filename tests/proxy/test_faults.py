@@ -53,7 +53,7 @@ async def test_one_role_serves_alone_and_says_so(name):
         assert (status, json.loads(body)["status"]) == (200, "degraded")
         assert await proxy.metric("pdctl_fallbacks_total") == 2
         assert sum("mode=fallback" in line for line in proxy.log) == 2
-        assert (await proxy.control("GET", "/state"))["degraded"]
+        assert (await proxy.control("GET", "/state"))["fallbacks"] == 2
 
 
 @pytest.mark.parametrize("name", ["prefill-0", "decode-0"])

@@ -42,6 +42,16 @@ async def test_a_good_health_check_is_not_enough_after_failing_at_real_work():
         await until(lambda: not proxy.ejected())
 
 
+async def test_a_trial_carries_the_key_that_the_engine_wants():
+    """Without it, a frozen engine's 401 would pass for a sign of life."""
+    async with rig(1, 2, alone=True) as proxy:
+        broken = proxy["decode-0"]
+        broken.fault = 500
+        await proxy.answer(headers={"Authorization": "Bearer key"})
+        await until(lambda: len(broken.headers) > 2)
+        assert {headers.get("Authorization") for headers in broken.headers} == {"Bearer key"}
+
+
 @pytest.mark.slow
 async def test_requests_leave_a_stopped_engine_before_their_deadline(monkeypatch):
     monkeypatch.setattr(watch, "HEALTH_SECONDS", 0.4)
