@@ -4,12 +4,14 @@ import json
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
 from pdctl.cli.output import console, say
+from pdctl.proxy.settings import API_KEY_VARIABLE, read_api_key
 from pdctl.runtime.status import InstanceStatus, Status
 from pdctl.text import printable
 from pdctl.units import format_cpu_list, format_size
@@ -54,15 +56,21 @@ def live(*, stderr: bool = False, keep: bool = False) -> Iterator[Callable[[Stat
     yield print_changes
 
 
-def show_ready(status: Status, *, has_api_key: bool) -> None:
+def show_ready(status: Status, api_key_file: str | None) -> None:
     show(status)
     body = json.dumps({"model": status.model, "prompt": "The capital of France is", "max_tokens": 16})
-    key = ' -H "Authorization: Bearer $PDCTL_API_KEY"' if has_api_key else ""
+    key = _key_option(api_key_file)
     say("\nTry it:")
     say(f"  curl {status.url}/v1/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}")
 
 
-def transfer_line(status: Status) -> str:
+def _key_option(file: str | None) -> str:
+    if file:
+        return f' -H "Authorization: Bearer $(cat {shlex.quote(str(Path(file).expanduser().absolute()))})"'
+    return f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if read_api_key(None) else ""
+
+
+def _transfer_line(status: Status) -> str:
     transfer = status.transfer
     if transfer.connector == "none":
         return "KV transfer: none; each engine does the whole job"
@@ -117,7 +125,7 @@ def _cells(instance: InstanceStatus) -> dict[str, str]:
 
 
 def _details(status: Status) -> list[tuple[str, str]]:
-    lines = [(f"Model: {status.model}", ""), (transfer_line(status), "")]
+    lines = [(f"Model: {status.model}", ""), (_transfer_line(status), "")]
     for each in status.instances:
         if each.phase:
             lines.append((f"{each.name} is {each.phase}", ""))

@@ -33,14 +33,18 @@ def command(
     from pdctl.runtime.record import load_all
 
     if name is None:
-        records = load_all()
+        records, is_clean = load_all(), True
         for record in records:
             if record.has_leftovers and not record.is_running:
-                for problem in sweep_abandoned(record.name, record.token):
+                problems = sweep_abandoned(record.name, record.token)
+                for problem in problems:
                     warn(problem)
-                note(f"Cleared up after {record.name}.")
+                if not problems:
+                    note(f"Cleared up after {record.name}.")
+                is_clean &= not problems
         if not any(record.is_running for record in records):
-            return note("No deployment is running.")
+            note("No deployment is running.")
+            raise typer.Exit(0 if is_clean else 1)
     if not stop(client.find(name), at_once=timeout == 0, patience=timeout):
         raise typer.Exit(1)
 

@@ -34,7 +34,6 @@ def command(
     from dataclasses import asdict
 
     from pdctl.cli import deployment_view as view
-    from pdctl.proxy.settings import read_api_key
     from pdctl.runtime import client
     from pdctl.runtime.launch import Source, launch
     from pdctl.runtime.notify import notify
@@ -61,7 +60,7 @@ def command(
         if as_json:
             print_json(asdict(status))
         else:
-            view.show_ready(status, has_api_key=bool(read_api_key(wanted.proxy.api_key_file)))
+            view.show_ready(status, wanted.proxy.api_key_file)
             say(f"\nStop it with `pdctl down {status.name}`" + ("." if detach else ", or Ctrl-C.\n"))
         if detach:
             return

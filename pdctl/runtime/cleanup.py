@@ -4,13 +4,14 @@ import os
 import sys
 
 from pdctl.runtime import processes, storage
-from pdctl.runtime.record import Record, folder_of, load, take_lock
+from pdctl.runtime.record import Record, boot_id, folder_of, load, take_lock
 
 
-def sweep(record: Record, grace: float = 0) -> list[str]:
+def sweep(record: Record) -> list[str]:
     """The caller holds the deployment's lock. Returns what could not be taken back."""
-    survivors = processes.end(record.token, grace=grace)
-    processes.remove_files(record.shared_files)
+    survivors = processes.end(record.token)
+    if record.boot_id == boot_id():  # after a reboot, files of these names are someone else's
+        processes.remove_files(record.shared_files)
     problems = [f"process {process.pid} does not die" for process in survivors] + storage.release(record)
     record.shared_files, record.ports = [], []
     status = record.status

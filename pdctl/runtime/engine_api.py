@@ -2,6 +2,8 @@
 
 import secrets
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,8 +46,8 @@ class EngineApi:
 
     async def tokenize(self, text: str) -> list[int]:
         reply = await self._call("POST", "/tokenize", json={"model": self.model, "prompt": text})
-        tokens: list[int] = reply.json()["tokens"]
-        return tokens
+        with self._reading(reply):
+            return list(reply.json()["tokens"])
 
     async def complete(self, prompt: list[int], tokens: int, **fields: Any) -> Answer:
         """Greedily, and with a fresh salt, so that the prefix cache never stands in for the work."""
@@ -61,10 +63,19 @@ class EngineApi:
             **fields,
         }
         started = time.perf_counter()
-        reply = (await self._call("POST", "/v1/completions", json=body)).json()
-        logprobs = reply["choices"][0]["logprobs"]
-        handle = reply.get("kv_transfer_params")
-        return Answer(logprobs["tokens"], logprobs["top_logprobs"], handle, time.perf_counter() - started)
+        reply = await self._call("POST", "/v1/completions", json=body)
+        with self._reading(reply):
+            document = reply.json()
+            logprobs, handle = document["choices"][0]["logprobs"], document.get("kv_transfer_params")
+            return Answer(logprobs["tokens"], logprobs["top_logprobs"], handle, time.perf_counter() - started)
+
+    @contextmanager
+    def _reading(self, reply: httpx.Response) -> Iterator[None]:
+        """An odd answer is that engine's failure, and must not end the supervisor."""
+        try:
+            yield
+        except (ValueError, LookupError, TypeError):
+            raise EngineError(f"{self.name} gave an unreadable answer: {reply.text[:300]}") from None
 
     async def _call(self, method: str, path: str, **options: Any) -> httpx.Response:
         try:

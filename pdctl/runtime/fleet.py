@@ -14,8 +14,9 @@ from pdctl.runtime import canary
 from pdctl.runtime.failure import Fault, diagnosed
 from pdctl.runtime.launch import Handoff, ports_of
 from pdctl.runtime.member import Member
-from pdctl.runtime.proxy_link import ProxyLink
+from pdctl.runtime.proxy_link import ProxyLink, proxy_settings
 from pdctl.runtime.tasks import cancel, first, together
+from pdctl.topology.schema import Topology
 
 _STABLE_SECONDS = 60.0  # an engine that served this long starts a new count of failures
 _LONGEST_BACKOFF = 60.0
@@ -34,9 +35,14 @@ class Fleet:
         self.proxy = ProxyLink(self.record, handoff.listener, self._table, say)
         self.members: dict[str, Member] = {}
         self.verified = False
-        self.min_split_tokens: int | None = None
+        self._measured_split: int | None = None
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._proving = asyncio.Lock()
+
+    @property
+    def min_split_tokens(self) -> int | None:
+        wanted = self.inputs.topology.proxy.min_split_tokens
+        return self._measured_split if wanted is None else wanted
 
     def hold_ports(self, *plans: Plan) -> None:
         wanted = sorted({port for plan in plans for port in ports_of(plan)})
@@ -55,8 +61,32 @@ class Fleet:
         members = [self.add(instance) for instance in self.plan.instances]
         devices = [device for member in members for device in member.instance.devices]
         # Engines that start at once on one device mis-size each other's KV cache.
-        for wave in [[member] for member in members] if len(set(devices)) < len(devices) else [members]:
-            await together(map(self._start, wave))
+        waves = [[member] for member in members] if len(set(devices)) < len(devices) else [members]
+        started = {member: asyncio.Event() for member in members}
+
+        async def start(member: Member) -> None:
+            await self._start(member)
+            started[member].set()
+
+        async def start_waves() -> None:
+            for wave in waves:
+                await together(map(start, wave))
+
+        async def watch(member: Member) -> None:
+            """One that is up can still die, as when a slower one takes the last of the memory."""
+            await started[member].wait()
+            await self._watch(member)
+
+        await first(start_waves(), *map(watch, members))
+
+    async def start_proxy(self, topology: Topology, plan: Plan) -> None:
+        await self.proxy.start(proxy_settings(topology), plan)
+
+    async def measure_split(self) -> None:
+        """Once, and only where the topology leaves it open."""
+        decode = next((decode for _, decode in self.pairs(("ready", "proving"))), None)
+        if decode and self.inputs.topology.proxy.routing == "auto" and self.min_split_tokens is None:
+            self._measured_split = await canary.measure_min_split_tokens(decode.api, self.plan)
 
     async def prove_all(self) -> None:
         members = list(self.members.values())
@@ -108,16 +138,18 @@ class Fleet:
             if keeper.done() and not keeper.cancelled():
                 keeper.result()
 
-    def pairs(self) -> list[tuple[Member, Member]]:
-        ready = [member for member in self.members.values() if member.status.state == "ready"]
+    def pairs(self, states: tuple[str, ...] = ("ready",)) -> list[tuple[Member, Member]]:
+        ready = [member for member in self.members.values() if member.status.state in states]
         return [(p, d) for p in ready if p.role == "prefill" for d in ready if d.role == "decode"]
 
     async def check_pair(self, prefill: Member, decode: Member) -> PdctlError | None:
         """The canary's complaint. None where an engine failed meanwhile, which its keeper handles."""
         lives = prefill.child, decode.child
-        for _ in range(_CANARY_ATTEMPTS):
+        attempts = _CANARY_ATTEMPTS
+        while attempts:
             try:
                 async with self._proving:
+                    began = time.monotonic()
                     await canary.prove_pair(prefill.api, decode.api, self.plan)
                 decode.metrics = await decode.api.metrics()
             except PdctlError as error:
@@ -125,6 +157,9 @@ class Fleet:
             else:
                 self.verified = True
                 return None
+            # A canary that queued behind clients until its lease ended says nothing about the pair.
+            was_late = time.monotonic() - began > self.inputs.topology.transfer.lease_seconds
+            attempts -= not (was_late and decode.has_requests)
             await asyncio.sleep(_VERDICT_SECONDS)
             states = {prefill.status.state, decode.status.state}
             if lives != (prefill.child, decode.child) or not states <= {"ready", "proving"}:
@@ -224,20 +259,24 @@ class Fleet:
     async def _prove_all(self, members: list[Member]) -> None:
         for member in members:
             if member.role == "unified":
-                await canary.prove_alone(member.api, self.plan)
+                await self._prove_alone(member)
             for peer in members:
                 is_pair = (member.role, peer.role) == ("prefill", "decode")
                 if is_pair and (error := await self.check_pair(member, peer)):
                     raise canary.CanaryError(error.message, self._diagnosed(peer, error).fix)
             member.confirm_pinning()
-        spec = self.inputs.topology.proxy
-        decode = next((member for member in members if member.role == "decode"), None)
-        if decode and spec.routing == "auto" and spec.min_split_tokens is None:
-            self.min_split_tokens = await canary.measure_min_split_tokens(decode.api, self.plan)
+        await self.measure_split()
+
+    async def _prove_alone(self, member: Member) -> None:
+        try:
+            await canary.prove_alone(member.api, self.plan)
+        except PdctlError as error:
+            await asyncio.sleep(_VERDICT_SECONDS)
+            raise self._diagnosed(member, error) from None
 
     async def _prove(self, member: Member, may_blame_peers: bool) -> list[tuple[Member, PdctlError]]:
         """Returns the peers that the engine can't work with."""
-        await canary.prove_alone(member.api, self.plan)
+        await self._prove_alone(member)
         poisoned, seen = [], set()
         # Peers may come up meanwhile. One that is still proving is included, or neither would try the pair.
         while peer := next((peer for peer in self._peers(member) if peer.child not in seen), None):
@@ -276,6 +315,6 @@ class Fleet:
         ]
         return {
             "engines": engines,
-            "min_split_tokens": self.inputs.topology.proxy.min_split_tokens or self.min_split_tokens,
+            "min_split_tokens": self.min_split_tokens,
             "degraded": any(member.status.state != "ready" for member in self.members.values()),
         }

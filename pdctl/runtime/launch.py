@@ -1,16 +1,19 @@
 """Everything before the first engine starts: check, claim, fetch, and hand over to a supervisor."""
 
+import ipaddress
 import json
 import os
 import pickle
 import random
 import secrets
+import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from pdctl.doctor.api import preflight
 from pdctl.engine.connector_copy import install_connector
@@ -21,7 +24,7 @@ from pdctl.engine.support import check_support
 from pdctl.errors import PdctlError
 from pdctl.host.detect import detect
 from pdctl.plan.result import Instance, Plan
-from pdctl.proxy.settings import read_api_key
+from pdctl.proxy.settings import API_KEY_VARIABLE, read_api_key
 from pdctl.runtime import logs, ports, storage
 from pdctl.runtime.cleanup import sweep
 from pdctl.runtime.prepare import Inputs, survey, with_transports
@@ -93,6 +96,7 @@ def launch(topology: Topology, source: Source | None = None, report: Report = la
         on_failure.callback(sweep, record)
         record.save()
         record.status.warnings += _check(inputs, plan)
+        record.status.warnings += access_warnings(listener, topology.proxy.api_key_file)
         storage.prepare(plan, record)
         install_connector()
         if inputs.model.path is None:
@@ -111,6 +115,16 @@ def describe(instance: Instance) -> InstanceStatus:
 
 def ports_of(plan: Plan) -> list[int]:
     return [plan.proxy.port, *(port for each in plan.instances for port in (each.port, *each.side_ports))]
+
+
+def access_warnings(listener: socket.socket, api_key_file: str | None) -> list[str]:
+    host = listener.getsockname()[0]
+    if read_api_key(api_key_file) or ipaddress.ip_address(host).is_loopback:
+        return []
+    return [
+        f"the proxy listens on {host} without an API key, so anyone who can reach it can use the model: "
+        f"set {API_KEY_VARIABLE} or proxy.api_key_file"
+    ]
 
 
 def _claim_name(name: str) -> int:
@@ -202,10 +216,14 @@ def _new_record(plan: Plan, inputs: Inputs) -> Record:
 def _spawn(handoff: Handoff, lock: int) -> "subprocess.Popen[bytes]":
     record = handoff.record
     logs.begin_run(record.name)
+    # `python -m` would let the user's folder shadow any module, vllm too. The whole run inherits this.
+    runs_from_here = sys.path[0] in ("", str(Path(__file__).parents[2]))
+    env = {**os.environ, **({} if runs_from_here else {"PYTHONSAFEPATH": "1"})}
     # In a session of its own, so that a terminal's signals reach only the command.
     with open(logs.path_of(record.name, logs.SUPERVISOR), "ab", opener=private) as crash_log:
         supervisor = subprocess.Popen(
             [sys.executable, "-m", "pdctl.runtime.daemon"],
+            env=env,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=crash_log,

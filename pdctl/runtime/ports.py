@@ -74,7 +74,9 @@ def busy_ports() -> frozenset[int]:
 def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        return socket.create_server(
+            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
+        )
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             free = next(other for other in range(8000, 65536) if other not in busy_ports() | {port})

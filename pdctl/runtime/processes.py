@@ -85,21 +85,18 @@ def remove_files(paths: Iterable[str]) -> None:
                 Path(path).unlink()
 
 
-def end(token: str, member: str | None = None, grace: float = 0) -> list[psutil.Process]:
-    """Ask, then kill, and wait until the memory is free. Returns the processes that would not die."""
+def end(token: str, member: str | None = None) -> list[psutil.Process]:
+    """Kill, and wait until the memory is free. Returns the processes that would not die."""
     processes = marked(token, member)
     files = shared_files(processes)
-    if grace:
-        _signal(processes, "terminate")
-        _wait(processes, grace)
     # Python's resource tracker clears shared memory when the others are gone, so it goes last.
-    _signal([process for process in processes if not _is_tracker(process)], "kill")
+    _kill(process for process in processes if not _is_tracker(process))
     _wait(processes, 1)
     deadline = time.monotonic() + 60
     while (processes := [*filter(is_alive, processes), *marked(token, member)]) and (
         time.monotonic() < deadline
     ):
-        _signal(processes, "kill")
+        _kill(processes)
         _wait(processes, 5)
     remove_files(files)
     return processes
@@ -111,10 +108,10 @@ def _is_tracker(process: psutil.Process) -> bool:
     return False
 
 
-def _signal(processes: Iterable[psutil.Process], method: str) -> None:
+def _kill(processes: Iterable[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.Error):  # psutil refuses where the pid has been reused
-            getattr(process, method)()
+            process.kill()
 
 
 def _wait(processes: list[psutil.Process], seconds: float) -> None:

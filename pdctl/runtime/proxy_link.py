@@ -13,17 +13,28 @@ from typing import Any, NoReturn
 import httpx
 
 from pdctl.plan.result import Plan
+from pdctl.plan.user_settings import token_count
+from pdctl.proxy.settings import API_KEY_VARIABLE
 from pdctl.runtime.child import Child
 from pdctl.runtime.failure import Fault
 from pdctl.runtime.logs import Log
 from pdctl.runtime.record import Record
-from pdctl.topology.schema import ProxySpec
+from pdctl.topology.schema import ProxySpec, Topology
 
 _POLL_SECONDS = 0.5
 _FROZEN_SECONDS = 5.0
 _START_SECONDS = 60.0
 _LEAVE_SECONDS = 600.0
 _STARTS = 5
+
+
+def proxy_settings(topology: Topology) -> ProxySpec:
+    """Unless `max_active` is set, no more than decode runs at once: the rest would outwait their leases."""
+    spec, decode = topology.proxy, topology.roles.get("decode")
+    sequences = decode and token_count({**topology.engine.args, **decode.args}, "max-num-seqs")
+    if not sequences or "max_active" in spec.model_fields_set:
+        return spec
+    return spec.model_copy(update={"max_active": min(spec.max_active, sequences)})
 
 
 class _Process:
@@ -68,7 +79,7 @@ class ProxyLink:
         fresh = _Process(self._record, self._generation, self._log)
         settings = json.dumps({**spec.model_dump(), "connector": plan.transfer.connector})
         argv = ["-m", "pdctl.proxy", "--listen-fd", str(self._listener), "--control", str(fresh.socket)]
-        key = {name: os.environ[name] for name in ("PDCTL_API_KEY",) if name in os.environ}
+        key = {name: os.environ[name] for name in (API_KEY_VARIABLE,) if name in os.environ}
         fresh.child.start(
             [sys.executable, *argv, "--settings", settings], key, plan.proxy.cpus, pass_fds=[self._listener]
         )

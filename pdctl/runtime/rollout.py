@@ -1,19 +1,22 @@
 """Restart and reload: change a serving deployment, one engine at a time."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from pdctl.errors import BadInputError, PdctlError
+from pdctl.proxy.settings import read_api_key
 from pdctl.runtime import changes, storage
 from pdctl.runtime.changes import Step
 from pdctl.runtime.fleet import Fleet
 from pdctl.runtime.launch import Report, Source
 from pdctl.runtime.prepare import Inputs, survey
+from pdctl.runtime.proxy_link import proxy_settings
 
 
 async def restart(fleet: Fleet, name: str | None, report: Report) -> None:
     if name == "proxy":
         report("Restarting the proxy")
-        return await fleet.proxy.start(fleet.inputs.topology.proxy, fleet.plan)
+        return await fleet.start_proxy(fleet.inputs.topology, fleet.plan)
     names = [each.name for each in fleet.members.values() if name in (None, each.name, each.role)]
     if not names:
         raise BadInputError(
@@ -57,9 +60,10 @@ async def reload(fleet: Fleet, source: Source | None, report: Report) -> None:
             report(f"Step {len(begun) + 1} of {len(steps)}: {step}")
             begun.append(step)
             await _take(fleet, step)
-        if (inputs.topology.proxy, plan.proxy) != (old_inputs.topology.proxy, old_plan.proxy):
+        old_settings, settings = proxy_settings(old_inputs.topology), proxy_settings(inputs.topology)
+        if (settings.model_dump(), plan.proxy) != (old_settings.model_dump(), old_plan.proxy):
             report("Handing over to a new proxy")
-            await fleet.proxy.start(inputs.topology.proxy, plan)
+            await fleet.start_proxy(inputs.topology, plan)
     except PdctlError as error:
         await _roll_back(fleet, begun, report)
         raise PdctlError(f"the reload was rolled back: {error.message}", error.fix) from None
@@ -70,6 +74,9 @@ async def reload(fleet: Fleet, source: Source | None, report: Report) -> None:
             *plan.warnings,
             *(each for each in status.warnings if each not in old_plan.warnings),
         ]
+        with suppress(PdctlError):  # the proxy's default then holds
+            await fleet.measure_split()
+        await fleet.proxy.sync()
     finally:
         fleet.hold_ports(fleet.plan)
 
@@ -78,6 +85,7 @@ def _replanned(fleet: Fleet, source: Source) -> Inputs:
     """With the host as it was at the start: a fresh look would count our own memory as taken."""
     topology = source.load()
     changes.check_topologies(fleet.inputs.topology, topology)
+    read_api_key(topology.proxy.api_key_file)
     old, fresh = fleet.inputs.site, survey(topology.name)
     # Ports that were passed over at the start still are, so that running engines keep theirs.
     site = replace(old, busy_ports=old.busy_ports | fresh.busy_ports | fresh.neighbour_ports)

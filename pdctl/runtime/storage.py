@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 
 from pdctl.connector.folder import ensure_private
+from pdctl.connector.lease import Leases
+from pdctl.connector.pool import live_pools
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.plan.result import Mount, Plan
 from pdctl.runtime.record import Record
@@ -60,10 +62,7 @@ def release(record: Record) -> list[str]:
         shutil.rmtree(record.scratch, ignore_errors=True)
     if record.kv_dir:
         with suppress(OSError):
-            for path in Path(record.kv_dir).iterdir():
-                if _CONNECTOR_FILE.fullmatch(path.name):
-                    path.unlink()
-            Path(record.kv_dir).rmdir()
+            _clear_kv_folder(Path(record.kv_dir))
     for point in list(record.mounts):
         if _is_ours(point, record) and (error := _unmount(point)):
             problems.append(f"{point} is still mounted: {error}")
@@ -76,6 +75,17 @@ def release(record: Record) -> list[str]:
     if not record.mounts:
         record.made_dirs = []
     return problems
+
+
+def _clear_kv_folder(folder: Path) -> None:
+    """A deployment of the same name under another PDCTL_HOME shares the folder, and keeps its live files."""
+    live = live_pools(folder)
+    Leases(folder).end_orphans(live)
+    for path in folder.iterdir():
+        is_theirs = path.stem in live or (live and path.suffix != ".pool")
+        if _CONNECTOR_FILE.fullmatch(path.name) and not is_theirs:
+            path.unlink(missing_ok=True)
+    folder.rmdir()
 
 
 def _mount(mount: Mount, record: Record) -> None:

@@ -89,7 +89,7 @@ class Supervisor:
         transfer.failed_loads = int(sum(member.metrics.failed_loads for member in members))
         transfer.fallbacks = report.get("fallbacks", transfer.fallbacks)
         status.proxy.in_flight, status.proxy.queued = report.get("in_flight", 0), report.get("queued", 0)
-        status.proxy.min_split_tokens = fleet.inputs.topology.proxy.min_split_tokens or fleet.min_split_tokens
+        status.proxy.min_split_tokens = fleet.min_split_tokens
         return status
 
     def _state(self) -> DeploymentState:
@@ -100,7 +100,7 @@ class Supervisor:
 
     async def _live(self) -> None:
         fleet = self.fleet
-        await fleet.proxy.start(fleet.inputs.topology.proxy, fleet.plan)
+        await fleet.start_proxy(fleet.inputs.topology, fleet.plan)
         await first(self._serve(), fleet.proxy.keep())
 
     async def _serve(self) -> None:

@@ -1,7 +1,13 @@
+import asyncio
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
+
+import httpx
 import pytest
 
-from pdctl.runtime.canary import disagreement
-from pdctl.runtime.engine_api import Answer
+from pdctl.runtime import canary, fleet
+from pdctl.runtime.canary import CanaryError, disagreement
+from pdctl.runtime.engine_api import Answer, EngineApi, EngineError
 
 
 def answer(*steps):
@@ -27,3 +33,28 @@ UNSPLIT = answer({"a": -0.1, "b": -3.0}, {"c": -0.7, "d": -0.8}, {"e": -0.1})
 def test_what_counts_as_the_same_answer(split, in_float32, in_bfloat16):
     assert (disagreement(split, UNSPLIT, "float32") is None) == in_float32
     assert (disagreement(split, UNSPLIT, "bfloat16") is None) == in_bfloat16
+
+
+@pytest.mark.parametrize("text", ["<html>", "{}", '{"choices": [{"logprobs": null}]}'])
+def test_an_odd_answer_is_the_engines_failure(text):
+    transport = httpx.MockTransport(lambda _: httpx.Response(200, text=text))
+    engine = EngineApi(httpx.AsyncClient(transport=transport), "decode-0", "http://engine", "m")
+    for call in (engine.tokenize("a"), engine.complete([1], 1)):
+        with pytest.raises(EngineError, match="decode-0 gave an unreadable answer"):
+            asyncio.run(call)
+
+
+@pytest.mark.parametrize(
+    ("lease_seconds", "is_busy", "is_blamed"), [(-1, True, False), (-1, False, True), (60, True, True)]
+)
+def test_a_lease_that_ends_in_a_busy_decodes_queue_is_not_held_against_the_pair(
+    monkeypatch, lease_seconds, is_busy, is_blamed
+):
+    monkeypatch.setattr(canary, "prove_pair", AsyncMock(side_effect=[*[CanaryError("failed")] * 3, None]))
+    monkeypatch.setattr(fleet, "_VERDICT_SECONDS", 0)
+    monkeypatch.setattr(fleet, "ProxyLink", Mock())
+    handoff = Mock()
+    handoff.inputs.topology.transfer.lease_seconds = lease_seconds
+    engine = Mock(status=SimpleNamespace(state="ready"), has_requests=is_busy, api=AsyncMock())
+    complaint = asyncio.run(fleet.Fleet(handoff, Mock(), print).check_pair(engine, engine))
+    assert bool(complaint) == is_blamed

@@ -121,3 +121,20 @@ def test_an_escaped_thread_is_pinned_back_before_ready(deploy, faults):
     pair = deploy().up()
     assert pair.instance("prefill-0")["repinned_threads"] == 1
     pair.assert_pinned()
+
+
+def test_an_engine_that_dies_while_another_still_starts_stops_the_start(deploy, faults):
+    (faults / "prefill.slow-start").touch()
+    pair = deploy()
+    up = pair.foreground()
+    wait_for(lambda: "decode-0: proving" in pair.output.read_text())
+    pair.process("decode-0", "Worker").kill()
+    assert up.wait(30) == 1
+    assert "decode-0: Worker died" in pair.output.read_text()
+
+
+def test_an_engine_that_dies_on_its_first_prompt_is_diagnosed(deploy, faults):
+    missing = "AttributeError: '_OpNamespace' '_C' object has no attribute 'init_cpu_memory_env'"
+    (faults / "unified.crash-in-step").write_text(missing)
+    result = deploy({"prefill": None, "decode": None, "unified": {"kv_cache": "4MiB"}}).try_up()
+    assert result.returncode == 1 and "init_cpu_memory_env" in result.stderr

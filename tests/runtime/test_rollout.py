@@ -69,6 +69,15 @@ def test_reload_changes_only_what_it_must(deploy):
         assert pids(pair) == engines and pair.status()["proxy"]["pid"] != proxy
 
 
+def test_reload_measures_the_shortest_split_once_it_is_needed(deploy):
+    pair = deploy().up()
+    assert pair.status()["proxy"]["min_split_tokens"] is None
+    reload(pair, {"proxy": {"routing": "auto"}})
+    assert pair.status()["proxy"]["min_split_tokens"] >= 2
+    reload(pair, {"proxy": {"min_split_tokens": 0}})
+    assert pair.status()["proxy"]["min_split_tokens"] == 0
+
+
 def test_a_refused_or_bad_file_changes_nothing(deploy, tmp_path):
     pair = deploy().up()
     before, good = pids(pair), pair.topology
@@ -76,6 +85,7 @@ def test_a_refused_or_bad_file_changes_nothing(deploy, tmp_path):
         ({"model": make_model(tmp_path / "other")}, "model can't change"),
         ({"engine": {"args": {"dtype": "float16"}}}, "dtype can't change"),
         ({"proxy": {"port": 1234}}, "proxy.port can't change"),
+        ({"proxy": {"api_key_file": str(tmp_path / "absent")}}, "cannot read the API key file"),
         ({"decode": {"replicaz": 2}}, "replicas"),
     ]:
         pair.topology = good

@@ -2,7 +2,11 @@
 
 import os
 import socket
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -66,3 +70,25 @@ def test_systemd_hears_of_readiness_only_after_the_canary(deploy, faults):
         assert systemd.recv(64) == b"READY=1" and pair.status()["transfer"]["verified"]
         up.terminate()
         assert systemd.recv(64) == b"STOPPING=1" and up.wait(60) == 0
+
+
+def test_the_curl_line_works_with_a_key_file_and_the_users_folder_shadows_no_module(deploy, tmp_path):
+    (tmp_path / "my key").write_text("secret\n")
+    pair = deploy({"proxy": {"api_key_file": str(tmp_path / "my key")}})
+    if sys.version_info >= (3, 11):
+        (tmp_path / "json.py").write_text("raise SystemExit('the wrong json')")
+    argv = [Path(sys.executable).with_name("pdctl"), "up", "-t", pair.file, "--detach"]
+    up = subprocess.run(argv, cwd=tmp_path, env=pair.env, capture_output=True, text=True, timeout=120)
+    assert up.returncode == 0, up.stderr
+    line = next(line for line in up.stdout.splitlines() if line.startswith("  curl"))
+    words = subprocess.check_output(["sh", "-c", line.replace("curl", r"printf '%s\n'", 1)], text=True)
+    assert "Authorization: Bearer secret" in words.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("host", "key", "warns"), [("0.0.0.0", "", True), ("0.0.0.0", "k", False), ("127.0.0.1", "", False)]
+)
+def test_up_warns_of_an_open_address_without_a_key(monkeypatch, host, key, warns):
+    monkeypatch.setenv("PDCTL_API_KEY", key)
+    listener = SimpleNamespace(getsockname=lambda: (host, 8000))
+    assert bool(launch.access_warnings(listener, None)) == warns

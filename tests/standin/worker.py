@@ -110,6 +110,8 @@ class Worker:
             self.sequences[request.request_id][0] += bool(fault("corrupt"))
 
     def step(self, id):
+        if crash := fault("crash-in-step"):
+            sys.exit(crash.read_text())
         if hang := fault("hang"):
             hang.unlink()
             time.sleep(3600)
