@@ -46,9 +46,15 @@ class _Sampler:
         if not self._is_wanted(block, quiet=False):
             return
         raw_lines = block.split("\n")
+        # Lines that differ only in times, counts and ids are the same line. An access log has little else.
+        shapes = list(map(hash, block.encode().translate(None, b"0123456789abcdef").split(b"\n")))
+        fresh = [index for index, shape in enumerate(shapes) if shape not in self._seen]
+        if not self._is_wanted("\n".join(raw_lines[index] for index in fresh), quiet=False):
+            return
         done = 0
-        for index, raw in enumerate(raw_lines):
-            if not (self._is_wanted(raw, quiet=False) and self._is_new(raw)):
+        for index in fresh:
+            raw = raw_lines[index]
+            if not (self._is_wanted(raw, quiet=False) and self._is_new(shapes[index])):
                 continue
             if kept := [line for line in records(raw) if self._take(line)]:
                 yield from _records(text[:2000] for text in raw_lines[max(done, index - _CONTEXT) : index])
@@ -58,12 +64,11 @@ class _Sampler:
     def _is_wanted(self, text: str, *, quiet: bool) -> bool:
         return any(self._kept[pattern, quiet] < _SAMPLES for pattern in self._patterns.found_in(text))
 
-    def _is_new(self, raw: str) -> bool:
-        """Lines that differ only in times, counts and ids are the same line."""
+    def _is_new(self, shape: int) -> bool:
         if len(self._seen) > 100_000:
             self._seen.clear()
         before = len(self._seen)
-        self._seen.add(hash(raw.encode().translate(None, b"0123456789abcdef")))
+        self._seen.add(shape)
         return len(self._seen) > before
 
     def _take(self, line: Line) -> bool:
