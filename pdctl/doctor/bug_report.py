@@ -23,7 +23,8 @@ _ADDRESS = re.compile(
 _MAC = re.compile(r"\b(?:[0-9a-f]{2}:){5}[0-9a-f]{2}\b", re.IGNORECASE)
 _URL_HOST = re.compile(r"(\b(?:tcp|https?)://(?:\*\*\*@)?)([A-Za-z][\w.-]{0,250})")
 _NAMED_HOST = re.compile(
-    r"((?:_HOST|_ADDR|\bhost)=['\"]?|\] \[(?=[\w.-]{1,64}:\d{1,9} {0,9}:\w\]))[A-Za-z][\w.-]*"
+    r"((?:_HOST|_ADDR|\bhost|_host|hostname)(?:=['\"]?|['\"]: ?['\"])"
+    r"|\] \[(?=[\w.-]{1,64}:\d{1,9} {0,9}:\w\]))[A-Za-z][\w.-]*"
 )
 _PUBLIC_HOSTS = ("localhost", "github.com", "huggingface.co", "pytorch.org", "vllm.ai", "nvidia.com")
 

@@ -20,6 +20,7 @@ _COMPLAINT = re.compile(
     r"\b(?:error|fatal|Error|Fatal|FATAL)\b ?:|\bERROR\b|_ERROR|^\[?[EF]\d{4,8} |Traceback \(most|core dumped"
     r"|panicked at|Assertion .{1,200} failed|command not found|\b(?:[Ff]ailed|FAILED)\b|Permission denied"
     r"|NCCL WARN.{0,80}failure|^Unable to (?:allocate|load|open|initialize)"
+    r"|\bis not set correctly|could not be (?:initiali[sz]ed|loaded|opened)"
 )
 _FRAME = re.compile(r'File "([^"]{1,300})"')
 _CODE = ("raise ", "except ", "return ", "assert ", "with ", "if ", "class ", "#", "Traceback")

@@ -43,3 +43,7 @@ def test_pasted_text_cannot_leave_its_fence():
     assert report.count("`````") == 2
     assert "10.1.2.3" not in report
     assert "VLLM_API_KEY=***" in report
+
+
+def test_a_host_in_a_printed_dictionary_is_masked():
+    assert anonymise("{'remote_host': 'gpu7.corp.example'}") == "{'remote_host': 'HOST'}"

@@ -46,6 +46,11 @@ def test_a_harmless_warning_does_not_hide_an_unknown_error():
     assert ids(diagnose_log(log), "error") == ["module-missing"]
 
 
+def test_the_search_for_other_platforms_is_not_taken_for_a_cause():
+    probe = "DEBUG XPU platform is not available because: No module named 'intel_extension_for_pytorch'\n"
+    assert ids(diagnose_log(probe + "RuntimeError: Failed to infer device type")) == ["no-platform"]
+
+
 def test_a_traceback_that_was_cut_short_is_still_a_failure():
     log = 'Traceback (most recent call last):\n  File "/env/a.py", line 1, in <module>\n    import b\n'
     assert ids(diagnose_log(log), "error") == ["unknown-error"]
@@ -78,6 +83,9 @@ def test_a_crash_is_not_excused_by_another_engine_that_started():
         "[W101 10:00:00.1 utils.cpp:5] Warning: numa_migrate_pages failed. errno: 1\n" + SERVED,
         "ERROR 01-01 10:00:00 [a.py:1] Error retrieving safetensors: Repo id must be in a form, retrying 1\n",
         "E0000 00:00:1.1 1 cuda_dnn.cc:1] Unable to register cuDNN factory: already registered\n",
+        "ERROR 01-01 10:00:00 [a.py:1] Error retrieving safetensors: Repo id must be in a form.\n",
+        "sys.c:1 UCX  ERROR shmget(size=2097152 flags=0xfb0) for a pool failed: Operation not permitted\n",
+        "Processed prompts: 100%\n[ERROR] TBE Subprocess[a] raise error[], main process disappeared!\n",
         "get_mempolicy: Operation not permitted\n" + SERVED,
         "torch==2.8.0\ntorchaudio==2.11.0\n" + SERVED,
         SERVED + "INFO Received request a1: prompt: 'RuntimeError: CUDA out of memory', params: x\n",

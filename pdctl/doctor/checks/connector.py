@@ -16,6 +16,7 @@ _KEYS = (
     *("kv_connector", "kv_role", "engine_id", "kv_buffer_device", "kv_port", "kv_connector_extra_config"),
     *("kv_connector_module_path", "enable_permute_local_kv", "kv_load_failure_policy", *_LEGACY_KEYS),
 )
+_V0_CONNECTORS = ("PyNcclConnector", "SimpleConnector", "LMCacheConnector")
 _CONNECTORS_BY_RELEASE = {
     "SharedStorageConnector": Feature.SHARED_STORAGE_CONNECTOR,
     "ExampleConnector": Feature.EXAMPLE_CONNECTOR,
@@ -84,6 +85,28 @@ def connector_unknown(facts: Facts) -> Seen | None:
         feature = _CONNECTORS_BY_RELEASE.get(name)
         if feature and is_final(facts.vllm) and not supports(facts.vllm, feature):
             return Seen(f"{_shown(config, 'kv_connector')} with vLLM {facts.vllm}", {"connector": name})
+    return None
+
+
+@check
+def connector_for_other_engine(facts: Facts) -> Seen | None:
+    configs = [config for name, config in _configs(facts) if name in _V0_CONNECTORS]
+    if not configs or any("V0 LLM engine" in line.text for line in facts.lines):
+        return None
+    on_v1 = any("EngineCore" in line.text or "V1 LLM engine" in line.text for line in facts.lines)
+    return Seen(f"{_shown(configs[0], 'kv_connector')} names a connector of the V0 engine", certain=on_v1)
+
+
+@check
+def expandable_segments(facts: Facts) -> Seen | None:
+    setting = facts.env.get("PYTORCH_CUDA_ALLOC_CONF", "")
+    if "expandable_segments:True" not in setting:
+        return None
+    for command in facts.commands:
+        flags = command.flags.keys()
+        has_connector = command.kv_config.get("kv_connector") or "kv-offloading-size" in flags
+        if has_connector and not flags & {"enable-sleep-mode", "enable-cumem-allocator"}:
+            return Seen(f"PYTORCH_CUDA_ALLOC_CONF={setting} with a KV connector", certain=False)
     return None
 
 

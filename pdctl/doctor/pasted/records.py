@@ -45,11 +45,17 @@ _NEXT_RECORD = re.compile(
 _QUIET = re.compile(
     r"[a-z]Warning: |UCX {1,9}(?:WARN|INFO|DIAG|DEBUG)|CCL_(?:WARN|INFO)|CCL INFO|^\[?[IW]\d{3,8} "
     # Logged as errors, by programs that then go on.
-    r"|^Error retrieving \w{1,20}.{0,360}retrying \d|Unable to register cu[A-Z]{3,4} factory"
+    r"|^Error retrieving (?:safetensors|\w{1,20}.{0,360}retrying \d)|Unable to register cu[A-Z]{3,4} factory"
     r"|pip's dependency resolver does not|^Cannot use FA version"
+    r"|shmget\(size=\d{1,20} flags=0x[89a-f]\w\w\).{0,100}not permitted"
+    r"|^TBE Subprocess.{0,60}main process disappeared|^Failed to import vllm_ascend_C"
 )
-# These quote errors that did not happen: advice, and the prompts of a server's users.
-_HEARSAY = re.compile(r"Found ulimit of|(?:Received r|R)equest \S{1,200}(?: details)?: prompt")
+# These quote errors that are no fault: advice, users' prompts, and searches for optional parts.
+_HEARSAY = re.compile(
+    r"Found ulimit of|(?:Received r|R)equest \S{1,200}(?: details)?: prompt"
+    r"|\w{1,10} platform is not available because: No module named"
+    r"|.{0,120}NCCL INFO.{0,200}cannot open shared"
+)
 _MARKDOWN_ESCAPE = re.compile(r"\\([_*\[\]#>|])")
 _TYPOGRAPHY = str.maketrans("‘’“”\xa0\t", "''\"\"  ", "\ufeff\u200b")
 

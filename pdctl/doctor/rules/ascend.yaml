@@ -215,7 +215,6 @@ rules:
     summary: HCCL could not connect the NPUs
     match:
       - 'HCCL function error|ERR02200|Hccl\w+ fail|\bE[IJ]00\d\d\b|hccl error'
-      - '''device_ip'' is not set correctly|hccn\.conf.{0,40}(?:not|No such)|No such file.{0,40}(?:hccn\.conf|ranktable)'
     explains: [npu-call-failed]
     cause: >-
       The ranks can't reach one another: HCCL_IF_IP or HCCL_SOCKET_IFNAME is wrong, the cards have no
@@ -224,6 +223,20 @@ rules:
     fix: >-
       End leftover workers, set HCCL_IF_IP and the three *_SOCKET_IFNAME variables on each host, mount
       /etc/hccn.conf, and test the links with hccn_tool.
+
+  - id: npu-addresses-missing
+    summary: The NPUs' own addresses are not known here
+    match:
+      - 'device.ip.? is not set correctly|hccn\.conf.{0,40}(?:not|No such)|No such file.{0,40}(?:hccn\.conf|ranktable)'
+    explains: [hccl-failed, ascend-transfer-fails, mooncake-fails, npu-call-failed]
+    cause: >-
+      HCCL and Mooncake read each card's address from /etc/hccn.conf, hccn_tool or a rank table. A container
+      has them only if they are mounted. The server may start without them, and then give wrong output.
+    fix: >-
+      Mount /etc/hccn.conf and /usr/local/Ascend/driver/tools/hccn_tool. If the file lists no address, give
+      each card one with hccn_tool.
+    commands:
+      - 'cat /etc/hccn.conf'
 
   - id: ascend-transfer-fails
     summary: Mooncake could not move KV between the NPUs

@@ -190,6 +190,18 @@ rules:
     commands:
       - '{right_torch}'
 
+  - id: kernel-left-out
+    summary: vLLM's extension names one of its own kernels that was not compiled
+    match:
+      - '(?:^|[^\w])_(?:\w+_)?C\w*\.[\w.-]*so: undefined symbol: _Z(?:\d+[a-z]\w*(?:2at6Tensor|5torch6stable)|N\d+(?:vllm|machete|marlin))'
+    explains: [undefined-symbol, extension-does-not-load, op-missing, cpu-op-missing]
+    cause: >-
+      The symbol is vLLM's, not torch's. The build skipped that kernel's source, because the CUDA toolkit or
+      the list of GPU architectures does not support it, or it reused files of an earlier build.
+    fix: >-
+      Use a released wheel. Or delete build/ and .deps/, and rebuild with a current CUDA toolkit and
+      TORCH_CUDA_ARCH_LIST set for this GPU.
+
   - id: undefined-symbol
     kind: symptom
     summary: >-
@@ -210,8 +222,6 @@ rules:
     match:
       - '(?P<library>\w[\w.+-]{0,80}\.so[\d.]*): cannot open shared object file'
       - 'Library not loaded: \S*?(?P<library>[\w.+-]{1,80}\.dylib)|Error loading shared library (?P<library>\w[\w.+-]{0,80})'
-    unless:
-      - 'ld\.so: object|NCCL INFO.{0,200}cannot open shared'
     explains: [extension-does-not-load, op-missing, cpu-op-missing]
     cause: >-
       A package links it and does not bundle it: it is not installed, or the package was built for another
@@ -374,13 +384,16 @@ rules:
     fix: Install the package that provides it into that environment.
 
   - id: python-unsupported
-    summary: This Python does not fit this vLLM
+    summary: This Python does not fit vLLM, or a package that it loads
     match:
       - 'requires a different Python|Requires-Python [<>=]'
       - '''type'' object is not subscriptable|unsupported operand type\(s\) for \|: ''(?:type|types\.GenericAlias|_GenericAlias)'''
       - 'cannot import name ''\w+'' from ''typing'''
-    cause: vLLM 0.32 and later need Python 3.11 to 3.14, and earlier releases 3.10 or later.
-    fix: Make an environment with a Python that fits.
+      - 'TypeError: (?:type ''[\w.]+'' is|''ABCMeta'' object is) not subscriptable|module ''typing'' has no attribute|cannot import name ''(?:StrEnum|UTC|batched|TaskGroup)'' from|No module named ''tomllib'''
+    cause: >-
+      vLLM 0.32 and later need Python 3.11 to 3.14, and earlier releases 3.10 or later. A dependency may use
+      features of a newer Python than it declares.
+    fix: Make an environment with a Python that fits, or take another release of the package in the traceback.
     commands:
       - pdctl install
 
@@ -399,9 +412,12 @@ rules:
   - id: gpus-unused
     severity: info
     summary: This is a CPU set-up on a host with GPUs
-    cause: Packages may take the GPUs for the platform to use.
+    cause: >-
+      torch or vLLM is a CPU build. If the GPUs are meant to be used, that is the fault: PyPI's torch for Arm
+      had no CUDA before 2.11. If they are not, packages may still take them for the platform to use.
     fix: >-
-      Set `platform: cpu` in the topology, which hides them.
+      For the GPUs, install the CUDA builds (`pdctl install --platform cuda`). For the CPU, set `platform:
+      cpu` in the topology, which hides them.
 
   - id: windows-unsupported
     summary: vLLM does not run on Windows itself

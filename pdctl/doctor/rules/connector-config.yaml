@@ -160,6 +160,7 @@ rules:
       - '(?:cpu_bytes_to_use|num_cpu_blocks) must be specified|MOONCAKE_CONFIG_PATH'' is not set|conflicting (?:data|tensor) parallel size|Connector name is not set|kv_transfer_config must be set'
       - 'KeyError: ''(?:http_port|proxy_ip|proxy_port|connectors|shared_storage_path)''|Unsupported spec type|CPU Offloading is currently only supported|assert .{1,4}[dt]p_size.{1,4} in'
       - 'only (?:supports PD-mixed mode|be enabled on PD-disaggregated)|do not support recompute mode|vllm model for \S+ not found|Tensor start addr \S+ is not align'
+      - 'Bidirectional KV transfer is not supported|is incompatible with \w*Connector|Multiple connectors provide a KV cache memory pool|Key clash in kv_transfer_params|kv_connector_module_path cannot be an empty|Only one \w+Connector may be configured'
     cause: The message names a feature that this connector does not support, or a setting that it needs.
     fix: >-
       Turn that feature off, or give the setting, which for most connectors goes in

@@ -101,8 +101,21 @@ rules:
       - 'Bfloat16 is only supported on GPUs with compute capability|is not supported for the current GPU\. Minimum capability|Quantization scheme is not supported for the current GPU'
       - 'only supports Ampere GPUs or newer|FlashInfer requires (?:GPUs with )?sm\d|Error.{0,100}(?:requires|only supported on).{0,40}compute capability'
       - 'No valid attention backend found.*compute capability|Error: Cannot use FA version'
+    explains: [attention-backend-unfit]
     cause: bfloat16 and FlashAttention need compute capability 8.0, and FP8 and FP4 need more.
     fix: Start with `--dtype half`, and use a quantisation and an attention backend that the card supports.
+
+  - id: attention-backend-unfit
+    kind: symptom
+    summary: No attention backend fits this model, device and settings
+    match:
+      - 'No valid (?:attention|(?:CPU )?MLA prefill) backend found|is not valid for this configuration|is not supported for vit attention'
+    cause: >-
+      The message gives each backend's reason: the head size, the KV cache's data type, the block size, the
+      device, or a package that did not import.
+    fix: >-
+      Remove `--attention-backend`, `--kv-cache-dtype` and `--block-size`, or install the package that it
+      names.
 
   - id: device-index-wrong
     summary: More devices are asked for than are visible
@@ -111,10 +124,12 @@ rules:
       - 'invalid literal for int\(\) with base 10: ''(?:GPU|MIG)-'
       - 'must be less than or equal to the number of visible devices'
       - 'device >= 0 && device < num_gpus|CUDA_VISIBLE_DEVICES is set to empty|Inconsistent GPU visibility env'
+      - 'is out of range for (?:\w+_VISIBLE_DEVICES|ZE_AFFINITY_MASK|assigned_physical)|for logical device \d+ is not visible|Non-integer device ID|exceeds assigned_physical_gpu_ids|Invalid device index \d+, must be in range'
     explains: [nccl-failed]
     cause: >-
       The parallel sizes multiply to more devices than this process sees, or the visible-devices variable
-      names one that is not there, or names it in a form that this release can't read.
+      names one that is not there, or names it in a form that this release can't read, such as a MIG slice's
+      UUID. One process can use only one MIG slice.
     fix: Lower the parallel sizes, or make more devices visible, by their numbers.
 
   - id: device-used-before-fork

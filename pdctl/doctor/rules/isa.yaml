@@ -44,6 +44,24 @@ rules:
       or this build does not offer them.
     fix: Use an unquantised model with `--dtype float32`, or a build made on this host.
 
+  - id: cpu-op-needs-isa
+    kind: symptom
+    summary: This CPU build has no `{op}`, which needs newer instructions
+    match:
+      - '''_C'' object has no attribute ''(?P<op>\w{0,30}onednn\w{0,30}|init_shm_manager|convert_weight_packed|weight_packed_linear|fused_experts_cpu|int8_scaled_mm_with_quant|cpu_gemm_wna16|cpu_fused_moe|prepack_moe_weight)'''
+    unless:
+      - 'Failed to import from vllm\._C'
+    explains: [op-missing]
+    cause: >-
+      vLLM compiles its quantised, mixture-of-experts and tensor-parallel CPU kernels only for some
+      instruction sets, such as AVX-512, and this build or {cpu|this processor} lacks them. Less often, the
+      whole extension did not load.
+    fix: >-
+      Use an unquantised model on one rank, or upgrade vLLM, or use a CPU with AVX-512. The command fails if
+      the extension does not load.
+    commands:
+      - '{python} -c ''import torch, vllm._C'''
+
   - id: no-native-bfloat16
     severity: info
     summary: This CPU has no bfloat16 instructions

@@ -29,11 +29,20 @@ rules:
   - id: no-memory-for-kv
     summary: No memory is left for the KV cache
     match:
-      - 'No available memory for the cache blocks|Cannot auto-fit max_model_len|Available KV cache memory: -|exceeds available Mamba cache blocks'
+      - 'No available memory for the cache blocks|Cannot auto-fit max_model_len|Available KV cache memory: -'
     cause: The weights and the peak activations use up the engine's share of the device.
     fix: >-
       Raise `--gpu-memory-utilization`; lower `--max-num-seqs` and `--max-num-batched-tokens`; or use more
       devices, or a smaller or quantised model.
+
+  - id: too-few-state-blocks
+    summary: The cache has fewer state blocks than --max-num-seqs
+    match:
+      - 'exceeds available Mamba cache blocks(?: \((?P<blocks>\d+))?'
+    cause: >-
+      A hybrid model keeps a block of state for each running sequence, and what is left after the weights
+      holds too few.
+    fix: Lower `--max-num-seqs` to {blocks|the number of blocks}, or raise `--gpu-memory-utilization`.
 
   - id: device-memory-taken
     summary: Another process holds part of the device's memory
@@ -117,6 +126,18 @@ rules:
     cause: More tokens are in flight than the cache holds, so some are computed twice.
     fix: Give the cache more memory, or lower `--max-num-seqs`.
 
+  - id: swap-space-full
+    summary: Preempted requests filled the swap space
+    match:
+      - 'lack of CPU swap space'
+    explains: [kv-cache-preempts]
+    cause: >-
+      The KV cache was full, so the V0 engine moved requests with several samples to a pool in host memory,
+      and that filled too. It is not the system's swap.
+    fix: >-
+      Lower `--max-num-seqs` or the requests' `n`, raise `--swap-space`, or upgrade: the V1 engine does not
+      swap.
+
   - id: kv-cache-size-invalid
     summary: VLLM_CPU_KVCACHE_SPACE is not a whole number of GiB
     match:
@@ -128,6 +149,7 @@ rules:
     summary: The layers' KV pages can't be brought to one size
     match:
       - 'page size of the layer is not divisible|in unify_kv_cache_spec_page_size|block_size \(\d+\) must be <= max_num_batched_tokens'
+      - 'page size is not divisible by the maximum page size|cannot express this model''s mixed page sizes|share no supported KV cache block size|KV cache block size \d+ is not supported by|No common block size|Invalid prefix_match_unit'
     cause: >-
       A hybrid model, or a model with its draft model, needs one page size for all layers. That fixes the
       block size, and some KV data types and batch limits don't fit it.

@@ -158,6 +158,20 @@ rules:
     commands:
       - export UCX_TLS=all
 
+  - id: ucx-no-protocol
+    summary: UCX has no way to copy between these two kinds of memory
+    match:
+      - 'cannot find remote protocol for|UCX.{0,40}no protocol for|ucp_device\.c.{0,40}invalid memh'
+    explains: [ucx-other, nixl-backend-error, nixl-transfer-failed]
+    cause: >-
+      No transport that both sides have can reach this GPU's memory: UCX_TLS lacks the GPU's copy transport,
+      the network card has no GPUDirect, or this UCX release is older than the GPU or its CUDA.
+    fix: >-
+      Allow every transport, and upgrade NIXL with its UCX. Otherwise stage through host memory with
+      `"kv_buffer_device": "cpu"` on both sides.
+    commands:
+      - 'export UCX_TLS=all'
+
   - id: ucx-tcp-only
     severity: info
     summary: KV moves over TCP only
@@ -170,6 +184,7 @@ rules:
     summary: The limit on locked memory is too low for RDMA
     match:
       - 'Please set max locked memory|ibv_(?:reg_mr|create_cq|create_qp)\w*.{0,200}Cannot allocate memory|RLIMIT_MEMLOCK'
+      - 'failed to create \w+ QP.{0,160}Cannot allocate memory'
     explains: [nixl-backend-error, nixl-registration-failed, ucx-other, nccl-failed]
     cause: RDMA pins the whole KV cache.
     fix: >-
@@ -248,6 +263,7 @@ rules:
       - 'KV group count mismatch|KV cache layout mismatch'
       - 'length mismatch at index pair|different descriptor list sizes|assert (?:num_local_blocks|len\(local_block_descs_ids\))'
       - 'assert .{0,40}nixl_agent_meta\.num_blocks'
+      - 'push (?:group|block)-count mismatch|Remote is missing locally owned layers|must match between P and D|require identical P/D geometry|NIXL transfer regions must name the same|Packed MLA page sizes must match|unpairable SSM state slots|Different NIXL cache-group layouts|Decode allocated more KV pages than'
     explains: [nixl-handshake-failed, nixl-transfer-failed, nixl-backend-error]
     cause: >-
       KV is copied byte for byte, so both sides need the same vLLM, model, dtype, KV cache dtype, layout and
@@ -273,6 +289,7 @@ rules:
       - 'TP size must be divisible by|assert tp_ratio|Use matching TP sizes|Heterogeneous TP (?:head|is not)|same side of the KV-head sharding'
       - 'Nixl\w* ?connectors?.{0,40}support.{0,30}(?:pipeline_parallel|PP\b|context_parallel)|DCP sizes must divide|prefill_tp_size.{0,60}decode_tp_size'
       - 'prefill TP size.{0,10} must be|decode pp size must be 1|assert self\.block_len\w* == |nixl_agent_meta\.block_len'
+      - 'NixlConnector PCP|Replicated PCP cannot be paired|require matching DCP sizes|does not support decode TP greater than|PP push with packed KV'
     explains: [nixl-handshake-failed, nixl-transfer-failed]
     cause: >-
       The connector splits KV by head between ranks. That fails where the sizes don't divide, where there
@@ -309,17 +326,34 @@ rules:
     fix: >-
       Read the other engine's log. Name a reachable interface in UCX_NET_DEVICES, and restart both engines.
 
+  - id: nixl-region-not-registered
+    summary: NIXL was given KV blocks outside the memory that it registered
+    match:
+      - 'NIXL_ERR_NOT_FOUND'
+    needs:
+      - 'in register_kv_caches'
+      - 'prep_?xfer_?dlist'
+    explains: [nixl-peer-lost]
+    cause: >-
+      This is the engine's own cache, at start, so no peer is involved. The blocks' addresses or device number
+      differ from the registered ones: older connectors take the rank for the device, which fails when ranks
+      span hosts, or they misjudge the model's KV layout.
+    fix: >-
+      Upgrade vLLM and NIXL. Meanwhile keep each engine's ranks on one host, with the default attention
+      backend.
+
   - id: kv-lease-expired
     severity: warning
     summary: Prefill freed KV blocks before decode read them
     match:
       - 'Releasing expired KV blocks|Potentially invalid KV blocks for unrecognized request|lease ran out before the read'
     cause: >-
-      Decode was too busy to fetch them in time, or never got the request's kv_transfer_params, or the
-      client went away.
+      Decode was too busy to fetch them in time, or never got the request's kv_transfer_params, or can't reach
+      prefill's side channel, or the client went away.
     fix: >-
-      Check that the proxy passes prefill's kv_transfer_params on. Under load, add decode capacity or
-      lengthen the lease (`transfer.lease_seconds`).
+      Check that the proxy passes prefill's kv_transfer_params on, and between hosts set
+      VLLM_NIXL_SIDE_CHANNEL_HOST. Under load, add decode capacity or lengthen the lease
+      (`transfer.lease_seconds`).
 
   - id: nixl-backend-error
     kind: symptom
@@ -363,6 +397,7 @@ rules:
     summary: Another UCX is loaded than the one NIXL was built with
     match:
       - 'UCP API version is incompatible|UCX.{0,60}does not support multi.?thread|UCX version is less than|/hpcx/ucx/lib/libucs\S*\(ucs_handle_error'
+      - 'UCP (?:library )?version is incompatible|UC[TS] (?:API )?version is incompatible'
     explains: [nixl-backend-error, ucx-other, segmentation-fault, nixl-peer-lost]
     cause: >-
       A system UCX, such as the distribution's or HPC-X's, comes first on the library path, or is loaded
@@ -396,6 +431,20 @@ rules:
     commands:
       - export UCX_TLS=^ib
 
+  - id: rdma-queue-refused
+    summary: The RDMA card's driver refuses UCX's queues
+    match:
+      - 'UCX +ERROR.{0,80}(?:failed to create \w+ QP|create_(?:qp|cq|srq)\w*\().{0,160}(?:Invalid argument|not supported|not implemented|Remote I/O)'
+    explains: [rdma-device-unusable, ucx-other, ucx-nothing-usable, nixl-backend-error]
+    cause: >-
+      Either rdma-core's libraries don't fit the kernel's driver, as with an image's own beside the host's
+      OFED; or the card lacks something that UCX asks for, such as inline data or shared receive queues.
+    fix: >-
+      Use the rdma-core that goes with the host's driver. For a card other than NVIDIA's, try
+      UCX_TLS=rc_verbs,tcp or NIXL's libfabric backend. The command leaves RDMA out.
+    commands:
+      - 'export UCX_TLS=^ib'
+
   - id: nixl-version-mismatch
     summary: NIXL is of another release than this vLLM uses
     match:
@@ -423,6 +472,7 @@ rules:
     summary: The NIXL connector can't handle this model's KV layout
     match:
       - 'All (?:non-mamba )?kv cache tensors must have the same (?:size|number of blocks)'
+      - 'KV cache view cannot be partitioned into NIXL regions|KV cache tensor has too few blocks|layer spans multiple NIXL regions|NIXL host staging does not preserve|Mixed-device KV registration is only'
     cause: >-
       This release expects every layer's cache to have one shape, and the model, or its draft model, has
       several.

@@ -29,16 +29,21 @@ rules:
       - 'No(?:t)? enough allowed NUMA nodes|No NUMA nodes? (?:is |are )?(?:allowed|available)'
       - 'Auto thread-binding failed due to'
       - 'allowed_numa_nodes\[|node_to_cpus\['
-    cause: Automatic binding gives each rank a whole NUMA node, and this process may use too few.
+    cause: >-
+      Automatic binding gives each rank a whole NUMA node, and this process may use too few. Where it lists
+      none, lscpu shows no node for the CPUs, as in many virtual machines and containers.
     fix: >-
       Give each rank a CPU list of its own, such as VLLM_CPU_OMP_THREADS_BIND='0-15|16-31', or use fewer
       ranks. `pdctl up` writes these lists.
 
   - id: thread-lists-do-not-match-ranks
-    summary: VLLM_CPU_OMP_THREADS_BIND does not have one CPU list for each rank
+    summary: The binding does not have one list for each rank
     match:
       - 'Given number of CPU id list .* doesn''t match|omp_cpuids(?:_list)?(?:\.split\(.{3}\))?\[(?:self\.)?(?:local_)?rank\]'
-    cause: The variable takes a list for each rank, with `|` between them.
+      - 'exceeds numa_bind_(?:nodes|cpus) size'
+    cause: >-
+      VLLM_CPU_OMP_THREADS_BIND takes a list for each rank, with `|` between them. `--numa-bind-nodes` and
+      `--numa-bind-cpus` take an entry for each visible GPU.
     fix: >-
       Write as many lists as ranks, in quotes: VLLM_CPU_OMP_THREADS_BIND='0-15|16-31'.
 

@@ -62,19 +62,51 @@ rules:
       Put the processes in one IPC and PID namespace (one pod, or `--ipc=host --pid=host`), and look for an
       earlier error in the other process.
 
+  - id: shm-proc-link-closed
+    summary: UCX can't open its peer's shared memory through /proc
+    match:
+      - 'open\(file_name=/proc/\d+/fd/\d+.{0,60}failed'
+    explains: [shm-segment-gone, ucx-other, nixl-backend-error, nixl-handshake-failed]
+    cause: >-
+      The posix transport opens a segment as /proc/PID/fd/N of the other process. That fails between different
+      users, or different user or PID namespaces, as with two containers.
+    fix: Have it use names in a /dev/shm that both share, on both sides.
+    commands:
+      - 'export UCX_POSIX_USE_PROC_LINK=n'
+
   - id: shm-not-usable
     summary: Shared memory can't be written
     match:
       - '(?:Permission denied|Read-only file system|File exists).{0,10}(?:/dev/shm|/psm_|/VLLM_|/vllm_)'
-      - 'shmget\(.{0,100}failed|please check shared memory limits'
       - 'Can''t open SHM\d* failed|lacks a functioning sem_open'
     explains: [ucx-other]
-    cause: >-
-      /dev/shm is read-only or closed to this user, holds a file of the same name from another run, or the
-      System V limits are too low.
+    cause: /dev/shm is read-only or closed to this user, or holds a file of the same name from another run.
     fix: Mount /dev/shm writable with mode 1777, and delete stale files in it.
     commands:
-      - ls -ld /dev/shm; ipcs -l
+      - ls -ld /dev/shm
+
+  - id: sysv-shm-limit
+    summary: System V shared memory has reached its limit
+    match:
+      - 'shmget\(.{0,100}failed|please check shared memory limits'
+    explains: [ucx-other, disk-full, nixl-backend-error]
+    cause: >-
+      UCX's sysv transport is bound by kernel.shmmni, shmall and shmmax, whatever the size of /dev/shm or the
+      disk. Dead processes may have left segments behind.
+    fix: Raise the limit that `ipcs -u` shows to be reached, or leave the transport out with UCX_TLS=^sysv.
+    commands:
+      - 'ipcs -l; ipcs -u'
+
+  - id: huge-pages-refused
+    severity: info
+    summary: UCX may not use huge pages
+    match:
+      - 'shmget\(size=\d+ flags=0x[89a-f]\w\w\).{0,100}Operation not permitted'
+    explains: [sysv-shm-limit, ucx-other]
+    cause: >-
+      Huge pages in System V memory need the capability IPC_LOCK, or the group in vm.hugetlb_shm_group. UCX
+      goes on with ordinary pages, unless it was told to use only huge ones.
+    fix: Grant one of them, or set UCX_SYSV_HUGETLB_MODE=n.
 
   - id: shm-broadcast-waits
     severity: warning

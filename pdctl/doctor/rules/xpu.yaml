@@ -124,6 +124,16 @@ rules:
     cause: vLLM refuses it there, because of known wrong results.
     fix: Start with `--dtype half`.
 
+  - id: xpu-graph-fails
+    summary: An operation can't be recorded in an XPU graph
+    match:
+      - 'ext_oneapi_get_graph|do(?:es)? not support sycl_graph|(?:SYCL|XPU) ?graph.{0,60}(?:not supported|failed)|(?:cannot|can not) be (?:called|used).{0,60}(?:command graph|recording)'
+    explains: [oneccl-failed, level-zero-error]
+    cause: >-
+      Graph capture records every operation of a step, and oneCCL's collectives and some kernels don't support
+      that in this release.
+    fix: Start with `--enforce-eager`, or use one card for each engine.
+
   - id: xpu-feature-unsupported
     summary: This Intel GPU or its driver lacks a feature that vLLM uses
     match:

@@ -94,3 +94,6 @@ npu-kernel-fault:
 npu-sync-in-capture:
   - |
     RuntimeError: NPU function error: sync, error code is 107027
+npu-addresses-missing:
+  - |
+    FileNotFoundError: [Errno 2] No such file or directory: '/etc/hccn.conf'

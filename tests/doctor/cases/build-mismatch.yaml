@@ -50,6 +50,9 @@ undefined-symbol:
     ImportError: /env/lib/libfoo.so: undefined symbol: foo_init
 library-missing:
   - |
+    node:7:7 [0] NCCL INFO NET/Plugin: libnccl-net.so: cannot open shared object file
+    ImportError: libacme.so.2: cannot open shared object file: No such file or directory
+  - |
     ImportError: libGL.so.1: cannot open shared object file: No such file or directory
 torchvision-mismatch:
   - |
@@ -99,6 +102,10 @@ module-missing:
     ModuleNotFoundError: No module named 'uvloop'
 python-unsupported:
   - |
+    TypeError: type 'queue.SimpleQueue' is not subscriptable
+  - |
+    ImportError: cannot import name 'StrEnum' from 'enum'
+  - |
     Python version : 3.10.12
     vLLM Version : 0.33.0
 uv-run-resyncs:
@@ -134,3 +141,6 @@ windows-lacks-extension:
   - |
     File "C:\env\Lib\site-packages\vllm\cuda.py", line 1, in <module>
     ModuleNotFoundError: No module named 'vllm._C'
+kernel-left-out:
+  - |
+    ImportError: /src/vllm/_moe_C.abi3.so: undefined symbol: _Z12fancy_gatherRN2at6TensorES1_

@@ -6,6 +6,9 @@ connector-unknown:
     vllm serve m --kv-transfer-config '{"kv_connector":"P2pNcclConnector","kv_role":"kv_producer"}'
 connector-for-other-engine:
   - |
+    vllm serve m --kv-transfer-config '{"kv_connector":"PyNcclConnector","kv_role":"kv_producer"}'
+    ERROR 01-01 10:00:00 [core.py:1] EngineCore failed to start.
+  - |
     TypeError: MyConnector.__init__() takes 3 positional arguments but 4 were given
 connector-package-missing:
   - |
@@ -45,8 +48,12 @@ conv-state-layout:
     AssertionError: 3-read Mamba conv transfer requires DS conv state layout.
 expandable-segments:
   - |
+    PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True vllm serve m --kv-transfer-config '{"kv_connector":"NixlConnector","kv_role":"kv_both"}'
+  - |
     ValueError: KV connector NixlConnector is incompatible with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True
 connector-setting-conflicts:
+  - |
+    RuntimeError: Key clash in kv_transfer_params from multiple connectors: a
   - |
     NotImplementedError: FP8 KV cache is not yet supported with KV transfer on CPU
 example-connector-crash:

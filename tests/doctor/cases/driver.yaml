@@ -36,6 +36,8 @@ gpu-too-old-for-feature:
     ValueError: Bfloat16 is only supported on GPUs with compute capability of at least 8.0. Your Tesla T4 GPU has compute capability 7.5.
 device-index-wrong:
   - |
+    IndexError: visible device ordinal 2 is out of range for CUDA_VISIBLE_DEVICES=0,1
+  - |
     RuntimeError: device >= 0 && device < num_gpus INTERNAL ASSERT FAILED
   - |
     RuntimeError: CUDA error: invalid device ordinal
@@ -83,3 +85,6 @@ driver-other:
 nvlink-multicast-fails:
   - |
     transport/nvls.cc:1 NCCL WARN Cuda failure 1 'invalid argument'
+attention-backend-unfit:
+  - |
+    ValueError: Selected backend FLASH_ATTN is not valid for this configuration. Reason: ['kv_cache_dtype not supported']

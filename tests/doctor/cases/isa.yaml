@@ -45,3 +45,6 @@ isa-other:
   - |
     File "/env/vllm/v1/attention/backends/cpu_attn.py", line 1, in build
     KeyError: 7
+cpu-op-needs-isa:
+  - |
+    AttributeError: '_OpNamespace' '_C' object has no attribute 'init_shm_manager'

@@ -39,6 +39,8 @@ ucx-tcp-only:
     UCX_TLS=tcp vllm serve org/model
 memlock-limit:
   - |
+    ib_iface.c:1 UCX  ERROR iface=0x1: failed to create UD QP TX wr:64: Cannot allocate memory
+  - |
     UCX  ERROR ibv_reg_mr(address=0x7f, length=4096, access=0xf) failed: Cannot allocate memory : Please set max locked memory (ulimit -l) to 'unlimited'
 nixl-registration-failed:
   - |
@@ -57,6 +59,10 @@ side-channel-cannot-bind:
     zmq.error.ZMQError: Address already in use (addr='tcp://localhost:5600')
 roles-disagree:
   - |
+    AssertionError: Remote is missing locally owned layers: 4
+  - |
+    ValueError: push group-count mismatch for r1: 1 local vs 2 remote groups
+  - |
     E0101 10:00:00.0 1 nixl_agent.cpp:1] makeXferReq: length mismatch at index pair 3
   - |
     RuntimeError: NIXL compatibility hash mismatch. Local: a1, Remote: b2.
@@ -64,6 +70,8 @@ block-sizes-differ:
   - |
     AssertionError: Heterogeneous block sizes are not supported with host buffer
 parallel-sizes-do-not-pair:
+  - |
+    NotImplementedError: Replicated PCP cannot be paired with a DCP-sharded NIXL peer.
   - |
     AssertionError: Decode TP cannot be smaller than prefill TP
 nixl-handshake-failed:
@@ -86,6 +94,9 @@ ucx-other:
     mpool.c:1 UCX  ERROR object 0x7f was not returned to mpool
 ucx-versions-mixed:
   - |
+    ucp_context.c:1 UCX  WARN  UCP version is incompatible, required: 1.20, actual: 1.14
+    nixlBackendError: NIXL_ERR_BACKEND
+  - |
     ucp_context.c:1 UCX  WARN  UCP API version is incompatible: required >= 1.20, actual 1.12.1
 rdma-access-fails:
   - |
@@ -105,6 +116,8 @@ libfabric-fails:
     E0101 10:00:00.0 1 rail.cpp:1] fi_getinfo failed for rail 0
 nixl-layout-unsupported:
   - |
+    ValueError: A KV cache layer spans multiple NIXL regions
+  - |
     AssertionError: All kv cache tensors must have the same size
 nixl-other:
   - |
@@ -115,3 +128,16 @@ nixl-other:
   - |
     File "/env/nixl_cu12/_api.py", line 1, in transfer
     KeyError: 7
+ucx-no-protocol:
+  - |
+    proto_reconfig.c:1 UCX  ERROR cannot find remote protocol for: cfg#1 | put from cuda/GPU1 to host
+rdma-queue-refused:
+  - |
+    ib_iface.c:1 UCX  ERROR iface=0x1: failed to create RC QP TX wr:64 sge:4 inl:64: Operation not supported
+  - |
+    rc_iface.c:1 UCX  ERROR ibv_create_srq() failed: Invalid argument
+nixl-region-not-registered:
+  - |
+    File "/env/nixl_connector.py", line 1, in register_kv_caches
+      handle = self.agent.prepXferDlist(name, descs, handles)
+    nixlNotFoundError: NIXL_ERR_NOT_FOUND

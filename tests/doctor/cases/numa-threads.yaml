@@ -9,6 +9,8 @@ too-few-numa-nodes:
     AssertionError: Not enough allowed NUMA nodes to bind threads of 2 local CPUWorkers. Allowed NUMA nodes are [0].
 thread-lists-do-not-match-ranks:
   - |
+    ValueError: GPU index 3 exceeds numa_bind_nodes size 2.
+  - |
     VLLM_CPU_OMP_THREADS_BIND=0-31 vllm serve org/model -tp 2
 cpus-not-available:
   - |

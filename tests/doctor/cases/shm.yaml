@@ -41,3 +41,12 @@ socket-path-too-long:
 shm-has-default-size:
   - |
     shm   64M  1M  63M  2% /dev/shm
+sysv-shm-limit:
+  - |
+    sys.c:900 UCX  ERROR shmget(size=8192 flags=0x7b0) for a pool failed: No space left on device
+huge-pages-refused:
+  - |
+    sys.c:900 UCX  ERROR shmget(size=2097152 flags=0xfb0) for a pool failed: Operation not permitted
+shm-proc-link-closed:
+  - |
+    mm_posix.c:200 UCX  ERROR open(file_name=/proc/77/fd/9 flags=0x0) failed: No such file or directory

@@ -41,3 +41,6 @@ xpu-other:
   - |
     File "/env/vllm/_xpu_ops.py", line 9, in attend
     AssertionError: window
+xpu-graph-fails:
+  - |
+    RuntimeError: wait cannot be called for a queue which is recording to a command graph.
