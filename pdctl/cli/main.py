@@ -4,6 +4,7 @@ Each command's module defines `command`, a function or a Typer group, and import
 its work inside it, so that `--help` stays quick.
 """
 
+import io
 import os
 import sys
 from importlib import import_module
@@ -60,6 +61,9 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a locale may lack what a log or a name holds
     try:
         try:
             build_app()(prog_name="pdctl")

@@ -29,6 +29,7 @@ class Feature(Enum):
     TMPFS_CONNECTOR = ("pdctl's tmpfs connector", "0.27.1")
     MODEL_RUNNER_CHOICE = ("VLLM_USE_V2_MODEL_RUNNER=0", "0.27.1", "0.34.0")
     LEGACY_KV_KEYS = ("kv_rank, kv_parallel_size, kv_ip and kv_buffer_size", "0", "0.32.0")
+    LAUNCHER_MODULE = (SERVER_MODULE, "0.32.0")
     TRITON_CPU = ("triton-cpu on x86", "0.32.0")
     NEEDS_PYTHON_3_11 = ("the need for Python 3.11", "0.32.0")
 
@@ -135,6 +136,7 @@ def python_range(version: str) -> tuple[tuple[int, int], tuple[int, int]]:
     return (3, 11) if supports(version, Feature.NEEDS_PYTHON_3_11) else (3, 10), (3, 14)
 
 
-def assumed_engine(build: Build | None) -> Engine:
+def assumed_engine(build: Build | None, version: str = TESTED) -> Engine:
     """What to plan for when no engine is installed."""
-    return Engine(python="python3", version=TESTED, build=build, server_module=SERVER_MODULE)
+    module = SERVER_MODULE if supports(version, Feature.LAUNCHER_MODULE) else OLD_SERVER_MODULE
+    return Engine(python="python3", version=version, build=build, server_module=module)

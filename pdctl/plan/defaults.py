@@ -1,4 +1,4 @@
-"""A role's flags and variables: pdctl's defaults, with the topology's on top."""
+"""A role's flags and variables, and the proxy's settings: pdctl's defaults, with the topology's on top."""
 
 import json
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from pdctl.plan.platforms.base import Default
 from pdctl.plan.result import Transfer
 from pdctl.plan.sizes import Sizes
 from pdctl.plan.user_settings import token_count
-from pdctl.topology.schema import Role
+from pdctl.topology.schema import ProxySpec, Role, Topology
 
 DECODE_SEQUENCES = 256
 QUIET_ENV = {
@@ -64,6 +64,15 @@ def _scheduler_defaults(inputs: Inputs, role: Role) -> list[Default]:
             Default("max-num-seqs", DECODE_SEQUENCES, "decode reads the weights once for all its streams")
         ]
     return []
+
+
+def proxy_settings(topology: Topology) -> ProxySpec:
+    """Unless `max_active` is set, no more than decode runs at once: the rest would outwait their leases."""
+    spec, decode = topology.proxy, topology.roles.get("decode")
+    sequences = decode and token_count({**topology.engine.args, **decode.args}, "max-num-seqs")
+    if not sequences or "max_active" in spec.model_fields_set:
+        return spec
+    return spec.model_copy(update={"max_active": min(spec.max_active, sequences)})
 
 
 def role_env(

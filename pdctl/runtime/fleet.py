@@ -9,12 +9,13 @@ from typing import Any
 import httpx
 
 from pdctl.errors import PdctlError
+from pdctl.plan.defaults import proxy_settings
 from pdctl.plan.result import Instance, Plan
 from pdctl.runtime import canary
 from pdctl.runtime.failure import Fault, diagnosed
 from pdctl.runtime.launch import Handoff, ports_of
 from pdctl.runtime.member import Member
-from pdctl.runtime.proxy_link import ProxyLink, proxy_settings
+from pdctl.runtime.proxy_link import ProxyLink
 from pdctl.runtime.tasks import cancel, first, together
 from pdctl.topology.schema import Topology
 

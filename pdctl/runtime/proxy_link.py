@@ -13,28 +13,18 @@ from typing import Any, NoReturn
 import httpx
 
 from pdctl.plan.result import Plan
-from pdctl.plan.user_settings import token_count
 from pdctl.proxy.settings import API_KEY_VARIABLE
 from pdctl.runtime.child import Child
 from pdctl.runtime.failure import Fault
 from pdctl.runtime.logs import Log
 from pdctl.runtime.record import Record
-from pdctl.topology.schema import ProxySpec, Topology
+from pdctl.topology.schema import ProxySpec
 
 _POLL_SECONDS = 0.5
 _FROZEN_SECONDS = 5.0
 _START_SECONDS = 60.0
 _LEAVE_SECONDS = 600.0
 _STARTS = 5
-
-
-def proxy_settings(topology: Topology) -> ProxySpec:
-    """Unless `max_active` is set, no more than decode runs at once: the rest would outwait their leases."""
-    spec, decode = topology.proxy, topology.roles.get("decode")
-    sequences = decode and token_count({**topology.engine.args, **decode.args}, "max-num-seqs")
-    if not sequences or "max_active" in spec.model_fields_set:
-        return spec
-    return spec.model_copy(update={"max_active": min(spec.max_active, sequences)})
 
 
 class _Process:

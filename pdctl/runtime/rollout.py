@@ -4,13 +4,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 from pdctl.errors import BadInputError, PdctlError
+from pdctl.plan.defaults import proxy_settings
 from pdctl.proxy.settings import read_api_key
 from pdctl.runtime import changes, storage
 from pdctl.runtime.changes import Step
 from pdctl.runtime.fleet import Fleet
 from pdctl.runtime.launch import Report, Source
 from pdctl.runtime.prepare import Inputs, survey
-from pdctl.runtime.proxy_link import proxy_settings
 
 
 async def restart(fleet: Fleet, name: str | None, report: Report) -> None:

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -43,6 +44,13 @@ def test_bad_input_exits_2_with_a_fix(pdctl, args):
     done = pdctl("doctor", *args, input="")
     assert (done.returncode, done.stdout) == (2, "")
     assert "fix: " in done.stderr
+
+
+def test_text_that_the_locale_lacks_is_escaped(pdctl):
+    env = {**os.environ, "PYTHONIOENCODING": "ascii"}
+    result = pdctl("doctor", "-", input="RuntimeError: caf\u00e9 closed\n", env=env, encoding="utf-8")
+    assert (result.returncode, result.stderr) == (1, "")
+    assert r"caf\xe9 closed" in result.stdout
 
 
 def test_explain(pdctl):

@@ -4,12 +4,10 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
-from packaging.version import Version
-
 from pdctl import __version__
 from pdctl.engine.environment import Engine
 from pdctl.engine.model import Model
-from pdctl.engine.versions import OLD_SERVER_MODULE, TESTED, assumed_engine
+from pdctl.engine.versions import assumed_engine
 from pdctl.errors import BadInputError
 from pdctl.export.kubernetes.portable import cluster_platform, is_local, portable
 from pdctl.export.kubernetes.secrets import Secrets
@@ -126,12 +124,7 @@ def _engine(platform: PlatformName, image: str, notes: Notes) -> Engine:
     tag = re.search(r"(?:^|/)vllm-(?:openai(?:-cpu|-xpu|-rocm)?|ascend):v(\d+\.\d+\.\d+)", image)
     if not tag:
         notes.assume(f"kubernetes.engine_image has vLLM {vendor.version}, and `python3` on its PATH runs it")
-    engine = replace(assumed_engine(platform), version=tag[1] if tag else vendor.version)
-    return (
-        engine
-        if Version(engine.version) >= Version(TESTED)
-        else replace(engine, server_module=OLD_SERVER_MODULE)
-    )
+    return assumed_engine(platform, tag[1] if tag else vendor.version)
 
 
 def _model_path(topology: Topology, notes: Notes) -> str | None:

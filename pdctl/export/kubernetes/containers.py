@@ -8,6 +8,7 @@ from pdctl.export.kubernetes.blueprint import ANY_ADDRESS, CACHE_DIR, FILES_DIR,
 from pdctl.export.kubernetes.resources import engine_cpus, engine_resources, proxy_resources
 from pdctl.export.kubernetes.text import Object, present
 from pdctl.export.stage import HOOKS, LAUNCHER
+from pdctl.plan.defaults import proxy_settings
 from pdctl.plan.recipe import RoleRecipe
 from pdctl.topology.schema import ProxySpec, Role
 
@@ -151,7 +152,7 @@ def _launcher_options(blueprint: Blueprint, role: RoleRecipe) -> list[str]:
 
 
 def proxy_container(blueprint: Blueprint, engines: Mapping[Role, Sequence[str]]) -> Object:
-    spec, secrets = blueprint.topology.proxy, blueprint.secrets
+    spec, secrets = proxy_settings(blueprint.topology), blueprint.secrets
     args = ["proxy", f"--host={ANY_ADDRESS}", f"--port={PROXY_PORT}"]
     args += [f"--{role}={url}" for role, urls in engines.items() for url in urls]
     if blueprint.recipe.transfer.connector not in ("custom", "none"):

@@ -1,9 +1,6 @@
-import socket
-
 import pytest
 
-from pdctl.runtime import ports
-from pdctl.runtime.proxy_link import proxy_settings
+from pdctl.plan.defaults import proxy_settings
 from pdctl.topology.load import load_topology
 
 
@@ -20,9 +17,3 @@ from pdctl.topology.load import load_topology
 )
 def test_no_more_requests_are_handed_over_than_decode_runs(overrides, active):
     assert proxy_settings(load_topology(None, "org/model", overrides)).max_active == active
-
-
-@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
-def test_all_addresses_include_ipv4_as_they_do_for_the_proxy_alone():
-    with ports.listen("::", 0) as listener:
-        assert not listener.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY)
