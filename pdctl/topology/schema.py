@@ -132,7 +132,7 @@ class ProxySpec(Section):
     max_body: Size = 32 * MIB
     """The largest request."""
     max_active: Annotated[int, Field(ge=1, le=10**6)] = 256
-    """Requests in flight for each decode engine; more wait in the queue. Unset, a lower `max-num-seqs` lowers it."""
+    """Requests in flight for each decode; more are queued. Unset, a lower `max-num-seqs` lowers it."""
     max_queue: Annotated[int, Field(ge=0, le=10**6)] = 1024
     """Requests that may wait; more are refused."""
 

@@ -17,6 +17,7 @@ def bench(pair, *args):
     return json.loads(result.stdout)
 
 
+@pytest.mark.long
 def test_both_tools_run_clean_against_the_proxy_and_agree(tmpfs_pair, engine_python, tmp_path):
     ours = bench(tmpfs_pair, tmpfs_pair.name, *FLAGS)
     theirs = vllm_bench_serve(engine_python, tmpfs_pair.url, tmpfs_pair.model, FLAGS, tmp_path)
