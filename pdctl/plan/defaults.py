@@ -94,9 +94,11 @@ def role_env(
     if inputs.engine.library_dirs:
         env["LD_LIBRARY_PATH"] = ":".join(inputs.engine.library_dirs)
     eager = inputs.user.args[role].get("enforce-eager") is not False
+    transports = inputs.platform.transports
     for default in (
         *inputs.platform.env(inputs.engine, inherited),
         *(inputs.platform.eager_env if eager else ()),
+        *(transports.direct_env if transports and transfer.ucx_tls else ()),
     ):
         if default.name not in own:
             env[default.name] = default.value

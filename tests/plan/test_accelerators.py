@@ -68,6 +68,7 @@ def test_transports_come_from_what_ucx_offers(kind, offered, buffer, tls):
     made = plan(pair(kind), using=using)
     assert (config(made.instances[0])["kv_buffer_device"], made.instances[0].env["UCX_TLS"]) == (buffer, tls)
     assert made.transfer.has_fallback == (buffer != "cpu")
+    assert (made.instances[0].env.get("UCX_CUDA_IPC_ENABLE_GET_ZCOPY") == "on") == (kind == "cuda")
     safer = plan(pair(kind), using=using, site=replace(SITE, host_buffer=True))
     assert config(safer.instances[0])["kv_buffer_device"] == "cpu"
     assert not safer.transfer.has_fallback

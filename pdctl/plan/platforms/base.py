@@ -27,6 +27,7 @@ class DeviceTransports:
     direct: str  # between two devices of one host
     network: str = "all"  # UCX_TLS for a device buffer between hosts
     usually_offered: bool = True  # assumed where UCX could not be asked
+    direct_env: tuple[Default, ...] = ()  # without which UCX passes `direct` over
 
 
 class Platform:
