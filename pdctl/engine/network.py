@@ -7,8 +7,6 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import httpx
-
 
 class UnreachableError(Exception):
     """No answer came. The text says why."""
@@ -31,6 +29,8 @@ def fetch(
     verify: ssl.SSLContext | bool = True,
 ) -> Answer:
     """GETs at most about `limit` bytes of `url`."""
+    import httpx  # slow to import, and a plan for a cached model needs no network
+
     results: queue.SimpleQueue[Answer | Exception] = queue.SimpleQueue()
 
     def get() -> None:
