@@ -79,14 +79,13 @@ def read_counters(server: Server) -> Counters | None:
         return Counters(proxy, dict(routed), _decode_counters(client, server)) if samples else None
 
 
-def change_since(before: Counters, server: Server, answered: int) -> Counters | None:
-    """None after a restart. It may wait: the proxy and the engines count a moment after the last token."""
+def change_since(before: Counters, server: Server) -> Counters | None:
+    """None after a restart. It may wait, since an engine publishes its counts a moment after its tokens."""
     deadline = monotonic() + COUNTER_WAIT_SECONDS
     while True:
         after = read_counters(server)
         change = after and after.since(before)
-        is_behind = change and (change.answered < answered or change.lacks_transfers)
-        if not is_behind or monotonic() > deadline:
+        if not change or not change.lacks_transfers or monotonic() > deadline:
             return change
         sleep(0.05)
 

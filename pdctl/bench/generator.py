@@ -19,6 +19,7 @@ from pdctl.bench.server import BodyMaker, Server
 
 TICK_SECONDS = 0.02
 STALL_SECONDS = 0.01  # a tick that is later than this counts as a stall
+BURST_SECONDS = 0.002
 UNFINISHED = "not finished when the run's time was up"
 
 
@@ -77,11 +78,14 @@ class _Generator:
         )
 
     async def _launch(self, requests: Sequence[Request], started: float) -> None:
-        previous = 0.0
+        previous, woke = 0.0, started
         for request in requests:
-            due = started + request.at
-            # Even a sleep of 0 lets replies be stamped in the middle of a burst.
-            await asyncio.sleep(max(0.0, due - perf_counter()))
+            due, now = started + request.at, perf_counter()
+            # Overdue requests leave together, since a busy loop's turn can outlast the gap between two.
+            # Even a sleep of 0 lets replies be stamped in the middle of a long burst.
+            if due > now or now - woke > BURST_SECONDS:
+                await asyncio.sleep(max(0.0, due - now))
+                woke = perf_counter()
             # Requests of one instant can only leave in turn, and a wait for a slot is the user's wish.
             if request.at > previous and due > started + self._held_until:
                 self._send_lags.append(max(0.0, perf_counter() - due))

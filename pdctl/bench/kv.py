@@ -70,7 +70,7 @@ def _hand_over(server: Server, tokens: int) -> Counters | None:
     (outcome,) = try_out(server, [Request(tokens, OUTPUT_TOKENS)])
     if outcome.error:
         raise PdctlError(f"a prompt of {tokens} tokens failed: {outcome.error}", "see `pdctl logs`")
-    change = before and change_since(before, server, 1)
+    change = before and change_since(before, server)
     if not change or change.routed.get("split") != 1:
         return None
     loaded = change.decode.get("transfer_seconds") and not change.decode["failed_loads"]

@@ -88,8 +88,7 @@ def measure(
     before = read_counters(server)
     progress.start(f"{label or 'Measuring'}: {len(load.requests)} requests at {pace}", len(load.requests))
     recording = generate(server, load.requests, replace(options.sending, time_limit=time_limit), progress)
-    answered = sum(not outcome.error for outcome in recording.outcomes)
-    change = before and change_since(before, server, answered)
+    change = before and change_since(before, server)
 
     warnings = list(load.workload.notes)
     if before and not change:

@@ -31,6 +31,7 @@ class Exchange:
         self._request = request
         self._headers = headers
         self._began = began
+        self._is_counted = False
 
     async def pass_through(self, route: Route) -> None:
         body = parse_body(self._request.body)[1] if route.method == b"POST" else b""
@@ -45,6 +46,8 @@ class Exchange:
         if not context.gate.try_enter():
             await context.gate.wait(job.size)
         context.metrics.queue_seconds.observe(monotonic() - self._began)
+        if self.relay:  # the engine may end its reply later, and a client may scrape at once
+            self.relay.on_done = self._count
         try:
             while not await self._attempt(job):
                 if self.relay and request.status:
@@ -209,6 +212,11 @@ class Exchange:
         self._context.metrics.totals["retries"] += 1
 
     def _count(self) -> None:
+        if self._is_counted:
+            return
+        self._is_counted = True
+        if self.relay:
+            self.relay.on_done = None  # a cycle would wait for the garbage collector
         metrics = self._context.metrics
         if self.mode:
             metrics.routed[self.mode] += 1

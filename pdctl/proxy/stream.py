@@ -35,6 +35,7 @@ class Relay:
     def __init__(self, request: Request, job: Job, gap_timeout: float) -> None:
         self.first_token_at = 0.0
         self.on_first_token: Callable[[], None] | None = None  # of each engine's stream
+        self.on_done: Callable[[], None] | None = None  # the client has its last event
         self.is_done = False
         self.asks_for_ids = is_resumable(job)
         self.transcript = Transcript(job) if self.asks_for_ids else None
@@ -80,6 +81,8 @@ class Relay:
             if self.first_token_at and ready:
                 self._request.send_events(b"".join(ready), last=self.is_done)
                 ready.clear()
+                if self.is_done and self.on_done:
+                    self.on_done()
         return self._gap_timeout if has_data and self.first_token_at else 0
 
     def end(self, events: bytes) -> None:

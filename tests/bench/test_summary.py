@@ -103,14 +103,7 @@ def test_a_transfer_that_decode_publishes_late_is_waited_for(monkeypatch):
     before = counters(0, (0, 0, 0), {"split": 0}, transfers=0, transfer_seconds=0, failed_loads=0)
     readings = (counters(2, (2, 0, 1), {"split": 2}, transfers=n, transfer_seconds=0.1) for n in (1, 2))
     monkeypatch.setattr("pdctl.bench.breakdown.read_counters", lambda _: next(readings))
-    assert break_down(change_since(before, None, 2)).split_share == 1
-
-
-def test_a_request_that_the_proxy_counts_late_is_waited_for(monkeypatch):
-    before = counters(0, (0, 0, 0), {"split": 0}, transfers=0, transfer_seconds=0, failed_loads=0)
-    readings = (counters(n, (2, 0, 1), {"split": n}, transfers=2, transfer_seconds=0.1) for n in (1, 2))
-    monkeypatch.setattr("pdctl.bench.breakdown.read_counters", lambda _: next(readings))
-    assert change_since(before, None, 2).routed == {"split": 2}
+    assert break_down(change_since(before, None)).split_share == 1
 
 
 def test_handles_that_decode_ignored_are_not_a_split():

@@ -48,6 +48,7 @@ class MockEngine:
         self.bodies, self.headers = [], []
         self.running = 0
         self.sent_tokens = 0
+        self.lingers = False  # after its last event, before it ends the reply
         self.fault = None  # a status, "hang", "drop", "dead", "error", "abort" or "eof"
         self.fault_after = 0  # tokens of a stream
         self.error_body = {"error": {"message": "refused"}}
@@ -170,6 +171,8 @@ class MockEngine:
             await response.write(data)
             self.sent_tokens += 1
             await asyncio.sleep(0)
+        while self.lingers:
+            await asyncio.sleep(0.01)
         return response
 
 

@@ -27,6 +27,16 @@ async def test_decode_gets_the_original_request_and_the_handle(path, stream):
             assert await proxy.metric(f"pdctl_{name}_seconds_count") == 1
 
 
+async def test_a_stream_is_counted_once_its_client_has_it_whole():
+    async with rig() as proxy:
+        proxy["decode-0"].lingers = True
+        await proxy.answer(stream=True)
+        assert await proxy.metric("pdctl_routed_total", mode="split") == 1
+        proxy["decode-0"].lingers = False
+        await until(lambda: not proxy.context.in_flight)
+        assert await proxy.metric("pdctl_first_token_seconds_count") == 1
+
+
 async def test_durations_fall_into_cumulative_buckets():
     async with rig() as proxy:
         for seconds in (0.25, 1, 1000):
