@@ -25,6 +25,7 @@ def command(
       pdctl plan --model Qwen/Qwen3-8B --set decode.replicas=2 --shell
     """
     from pdctl.plan import drawing, printing
+    from pdctl.plan.defaults import proxy_settings
     from pdctl.runtime.prepare import preview
     from pdctl.topology.load import load_topology
 
@@ -36,7 +37,7 @@ def command(
         print_json(printing.as_json(plan))
     else:
         say(
-            printing.as_shell(plan, wanted.proxy, sys.executable)
+            printing.as_shell(plan, proxy_settings(wanted), sys.executable)
             if shell
             else "\n".join(drawing.draw(plan, host))
         )

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -34,3 +35,8 @@ def test_an_impossible_topology_exits_with_2_and_a_fix(plan):
     assert (done.returncode, done.stdout) == (2, "")
     assert "4 attention heads" in done.stderr
     assert "fix: " in done.stderr
+
+
+def test_the_script_limits_the_proxy_as_up_does(pdctl):
+    result = pdctl("plan", "-t", "two-socket", "--set", "decode.args.max-num-seqs=8", "--shell")
+    assert re.search(r"--max-active[ =]8\b", result.stdout), result.stderr
