@@ -24,20 +24,26 @@ class CanaryError(PdctlError):
     """The engines answer, but the hand-over between them does not work."""
 
 
+class UnclearError(CanaryError):
+    """One load failed and another worked, so the failure may be a client's."""
+
+
 async def prove_pair(prefill: EngineApi, decode: EngineApi, plan: Plan) -> None:
     prompt = await make_prompt(prefill, plan)
-    before = await decode.metrics()
     handle = (await prefill.complete(prompt, 1, kv_transfer_params=_PREFILL_PARAMS)).handle
     if not handle:
         raise CanaryError(f"{prefill.name} returned no KV handle, so nothing can be handed over")
+    # Decode counts every request's loads together, so the readings enclose as little else as they can.
+    before = await decode.metrics()
     split = await decode.complete(prompt, _ANSWER_TOKENS, kv_transfer_params=handle)
+    after = await _settled_metrics(decode, before, plan)
     # Asking prefill keeps a long step off decode's streams, and also shows weights that differ.
     unsplit = await prefill.complete(prompt, _ANSWER_TOKENS)
 
     route = f"from {prefill.name} to {decode.name}"
-    after = await _settled_metrics(decode, before, plan)
     if after.failed_loads > before.failed_loads:
-        raise CanaryError(f"the KV load {route} failed, and the prompt was computed again")
+        error = UnclearError if _moved(before, after, plan) else CanaryError
+        raise error(f"the KV load {route} failed, and the prompt was computed again")
     if not _moved(before, after, plan):
         raise CanaryError(f"no KV moved {route}: the prompt was computed again")
     if difference := disagreement(split, unsplit, plan.dtype):

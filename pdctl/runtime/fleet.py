@@ -21,6 +21,7 @@ from pdctl.topology.schema import Topology
 
 _STABLE_SECONDS = 60.0  # an engine that served this long starts a new count of failures
 _LONGEST_BACKOFF = 60.0
+_UNCLEAR_WEIGHT = 0.25  # of an attempt
 _CANARY_ATTEMPTS = 2  # under load, another request's failed load can be taken for the canary's
 _VERDICT_SECONDS = 1.0  # for an engine's own watch to find that it died, which says more than a failed call
 
@@ -146,8 +147,8 @@ class Fleet:
     async def check_pair(self, prefill: Member, decode: Member) -> PdctlError | None:
         """The canary's complaint. None where an engine failed meanwhile, which its keeper handles."""
         lives = prefill.child, decode.child
-        attempts = _CANARY_ATTEMPTS
-        while attempts:
+        attempts: float = _CANARY_ATTEMPTS
+        while attempts > 0:
             try:
                 async with self._proving:
                     began = time.monotonic()
@@ -160,7 +161,8 @@ class Fleet:
                 return None
             # A canary that queued behind clients until its lease ended says nothing about the pair.
             was_late = time.monotonic() - began > self.inputs.topology.transfer.lease_seconds
-            attempts -= not (was_late and decode.has_requests)
+            if not (was_late and decode.has_requests):
+                attempts -= _UNCLEAR_WEIGHT if isinstance(complaint, canary.UnclearError) else 1
             await asyncio.sleep(_VERDICT_SECONDS)
             states = {prefill.status.state, decode.status.state}
             if lives != (prefill.child, decode.child) or not states <= {"ready", "proving"}:

@@ -42,6 +42,7 @@ def test_answers_equal_a_lone_engines_eight_at_once(lone_answers, tmpfs_pair):
     assert_blocks_are_free(tmpfs_pair)
 
 
+@pytest.mark.long
 def test_decode_copies_only_the_blocks_that_it_lacks(lone_answers, tmpfs_pair):
     pair, prompt = tmpfs_pair, prompt_of(1000)
 
@@ -82,6 +83,7 @@ def test_a_block_outside_the_pool_fails_the_load_and_not_the_request(lone_answer
     assert_recomputed(tmpfs_pair, handle, lone_answers)
 
 
+@pytest.mark.long
 def test_an_unread_lease_ends_and_is_then_never_served(lone_answers, tmpfs_pair):
     handle = handle_for(tmpfs_pair, prompt_of(300))
     assert tmpfs_pair.metrics("prefill-0").kv_use > 0
@@ -89,6 +91,7 @@ def test_an_unread_lease_ends_and_is_then_never_served(lone_answers, tmpfs_pair)
     assert_recomputed(tmpfs_pair, handle, lone_answers)
 
 
+@pytest.mark.long
 def test_preempted_requests_keep_their_answers(tmpfs_pair):
     """Each fills 13 of decode's 39 blocks almost to the brim, and then outgrows them."""
     pair, prompts = tmpfs_pair, [[*prompt_of(13 * 128 - 24)[:-1], 500 + n] for n in range(3)]

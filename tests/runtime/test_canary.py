@@ -5,6 +5,7 @@ from unittest.mock import AsyncMock, Mock
 import httpx
 import pytest
 
+from pdctl.engine.metrics import EngineMetrics
 from pdctl.runtime import canary, fleet
 from pdctl.runtime.canary import CanaryError, disagreement
 from pdctl.runtime.engine_api import Answer, EngineApi, EngineError
@@ -58,3 +59,13 @@ def test_a_lease_that_ends_in_a_busy_decodes_queue_is_not_held_against_the_pair(
     engine = Mock(status=SimpleNamespace(state="ready"), has_requests=is_busy, api=AsyncMock())
     complaint = asyncio.run(fleet.Fleet(handoff, Mock(), print).check_pair(engine, engine))
     assert bool(complaint) == is_blamed
+
+
+@pytest.mark.parametrize(("moved", "is_unclear"), [(0, False), (1000, True)])
+def test_a_failed_load_beside_a_good_one_may_be_a_clients(moved, is_unclear):
+    readings = [EngineMetrics(), EngineMetrics(failed_loads=1, transfer_bytes=moved)]
+    engine = AsyncMock(**{"metrics.side_effect": readings, "tokenize.return_value": [1] * 300})
+    plan = SimpleNamespace(max_model_len=4096, transfer=SimpleNamespace(connector="tmpfs"))
+    with pytest.raises(canary.CanaryError) as caught:
+        asyncio.run(canary.prove_pair(engine, engine, plan))
+    assert isinstance(caught.value, canary.UnclearError) == is_unclear
