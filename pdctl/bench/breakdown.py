@@ -9,9 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from pdctl.bench.result import Breakdown
 from pdctl.bench.server import Server
-from pdctl.engine.metrics import parse_metrics
+from pdctl.engine.metrics import COUNTING_CONNECTORS, parse_metrics
 
-COUNTING_CONNECTORS = ("tmpfs", "nixl")
 COUNTER_WAIT_SECONDS = 3.0
 _TRANSFER_FIELDS = ("transfer_bytes", "transfer_seconds", "transfers", "failed_loads")
 

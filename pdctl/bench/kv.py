@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from pdctl.bench.breakdown import COUNTING_CONNECTORS, Counters, break_down, change_since, read_counters
+from pdctl.bench.breakdown import Counters, break_down, change_since, read_counters
 from pdctl.bench.generator import try_out
 from pdctl.bench.lab import Lab
 from pdctl.bench.progress import QUIET, Progress
 from pdctl.bench.request import Request
 from pdctl.bench.result import FORMAT, VERSION
 from pdctl.bench.server import Server
+from pdctl.engine.metrics import COUNTING_CONNECTORS
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.topology.schema import Topology
 from pdctl.units import MIB

@@ -224,6 +224,7 @@ def _finding(hit: _Hit, common: Mapping[str, str]) -> Finding:
 
     rule, values = hit.rule, {**common, **hit.values}
     commands = tuple(map(printable, fill_commands(rule.commands, values)))
+    evidence_lines = _lines(hit.evidence)
     return Finding(
         id=rule.id,
         severity=hit.severity,
@@ -233,7 +234,5 @@ def _finding(hit: _Hit, common: Mapping[str, str]) -> Finding:
         fix="\n".join([printable(fill(rule.fix, values, quote=True)), *commands]),
         commands=commands,
         family=rule.family,
-        consequences=tuple(
-            shown(line) for line in _lines(hit.consequences) if line not in _lines(hit.evidence)
-        ),
+        consequences=tuple(shown(line) for line in _lines(hit.consequences) if line not in evidence_lines),
     )

@@ -3,7 +3,7 @@
 import asyncio
 import random
 
-from pdctl.engine.metrics import EngineMetrics
+from pdctl.engine.metrics import COUNTING_CONNECTORS, EngineMetrics
 from pdctl.errors import PdctlError
 from pdctl.plan.result import Plan
 from pdctl.runtime.engine_api import Answer, EngineApi
@@ -12,7 +12,6 @@ _PROMPT_TOKENS = 300  # several blocks and a part of one, on every platform
 _ANSWER_TOKENS = 6
 _WORDS = ("red", "oak", "sea", "fox", "map", "ice", "sun", "key", "bell", "corn", "milk", "road", "ship")
 _METRICS_PATIENCE = 5.0
-_COUNTS_BYTES = ("tmpfs", "nixl")
 _PREFILL_PARAMS = {
     "do_remote_decode": True,
     "do_remote_prefill": False,
@@ -90,7 +89,7 @@ async def measure_min_split_tokens(decode: EngineApi, plan: Plan) -> int:
 
 
 def _moved(before: EngineMetrics, after: EngineMetrics, plan: Plan) -> bool:
-    if plan.transfer.connector in _COUNTS_BYTES:
+    if plan.transfer.connector in COUNTING_CONNECTORS:
         return after.transfer_bytes > before.transfer_bytes
     return after.external_tokens > before.external_tokens
 
