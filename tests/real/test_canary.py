@@ -1,10 +1,9 @@
 """`up` must not say ready when the transfer is broken on purpose."""
 
-import fcntl
+import json
 import os
-import threading
 import time
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -16,30 +15,25 @@ pytestmark = pytest.mark.engine
 
 
 def test_kv_that_arrives_damaged_fails_the_start(stage):
-    """Prefill's pool is swapped for a file of zeros: every byte still moves, and no load fails."""
+    """The pool's header lists its layers backwards: every byte still moves, and no load fails."""
     pair = stage.fresh({"transfer": {"connector": "tmpfs"}})
     folder = Path(f"/dev/shm/pdctl-{os.geteuid()}-{pair.name}")
-    held = []
 
-    def swap_pool():
+    def damage_pool():
         pool = wait_for(lambda: next(folder.glob("*.pool"), None), 600, "the pool")
-        decoy = folder / "decoy"
-        with pool.open("rb") as real:
-            held.append(decoy.open("wb"))
-            held[0].write(real.read(HEADER_BYTES))
-        held[0].truncate(pool.stat().st_size)
-        fcntl.flock(held[0], fcntl.LOCK_EX)
-        # Decode may have mapped the real one ahead of use, and lets go within a second of its end.
-        pool.unlink()
+        # Decode may have read the header ahead of use, and forgets a pool within a second of its going.
+        aside = pool.rename(pool.with_suffix(".reserving"))
+        with aside.open("r+b") as file:
+            header = json.loads(file.read(HEADER_BYTES).partition(b"\0")[0])
+            header["layers"].reverse()
+            os.pwrite(file.fileno(), json.dumps(header).encode(), 0)
         time.sleep(1.5)
-        with suppress(FileNotFoundError):
-            decoy.rename(pool)
+        aside.rename(pool)
 
-    saboteur = threading.Thread(target=swap_pool, daemon=True)
-    saboteur.start()
-    result = pair.try_up()
-    for file in held:
-        file.close()
+    with ThreadPoolExecutor(1) as saboteur:
+        damage = saboteur.submit(damage_pool)
+        result = pair.try_up()
+        damage.result()
     assert result.returncode == 1
     assert "gave a wrong answer" in result.stderr
     assert "Traceback" not in result.stderr
