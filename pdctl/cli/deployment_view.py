@@ -32,7 +32,9 @@ def show(status: Status) -> None:
 
 
 @contextmanager
-def live(*, stderr: bool = False, keep: bool = False) -> Iterator[Callable[[Status], None]]:
+def live(
+    *, stderr: bool = False, keep: bool = False, headline: bool = True
+) -> Iterator[Callable[[Status], None]]:
     """Gives a function to call with each new status."""
     screen = console(stderr=stderr)
     if screen.is_terminal and not screen.is_dumb_terminal:
@@ -46,7 +48,7 @@ def live(*, stderr: bool = False, keep: bool = False) -> Iterator[Callable[[Stat
 
     def print_changes(status: Status) -> None:
         states = [f"{each.name}: {_state(each)}" for each in status.instances]
-        lines = [*status.events, *states, _headline(status)]
+        lines = [*status.events, *states, *([_headline(status)] if headline else [])]
         for line in lines:
             if line not in shown:
                 say(line, stderr=stderr)

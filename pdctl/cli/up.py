@@ -35,7 +35,8 @@ def command(
 
     from pdctl.cli import deployment_view as view
     from pdctl.runtime import client
-    from pdctl.runtime.launch import Source, launch
+    from pdctl.runtime.handoff import Source
+    from pdctl.runtime.launch import launch
     from pdctl.runtime.notify import notify
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -49,7 +50,7 @@ def command(
         warned = list(launched.record.status.warnings)
         for warning in warned:
             warn(warning)
-        with view.live(stderr=True) as show:
+        with view.live(stderr=True, headline=False) as show:
             status = client.wait_until_ready(launched.record, show)
         ready = True
         for warning in status.warnings[len(warned) :]:

@@ -8,7 +8,7 @@ from pdctl.errors import PdctlError
 from pdctl.plan.result import Plan
 from pdctl.runtime.engine_api import Answer, EngineApi
 
-_PROMPT_TOKENS = 300  # several blocks and a part of one, on every platform
+_PROMPT_TOKENS = 150  # more than one block on every platform; each token delays a start
 _ANSWER_TOKENS = 6
 _WORDS = ("red", "oak", "sea", "fox", "map", "ice", "sun", "key", "bell", "corn", "milk", "road", "ship")
 _METRICS_PATIENCE = 5.0
@@ -32,12 +32,15 @@ async def prove_pair(prefill: EngineApi, decode: EngineApi, plan: Plan) -> None:
     handle = (await prefill.complete(prompt, 1, kv_transfer_params=_PREFILL_PARAMS)).handle
     if not handle:
         raise CanaryError(f"{prefill.name} returned no KV handle, so nothing can be handed over")
-    # Decode counts every request's loads together, so the readings enclose as little else as they can.
-    before = await decode.metrics()
-    split = await decode.complete(prompt, _ANSWER_TOKENS, kv_transfer_params=handle)
-    after = await _settled_metrics(decode, before, plan)
+
+    async def load() -> tuple[EngineMetrics, Answer, EngineMetrics]:
+        # Decode counts every request's loads together, so the readings enclose as little else as they can.
+        before = await decode.metrics()
+        split = await decode.complete(prompt, _ANSWER_TOKENS, kv_transfer_params=handle)
+        return before, split, await _settled_metrics(decode, before, plan)
+
     # Asking prefill keeps a long step off decode's streams, and also shows weights that differ.
-    unsplit = await prefill.complete(prompt, _ANSWER_TOKENS)
+    (before, split, after), unsplit = await asyncio.gather(load(), prefill.complete(prompt, _ANSWER_TOKENS))
 
     route = f"from {prefill.name} to {decode.name}"
     if after.failed_loads > before.failed_loads:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pdctl.errors import PdctlError
 from pdctl.runtime import rollout
-from pdctl.runtime.launch import Report
+from pdctl.runtime.handoff import Report
 from pdctl.runtime.supervisor import Supervisor
 
 

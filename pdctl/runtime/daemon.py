@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from pdctl.runtime import control
 from pdctl.runtime.cleanup import sweep
-from pdctl.runtime.launch import Handoff
+from pdctl.runtime.handoff import Handoff
 from pdctl.runtime.supervisor import Supervisor
 
 

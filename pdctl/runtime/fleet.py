@@ -13,17 +13,15 @@ from pdctl.plan.defaults import proxy_settings
 from pdctl.plan.result import Instance, Plan
 from pdctl.runtime import canary
 from pdctl.runtime.failure import Fault, diagnosed
-from pdctl.runtime.launch import Handoff, ports_of
+from pdctl.runtime.handoff import Handoff, ports_of
 from pdctl.runtime.member import Member
 from pdctl.runtime.proxy_link import ProxyLink
+from pdctl.runtime.referee import VERDICT_SECONDS, Referee
 from pdctl.runtime.tasks import cancel, first, together
 from pdctl.topology.schema import Topology
 
 _STABLE_SECONDS = 60.0  # an engine that served this long starts a new count of failures
 _LONGEST_BACKOFF = 60.0
-_UNCLEAR_WEIGHT = 0.25  # of an attempt
-_CANARY_ATTEMPTS = 2  # under load, another request's failed load can be taken for the canary's
-_VERDICT_SECONDS = 1.0  # for an engine's own watch to find that it died, which says more than a failed call
 
 
 class PoisonedError(Fault):
@@ -36,10 +34,9 @@ class Fleet:
         self.say, self._http, self._reservations = say, http, handoff.reservations
         self.proxy = ProxyLink(self.record, handoff.listener, self._table, say)
         self.members: dict[str, Member] = {}
-        self.verified = False
+        self.referee = Referee()
         self._measured_split: int | None = None
         self._keepers: dict[str, asyncio.Task[None]] = {}
-        self._proving = asyncio.Lock()
 
     @property
     def min_split_tokens(self) -> int | None:
@@ -145,39 +142,17 @@ class Fleet:
         return [(p, d) for p in ready if p.role == "prefill" for d in ready if d.role == "decode"]
 
     async def check_pair(self, prefill: Member, decode: Member) -> PdctlError | None:
-        """The canary's complaint. None where an engine failed meanwhile, which its keeper handles."""
-        lives = prefill.child, decode.child
-        attempts: float = _CANARY_ATTEMPTS
-        while attempts > 0:
-            try:
-                async with self._proving:
-                    began = time.monotonic()
-                    await canary.prove_pair(prefill.api, decode.api, self.plan)
-                decode.metrics = await decode.api.metrics()
-            except PdctlError as error:
-                complaint = error
-            else:
-                self.verified = True
-                return None
-            # A canary that queued behind clients until its lease ended says nothing about the pair.
-            was_late = time.monotonic() - began > self.inputs.topology.transfer.lease_seconds
-            if not (was_late and decode.has_requests):
-                attempts -= _UNCLEAR_WEIGHT if isinstance(complaint, canary.UnclearError) else 1
-            await asyncio.sleep(_VERDICT_SECONDS)
-            states = {prefill.status.state, decode.status.state}
-            if lives != (prefill.child, decode.child) or not states <= {"ready", "proving"}:
-                return None
-        self.verified = False
-        return complaint
+        lease_seconds = self.inputs.topology.transfer.lease_seconds
+        return await self.referee.check(prefill, decode, self.plan, lease_seconds)
 
     async def readmit(self, member: Member, reason: str) -> None:
         """Decide on an engine that the proxy took out."""
         epoch = member.epoch
-        await asyncio.sleep(_VERDICT_SECONDS)
+        await asyncio.sleep(VERDICT_SECONDS)
         try:
             await canary.prove_alone(member.api, self.plan)
         except PdctlError as error:
-            await asyncio.sleep(_VERDICT_SECONDS)
+            await asyncio.sleep(VERDICT_SECONDS)
             if member.epoch == epoch:
                 self.condemn(member, Fault(f"the proxy took {member.name} out ({reason}), and {error}"))
             return
@@ -274,7 +249,7 @@ class Fleet:
         try:
             await canary.prove_alone(member.api, self.plan)
         except PdctlError as error:
-            await asyncio.sleep(_VERDICT_SECONDS)
+            await asyncio.sleep(VERDICT_SECONDS)
             raise self._diagnosed(member, error) from None
 
     async def _prove(self, member: Member, may_blame_peers: bool) -> list[tuple[Member, PdctlError]]:

@@ -1,7 +1,6 @@
 """Everything before the first engine starts: check, claim, fetch, and hand over to a supervisor."""
 
 import ipaddress
-import json
 import os
 import pickle
 import random
@@ -10,7 +9,6 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,48 +21,17 @@ from pdctl.engine.locate import find_python
 from pdctl.engine.support import check_support
 from pdctl.errors import PdctlError
 from pdctl.host.detect import detect
-from pdctl.plan.result import Instance, Plan
+from pdctl.plan.result import Plan
 from pdctl.proxy.settings import API_KEY_VARIABLE, read_api_key
 from pdctl.runtime import logs, ports, storage
 from pdctl.runtime.cleanup import sweep
+from pdctl.runtime.handoff import Handoff, Report, Source, describe, ports_of
 from pdctl.runtime.prepare import Inputs, survey, with_transports
 from pdctl.runtime.record import Record, boot_id, folder_of, identify, load, private, take_lock
-from pdctl.runtime.status import InstanceStatus, Status, TransferStatus
-from pdctl.topology.load import load_topology
+from pdctl.runtime.status import Status, TransferStatus
 from pdctl.topology.schema import Topology
 
-Report = Callable[[str], None]
-
 _PORT_ATTEMPTS = 8
-
-
-@dataclass(frozen=True)
-class Source:
-    """Where a topology comes from, so that `reload` can read it again."""
-
-    path: str | None
-    model: str | None
-    overrides: tuple[str, ...]
-
-    @classmethod
-    def of(
-        cls, path: str | None, model: str | None, overrides: Sequence[str], python: str | None
-    ) -> "Source":
-        engine = [f"engine.python={json.dumps(python, ensure_ascii=False)}"] if python else []
-        return cls(path, model, (*overrides, *engine))
-
-    def load(self) -> Topology:
-        return load_topology(self.path, self.model, self.overrides)
-
-
-@dataclass(frozen=True)
-class Handoff:
-    inputs: Inputs
-    plan: Plan
-    record: Record
-    source: Source | None
-    listener: int  # an inherited descriptor
-    reservations: ports.Reservations
 
 
 @dataclass(frozen=True)
@@ -106,15 +73,6 @@ def launch(topology: Topology, source: Source | None = None, report: Report = la
         supervisor = _spawn(Handoff(inputs, plan, record, source, listener.fileno(), reservations), lock)
         on_failure.pop_all()
     return Launched(record, plan, supervisor)
-
-
-def describe(instance: Instance) -> InstanceStatus:
-    placement = list(instance.cpus), list(instance.memory_nodes), list(instance.devices)
-    return InstanceStatus(instance.name, instance.role, instance.url, *placement)
-
-
-def ports_of(plan: Plan) -> list[int]:
-    return [plan.proxy.port, *(port for each in plan.instances for port in (each.port, *each.side_ports))]
 
 
 def access_warnings(listener: socket.socket, api_key_file: str | None) -> list[str]:

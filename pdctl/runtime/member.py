@@ -20,7 +20,7 @@ from pdctl.runtime import processes
 from pdctl.runtime.child import Child
 from pdctl.runtime.engine_api import EngineApi, EngineError
 from pdctl.runtime.failure import Fault, oom_kills, out_of_memory
-from pdctl.runtime.launch import describe
+from pdctl.runtime.handoff import describe
 from pdctl.runtime.logs import Log
 from pdctl.runtime.pinning import memory_by_node, pin
 from pdctl.runtime.ports import listens_on

@@ -9,7 +9,7 @@ from pdctl.proxy.settings import read_api_key
 from pdctl.runtime import changes, storage
 from pdctl.runtime.changes import Step
 from pdctl.runtime.fleet import Fleet
-from pdctl.runtime.launch import Report, Source
+from pdctl.runtime.handoff import Report, Source
 from pdctl.runtime.prepare import Inputs, survey
 
 

@@ -15,7 +15,7 @@ from pdctl.errors import PdctlError
 from pdctl.runtime import logs
 from pdctl.runtime.audit import audit
 from pdctl.runtime.fleet import Fleet
-from pdctl.runtime.launch import Handoff
+from pdctl.runtime.handoff import Handoff
 from pdctl.runtime.status import DeploymentState, Status
 from pdctl.runtime.tasks import cancel, first
 
@@ -82,7 +82,7 @@ class Supervisor:
         status.instances = [member.status for member in members]
         status.max_model_len = fleet.plan.max_model_len
         transfer = status.transfer
-        transfer.verified, transfer.ucx_tls = fleet.verified, fleet.plan.transfer.ucx_tls
+        transfer.verified, transfer.ucx_tls = fleet.referee.verified, fleet.plan.transfer.ucx_tls
         transfer.bytes = int(sum(member.metrics.transfer_bytes for member in members))
         if seconds := sum(member.metrics.transfer_seconds for member in members):
             transfer.bytes_per_second = transfer.bytes / seconds

@@ -1,13 +1,13 @@
 import asyncio
 from types import SimpleNamespace
-from unittest.mock import AsyncMock, Mock
+from unittest.mock import AsyncMock
 
 import httpx
 import pytest
 
 from pdctl.engine.metrics import EngineMetrics
-from pdctl.runtime import canary, fleet
-from pdctl.runtime.canary import CanaryError, disagreement
+from pdctl.runtime import canary
+from pdctl.runtime.canary import disagreement
 from pdctl.runtime.engine_api import Answer, EngineApi, EngineError
 
 
@@ -43,22 +43,6 @@ def test_an_odd_answer_is_the_engines_failure(text):
     for call in (engine.tokenize("a"), engine.complete([1], 1)):
         with pytest.raises(EngineError, match="decode-0 gave an unreadable answer"):
             asyncio.run(call)
-
-
-@pytest.mark.parametrize(
-    ("lease_seconds", "is_busy", "is_blamed"), [(-1, True, False), (-1, False, True), (60, True, True)]
-)
-def test_a_lease_that_ends_in_a_busy_decodes_queue_is_not_held_against_the_pair(
-    monkeypatch, lease_seconds, is_busy, is_blamed
-):
-    monkeypatch.setattr(canary, "prove_pair", AsyncMock(side_effect=[*[CanaryError("failed")] * 3, None]))
-    monkeypatch.setattr(fleet, "_VERDICT_SECONDS", 0)
-    monkeypatch.setattr(fleet, "ProxyLink", Mock())
-    handoff = Mock()
-    handoff.inputs.topology.transfer.lease_seconds = lease_seconds
-    engine = Mock(status=SimpleNamespace(state="ready"), has_requests=is_busy, api=AsyncMock())
-    complaint = asyncio.run(fleet.Fleet(handoff, Mock(), print).check_pair(engine, engine))
-    assert bool(complaint) == is_blamed
 
 
 @pytest.mark.parametrize(("moved", "is_unclear"), [(0, False), (1000, True)])
