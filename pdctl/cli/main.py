@@ -7,6 +7,7 @@ its work inside it, so that `--help` stays quick.
 import io
 import os
 import sys
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Annotated
 
@@ -43,7 +44,7 @@ def _root(
     """
 
 
-def build_app() -> typer.Typer:
+def build_app(commands: Sequence[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(
         callback=_root,
         no_args_is_help=True,
@@ -51,7 +52,7 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for name in COMMANDS:
+    for name in commands:
         command = import_module(f"pdctl.cli.{name}").command
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
@@ -64,9 +65,11 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a locale may lack what a log or a name holds
+    # Building every command's options takes longer than some commands do.
+    named = [word for word in sys.argv[1:2] if word in COMMANDS]
     try:
         try:
-            build_app()(prog_name="pdctl")
+            build_app(named or COMMANDS)(prog_name="pdctl")
         finally:
             sys.stdout.flush()
     except PdctlError as error:
