@@ -8,12 +8,13 @@ export PDCTL_TEST_MODEL = $(MODEL)
 
 BIN := .venv/bin
 OFFLINE = $${WHEELHOUSE:+--wheelhouse "$$WHEELHOUSE"}
+FAST := -n 2 -m 'not slow and not engine and not long'
 ENGINE := .engine/data/engine/bin/python
 LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.10 --generate-hashes --no-header \
 	--no-annotate pyproject.toml requirements/build.in
 
-.PHONY: help demo test test-fast lint engine wheelhouse docs lock
-.PHONY: test-layouts test-faults test-soak test-old-vllm test-numa test-kubernetes test-manifests
+.PHONY: help demo test test-fast test-pythons lint engine wheelhouse docs lock
+.PHONY: test-layouts test-faults test-soak test-old-vllm test-numa test-kubernetes test-manifests test-installed
 .PHONY: bench bench-levers bench-proxy bench-generator
 
 help: ## List the targets
@@ -27,7 +28,12 @@ test: engine ## Every test but the long runs, those on real vLLM included
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 test-fast: .venv/dev.stamp ## The tests that need no engine and little time
-	$(BIN)/pytest -n 2 -m 'not slow and not engine and not long'
+	$(BIN)/pytest $(FAST)
+
+test-pythons: .venv/dev.stamp ## The fast tests on Python 3.10 to 3.13
+	set -e; for version in 3.10 3.11 3.12 3.13; do \
+		$(BIN)/uv run --quiet --isolated --no-project --python $$version \
+			--with-requirements requirements/dev.txt --with-editable . pytest $(FAST); done
 
 lint: .venv/dev.stamp ## ruff, mypy and import-linter
 	$(BIN)/ruff check .
@@ -57,6 +63,9 @@ test-kubernetes: .venv/dev.stamp ## Exports against a real kube-apiserver (needs
 
 test-manifests: engine ## Real vLLM: the manifests' own commands, in network namespaces (root)
 	$(BIN)/pytest -m long tests/real/test_manifests.py
+
+test-installed: engine ## Real vLLM: a wheel and a git URL, installed with pip and with uv, each serve
+	$(BIN)/pytest -m long tests/real/test_installed.py
 
 bench: engine ## Measure docs/performance.md's main table
 	$(BIN)/python -m benchmarks.split --python $(ENGINE)

@@ -18,9 +18,10 @@ from statistics import median
 
 import uvloop
 
-from benchmarks.proxy.contenders import Running, command, free_port, install_peers, started
+from benchmarks.proxy.contenders import PEERS, Running, command, install_peers, started
 from benchmarks.proxy.engines import CROWD
 from benchmarks.proxy.load import drive, lasting, request
+from tests.deployment import free_port
 
 NAMES = ("pdctl", "vllm-router", "toy")
 STREAM_TOKENS = 100
@@ -130,14 +131,11 @@ def print_table(figures: dict[str, Figures]) -> None:
 
 
 def main() -> None:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     parser = argparse.ArgumentParser(prog="python -m benchmarks.proxy", description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=2, help="of each run at 64 connections")
     parser.add_argument("--soak", type=int, default=1_000_000, help="requests in the memory check")
-    parser.add_argument(
-        "--peers", type=Path, default=cache / "pdctl/proxy-peers", help="where to install them"
-    )
+    parser.add_argument("--peers", type=Path, default=PEERS, help="where to install them")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     options = parser.parse_args()
     if options.rounds < 1 or options.seconds < 0.5 or options.soak < 10:

@@ -14,6 +14,10 @@ from pathlib import Path
 import psutil
 from uv import find_uv_bin
 
+from pdctl.paths import cache_dir
+from tests.deployment import free_port
+
+PEERS = cache_dir() / "peers"
 ROUTER = "vllm-router==0.1.17"
 VLLM = "vllm==0.32.0"
 TOY_PATH = "tests/v1/kv_connector/nixl_integration/toy_proxy_server.py"
@@ -83,11 +87,6 @@ def command(name: str, peers: Path, port: int, prefills: Sequence[int], decodes:
         *("--prefiller-hosts", *["127.0.0.1"] * len(prefills), "--prefiller-ports", *map(str, prefills)),
         *("--decoder-hosts", *["127.0.0.1"] * len(decodes), "--decoder-ports", *map(str, decodes)),
     ]
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 @contextmanager

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
+from benchmarks.proxy.contenders import PEERS
 from benchmarks.split import probes
 from benchmarks.split.report import print_report
 from benchmarks.split.setups import NAME, Rig
 from pdctl.bench.kv import memcpy_speed
 from pdctl.bench.server import Server
 from pdctl.engine.hub import read_model
-from pdctl.paths import cache_dir
 from pdctl.units import MIB
 
 HANDOVER_BYTES = 100 * MIB
@@ -91,7 +91,7 @@ def main() -> None:
     parser.add_argument("--python", required=True, type=Path, help="the engine's")
     parser.add_argument("--model")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--peers", type=Path, default=cache_dir() / "peers", help="where the toy proxy goes")
+    parser.add_argument("--peers", type=Path, default=PEERS, help="where the toy proxy goes")
     arguments = parser.parse_args()
     run = Run(Rig(str(arguments.python.absolute()), arguments.model or None), arguments.repeats)
     run.split()

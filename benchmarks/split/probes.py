@@ -30,8 +30,8 @@ def warm_up(server: Server) -> None:
     send(server, [Request(300, 4)] * 2)
 
 
-def first_token(server: Server) -> float:
-    return send(server, [Request(LONG_PROMPT, 2)])[0].ttft
+def first_token(server: Server, tokens: int = LONG_PROMPT) -> float:
+    return send(server, [Request(tokens, 2)])[0].ttft
 
 
 def token_gap(server: Server) -> float:

@@ -13,13 +13,15 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.proxy.contenders import command, free_port, install_peers, started
+from benchmarks.proxy.contenders import command, install_peers, started
 from pdctl.bench.connect import server_of
 from pdctl.bench.server import Server
+from pdctl.engine.hub import download_model
 from pdctl.plan.result import Instance, Plan
 from pdctl.runtime import client, processes
 from pdctl.runtime.prepare import preview
 from pdctl.topology.load import load_topology
+from tests.deployment import free_port
 
 NAME = "benchmark"
 
@@ -34,6 +36,10 @@ class Started:
 class Rig:
     python: str
     model: str | None
+
+    def __post_init__(self) -> None:
+        """No start that is timed includes the download."""
+        download_model(load_topology("two-socket", self.model).model)
 
     def settings(self, *overrides: str) -> list[str]:
         return [f"name={NAME}", f"engine.python={self.python}", f"proxy.port={free_port()}", *overrides]
