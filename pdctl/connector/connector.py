@@ -60,7 +60,9 @@ class TmpfsConnector(KVConnectorBase_V1):
             )
         self._folder = Path(self._settings["path"])
         ensure_private(self._folder)
-        self._block_size = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
+        group = kv_cache_config.kv_cache_groups[0]
+        # In vLLM 0.35 a group has a spec for each layer, and the block size is its own.
+        self._block_size = getattr(group, "kv_cache_spec", group).block_size
         self._stats = TmpfsStats({})
         self._holder = Holder(self._folder)
         self._pool: OwnPool | None = None

@@ -14,6 +14,9 @@ from .loader import Load
 
 Request = Any  # vLLM's
 
+# Set on a request that must compute its whole prompt, as for prompt logprobs. vLLM 0.35 has the second.
+SKIP_FLAGS = ("skip_reading_prefix_cache", "skip_reading_external_kv")
+
 
 @dataclass(frozen=True)
 class Hold:
@@ -70,8 +73,7 @@ class Handovers:
             except HandoverError:
                 self._leases.end(name)
                 raise
-        # Prompt logprobs need every token computed here.
-        if request.request_id not in self._claims or request.skip_reading_prefix_cache:
+        if request.request_id not in self._claims or any(getattr(request, flag, 0) for flag in SKIP_FLAGS):
             return 0
         return max(0, len(request.prompt_token_ids) - 1 - computed_tokens)
 

@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 import sys
+from array import array
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ from pdctl.connector.folder import HandoverError, ensure_private
 from pdctl.connector.holder import Holder
 from pdctl.connector.loader import Loader
 from pdctl.connector.pool import OwnPool
-from pdctl.connector.scheduler import Handovers
+from pdctl.connector.scheduler import SKIP_FLAGS, Handovers
 
 BLOCK_TOKENS, BLOCK_BYTES = 4, 16
 GEOMETRY = Geometry(8, (Layer(0, BLOCK_BYTES, BLOCK_BYTES),))
@@ -22,8 +23,7 @@ PROMPT = list(range(10))
 
 
 def request(prompt=PROMPT, handle=None, **fields):
-    defaults = {"lora_request": None, "mm_features": [], "prompt_embeds": None}
-    defaults |= {"skip_reading_prefix_cache": False, "request_id": "r"}
+    defaults = {"request_id": "r", "lora_request": None, "mm_features": [], "prompt_embeds": None}
     return SimpleNamespace(prompt_token_ids=prompt, kv_transfer_params=handle, **{**defaults, **fields})
 
 
@@ -106,8 +106,9 @@ def test_an_abort_during_the_load_keeps_the_lease_until_the_copy_ends(pair):
     assert pair.holder.release() == set()
 
 
-def test_prompt_logprobs_load_nothing_and_free_prefill(pair):
-    wanted = request(handle=pair.grant(), skip_reading_prefix_cache=True)
+@pytest.mark.parametrize("flag", SKIP_FLAGS)
+def test_prompt_logprobs_load_nothing_and_free_prefill(pair, flag):
+    wanted = request(handle=pair.grant(), **{flag: True})
     pair.decode.load(wanted, [0, 1, 2], pair.decode.claim(wanted, 0))
     assert (pair.decode.take_work().loads, pair.holder.release()) == ([], {"r"})
 
@@ -123,6 +124,10 @@ def test_prompt_logprobs_load_nothing_and_free_prefill(pair):
 def test_a_lease_serves_only_its_own_prompt(pair, other):
     with pytest.raises(HandoverError, match="another prompt"):
         pair.decode.claim(request(handle=pair.grant(), **other), 0)
+
+
+def test_a_prompt_may_be_an_array_as_in_vllm_0_35(pair):
+    assert pair.decode.claim(request(array("i", PROMPT), pair.grant()), 0) == 9
 
 
 def test_another_layout_is_refused(pair):
