@@ -17,7 +17,11 @@ _SERIES = {
     "transfer_bytes": ("vllm:tmpfs_bytes_transferred_total", "vllm:nixl_bytes_transferred_sum"),
     "transfer_seconds": ("vllm:tmpfs_xfer_time_seconds_total", "vllm:nixl_xfer_time_seconds_sum"),
     "transfers": ("vllm:tmpfs_num_transfers_total", "vllm:nixl_bytes_transferred_count"),
-    "failed_loads": ("vllm:tmpfs_num_failed_transfers_total", "vllm:nixl_num_failed_transfers_total"),
+    "failed_loads": (
+        "vllm:tmpfs_num_failed_transfers_total",
+        "vllm:nixl_num_failed_transfers_total",
+        "vllm:nixl_num_declined_expired_reads_total",  # vLLM 0.35 counts a lease that ran out apart
+    ),
 }
 _NAMES = tuple(name for names in _SERIES.values() for name in names)
 
