@@ -60,6 +60,7 @@ _TORCH: dict[str, tuple[str | None, ...]] = {
     "0.33.0": ("2.14.0", "2.14.0", "2.14.0", "2.13", None),
     "0.34.0": ("2.14.0", "2.14.0", "2.15.0", "2.13", None),
 }
+_TORCHVISION = {"2.13.0": "0.28.0", "2.14.0": "0.29.2"}  # by torch
 _NIXL: dict[str, str | None] = {
     "0.24.0": "1.2.0",
     "0.25.0": None,
@@ -124,6 +125,11 @@ def torch_for(version: str, build: Build) -> str | None:
     """The torch that a release was built against. For ROCm, only its first two numbers are known."""
     row = _row(version, list(_TORCH))
     return _TORCH[row][_TORCH_BUILDS.index(build)] if row else None
+
+
+def torchvision_for(version: str) -> str | None:
+    """The torchvision that fits the torch of a release's CPU build."""
+    return _TORCHVISION.get(torch_for(version, "cpu") or "")
 
 
 def nixl_for(version: str) -> str | None:

@@ -18,7 +18,6 @@ COMMUNITY_NOTICE = (
 )
 
 _OFFICIAL_GLIBC = "2.34"
-_TORCHVISION = {"2.13.0": "0.28.0"}  # by torch
 _TRITON_CPU = "3.8.0"
 _TRITON_RELEASES = "https://github.com/triton-lang/triton-cpu/releases/download"
 
@@ -118,8 +117,9 @@ def _cpu_torch(request: Request, python: Interpreter, tools: Tools) -> tuple[Too
                 f"no source has {torch} for Python {python.version} on {platform.machine()}",
                 "Put its wheel into the wheelhouse or PIP_FIND_LINKS, or try another --python-version.",
             )
-    vision = f"torchvision=={_TORCHVISION[version]}+cpu" if version in _TORCHVISION else None
-    return tools, (torch, vision) if vision and _is_offered(vision, python, tools) else (torch,)
+    vision_version = versions.torchvision_for(request.vllm_version)
+    vision = f"torchvision=={vision_version}+cpu"
+    return tools, (torch, vision) if vision_version and _is_offered(vision, python, tools) else (torch,)
 
 
 def _with_pytorch_index(request: Request, tools: Tools) -> Tools:
