@@ -1,19 +1,23 @@
-"""What plans assume, against vLLM's source: the engine's, or a release's at PDCTL_TEST_VLLM_SOURCE."""
+"""What pdctl assumes, against vLLM's source: the engine's, or a release's at PDCTL_TEST_VLLM_SOURCE."""
 
+import ast
 import os
 import re
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
-from pdctl.engine import metrics
+import pdctl
+from pdctl.connector.scheduler import SKIP_FLAGS
+from pdctl.engine import metrics, versions
 from pdctl.engine.inspection import inspect_engine
 from pdctl.engine.versions import OLD_SERVER_MODULE, SERVER_MODULE, Feature, supports
+from tests.engine.vllm_source import CONNECTORS, Source, attributes, classes, last_name, members, methods
 from tests.plan.builders import cards, engine, machine, plan
 
 pytestmark = pytest.mark.engine
 
-CONNECTORS = "distributed/kv_transfer/kv_connector"
 SIGNS = {
     Feature.LEGACY_KV_KEYS: ("config/kv_transfer.py", "    kv_rank: int"),
     Feature.KV_LOAD_FAILURE_POLICY: ("config/kv_transfer.py", "    kv_load_failure_policy:"),
@@ -23,15 +27,37 @@ SIGNS = {
     Feature.EXAMPLE_CONNECTOR: (f"{CONNECTORS}/factory.py", '"ExampleConnector"'),
     Feature.NIXL_PULL_AND_PUSH: (f"{CONNECTORS}/factory.py", '"NixlPullConnector"'),
 }
-
-
-class Source:
-    def __init__(self, folder):
-        self.folder = folder
-        self.version = re.search(r"__version__ = version = .([^+'\"]+)", self.text("_version.py"))[1]
-
-    def text(self, *patterns):
-        return "\n".join(file.read_text() for pattern in patterns for file in self.folder.glob(pattern))
+# pdctl's code that runs inside vLLM.
+INSIDE = [
+    ast.parse(file.read_text())
+    for pattern in ("connector/*.py", "export/in_image/*_plugin.py")
+    for file in Path(pdctl.__file__).parent.glob(pattern)
+]
+SUBCLASSES = {
+    "TmpfsConnector": (f"{CONNECTORS}/v1/base.py", "KVConnectorBase_V1"),
+    "TmpfsStats": (f"{CONNECTORS}/v1/metrics.py", "KVConnectorStats"),
+    "TmpfsMetrics": (f"{CONNECTORS}/v1/metrics.py", "KVConnectorPromMetrics"),
+}
+# vLLM's classes: the file of each, and what that code calls its instances.
+OBJECTS = {
+    "Request": ("v1/request.py", "request"),
+    "RequestStatus": ("v1/request.py", "RequestStatus"),
+    "LoRARequest": ("lora/request.py", "lora_request"),
+    "MultiModalFeatureSpec": ("multimodal/inputs.py", "item"),
+    "SchedulerOutput": ("v1/core/sched/output.py", "scheduler_output"),
+    "KVConnectorOutput": ("v1/outputs.py", "connector_output"),
+    "KVCacheBlocks": ("v1/core/kv_cache_manager.py", "blocks"),
+    "KVCacheConfig": ("v1/kv_cache_interface.py", "_?kv_cache_config"),
+    "VllmConfig": ("config/vllm.py", "(vllm_)?config"),
+    "KVTransferConfig": ("config/kv_transfer.py", "_?kv_transfer_config"),
+    "ModelConfig": ("config/model.py", "model"),
+    "CacheConfig": ("config/cache.py", "cache_config"),
+    "ParallelConfig": ("config/parallel.py", "parallel_config"),
+    "KVConnectorFactory": (f"{CONNECTORS}/factory.py", "KVConnectorFactory"),
+}
+# What the proxy and the canary add to a request.
+COMMON_FIELDS = {"kv_transfer_params", "return_token_ids", "min_tokens", "cache_salt", "use_beam_search"}
+CANARY_FIELDS = {"ignore_eos", "logprobs", "return_tokens_as_token_ids"}
 
 
 @pytest.fixture(scope="module")
@@ -76,4 +102,110 @@ def test_every_planned_flag_exists(source, instances):
 def test_every_metric_that_is_read_exists(source):
     known = set(re.findall(r'"(vllm:\w+)"', source.text("v1/metrics/*.py", f"{CONNECTORS}/v1/nixl/*.py")))
     read = {re.sub("_(total|sum|count)$", "", name) for name in metrics._NAMES if "tmpfs" not in name}
+    if Version(source.version) < Version("0.35.0"):
+        read.remove("vllm:nixl_num_declined_expired_reads")
     assert read - known == set()
+
+
+def test_the_pins_are_the_releases_own(source):
+    if not os.environ.get("PDCTL_TEST_VLLM_SOURCE"):
+        pytest.skip("only a source release lists them")
+    pins = source.text("../requirements/cuda.txt", "../requirements/kv_connectors.txt")
+    assert dict(re.findall(r"(?m)^(torch|torchvision|nixl) ?== ?([\d.]+)", pins)) == {
+        "torch": versions.torch_for(source.version, "cuda"),
+        "torchvision": versions.torchvision_for(source.version),
+        "nixl": versions.nixl_for(source.version),
+    }
+    for build in ("cpu", "xpu"):
+        torch = versions.torch_for(source.version, build)
+        assert f"\ntorch=={torch}" in source.text(f"../requirements/{build}.txt")
+
+
+def test_every_request_field_exists(source):
+    completion = source.find_class("entrypoints/openai/completion/protocol.py", "CompletionRequest")
+    chat = source.find_class("entrypoints/openai/chat_completion/protocol.py", "ChatCompletionRequest")
+    assert (COMMON_FIELDS | CANARY_FIELDS) - members(completion) == set()
+    assert COMMON_FIELDS - members(chat) == set()
+
+
+def test_a_rejected_request_reaches_the_connector(source):
+    assert ".notify_kv_transfer_request_rejected(" in source.text("entrypoints/generate/base/serving.py")
+
+
+def test_every_import_from_vllm_exists(source):
+    imports = [node for tree in INSIDE for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    wanted = {(node.module, alias.name) for node in imports for alias in node.names}
+    wanted = {(module, name) for module, name in wanted if (module or "").startswith("vllm.")}
+    assert wanted
+    assert {(module, name) for module, name in wanted if name not in source.exports(module)} == set()
+
+
+def subclass(name):
+    return next(cls for tree in INSIDE for cls in classes(tree) if cls.name == name)
+
+
+def signature(method):
+    is_on_class = "classmethod" in map(last_name, method.decorator_list)
+    arguments = method.args
+    return is_on_class, [arg.arg for arg in arguments.args + arguments.kwonlyargs], bool(arguments.kwarg)
+
+
+@pytest.mark.parametrize("name", SUBCLASSES)
+def test_every_hook_overrides_one_with_its_signature(source, name):
+    ours, theirs = methods(subclass(name)), methods(source.find_class(*SUBCLASSES[name]))
+    hooks = [
+        hook for hook in ours if not re.fullmatch("_[a-z_]*[a-z]|add", hook) and not ours[hook].args.vararg
+    ]
+    assert {hook: signature(ours[hook]) for hook in hooks} == {
+        hook: signature(theirs[hook]) for hook in hooks if hook in theirs
+    }
+
+
+@pytest.mark.parametrize("name", SUBCLASSES)
+def test_nothing_that_vllm_leaves_to_a_subclass_is_missing(source, name):
+    left = {
+        hook
+        for hook, method in methods(source.find_class(*SUBCLASSES[name])).items()
+        if "abstractmethod" in map(last_name, method.decorator_list) or isinstance(method.body[-1], ast.Raise)
+    }
+    assert left
+    assert left - members(subclass(name)) == set()
+
+
+@pytest.mark.parametrize("name", SUBCLASSES)
+def test_what_a_subclass_inherits_exists(source, name):
+    used = {node.attr for node in attributes(subclass(name)) if last_name(node.value) == "self"}
+    assert used - members(subclass(name)) - members(source.find_class(*SUBCLASSES[name])) == set()
+
+
+def test_vllm_calls_every_hook(source):
+    """One that it has dropped may stay in the base class, and the connector would wait for it in vain."""
+    callers = source.text(
+        *("v1/core/sched/scheduler.py", "v1/engine/core.py", "v1/worker/**/*.py"),
+        *(
+            f"{CONNECTORS}/v1/base.py",
+            f"{CONNECTORS}/v1/metrics.py",
+            "model_executor/**/kv_transfer_utils.py",
+        ),
+    )
+    hooks = [hook for hook in methods(subclass("TmpfsConnector")) if not hook.startswith("_")]
+    assert [hook for hook in hooks if f".{hook}(" not in callers] == []
+
+
+@pytest.mark.parametrize("name", OBJECTS)
+def test_every_attribute_that_is_used_exists(source, name):
+    file, variable = OBJECTS[name]
+    nodes = (node for tree in INSIDE for node in attributes(tree))
+    used = {node.attr for node in nodes if re.fullmatch(variable, last_name(node.value) or "")}
+    assert used
+    assert used - members(source.find_class(file, name)) == set()
+
+
+def test_what_differs_between_releases_has_a_known_form(source):
+    group = source.find_class("v1/kv_cache_interface.py", "KVCacheGroup(Spec)?")
+    assert members(group) & {"kv_cache_spec", "block_size"}
+    assert members(source.find_class("v1/request.py", "Request")) & set(SKIP_FLAGS)
+
+
+def test_nixl_asks_for_its_cores_where_the_plugin_answers(source):
+    assert "current_platform.discover_numa_topology()" in source.text(f"{CONNECTORS}/v1/nixl/*.py")
