@@ -99,7 +99,6 @@ def read_folder(name: str, folder: Path) -> Model:
     """`path` is set only if the weights are all there."""
     files = list_folder(folder)
     model = model_from_config(name, parse_config(name, _head(folder / config_file(name, files))))
-    model = replace(model, has_chat_template=_has_chat_template(folder, files))
     if missing_weights(folder):
         return model
     weights = [folder / file for file in weight_files(files)]
@@ -117,20 +116,6 @@ def read_folder(name: str, folder: Path) -> Model:
 def _head(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(min(path.stat().st_size, MAX_JSON_BYTES))
-
-
-def _has_chat_template(folder: Path, files: Collection[str]) -> bool:
-    if has_chat_template_file(files):
-        return True
-    return "tokenizer_config.json" in files and names_chat_template(_head(folder / "tokenizer_config.json"))
-
-
-def has_chat_template_file(files: Collection[str]) -> bool:
-    return any(file in files for file in ("chat_template.jinja", "chat_template.json", "tekken.json"))
-
-
-def names_chat_template(tokenizer_config: bytes) -> bool:
-    return bool(re.search(rb'"chat_template"\s*:\s*(\[|"[^"])', tokenizer_config))
 
 
 def _count_tensors(path: Path) -> Counter[str] | None:

@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -46,7 +45,7 @@ def read_model(name: str, env: Mapping[str, str] = {}) -> Model:
     except PdctlError:  # a gated model still tells its size
         guess = guess_model(name)
         return replace(guess, parameters=listing.parameters or guess.parameters)
-    return _listed_model(repository, listing, config)
+    return _listed_model(name, listing, config)
 
 
 def resolve_model(name: str, env: Mapping[str, str] = {}, revision: str | None = None) -> Model:
@@ -103,7 +102,7 @@ def _on_disk(repository: Repository) -> Model | None:
 
 def _on_hub(repository: Repository) -> tuple[Model, Listing]:
     name, listing = repository.name, repository.listing()
-    model = _listed_model(repository, listing, repository.read(checkpoint.config_file(name, listing.sizes)))
+    model = _listed_model(name, listing, repository.read(checkpoint.config_file(name, listing.sizes)))
     if not checkpoint.weight_files(listing.sizes):
         if any(file.lower().endswith(".gguf") for file in listing.sizes):
             raise checkpoint.gguf_error(name)
@@ -111,13 +110,8 @@ def _on_hub(repository: Repository) -> tuple[Model, Listing]:
     return model, listing
 
 
-def _listed_model(repository: Repository, listing: Listing, config: bytes) -> Model:
-    model = model_from_config(repository.name, parse_config(repository.name, config))
-    has_template = checkpoint.has_chat_template_file(listing.sizes)
-    if not has_template and "tokenizer_config.json" in listing.sizes:
-        with suppress(PdctlError):
-            has_template = checkpoint.names_chat_template(repository.read("tokenizer_config.json"))
-    model = replace(model, has_chat_template=has_template)
+def _listed_model(name: str, listing: Listing, config: bytes) -> Model:
+    model = model_from_config(name, parse_config(name, config))
     if model.quantized_bytes:
         size = sum(listing.sizes[file] for file in checkpoint.weight_files(listing.sizes))
         return replace(model, quantized_bytes=size or model.quantized_bytes)

@@ -22,8 +22,6 @@ class Model:
     sliding_window: int | None = None
     has_state_layers: bool = False  # Mamba or linear attention
     is_encoder_decoder: bool = False
-    is_multimodal: bool = False
-    has_chat_template: bool = False
     assumed: bool = False  # the config could not be read: the figures are a guess
     has_own_code: bool = False  # the repository brings its own implementation
 

@@ -76,7 +76,6 @@ def model_from_config(name: str, config: Config) -> Model:
         has_state_layers=has_state_layers,
         is_encoder_decoder=bool(config.get("is_encoder_decoder")),
         has_own_code="auto_map" in config,
-        is_multimodal=bool(_section(config, "vision_config", "audio_config", "vision_encoder")),
     )
 
 

@@ -93,7 +93,6 @@ def test_a_folder_or_a_cached_model_needs_no_network(tmp_path, function):
             "bfloat16",
             3,
         )
-        assert model.has_chat_template
         assert not model.assumed
 
 
@@ -117,7 +116,7 @@ def test_a_hub_that_never_answers(monkeypatch):
 def test_resolving_sends_the_token_and_fetches_no_weights():
     with hub_with(NEEDED) as server:
         model = resolve_model(NAME, {"HF_ENDPOINT": server.url, "HF_TOKEN": "secret"})
-    assert (model.path, model.parameters, model.has_chat_template) == (None, 120, True)
+    assert (model.path, model.parameters) == (None, 120)
     assert {headers["Authorization"] for _, headers in server.requests} == {"Bearer secret"}
     assert not [path for path, _ in server.requests if path.endswith(".safetensors")]
 

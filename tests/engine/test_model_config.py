@@ -39,7 +39,6 @@ def test_parameters_are_estimated_closely(config, published):
         ({"layer_types": ["linear_attention", "full_attention"]}, "has_state_layers", True),
         ({"mamba_d_state": 16}, "has_state_layers", True),
         ({"text_config": {"num_hidden_layers": 7}}, "layers", 7),
-        ({"vision_config": {"hidden_size": 1}}, "is_multimodal", True),
         ({"quantization_config": {"bits": 4}}, "quantized_bytes", pytest.approx(5.7e9, rel=0.03)),
     ],
 )
