@@ -16,6 +16,31 @@ _NOT_GENERATIVE = re.compile(
 )
 _STATE_KEY = re.compile(r"mamba_|ssm_|linear_(attn|conv|key)|state_size|conv_L_cache|hybrid_override_pattern")
 _STATE_LAYER = re.compile(r"mamba|linear|conv|recurrent")
+# The language model inside a larger one may list only what differs from its type's defaults in Transformers.
+_LLAMA = {
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "vocab_size": 32000,
+    "rms_norm_eps": 1e-6,
+}
+_LONG_CONTEXT = {"max_position_embeddings": 131072, "sliding_window": 4096}
+_NESTED_DEFAULTS: dict[str, Config] = {
+    "llama": _LLAMA,
+    "mistral": {**_LLAMA, **_LONG_CONTEXT, "intermediate_size": 14336, "num_key_value_heads": 8},
+    "gemma3_text": {
+        **_LONG_CONTEXT,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "vocab_size": 262208,
+        "rms_norm_eps": 1e-6,
+    },
+}
 
 
 def parse_config(name: str, data: bytes) -> Config:
@@ -30,7 +55,8 @@ def parse_config(name: str, data: bytes) -> Config:
 
 def model_from_config(name: str, config: Config) -> Model:
     """The sizes are estimates: the checkpoint itself gives better."""
-    text = {**config, **_section(config, "text_config", "llm_config", "language_config")}
+    nested = _section(config, "text_config", "llm_config", "language_config")
+    text = {**config, **_NESTED_DEFAULTS.get(str(nested.get("model_type")), {}), **nested}
     architecture = _architecture(config)
     if _NOT_GENERATIVE.search(architecture):
         raise BadInputError(f"{name} is a {architecture}, which does not generate text", _FIX)

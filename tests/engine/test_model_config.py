@@ -46,6 +46,24 @@ def test_variants(extra, field, expected):
     assert getattr(model_from_config("m", LLAMA_8B | extra), field) == expected
 
 
+GEMMA_3_4B = {"model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 34}
+LLAVA_7B = {"model_type": "llama", "max_position_embeddings": 4096}
+
+
+@pytest.mark.parametrize(
+    ("nested", "shape"), [(GEMMA_3_4B, (34, 8, 4, 256, 131072)), (LLAVA_7B, (32, 32, 32, 128, 4096))]
+)
+def test_a_nested_config_may_leave_its_defaults_out(nested, shape):
+    model = model_from_config("m", {"text_config": nested})
+    assert (
+        model.layers,
+        model.attention_heads,
+        model.kv_heads,
+        model.head_size,
+        model.max_positions,
+    ) == shape
+
+
 @pytest.mark.parametrize("config", [{"depths": [3, 4]}, LLAMA_8B | {"architectures": ["BertForMaskedLM"]}])
 def test_what_generates_no_text_is_refused(config):
     with pytest.raises(BadInputError):
