@@ -11,6 +11,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from string import Template
 from urllib.parse import quote
 
 from pdctl.engine.network import UnreachableError, fetch
@@ -73,7 +74,10 @@ class Repository:
 
     def _folder(self, *variables: str, default: Path) -> Path:
         value = next(filter(None, map(self._env.get, variables)), None)
-        return Path(os.path.expanduser(value)).absolute() if value else default  # noqa: PTH111
+        if not value:
+            return default
+        # As huggingface_hub does, so that both mean the same folder.
+        return Path(Template(os.path.expanduser(value)).safe_substitute(self._env)).absolute()  # noqa: PTH111
 
     def _token(self) -> str:
         token = self._env.get("HF_TOKEN") or self._env.get("HUGGING_FACE_HUB_TOKEN")

@@ -96,6 +96,12 @@ def test_a_folder_or_a_cached_model_needs_no_network(tmp_path, function):
         assert not model.assumed
 
 
+def test_the_caches_folder_may_name_a_variable(tmp_path):
+    snapshot = cache(tmp_path / "other", NEEDED)
+    env = {"SCRATCH": str(tmp_path), "HF_HOME": "${SCRATCH}/other", "HF_HUB_OFFLINE": "1"}
+    assert resolve_model(NAME, env).path == str(snapshot)
+
+
 @pytest.mark.parametrize("absent", [SECOND, "tokenizer.json"])
 def test_half_a_download_serves_a_plan_but_no_engine(tmp_path, absent):
     cache(tmp_path / "hf", {file: data for file, data in NEEDED.items() if file != absent})
