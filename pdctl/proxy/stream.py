@@ -22,7 +22,8 @@ _ENDINGS = ("response.completed", "response.incomplete", "message_stop")
 
 def _token_ending(before: bytes) -> tuple[re.Pattern[bytes], bytes]:
     """How vLLM ends a token's event when asked for ids, and how it does when not."""
-    return re.compile(before + rb'"token_ids":\[([\d,]+)\]\}\]\}\n\n'), before + b'"token_ids":null}]}\n\n'
+    end = rb'(?:,"weight_versions":null)?\}\](?:,"kv_transfer_params":null)?\}\n\n'  # vLLM 0.35 adds both
+    return re.compile(rb'%b"token_ids":\[([\d,]+)\](?=%b)' % (before, end)), before + b'"token_ids":null'
 
 
 _COMPLETION_ENDING = _token_ending(b'"finish_reason":null,"stop_reason":null,"prompt_token_ids":null,')
@@ -113,7 +114,7 @@ class Relay:
             is_plain = events.endswith(b"\n\n") and events.count(self._job.route.token_mark) == count
             return events if is_plain and not (transcript and b'ids":[' in events) else b""
         parts = self._with_ids.split(events)
-        if parts[-1] or len(parts) != 2 * count + 1:
+        if not events.endswith(b"\n\n") or len(parts) != 2 * count + 1:
             return b""
         transcript.generated += b",".join(parts[1::2]) + b","
         transcript.last = events

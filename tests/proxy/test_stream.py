@@ -69,6 +69,18 @@ def test_generated_text_cannot_pass_for_the_protocol():
     assert (relay.transcript.generated, relay.is_done) == (b"0,1,2,", False)
 
 
+@pytest.mark.parametrize("end", [b"}]}", b',"weight_versions":null}],"kv_transfer_params":null}'])
+def test_a_token_of_any_known_release_is_passed_on_unparsed(monkeypatch, end):
+    relay, sent = open_relay(CHAT)
+    opening, token, *_ = engine_stream(CHAT, return_token_ids=True).split(b"\n\n")
+    relay.feed(opening + b"\n\n" + token + b"\n\n")
+    monkeypatch.delattr(Relay, "_translate")
+    start = b'data: {"choices":[{"delta":{"content":"a"},"finish_reason":null,"token_ids":'
+    relay.feed((start + b"[7]" + end + b"\n\n") * 2)
+    assert sent[-1] == (start + b"null" + end + b"\n\n") * 2
+    assert relay.transcript.generated.endswith(b",7,7,")
+
+
 def test_only_tokens_move_the_deadline():
     relay, _ = open_relay(CHAT)
     opening, token, *_ = engine_stream(CHAT, return_token_ids=True).split(b"\n\n")
