@@ -68,6 +68,7 @@ def test_json_stays_json():
         "args: {'api_key': ['hunter2']}",
         "Authorization: Bearer hunter2",
         "https://host/x?token=hunter2&a=1",
+        pytest.param(f"https://me:{'x' * 2000}hunter2@host/simple", id="a long login"),
         "401 for hf_hunter2hunter2hunter2",
         r'"{\"password\": \"hunter2\"}"',
     ],

@@ -2,7 +2,6 @@
 
 import configparser
 import os
-import re
 import ssl
 import sys
 from collections.abc import Mapping
@@ -14,11 +13,10 @@ from urllib.request import url2pathname
 
 from pdctl.engine.network import UnreachableError, fetch
 from pdctl.errors import BadInputError
+from pdctl.masking import mask_text
 
 PYPI = "https://pypi.org/simple"
 REACH_SECONDS = 5
-
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+@")
 
 
 @dataclass(frozen=True)
@@ -43,9 +41,9 @@ class Indexes:
         try:
             answer = fetch(url, seconds=REACH_SECONDS, limit=1, proxy=self.proxy, verify=self._verify(url))
         except (UnreachableError, OSError, ValueError) as error:
-            return hide_credentials(f"{url} can't be reached: {error}")
+            return mask_text(f"{url} can't be reached: {error}")
         if answer.status >= (400 if must_exist else 500):
-            return hide_credentials(f"{url} answers HTTP {answer.status}")
+            return mask_text(f"{url} answers HTTP {answer.status}")
         return None
 
     def reachable(self) -> "Indexes":
@@ -72,10 +70,6 @@ class Indexes:
         if self.client_cert:
             context.load_cert_chain(self.client_cert)
         return context
-
-
-def hide_credentials(text: str) -> str:
-    return _CREDENTIALS.sub("****@", text)
 
 
 def wheelhouse_indexes(folder: Path) -> Indexes:

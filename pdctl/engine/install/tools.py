@@ -10,9 +10,10 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from pdctl.engine.install.indexes import Indexes, hide_credentials
+from pdctl.engine.install.indexes import Indexes
 from pdctl.engine.install.request import Progress
 from pdctl.errors import PdctlError
+from pdctl.masking import mask_text
 from pdctl.paths import data_dir
 
 # Any other UV_* or PIP_* setting could change what is installed, or where.
@@ -101,7 +102,7 @@ class Tools:
         ):
             try:
                 for line in process.stderr or ():
-                    said.append(hide_credentials(line.rstrip()))
+                    said.append(mask_text(line.rstrip()))
                     self.progress.detail(said[-1].strip())
                 process.wait()
             finally:
