@@ -1,8 +1,8 @@
 import json
-import os
 
 import pytest
 
+from tests.cli.in_process import run
 from tests.host.sysroot import Sysroot
 
 TREE = """\
@@ -26,18 +26,16 @@ def dump(tmp_path):
     return Sysroot(tmp_path / "dump").machine().pci("0000:97:00.0", "8086:e211", "xe", node=1).path
 
 
-def test_tree(pdctl, dump):
-    assert pdctl("detect", "--sysroot", dump).stdout == TREE
+def test_tree(dump):
+    assert run("detect", "--sysroot", dump).stdout == TREE
 
 
-@pytest.mark.slow
-def test_tree_on_an_ascii_terminal(pdctl, dump):
-    result = pdctl("detect", "--sysroot", dump, env={**os.environ, "PYTHONIOENCODING": "ascii"})
-    assert "`- socket 1" in result.stdout
+def test_tree_on_an_ascii_terminal(dump):
+    assert "`- socket 1" in run("detect", "--sysroot", dump, encoding="ascii").stdout
 
 
-def test_json(pdctl, dump):
-    found = json.loads(pdctl("detect", "--sysroot", dump, "--json").stdout)
+def test_json(dump):
+    found = json.loads(run("detect", "--sysroot", dump, "--json").stdout)
     assert (found["sockets"], found["cores"], found["cpus"]) == (2, 4, 8)
     assert [found["numa_nodes"][1][key] for key in ("id", "cpus", "memory_bytes")] == [1, [2, 3, 6, 7], 2**33]
     assert [found["devices"][0][key] for key in ("kind", "index", "pci", "numa_node")] == [
@@ -48,8 +46,7 @@ def test_json(pdctl, dump):
     ]
 
 
-@pytest.mark.slow
-def test_a_missing_dump_is_bad_input(pdctl, tmp_path):
-    result = pdctl("detect", "--sysroot", tmp_path / "absent", "--json")
+def test_a_missing_dump_is_bad_input(tmp_path):
+    result = run("detect", "--sysroot", tmp_path / "absent", "--json")
     assert (result.returncode, result.stdout) == (2, "")
     assert "is not a folder" in result.stderr

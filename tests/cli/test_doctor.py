@@ -1,36 +1,42 @@
 import json
-import os
 
 import pytest
 
+from tests.cli.in_process import run
 from tests.doctor.samples import CRASH, SERVED
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.usefixtures("home")
 
 
-def test_an_error_exits_1_and_fits_80_columns(pdctl):
-    done = pdctl("doctor", "-", input=CRASH)
+def test_an_error_exits_1_and_fits_80_columns():
+    done = run("doctor", "-", input=CRASH)
     assert done.returncode == 1
     assert "[cpu-op-missing]" in done.stdout
     assert max(map(len, done.stdout.splitlines())) <= 80
 
 
-def test_json_is_one_document(pdctl, tmp_path):
+@pytest.mark.slow
+def test_a_log_can_be_piped_to_the_real_command(pdctl):
+    done = pdctl("doctor", "-", input=CRASH)
+    assert (done.returncode, "[cpu-op-missing]" in done.stdout) == (1, True)
+
+
+def test_json_is_one_document(tmp_path):
     (tmp_path / "log").write_text(CRASH)
-    (finding,) = json.loads(pdctl("doctor", tmp_path / "log", "--json").stdout)["findings"]
+    (finding,) = json.loads(run("doctor", tmp_path / "log", "--json").stdout)["findings"]
     assert {"id", "severity", "summary", "evidence", "cause", "fix"} <= set(finding)
 
 
-def test_a_run_that_worked_exits_0(pdctl):
-    done = pdctl("doctor", "-", input=SERVED)
+def test_a_run_that_worked_exits_0():
+    done = run("doctor", "-", input=SERVED)
     assert (done.returncode, done.stdout) == (
         0,
         "No errors, no warnings. The log shows a server that worked.\n",
     )
 
 
-def test_an_unknown_error_is_shown_as_text(pdctl):
-    done = pdctl("doctor", "-", input="KeyError: [bold red]x[/] \x1b]0;title\x07\n")
+def test_an_unknown_error_is_shown_as_text():
+    done = run("doctor", "-", input="KeyError: [bold red]x[/] \x1b]0;title\x07\n")
     assert done.returncode == 1
     assert "no rule" in done.stdout
     assert "[bold red]x[/]" in done.stdout
@@ -40,29 +46,28 @@ def test_an_unknown_error_is_shown_as_text(pdctl):
 @pytest.mark.parametrize(
     "args", [["absent.log"], ["-"], ["--explain", "shm-to-small"], ["-", "--python", "x"]]
 )
-def test_bad_input_exits_2_with_a_fix(pdctl, args):
-    done = pdctl("doctor", *args, input="")
+def test_bad_input_exits_2_with_a_fix(args):
+    done = run("doctor", *args, input="")
     assert (done.returncode, done.stdout) == (2, "")
     assert "fix: " in done.stderr
 
 
-def test_text_that_the_locale_lacks_is_escaped(pdctl):
-    env = {**os.environ, "PYTHONIOENCODING": "ascii"}
-    result = pdctl("doctor", "-", input="RuntimeError: caf\u00e9 closed\n", env=env, encoding="utf-8")
+def test_text_that_the_locale_lacks_is_escaped():
+    result = run("doctor", "-", input="RuntimeError: caf\u00e9 closed\n", encoding="ascii")
     assert (result.returncode, result.stderr) == (1, "")
     assert r"caf\xe9 closed" in result.stdout
 
 
-def test_explain(pdctl):
-    assert "--shm-size" in pdctl("doctor", "--explain", "shm-too-small").stdout
+def test_explain():
+    assert "--shm-size" in run("doctor", "--explain", "shm-too-small").stdout
 
 
-def test_report(pdctl):
-    done = pdctl("doctor", "-", "--report", input=CRASH + "VLLM_HOST_IP=10.9.8.7\n")
+def test_report():
+    done = run("doctor", "-", "--report", input=CRASH + "VLLM_HOST_IP=10.9.8.7\n")
     assert "**error** `cpu-op-missing`" in done.stdout
     assert "VLLM_HOST_IP=ADDRESS" in done.stdout
 
 
-def test_a_python_without_vllm_is_a_finding(pdctl):
-    done = pdctl("doctor", "--python", "/bin/true", "--json")
+def test_a_python_without_vllm_is_a_finding():
+    done = run("doctor", "--python", "/bin/true", "--json")
     assert (done.returncode, json.loads(done.stdout)["findings"][0]["id"]) == (1, "no-engine")
