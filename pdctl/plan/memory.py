@@ -4,6 +4,7 @@ import math
 import shlex
 from collections.abc import Mapping, Sequence
 
+from pdctl.engine.versions import Feature, supports
 from pdctl.plan.budgets import Budget
 from pdctl.plan.inputs import Inputs
 from pdctl.plan.layout import DoesNotFitError
@@ -38,9 +39,18 @@ def size_without_host(inputs: Inputs, notes: Notes) -> Sizes:
 
 
 def fit(
-    inputs: Inputs, dtype: str, shapes: Mapping[Role, Shape], budgets: Sequence[Budget], notes: Notes
+    inputs: Inputs,
+    dtype: str,
+    shapes: Mapping[Role, Shape],
+    budgets: Sequence[Budget],
+    notes: Notes,
+    *,
+    overdraw: bool = False,
 ) -> Sizes:
-    """The caches as large as is useful, and the context as long as they hold. Raises DoesNotFitError."""
+    """The caches as large as is useful, and the context as long as they hold.
+
+    A budget that is too small raises DoesNotFitError, or with `overdraw` gives a warning.
+    """
     specs, longest = inputs.topology.roles, longest_context(inputs)
     prints = {role: footprint(inputs, dtype, shape.tensor_parallel) for role, shape in shapes.items()}
     shortest = inputs.user.max_model_len or min(longest, SHORTEST_CONTEXT)
@@ -48,7 +58,7 @@ def fit(
     for budget in budgets:
         if _room(budget, least) < 0:
             error = _shortfall(inputs, budget, least, prints, dtype)
-            if not inputs.model.assumed:
+            if not overdraw:
                 raise error
             notes.warn(f"if the guess at the model is right, {error.message}")
     if not budgets or not (inputs.on_cpu or any(budget.is_device for budget in budgets)):
@@ -63,7 +73,7 @@ def fit(
         held = f"{format_size(caches[role])} a rank, {needs.tokens_in(caches[role]):,} tokens"
         notes.choose(f"{role} KV cache", held if caches[role] else "vLLM's choice", reason)
     context = min([longest, *(prints[role].tokens_in(size) for role, size in caches.items() if size)])
-    notes.choose("max-model-len", context, _context_reason(inputs, context, longest))
+    notes.choose("max-model-len", *_explain_context(inputs, context, longest))
     return Sizes(dtype, context, shapes, caches)
 
 
@@ -100,15 +110,17 @@ def _default_cache(
     return max(size, least[role]), reason
 
 
-def _context_reason(inputs: Inputs, context: int, longest: int) -> str:
+def _explain_context(inputs: Inputs, context: int, longest: int) -> tuple[int | str, str]:
     if inputs.user.max_model_len:
-        return "set in the topology"
+        return context, "set in the topology"
+    if inputs.model.assumed and supports(inputs.engine.version, Feature.AUTO_MODEL_LENGTH):
+        return "auto", "left to vLLM, since the model's config could not be read"
     if inputs.model.assumed:
-        return "a guess, since the model's config could not be read"
+        return context, "a guess, since the model's config could not be read"
     if context == inputs.model.max_positions:
-        return "all of the model's positions"
+        return context, "all of the model's positions"
     cause = "the KV cache holds no more" if context < longest else "the memory is not known"
-    return f"capped from {inputs.model.max_positions:,}, since {cause}"
+    return context, f"capped from {inputs.model.max_positions:,}, since {cause}"
 
 
 def _check_own_cache(inputs: Inputs, role: Role, size: int, needs: Footprint) -> None:

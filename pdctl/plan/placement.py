@@ -33,32 +33,35 @@ class Placement:
 
 def place(inputs: Inputs, host: Host, notes: Notes) -> Placement:
     candidates, seater = (_on_cpus if inputs.on_cpu else _on_devices)(inputs, host, notes)
+    dtypes = _dtypes(inputs, host)
+
+    def attempt(
+        dtype: str, dtype_reason: str, shapes: Shapes, shape_reason: str, *, overdraw: bool = False
+    ) -> Placement:
+        own = notes.copy()
+        own.choose("dtype", dtype, dtype_reason)
+        _explain_shapes(inputs, shapes, shape_reason, own)
+        link = choose_link(inputs, {role: shape.tensor_parallel for role, shape in shapes.items()}, own)
+        seats, proxy = seater(shapes, link, own)
+        prints = {role: footprint(inputs, dtype, shape.tensor_parallel) for role, shape in shapes.items()}
+        budgets = list_budgets(inputs, host, seats, prints, link)
+        return Placement(seats, proxy, fit(inputs, dtype, shapes, budgets, own, overdraw=overdraw), link, own)
+
     errors: list[DoesNotFitError] = []
-    for dtype, dtype_reason in _dtypes(inputs, host):
+    for dtype in dtypes:
         errors.clear()
-        for shapes, shape_reason in candidates:
-            attempt = notes.copy()
-            attempt.choose("dtype", dtype, dtype_reason)
-            _explain_shapes(inputs, shapes, shape_reason, attempt)
+        for candidate in candidates:
             try:
-                return _attempt(inputs, host, dtype, shapes, seater, attempt)
+                return attempt(*dtype, *candidate)
             except DoesNotFitError as error:
                 errors.append(error)
             except BadInputError:
                 # Only the first shape is the user's doing; a later one that can't work is passed over.
                 if not errors:
                     raise
+    if inputs.model.assumed:  # a guess is no ground for a refusal
+        return attempt(*dtypes[-1], *candidates[0], overdraw=True)
     raise min(errors, key=lambda error: error.short_bytes)
-
-
-def _attempt(
-    inputs: Inputs, host: Host, dtype: str, shapes: Shapes, seater: Seater, notes: Notes
-) -> Placement:
-    link = choose_link(inputs, {role: shape.tensor_parallel for role, shape in shapes.items()}, notes)
-    seats, proxy = seater(shapes, link, notes)
-    prints = {role: footprint(inputs, dtype, shape.tensor_parallel) for role, shape in shapes.items()}
-    sizes = fit(inputs, dtype, shapes, list_budgets(inputs, host, seats, prints, link), notes)
-    return Placement(seats, proxy, sizes, link, notes)
 
 
 def _on_cpus(inputs: Inputs, host: Host, notes: Notes) -> tuple[list[tuple[dict[Role, Shape], str]], Seater]:

@@ -19,7 +19,7 @@ from pdctl.units import format_cpu_list
 CORES_TO_AFFORD_PROXY = 12  # in one NUMA node of the role that gives it up
 _SMALLEST_SHARE = 0.3  # a natural boundary that leaves a role less than this is passed over
 _BOUNDARIES: tuple[tuple[Callable[[Core], object], str], ...] = (
-    (lambda core: core.kind, "prefill is bound by compute and gets the P-cores, decode by memory"),
+    (lambda core: core.kind, "prefill is bound by compute, so it gets the P-cores; decode waits on memory"),
     (lambda core: core.socket, "each role has sockets, and so memory channels, of its own"),
     (lambda core: core.node, "each role has NUMA nodes, and so memory channels, of its own"),
 )

@@ -67,6 +67,10 @@ def flag(instance, name):
     return instance.argv[instance.argv.index(f"--{name}") + 1] if f"--{name}" in instance.argv else None
 
 
+def kv_config(instance):
+    return json.loads(flag(instance, "kv-transfer-config"))
+
+
 def model_folder(parent):
     """A tiny local model's config, so that a command needs no network."""
     folder = parent / "tiny model"

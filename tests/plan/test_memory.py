@@ -115,3 +115,9 @@ def test_a_guessed_model_is_never_refused_for_its_size():
     made = plan(machine(gib=8), replace(SMOL, parameters=7 * 10**9, assumed=True))
     assert any("guess" in text for text in made.assumptions)
     assert "short" in made.warnings[0]
+
+
+@pytest.mark.parametrize(("gib", "is_short"), [(48, False), (8, True)])
+def test_a_guessed_model_falls_back_to_16_bits_as_a_known_one_does(gib, is_short):
+    made = plan(machine(gib=gib, flags=AVX2), replace(MISTRAL, assumed=True))
+    assert (made.dtype, bool(made.warnings)) == ("bfloat16", is_short)
