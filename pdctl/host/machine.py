@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 from typing import Literal
 
 DeviceKind = Literal["xpu", "cuda", "rocm", "ascend"]
+_FARTHEST = 255  # in ACPI's table of distances
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,11 @@ class Host:
     @property
     def sockets(self) -> tuple[int, ...]:
         return tuple(sorted({core.socket for core in self.cores}))
+
+    def distance(self, node_id: int, other_id: int) -> int:
+        """Between two NUMA nodes. One that is not known is the farthest."""
+        distances = next((node.distances for node in self.nodes if node.id == node_id), ())
+        return dict(distances).get(other_id, _FARTHEST)
 
     def filesystem_of(self, path: str) -> Filesystem | None:
         """The filesystem that holds the absolute `path`. Of two at one place, the later covers the other."""

@@ -35,9 +35,7 @@ def divide_devices(inputs: Inputs, host: Host, notes: Notes) -> dict[Role, Devic
     if sum(map(bool, alone.values())) == 1:
         # One role names a part of what the other may use, and keeps it.
         return {role: alone[role] or common for role in specs}
-    needs = {
-        role: (s.replicas or 1) * (s.tensor_parallel or 1) - len(alone[role]) for role, s in specs.items()
-    }
+    needs = {role: spec.fewest_ranks - len(alone[role]) for role, spec in specs.items()}
     cut, lowest, highest = len(common) // 2, needs["prefill"], len(common) - needs["decode"]
     if lowest <= highest:
         cut = min(max(cut, lowest), highest)
@@ -68,7 +66,7 @@ def _without_small_ones(inputs: Inputs, devices: Devices, notes: Notes) -> Devic
     """A workstation's display card would hold every engine to its own size."""
     largest = max(device.memory_bytes or 0 for device in devices)
     large = tuple(device for device in devices if 2 * (device.memory_bytes or largest) >= largest)
-    needed = sum((s.replicas or 1) * (s.tensor_parallel or 1) for s in inputs.topology.roles.values())
+    needed = sum(spec.fewest_ranks for spec in inputs.topology.roles.values())
     if large == devices or len(large) < needed:
         return devices
     small = format_cpu_list(device.index for device in devices if device not in large)
@@ -189,9 +187,8 @@ def _nearby_cores(
 
 def _closest(host: Host, cores: Cores, device: Device) -> Cores:
     nodes = sorted({core.node for core in cores})
-    if device.numa_node is None:
+    if (home := device.numa_node) is None:
         node = nodes[device.index % len(nodes)]
     else:
-        distances = next((dict(n.distances) for n in host.nodes if n.id == device.numa_node), {})
-        node = min(nodes, key=lambda node: (node != device.numa_node, distances.get(node, 255)))
+        node = min(nodes, key=lambda node: (node != home, host.distance(home, node)))
     return tuple(core for core in cores if core.node == node)

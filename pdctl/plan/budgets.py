@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
 from pdctl.plan.inputs import Inputs
 from pdctl.plan.layout import Seat
@@ -13,6 +12,7 @@ from pdctl.plan.result import Mount
 from pdctl.plan.sizes import POOL_HEADER_BYTES, SERVICE_BYTES, WORKER_BYTES, Footprint
 from pdctl.plan.surroundings import DEFAULT_TMPFS
 from pdctl.plan.transfer import Link
+from pdctl.plan.user_settings import device_fraction
 from pdctl.topology.schema import Role
 from pdctl.units import GIB, MIB
 
@@ -48,6 +48,7 @@ def list_budgets(
     }
     cgroup = Budget("this cgroup", host.memory_limit_bytes or 0, "raise the container's memory limit")
     devices: dict[int, Budget] = {}
+    shares = device_shares(inputs, seats)
     for seat in seats:
         needs = prints[seat.role]
         for index, rank in enumerate(seat.ranks):
@@ -60,12 +61,14 @@ def list_budgets(
                 else:
                     budget.overhead += processes
             if (device := rank.device) and device.memory_bytes:
-                capacity = int(device.memory_bytes * device_share(inputs, seat.role))
                 # Left open, the size is already the largest that the role's devices allow.
                 is_set = inputs.topology.roles[seat.role].tensor_parallel
                 fix = "raise `tensor_parallel`" if is_set else "give each engine more devices"
-                fresh = Budget(f"device {device.index}", capacity, fix, is_device=True)
+                fresh = Budget(f"device {device.index}", 0, fix, is_device=True)
                 budget = devices.setdefault(device.index, fresh)
+                share = shares[seat.name]
+                most = int(device.memory_bytes * max(share, DEVICE_SHARE))
+                budget.capacity = min(budget.capacity + int(device.memory_bytes * share), most)
                 budget.add_rank(seat.role, needs.weights, DEVICE_RUNTIME_BYTES + needs.activations)
     budgets = [*devices.values(), *nodes.values(), *[cgroup] * bool(cgroup.capacity)]
     if link.transfer.connector == "tmpfs":
@@ -73,14 +76,15 @@ def list_budgets(
     return [budget for budget in budgets if budget.overhead]
 
 
-def device_share(inputs: Inputs, role: Role) -> float:
-    share = inputs.user.args[role].get("gpu-memory-utilization", DEVICE_SHARE)
-    try:
-        if 0 < float(share) <= 1:
-            return float(share)
-    except (TypeError, ValueError):
-        pass
-    raise BadInputError(f"`gpu-memory-utilization` can't be {share!r}", "Use a fraction, such as 0.9.")
+def device_shares(inputs: Inputs, seats: Sequence[Seat]) -> dict[str, float]:
+    """The fraction of each of its devices that an instance may use: the topology's, or else an even part."""
+    users = Counter(device for seat in seats for device in seat.devices)
+    shares = {}
+    for seat in seats:
+        if seat.devices:
+            even = DEVICE_SHARE / max(users[device] for device in seat.devices)
+            shares[seat.name] = device_fraction(inputs.user.args[seat.role]) or even
+    return shares
 
 
 def tmpfs_path(inputs: Inputs) -> str:

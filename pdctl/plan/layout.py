@@ -42,6 +42,14 @@ class Seat:
     def name(self) -> str:
         return f"{self.role}-{self.replica}"
 
+    @property
+    def teams(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(rank.team for rank in self.ranks if rank.team)
+
+    @property
+    def devices(self) -> tuple[int, ...]:
+        return tuple(rank.device.index for rank in self.ranks if rank.device)
+
 
 def cpus_of(cores: Iterable[Core]) -> tuple[int, ...]:
     return tuple(sorted({cpu for core in cores for cpu in core.cpus}))
@@ -73,5 +81,4 @@ def memory_node_of(host: Host, node_id: int) -> int:
     with_memory = [node.id for node in host.nodes if node.memory_bytes]
     if node_id in with_memory or not with_memory:
         return node_id
-    distances = next((dict(node.distances) for node in host.nodes if node.id == node_id), {})
-    return min(with_memory, key=lambda other: (distances.get(other, 255), abs(other - node_id)))
+    return min(with_memory, key=lambda other: (host.distance(node_id, other), abs(other - node_id)))

@@ -1,14 +1,14 @@
 """A topology, a host, an engine and a model in; a Plan out."""
 
-from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 from pdctl.engine.environment import Engine
 from pdctl.engine.model import Model
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
-from pdctl.plan.budgets import device_share, tmpfs_mount
+from pdctl.plan.budgets import DEVICE_SHARE, device_shares, tmpfs_mount
 from pdctl.plan.inputs import Inputs, gather_inputs
 from pdctl.plan.layout import Seat, cpus_of
 from pdctl.plan.notes import Notes
@@ -16,12 +16,12 @@ from pdctl.plan.placement import Placement, place
 from pdctl.plan.platforms import choose_platform
 from pdctl.plan.platforms.cpu import SHARED_CORE_WAIT
 from pdctl.plan.ports import Ports
-from pdctl.plan.recipe import RoleRecipe, write_recipe
+from pdctl.plan.recipe import Recipe, RoleRecipe, write_recipe
 from pdctl.plan.result import Instance, Plan, Proxy, Site
 from pdctl.plan.review import review, shared_cpus
 from pdctl.plan.sizes import check_parallel_sizes
 from pdctl.plan.surroundings import DEFAULT_TMPFS, Surroundings
-from pdctl.plan.user_settings import OWNED_VARIABLES
+from pdctl.plan.user_settings import OWNED_VARIABLES, device_fraction
 from pdctl.topology.schema import Topology
 from pdctl.units import format_cpu_list
 
@@ -49,8 +49,8 @@ def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site
     review(inputs, host, site, seats, notes)
     recipe = write_recipe(inputs, placement.sizes, placement.link, notes)
     ports = Ports(site, topology.proxy.port)
-    shared = shared_cpus(host, seats)
-    instances = [_instance(inputs, host, s, seats, shared, recipe.roles[s.role], ports, notes) for s in seats]
+    recipes = _seat_recipes(inputs, host, seats, recipe, notes)
+    instances = [_instance(inputs, host, seat, recipes[seat.name], ports, notes) for seat in seats]
     mounts = []
     if recipe.transfer.connector == "tmpfs":
         mounts.append(tmpfs_mount(inputs, host, seats, recipe.roles["prefill"].kv_cache_bytes))
@@ -77,45 +77,49 @@ def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site
 def _check_scale(topology: Topology, host: Host) -> None:
     if not host.cores:
         raise BadInputError("this machine has no CPU that pdctl may use", "See `pdctl detect`.")
-    ranks = sum((spec.replicas or 1) * (spec.tensor_parallel or 1) for spec in topology.roles.values())
+    ranks = sum(spec.fewest_ranks for spec in topology.roles.values())
     if ranks > MAX_RANKS:
         raise BadInputError(f"the topology has {ranks:,} ranks", f"One host takes {MAX_RANKS:,} at most.")
 
 
+def _seat_recipes(
+    inputs: Inputs, host: Host, seats: Sequence[Seat], recipe: Recipe, notes: Notes
+) -> dict[str, RoleRecipe]:
+    """Each instance's recipe: its role's, with the flags and variables that keep it to its seat."""
+    shared, shares = shared_cpus(host, seats), device_shares(inputs, seats)
+    recipes = {}
+    for seat in seats:
+        role = recipe.roles[seat.role]
+        args, env = dict(role.args), {**role.env, **inputs.platform.device_env(seat.devices)}
+        if seat.teams:
+            env["VLLM_CPU_OMP_THREADS_BIND"] = "|".join(map(format_cpu_list, seat.teams))
+            if shared.intersection(seat.cpus) and SHARED_CORE_WAIT.name not in env:
+                env[SHARED_CORE_WAIT.name] = SHARED_CORE_WAIT.value
+                notes.choose(SHARED_CORE_WAIT.name, SHARED_CORE_WAIT.value, SHARED_CORE_WAIT.reason)
+        elif shares[seat.name] < DEVICE_SHARE and not device_fraction(args):
+            # vLLM refuses to start unless its share of the device is free, even with an explicit KV size.
+            args["gpu-memory-utilization"] = f"{shares[seat.name]:.3f}"
+        recipes[seat.name] = replace(role, args=args, env=env)
+    return recipes
+
+
 def _instance(
-    inputs: Inputs,
-    host: Host,
-    seat: Seat,
-    seats: Sequence[Seat],
-    shared: set[int],
-    recipe: RoleRecipe,
-    ports: Ports,
-    notes: Notes,
+    inputs: Inputs, host: Host, seat: Seat, recipe: RoleRecipe, ports: Ports, notes: Notes
 ) -> Instance:
     port = ports.engine(seat.role)
     side_ports = ports.side(seat.role, recipe.link.transfer.connector, recipe.side_port_count)
     argv, env = recipe.command(port, side_ports)
-    devices = tuple(rank.device.index for rank in seat.ranks if rank.device)
-    teams = tuple(rank.team for rank in seat.ranks if rank.team)
-    env |= inputs.platform.device_env(devices)
-    if teams:
-        env["VLLM_CPU_OMP_THREADS_BIND"] = "|".join(map(format_cpu_list, teams))
-        if shared.intersection(seat.cpus) and SHARED_CORE_WAIT.name not in env:
-            env[SHARED_CORE_WAIT.name] = SHARED_CORE_WAIT.value
-            notes.choose(SHARED_CORE_WAIT.name, SHARED_CORE_WAIT.value, SHARED_CORE_WAIT.reason)
-    else:
-        argv += _device_share_flag(inputs, seat, seats)
     nodes = tuple(sorted({rank.memory_node for rank in seat.ranks}))
     binds_memory = host.has_numactl and host.may_bind_memory
     return Instance(
         name=seat.name,
         role=seat.role,
         cpus=seat.cpus,
-        rank_cpus=teams,
+        rank_cpus=seat.teams,
         service_cpus=seat.service_cpus,
         poll_cpus=seat.poll_cpus,
         memory_nodes=nodes,
-        devices=devices,
+        devices=seat.devices,
         port=port,
         side_ports=side_ports,
         argv=(
@@ -129,15 +133,6 @@ def _instance(
         kv_cache_bytes=recipe.kv_cache_bytes,
         binds_memory=binds_memory,
     )
-
-
-def _device_share_flag(inputs: Inputs, seat: Seat, seats: Sequence[Seat]) -> tuple[str, ...]:
-    """vLLM refuses to start unless its share of the device is free, even with an explicit KV size."""
-    users = Counter(rank.device for other in seats for rank in other.ranks)
-    most = max(users[rank.device] for rank in seat.ranks)
-    if most == 1 or "gpu-memory-utilization" in inputs.user.args[seat.role]:
-        return ()
-    return ("--gpu-memory-utilization", f"{device_share(inputs, seat.role) / most:.3f}")
 
 
 def _unsetting(inputs: Inputs, env: dict[str, str], notes: Notes) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
+from pdctl.plan.budgets import device_shares
 from pdctl.plan.inputs import Inputs
 from pdctl.plan.layout import SHARING_FIX, Seat
 from pdctl.plan.notes import Notes, count
@@ -37,11 +38,21 @@ def review(inputs: Inputs, host: Host, site: Site, seats: Sequence[Seat], notes:
         notes.warn(
             "memory can't be bound to NUMA nodes here; a container needs `--cap-add SYS_NICE` for that"
         )
-    if not (host.has_numactl and host.has_taskset):
-        tool = "taskset" if host.has_numactl else "numactl"
-        notes.warn(f"{tool} is not installed: `up` binds the engines itself, but `plan --shell` can't")
     if inputs.on_cpu:
         _review_teams(host, seats, notes)
+    else:
+        _review_devices(inputs, seats, notes)
+
+
+def _review_devices(inputs: Inputs, seats: Sequence[Seat], notes: Notes) -> None:
+    shares = device_shares(inputs, seats)
+    for device in sorted({device for seat in seats for device in seat.devices}):
+        total = sum(shares[seat.name] for seat in seats if device in seat.devices)
+        if round(total, 3) > 1:
+            notes.warn(
+                f"`gpu-memory-utilization` is each engine's own share, and adds up to {total:.2g} "
+                f"on device {device}: an engine that finds less than its share free won't start"
+            )
 
 
 def _review_teams(host: Host, seats: Sequence[Seat], notes: Notes) -> None:

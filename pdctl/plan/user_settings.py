@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +33,7 @@ OWNED_FLAGS = {
     **dict.fromkeys(("kv-offloading-size", "kv-offloading-backend"), "Remove it: it replaces the connector."),
     **dict.fromkeys(("device-ids", "numa-bind", "numa-bind-nodes", "numa-bind-cpus"), _PLACE),
     **dict.fromkeys(("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size"), _PARALLEL),
-    **dict.fromkeys(("tp", "pp", "dp", "nnodes", "prefill-context-parallel-size"), _PARALLEL),
+    **dict.fromkeys(("nnodes", "prefill-context-parallel-size"), _PARALLEL),
 }
 OWNED_VARIABLES = {
     "VLLM_API_KEY": _API_KEY,
@@ -107,11 +108,19 @@ def token_count(args: Mapping[str, Any], flag: str) -> int | None:
     return number
 
 
+def device_fraction(args: Mapping[str, Any]) -> float | None:
+    """`gpu-memory-utilization`, if it is set."""
+    if (value := args.get("gpu-memory-utilization")) is None:
+        return None
+    with suppress(TypeError, ValueError):
+        if 0 < float(value) <= 1:
+            return float(value)
+    raise BadInputError(f"`gpu-memory-utilization` can't be {value!r}", "Use a fraction, such as 0.9.")
+
+
 def _checked_args(args: Mapping[str, Any], where: str) -> dict[str, Any]:
     checked = {}
     for key, value in args.items():
-        if key.startswith("no-") and isinstance(value, bool):
-            key, value = key.removeprefix("no-"), not value
         # vLLM also takes any unambiguous start of a flag, and `flag.key` for a part of a JSON one.
         stem = key.split(".")[0]
         owned = stem if stem in OWNED_FLAGS else next((f for f in OWNED_FLAGS if f.startswith(stem)), None)

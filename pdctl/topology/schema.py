@@ -7,9 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from pdctl.topology.kubernetes import KubernetesSpec as KubernetesSpec
-from pdctl.topology.section import Args, Env, Ids, Seconds, Size, Timeout, WholeSeconds
-from pdctl.topology.section import Section as Section
+from pdctl.topology.kubernetes import KubernetesSpec
+from pdctl.topology.section import Args, Env, Ids, Seconds, Section, Size, Timeout, WholeSeconds
 from pdctl.units import MIB
 
 Role = Literal["prefill", "decode", "unified"]
@@ -66,6 +65,11 @@ class RoleSpec(Section):
         if len(given) > 1:
             raise ConflictError(given[1], f"`{given[0]}` already places this role: keep one of the two")
         return self
+
+    @property
+    def fewest_ranks(self) -> int:
+        """With one of whatever is left to pdctl."""
+        return (self.replicas or 1) * (self.tensor_parallel or 1)
 
 
 class TmpfsSpec(Section):

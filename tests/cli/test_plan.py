@@ -3,15 +3,16 @@ import re
 
 import pytest
 
+from tests.cli.in_process import run
 from tests.plan.builders import model_folder
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.usefixtures("home")
 
 
 @pytest.fixture
-def plan(pdctl, tmp_path):
+def plan(tmp_path):
     folder = model_folder(tmp_path)
-    return lambda *args: pdctl("plan", "-t", "two-socket", "--model", folder, *args)
+    return lambda *args: run("plan", "-t", "two-socket", "--model", folder, *args)
 
 
 def test_json_is_one_document_with_the_fixed_keys_and_no_secret(plan):
@@ -37,6 +38,12 @@ def test_an_impossible_topology_exits_with_2_and_a_fix(plan):
     assert "fix: " in done.stderr
 
 
-def test_the_script_limits_the_proxy_as_up_does(pdctl):
-    result = pdctl("plan", "-t", "two-socket", "--set", "decode.args.max-num-seqs=8", "--shell")
+def test_only_the_script_warns_of_missing_binding_tools(plan, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert re.findall(r"(\w+) is not installed", plan("--shell").stderr) == ["numactl", "taskset"]
+    assert "not installed" not in plan().stderr
+
+
+def test_the_script_limits_the_proxy_as_up_does(plan):
+    result = plan("--set", "decode.args.max-num-seqs=8", "--shell")
     assert re.search(r"--max-active[ =]8\b", result.stdout), result.stderr

@@ -5,17 +5,13 @@ import pytest
 
 from pdctl.errors import BadInputError
 from pdctl.units import GIB
-from tests.plan.builders import LLAMA_70B, QWEN_8B, SITE, cards, engine, flag, machine, plan
+from tests.plan.builders import LLAMA_70B, QWEN_8B, SITE, cards, engine, flag, kv_config, machine, plan
 
 HOST_ONLY = frozenset({"self", "tcp", "sysv", "posix", "cma"})
 
 
 def pair(kind, **changes):
     return machine(sockets=2, devices=cards(kind, 1, 0), **changes)
-
-
-def config(instance):
-    return json.loads(flag(instance, "kv-transfer-config"))
 
 
 @pytest.mark.parametrize(
@@ -32,8 +28,8 @@ def test_each_device_runs_beside_its_own_cores_and_memory(kind, mask, connector)
     assert made.platform == kind
     assert [(i.env[mask], i.memory_nodes) for i in made.instances] == [("1", (0,)), ("0", (1,))]
     assert set(made.instances[1].cpus) == set(range(8, 16))
-    assert [config(i)["kv_connector"] for i in made.instances] == [connector] * 2
-    assert [config(i)["kv_role"] for i in made.instances] == ["kv_producer", "kv_consumer"]
+    assert [kv_config(i)["kv_connector"] for i in made.instances] == [connector] * 2
+    assert [kv_config(i)["kv_role"] for i in made.instances] == ["kv_producer", "kv_consumer"]
     assert made.max_model_len < QWEN_8B.max_positions
 
 
@@ -66,11 +62,14 @@ def test_a_build_for_other_hardware_is_pointed_out():
 def test_transports_come_from_what_ucx_offers(kind, offered, buffer, tls):
     using = engine(ucx_transports=offered)
     made = plan(pair(kind), using=using)
-    assert (config(made.instances[0])["kv_buffer_device"], made.instances[0].env["UCX_TLS"]) == (buffer, tls)
+    assert (kv_config(made.instances[0])["kv_buffer_device"], made.instances[0].env["UCX_TLS"]) == (
+        buffer,
+        tls,
+    )
     assert made.transfer.has_fallback == (buffer != "cpu")
     assert (made.instances[0].env.get("UCX_CUDA_IPC_ENABLE_GET_ZCOPY") == "on") == (kind == "cuda")
     safer = plan(pair(kind), using=using, site=replace(SITE, host_buffer=True))
-    assert config(safer.instances[0])["kv_buffer_device"] == "cpu"
+    assert kv_config(safer.instances[0])["kv_buffer_device"] == "cpu"
     assert not safer.transfer.has_fallback
 
 
@@ -117,6 +116,20 @@ def test_one_device_is_shared_only_when_allowed():
     assert "share device 0" in made.warnings[0]
 
 
+def test_the_shares_of_two_engines_on_a_device_add_up():
+    def sharing(share):
+        args = {"gpu-memory-utilization": share}
+        return plan(
+            machine(devices=cards("cuda", 0, gib=48)), QWEN_8B, oversubscribe=True, engine={"args": args}
+        )
+
+    halves, greedy, default = sharing(0.45), sharing(0.9), sharing(None)
+    assert [i.kv_cache_bytes for i in halves.instances] == [i.kv_cache_bytes for i in default.instances]
+    assert halves.warnings == default.warnings
+    assert "adds up to 1.8 on device 0" in greedy.warnings[-1]
+    assert greedy.instances[0].kv_cache_bytes == default.instances[0].kv_cache_bytes
+
+
 def test_missing_devices_are_refused():
     with pytest.raises(BadInputError, match="no Intel GPU"):
         plan(pair("cuda"), platform="xpu")
@@ -155,8 +168,8 @@ def test_ascend_gets_a_port_for_each_chip_and_keeps_its_planned_cores():
     made = plan(host, QWEN_8B, prefill={"tensor_parallel": 2}, engine={"args": args})
     assert [i.side_ports for i in made.instances] == [(36000, 36001), (36500, 36501)]
     decode = made.instances[1]
-    assert config(decode)["kv_port"] == 36500
-    assert config(decode)["kv_connector_extra_config"]["prefill"] == {"dp_size": 1, "tp_size": 2}
+    assert kv_config(decode)["kv_port"] == 36500
+    assert kv_config(decode)["kv_connector_extra_config"]["prefill"] == {"dp_size": 1, "tp_size": 2}
     assert json.loads(flag(decode, "additional-config")) == {"enable_cpu_binding": False, "other": 1}
 
 

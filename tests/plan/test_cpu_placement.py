@@ -125,9 +125,9 @@ def test_teams_shrink_to_the_cpu_quota():
 
 
 def test_missing_tools_leave_binding_to_the_runtime():
-    instance = plan(machine(has_numactl=False, has_taskset=False)).instances[0]
-    assert instance.argv[0] == "/venv/bin/python"
-    assert not instance.binds_memory
+    made = plan(machine(has_numactl=False, has_taskset=False))
+    assert made.instances[0].argv[0] == "/venv/bin/python"
+    assert not (made.instances[0].binds_memory or made.warnings)
     assert plan(machine(may_bind_memory=False)).instances[0].argv[0] == "taskset"
 
 
