@@ -1,8 +1,7 @@
-"""Apply the rules to facts, fold consequences under their causes, and put the root cause first."""
+"""Apply the rules to facts, and put what fired into words."""
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from functools import cache, cached_property
 
 from pdctl.doctor import story
@@ -10,6 +9,7 @@ from pdctl.doctor.catalog import Rule, all_rules, find_rule
 from pdctl.doctor.checks import CHECKS
 from pdctl.doctor.facts import Facts
 from pdctl.doctor.finding import Finding, Severity
+from pdctl.doctor.hits import Hit, fold, gravest
 from pdctl.doctor.level_zero import name_codes
 from pdctl.doctor.pasted import report
 from pdctl.doctor.patterns import PatternSet, captures, match_start
@@ -17,19 +17,7 @@ from pdctl.doctor.wording import common_values, fill, fill_commands
 from pdctl.masking import mask_text
 from pdctl.text import printable
 
-_SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
-_KINDS = ("cause", "symptom", "consequence")
 _EVIDENCE_LINES, _EVIDENCE_WIDTH = 3, 400
-
-
-@dataclass
-class _Hit:
-    rule: Rule
-    severity: Severity
-    evidence: list[str]
-    values: Mapping[str, str]
-    position: int | None = None  # of its line; None if it rests on other facts alone
-    consequences: list[str] = field(default_factory=list)
 
 
 @cache
@@ -42,11 +30,11 @@ def judge(facts: Facts) -> list[Finding]:
     case = _Case(facts)
     hits = [hit for rule in all_rules() if case.allows(rule) and (hit := case.apply(rule))]
     hits += case.unknown_error(hits)
-    if case.story.served >= 0 and not any(_is_logged_error(hit) for hit in hits):
+    if case.story.served >= 0 and not any(hit.is_logged_error for hit in hits):
         for hit in hits:
             if hit.severity == "error":
                 hit.severity = "warning"  # whatever the versions suggest, it worked
-    hits = _fold(hits)
+    hits = fold(hits)
     values = common_values(facts) if hits else {}
     return [_finding(hit, values) for hit in hits]
 
@@ -67,20 +55,20 @@ class _Case:
             and not any(pattern in self.found for pattern in rule.unless)
         )
 
-    def apply(self, rule: Rule) -> _Hit | None:
+    def apply(self, rule: Rule) -> Hit | None:
         hit = self._match(rule)
         seen = CHECKS[rule.id](self.facts) if rule.id in CHECKS else None
         if seen is None:
             return hit
         severity = "warning" if rule.severity == "error" and not seen.certain else rule.severity
         if hit is None:
-            return _Hit(rule, severity, [seen.evidence], seen.values)
-        severity = min(severity, hit.severity, key=_SEVERITIES.index)
-        return _Hit(
+            return Hit(rule, severity, [seen.evidence], seen.values)
+        severity = gravest(severity, hit.severity)
+        return Hit(
             rule, severity, [*hit.evidence, seen.evidence], {**seen.values, **hit.values}, hit.position
         )
 
-    def _match(self, rule: Rule) -> _Hit | None:
+    def _match(self, rule: Rule) -> Hit | None:
         lines = self.facts.lines
         places = [(index, pattern) for pattern in rule.match for index in self.found.get(pattern, ())]
         if rule.kind == "consequence":
@@ -100,7 +88,7 @@ class _Case:
                 evidence[pattern] = _around(text, match_start(pattern, text))
         first = places[0][0]
         severity = self._severity(rule, lines[first].quiet, max(index for index, _ in places))
-        return _Hit(rule, severity, list(dict.fromkeys(evidence.values()))[:_EVIDENCE_LINES], values, first)
+        return Hit(rule, severity, list(dict.fromkeys(evidence.values()))[:_EVIDENCE_LINES], values, first)
 
     def _severity(self, rule: Rule, quiet: bool, last: int) -> Severity:
         went_on = self.story.served > last
@@ -123,16 +111,16 @@ class _Case:
             self._ended_the_run(index) for pattern in patterns for index in self.found.get(pattern, ())
         )
 
-    def unknown_error(self, hits: list[_Hit]) -> list[_Hit]:
+    def unknown_error(self, hits: list[Hit]) -> list[Hit]:
         """The first real error, unless a rule has already named a cause in the text."""
-        if any(_is_logged_error(hit) and hit.rule.kind == "cause" for hit in hits):
+        if any(hit.is_logged_error and hit.rule.kind == "cause" for hit in hits):
             return []
         lines = self.facts.lines
         rules = [*(hit.rule for hit in hits), *(rule for rule in all_rules() if rule.kind == "consequence")]
         known = {index for rule in rules for pattern in rule.match for index in self.found.get(pattern, ())}
         errors = story.real_errors(lines, known)
         # Beside another finding or a server that went on, only an exception is news.
-        vague_from = len(lines) if any(map(_is_logged_error, hits)) else self.story.served
+        vague_from = len(lines) if any(hit.is_logged_error for hit in hits) else self.story.served
         errors = [index for index in errors if index > vague_from or story.is_exception(lines[index])]
         if not errors:
             return self._cut_traceback(hits)
@@ -141,7 +129,7 @@ class _Case:
         files = story.raising_files(lines, index)
         evidence = [_around(lines[index].text, 0), *(f"raised in {file}" for file in files[:1])]
         rule = self._nearest_rule(story.error_words(lines, index), files)
-        return [_Hit(rule, "error" if fatal else "warning", evidence, {}, index)]
+        return [Hit(rule, "error" if fatal else "warning", evidence, {}, index)]
 
     def _nearest_rule(self, error: str, files: list[str]) -> Rule:
         """An unknown error's words, or where it was raised, tell which family's advice is worth trying."""
@@ -160,16 +148,12 @@ class _Case:
             return True
         return self.story.served > index and not 0 <= self.story.started < index and not self._died
 
-    def _cut_traceback(self, hits: list[_Hit]) -> list[_Hit]:
+    def _cut_traceback(self, hits: list[Hit]) -> list[Hit]:
         """A traceback that ends before its error still shows a failure."""
         frames = [line for line in self.facts.lines if story.is_frame(line)]
         if not frames or self.story.served >= 0 or any(hit.position is not None for hit in hits):
             return []
-        return [_Hit(find_rule("unknown-error"), "error", [_around(frames[-1].text, 0)], {}, 0)]
-
-
-def _is_logged_error(hit: _Hit) -> bool:
-    return hit.severity == "error" and hit.position is not None
+        return [Hit(find_rule("unknown-error"), "error", [_around(frames[-1].text, 0)], {}, 0)]
 
 
 def _around(text: str, start: int) -> str:
@@ -178,47 +162,11 @@ def _around(text: str, start: int) -> str:
     return ("..." if start else "") + text[start:end] + ("..." if end < len(text) else "")
 
 
-def _order(hit: _Hit) -> tuple[int, bool, int, int]:
-    in_log = hit.position is not None and hit.rule.kind != "consequence"
-    return _SEVERITIES.index(hit.severity), not in_log, _KINDS.index(hit.rule.kind), hit.position or 0
-
-
-def _fold(hits: list[_Hit]) -> list[_Hit]:
-    effects = {hit.rule.id: [other for other in hits if _accounts_for(hit, other)] for hit in hits}
-    explained = {effect.rule.id for listed in effects.values() for effect in listed}
-    roots = [hit for hit in hits if hit.rule.id not in explained]
-    for root in roots:
-        _absorb(root, root, effects)
-    roots.sort(key=_order)
-    if roots and roots[0].severity == "error" and roots[0].position is not None:
-        for hit in [hit for hit in roots[1:] if hit.rule.kind == "consequence"]:
-            roots[0].consequences += hit.evidence
-            roots.remove(hit)
-    return roots
-
-
-def _accounts_for(cause: _Hit, effect: _Hit) -> bool:
-    """A harmless message accounts only for another reading of the same line."""
-    can_fail = cause.rule.severity == "error"
-    return effect.rule.id in cause.rule.explains and (can_fail or cause.position == effect.position)
-
-
-def _absorb(root: _Hit, hit: _Hit, effects: Mapping[str, list[_Hit]]) -> None:
-    """A cause is as grave as the worst that it led to."""
-    for effect in effects[hit.rule.id]:
-        root.consequences += effect.evidence
-        root.values = {**effect.values, **root.values}
-        root.position = effect.position if root.position is None else root.position
-        if root.rule.severity == "error":
-            root.severity = min(root.severity, effect.severity, key=_SEVERITIES.index)
-        _absorb(root, effect, effects)
-
-
 def _lines(texts: list[str]) -> list[str]:
     return list(dict.fromkeys(line for text in texts for line in text.splitlines()))
 
 
-def _finding(hit: _Hit, common: Mapping[str, str]) -> Finding:
+def _finding(hit: Hit, common: Mapping[str, str]) -> Finding:
     def shown(text: str) -> str:
         return printable(mask_text(name_codes(text)))
 
@@ -229,7 +177,7 @@ def _finding(hit: _Hit, common: Mapping[str, str]) -> Finding:
         id=rule.id,
         severity=hit.severity,
         summary=shown(fill(rule.summary, values)),
-        evidence="\n".join(map(shown, hit.evidence)),
+        evidence="\n".join(map(shown, dict.fromkeys(hit.evidence))),
         cause=shown(fill(rule.cause, values)),
         fix="\n".join([printable(fill(rule.fix, values, quote=True)), *commands]),
         commands=commands,

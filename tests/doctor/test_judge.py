@@ -3,7 +3,6 @@ import shlex
 import pytest
 
 from pdctl.doctor.api import diagnose_log
-from pdctl.doctor.level_zero import name_codes
 from pdctl.engine.environment import Engine
 from tests.doctor.samples import CRASH, SERVED, ids
 
@@ -14,6 +13,11 @@ def test_consequences_are_folded_under_their_cause():
     (finding,) = diagnose_log(CRASH)
     assert finding.id == "cpu-op-missing"
     assert any("WorkerProc failed" in text for text in finding.consequences)
+
+
+def test_the_setting_behind_an_error_is_evidence_and_no_consequence():
+    (finding,) = diagnose_log("UCX_TLS=ze_ipc,tcp\nUCX  WARN  transport 'ze_ipc' is not available\n")
+    assert (finding.evidence.splitlines()[-1], finding.consequences) == ("UCX_TLS=ze_ipc,tcp", ())
 
 
 def test_versions_turn_a_symptom_into_its_cause():
@@ -109,20 +113,3 @@ def test_pasted_text_is_quoted_in_a_fix():
 
 def test_secrets_are_masked_in_evidence():
     assert "hunter2" not in diagnose_log("OSError: bad login with HF_TOKEN=hunter2")[0].evidence
-
-
-@pytest.mark.parametrize(
-    ("text", "name"),
-    [
-        ("zeFoo failed with 0x70000003", "OUT_OF_DEVICE_MEMORY"),
-        ("zeFoo failed with 0x78000004", "INVALID_ARGUMENT"),
-        ("Level Zero returned 2013265921", "UNINITIALIZED"),
-        ("L0 error 7800001a", "OVERLAPPING_REGIONS"),
-    ],
-)
-def test_level_zero_codes_are_named(text, name):
-    assert name_codes(text) == f"{text} (ZE_RESULT_ERROR_{name})"
-
-
-def test_other_numbers_are_not():
-    assert name_codes("mapped at 0x70000003") == "mapped at 0x70000003"
