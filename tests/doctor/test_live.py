@@ -11,6 +11,7 @@ import pytest
 from pdctl.doctor.api import preflight
 from pdctl.doctor.judge import judge
 from pdctl.doctor.live.deep import probe_deeply
+from pdctl.doctor.live.libraries import read_installation
 from pdctl.doctor.live.quick import quick_facts
 from pdctl.doctor.live.system import leftover_engines, read_machine
 from pdctl.engine.inspection import inspect_engine
@@ -75,6 +76,11 @@ def test_a_file_in_the_current_folder_shadows_a_package(environment, tmp_path, m
     assert "package-shadowed" in ids(judge(environment.facts()))
 
 
+def test_a_search_path_that_cannot_be_entered_is_passed_over(environment):
+    closed = "/" + "x" * 300  # unlike a folder's mode, this stops root too
+    assert read_installation(inspect_engine(environment.python), {"PYTHONPATH": closed}).shadows == {}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "rule_id"),
@@ -92,7 +98,7 @@ def test_the_deep_probe_survives_a_torch_that_fails(environment, code, rule_id):
 @pytest.mark.slow
 def test_the_deep_probe_survives_a_hang(environment):
     environment.add("torch", "2.13.0+cpu", {"__init__.py": "import time; time.sleep(600)"})
-    assert "torch hung" in environment.deep_findings(timeout=1)[0].evidence
+    assert "torch hung" in environment.deep_findings(timeout=0.2)[0].evidence
 
 
 def test_limits_and_device_nodes_are_read(tmp_path):

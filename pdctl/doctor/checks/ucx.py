@@ -74,14 +74,9 @@ def ucx_tcp_only(facts: Facts) -> Seen | None:
 
 @check
 def nixl_missing(facts: Facts) -> Seen | None:
-    if facts.intent.connector == "nixl" and not any(
-        name.startswith(("nixl", "rixl")) for name in facts.packages
-    ):
-        return (
-            Seen("the plan uses NixlConnector, and the environment has no nixl")
-            if facts.installation
-            else None
-        )
+    has_nixl = any(name.startswith(("nixl", "rixl")) for name in facts.packages)
+    if facts.installation and facts.intent.connector == "nixl" and not has_nixl:
+        return Seen("the plan uses NixlConnector, and the environment has no nixl")
     return None
 
 

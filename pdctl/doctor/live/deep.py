@@ -20,7 +20,7 @@ def probe_deeply(facts: Facts, engine: Engine, timeout: float = 120) -> Facts:
     reply = run_probe(engine.python, _IMPORT_PROBE, timeout=timeout, library_dirs=engine.library_dirs)
     texts = _import_failures(reply, facts)
     installation = facts.installation
-    if "usable" in reply.answers or reply.answers.get("step") != "torch":
+    if "usable" in reply.answers or _last_step(reply) != "torch":
         ops = probe_native_ops(engine.python, engine.library_dirs, timeout=timeout)
         error = "" if ops.missing_ops else ops.error or ""
         installation = replace(
@@ -31,6 +31,10 @@ def probe_deeply(facts: Facts, engine: Engine, timeout: float = 120) -> Facts:
     return replace(facts, installation=installation, lines=(*facts.lines, *lines))
 
 
+def _last_step(reply: Reply) -> str:
+    return str(reply.answers.get("step", "torch"))
+
+
 def _import_failures(reply: Reply, facts: Facts) -> list[str]:
     texts = []
     for name, traceback in reply.answers.get("failures", {}).items():
@@ -39,7 +43,7 @@ def _import_failures(reply: Reply, facts: Facts) -> list[str]:
     if not reply.answers.get("finished"):
         names = {-number: number.name for number in signal.Signals}
         how = "hung" if reply.status is None else f"crashed with {names.get(reply.status, reply.status)}"
-        texts += [reply.last_line, f"pdctl probe: import of {reply.answers.get('step', 'torch')} {how}"]
+        texts += [reply.last_line, f"pdctl probe: import of {_last_step(reply)} {how}"]
     device = _TORCH_DEVICES.get(facts.platform or "")
     if device and device not in reply.answers.get("usable", [device]):
         texts += [reply.output, f"pdctl probe: torch sees no {facts.platform} device"]

@@ -30,7 +30,9 @@ def examine(
     found = found or next((status["python"] for status in deployments if status["python"]), None)
     try:
         if found is None:
-            raise PdctlError("none of them has vLLM", "Run `pdctl install`, or name one with --python.")
+            raise PdctlError(
+                "no vLLM is named or installed", "Run `pdctl install`, or name one with --python."
+            )
         engine = inspect_engine(found, ucx=True)
     except PdctlError as error:
         refusals["engine"] = error.message, error.fix

@@ -127,8 +127,16 @@ def _missing(names: set[str], engine: Engine, env: Mapping[str, str]) -> tuple[s
             site / "torch/lib",
             site / "vllm/libs",
         ]
-    absent = [name for name in sorted(names) if not any((folder / name).exists() for folder in folders)]
+    absent = [name for name in sorted(names) if not any(_is_file(folder / name) for folder in folders)]
     return tuple(name for name in absent if not _loads(name, engine.python))
+
+
+def _is_file(path: Path) -> bool:
+    """Python and the loader pass over a folder that they may not enter, as after `sudo -u`."""
+    try:
+        return path.is_file()
+    except OSError:
+        return False
 
 
 def _loads(library: str, python: str) -> bool:
@@ -149,9 +157,7 @@ def _shadows(engine: Engine, env: Mapping[str, str]) -> dict[str, str]:
     for name in _SHADOWABLE:
         installed = _folder(engine, name)
         for folder in earlier:
-            found = [
-                path for path in (folder / name / "__init__.py", folder / f"{name}.py") if path.is_file()
-            ]
+            found = list(filter(_is_file, (folder / name / "__init__.py", folder / f"{name}.py")))
             if found and installed and installed.parent != folder:
                 shadows[name] = str(found[0])
                 break
