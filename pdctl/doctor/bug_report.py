@@ -26,7 +26,7 @@ _NAMED_HOST = re.compile(
     r"((?:_HOST|_ADDR|\bhost|_host|hostname)(?:=['\"]?|['\"]: ?['\"])"
     r"|\] \[(?=[\w.-]{1,64}:\d{1,9} {0,9}:\w\]))[A-Za-z][\w.-]*"
 )
-_PUBLIC_HOSTS = ("localhost", "github.com", "huggingface.co", "pytorch.org", "vllm.ai", "nvidia.com")
+_PUBLIC_DOMAINS = (".localhost", ".github.com", ".huggingface.co", ".pytorch.org", ".vllm.ai", ".nvidia.com")
 
 
 def bug_report(findings: Sequence[Finding], facts: Facts) -> str:
@@ -43,7 +43,7 @@ def bug_report(findings: Sequence[Finding], facts: Facts) -> str:
 def anonymise(text: str) -> str:
     text = _HOME.sub(r"\1USER", mask_text(text))
     text = _URL_HOST.sub(
-        lambda match: match[0] if match[2].endswith(_PUBLIC_HOSTS) else f"{match[1]}HOST", text
+        lambda match: match[0] if f".{match[2]}".endswith(_PUBLIC_DOMAINS) else f"{match[1]}HOST", text
     )
     text = _NAMED_HOST.sub(r"\1HOST", _LOGIN.sub("USER@HOST", text))
     text = _ADDRESS.sub(_address, _MAC.sub("ADDRESS", text))

@@ -15,6 +15,7 @@ from pdctl.doctor.facts import Facts
         ("peer [2001:db8::17]:5600", "2001:db8"),
         ("ether 0a:1b:2c:3d:4e:5f", "0a:1b"),
         ("tcp://prefill.corp.example:5600", "corp"),
+        ("https://acme-github.com/a", "acme"),
         ("VLLM_NIXL_SIDE_CHANNEL_HOST=node-12", "node-12"),
         ("[1746690477.974497] [node-12:611  :0] ucp_context.c", "node-12"),
         ("--api-key hunter2", "hunter2"),
