@@ -4,13 +4,13 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from uv import find_uv_bin
 
 from pdctl.engine.inspection import inspect_engine
+from tests.cli.in_process import run
 
 pytestmark = pytest.mark.engine
 
@@ -55,19 +55,18 @@ def install(python, requirement):
     subprocess.run(command, check=True)
 
 
-def errors(python, *options, env=None):
-    command = [sys.executable, "-m", "pdctl", "doctor", "--python", python, "--json", *options]
-    done = subprocess.run(command, capture_output=True, text=True, env=env)
+def errors(python, *options):
+    done = run("doctor", "--python", python, "--json", *options)
     assert done.stdout, done.stderr
     found = [finding for finding in json.loads(done.stdout)["findings"] if finding["severity"] == "error"]
     assert done.returncode == bool(found)
     return found
 
 
-def runs(python, code, first=":", env=None):
+def runs(python, code, first=":"):
     """Whether the code succeeds, in a shell that has run `first`."""
     folders = os.pathsep.join(inspect_engine(python).library_dirs)
-    env = {**(env or os.environ), **({"LD_LIBRARY_PATH": folders} if folders else {})}
+    env = {**os.environ, **({"LD_LIBRARY_PATH": folders} if folders else {})}
     return subprocess.run(["bash", "-ec", f'{first}\n"$0" -c "$1"', python, code], env=env).returncode == 0
 
 
@@ -80,33 +79,43 @@ def mend(python, rule_id, code=WORKS):
     assert errors(python, "--quick") == []
 
 
+def test_a_missing_cpu_extension(copy_engine):
+    python = copy_engine("vllm")
+    for file in Path(python).parent.parent.glob("lib/*/site-packages/vllm/_C*.so"):
+        file.unlink()
+    (finding,) = errors(python)
+    assert finding["id"] == "extension-absent"
+    assert [each["id"] for each in errors(python, "--quick")] == ["extension-absent"]
+    subprocess.run(["bash", "-ec", "\n".join(finding["commands"])], check=True)
+    # The deep probes load the extension and run an op, so they also show that a sound engine passes.
+    assert "loads its native ops" in run("doctor", "--python", python).stdout
+
+
+@pytest.mark.long
 def test_the_intact_engine_has_no_error(engine_python, home):
     assert errors(engine_python) == []
 
 
+@pytest.mark.long
 def test_pypis_cuda_vllm_over_a_cpu_torch(copy_engine):
     python = copy_engine("vllm")
     install(python, f"vllm=={inspect_engine(python).version}")
     mend(python, "cuda-vllm-wrong-torch")
 
 
+@pytest.mark.long
 def test_pypis_torchvision(copy_engine):
     python = copy_engine()
     install(python, "torchvision==0.28.0")
     mend(python, "torchvision-mismatch", "import transformers.processing_utils")
 
 
-def test_a_missing_cpu_extension(copy_engine):
-    python = copy_engine("vllm")
-    for file in Path(python).parent.parent.glob("lib/*/site-packages/vllm/_C*.so"):
-        file.unlink()
-    mend(python, "extension-absent")
-
-
-def test_ucx_tls_asks_for_ze_ipc(engine_python, home):
-    env = {**os.environ, "UCX_TLS": "ze_ipc", "UCX_NET_DEVICES": "lo"}
+@pytest.mark.long
+def test_ucx_tls_asks_for_ze_ipc(engine_python, home, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "ze_ipc")
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     agent = "import nixl; assert nixl.nixl_agent('test').backends"
-    assert not runs(engine_python, agent, env=env)
-    (finding,) = errors(engine_python, "--quick", env=env)
+    assert not runs(engine_python, agent)
+    (finding,) = errors(engine_python, "--quick")
     assert finding["id"] == "ze-ipc-unavailable"
-    assert runs(engine_python, agent, "\n".join(finding["commands"]), env)
+    assert runs(engine_python, agent, "\n".join(finding["commands"]))

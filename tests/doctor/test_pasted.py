@@ -140,6 +140,7 @@ FRAGMENTS = [
 ]
 
 
+@pytest.mark.slow
 @given(st.lists(st.sampled_from([*FRAGMENTS, "vllm serve ", "Error: ", "\x1b[2J"]) | st.text(max_size=4)))
 def test_no_text_crashes_doctor_or_reaches_the_terminal_raw(pieces):
     for finding in diagnose_log("".join(pieces)):

@@ -7,10 +7,9 @@ import pytest
 from pdctl.plan.drawing import draw
 from pdctl.plan.planner import make_plan
 from pdctl.plan.printing import as_json, as_shell
-from pdctl.plan.starter import write_starter
 from pdctl.topology.load import load_topology, shipped_configs
 from pdctl.topology.schema import ProxySpec
-from tests.plan.builders import MISTRAL, QWEN_8B, SITE, SMOL, cards, engine, machine, plan, topology
+from tests.plan.builders import QWEN_8B, SITE, SMOL, cards, engine, machine, plan
 
 
 def test_the_drawing_shows_who_gets_which_cores():
@@ -57,24 +56,3 @@ def test_every_shipped_config_gives_a_plan(path):
         host, model = machine(devices=cards(loaded.platform, 0, 0)), QWEN_8B
     made = make_plan(loaded, host, engine(), model, SITE)
     assert {instance.role for instance in made.instances} == set(loaded.roles)
-
-
-@pytest.mark.parametrize(
-    ("host", "line"),
-    [
-        (machine(), '# cpus: "0-3"'),
-        (machine(sockets=2, nodes=2), "socket: 1"),
-        (machine(nodes=4), "numa: [2, 3]"),
-        (machine(devices=cards("xpu", 0, 0)), "devices: [1]"),
-        (machine(devices=cards("cuda", 0)), "unified:"),
-        (machine(gib=24), "unified:"),
-    ],
-)
-def test_a_starter_loads_back_to_the_same_plan(host, line, tmp_path):
-    text, made = write_starter(
-        topology(MISTRAL), lambda t: (make_plan(t, host, engine(), MISTRAL, SITE), host)
-    )
-    assert line in text
-    (tmp_path / "t.yaml").write_text(text)
-    again = make_plan(load_topology(str(tmp_path / "t.yaml")), host, engine(), MISTRAL, SITE)
-    assert again.instances == made.instances

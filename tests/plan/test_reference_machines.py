@@ -1,6 +1,6 @@
 """Real users' machines, as /sys and /proc trees."""
 
-import shutil
+import subprocess
 
 import pytest
 
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def reference(shared, tmp_path):
     def unpack(name):
-        shutil.unpack_archive(shared / "reference" / f"{name}.tar.gz", tmp_path)
+        subprocess.run(["tar", "xf", shared / "reference" / f"{name}.tar.gz", "-C", tmp_path], check=True)
         return detect(tmp_path / name)
 
     return unpack

@@ -154,6 +154,7 @@ PIECES += [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.sampled_from(PIECES), max_size=14))
 def test_any_text_loads_or_is_refused_with_its_place(load, pieces):

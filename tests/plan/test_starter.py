@@ -1,0 +1,27 @@
+import pytest
+
+from pdctl.plan.planner import make_plan
+from pdctl.plan.starter import write_starter
+from pdctl.topology.load import load_topology
+from tests.plan.builders import MISTRAL, SITE, cards, engine, machine, topology
+
+
+@pytest.mark.parametrize(
+    ("host", "line"),
+    [
+        (machine(), '# cpus: "0-3"'),
+        (machine(sockets=2, nodes=2), "socket: 1"),
+        (machine(nodes=4), "numa: [2, 3]"),
+        (machine(devices=cards("xpu", 0, 0)), "devices: [1]"),
+        (machine(devices=cards("cuda", 0)), "unified:"),
+        (machine(gib=24), "unified:"),
+    ],
+)
+def test_a_starter_loads_back_to_the_same_plan(host, line, tmp_path):
+    text, made = write_starter(
+        topology(MISTRAL), lambda t: (make_plan(t, host, engine(), MISTRAL, SITE), host)
+    )
+    assert line in text
+    (tmp_path / "t.yaml").write_text(text)
+    again = make_plan(load_topology(str(tmp_path / "t.yaml")), host, engine(), MISTRAL, SITE)
+    assert again.instances == made.instances
