@@ -2,9 +2,7 @@
 version: 1
 name: arc-b60
 model: Qwen/Qwen3-8B
-platform: xpu
-prefill: {devices: [0]}
-decode: {devices: [1]}
+platform: xpu   # each role gets one card
 kubernetes:
   pdctl_image: registry.example.com/pdctl:1   # yours, built from the Dockerfile
   devices:

@@ -413,8 +413,8 @@ rules:
     severity: info
     summary: This is a CPU set-up on a host with GPUs
     cause: >-
-      torch or vLLM is a CPU build. If the GPUs are meant to be used, that is the fault: PyPI's torch for Arm
-      had no CUDA before 2.11. If they are not, packages may still take them for the platform to use.
+      torch or vLLM is a CPU build. If the GPUs are meant to be used, that is the fault (on Arm, PyPI's torch
+      had no CUDA before 2.11). If they are not, packages may still take them for the platform to use.
     fix: >-
       For the GPUs, install the CUDA builds (`pdctl install --platform cuda`). For the CPU, set `platform:
       cpu` in the topology, which hides them.
