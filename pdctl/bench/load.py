@@ -4,18 +4,15 @@ import math
 import random
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 
 from pdctl.bench import presets
 from pdctl.bench.costs import Costs, measure_costs
 from pdctl.bench.generator import PLAIN, Sending
 from pdctl.bench.presets import PRESETS, Shape, Span
 from pdctl.bench.progress import QUIET, Progress
-from pdctl.bench.prompts import read_prompts
 from pdctl.bench.request import Request
 from pdctl.bench.server import Server
 from pdctl.bench.targets import Targets
-from pdctl.bench.traces import is_trace, read_trace
 from pdctl.bench.workload import MAX_REQUESTS, Workload
 from pdctl.errors import BadInputError
 
@@ -66,11 +63,6 @@ class Load:
     requests: tuple[Request, ...]
     rate: float
     options: Options
-
-
-def read_dataset(path: Path) -> Workload:
-    """A trace or prompts, told apart by their content."""
-    return read_trace(path) if is_trace(path) else read_prompts(path)
 
 
 class Sizer:

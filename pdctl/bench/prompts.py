@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pdctl.bench.cells import MAX_TOKENS
-from pdctl.bench.files import json_rows, read_text
+from pdctl.bench.files import json_rows
 from pdctl.bench.request import Request
 from pdctl.bench.workload import MAX_REQUESTS, Workload
 from pdctl.errors import BadInputError
@@ -67,9 +67,9 @@ def _request(value: Any) -> Request | None:
     return Request(_estimate_tokens(text), int(digits), text=text) if text.strip() else None
 
 
-def read_prompts(path: Path) -> Workload:
+def read_prompts(path: Path, text: str) -> Workload:
     rows = []
-    for line, value in islice(json_rows(path, read_text(path)), MAX_REQUESTS):
+    for line, value in islice(json_rows(path, text), MAX_REQUESTS):
         try:
             rows.append(_request(value))
         except ValueError as error:

@@ -11,13 +11,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pdctl.bench import cells
-from pdctl.bench.files import json_rows, looks_like_json, read_head
+from pdctl.bench.files import json_rows, looks_like_json
 from pdctl.bench.request import Request
 from pdctl.bench.workload import MAX_REQUESTS, Workload
 from pdctl.errors import BadInputError
-from pdctl.units import MIB
 
-HEAD_BYTES = 64 * MIB  # Azure's 2024 traces are a week long, and over a gigabyte
 TITLE_ROWS = 50
 MOONCAKE_BLOCK = 512
 SPREADSHEET_DAYS = range(36_526, 73_051)  # the years 2000 to 2099
@@ -62,15 +60,6 @@ def _find_header(lines: Sequence[str]) -> tuple[int, str, list[str]] | None:
             if _format_of(names):
                 return index, delimiter, names
     return None
-
-
-def is_trace(path: Path) -> bool:
-    head, _ = read_head(path, 2**16)
-    if looks_like_json(head):
-        return any(
-            f'"{name}"' in head.lower() for name in ("input_length", "contexttokens", "request tokens")
-        )
-    return path.suffix.lower() not in (".json", ".jsonl")
 
 
 def _csv_rows(path: Path, text: str) -> Iterator[Row]:
@@ -142,8 +131,8 @@ def _blocks(path: Path, row: Row, input_len: int) -> tuple[tuple[int, int], ...]
     )
 
 
-def read_trace(path: Path) -> Workload:
-    text, whole = read_head(path, HEAD_BYTES)
+def read_trace(path: Path, text: str, *, whole: bool) -> Workload:
+    """`text` is the whole file, or only its head."""
     if not whole:
         text = text[: text.rfind("\n") + 1]
     is_json = looks_like_json(text)

@@ -2,6 +2,10 @@
 
 import math
 import re
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,6 +20,24 @@ if TYPE_CHECKING:
 MAX_COUNT = 200_000
 DATASET_NAMES = {"random": "random", "prefix_repetition": "shared-prefix"}
 FILE_DATASET_NAMES = ("sharegpt", "custom", "burstgpt", "timed_trace", "azure", "mooncake")
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Lets a command take a dataclass of flags as one parameter. Typer sees the fields in its place."""
+    own = signature(command).parameters
+    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    flat: list[Parameter] = []
+    for name, parameter in own.items():
+        flat += signature(groups[name]).parameters.values() if name in groups else [parameter]
+
+    @wraps(command)
+    def call(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+        command(**values)
+
+    vars(call)["__signature__"] = Signature([p.replace(kind=Parameter.KEYWORD_ONLY) for p in flat])
+    return call
 
 
 class GoodputCommand(TyperCommand):
@@ -38,7 +60,7 @@ def _positive_or_inf(value: float | None) -> float | None:
     return value
 
 
-def positive(value: float | None) -> float | None:
+def _positive(value: float | None) -> float | None:
     if value == math.inf:
         raise typer.BadParameter("it must be finite")
     return _positive_or_inf(value)
@@ -77,105 +99,126 @@ def count(*names: str, help: str, least: int = 1, most: int = MAX_COUNT) -> Any:
     return _option(*names, metavar="N", help=help, callback=check)
 
 
-def _number(name: str, help: str, callback: Any = positive) -> Any:
+def _number(name: str, help: str, callback: Any = _positive) -> Any:
     return _option(name, metavar="X", help=help, callback=callback)
 
 
-Preset = Annotated[
-    str | None,
-    _option(
-        "--workload",
-        "--dataset-name",
-        metavar="NAME",
-        help="chat (default), rag, shared-prefix, disturbed or random.",
-    ),
-]
-Dataset = Annotated[
-    Path | None,
-    _option(
-        "--dataset-path",
-        metavar="FILE",
-        help="Prompts (JSONL, ShareGPT) or a trace (Azure, BurstGPT, Mooncake).",
-    ),
-]
-InputLen = Annotated[
-    str | None, _option("--random-input-len", "--input-len", metavar="N[-M]", help="Prompt tokens.")
-]
-OutputLen = Annotated[
-    str | None, _option("--random-output-len", "--output-len", metavar="N[-M]", help="Output tokens.")
-]
-RangeRatio = Annotated[float, _number("--random-range-ratio", "Vary both lengths by this share.", _ratio)]
-PrefixLen = Annotated[
-    int | None, count("--random-prefix-len", help="Shared tokens in front of each prompt.", least=0)
-]
-LengthScale = Annotated[float, _number("--length-scale", "Multiply all lengths.")]
-TimeScale = Annotated[float, _number("--time-scale", "Multiply a trace's times: 0.5 is twice as fast.")]
-Streams = Annotated[int, count("--streams", help="Streams in a round of `disturbed` (2).", most=10_000)]
-LongPrompts = Annotated[
-    int, count("--long-prompts", help="Long prompts in a round of `disturbed` (3).", least=0, most=1000)
-]
-PrefixCache = Annotated[
-    bool, typer.Option("--prefix-cache", help="Let a file's prompts hit the prefix cache.")
-]
-IgnoreEos = Annotated[
-    bool, typer.Option("--ignore-eos/--no-ignore-eos", help="Generate the whole output length.")
-]
-Goodput = Annotated[
-    list[str] | None,
-    _option("--goodput", metavar="METRIC:MS...", help="Targets for ttft, tpot, itl or e2el."),
-]
-NumPrompts = Annotated[int | None, count("--num-prompts", help="Requests in a run.")]
-RequestRate = Annotated[
-    float | None, _number("--request-rate", "Requests a second, or inf.", _positive_or_inf)
-]
-Burstiness = Annotated[
-    float, _number("--burstiness", "1 is Poisson, less is burstier, inf is even.", _positive_or_inf)
-]
-Duration = Annotated[
-    float | None,
-    _option("--duration", metavar="TIME", help="How long a run should take: 30s.", parser=seconds),
-]
-MaxConcurrency = Annotated[int | None, count("--max-concurrency", help="The most requests in flight.")]
-NumWarmups = Annotated[
-    int | None, count("--num-warmups", help="Uncounted first requests.", least=0, most=1000)
-]
-Seed = Annotated[int, count("--seed", help="Of lengths and arrivals (0).", least=0, most=2**63)]
-Timeout = Annotated[
-    float,
-    _option("--timeout", metavar="TIME", help="Fail a request after this silence (600s).", parser=seconds),
-]
 ResultFile = Annotated[Path | None, _option("--result-filename", metavar="FILE", help="Save the JSON here.")]
-Detailed = Annotated[bool, typer.Option("--save-detailed", help="Put each request's times in the JSON.")]
-Percentiles = Annotated[
-    str | None, _option("--metric-percentiles", metavar="P,...", help="More percentiles for the JSON: 50,95.")
-]
 Html = Annotated[Path | None, _option("--html", metavar="FILE", help="Save a page with charts here.")]
 ApiKeyFile = Annotated[
     str | None, _option("--api-key-file", metavar="FILE", help="Holds the server's API key.")
 ]
 
 
-def read_options(flags: dict[str, Any]) -> "Options":
-    """From a command's parsed flags, which are named as the fields that they fill."""
-    from dataclasses import fields
+@dataclass(frozen=True)
+class WorkloadFlags:
+    """What `bench` and `tune` both take. Each is named as the field of Options or Sending that it fills."""
 
-    from pdctl.bench.generator import Sending
-    from pdctl.bench.load import Options, read_dataset
-    from pdctl.bench.presets import parse_span
-    from pdctl.bench.targets import parse_targets
+    targets: Annotated[
+        list[str] | None,
+        _option("--goodput", metavar="METRIC:MS...", help="Targets for ttft, tpot, itl or e2el."),
+    ] = None
+    preset: Annotated[
+        str | None,
+        _option(
+            "--workload",
+            "--dataset-name",
+            metavar="NAME",
+            help="chat (default), rag, shared-prefix, disturbed or random.",
+        ),
+    ] = None
+    dataset: Annotated[
+        Path | None,
+        _option(
+            "--dataset-path",
+            metavar="FILE",
+            help="Prompts (JSONL, ShareGPT) or a trace (Azure, BurstGPT, Mooncake).",
+        ),
+    ] = None
+    input_len: Annotated[
+        str | None, _option("--random-input-len", "--input-len", metavar="N[-M]", help="Prompt tokens.")
+    ] = None
+    output_len: Annotated[
+        str | None, _option("--random-output-len", "--output-len", metavar="N[-M]", help="Output tokens.")
+    ] = None
+    range_ratio: Annotated[
+        float, _number("--random-range-ratio", "Vary both lengths by this share.", _ratio)
+    ] = 0
+    prefix_len: Annotated[
+        int | None, count("--random-prefix-len", help="Shared tokens in front of each prompt.", least=0)
+    ] = None
+    length_scale: Annotated[float, _number("--length-scale", "Multiply all lengths.")] = 1
+    prefix_cache: Annotated[
+        bool, typer.Option("--prefix-cache", help="Let a file's prompts hit the prefix cache.")
+    ] = False
+    seed: Annotated[int, count("--seed", help="Of lengths and arrivals (0).", least=0, most=2**63)] = 0
+    burstiness: Annotated[
+        float, _number("--burstiness", "1 is Poisson, less is burstier, inf is even.", _positive_or_inf)
+    ] = 1
+    duration: Annotated[
+        float | None,
+        _option("--duration", metavar="TIME", help="How long a run should take: 30s.", parser=seconds),
+    ] = None
 
-    def given(record: Any) -> dict[str, Any]:
-        return {field.name: flags[field.name] for field in fields(record) if field.name in flags}
+    def to_options(self) -> "Options":
+        from pdctl.bench.datasets import read_dataset
+        from pdctl.bench.generator import Sending
+        from pdctl.bench.load import Options
+        from pdctl.bench.presets import parse_span
+        from pdctl.bench.targets import parse_targets
 
-    preset, path = flags["preset"], flags["dataset"]
-    if preset in FILE_DATASET_NAMES and not path:
-        raise BadInputError(f"{preset} is read from a file", "add --dataset-path FILE")
-    parsed: dict[str, Any] = {
-        "preset": None if preset in FILE_DATASET_NAMES else DATASET_NAMES.get(preset, preset),
-        "targets": parse_targets(flags["targets"] or ()),
-        "percentiles": _percentiles(flags.get("percentiles")),
-        "sending": Sending(**given(Sending)),
-        **{key: parse_span(flags[key]) for key in ("input_len", "output_len") if flags[key] is not None},
-        "dataset": read_dataset(Path(path)) if path else None,
-    }
-    return Options(**(given(Options) | parsed))
+        flags = vars(self)
+
+        def given(record: Any) -> dict[str, Any]:
+            return {field.name: flags[field.name] for field in fields(record) if field.name in flags}
+
+        preset = self.preset and DATASET_NAMES.get(self.preset, self.preset)
+        if preset in FILE_DATASET_NAMES and not self.dataset:
+            raise BadInputError(f"{preset} is read from a file", "add --dataset-path FILE")
+        parsed: dict[str, Any] = {
+            "preset": None if preset in FILE_DATASET_NAMES else preset,
+            "targets": parse_targets(self.targets or ()),
+            "percentiles": _percentiles(flags.get("percentiles")),
+            "sending": Sending(**given(Sending)),
+            **{key: parse_span(flags[key]) for key in ("input_len", "output_len") if flags[key] is not None},
+            "dataset": read_dataset(self.dataset) if self.dataset else None,
+        }
+        return Options(**(given(Options) | parsed))
+
+
+@dataclass(frozen=True)
+class RunFlags(WorkloadFlags):
+    """Those, and what only `bench` takes, since `tune` sets its own pace."""
+
+    num_prompts: Annotated[int | None, count("--num-prompts", help="Requests in a run.")] = None
+    request_rate: Annotated[
+        float | None, _number("--request-rate", "Requests a second, or inf.", _positive_or_inf)
+    ] = None
+    max_concurrency: Annotated[
+        int | None, count("--max-concurrency", help="The most requests in flight.")
+    ] = None
+    time_scale: Annotated[
+        float, _number("--time-scale", "Multiply a trace's times: 0.5 is twice as fast.")
+    ] = 1
+    streams: Annotated[
+        int, count("--streams", help="Streams in a round of `disturbed` (2).", most=10_000)
+    ] = 2
+    long_prompts: Annotated[
+        int, count("--long-prompts", help="Long prompts in a round of `disturbed` (3).", least=0, most=1000)
+    ] = 3
+    ignore_eos: Annotated[
+        bool, typer.Option("--ignore-eos/--no-ignore-eos", help="Generate the whole output length.")
+    ] = True
+    num_warmups: Annotated[
+        int | None, count("--num-warmups", help="Uncounted first requests.", least=0, most=1000)
+    ] = None
+    timeout: Annotated[
+        float,
+        _option(
+            "--timeout", metavar="TIME", help="Fail a request after this silence (600s).", parser=seconds
+        ),
+    ] = 600
+    percentiles: Annotated[
+        str | None,
+        _option("--metric-percentiles", metavar="P,...", help="More percentiles for the JSON: 50,95."),
+    ] = None

@@ -1,6 +1,7 @@
 """`pdctl tune`."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,10 +12,11 @@ from pdctl.cli.options import JsonOption, ModelOption, PythonOption, SetOption, 
 from pdctl.errors import BadInputError, PdctlError
 
 
+@flags.grouped
 def command(
-    context: typer.Context,
+    *,
     topology: TopologyOption = None,
-    targets: flags.Goodput = None,
+    load: flags.WorkloadFlags,
     # An option takes one value, so the rest of `--goodput ttft:1 tpot:2` arrives here.
     more_targets: Annotated[list[str] | None, typer.Argument(metavar="[METRIC:MS]...", hidden=True)] = None,
     budget: Annotated[
@@ -25,17 +27,6 @@ def command(
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="For the winner (NAME-tuned.yaml).")
     ] = None,
     list_only: Annotated[bool, typer.Option("--list", help="Only list the layouts; start nothing.")] = False,
-    preset: flags.Preset = None,
-    dataset: flags.Dataset = None,
-    input_len: flags.InputLen = None,
-    output_len: flags.OutputLen = None,
-    range_ratio: flags.RangeRatio = 0,
-    prefix_len: flags.PrefixLen = None,
-    length_scale: flags.LengthScale = 1,
-    prefix_cache: flags.PrefixCache = False,
-    burstiness: flags.Burstiness = 1,
-    duration: flags.Duration = None,
-    seed: flags.Seed = 0,
     model: ModelOption = None,
     overrides: SetOption = None,
     python: PythonOption = None,
@@ -57,14 +48,14 @@ def command(
     from pdctl.bench.tune import save_winner
     from pdctl.bench.tune import tune as search
     from pdctl.cli import bench_output as output
-    from pdctl.cli.bench import read_topology
     from pdctl.cli.output import note, print_json, say
+    from pdctl.topology.load import load_topology
 
-    if stray := [word for word in more_targets or () if not targets or ":" not in word]:
+    if stray := [word for word in more_targets or () if not load.targets or ":" not in word]:
         raise BadInputError(f"unexpected argument {stray[0]!r}", "write -t FILE --goodput ttft:MS tpot:MS")
     if topology is None and model is None:
         raise BadInputError("there is no topology to tune", "add -t FILE")
-    base = read_topology(context.params)
+    base = load_topology(topology, model, overrides or (), python)
     if list_only:
         names = [layout.name for layout in list_layouts(base, ThisMachine(base))]
         if as_json:
@@ -72,7 +63,7 @@ def command(
         else:
             say("\n".join(names))
         return
-    options = flags.read_options(context.params | {"targets": [*(targets or ()), *(more_targets or ())]})
+    options = replace(load, targets=[*(load.targets or ()), *(more_targets or ())]).to_options()
     check_sweepable(options)
     if destination is None:
         destination = Path(f"{base.name}-tuned.yaml")

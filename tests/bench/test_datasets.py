@@ -1,9 +1,11 @@
 import json
+import os
+from pathlib import Path
 
 import pytest
 
-from pdctl.bench import traces
-from pdctl.bench.load import read_dataset
+from pdctl.bench import datasets
+from pdctl.bench.datasets import read_dataset
 from pdctl.errors import BadInputError
 
 AZURE = """TIMESTAMP,ContextTokens,GeneratedTokens
@@ -113,7 +115,7 @@ def test_a_bad_row_is_named(read, text, message):
 
 
 def test_only_the_head_of_a_huge_trace_is_read(read, monkeypatch):
-    monkeypatch.setattr(traces, "HEAD_BYTES", len(AZURE) - 2)
+    monkeypatch.setattr(datasets, "HEAD_BYTES", len(AZURE) - 2)
     trace = read(AZURE)
     assert rows(trace) == EXPECTED[:2]
     assert "only the first 2 rows" in trace.notes[0]
@@ -140,3 +142,31 @@ def test_the_published_traces(shared):
     assert rows(found["AzureLLMInferenceTrace_conv.head300.csv"])[1] == (4.315, 396, 109)
     for request in found["mooncake_synthetic_trace.head300.jsonl"].requests:
         assert sum(tokens for _, tokens in request.prefix) == request.input_len
+
+
+def test_prompts_that_state_their_length_are_no_trace(read):
+    (request,) = read('{"prompt": "Hello", "input_length": 1}', "prompts.jsonl").requests
+    assert request.text == "Hello"
+
+
+def through_a_pipe(text):
+    reading, writing = os.pipe()
+    os.write(writing, text.encode())
+    os.close(writing)
+    try:
+        return read_dataset(Path(f"/dev/fd/{reading}"))
+    finally:
+        os.close(reading)
+
+
+def test_a_pipe_is_read_from_its_start(monkeypatch):
+    assert rows(through_a_pipe(AZURE)) == EXPECTED
+    assert len(through_a_pipe('{"prompt": "a"}\n' * 3).requests) == 3
+    monkeypatch.setattr(datasets, "HEAD_BYTES", 20)
+    with pytest.raises(BadInputError, match="is a pipe of over"):
+        through_a_pipe('{"prompt": "a"}\n' * 3)
+
+
+def test_prompts_are_read_beyond_the_head(read, monkeypatch):
+    monkeypatch.setattr(datasets, "HEAD_BYTES", 20)
+    assert len(read('{"prompt": "a"}\n' * 3, "prompts.jsonl").requests) == 3
