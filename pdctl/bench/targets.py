@@ -1,6 +1,5 @@
 """Latency targets, as `--goodput` gives them."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 
@@ -9,6 +8,7 @@ from pdctl.errors import BadInputError
 
 METRICS = ("ttft", "tpot", "itl", "e2el")
 REQUIRED_ATTAINMENT = 0.9
+MAX_MS = 1e15  # the most that a result holds
 EXAMPLE = "--goodput ttft:2000 tpot:100 itl:500"
 
 Targets = Mapping[str, float]  # metric: milliseconds
@@ -19,9 +19,10 @@ def parse_targets(texts: Sequence[str]) -> Targets:
     for pair in " ".join(texts).lower().split():
         metric, _, value = pair.rstrip(",").partition(":")
         number = float(value.removesuffix("ms")) if re.fullmatch(r"\d*\.?\d+(e\d+)?(ms)?", value) else 0
-        if metric not in METRICS or not 0 < number < math.inf:
+        if metric not in METRICS or not 0 < number <= MAX_MS:
             raise BadInputError(
-                f"{pair!r} is not a target: one of {', '.join(METRICS)}, a colon, and milliseconds above 0",
+                f"{pair!r} is not a target: one of {', '.join(METRICS)}, a colon,"
+                " and milliseconds above 0, up to 1e15",
                 f"write {EXAMPLE}",
             )
         targets[metric] = number
