@@ -8,7 +8,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from pdctl.bench.result import Breakdown
-from pdctl.bench.server import Server
+from pdctl.bench.server import Server, http_client
 from pdctl.engine.metrics import COUNTING_CONNECTORS, parse_metrics
 
 COUNTER_WAIT_SECONDS = 3.0
@@ -62,8 +62,7 @@ def read_counters(server: Server) -> Counters | None:
     """None where the server is not pdctl's proxy."""
     proxy: dict[str, float] = {}
     routed: Counter[str] = Counter()
-    # Loading the certificates takes longer than the scrape.
-    with httpx.Client(timeout=5, trust_env=False, verify=server.url.startswith("https")) as client:
+    with http_client(server.url, timeout=5) as client:
         try:
             text = client.get(f"{server.url}/metrics", headers=server.headers).raise_for_status().text
             ours = "\n".join(line for line in text.splitlines() if line.startswith("pdctl_"))

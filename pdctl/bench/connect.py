@@ -9,7 +9,7 @@ import httpx
 
 from pdctl.bench.generator import Sending, try_out
 from pdctl.bench.request import Request
-from pdctl.bench.server import CHAT, COMPLETIONS, Server
+from pdctl.bench.server import CHAT, COMPLETIONS, Server, http_client
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.runtime.status import Status
 
@@ -49,7 +49,8 @@ def split_url(text: str) -> tuple[str, str | None]:
 
 def _list_models(url: str, headers: Mapping[str, str]) -> list[dict[str, Any]]:
     try:
-        reply = httpx.get(f"{url}/v1/models", headers=headers, timeout=10, trust_env=False)
+        with http_client(url, timeout=10) as client:
+            reply = client.get(f"{url}/v1/models", headers=headers)
     except httpx.HTTPError as error:
         raise PdctlError(f"no answer from {url}: {error}", "start the server, or correct the URL") from None
     if reply.status_code in (401, 403):

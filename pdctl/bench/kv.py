@@ -148,7 +148,7 @@ def bench_kv(
         proxy = topology.proxy.model_copy(update={"routing": "always"})
         variant = topology.model_copy(update={"transfer": transfer, "proxy": proxy})
         try:
-            lab.plan(variant)  # refuses a connector that the engine lacks
+            lab.plan(variant)  # refuses a connector that is not for this platform
             progress.start(f"Starting with {connector}")
             with lab.serve(variant) as server:
                 part = measure_handovers(server, sizes, repeats, progress)

@@ -62,9 +62,7 @@ def _environment(server: Server) -> dict[str, str]:
 
 def warm_up(server: Server, load: Load, progress: Progress = QUIET) -> None:
     """With random prompts of its own, so that it leaves nothing in the cache that the run could use."""
-    count = load.options.num_warmups
-    if count is None:
-        count = len(server.deployment.instances) if server.deployment else 1
+    count = server.engines if load.options.num_warmups is None else load.options.num_warmups
     if count:
         progress.start("Warming up")
         first = load.requests[0]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import httpx
 import numpy as np
 import orjson
 from numpy.typing import NDArray
@@ -39,6 +40,15 @@ class Server:
     @property
     def is_chat(self) -> bool:
         return self.endpoint.endswith("/chat/completions")
+
+    @property
+    def engines(self) -> int:
+        return len(self.deployment.instances) if self.deployment else 1
+
+
+def http_client(url: str, timeout: float) -> httpx.Client:
+    """For all but the load. Certificates are slow to load, so only HTTPS gets them."""
+    return httpx.Client(timeout=timeout, trust_env=False, verify=url.startswith("https"))
 
 
 class BodyMaker:

@@ -57,12 +57,12 @@ def find_max_rate(
         try:
             run = run_at(rate)
         except KeyboardInterrupt:
-            return Sweep(sweep.runs, sweep.passed, sweep.failed, interrupted=True)
+            return replace(sweep, interrupted=True)
         if run is None:
             break
         runs = (*sweep.runs, run)
         if run.interrupted:
-            return Sweep(runs, sweep.passed, sweep.failed, interrupted=True)
+            return replace(sweep, runs=runs, interrupted=True)
         good = (run.attainment or 0) >= REQUIRED_ATTAINMENT
         sweep = Sweep(runs, rate, sweep.failed) if good else Sweep(runs, sweep.passed, rate)
     return sweep
@@ -96,8 +96,8 @@ def _patience(sizer: Sizer, lengths: Sequence[int]) -> float:
 def _wait_out_backlog(server: Server, sizer: Sizer, progress: Progress) -> None:
     """A server may go on with requests that were given up. These queue behind them, one for each engine."""
     progress.start("Waiting for the backlog")
-    engines = len(server.deployment.instances) if server.deployment else 1
-    try_out(server, [replace(sizer.workload.typical, output_len=1)] * engines, sizer.options.sending)
+    request = replace(sizer.workload.typical, output_len=1)
+    try_out(server, [request] * server.engines, sizer.options.sending)
 
 
 def sweep_server(
