@@ -11,16 +11,14 @@ from pdctl.errors import BadInputError
 from pdctl.export.result import Export
 from pdctl.masking import is_secret, mask_text
 from pdctl.plan.user_settings import read_user_settings
+from pdctl.proxy.settings import API_KEY_VARIABLE
 from pdctl.topology.schema import Topology
 
 # A service inherits nothing from the shell. These say where pdctl's state, engine and models are,
 # and how to reach the model hub.
-_CARRIED = (
-    *("PDCTL_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME"),
-    *("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_ENDPOINT"),
-    *("HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"),
-)
-_SECRETS = ("HF_TOKEN", "PDCTL_API_KEY")
+_FOLDERS = ("PDCTL_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE")
+_CARRIED = (*_FOLDERS, "HF_HUB_OFFLINE", "HF_ENDPOINT", "HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy")
+_SECRETS = ("HF_TOKEN", API_KEY_VARIABLE)
 _DOWNLOAD_SECONDS = 3600
 _EXIT_SECONDS = 60
 _UNSAFE = re.compile(r"""[\x00-\x1f\x7f"'\\\ud800-\udfff]""")
@@ -35,7 +33,7 @@ class Invocation:
     model: str | None
     overrides: Sequence[str]
     engine_python: str | None
-    folder: Path  # what relative paths in the overrides start from
+    folder: Path  # what relative paths start from
     env: Mapping[str, str]
     account: str | None  # None for a unit of the user's own manager
 
@@ -47,7 +45,7 @@ def export_systemd(topology: Topology, invocation: Invocation) -> Export:
     shown_secrets = secrets.replace("%E", "~/.config")
     _check(invocation, shown_secrets)
     read_user_settings(topology)  # refuses now what `up` would refuse at boot
-    carried = {name: invocation.env[name] for name in _CARRIED if invocation.env.get(name)}
+    carried = _carried(invocation)
     hidden = [name for name, value in carried.items() if mask_text(value) != value]
     left_out = [name for name in _SECRETS if invocation.env.get(name)] + hidden
     pdctl = _program(invocation.interpreter)
@@ -113,6 +111,13 @@ def _check(invocation: Invocation, secrets_file: str) -> None:
                 f"--set {key} holds a secret, and every user can read a unit",
                 f"Put it in the topology file, or as a variable in {secrets_file}.",
             )
+
+
+def _carried(invocation: Invocation) -> dict[str, str]:
+    """A service starts in another folder, so relative folders become absolute."""
+    env = {name: invocation.env[name] for name in _CARRIED if invocation.env.get(name)}
+    relative = [name for name in _FOLDERS if not env.get(name, "/").startswith(("/", "~", "$"))]
+    return env | {name: str(invocation.folder / env[name]) for name in relative}
 
 
 def _up_options(invocation: Invocation) -> list[str]:

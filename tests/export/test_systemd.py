@@ -44,6 +44,7 @@ def verify(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_systemd_accepts_every_shipped_config(verify):
     texts = [unit(path.stem).text for path in shipped_configs()] + [unit(account=None).text]
     assert verify(*texts)[:2] == (0, [])
@@ -55,12 +56,12 @@ def test_systemd_reads_awkward_values_as_written(verify, tmp_path):
     interpreter.parent.mkdir()
     interpreter.symlink_to(sys.executable)
     override = f"engine.env.NOTE={AWKWARD}"
-    text = unit(interpreter=str(interpreter), overrides=[override], env={"HF_HOME": AWKWARD}).text
+    text = unit(interpreter=str(interpreter), overrides=[override], env={"HF_HOME": f"/{AWKWARD}"}).text
     assert verify(text)[:2] == (0, [])
     assert settings(text)["User"] == "root"
 
     dump = verify(text, level="debug")[2]
-    assert f"Environment: HF_HOME={AWKWARD}\n" in dump
+    assert f"Environment: HF_HOME=/{AWKWARD}\n" in dump
     # systemd prints the parsed command with C escapes, and turns `$$` into `$` only as it starts it.
     line = re.search(r"Command Line: (.* up .*)", dump)[1]
     words = [word.strip('"') for word in re.findall(r'"(?:\\.|[^"\\])*"|\S+', line)]
@@ -95,6 +96,11 @@ def test_the_way_to_the_hub_carries_over_and_a_library_path_gets_a_warning():
     result = unit(env={"HTTPS_PROXY": "http://proxy.example:3128", "LD_LIBRARY_PATH": "/opt/vendor/lib"})
     assert settings(result.text)["Environment"] == "HTTPS_PROXY=http://proxy.example:3128"
     assert "LD_LIBRARY_PATH" in result.warnings[0] and "/opt/vendor" not in result.text
+
+
+def test_a_relative_folder_still_leads_to_the_same_place():
+    text = unit(folder=Path("/srv"), env={"PDCTL_HOME": ".engine", "HF_HOME": "~/hf"}).text
+    assert re.findall("Environment=(.*)", text) == ["PDCTL_HOME=/srv/.engine", '"HF_HOME=~/hf"']
 
 
 def test_secrets_in_the_environment_stay_out():

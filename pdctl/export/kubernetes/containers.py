@@ -10,12 +10,12 @@ from pdctl.export.kubernetes.text import Object, present
 from pdctl.export.stage import HOOKS, LAUNCHER
 from pdctl.plan.defaults import proxy_settings
 from pdctl.plan.recipe import RoleRecipe
+from pdctl.proxy.settings import API_KEY_VARIABLE
 from pdctl.topology.schema import ProxySpec, Role
 
 PROXY_PORT = 8000
 USER = 2000  # `vllm` in the images that have such a user
 
-_API_KEY = "PDCTL_API_KEY"
 _ENDPOINT_SECONDS = 5  # for the nodes to stop sending new connections to a pod that is going
 _LOOKUP_SECONDS = 5  # for the proxy to look names up again
 _EXIT_SECONDS = 30
@@ -158,12 +158,13 @@ def proxy_container(blueprint: Blueprint, engines: Mapping[Role, Sequence[str]])
     if blueprint.recipe.transfer.connector not in ("custom", "none"):
         args.append(f"--connector={blueprint.recipe.transfer.connector}")
     args += [*_proxy_options(spec), f"--drain-timeout={blueprint.topology.supervisor.drain_timeout}"]
+    key = secrets.required(API_KEY_VARIABLE, "") if spec.api_key_file else secrets.optional(API_KEY_VARIABLE)
     return {
         "name": "proxy",
         "image": blueprint.pdctl_image,
         "command": ["pdctl"],
         "args": args,
-        "env": [secrets.required(_API_KEY, "") if spec.api_key_file else secrets.optional(_API_KEY)],
+        "env": [key],
         "ports": [{"name": "http", "containerPort": PROXY_PORT}],
         "resources": proxy_resources(blueprint),
         **_probes(_http("/health"), _http("/livez"), 120),
