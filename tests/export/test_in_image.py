@@ -190,6 +190,13 @@ def test_an_engine_stays_within_its_limits(engine, clock, status, running, stays
     assert clock.now == stays
 
 
+def test_a_hook_that_was_held_up_looks_again_before_it_leaves(engine, clock):
+    clock.sleep = lambda _: setattr(clock, "now", clock.now + 10)
+    engine.script = [(200, f"vllm:num_requests_running{{}} {running}\n") for running in (1, 1, 1, 0)]
+    pdctl_hooks.drain(engine.server_port, 1, 60)
+    assert clock.now == 30
+
+
 def test_an_idle_engine_stays_for_its_pods_proxy(engine, clock):
     engine.script = [(200, "")]
     pdctl_hooks.drain(engine.server_port, 1, 9, proxy_port=engine.server_port)

@@ -34,7 +34,7 @@ def drain(port: int, least_seconds: float, most_seconds: float, proxy_port: int 
     start = time.monotonic()
     leave, latest = start + least_seconds, start + most_seconds
     finished = None
-    while time.monotonic() < min(leave, latest):
+    while time.monotonic() < latest:
         try:
             metrics = get(port, "/metrics")
             if metrics is None:
@@ -46,6 +46,8 @@ def drain(port: int, least_seconds: float, most_seconds: float, proxy_port: int 
             busy = True
         if busy:
             leave = max(leave, time.monotonic() + QUIET_SECONDS)
+        elif time.monotonic() >= leave:
+            return
         time.sleep(QUIET_SECONDS / 6)
 
 
