@@ -1,14 +1,23 @@
 """Made-up timings, and a lab that plans for real but serves from a script."""
 
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 
+from pdctl.bench.layouts import list_layouts
 from pdctl.bench.request import Outcome, Recording, Request
 from pdctl.bench.server import Server
 from pdctl.bench.summary import summarize
 from pdctl.plan.planner import make_plan
+from pdctl.runtime.launch import describe
+from pdctl.runtime.status import Status, TransferStatus
 from tests.bench.scripted import MODEL, scripted
 from tests.plan import builders as planning
+
+MACHINES = {
+    "cpu": planning.machine(sockets=2, nodes=2, cores=16, smt=2, gib=256, shm=2**40),
+    "cuda": planning.machine(cores=64, gib=1024, devices=planning.cards("cuda", *[0] * 8, gib=80)),
+}
 
 
 def outcome(sent, ttft, gaps=(), error="", group="", tokens=None):
@@ -29,13 +38,25 @@ class ScriptedLab:
     host: object
     model: object = planning.MISTRAL
     script_for: object = lambda topology: {}
-    served: list = field(default_factory=list)
+    engines: list = field(default_factory=list)  # for each deployment, what answers at its engines' own URLs
 
     def plan(self, topology):
         return make_plan(topology, self.host, planning.engine(), self.model, planning.SITE)
 
     @contextmanager
     def serve(self, topology):
-        with scripted(**self.script_for(topology)) as script:
-            self.served.append((topology, script))
-            yield Server(script.url, MODEL)
+        plan = self.plan(topology)
+        with scripted(**self.script_for(topology)) as proxy, scripted() as engine:
+            self.engines.append(engine)
+            instances = [replace(describe(instance), url=engine.url, cpus=[]) for instance in plan.instances]
+            transfer = TransferStatus(plan.transfer.connector)
+            status = Status(plan.name, "ready", proxy.url, MODEL, transfer, instances)
+            yield Server(proxy.url, MODEL, deployment=status)
+
+
+@cache
+def layouts_on(platform):
+    """Listed once, since it takes hundreds of plans."""
+    return list_layouts(
+        planning.topology(planning.MISTRAL, platform=platform), ScriptedLab(MACHINES[platform])
+    )

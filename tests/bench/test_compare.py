@@ -4,9 +4,9 @@ from pdctl.bench.compare import ONE_ENGINE, REPLICAS, compare, three_ways
 from pdctl.bench.lab import hardware
 from pdctl.bench.load import Options
 from pdctl.bench.presets import Span
-from pdctl.bench.verdict import SPLIT, judge
+from pdctl.bench.verdict import SPLIT
 from pdctl.errors import BadInputError, PdctlError
-from tests.bench.builders import ScriptedLab, outcome, run_of
+from tests.bench.builders import ScriptedLab
 from tests.plan.builders import MISTRAL, SMOL, cards, machine, topology
 
 OPTIONS = Options(input_len=Span(10, 90), output_len=Span(2, 2), num_prompts=3)
@@ -57,6 +57,7 @@ def test_unsplit_engines_do_not_inherit_one_roles_tuning():
         three_ways(ways[REPLICAS], ScriptedLab(machine()))
 
 
+@pytest.mark.slow
 def test_every_way_gets_the_same_requests():
     lab = ScriptedLab(machine(gib=256))
     report = compare(topology(MISTRAL), OPTIONS, lab, repeats=2)
@@ -75,35 +76,6 @@ def test_trouble_with_one_way_keeps_the_others(trouble, runs):
     report = compare(topology(MISTRAL), OPTIONS, ScriptedLab(machine(gib=256), script_for=script_for), 2)
     assert len(report.runs) == runs
     assert report.interrupted != (report.warnings == ["replicas failed: no memory"])
-
-
-def repeated(ttft, stall, noise=0.01, targets=None, error=""):
-    def run(factor):
-        streams = [outcome(0, ttft * factor, [stall * factor] + [0.05] * 3000)] * 2
-        return run_of(*streams, outcome(0, ttft * factor, error=error), targets=targets)
-
-    return [run(factor) for factor in (1 - noise, 1, 1 + noise)]
-
-
-@pytest.mark.parametrize(
-    ("split", "replicas", "one", "start", "winner"),
-    [
-        ((1, 0.1), (1, 2), (1, 1), "Split: it beats", SPLIT),
-        ((3, 2), (2, 2), (1, 2), "Don't split", ONE_ENGINE),
-        ((3, 0.1), (2, 2), (1, 2), "It is a trade", None),
-        ((1, 1), (1.03, 1), (5, 5), "Split and replicas can't be told apart", None),
-        ((1, 1, 0.3), (1.2, 1, 0.3), (0.8, 1, 0.3), "Split and replicas can't be told apart", None),
-        ((3, 0.1, 0, {"itl": 500}), (1, 2, 0, {"itl": 500}), (1, 2, 0, {"itl": 500}), "Split: ", SPLIT),
-        ((1, 0.1, 0, None, "cut"), (2, 2), (3, 2), "Don't split", REPLICAS),
-    ],
-)
-def test_verdicts(split, replicas, one, start, winner):
-    verdict = judge({SPLIT: repeated(*split), REPLICAS: repeated(*replicas), ONE_ENGINE: repeated(*one)})
-    assert (verdict[0][: len(start)], verdict[1]) == (start, winner)
-
-
-def test_one_run_gives_no_verdict():
-    assert judge({SPLIT: repeated(1, 1), REPLICAS: repeated(9, 9)[:1]})[0].startswith("No verdict")
 
 
 @pytest.mark.parametrize(

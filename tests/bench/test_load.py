@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from pdctl.bench import load as sizing
-from pdctl.bench.costs import Costs, measure_costs
+from pdctl.bench.costs import Costs
 from pdctl.bench.generator import Sending
 from pdctl.bench.load import Options, Sizer
 from pdctl.bench.presets import LONG_PROMPTS, PRESETS, STREAMS, Span, parse_span
@@ -13,7 +13,7 @@ from pdctl.bench.request import Request
 from pdctl.bench.server import Server
 from pdctl.bench.workload import Workload, arrival_times
 from pdctl.errors import BadInputError
-from tests.bench.scripted import MODEL, scripted
+from tests.bench.scripted import MODEL
 
 CORE = Costs(1 / 450, 0.04, 0.008, 16)
 CRAWLING = Costs(1 / 20, 0.5, 0.1, 4)
@@ -99,10 +99,3 @@ def test_prompts_are_sent_once_unless_more_are_asked_for(load):
     prompts = Workload("p", (prompt, replace(prompt, input_len=9000)), "prompts")
     assert load(GPU, dataset=prompts).requests == (prompt,)
     assert load(dataset=prompts, num_prompts=3).requests == (prompt,) * 3
-
-
-def test_costs_are_probed_through_a_passing_failure():
-    with scripted(gap=0.002, prefill_per_token=1e-5, faults={1: "500"}) as script:
-        costs = measure_costs(Server(script.url, MODEL), Request(1000, 50))
-    assert costs.prefill_per_token > 0.8e-5
-    assert costs.batch >= 4

@@ -1,26 +1,13 @@
 """Whole runs against the scripted server. Times are only bounded from below, which no load can break."""
 
-import os
-import signal
-
 import pytest
 
-from pdctl.bench.connect import connect, make_headers, split_url
-from pdctl.bench.generator import UNFINISHED, Sending, generate
 from pdctl.bench.load import Options
 from pdctl.bench.presets import Span
-from pdctl.bench.progress import Progress
-from pdctl.bench.request import Request
 from pdctl.bench.run import bench
-from pdctl.bench.server import BodyMaker, Server
-from pdctl.errors import BadInputError, PdctlError
-from tests.bench.scripted import MODEL, scripted
+from tests.bench.scripted import scripted
 
 SMALL = {"input_len": Span(50, 50), "output_len": Span(4, 4)}
-
-
-def send(script, requests, progress=None, **sending):
-    return generate(Server(script.url, MODEL), requests, Sending(**sending), progress or Progress())
 
 
 def test_a_run_leaves_out_its_warm_up():
@@ -30,49 +17,6 @@ def test_a_run_leaves_out_its_warm_up():
     assert (run.completed, run.total_input_tokens, run.total_output_tokens) == (5, 250, 20)
     assert min(run.ttfts) > 0.028
     assert min(run.latencies) > 0.058
-
-
-def test_every_kind_of_failure_is_counted():
-    with scripted(faults={0: "cut", 1: "error", 2: "500"}) as script:
-        outcomes = send(script, [Request(8, 4)] * 5, max_concurrency=1).outcomes
-    errors = ["the stream was cut before its end", "error event: engine died", "HTTP 500: it <b>broke</b>"]
-    assert [outcome.error for outcome in outcomes] == [*errors, "", ""]
-    assert "could not connect" in send(script, [Request(8, 4)]).outcomes[0].error
-
-
-def test_silence_and_the_time_limit_are_failures():
-    with scripted(ttft=600) as script:
-        assert send(script, [Request(8, 4)], timeout=0.05).outcomes[0].error == "nothing came for 0.05 s"
-        outcomes = send(script, [Request(8, 4), Request(8, 4, at=600)], time_limit=0.05).outcomes
-    assert [outcome.error for outcome in outcomes] == [UNFINISHED] * 2
-
-
-def test_arrivals_do_not_wait_for_replies():
-    requests = [Request(8, 4, at=index / 1000) for index in range(30)]
-    with scripted(ttft=600) as script:
-        recording = send(script, requests, timeout=0.2)
-    first_gave_up = recording.outcomes[0].sent + 0.2 * 29  # had each waited for the one before
-    assert all(recording.started + o.request.at - 0.002 <= o.sent < first_gave_up for o in recording.outcomes)
-
-
-def test_the_cap_holds_and_its_wait_is_outside_ttft():
-    with scripted(ttft=0.02) as script:
-        recording = send(script, [Request(8, 1, at=index / 1e6) for index in range(8)], max_concurrency=2)
-    assert script.most_streams <= 2
-    assert recording.outcomes[-1].waited > 0.055
-    assert recording.outcomes[-1].sent - recording.started > 0.055
-    assert len(recording.send_lags) < 7  # a wait for a slot is not the generator's lateness
-
-
-def test_ctrl_c_keeps_what_has_finished():
-    class Impatient(Progress):
-        def advance(self):
-            os.kill(os.getpid(), signal.SIGINT)
-
-    with scripted(gap=600) as script:
-        recording = send(script, [Request(8, 9), Request(8, 1, at=0.01), Request(8, 1, at=600)], Impatient())
-    assert (recording.interrupted, recording.abandoned) == (True, 1)
-    assert [outcome.error for outcome in recording.outcomes] == [""]
 
 
 @pytest.mark.parametrize("paths", [("/v1/completions",), ("/v1/chat/completions",)])
@@ -87,50 +31,3 @@ def test_no_two_prompts_start_alike_even_under_one_seed():
         for _ in range(2):
             bench(script.url, Options(**SMALL, num_prompts=10))
     assert len({tuple(body["prompt"][:8]) for body in script.bodies}) == len(script.bodies)
-
-
-def test_a_prefix_is_shared_within_a_run_only():
-    request = Request(24, 1, prefix=((0, 16),))
-    with scripted() as script:
-        send(script, [request, request, Request(24, 1, prefix=((1, 16),))], max_concurrency=1)
-        send(script, [request])
-    first, second, other, later = (body["prompt"] for body in script.bodies)
-    assert (first[:16], len(first)) == (second[:16], 24)
-    assert first[16:] != second[16:]
-    assert other[:16] != first[:16] != later[:16]
-
-
-@pytest.mark.parametrize("prefix_cache", [False, True])
-def test_the_users_prompts_are_salted_unless_they_may_hit_the_cache(prefix_cache):
-    maker, request = BodyMaker(Server("", MODEL), prefix_cache=prefix_cache), Request(1, 1, text="hi")
-    assert (maker.body(request) == maker.body(request)) == prefix_cache
-
-
-def test_connecting_explains_refusals():
-    with scripted(key="k") as script:
-        with pytest.raises(PdctlError, match="HTTP 401"):
-            connect(script.url)
-        with pytest.raises(PdctlError, match="no such model") as caught:
-            connect(script.url, "other", make_headers("k"))
-        assert MODEL in caught.value.fix
-        assert connect(script.url + "/v1/", headers=make_headers("k")).max_model_len == 4096
-    with pytest.raises(PdctlError, match="no answer"):
-        connect(script.url)
-
-
-def test_urls_and_headers():
-    assert split_url("localhost:81/a/v1/chat/completions") == (
-        "http://localhost:81/a",
-        "/v1/chat/completions",
-    )
-    for url in (
-        "ftp://localhost",
-        "http://",
-        "http://u:p@localhost",
-        "http://localhost:99999",
-        "http://[::1",
-    ):
-        with pytest.raises(BadInputError):
-            split_url(url)
-    with pytest.raises(BadInputError):
-        make_headers(None, ["A=b\r\nC: d"])

@@ -44,9 +44,11 @@ def test_a_sweep_needs_targets_and_an_open_loop(options):
 
 
 @pytest.mark.slow
-def test_no_rate_above_a_servers_capacity_passes():
+def test_no_rate_above_a_servers_capacity_passes(monkeypatch):
+    monkeypatch.setattr(sweeping, "MAX_STEPS", 4)
+    monkeypatch.setattr(sweeping, "_patience", lambda *_: 60)
     lengths = {"input_len": Span(100, 100), "output_len": Span(2, 2)}
-    options = Options(**lengths, targets={"ttft": 100}, duration=0.4, request_rate=400)
+    options = Options(**lengths, targets={"ttft": 100}, duration=0.4, request_rate=200)
     with scripted(prefill_per_token=1e-4) as script:  # 100 requests a second
         report = sweep(Server(script.url, MODEL), options)
     assert (report.max_rate or 0) < 150

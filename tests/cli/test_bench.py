@@ -2,25 +2,24 @@ import json
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
-from typer.testing import CliRunner
 
-from pdctl.cli.main import build_app
-from pdctl.errors import BadInputError
+from pdctl.errors import PdctlError
+from pdctl.runtime.client import find_status
 from tests.bench.scripted import scripted
-from tests.deployment import wait_for
+from tests.cli.in_process import run as pdctl
+from tests.deployment import Deployment, free_port, wait_for
 from tests.runtime.conftest import deploy, faults, standin  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("home")
 
 SMALL = ("--random-input-len", 300, "--random-output-len", 4, "--num-prompts", 4)
 VLLM_KEYS = """date backend endpoint_type label model_id tokenizer_id num_prompts request_rate burstiness
     max_concurrency duration completed failed total_input_tokens total_output_tokens request_throughput
     request_goodput output_throughput total_token_throughput max_output_tokens_per_s max_concurrent_requests
     rtfx latencies queue_times mean_ttft_ms median_tpot_ms std_itl_ms p99_e2el_ms"""
-
-
-def invoke(*args):
-    return CliRunner().invoke(build_app(), ["bench", *map(str, args)])
 
 
 def json_of(result):
@@ -31,7 +30,7 @@ def json_of(result):
 @pytest.mark.parametrize(
     "args",
     [
-        ["name", "--url", "127.0.0.1:1"],
+        ["name", "--url", "URL"],
         ["--compare"],
         ["--sweep"],
         ["--workload", "nope"],
@@ -48,17 +47,19 @@ def json_of(result):
         ["--sweep", "--workload", "disturbed", "--goodput", "itl:1"],
         ["--metric-percentiles", "101"],
         ["--backend", "tgi"],
-        ["--url", "127.0.0.1:1", "--port", "1"],
+        ["--url", "URL", "--port", "PORT"],
     ],
     ids=" ".join,
 )
-def test_bad_input_is_refused_before_anything_is_sent(home, args):
-    result = invoke(*args)
-    assert result.exit_code == 2 or isinstance(result.exception, BadInputError)
+def test_bad_input_is_refused_before_anything_is_sent(args):
+    with scripted() as script:
+        address = {"URL": script.url, "PORT": script.url.rpartition(":")[2]}
+        result = pdctl("bench", *(address.get(word, word) for word in args))
+    assert (result.returncode, script.connections) == (2, 0)
 
 
 @pytest.mark.slow
-def test_json_has_vllms_keys_and_can_be_reported(pdctl, tmp_path):
+def test_json_has_vllms_keys_and_can_be_reported(tmp_path):
     saved = tmp_path / "out" / "a.json"
     flags = ["--goodput", "ttft:60000", "itl:60000", "--label", "[red]a\x1b[2J", "--result-dir", saved.parent]
     with scripted(faults={3: "cut"}) as script:
@@ -76,7 +77,7 @@ def test_json_has_vllms_keys_and_can_be_reported(pdctl, tmp_path):
 
 
 @pytest.mark.slow
-def test_it_fails_if_every_request_does(pdctl):
+def test_it_fails_if_every_request_does():
     with scripted(faults=dict.fromkeys(range(9), "500")) as script:
         result = pdctl("bench", "--url", script.url, *SMALL)
     assert result.returncode == 1
@@ -84,7 +85,7 @@ def test_it_fails_if_every_request_does(pdctl):
 
 
 @pytest.mark.slow
-def test_ctrl_c_prints_the_results_so_far(home):
+def test_ctrl_c_prints_the_results_so_far():
     with scripted() as script:
         flags = ["--url", script.url, "--request-rate", "20", "--duration", "10m", "--max-concurrency", "1"]
         argv = [sys.executable, "-m", "pdctl", "bench", *flags, "--json"]
@@ -96,50 +97,19 @@ def test_ctrl_c_prints_the_results_so_far(home):
     assert run["completed"] >= 3
 
 
-def test_a_command_line_for_vllms_tool_works(home):
+def test_a_command_line_for_vllms_tool_works():
     with scripted() as script:
         address = ["--backend", "openai-chat", "--host", "127.0.0.1", "--port", script.url.rpartition(":")[2]]
         flags = ["--dataset-name", "random", *SMALL, "--metric-percentiles", "50,99.9", "--json"]
-        run = json.loads(invoke(*address, *flags).stdout)
+        run = json_of(pdctl("bench", *address, *flags))
     assert (run["format"], run["version"], run["backend"]) == ("pdctl-bench", 1, "openai-chat")
     assert run["median_ttft_ms"] == run["p50_ttft_ms"] <= run["p99.9_ttft_ms"] <= run["max_ttft_ms"]
 
 
-@pytest.fixture
-def with_key(deploy, tmp_path):  # noqa: F811
-    (tmp_path / "key").write_text("open-sesame\n")
-    return deploy({"proxy": {"api_key_file": str(tmp_path / "key")}})
-
-
-@pytest.mark.slow
-def test_a_running_deployment_is_broken_down(with_key, tmp_path):
-    pair, key = with_key.up(), ("--api-key-file", tmp_path / "key")
-
-    result = pair.pdctl("bench", *SMALL, *key, "--json")
-    parts = json_of(result)["breakdown"]
-    assert (parts["routed"], parts["split_share"]) == ({"split": 4}, 1)
-    assert parts["transfer_ms"] > 0
-    assert "open-sesame" not in result.stdout + result.stderr
-
-    report = json_of(pair.pdctl("bench", "kv", "--tokens", 256, "--tokens", 1024, *key, "--json"))
-    small, large = report["handovers"]
-    assert (report["version"], small["samples"]) == (1, 3)
-    assert large["bytes"] / small["bytes"] == pytest.approx(4, rel=0.3)
-
-    refused = pair.pdctl("bench", "kv", "-t", pair.file)
-    assert (refused.returncode, f"pdctl down {pair.name}" in refused.stderr) == (1, True)
-
-
-@pytest.mark.slow
-def test_a_topology_is_started_measured_and_stopped(with_key):
-    run = json_of(with_key.pdctl("bench", "-t", with_key.file, *SMALL, "--json"))
-    assert (run["completed"], run["breakdown"]["split_share"]) == (4, 1)
-    assert with_key.leftovers() == []
-
-
 @pytest.mark.slow
 def test_compare_runs_three_deployments(deploy, tmp_path):  # noqa: F811
-    idle = deploy()
+    (tmp_path / "key").write_text("open-sesame\n")
+    idle = deploy({"proxy": {"api_key_file": str(tmp_path / "key")}})
     flags = ["--workload", "disturbed", "--random-input-len", 300, "--duration", 0.1, "--repeats", 2]
 
     result = idle.pdctl("bench", "--compare", "-t", idle.file, *flags, "--result-filename", tmp_path / "a")
@@ -153,10 +123,83 @@ def test_compare_runs_three_deployments(deploy, tmp_path):  # noqa: F811
     assert idle.leftovers() == []
 
 
+@pytest.fixture(scope="class")
+def running(standin, tmp_path_factory):  # noqa: F811
+    folder, (python, model) = tmp_path_factory.mktemp("pair"), standin
+    (folder / "key").write_text("open-sesame\n")
+    topology = {
+        "model": model,
+        "fallback": "split",
+        "engine": {"env": {"STANDIN_FAULTS": str(folder)}},
+        "prefill": {"kv_cache": "4MiB"},
+        "decode": {"kv_cache": "4MiB"},
+        "proxy": {"routing": "always", "api_key_file": str(folder / "key")},
+    }
+    deployment = Deployment(folder, python, topology)
+    try:
+        yield deployment.up()
+    finally:
+        deployment.down()
+
+
 @pytest.mark.slow
-def test_kv_starts_each_connector_that_the_engine_has(deploy):  # noqa: F811
-    idle = deploy()
-    report = json_of(idle.pdctl("bench", "kv", "-t", idle.file, "--tokens", 256, "--json"))
-    assert [row["connector"] for row in report["handovers"]] == ["tmpfs"]
-    assert [warning.split()[0] for warning in report["warnings"]] == ["nixl", "mooncake"]
-    assert idle.leftovers() == []
+@pytest.mark.xdist_group("bench-pair")
+class TestOnOnePair:
+    """These share a running stand-in, which also plays the deployments that `-t` would start."""
+
+    @pytest.fixture
+    def pair(self, running, home, monkeypatch):
+        monkeypatch.setenv("PDCTL_HOME", str(running.home))
+        monkeypatch.setattr("pdctl.bench.kv.MEMCPY_POOL_BYTES", 2**20)
+        return running
+
+    @pytest.fixture
+    def key(self, pair):
+        return "--api-key-file", pair.topology["proxy"]["api_key_file"]
+
+    @pytest.fixture
+    def idle(self, pair):
+        return "-t", pair.file, "--set", "name=idle", "--set", f"proxy.port={free_port()}"
+
+    @pytest.fixture
+    def events(self, pair, monkeypatch):
+        events = []
+
+        @contextmanager
+        def deployed(topology):
+            if topology.transfer.connector == "nixl":
+                raise PdctlError("NIXL is not installed")  # as the checks before a start find
+            events.append(f"start {topology.transfer.connector}")
+            yield find_status(pair.name)
+            events.append("stop")
+
+        monkeypatch.setattr("pdctl.bench.deployments.deployed", deployed)
+        return events
+
+    def test_the_first_token_is_broken_down(self, key):
+        result = pdctl("bench", *SMALL, *key, "--json")
+        parts = json_of(result)["breakdown"]
+        assert (parts["routed"], parts["split_share"]) == ({"split": 4}, 1)
+        assert parts["transfer_ms"] > 0
+        assert "open-sesame" not in result.stdout + result.stderr
+
+    def test_the_hand_over_grows_with_the_prompt(self, key):
+        report = json_of(pdctl("bench", "kv", "--tokens", 256, "--tokens", 1024, *key, "--json"))
+        small, large = report["handovers"]
+        assert (report["version"], small["samples"]) == (1, 3)
+        assert large["bytes"] / small["bytes"] == pytest.approx(4, rel=0.3)
+
+    def test_a_topology_that_runs_is_not_started_again(self, pair):
+        refused = pdctl("bench", "kv", "-t", pair.file)
+        assert (refused.returncode, f"pdctl down {pair.name}" in refused.stderr) == (1, True)
+
+    def test_a_topology_is_started_measured_with_its_own_key_and_stopped(self, idle, events):
+        run = json_of(pdctl("bench", *idle, *SMALL, "--json"))
+        assert (run["completed"], run["breakdown"]["split_share"]) == (4, 1)
+        assert events == ["start auto", "stop"]
+
+    def test_kv_starts_each_connector_that_the_engine_has(self, idle, events):
+        report = json_of(pdctl("bench", "kv", *idle, "--tokens", 256, "--json"))
+        assert [row["connector"] for row in report["handovers"]] == ["tmpfs"]
+        assert [warning.split()[0] for warning in report["warnings"]] == ["nixl", "mooncake"]
+        assert events == ["start tmpfs", "stop"]

@@ -3,35 +3,46 @@ import json
 import pytest
 
 from pdctl.topology.load import load_topology
-from tests.runtime.conftest import deploy, faults, standin  # noqa: F401
+from tests.bench.builders import ScriptedLab
+from tests.cli.in_process import run as pdctl
+from tests.plan.builders import SMOL, machine
 
-pytestmark = pytest.mark.slow
 
-
-def test_it_needs_targets_and_replaces_no_file_unasked(pdctl, tmp_path):
+@pytest.fixture(autouse=True)
+def folder(home, tmp_path, monkeypatch):
     (tmp_path / "a.yaml").write_text("model: some/model")
-    (tmp_path / "a-tuned.yaml").touch()
-    for flags, message in (
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
         ([], "--goodput"),
         (["--goodput", "ttft:1", "itl:1"], "a-tuned.yaml exists"),
         (["b.yaml"], "unexpected argument"),
-    ):
-        result = pdctl("tune", "-t", "a.yaml", *flags, cwd=tmp_path)
-        assert (result.returncode, message in result.stderr) == (2, True)
+    ],
+)
+def test_it_needs_targets_and_replaces_no_file_unasked(tmp_path, flags, message):
+    (tmp_path / "a-tuned.yaml").touch()
+    result = pdctl("tune", "-t", "a.yaml", *flags)
+    assert (result.returncode, message in result.stderr) == (2, True)
 
 
-def test_the_winner_is_written_as_a_topology(deploy, tmp_path):  # noqa: F811
-    """On two cores, whatever the machine has. The targets are loose, so that a busy machine meets them."""
-    idle = deploy({"prefill": {"cpus": "0"}, "decode": {"cpus": "1"}, "oversubscribe": True})
+@pytest.mark.slow
+def test_the_winner_is_written_as_a_topology(monkeypatch):
+    """The targets are loose, so that a busy machine meets them. test_bench.py starts real variants."""
+    lab = ScriptedLab(machine(cores=2), SMOL)
+    monkeypatch.setattr("pdctl.bench.deployments.idle_machine", lambda _: lab)
+    monkeypatch.setattr("pdctl.bench.sweep.MAX_STEPS", 2)
     flags = ["--random-input-len", 64, "--random-output-len", 2, "--goodput", "ttft:60000", "itl:60000"]
-    flags += ["--duration", 0.02]
 
-    result = idle.pdctl("tune", "-t", idle.file, *flags, "-o", tmp_path / "best.yaml", "--json")
+    result = pdctl("tune", "-t", "a.yaml", *flags, "--duration", 0.001, "-o", "best.yaml", "--json")
 
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     assert {run["label"] for run in report["runs"]} == {layout["name"] for layout in report["layouts"]}
     assert report["runs"][0]["targets"] == {"ttft": 60000, "itl": 60000}
     assert report["max_rate"] == max(layout["max_rate"] for layout in report["layouts"])
-    winner = load_topology(str(tmp_path / "best.yaml"))
-    assert (winner.unified is not None) == ("unsplit" in report["winner"])
+    assert (load_topology("best.yaml").unified is not None) == ("unsplit" in report["winner"])
+    # Costs are probed once, on an engine and not through the proxy.
+    assert [bool(engine.bodies) for engine in lab.engines] == [True, False, False]

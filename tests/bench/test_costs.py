@@ -1,0 +1,11 @@
+from pdctl.bench.costs import measure_costs
+from pdctl.bench.request import Request
+from pdctl.bench.server import Server
+from tests.bench.scripted import MODEL, scripted
+
+
+def test_costs_are_probed_through_a_passing_failure():
+    with scripted(gap=0.002, prefill_per_token=1e-5, faults={1: "500"}) as script:
+        costs = measure_costs(Server(script.url, MODEL), Request(1000, 50))
+    assert costs.prefill_per_token > 0.8e-5
+    assert costs.batch >= 4

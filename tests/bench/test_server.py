@@ -1,0 +1,11 @@
+import pytest
+
+from pdctl.bench.request import Request
+from pdctl.bench.server import BodyMaker, Server
+from tests.bench.scripted import MODEL
+
+
+@pytest.mark.parametrize("prefix_cache", [False, True])
+def test_the_users_prompts_are_salted_unless_they_may_hit_the_cache(prefix_cache):
+    maker, request = BodyMaker(Server("", MODEL), prefix_cache=prefix_cache), Request(1, 1, text="hi")
+    assert (maker.body(request) == maker.body(request)) == prefix_cache
