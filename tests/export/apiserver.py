@@ -5,12 +5,13 @@ import secrets
 import shutil
 import socket
 import subprocess
+import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 
-from tests.export.cluster import wait_for
+from tests.deployment import wait_for
 
 PACKAGES = ("kubernetes-server=1.34", "kubernetes-client=1.34", "etcd")
 _PROGRAMS = ("kube-apiserver", "kubectl", "etcd")
@@ -70,13 +71,14 @@ def api_server(tools, folder):
         )
 
     def ready():
+        time.sleep(1)  # kubectl takes the CPU from the server
         assert all(process.poll() is None for process in processes), (folder / "log").read_text()[-4000:]
         return kubectl("get", "--raw=/readyz").returncode == 0
 
     with (folder / "log").open("w") as log:
         processes = [subprocess.Popen(argv, stdout=log, stderr=log) for argv in (etcd, server)]
     try:
-        wait_for(ready, "the API server", 300, pause=2)
+        wait_for(ready, 300, "the API server")
         yield kubectl
     finally:
         for process in reversed(processes):

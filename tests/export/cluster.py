@@ -20,6 +20,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.deployment import wait_for
+
 ROOT = Path(__file__).parent.parent.parent
 # The first process of a pod. When its input closes it exits, and the kernel ends all the others.
 _PAUSE = (
@@ -59,13 +61,6 @@ def resolve(container, pod_ip="10.0.0.1", secrets=None):
         else:
             env[variable["name"]] = expand(variable["value"], env)
     return [expand(word, env) for word in container.get("command", []) + container.get("args", [])], env
-
-
-def wait_for(condition, what, seconds=600, pause=0.5):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, f"still waiting for {what}"
-        time.sleep(pause)
 
 
 class Sandbox:
@@ -221,7 +216,8 @@ class Cluster(ExitStack):
         self.nsswitch = folder / "nsswitch.conf"
         self.nsswitch.write_text("hosts: files\n")
 
-    def start(self):
+    def start(self, probe_period=2):
+        """Each probe is a process, which takes the CPU from the engines that are starting."""
         self.node = self.sandbox()
         self.node.run("ip", "link", "add", "bridge0", "up", "type", "bridge")
         self.node.run("ip", "address", "add", "10.244.0.1/24", "dev", "bridge0")
@@ -232,16 +228,17 @@ class Cluster(ExitStack):
         self.publish_names()
         for pod in self.pods:
             pod.start()
-        # Each probe is a process, which takes the CPU from the engines that are starting.
-        wait_for(self._update_readiness, f"every pod to be ready (logs: {self.folder})", 1200, pause=2)
-        wait_for(self._proxy_knows_all_engines, "the proxy to find the engines", 120)
+        what = f"every pod to be ready (logs: {self.folder})"
+        wait_for(lambda: self._update_readiness(probe_period), 1200, what)
+        wait_for(self._proxy_knows_all_engines, 120, "the proxy to find the engines")
 
     def _proxy_knows_all_engines(self):
         metrics = self.fetch(f"{self.url()}/metrics")[1]
         engines = self.containers("prefill") + self.containers("decode")
         return len(re.findall(r"^pdctl_engine_up\{.*\} 1", metrics, re.MULTILINE)) == len(engines)
 
-    def _update_readiness(self):
+    def _update_readiness(self, pause):
+        time.sleep(pause)
         for pod in self.pods:
             if not pod.ready and pod.passes("startupProbe") and pod.passes("readinessProbe"):
                 pod.ready = True

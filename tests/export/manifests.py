@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
+from functools import cache
 
 import yaml
 
@@ -86,3 +87,9 @@ def export(config, layout="pod", *settings, **model_changes):
     )
     result = export_kubernetes(topology, replace(model, **model_changes))
     return Exported(result.text, "\n".join(result.warnings), "\n".join(result.notes))
+
+
+@cache
+def export_case(name):
+    """Shared between tests, so not to be changed."""
+    return export(*CASES[name])

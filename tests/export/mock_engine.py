@@ -65,7 +65,7 @@ class Handler(BaseHTTPRequestHandler):
         else:
             counts["num_requests_running"] += 1
             counts["tmpfs_bytes_transferred_total"] += len(load(handle)) if handle else 0
-            time.sleep(request["max_tokens"])  # a token a second
+            time.sleep(request["max_tokens"] / 10)  # ten tokens a second
             counts["num_requests_running"] -= 1
         self.reply(json.dumps(answer))
         counts["request_success_total"] += 1

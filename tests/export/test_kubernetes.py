@@ -9,12 +9,12 @@ from pdctl.errors import BadInputError
 from pdctl.export.kubernetes.text import dump, literal, object_name
 from pdctl.units import GIB, parse_size
 from tests.export.cluster import expand, resolve
-from tests.export.manifests import AWKWARD, CASES, LAYOUTS, SHIPPED, export
+from tests.export.manifests import AWKWARD, LAYOUTS, SHIPPED, export, export_case
 
 
 @pytest.mark.parametrize("case", SHIPPED)
 def test_every_container_is_guaranteed_probed_and_confined(case):
-    exported = export(*CASES[case])
+    exported = export_case(case)
     for pod in (template["spec"] for template in exported.templates):
         assert pod["automountServiceAccountToken"] is pod["enableServiceLinks"] is False
         assert not {"hostNetwork", "hostPID", "hostIPC"} & set(pod)
@@ -185,7 +185,12 @@ def test_awkward_values_reach_the_engine_unchanged():
     assert exported.flag("decode-0", "--model") == "/model"
 
 
-@given(st.text() | st.text("$()HOME\"'\n\\% "))
+# st.text() would first spend seconds on a table of Unicode.
+CODE_POINTS = st.integers(0, 0xFF) | st.integers(0x100, 0xD7FF) | st.integers(0xE000, 0x10FFFF)
+SPECIAL = st.sampled_from([*"$()\"'\n\\% \x85\u2028\ufeff", "HOME", "$(HOME)"])
+
+
+@given(st.lists(CODE_POINTS.map(chr) | SPECIAL).map("".join) | st.lists(SPECIAL).map("".join))
 def test_any_text_survives_yaml_and_the_kubelet(text):
     assert expand(yaml.safe_load(dump([{"value": literal(text)}]))["value"], {"HOME": "/root"}) == text
 

@@ -10,7 +10,9 @@ import pytest
 
 from pdctl.engine.metrics import parse_metrics
 from pdctl.engine.versions import SERVER_MODULE
-from tests.export.cluster import Cluster, lacking, wait_for
+from pdctl.export.stage import HOOKS
+from tests.deployment import wait_for
+from tests.export.cluster import Cluster, lacking
 from tests.export.manifests import AWKWARD, LAYOUTS, export
 
 KEY = {"Authorization": "Bearer open-sesame"}
@@ -24,6 +26,17 @@ def site(tmp_path):
     shutil.copy(Path(__file__).with_name("mock_engine.py"), server)
     (tmp_path / "site/nixl.py").touch()
     return tmp_path / "site"
+
+
+def shorten_the_waits(cluster):
+    """An idle engine then stays for 0.3 s, and the proxy hears of the end at once."""
+    for engine in cluster.containers("prefill") + cluster.containers("decode"):
+        command = engine.spec["lifecycle"]["preStop"]["exec"]["command"]
+        command[command.index("drain") + 2] = "0"
+        hooks = engine.pod.volume("pdctl") / HOOKS
+        hooks.write_text(hooks.read_text().replace("QUIET_SECONDS = 3.0", "QUIET_SECONDS = 0.3"))
+    for proxy in cluster.containers("proxy"):
+        proxy.spec["lifecycle"]["preStop"]["sleep"]["seconds"] = 0
 
 
 @pytest.mark.slow
@@ -40,7 +53,8 @@ def test_a_deployment_serves_through_its_transfer_and_drains(layout, site, tmp_p
         engine_env={"PYTHONPATH": str(site)},
         secrets={"PDCTL_API_KEY": "open-sesame"},
     ) as cluster:
-        cluster.start()
+        cluster.start(probe_period=0.5)
+        shorten_the_waits(cluster)
         (decode,) = cluster.containers("decode")
         url = f"{cluster.url()}/v1/completions"
         request = {"model": exported.flag(decode.spec["name"], "--served-model-name"), "prompt": "Hi"}
@@ -49,8 +63,8 @@ def test_a_deployment_serves_through_its_transfer_and_drains(layout, site, tmp_p
 
         with ThreadPoolExecutor() as pool:
             # It takes longer than an idle engine stays.
-            answer = pool.submit(cluster.fetch, url, {**request, "max_tokens": 8}, KEY)
-            wait_for(lambda: answer.done() or parse_metrics(cluster.metrics(decode)).transfer_bytes, "KV")
+            answer = pool.submit(cluster.fetch, url, {**request, "max_tokens": 15}, KEY)
+            wait_for(lambda: answer.done() or parse_metrics(cluster.metrics(decode)).transfer_bytes)
             assert parse_metrics(cluster.metrics(decode)).transfer_bytes > 0
             assert set(cluster.delete(cluster.pods)) == {0}
         status, text = answer.result()

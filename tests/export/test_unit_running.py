@@ -8,30 +8,23 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.deployment import Deployment
-from tests.standin.environment import make_engine, make_model
+from tests.cli.in_process import run
+from tests.runtime.conftest import deploy, faults, standin  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def deployment(tmp_path):
-    topology = {
-        "model": make_model(tmp_path / "model"),
-        "fallback": "split",
-        "engine": {"env": {"STANDIN_FAULTS": str(tmp_path)}},
-        "proxy": {"routing": "always"},
-        "supervisor": {"drain_timeout": "10min", "max_restarts": 0},
-    }
-    deployment = Deployment(tmp_path, make_engine(tmp_path / "engine"), topology)
-    yield deployment
-    deployment.down()
+def deployment(deploy, monkeypatch):  # noqa: F811
+    made = deploy({"supervisor": {"drain_timeout": "10min", "max_restarts": 0}})
+    monkeypatch.setenv("PDCTL_HOME", str(made.home))
+    return made
 
 
 @contextmanager
 def started(deployment):
     """Yields the main process, and the socket on which it reports. Only the unit's variables are set."""
-    done = deployment.pdctl("export", "systemd", "-t", deployment.file)
+    done = run("export", "systemd", "-t", deployment.file)
     assert done.returncode == 0, done.stderr
     lines = [line.partition("=")[::2] for line in done.stdout.splitlines()]
     env = dict(shlex.split(value)[0].split("=", 1) for key, value in lines if key == "Environment")
@@ -54,17 +47,17 @@ def test_it_reports_ready_with_a_proven_transfer_and_drains_on_sigterm(deploymen
     with started(deployment) as (main, manager):
         assert manager.recv(100) == b"READY=1"
         assert deployment.status()["transfer"]["verified"]
-        stream = deployment.stream("one two three", 400)
+        stream = deployment.stream("one two three", 100)
         next(stream)
         main.terminate()
         assert manager.recv(100) == b"STOPPING=1"
-        assert len(list(stream)) == 399
+        assert len(list(stream)) == 99
         assert main.wait() == 0
     assert deployment.processes() == []
 
 
-def test_it_never_reports_ready_when_the_canary_fails(deployment, tmp_path):
-    (tmp_path / "decode.corrupt").touch()
+def test_it_never_reports_ready_when_the_canary_fails(deployment, faults):  # noqa: F811
+    (faults / "decode.corrupt").touch()
     with started(deployment) as (main, manager):
         assert main.wait() == 1  # not 2, so systemd tries again
         assert not select.select([manager], [], [], 0)[0]

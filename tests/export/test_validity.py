@@ -1,6 +1,7 @@
 """Every export against Kubernetes' schemas, and against a real API server."""
 
 import json
+from functools import cache
 
 import kubernetes_validate
 import pytest
@@ -8,22 +9,32 @@ import pytest
 from pdctl.export.kubernetes.text import dump
 from tests.export.apiserver import api_server, programs
 from tests.export.cluster import resolve
-from tests.export.manifests import AWKWARD, CASES, export
+from tests.export.manifests import AWKWARD, CASES, export, export_case
+
+
+@pytest.fixture(scope="module")
+def validate():
+    """The library would read its schemas, megabytes of them, again for each object."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            "kubernetes_validate.utils.schema_contents", cache(kubernetes_validate.utils.schema_contents)
+        )
+        yield lambda item: kubernetes_validate.validate(item, "1.34", strict=True)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
-def test_strict_schemas_accept(case):
-    for item in export(*CASES[case]).objects:
-        kubernetes_validate.validate(item, "1.34", strict=True)
+def test_strict_schemas_accept(validate, case):
+    for item in export_case(case).objects:
+        validate(item)
 
 
 @pytest.mark.slow
-def test_strict_schemas_refuse_an_unknown_field():
+def test_strict_schemas_refuse_an_unknown_field(validate):
     (deployment,) = export("two-socket").of_kind("Deployment")
     deployment["spec"]["template"]["spec"]["containers"][0]["livenesProbe"] = {}
     with pytest.raises(kubernetes_validate.ValidationError):
-        kubernetes_validate.validate(deployment, "1.34", strict=True)
+        validate(deployment)
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +69,7 @@ def pods_of(exported):
 @pytest.mark.long
 @pytest.mark.parametrize("case", CASES)
 def test_a_real_api_server_accepts(kubectl, case):
-    exported = export(*CASES[case])
+    exported = export_case(case)
     done = try_to_apply(kubectl, exported.text)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("(server dry run)") == len(exported.objects)
@@ -73,7 +84,7 @@ def test_a_real_api_server_accepts(kubectl, case):
 
 @pytest.mark.long
 def test_the_api_server_reads_awkward_values_as_written(kubectl):
-    done = try_to_apply(kubectl, pods_of(export(*CASES["awkward-pod"])), "--output=json")
+    done = try_to_apply(kubectl, pods_of(export_case("awkward-pod")), "--output=json")
     assert resolve(json.loads(done.stdout)["spec"]["containers"][0])[1]["NOTE"] == AWKWARD
 
 

@@ -12,7 +12,8 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from pdctl.engine.hub import download_model
 from pdctl.engine.metrics import parse_metrics
-from tests.export.cluster import Cluster, lacking, wait_for
+from tests.deployment import wait_for
+from tests.export.cluster import Cluster, lacking
 
 pytestmark = [pytest.mark.engine, pytest.mark.long, pytest.mark.timeout(1800)]
 
@@ -72,7 +73,7 @@ def test_manifests_serve_through_a_proven_transfer(layout, connector, engine_pyt
         url = cluster.url()
 
         answer = complete(cluster.fetch, url, "through-the-proxy")
-        wait_for(lambda: parse_metrics(cluster.metrics(decode)).transfers, "decode to count its transfer", 60)
+        wait_for(lambda: parse_metrics(cluster.metrics(decode)).transfers, 60, "decode to count its transfer")
         text = cluster.metrics(decode)
         metrics = parse_metrics(text)
         assert f"vllm:{connector}_bytes_transferred" in text
@@ -89,7 +90,9 @@ def test_manifests_serve_through_a_proven_transfer(layout, connector, engine_pyt
         with ThreadPoolExecutor() as pool:
             # Long enough to outlast the least time that an engine stays.
             in_flight = pool.submit(complete, cluster.fetch, url, "draining", 200)
-            wait_for(lambda: in_flight.done() or parse_metrics(cluster.metrics(decode)).running, "decode")
+            wait_for(
+                lambda: in_flight.done() or parse_metrics(cluster.metrics(decode)).running, 600, "decode"
+            )
             statuses = cluster.delete([decode.pod])
         assert in_flight.result()["usage"]["completion_tokens"] == 200
         assert set(statuses) == {0}
