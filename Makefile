@@ -14,7 +14,8 @@ LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.10 --genera
 	--no-annotate pyproject.toml requirements/build.in
 
 .PHONY: help demo test test-fast test-pythons lint engine wheelhouse docs lock
-.PHONY: test-layouts test-faults test-soak test-old-vllm test-numa test-kubernetes test-manifests test-installed
+.PHONY: test-layouts test-faults test-soak test-old-vllm test-doctor
+.PHONY: test-numa test-kubernetes test-manifests test-installed
 .PHONY: bench bench-levers bench-proxy bench-generator
 
 help: ## List the targets
@@ -54,6 +55,9 @@ test-soak: engine ## Real vLLM: 1,000 requests with aborts, and no leak
 test-old-vllm: .venv/dev.stamp ## The equality tests on vLLM 0.27.1
 	PDCTL_HOME=.engine/old $(BIN)/pdctl install --allow-community --source community --vllm-version 0.27.1
 	PDCTL_TEST_PYTHON="$$PWD/.engine/old/data/engine/bin/python" $(BIN)/pytest tests/real -k 'equal_a_lone'
+
+test-doctor: engine ## Real vLLM: doctor names each broken environment, and its fix mends it
+	$(BIN)/pytest -m long tests/doctor/test_broken_engines.py
 
 test-numa: .venv/dev.stamp ## Placement in a two-socket QEMU guest
 	$(BIN)/pytest -m long tests/numa

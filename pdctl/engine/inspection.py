@@ -1,5 +1,6 @@
 """Describe a vLLM environment from its files, without importing anything in it."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -30,7 +31,8 @@ def inspect_engine(python: str, *, ucx: bool = False) -> Engine:
         raise PdctlError(f"{python} has no vLLM", _FIX)
     vllm = Path(reply.answers["vllm"]).parent
     prefix = Path(reply.answers["prefix"])
-    folders = [Path(entry) for entry in reply.answers["path"] if Path(entry).is_dir()]
+    # Unlike pathlib's, this says no to a folder that we may not enter.
+    folders = list(map(Path, filter(os.path.isdir, reply.answers["path"])))
     packages = _packages(folders)
     version = _vllm_version(vllm, packages)
     has_launcher = (vllm.parent / f"{SERVER_MODULE.replace('.', '/')}.py").exists()

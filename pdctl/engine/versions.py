@@ -31,6 +31,7 @@ class Feature(Enum):
     LEGACY_KV_KEYS = ("kv_rank, kv_parallel_size, kv_ip and kv_buffer_size", "0", "0.32.0")
     LAUNCHER_MODULE = (SERVER_MODULE, "0.32.0")
     TRITON_CPU = ("triton-cpu on x86", "0.32.0")
+    NEEDS_TRITON_CPU = ("the need for triton-cpu on x86", "0.34.0")
     NEEDS_PYTHON_3_11 = ("the need for Python 3.11", "0.32.0")
 
     def __init__(self, title: str, first: str, removed: str | None = None) -> None:

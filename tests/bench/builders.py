@@ -9,7 +9,7 @@ from pdctl.bench.request import Outcome, Recording, Request
 from pdctl.bench.server import Server
 from pdctl.bench.summary import summarize
 from pdctl.plan.planner import make_plan
-from pdctl.runtime.launch import describe
+from pdctl.runtime.handoff import describe
 from pdctl.runtime.status import Status, TransferStatus
 from tests.bench.scripted import MODEL, scripted
 from tests.plan import builders as planning

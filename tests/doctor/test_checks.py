@@ -80,6 +80,20 @@ def test_a_fault_gets_its_rule_first(rule_id, facts):
     assert ids(judge(facts))[0] == rule_id
 
 
+@pytest.mark.parametrize(
+    ("vllm", "arch", "rule_id"),
+    [
+        ("0.35.0+cpu", "x86_64", "triton-cpu-missing"),
+        ("0.35.0+cpu", "aarch64", "triton-not-needed"),
+        ("0.33.0+cpu", "x86_64", "triton-not-needed"),
+        ("0.1.dev7+cpu", "x86_64", "triton-not-needed"),
+    ],
+)
+def test_a_missing_triton_matters_only_to_new_releases_on_x86(vllm, arch, rule_id):
+    found = ids(judge(changed(machine={"arch": arch}, packages={"vllm": vllm, "torch": "2.14.0+cpu"})))
+    assert [each for each in found if "triton" in each] == [rule_id]
+
+
 def test_a_running_deployment_shows_its_transport():
     assert "nixl (UCX_TLS=sm,tcp)" in judge(running())[0].evidence
 

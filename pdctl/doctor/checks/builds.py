@@ -4,7 +4,7 @@ from pdctl.doctor.checks.registry import Seen, check
 from pdctl.doctor.facts import Facts
 from pdctl.doctor.targets import is_final, release
 from pdctl.doctor.wording import Fragment, wanted_torch
-from pdctl.engine.versions import OLDEST, python_range
+from pdctl.engine.versions import OLDEST, Feature, python_range, supports
 
 _TRITONS = (
     "triton",
@@ -191,10 +191,25 @@ def triton_wrong_flavour(facts: Facts) -> Seen | None:
 
 
 @check
+def triton_cpu_missing(facts: Facts) -> Seen | None:
+    return _no_cpu_triton(facts) if _needs_cpu_triton(facts) else None
+
+
+@check
 def triton_not_needed(facts: Facts) -> Seen | None:
-    has_cpu_triton = "triton-cpu" in facts.packages or "+cpu" in facts.packages.get("triton", "")
-    if facts.installation and facts.platform == "cpu" and not has_cpu_triton:
-        return Seen("no Triton with a CPU backend is installed")
+    return None if _needs_cpu_triton(facts) else _no_cpu_triton(facts)
+
+
+def _needs_cpu_triton(facts: Facts) -> bool:
+    is_x86_build = facts.machine.arch == "x86_64" and facts.build_of("vllm") == "cpu"
+    return is_x86_build and is_final(facts.vllm) and supports(facts.vllm, Feature.NEEDS_TRITON_CPU)
+
+
+def _no_cpu_triton(facts: Facts) -> Seen | None:
+    has_one = "triton-cpu" in facts.packages or "+cpu" in facts.packages.get("triton", "")
+    if facts.installation and facts.platform == "cpu" and not has_one:
+        # A build from source may carry no sign of its backend.
+        return Seen("no Triton with a CPU backend is installed", certain="triton" not in facts.packages)
     return None
 
 

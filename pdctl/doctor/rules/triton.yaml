@@ -42,13 +42,24 @@ rules:
       Where there is no GPU, uninstall Triton or the GPU-only package that calls it. Otherwise check that
       torch sees the GPU, and install the Triton that this torch requires.
 
+  - id: triton-cpu-missing
+    summary: This vLLM needs triton-cpu on x86, and has none
+    match:
+      - 'vLLM on x86 CPUs requires Triton'
+    cause: >-
+      From 0.34, vLLM's only model runner on x86 CPUs is built on Triton. PyPI's triton has no CPU backend,
+      and triton-cpu is not on PyPI.
+    fix: >-
+      Install the triton-cpu wheel that vLLM's requirements/cpu.txt names, or let `pdctl install` make an
+      engine that works.
+
   - id: triton-not-needed
     severity: info
     summary: Triton is disabled, which is harmless here
     match:
       - 'Triton is installed, but doesn''t include CPU backend|Triton is not installed|Triton not installed or not compatible'
     unless:
-      - 'object is not subscriptable|XPU device count is zero'
+      - 'object is not subscriptable|XPU device count is zero|x86 CPUs requires Triton'
     platforms: [cpu, ascend]
     cause: On this platform, vLLM runs most models without Triton.
     fix: Nothing to do.

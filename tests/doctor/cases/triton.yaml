@@ -12,6 +12,11 @@ triton-wrong-flavour:
 triton-no-driver:
   - |
     RuntimeError: 2 active drivers ([<class 'XPUDriver'>, <class 'CudaDriver'>]). There should only be one.
+triton-cpu-missing:
+  - |
+    INFO Automatically detected platform cpu.
+    INFO Triton not installed or not compatible; certain GPU-related functions will not be available.
+    RuntimeError: vLLM on x86 CPUs requires Triton (triton-cpu).
 triton-not-needed:
   - |
     INFO Automatically detected platform cpu.
