@@ -1,5 +1,6 @@
 """The KV blocks that a prefill engine holds for one request, until decode has read them."""
 
+import asyncio
 import secrets
 from contextlib import suppress
 
@@ -12,6 +13,8 @@ from pdctl.proxy.routes import COMPLETIONS
 from pdctl.proxy.wire.errors import HttpError, UpstreamError
 
 RELEASE_SECONDS = 30
+# For an abandoned request that decode already has: overtaken by the release, it would count as a failed load.
+HEAD_START = 1.0
 
 
 class Lease:
@@ -32,7 +35,7 @@ class Lease:
             self._holder.in_flight -= 1
             self._holder = None
 
-    def release(self, avoid: Engine) -> None:
+    def release(self, last_asked: Engine) -> None:
         """Frees the blocks unless that is settled. With no decode engine, the lease has to run out."""
         if self._holder is None:
             return
@@ -40,10 +43,12 @@ class Lease:
         decodes = self._context.fleet.decodes
         if decodes:
             self._context.metrics.totals["releases"] += 1
-            self._context.spawn(self._get_rejected(min(decodes, key=lambda decode: decode is avoid)))
+            decode = min(decodes, key=lambda decode: decode is last_asked)
+            self._context.spawn(self._get_rejected(decode, HEAD_START if last_asked in decodes else 0))
 
-    async def _get_rejected(self, decode: Engine) -> None:
+    async def _get_rejected(self, decode: Engine, delay: float) -> None:
         """No route frees blocks, but decode does so when it rejects a request that has their handle."""
+        await asyncio.sleep(delay)
         doomed = {
             "model": f"pdctl-release-{secrets.token_hex(4)}",
             "prompt": "release",

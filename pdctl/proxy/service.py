@@ -15,6 +15,7 @@ import uvloop
 from pdctl.proxy.context import Context
 from pdctl.proxy.control import Control
 from pdctl.proxy.front import Front
+from pdctl.proxy.lease import HEAD_START
 from pdctl.proxy.log import Log
 from pdctl.proxy.settings import API_KEY_VARIABLE, Settings
 from pdctl.proxy.wire.server import Server
@@ -71,7 +72,7 @@ async def serving(
         context.is_draining = True
         await server.close()
         if context.chores:  # releases, above all
-            await asyncio.wait(context.chores, timeout=1)
+            await asyncio.wait(context.chores, timeout=HEAD_START + 1)
         clock.cancel()
         for engine in context.fleet.engines.values():
             engine.pool.abort("the proxy stopped")

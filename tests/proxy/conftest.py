@@ -4,7 +4,7 @@ import inspect
 import pytest
 import uvloop
 
-from pdctl.proxy import watch
+from pdctl.proxy import lease, watch
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -16,6 +16,11 @@ def pytest_pyfunc_call(pyfuncitem):
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
     uvloop.run(asyncio.wait_for(test(**arguments), 120))
     return True
+
+
+@pytest.fixture(autouse=True)
+def quick_releases(monkeypatch):
+    monkeypatch.setattr(lease, "HEAD_START", 0.01)
 
 
 @pytest.fixture

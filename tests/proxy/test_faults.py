@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from pdctl.proxy import fleet
+from pdctl.proxy import fleet, lease
 from tests.proxy.rig import BODIES, chunks_of, expected_text, rig, until
 
 
@@ -162,6 +162,20 @@ async def test_a_client_that_leaves_cancels_the_work_and_frees_the_blocks(name, 
         await until(lambda: not proxy[name].running and not proxy.leases)
         assert await proxy.metric("pdctl_requests_total", outcome="cancelled") == 1
         assert not proxy.ejected()
+
+
+async def test_a_release_does_not_overtake_the_abandoned_request(monkeypatch):
+    monkeypatch.setattr(lease, "HEAD_START", 600)
+    async with rig() as proxy:
+        proxy["decode-0"].go.clear()
+        request = asyncio.create_task(proxy.post())
+        await until(lambda: proxy["decode-0"].running)
+        request.cancel()
+        await until(lambda: not proxy["decode-0"].running)
+        await asyncio.sleep(0.05)
+        assert len(proxy.leases) == 1
+        (release,) = proxy.context.chores
+        release.cancel()
 
 
 async def test_a_handle_that_arrives_just_as_the_client_leaves_is_given_back():

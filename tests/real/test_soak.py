@@ -37,6 +37,7 @@ def footprint(pair):
     tree = [supervisor, *supervisor.children(recursive=True)]
     descriptors = sum(process.num_fds() - len(process.net_connections("tcp")) for process in tree)
     sockets = sum(len(process.net_connections("tcp")) for process in tree)
+    print(f"\nMiB: {[(process.name(), process.memory_info().rss // MIB) for process in tree]}")
     return descriptors, sockets, sum(process.memory_info().rss for process in tree)
 
 
@@ -45,8 +46,12 @@ def test_no_blocks_descriptors_or_memory_leak(stage):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda number: send(pair, number), range(WARM_UP)))
         before = footprint(pair)
-        finished = sum(pool.map(lambda number: send(pair, number), range(WARM_UP, WARM_UP + REQUESTS)))
-    after, decode = footprint(pair), pair.metrics("decode-0")
+        finished = 0
+        # In halves, so that the printed sizes tell a cache that fills from a leak.
+        for first in (WARM_UP, WARM_UP + REQUESTS // 2):
+            finished += sum(pool.map(lambda number: send(pair, number), range(first, first + REQUESTS // 2)))
+            after = footprint(pair)
+    decode = pair.metrics("decode-0")
     print(f"\n{finished} finished; descriptors, sockets, bytes: {before} -> {after}; {decode}")
     assert decode.transfers >= finished and decode.failed_loads == 0
     assert list(pair.kv_dir.glob("*.lease")) == []
