@@ -20,7 +20,13 @@ QUIET_ENV = {
     # vLLM's 5 s would close connections under the proxy as it reuses them.
     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",
 }
-SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
+COLON_LISTS = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "GLIBC_TUNABLES")  # ours, then the user's
+# glibc would do so for a prompt's KV in one piece, but it comes a layer at a time.
+STREAMING_COPIES = Default(
+    "GLIBC_TUNABLES",
+    "glibc.cpu.x86_non_temporal_threshold=1048576",
+    "on x86, decode copies KV past the CPU's cache, which is faster",
+)
 
 
 def role_args(inputs: Inputs, role: Role, sizes: Sizes, notes: Notes) -> dict[str, Any]:
@@ -98,6 +104,7 @@ def role_env(
     for default in (
         *inputs.platform.env(inputs.engine, inherited),
         *(inputs.platform.eager_env if eager else ()),
+        *((STREAMING_COPIES,) if (role, transfer.connector) == ("decode", "tmpfs") else ()),
         *(transports.direct_env if transports and transfer.ucx_tls else ()),
     ):
         if default.name not in own:
@@ -105,6 +112,6 @@ def role_env(
             shown = " ".join(path.rpartition("/")[2] for path in default.value.split(":"))
             notes.choose(default.name, shown, default.reason)
     extended = {
-        name: f"{env[name]}:{inherited[name]}" for name in SEARCH_PATHS if name in env and inherited.get(name)
+        name: f"{env[name]}:{inherited[name]}" for name in COLON_LISTS if name in env and inherited.get(name)
     }
     return {**env, **own, **extended}

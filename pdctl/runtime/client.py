@@ -113,7 +113,7 @@ def follow(record: Record, interval: float = 0.25) -> Iterator[Status]:
 
 
 def wait_until_ready(record: Record, show: Callable[[Status], None] = lambda _: None) -> Status:
-    for status in follow(record, 0.1):
+    for status in follow(record):
         show(status)
         if status.state in ("ready", "degraded"):
             return status

@@ -53,6 +53,15 @@ def test_search_paths_are_extended_and_openmp_libraries_never_mixed():
     assert (env["LD_LIBRARY_PATH"], env["PYTHONPATH"]) == ("/numa:/own", "/connector:/mine")
 
 
+def test_only_a_decode_that_copies_kv_itself_gets_streaming_copies():
+    site = replace(SITE, inherited_env={"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"})
+    prefill, decode = plan(HOST, site=site).instances
+    assert "GLIBC_TUNABLES" not in prefill.env
+    ours, theirs = decode.env["GLIBC_TUNABLES"].split(":")
+    assert "non_temporal_threshold" in ours and theirs == "glibc.malloc.hugetlb=1"
+    assert "GLIBC_TUNABLES" not in plan(HOST, transfer={"connector": "nixl"}).instances[1].env
+
+
 def test_a_recipe_across_hosts_has_no_loopback_cpu_ids_or_tmpfs():
     where = Surroundings(listen_host="0.0.0.0", side_channel_host=None, interface=None, same_host=False)
     recipe = make_recipe(topology(MISTRAL, decode={"replicas": 3}), "cpu", engine(), MISTRAL, where)
