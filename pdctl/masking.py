@@ -16,9 +16,10 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SHAPES = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{16,}|sk-[\w-]{16,}|gh[pousr]_[A-Za-z0-9]{20,}|A[KS]IA[A-Z0-9]{16}\b)"
     r"|(?<=\bBearer )[\w.~+/=-]{4,}"
+    r"|(?<=://)[^\s/:?#\"']+:[^\s/\"]+(?=@)"  # a password may hold what would otherwise end a host
     r"|(?<=://)[^\s/?#\"']+(?=@)"
 )
-_NAME = re.compile(r"(?<![\w-])(?:(--[\w.-]{1,80}) +(?=[^\s-])|([\w-]{1,80})(\\?[\"']?: *|=))")
+_NAME = re.compile(r"(?<![\w-])(?:(--[\w.-]{1,80}) +(?=[^\s-])|([\w-]{1,80})(\\?[\"']?: *|=(?!=)))")
 _VALUE = re.compile(
     r"""\[[^\]\n]{1,2048}\]|\\"[^"\n]+\\"|"(?:[^"\\\n]|\\.)+"|'[^'\n]+'|(?:Bearer |Basic )?[^\s"'&]+"""
 )

@@ -69,6 +69,7 @@ def test_json_stays_json():
         "Authorization: Bearer hunter2",
         "https://host/x?token=hunter2&a=1",
         pytest.param(f"https://me:{'x' * 2000}hunter2@host/simple", id="a long login"),
+        "https://me:it's#hunter2?@host/simple",
         "401 for hf_hunter2hunter2hunter2",
         r'"{\"password\": \"hunter2\"}"',
     ],
@@ -87,6 +88,7 @@ def test_secrets_in_text(text):
         "max_tokens=5 hf_token=None",
         "export HF_TOKEN=$HF_TOKEN",
         "--api-key-file /run/key",
+        "tiktoken==0.14.0",
         "pip install git+https://example.org/a@v1",
     ],
 )
