@@ -48,6 +48,7 @@ def list_budgets(
     }
     cgroup = Budget("this cgroup", host.memory_limit_bytes or 0, "raise the container's memory limit")
     devices: dict[int, Budget] = {}
+    portions: list[Budget] = []
     shares = device_shares(inputs, seats)
     for seat in seats:
         needs = prints[seat.role]
@@ -70,7 +71,13 @@ def list_budgets(
                 most = int(device.memory_bytes * max(share, DEVICE_SHARE))
                 budget.capacity = min(budget.capacity + int(device.memory_bytes * share), most)
                 budget.add_rank(seat.role, needs.weights, DEVICE_RUNTIME_BYTES + needs.activations)
-    budgets = [*devices.values(), *nodes.values(), *[cgroup] * bool(cgroup.capacity)]
+                if device_fraction(inputs.user.args[seat.role]):
+                    # One that outgrew its share would keep its neighbour from restarting.
+                    name = f"{seat.name}'s share of device {device.index}"
+                    size, fix = int(device.memory_bytes * share), "raise its gpu-memory-utilization"
+                    portions.append(Budget(name, size, fix, is_device=True))
+                    portions[-1].add_rank(seat.role, needs.weights, DEVICE_RUNTIME_BYTES + needs.activations)
+    budgets = [*devices.values(), *portions, *nodes.values(), *[cgroup] * bool(cgroup.capacity)]
     if link.transfer.connector == "tmpfs":
         budgets += _tmpfs_budget(inputs, host, seats)
     return [budget for budget in budgets if budget.overhead]

@@ -116,6 +116,13 @@ def test_one_device_is_shared_only_when_allowed():
     assert "share device 0" in made.warnings[0]
 
 
+def test_an_engine_keeps_within_its_own_share_of_a_device():
+    prefill, decode = ({"args": {"gpu-memory-utilization": share}} for share in (0.6, 0.3))
+    host = machine(devices=cards("cuda", 0, gib=80))
+    made = plan(host, QWEN_8B, oversubscribe=True, prefill=prefill, decode=decode)
+    assert 0 < made.instances[1].kv_cache_bytes < 0.3 * 80 * 2**30 - 2 * QWEN_8B.parameters
+
+
 def test_the_shares_of_two_engines_on_a_device_add_up():
     def sharing(share):
         args = {"gpu-memory-utilization": share}
