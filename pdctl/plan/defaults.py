@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from pdctl.engine.versions import Feature, supports
 from pdctl.plan.inputs import Inputs
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms.base import Default
@@ -21,12 +20,6 @@ QUIET_ENV = {
     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",
 }
 COLON_LISTS = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "GLIBC_TUNABLES")  # ours, then the user's
-# glibc would do so for a prompt's KV in one piece, but it comes a layer at a time.
-STREAMING_COPIES = Default(
-    "GLIBC_TUNABLES",
-    "glibc.cpu.x86_non_temporal_threshold=1048576",
-    "on x86, decode copies KV past the CPU's cache, which is faster",
-)
 
 
 def role_args(inputs: Inputs, role: Role, sizes: Sizes, notes: Notes) -> dict[str, Any]:
@@ -42,13 +35,11 @@ def role_args(inputs: Inputs, role: Role, sizes: Sizes, notes: Notes) -> dict[st
     for flag, value in user.args[role].items():
         both_json = isinstance(value, dict) and isinstance(args.get(flag), dict)
         args[flag] = {**args[flag], **value} if both_json else value
-    guessed = model.assumed and not user.max_model_len
-    left_to_vllm = guessed and supports(inputs.engine.version, Feature.AUTO_MODEL_LENGTH)
     return args | {
         "served-model-name": user.common("served-model-name") or user.served_model,
         # On a device, vLLM's own choice also allows for cards that lack bfloat16.
         "dtype": sizes.dtype if inputs.on_cpu else user.dtype,
-        "max-model-len": "auto" if left_to_vllm else sizes.max_model_len,
+        "max-model-len": "auto" if inputs.leaves_length_to_vllm else sizes.max_model_len,
         "block-size": user.block_size or inputs.platform.block_size(model),
         "tensor-parallel-size": sizes.shapes[role].tensor_parallel,
         "kv-cache-memory-bytes": sizes.kv_cache_bytes[role] or None,
@@ -104,7 +95,7 @@ def role_env(
     for default in (
         *inputs.platform.env(inputs.engine, inherited),
         *(inputs.platform.eager_env if eager else ()),
-        *((STREAMING_COPIES,) if (role, transfer.connector) == ("decode", "tmpfs") else ()),
+        *(inputs.platform.copy_env if (role, transfer.connector) == ("decode", "tmpfs") else ()),
         *(transports.direct_env if transports and transfer.ucx_tls else ()),
     ):
         if default.name not in own:

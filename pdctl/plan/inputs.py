@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pdctl.engine.environment import Engine
 from pdctl.engine.model import Model
-from pdctl.engine.versions import check_version
+from pdctl.engine.versions import Feature, check_version, supports
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms import PLATFORMS
 from pdctl.plan.platforms.base import Platform
@@ -25,6 +25,11 @@ class Inputs:
     @property
     def on_cpu(self) -> bool:
         return self.platform.name == "cpu"
+
+    @property
+    def leaves_length_to_vllm(self) -> bool:
+        is_guessed = self.model.assumed and not self.user.max_model_len
+        return is_guessed and supports(self.engine.version, Feature.AUTO_MODEL_LENGTH)
 
     @property
     def may_share(self) -> bool:

@@ -4,7 +4,6 @@ import math
 import shlex
 from collections.abc import Mapping, Sequence
 
-from pdctl.engine.versions import Feature, supports
 from pdctl.plan.budgets import Budget
 from pdctl.plan.inputs import Inputs
 from pdctl.plan.layout import DoesNotFitError
@@ -113,7 +112,7 @@ def _default_cache(
 def _explain_context(inputs: Inputs, context: int, longest: int) -> tuple[int | str, str]:
     if inputs.user.max_model_len:
         return context, "set in the topology"
-    if inputs.model.assumed and supports(inputs.engine.version, Feature.AUTO_MODEL_LENGTH):
+    if inputs.leaves_length_to_vllm:
         return "auto", "left to vLLM, since the model's config could not be read"
     if inputs.model.assumed:
         return context, "a guess, since the model's config could not be read"
