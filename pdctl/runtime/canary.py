@@ -7,6 +7,7 @@ from pdctl.engine.metrics import COUNTING_CONNECTORS, EngineMetrics
 from pdctl.errors import PdctlError
 from pdctl.plan.result import Plan
 from pdctl.runtime.engine_api import Answer, EngineApi
+from pdctl.runtime.tasks import together
 
 _PROMPT_TOKENS = 150  # more than one block on every platform; each token delays a start
 _ANSWER_TOKENS = 6
@@ -39,8 +40,11 @@ async def prove_pair(prefill: EngineApi, decode: EngineApi, plan: Plan) -> None:
         split = await decode.complete(prompt, _ANSWER_TOKENS, kv_transfer_params=handle)
         return before, split, await _settled_metrics(decode, before, plan)
 
+    loading = asyncio.create_task(load())
     # Asking prefill keeps a long step off decode's streams, and also shows weights that differ.
-    (before, split, after), unsplit = await asyncio.gather(load(), prefill.complete(prompt, _ANSWER_TOKENS))
+    reference = asyncio.create_task(prefill.complete(prompt, _ANSWER_TOKENS))
+    await together([loading, reference])
+    (before, split, after), unsplit = loading.result(), reference.result()
 
     route = f"from {prefill.name} to {decode.name}"
     if after.failed_loads > before.failed_loads:
