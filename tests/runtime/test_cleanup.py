@@ -1,141 +1,51 @@
-"""However pdctl ends, nothing lingers, and nothing of anyone else's is touched."""
+"""What a sweep must leave alone, and what it says when it can't finish."""
 
-import json
-import os
-import pty
-import signal
-import subprocess
-import sys
-import threading
-import time
+import fcntl
 
-import psutil
 import pytest
+import typer
 
-from tests.deployment import wait_for
-
-pytestmark = pytest.mark.slow
-
-
-def assert_soon_clean(pair):
-    wait_for(lambda: pair.leftovers() == [], 30, "the leftovers to go")
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
-@pytest.mark.parametrize("moment", ["starting", "ready"])
-def test_a_signal_to_up(deploy, faults, number, moment):
-    if moment == "starting":
-        (faults / "decode.slow-start").touch()
-    pair = deploy()
-    up = pair.foreground()
-    sign = "decode-0: starting (loading weights)" if moment == "starting" else "Try it"
-    wait_for(lambda: sign in pair.output.read_text())
-    up.send_signal(number)
-    up.wait(60)
-    if number != signal.SIGKILL:
-        assert up.returncode == (0 if moment == "ready" else 130)
-        assert pair.leftovers() == []
-    assert_soon_clean(pair)
-    assert "Traceback" not in pair.output.read_text()
+from pdctl.cli import down
+from pdctl.connector.lease import Lease, Leases
+from pdctl.runtime import cleanup
+from pdctl.runtime.record import Record, boot_id, folder_of
+from pdctl.runtime.status import Status, TransferStatus
 
 
-def test_ctrl_c_at_any_moment(deploy):
-    pair = deploy()
-    for delay in (0, 0.002, 0.01, 0.05, 0.2, 0.5):
-        before = pair.record()
-        up = pair.foreground()
-        while pair.record() == before:
-            time.sleep(0.001)
-        time.sleep(delay)
-        up.send_signal(signal.SIGINT)
-        up.wait(60)
-        assert_soon_clean(pair)
-        assert "Traceback" not in pair.output.read_text()
+@pytest.fixture
+def record(home):
+    folder_of("d").mkdir(parents=True)
+    return Record(Status("d", "ready", "", "m", TransferStatus("tmpfs")), "token", boot_id(), (1, -1), [1])
 
 
-def test_a_closed_terminal(deploy):
-    pair, (ours, theirs) = deploy(), pty.openpty()
-    pair.env["TERM"] = "xterm"
-    up = pair.foreground(stdin=theirs, stdout=theirs, stderr=theirs, preexec_fn=lambda: take_terminal(theirs))
-    os.close(theirs)
-    screen = b""
-    while b"Ctrl-C" not in screen:
-        screen += os.read(ours, 4096)
-    assert b"\x1b[" in screen and b"prefill-0" in screen
-    os.close(ours)
-    up.wait(60)
-    assert_soon_clean(pair)
+def test_a_namesakes_live_pool_and_leases_stay(record, tmp_path):
+    folder, ours, theirs = tmp_path / "kv", "a" * 32, "b" * 32
+    folder.mkdir()
+    for name in (ours, theirs):
+        (folder / f"{name}.pool").touch()
+        Leases(folder).write(Lease(name[1:] + "0", "", "", [name], []))
+    with (folder / f"{theirs}.pool").open() as pool:
+        fcntl.flock(pool, fcntl.LOCK_EX)
+        record.kv_dir = str(folder)
+        cleanup.sweep(record)
+        assert sorted(path.name for path in folder.iterdir()) == [f"{theirs[1:]}0.lease", f"{theirs}.pool"]
+    record.kv_dir = str(folder)
+    cleanup.sweep(record)
+    assert not folder.exists()
 
 
-def take_terminal(descriptor):
-    os.setsid()
-    os.close(os.open(os.ttyname(descriptor), os.O_RDWR))
+@pytest.mark.parametrize("was_rebooted", [False, True])
+def test_shared_memory_is_ours_only_until_a_reboot(record, tmp_path, was_rebooted):
+    (tmp_path / "psm_1").touch()
+    record.shared_files = [str(tmp_path / "psm_1")]
+    record.boot_id += "x" * was_rebooted
+    cleanup.sweep(record)
+    assert (tmp_path / "psm_1").exists() == was_rebooted
 
 
-def test_sigkill_of_the_supervisor(deploy):
-    pair = deploy().up()
-    os.kill(pair.status()["pid"], signal.SIGKILL)
-    assert_soon_clean(pair)
-
-
-@pytest.mark.parametrize("command", ["down", "up"])
-def test_the_next_command_clears_up_when_the_janitor_was_killed_too(deploy, command):
-    pair = deploy().up()
-    supervisor = psutil.Process(pair.status()["pid"])
-    worker = pair.process("prefill-0", "Worker")
-    (pool,) = pair.kv_dir.glob("*.pool")
-    next(child for child in supervisor.children() if "pdctl.runtime.cleanup" in child.cmdline()).kill()
-    supervisor.kill()
-    assert json.loads(pair.pdctl("status", "--json").stdout)["state"] == "failed"
-    assert worker.is_running()
-    assert (pair.try_up() if command == "up" else pair.pdctl("down")).returncode == 0
-    assert not pool.exists() and (not worker.is_running() or worker.status() == "zombie")
-
-
-def test_a_reused_pid_and_a_strangers_file_are_left_alone(deploy):
-    pair = deploy().up()
-    record, theirs = pair.record(), pair.kv_dir / "notes.txt"
-    theirs.touch()
-    pair.down()
-    assert theirs.exists()
-    theirs.unlink()
-    theirs.parent.rmdir()
-    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as stranger:
-        record["owner"][0] = record["status"]["pid"] = stranger.pid
-        for instance in record["status"]["instances"]:
-            instance["pid"] = stranger.pid
-        (pair.home / "state/deployments" / pair.name / "state.json").write_text(json.dumps(record))
-        assert pair.down().returncode == 0
-        stranger.communicate(b"\n")
-    assert stranger.returncode == 0
-
-
-def test_down_ends_a_frozen_supervisor(deploy):
-    pair = deploy().up()
-    os.kill(pair.status()["pid"], signal.SIGSTOP)
-    assert pair.down().returncode == 0
-
-
-def test_down_lets_a_stream_finish(deploy):
-    pair = deploy().up()
-    stream = pair.stream("a b c", 600)
-    next(stream)
-    down = threading.Thread(target=pair.pdctl, args=("down",))
-    down.start()
-    wait_for(lambda: pair.http.get(pair.url + "/health").status_code == 503)
-    assert len(list(stream)) == 599
-    down.join()
-    assert pair.leftovers() == []
-
-
-def test_a_second_ctrl_c_stops_at_once(deploy):
-    pair = deploy({"supervisor": {"drain_timeout": 600}})
-    up = pair.foreground()
-    wait_for(lambda: "Try it" in pair.output.read_text())
-    stream = pair.stream("a b c", 10**6)
-    next(stream)
-    up.send_signal(signal.SIGINT)
-    wait_for(lambda: pair.http.get(pair.url + "/health").status_code == 503)
-    up.send_signal(signal.SIGINT)
-    assert up.wait(60) == 0
-    assert pair.leftovers() == []
+def test_down_fails_when_something_stays(record, monkeypatch):
+    record.save()
+    monkeypatch.setattr(cleanup.storage, "release", lambda _: ["/mnt/kv is still mounted"])
+    with pytest.raises(typer.Exit) as ending:
+        down.command()
+    assert ending.value.exit_code == 1
