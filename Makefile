@@ -72,10 +72,10 @@ test-installed: engine ## Real vLLM: a wheel and a git URL, installed with pip a
 	$(BIN)/pytest -m long tests/real/test_installed.py
 
 bench: engine ## Measure docs/performance.md's main table
-	$(BIN)/python -m benchmarks.split --python $(ENGINE)
+	$(BIN)/python -m benchmarks.split --python $(ENGINE) --model "$$MODEL"
 
 bench-levers: engine ## Measure what each tuning setting does to one engine
-	$(BIN)/python -m benchmarks.split.levers --python $(ENGINE)
+	$(BIN)/python -m benchmarks.split.levers --python $(ENGINE) --model "$$MODEL"
 
 bench-proxy: .venv/dev.stamp ## The proxy beside vllm-router and vLLM's toy proxy
 	$(BIN)/python -m benchmarks.proxy

@@ -70,6 +70,12 @@ class Run:
             probes.warm_up(started.server)
             self.repeat("chat lone", lambda: probes.chat_throughput(started.server))
 
+    def restart(self) -> None:
+        """`split` has timed one start."""
+        for _ in range(self.repeats - 1):
+            with self.rig.pdctl() as started:
+                self.figures["start split"].append(started.seconds)
+
     def nixl(self, transports: str) -> None:
         with self.rig.pdctl("transfer.connector=nixl", f"transfer.ucx_tls={transports}") as started:
             self.repeat(f"kv {transports}", lambda: self.handover_speed(started.server))
@@ -96,6 +102,7 @@ def main() -> None:
     run = Run(Rig(str(arguments.python.absolute()), arguments.model or None), arguments.repeats)
     run.split()
     run.lone()
+    run.restart()
     run.nixl("sm,self,tcp")
     run.nixl("tcp")
     run.recipe(arguments.peers)
