@@ -38,7 +38,6 @@ def command(
         print_json(printing.as_json(plan))
     elif shell:
         say(printing.as_shell(plan, proxy_settings(wanted), sys.executable))
-        warnings += printing.shell_warnings(host)
     else:
         say("\n".join(drawing.draw(plan, host)))
     for warning in warnings:

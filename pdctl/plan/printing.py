@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from pdctl.host.machine import Host
 from pdctl.masking import MASK, mask_argv, mask_env, mask_text
 from pdctl.plan.result import Instance, Plan
 from pdctl.topology.schema import ProxySpec
@@ -45,16 +44,6 @@ def as_shell(plan: Plan, settings: ProxySpec, python: str) -> str:
         header.append(f"# Secrets are shown as {MASK}: fill them in before running this.")
     blocks = [header, setup, *map(_engine, shown.instances), _proxy(plan, settings, python)]
     return "\n\n".join("\n".join(block) for block in blocks if block)
-
-
-def shell_warnings(host: Host) -> list[str]:
-    """Where the script falls short of `up`, which binds the engines without these tools."""
-    tools = (("numactl", "memory", host.has_numactl), ("taskset", "CPUs", host.has_taskset))
-    return [
-        f"{tool} is not installed, so this script does not bind the engines' {what}; `pdctl up` does"
-        for tool, what, present in tools
-        if not present
-    ]
 
 
 def _proxy(plan: Plan, settings: ProxySpec, python: str) -> list[str]:

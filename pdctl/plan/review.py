@@ -38,6 +38,12 @@ def review(inputs: Inputs, host: Host, site: Site, seats: Sequence[Seat], notes:
         notes.warn(
             "memory can't be bound to NUMA nodes here; a container needs `--cap-add SYS_NICE` for that"
         )
+    for tool, what, present in (
+        ("numactl", "memory", host.has_numactl),
+        ("taskset", "CPUs", host.has_taskset),
+    ):
+        if not present:
+            notes.warn(f"without {tool}, `up` binds the engines' {what} itself; `plan --shell` can't")
     if inputs.on_cpu:
         _review_teams(host, seats, notes)
     else:

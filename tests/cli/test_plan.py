@@ -38,12 +38,6 @@ def test_an_impossible_topology_exits_with_2_and_a_fix(plan):
     assert "fix: " in done.stderr
 
 
-def test_only_the_script_warns_of_missing_binding_tools(plan, tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert re.findall(r"(\w+) is not installed", plan("--shell").stderr) == ["numactl", "taskset"]
-    assert "not installed" not in plan().stderr
-
-
 def test_the_script_limits_the_proxy_as_up_does(plan):
     result = plan("--set", "decode.args.max-num-seqs=8", "--shell")
     assert re.search(r"--max-active[ =]8\b", result.stdout), result.stderr

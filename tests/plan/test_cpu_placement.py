@@ -127,7 +127,8 @@ def test_teams_shrink_to_the_cpu_quota():
 def test_missing_tools_leave_binding_to_the_runtime():
     made = plan(machine(has_numactl=False, has_taskset=False))
     assert made.instances[0].argv[0] == "/venv/bin/python"
-    assert not (made.instances[0].binds_memory or made.warnings)
+    assert not made.instances[0].binds_memory
+    assert "numactl" in made.warnings[0] and "taskset" in made.warnings[1]
     assert plan(machine(may_bind_memory=False)).instances[0].argv[0] == "taskset"
 
 
