@@ -33,12 +33,11 @@ def command(
         raise BadInputError("--shell and --json are two forms of the same plan", "Pass one of them.")
     wanted = load_topology(topology, model, overrides or (), python)
     plan, host = preview(wanted, sysroot=sysroot)
-    warnings = list(printing.masked(plan).warnings)
     if as_json:
         print_json(printing.as_json(plan))
     elif shell:
         say(printing.as_shell(plan, proxy_settings(wanted), sys.executable))
     else:
         say("\n".join(drawing.draw(plan, host)))
-    for warning in warnings:
+    for warning in printing.masked(plan).warnings:
         warn(warning)
