@@ -58,7 +58,9 @@ def test_only_a_decode_that_copies_kv_itself_gets_streaming_copies():
     prefill, decode = plan(HOST, site=site).instances
     assert "GLIBC_TUNABLES" not in prefill.env
     ours, theirs = decode.env["GLIBC_TUNABLES"].split(":")
-    assert "non_temporal_threshold" in ours and theirs == "glibc.malloc.hugetlb=1"
+    assert theirs == "glibc.malloc.hugetlb=1"
+    small_block = 128 * 2 * 64 * 2 * 2  # one layer of Qwen2.5-0.5B in 16 bits
+    assert int(ours.removeprefix("glibc.cpu.x86_non_temporal_threshold=")) <= small_block
     assert "GLIBC_TUNABLES" not in plan(HOST, transfer={"connector": "nixl"}).instances[1].env
 
 

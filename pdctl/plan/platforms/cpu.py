@@ -24,12 +24,12 @@ class Cpu(Platform):
             "TORCH_COMPILE_DISABLE", "1", "else the sampler compiles in mid-request, or dies without g++"
         ),
     )
-    # glibc would do so for a prompt's KV in one piece, but it comes a layer at a time.
+    # glibc does so only for megabytes, but scattered KV comes one layer of one block at a time.
     copy_env = (
         Default(
             "GLIBC_TUNABLES",
-            "glibc.cpu.x86_non_temporal_threshold=1048576",
-            "on x86, decode copies KV past the CPU's cache, which measured 1.7 times as fast",
+            "glibc.cpu.x86_non_temporal_threshold=65536",
+            "on x86, decode copies KV past the CPU's cache, which measured 1.6 times as fast",
         ),
     )
 
