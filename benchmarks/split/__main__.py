@@ -4,7 +4,7 @@ import argparse
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import median
 
@@ -36,6 +36,14 @@ class Run:
         size, seconds = probes.handover(server, self.handover_tokens, self.plan.max_model_len - 1)
         return size / seconds
 
+    def gaps(self, name: str, server: Server, arrivals: Sequence[float]) -> None:
+        def p99() -> float:
+            gap, longest = probes.worst_gaps(server, self.stream_tokens, arrivals)
+            self.figures[f"longest {name}"].append(longest)
+            return gap
+
+        self.repeat(name, p99)
+
     def split(self) -> None:
         with self.rig.pdctl() as started:
             server = started.server
@@ -56,8 +64,8 @@ class Run:
             spacing = 1.2 * median(self.figures["ttft split"])
             self.arrivals = [0.5 + index * spacing for index in range(LONG_PROMPTS)]
             self.stream_tokens = round((0.5 + LONG_PROMPTS * spacing) / probes.token_gap(server))
-            self.repeat("gap split", lambda: probes.p99_gap(server, self.stream_tokens, self.arrivals))
-            self.repeat("gap calm", lambda: probes.p99_gap(server, self.stream_tokens, []))
+            self.gaps("gap split", server, self.arrivals)
+            self.gaps("gap calm", server, [])
 
     def lone(self) -> None:
         prefill, decode = (instance.cpus for instance in self.plan.instances)
@@ -89,7 +97,7 @@ class Run:
         cpus = sorted({cpu for instance in self.plan.instances for cpu in instance.cpus})
         with self.rig.pdctl(*self.rig.unsplit(cpus, replicas)) as started:
             probes.warm_up(started.server)
-            self.repeat(name, lambda: probes.p99_gap(started.server, self.stream_tokens, self.arrivals))
+            self.gaps(name, started.server, self.arrivals)
 
 
 def main() -> None:

@@ -38,11 +38,12 @@ def token_gap(server: Server) -> float:
     return float(np.median(send(server, [Request(STREAM_PROMPT, 48)] * STREAMS)[0].itls))
 
 
-def p99_gap(server: Server, tokens: int, arrivals: Sequence[float]) -> float:
-    """Of two streams of `tokens` tokens, while long prompts arrive at the given seconds."""
+def worst_gaps(server: Server, tokens: int, arrivals: Sequence[float]) -> tuple[float, float]:
+    """The p99 and the longest, of two streams, while long prompts arrive at the given seconds."""
     streams = [Request(STREAM_PROMPT, tokens)] * STREAMS
     outcomes = send(server, [*streams, *(Request(LONG_PROMPT, 1, at) for at in arrivals)])[:STREAMS]
-    return float(np.percentile(np.concatenate([outcome.itls for outcome in outcomes]), 99))
+    gaps = np.concatenate([outcome.itls for outcome in outcomes])
+    return float(np.percentile(gaps, 99)), float(gaps.max())
 
 
 def chat_throughput(server: Server) -> float:
