@@ -22,76 +22,70 @@ LONG_PROMPTS = 3
 
 
 class Run:
-    def __init__(self, rig: Rig, repeats: int) -> None:
-        self.rig, self.repeats, self.plan = rig, repeats, rig.plan()
+    def __init__(self, rig: Rig) -> None:
+        self.rig, self.plan = rig, rig.plan()
         self.figures: dict[str, list[float]] = defaultdict(list)
         token_bytes = read_model(self.plan.model).kv_bytes_per_token(4 if self.plan.dtype == "float32" else 2)
         self.handover_tokens = HANDOVER_BYTES // token_bytes + 2
+        self.arrivals: list[float] = []
+        self.stream_tokens = 0
 
-    def repeat(self, name: str, probe: Callable[[], float], times: int = 1) -> None:
-        self.figures[name] += [probe() for _ in range(self.repeats * times)]
-        print(f"{name}: {' '.join(f'{value:.4g}' for value in self.figures[name])}", file=sys.stderr)
+    def record(self, name: str, value: float) -> None:
+        self.figures[name].append(value)
+        print(f"{name}: {value:.4g}", file=sys.stderr)
 
     def handover_speed(self, server: Server) -> float:
         size, seconds = probes.handover(server, self.handover_tokens, self.plan.max_model_len - 1)
         return size / seconds
 
     def gaps(self, name: str, server: Server, arrivals: Sequence[float]) -> None:
-        def p99() -> float:
-            gap, longest = probes.worst_gaps(server, self.stream_tokens, arrivals)
-            self.figures[f"longest {name}"].append(longest)
-            return gap
+        p99, longest = probes.worst_gaps(server, self.stream_tokens, arrivals)
+        self.record(name, p99)
+        self.record(f"longest {name}", longest)
 
-        self.repeat(name, p99)
+    def size_streams(self, server: Server) -> None:
+        """Every set-up gets this one workload: streams that last while prefill takes each prompt in turn."""
+        spacing = 1.2 * median(self.figures["ttft split"])
+        self.arrivals = [0.5 + index * spacing for index in range(LONG_PROMPTS)]
+        self.stream_tokens = round((0.5 + LONG_PROMPTS * spacing) / probes.token_gap(server))
 
     def split(self) -> None:
         with self.rig.pdctl() as started:
             server = started.server
-            self.figures["start split"].append(started.seconds)
+            self.record("start split", started.seconds)
             time.sleep(5)
-            self.repeat("idle cpu", lambda: probes.idle_cpu(server, 15))
-            self.repeat("python", lambda: probes.command_seconds("-c", "pass"), 3)
-            self.repeat("help", lambda: probes.command_seconds("-m", "pdctl", "--help"), 3)
-            self.repeat("status", lambda: probes.command_seconds("-m", "pdctl", "status", NAME), 3)
+            self.record("idle cpu", probes.idle_cpu(server, 15))
+            for _ in range(3):
+                self.record("python", probes.command_seconds("-c", "pass"))
+                self.record("help", probes.command_seconds("-m", "pdctl", "--help"))
+                self.record("status", probes.command_seconds("-m", "pdctl", "status", NAME))
             probes.warm_up(server)
-            self.repeat("ttft split", lambda: probes.first_token(server))
-            self.repeat("chat split", lambda: probes.chat_throughput(server))
-            self.repeat("kv tmpfs", lambda: self.handover_speed(server))
-            self.repeat("kv memcpy", lambda: memcpy_speed(HANDOVER_BYTES))
-            for tokens in (512, 1024, 2048, 4096, self.plan.max_model_len - 2):
-                self.figures["scaling"] += probes.handover(server, tokens)
-            # Every set-up gets this one workload: streams that last while prefill takes each prompt in turn.
-            spacing = 1.2 * median(self.figures["ttft split"])
-            self.arrivals = [0.5 + index * spacing for index in range(LONG_PROMPTS)]
-            self.stream_tokens = round((0.5 + LONG_PROMPTS * spacing) / probes.token_gap(server))
+            for _ in range(2):
+                self.record("kv tmpfs", self.handover_speed(server))
+                self.record("kv memcpy", memcpy_speed(HANDOVER_BYTES))
+            self.record("ttft split", probes.first_token(server))
+            if not self.arrivals:
+                self.size_streams(server)
+                for tokens in (512, 1024, 2048, 4096, self.plan.max_model_len - 2):
+                    self.figures["scaling"] += probes.handover(server, tokens)
             self.gaps("gap split", server, self.arrivals)
             self.gaps("gap calm", server, [])
+            self.record("chat split", probes.chat_throughput(server))
 
-    def lone(self) -> None:
-        prefill, decode = (instance.cpus for instance in self.plan.instances)
-        with self.rig.bare(prefill) as started:
-            self.figures["start lone"].append(started.seconds)
+    def lone(self, name: str, cpus: Sequence[int], probe: Callable[[Server], float]) -> None:
+        with self.rig.bare(cpus) as started:
+            self.record("start lone", started.seconds)
             probes.warm_up(started.server)
-            self.repeat("ttft lone", lambda: probes.first_token(started.server))
-        with self.rig.bare(decode) as started:
-            self.figures["start lone"].append(started.seconds)
-            probes.warm_up(started.server)
-            self.repeat("chat lone", lambda: probes.chat_throughput(started.server))
-
-    def restart(self) -> None:
-        """`split` has timed one start."""
-        for _ in range(self.repeats - 1):
-            with self.rig.pdctl() as started:
-                self.figures["start split"].append(started.seconds)
+            self.record(name, probe(started.server))
 
     def nixl(self, transports: str) -> None:
         with self.rig.pdctl("transfer.connector=nixl", f"transfer.ucx_tls={transports}") as started:
-            self.repeat(f"kv {transports}", lambda: self.handover_speed(started.server))
+            self.record(f"kv {transports}", self.handover_speed(started.server))
 
     def recipe(self, peers: Path) -> None:
         with self.rig.vllm_recipe(peers) as server:
             probes.warm_up(server)
-            self.repeat("ttft recipe", lambda: probes.first_token(server))
+            self.record("ttft recipe", probes.first_token(server))
 
     def unsplit(self, name: str, replicas: int) -> None:
         cpus = sorted({cpu for instance in self.plan.instances for cpu in instance.cpus})
@@ -99,23 +93,29 @@ class Run:
             probes.warm_up(started.server)
             self.gaps(name, started.server, self.arrivals)
 
+    def round(self, peers: Path) -> None:
+        """The set-ups take turns, since a shared host's speed drifts by more than some goals allow."""
+        prefill, decode = self.plan.instances
+        self.split()
+        self.lone("chat lone", decode.cpus, probes.chat_throughput)
+        self.lone("ttft lone", prefill.cpus, probes.first_token)
+        self.recipe(peers)
+        self.nixl("sm,self,tcp")
+        self.nixl("tcp")
+        self.unsplit("gap replicas", 2)
+        self.unsplit("gap whole", 1)
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", required=True, type=Path, help="the engine's")
     parser.add_argument("--model")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=3, help="starts of each set-up, in turns")
     parser.add_argument("--peers", type=Path, default=PEERS, help="where the toy proxy goes")
     arguments = parser.parse_args()
-    run = Run(Rig(str(arguments.python.absolute()), arguments.model or None), arguments.repeats)
-    run.split()
-    run.lone()
-    run.restart()
-    run.nixl("sm,self,tcp")
-    run.nixl("tcp")
-    run.recipe(arguments.peers)
-    run.unsplit("gap replicas", 2)
-    run.unsplit("gap whole", 1)
+    run = Run(Rig(str(arguments.python.absolute()), arguments.model or None))
+    for _ in range(arguments.repeats):
+        run.round(arguments.peers)
     print_report(run.plan, run.figures)
 
 
