@@ -167,8 +167,10 @@ class Deployment:
 
     def leftovers(self):
         mounts = [line for line in Path("/proc/mounts").read_text().splitlines() if self.name in line]
+        processes = self.processes()
         scratch = [path for path in _shared_files() - self._files_before if self._may_be_ours(path)]
-        return self.processes() + mounts + scratch
+        named = [path for path in scratch if path.name.startswith("pdctl-")]
+        return processes + mounts + named + _lasting([path for path in scratch if path not in named])
 
     def _may_be_ours(self, path):
         """Other tests' deployments may be running, but their files are named after them, or in use."""
@@ -179,6 +181,14 @@ class Deployment:
 
 def _shared_files():
     return {*Path("/dev/shm").iterdir(), *Path(tempfile.gettempdir()).glob("pdctl-*")}
+
+
+def _lasting(paths, seconds=30):
+    """A file without an owner's name may be another test's, between a kill and its clean-up."""
+    deadline = time.monotonic() + seconds
+    while (paths := [path for path in paths if path.exists()]) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return paths
 
 
 def _is_in_use(path):
