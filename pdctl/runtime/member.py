@@ -205,9 +205,11 @@ class Member:
             if state in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
                 stopped = title
         if dead:
-            # Deaths spread upwards, so the youngest process is the likeliest cause.
-            ending = self.child and dead[-1] == "the API server" and self.child.ending()
-            self._fail(f"{self.name}: {dead[-1]} {ending or 'died'}")
+            # Deaths spread upwards, so the youngest is the likeliest cause, unless the server was killed.
+            ending = self.child and self.child.ending()
+            if ending and (dead[-1] == "the API server" or "SIGKILL" in ending):
+                self._fail(f"{self.name}: the API server {ending}")
+            self._fail(f"{self.name}: {dead[-1]} died")
         return Sample(
             time.monotonic(), stopped, cpu_seconds, self.metrics if answering else None, self.has_requests
         )

@@ -11,6 +11,7 @@ import time
 import zlib
 from array import array
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -137,7 +138,8 @@ def main(title, config):
         for line in sys.stdin:
             method, *arguments = json.loads(line)
             result = getattr(worker, method)(*arguments) if method else None
-            print(json.dumps([result, worker.counts]), flush=True)
+            with suppress(BrokenPipeError):
+                print(json.dumps([result, worker.counts]), flush=True)
     time.sleep(3600)  # like vLLM's, these outlive their parent
 
 
