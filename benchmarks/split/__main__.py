@@ -6,7 +6,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from statistics import median
 
 from benchmarks.proxy.contenders import PEERS
 from benchmarks.split import probes
@@ -45,7 +44,7 @@ class Run:
 
     def size_streams(self, server: Server) -> None:
         """Every set-up gets this one workload: streams that last while prefill takes each prompt in turn."""
-        spacing = 1.2 * median(self.figures["ttft split"])
+        spacing = 1.2 * self.figures["ttft split"][0]
         self.arrivals = [0.5 + index * spacing for index in range(LONG_PROMPTS)]
         self.stream_tokens = round((0.5 + LONG_PROMPTS * spacing) / probes.token_gap(server))
 

@@ -73,10 +73,8 @@ def print_report(plan: Plan, measured: Mapping[str, Sequence[float]]) -> None:
         print(f"| {' | '.join(cells)} | {'yes' if is_met else 'no'} |")
     # A few stalls among a thousand gaps can lie beyond the p99.
     print("\n| set-up | longest token gap |\n|---|---|")
-    for name, key in {
-        "pdctl": "gap split",
-        **{g.beside: g.theirs for g in GOALS if g.measure == GAP},
-    }.items():
+    rivals = [(goal.beside, goal.theirs) for goal in GOALS if goal.measure == GAP]
+    for name, key in [("pdctl", "gap split"), *rivals]:
         print(f"| {name} | {spread(figures[f'longest {key}'], 'ms')} |")
     print("\n| KV | tmpfs hand-over | speed |\n|---|---|---|")
     for size, seconds in zip(figures["scaling"][::2], figures["scaling"][1::2], strict=True):

@@ -69,14 +69,16 @@ def list_budgets(
                 budget = devices.setdefault(device.index, fresh)
                 share = shares[seat.name]
                 most = int(device.memory_bytes * max(share, DEVICE_SHARE))
-                budget.capacity = min(budget.capacity + int(device.memory_bytes * share), most)
-                budget.add_rank(seat.role, needs.weights, DEVICE_RUNTIME_BYTES + needs.activations)
+                size = int(device.memory_bytes * share)
+                budget.capacity = min(budget.capacity + size, most)
+                runtime = DEVICE_RUNTIME_BYTES + needs.activations
+                budget.add_rank(seat.role, needs.weights, runtime)
                 if device_fraction(inputs.user.args[seat.role]):
                     # One that outgrew its share would keep its neighbour from restarting.
                     name = f"{seat.name}'s share of device {device.index}"
-                    size, fix = int(device.memory_bytes * share), "raise its gpu-memory-utilization"
+                    fix = "raise its gpu-memory-utilization"
                     portions.append(Budget(name, size, fix, is_device=True))
-                    portions[-1].add_rank(seat.role, needs.weights, DEVICE_RUNTIME_BYTES + needs.activations)
+                    portions[-1].add_rank(seat.role, needs.weights, runtime)
     budgets = [*devices.values(), *portions, *nodes.values(), *[cgroup] * bool(cgroup.capacity)]
     if link.transfer.connector == "tmpfs":
         budgets += _tmpfs_budget(inputs, host, seats)
