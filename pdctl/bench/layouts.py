@@ -7,7 +7,7 @@ from itertools import chain, product
 
 from pdctl.bench.lab import Lab, hardware, placed, unsplit
 from pdctl.errors import BadInputError
-from pdctl.plan.pools import CORES_TO_AFFORD_PROXY
+from pdctl.plan.placement.role_cores import CORES_TO_AFFORD_PROXY
 from pdctl.plan.result import Instance, Plan
 from pdctl.topology.schema import PLACEMENT_KEYS, RoleSpec, Topology
 

@@ -24,8 +24,9 @@ def command(
       pdctl plan -t two-socket
       pdctl plan --model Qwen/Qwen3-8B --set decode.replicas=2 --shell
     """
-    from pdctl.plan import drawing, printing
-    from pdctl.plan.defaults import proxy_settings
+    from pdctl.plan.command.defaults import proxy_settings
+    from pdctl.plan.render import documents as printing
+    from pdctl.plan.render import text as drawing
     from pdctl.runtime.prepare import preview
     from pdctl.topology.load import load_topology
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pdctl.engine.environment import Engine
 from pdctl.engine.model import Model
 from pdctl.engine.versions import Feature, check_version, supports
+from pdctl.plan.command.user_settings import UserSettings, read_user_settings
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms import PLATFORMS
 from pdctl.plan.platforms.base import Platform
 from pdctl.plan.surroundings import Surroundings
-from pdctl.plan.user_settings import UserSettings, read_user_settings
 from pdctl.topology.schema import PlatformName, Topology
 
 

@@ -8,20 +8,20 @@ from pdctl.engine.environment import Engine
 from pdctl.engine.model import Model
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
-from pdctl.plan.budgets import DEVICE_SHARE, device_shares, tmpfs_mount
+from pdctl.plan.command.recipe import Recipe, RoleRecipe, write_recipe
+from pdctl.plan.command.user_settings import OWNED_VARIABLES, device_fraction
 from pdctl.plan.inputs import Inputs, gather_inputs
-from pdctl.plan.layout import Seat, cpus_of
+from pdctl.plan.memory.budgets import DEVICE_SHARE, device_shares, tmpfs_mount
+from pdctl.plan.memory.sizes import check_parallel_sizes
 from pdctl.plan.notes import Notes
-from pdctl.plan.placement import Placement, place
+from pdctl.plan.placement.checks import review, shared_cpus
+from pdctl.plan.placement.layout import Seat, cpus_of
+from pdctl.plan.placement.ports import Ports
+from pdctl.plan.placement.search import Placement, place
 from pdctl.plan.platforms import choose_platform
 from pdctl.plan.platforms.cpu import SHARED_CORE_WAIT
-from pdctl.plan.ports import Ports
-from pdctl.plan.recipe import Recipe, RoleRecipe, write_recipe
 from pdctl.plan.result import Instance, Plan, Proxy, Site
-from pdctl.plan.review import review, shared_cpus
-from pdctl.plan.sizes import check_parallel_sizes
 from pdctl.plan.surroundings import DEFAULT_TMPFS, Surroundings
-from pdctl.plan.user_settings import OWNED_VARIABLES, device_fraction
 from pdctl.topology.schema import Topology
 from pdctl.units import format_cpu_list
 

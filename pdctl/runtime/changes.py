@@ -6,8 +6,8 @@ from typing import Any
 
 from pdctl.errors import BadInputError
 from pdctl.masking import mask_env, mask_text
+from pdctl.plan.command.user_settings import MATCHING_FLAGS
 from pdctl.plan.result import Instance, Plan
-from pdctl.plan.user_settings import MATCHING_FLAGS
 from pdctl.topology.schema import Topology
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 
 from pdctl.errors import PdctlError
-from pdctl.plan.defaults import proxy_settings
+from pdctl.plan.command.defaults import proxy_settings
 from pdctl.plan.result import Instance, Plan
 from pdctl.runtime import canary
 from pdctl.runtime.failure import Fault, diagnosed

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from pdctl.errors import BadInputError, PdctlError
-from pdctl.plan.defaults import proxy_settings
+from pdctl.plan.command.defaults import proxy_settings
 from pdctl.proxy.settings import read_api_key
 from pdctl.runtime import changes, storage
 from pdctl.runtime.changes import Step

@@ -1,6 +1,6 @@
 import pytest
 
-from pdctl.plan.defaults import proxy_settings
+from pdctl.plan.command.defaults import proxy_settings
 from pdctl.topology.load import load_topology
 
 

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from pdctl.plan.drawing import draw
 from pdctl.plan.planner import make_plan
-from pdctl.plan.printing import as_json, as_shell
+from pdctl.plan.render.documents import as_json, as_shell
+from pdctl.plan.render.text import draw
 from pdctl.topology.load import load_topology, shipped_configs
 from pdctl.topology.schema import ProxySpec
 from tests.plan.builders import QWEN_8B, SITE, SMOL, cards, engine, machine, plan

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from pdctl.errors import BadInputError
-from pdctl.plan.recipe import make_recipe
+from pdctl.plan.command.recipe import make_recipe
 from pdctl.plan.surroundings import Surroundings
 from tests.plan.builders import MISTRAL, SITE, SMOL, engine, flag, kv_config, machine, plan, topology
 

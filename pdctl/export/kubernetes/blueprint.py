@@ -13,8 +13,8 @@ from pdctl.export.kubernetes.portable import cluster_platform, is_local, portabl
 from pdctl.export.kubernetes.secrets import Secrets
 from pdctl.export.kubernetes.text import Object, object_name, present
 from pdctl.export.kubernetes.vendors import VENDORS, Vendor
+from pdctl.plan.command.recipe import Recipe, make_recipe
 from pdctl.plan.notes import Notes
-from pdctl.plan.recipe import Recipe, make_recipe
 from pdctl.plan.surroundings import Surroundings
 from pdctl.topology.kubernetes import KubernetesSpec
 from pdctl.topology.schema import PlatformName, Topology

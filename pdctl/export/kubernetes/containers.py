@@ -8,8 +8,8 @@ from pdctl.export.kubernetes.blueprint import ANY_ADDRESS, CACHE_DIR, FILES_DIR,
 from pdctl.export.kubernetes.resources import engine_cpus, engine_resources, proxy_resources
 from pdctl.export.kubernetes.text import Object, present
 from pdctl.export.stage import HOOKS, LAUNCHER
-from pdctl.plan.defaults import proxy_settings
-from pdctl.plan.recipe import RoleRecipe
+from pdctl.plan.command.defaults import proxy_settings
+from pdctl.plan.command.recipe import RoleRecipe
 from pdctl.proxy.settings import API_KEY_VARIABLE
 from pdctl.topology.schema import ProxySpec, Role
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pdctl.errors import BadInputError
 from pdctl.export.kubernetes.blueprint import Blueprint
 from pdctl.export.kubernetes.text import Object, present, quantity
+from pdctl.plan.command.recipe import RoleRecipe
+from pdctl.plan.memory.sizes import POOL_HEADER_BYTES
 from pdctl.plan.notes import Notes
-from pdctl.plan.recipe import RoleRecipe
-from pdctl.plan.sizes import POOL_HEADER_BYTES
 from pdctl.topology.kubernetes import ContainerSpec
 from pdctl.units import GIB, format_size
 

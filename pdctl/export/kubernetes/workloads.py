@@ -10,7 +10,7 @@ from pdctl.export.kubernetes.blueprint import CACHE_DIR, FILES_DIR, HOME_DIR, MO
 from pdctl.export.kubernetes.containers import Member
 from pdctl.export.kubernetes.resources import shm_bytes
 from pdctl.export.kubernetes.text import Object, present, quantity
-from pdctl.plan.recipe import RoleRecipe
+from pdctl.plan.command.recipe import RoleRecipe
 from pdctl.topology.schema import Role
 
 ENGINE_PORT = 8100

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
-from pdctl.plan.budgets import device_shares
 from pdctl.plan.inputs import Inputs
-from pdctl.plan.layout import SHARING_FIX, Seat
+from pdctl.plan.memory.budgets import device_shares
 from pdctl.plan.notes import Notes, count
+from pdctl.plan.placement.layout import SHARING_FIX, Seat
 from pdctl.plan.platforms.cpu import instruction_set
 from pdctl.plan.result import Site
 from pdctl.units import format_cpu_list

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Device, Host
 from pdctl.plan.inputs import Inputs
-from pdctl.plan.layout import SHARING_FIX, Cores, Rank, Seat, cpus_of, deal, memory_node_of, ordered
+from pdctl.plan.memory.sizes import Shape, accelerator_dtype, footprint, parallel_sizes
 from pdctl.plan.notes import Notes, count
-from pdctl.plan.regions import Region, region_of
-from pdctl.plan.sizes import Shape, accelerator_dtype, footprint, parallel_sizes
+from pdctl.plan.placement.layout import SHARING_FIX, Cores, Rank, Seat, cpus_of, deal, memory_node_of, ordered
+from pdctl.plan.placement.named_cores import Region, region_of
 from pdctl.topology.schema import Role
 from pdctl.units import GIB, format_cpu_list, format_size
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pdctl.host.machine import Host
+from pdctl.plan.command.user_settings import device_fraction
+from pdctl.plan.connectors.choice import Link
 from pdctl.plan.inputs import Inputs
-from pdctl.plan.layout import Seat
+from pdctl.plan.memory.sizes import POOL_HEADER_BYTES, SERVICE_BYTES, WORKER_BYTES, Footprint
+from pdctl.plan.placement.layout import Seat
 from pdctl.plan.result import Mount
-from pdctl.plan.sizes import POOL_HEADER_BYTES, SERVICE_BYTES, WORKER_BYTES, Footprint
 from pdctl.plan.surroundings import DEFAULT_TMPFS
-from pdctl.plan.transfer import Link
-from pdctl.plan.user_settings import device_fraction
 from pdctl.topology.schema import Role
 from pdctl.units import GIB, MIB
 

@@ -4,11 +4,9 @@ import math
 import shlex
 from collections.abc import Mapping, Sequence
 
-from pdctl.plan.budgets import Budget
 from pdctl.plan.inputs import Inputs
-from pdctl.plan.layout import DoesNotFitError
-from pdctl.plan.notes import Notes
-from pdctl.plan.sizes import (
+from pdctl.plan.memory.budgets import Budget
+from pdctl.plan.memory.sizes import (
     KV_STEP,
     SHORTEST_CONTEXT,
     Footprint,
@@ -18,6 +16,8 @@ from pdctl.plan.sizes import (
     footprint,
     longest_context,
 )
+from pdctl.plan.notes import Notes
+from pdctl.plan.placement.layout import DoesNotFitError
 from pdctl.topology.schema import Role
 from pdctl.units import GIB, MIB, format_size
 

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from pdctl.host.machine import Core, Host
 from pdctl.masking import mask_text
-from pdctl.plan.layout import ordered
+from pdctl.plan.placement.layout import ordered
 from pdctl.plan.result import Instance, Plan
 from pdctl.units import format_cpu_list, format_size
 

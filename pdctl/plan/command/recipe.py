@@ -7,14 +7,21 @@ from typing import Any
 
 from pdctl.engine.environment import Engine
 from pdctl.engine.model import Model
-from pdctl.plan.defaults import role_args, role_env
+from pdctl.plan.command.defaults import role_args, role_env
+from pdctl.plan.connectors.choice import Link, choose_link
 from pdctl.plan.inputs import Inputs, gather_inputs
-from pdctl.plan.memory import size_without_host
+from pdctl.plan.memory.fit import size_without_host
+from pdctl.plan.memory.sizes import (
+    SERVICE_BYTES,
+    WORKER_BYTES,
+    Sizes,
+    block_size,
+    check_parallel_sizes,
+    footprint,
+)
 from pdctl.plan.notes import Notes
 from pdctl.plan.result import Choice, Transfer
-from pdctl.plan.sizes import SERVICE_BYTES, WORKER_BYTES, Sizes, block_size, check_parallel_sizes, footprint
 from pdctl.plan.surroundings import Surroundings
-from pdctl.plan.transfer import Link, choose_link
 from pdctl.topology.schema import PlatformName, Role, Topology
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from pdctl.engine.model import Model
 from pdctl.errors import BadInputError
+from pdctl.plan.command.user_settings import DTYPE_BYTES
 from pdctl.plan.inputs import Inputs
-from pdctl.plan.user_settings import DTYPE_BYTES
 from pdctl.topology.schema import Role
 from pdctl.units import GIB, MIB
 

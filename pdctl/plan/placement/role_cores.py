@@ -10,9 +10,9 @@ from itertools import pairwise
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Core, Host
 from pdctl.plan.inputs import Inputs
-from pdctl.plan.layout import SHARING_FIX, Cores, cpus_of, deal, memory_node_of, ordered, speed
 from pdctl.plan.notes import Notes, count
-from pdctl.plan.regions import Region, region_of
+from pdctl.plan.placement.layout import SHARING_FIX, Cores, cpus_of, deal, memory_node_of, ordered, speed
+from pdctl.plan.placement.named_cores import Region, region_of
 from pdctl.topology.schema import Role
 from pdctl.units import format_cpu_list
 

@@ -4,12 +4,12 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from pdctl.plan.command.user_settings import token_count
 from pdctl.plan.inputs import Inputs
+from pdctl.plan.memory.sizes import Sizes
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms.base import Default
 from pdctl.plan.result import Transfer
-from pdctl.plan.sizes import Sizes
-from pdctl.plan.user_settings import token_count
 from pdctl.topology.schema import ProxySpec, Role, Topology
 
 DECODE_SEQUENCES = 256

@@ -7,10 +7,10 @@ from typing import Any
 from pdctl.engine.environment import Engine
 from pdctl.engine.versions import Feature, supports
 from pdctl.errors import BadInputError
+from pdctl.plan.connectors.ucx import choose_route
 from pdctl.plan.inputs import Inputs
 from pdctl.plan.notes import Notes
 from pdctl.plan.result import Transfer
-from pdctl.plan.ucx import choose_route
 from pdctl.topology.schema import Role
 
 KV_ROLES: dict[Role, str] = {"prefill": "kv_producer", "decode": "kv_consumer"}

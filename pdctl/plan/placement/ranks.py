@@ -7,11 +7,11 @@ from itertools import groupby
 
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
+from pdctl.plan.connectors.choice import has_nixl
 from pdctl.plan.inputs import Inputs
-from pdctl.plan.layout import SHARING_FIX, Cores, Rank, Seat, cpus_of, deal, memory_node_of, speed
+from pdctl.plan.memory.sizes import Shape, parallel_sizes
 from pdctl.plan.notes import count
-from pdctl.plan.sizes import Shape, parallel_sizes
-from pdctl.plan.transfer import has_nixl
+from pdctl.plan.placement.layout import SHARING_FIX, Cores, Rank, Seat, cpus_of, deal, memory_node_of, speed
 from pdctl.topology.schema import Role
 
 CORES_TO_AFFORD_SERVICE = (6, 24)  # a rank's cores, from which the API server and then the scheduler get one

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
-from pdctl.plan import accelerators, teams
-from pdctl.plan.budgets import list_budgets
+from pdctl.plan.connectors.choice import Link, choose_link
 from pdctl.plan.inputs import Inputs
-from pdctl.plan.layout import Cores, DoesNotFitError, Seat, cpus_of
-from pdctl.plan.memory import fit
+from pdctl.plan.memory.budgets import list_budgets
+from pdctl.plan.memory.fit import fit
+from pdctl.plan.memory.sizes import Shape, Sizes, accelerator_dtype, footprint
 from pdctl.plan.notes import Notes, count
+from pdctl.plan.placement import devices as accelerators
+from pdctl.plan.placement import ranks as teams
+from pdctl.plan.placement.layout import Cores, DoesNotFitError, Seat, cpus_of
+from pdctl.plan.placement.role_cores import divide_host
 from pdctl.plan.platforms.cpu import dtypes_for
-from pdctl.plan.pools import divide_host
-from pdctl.plan.sizes import Shape, Sizes, accelerator_dtype, footprint
-from pdctl.plan.transfer import Link, choose_link
 from pdctl.topology.schema import Role
 from pdctl.units import format_cpu_list
 

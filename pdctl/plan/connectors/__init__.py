@@ -1,0 +1,1 @@
+"""The KV connectors, and the choice between them."""

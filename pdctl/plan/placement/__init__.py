@@ -1,0 +1,1 @@
+"""Which cores, nodes, devices and ports each instance gets."""

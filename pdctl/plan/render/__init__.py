@@ -1,0 +1,1 @@
+"""A Plan as text, as JSON and as a shell script."""
