@@ -75,7 +75,7 @@ def command(
       pdctl proxy --prefill http://127.0.0.1:8100 \\
                   --decode http://127.0.0.1:8200 --port 8000
     """
-    from pdctl.proxy import standalone
+    from pdctl.proxy.server import standalone
 
     settings = Settings(
         host=host,

@@ -5,7 +5,7 @@ import json
 import sys
 
 from pdctl.errors import PdctlError
-from pdctl.proxy import standalone, supervised
+from pdctl.proxy.server import standalone, supervised
 from pdctl.proxy.settings import Settings
 
 

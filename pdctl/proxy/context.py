@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any
 
-from pdctl.proxy.admission import Gate
-from pdctl.proxy.fleet import Fleet
 from pdctl.proxy.log import Log
 from pdctl.proxy.metrics import Metrics
-from pdctl.proxy.routing import Router
+from pdctl.proxy.routing.admission import Gate
+from pdctl.proxy.routing.router import Router
 from pdctl.proxy.settings import Settings
+from pdctl.proxy.upstreams.table import Fleet
 
 
 class Context:

@@ -8,8 +8,8 @@ from itertools import accumulate
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from pdctl.proxy.admission import Gate
-from pdctl.proxy.fleet import Fleet
+from pdctl.proxy.routing.admission import Gate
+from pdctl.proxy.upstreams.table import Fleet
 
 MODES = ("split", "short", "unified", "fallback", "unsplittable")
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)

@@ -11,8 +11,8 @@ import aiohttp
 import pytest
 
 from pdctl.cli.proxy import command
-from pdctl.proxy import service
 from pdctl.proxy.context import Context
+from pdctl.proxy.server import service
 from pdctl.proxy.settings import Settings
 from tests.proxy.mock_engine import MockEngine
 from tests.proxy.rig import BODIES, COMPLETIONS, MemoryLog, expected_text, until

@@ -41,7 +41,9 @@ def compile_bytecode():
     for folder in ("pdctl", "tests/standin"):
         compileall.compile_dir(ROOT / folder, quiet=1)
     modules = "tests.numa.observe, pdctl.cli.main, pdctl.cli.deployment_view, pdctl.runtime.daemon"
-    script = f"import sys; sys.dont_write_bytecode = False; import {modules}, pdctl.proxy.service, httpcore"
+    script = (
+        f"import sys; sys.dont_write_bytecode = False; import {modules}, pdctl.proxy.server.service, httpcore"
+    )
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 

@@ -4,7 +4,8 @@ import inspect
 import pytest
 import uvloop
 
-from pdctl.proxy import lease, watch
+from pdctl.proxy.request import lease
+from pdctl.proxy.upstreams import health as watch
 
 
 @pytest.hookimpl(tryfirst=True)

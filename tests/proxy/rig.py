@@ -10,11 +10,11 @@ from pathlib import Path
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from pdctl.proxy import service
 from pdctl.proxy.context import Context
-from pdctl.proxy.discovery import parse_target, resolve
+from pdctl.proxy.server import service
+from pdctl.proxy.server.standalone import watching
 from pdctl.proxy.settings import Settings
-from pdctl.proxy.standalone import watching
+from pdctl.proxy.upstreams.discovery import parse_target, resolve
 from tests.proxy.mock_engine import MockEngine, generate, prompt_ids
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"

@@ -3,7 +3,8 @@ import json
 
 import pytest
 
-from pdctl.proxy import fleet, lease
+from pdctl.proxy.request import lease
+from pdctl.proxy.upstreams import table as fleet
 from tests.proxy.rig import BODIES, chunks_of, expected_text, rig, until
 
 

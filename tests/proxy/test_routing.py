@@ -1,7 +1,7 @@
 import asyncio
 
-from pdctl.proxy import affinity
-from pdctl.proxy.fleet import Engine
+from pdctl.proxy.routing import affinity
+from pdctl.proxy.upstreams.table import Engine
 from tests.proxy.rig import expected_text, rig, until
 
 

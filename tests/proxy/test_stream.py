@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdctl.proxy.job import Job
-from pdctl.proxy.routes import ROUTES
-from pdctl.proxy.stream import Relay
+from pdctl.proxy.request.body import Job
+from pdctl.proxy.request.routes import ROUTES
+from pdctl.proxy.request.stream import Relay
 from pdctl.proxy.wire.errors import UpstreamError
 from tests.proxy.mock_engine import _EVENTS, event, generate
 from tests.proxy.rig import BODIES, CHAT, COMPLETIONS, chunks_of, text_of

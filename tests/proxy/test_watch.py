@@ -4,8 +4,9 @@ import sys
 import pytest
 
 from pdctl.errors import BadInputError
-from pdctl.proxy import service, watch
-from pdctl.proxy.discovery import Target, parse_target, resolve
+from pdctl.proxy.server import service
+from pdctl.proxy.upstreams import health as watch
+from pdctl.proxy.upstreams.discovery import Target, parse_target, resolve
 from tests.proxy.mock_engine import MockEngine
 from tests.proxy.rig import expected_text, rig, until
 

@@ -6,10 +6,10 @@ from time import monotonic
 
 import orjson
 
-from pdctl.proxy.job import Document, Job
-from pdctl.proxy.replies import ENGINE_DEAD, hide_transfer_fields
-from pdctl.proxy.resume import Transcript, is_resumable
-from pdctl.proxy.routes import CHAT, MESSAGES, RESPONSES
+from pdctl.proxy.request.body import Document, Job
+from pdctl.proxy.request.replies import ENGINE_DEAD, hide_transfer_fields
+from pdctl.proxy.request.resume import Transcript, is_resumable
+from pdctl.proxy.request.routes import CHAT, MESSAGES, RESPONSES
 from pdctl.proxy.wire.errors import Fault, HttpError, UpstreamError
 from pdctl.proxy.wire.request import Request
 from pdctl.proxy.wire.server import Source

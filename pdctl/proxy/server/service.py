@@ -13,10 +13,10 @@ from time import monotonic
 import uvloop
 
 from pdctl.proxy.context import Context
-from pdctl.proxy.control import Control
-from pdctl.proxy.front import Front
-from pdctl.proxy.lease import HEAD_START
 from pdctl.proxy.log import Log
+from pdctl.proxy.request.lease import HEAD_START
+from pdctl.proxy.server.control import Control
+from pdctl.proxy.server.front import Front
 from pdctl.proxy.settings import API_KEY_VARIABLE, Settings
 from pdctl.proxy.wire.server import Server
 from pdctl.units import MIB

@@ -1,8 +1,8 @@
 """One request's failed attempts: who is to blame, and whether to try again."""
 
-from pdctl.proxy import probes
 from pdctl.proxy.context import Context
-from pdctl.proxy.fleet import Engine
+from pdctl.proxy.upstreams import probes
+from pdctl.proxy.upstreams.table import Engine
 from pdctl.proxy.wire.errors import Fault, HttpError, UpstreamError
 
 MAX_DEATHS = 2

@@ -3,10 +3,10 @@
 from collections.abc import Container
 from operator import attrgetter
 
-from pdctl.proxy.affinity import PrefixIndex, hash_prefixes
-from pdctl.proxy.fleet import Engine, Fleet
-from pdctl.proxy.job import Job
+from pdctl.proxy.request.body import Job
+from pdctl.proxy.routing.affinity import PrefixIndex, hash_prefixes
 from pdctl.proxy.settings import Settings
+from pdctl.proxy.upstreams.table import Engine, Fleet
 
 _load = attrgetter("in_flight")
 _queue = attrgetter("queued_tokens")

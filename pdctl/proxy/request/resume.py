@@ -9,8 +9,8 @@ from typing import Any
 
 import orjson
 
-from pdctl.proxy.job import Document, Job
-from pdctl.proxy.routes import CHAT, COMPLETIONS, DETOKENIZE, MODELS, Route
+from pdctl.proxy.request.body import Document, Job
+from pdctl.proxy.request.routes import CHAT, COMPLETIONS, DETOKENIZE, MODELS, Route
 
 Ask = Callable[[Route, Document | None], Awaitable[Document]]
 

@@ -2,8 +2,8 @@
 
 import orjson
 
-from pdctl.proxy.fleet import Engine
-from pdctl.proxy.job import TRANSFER_FIELDS, Document
+from pdctl.proxy.request.body import TRANSFER_FIELDS, Document
+from pdctl.proxy.upstreams.table import Engine
 from pdctl.proxy.wire.client import Reply
 from pdctl.proxy.wire.errors import Fault, UpstreamError
 

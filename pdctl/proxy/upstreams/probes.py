@@ -7,8 +7,8 @@ from time import monotonic
 
 import orjson
 
-from pdctl.proxy.fleet import Engine
-from pdctl.proxy.routes import COMPLETIONS
+from pdctl.proxy.request.routes import COMPLETIONS
+from pdctl.proxy.upstreams.table import Engine
 from pdctl.proxy.wire.errors import HttpError, UpstreamError
 
 _PROGRESS = re.compile(rb"^vllm:(?:generation_tokens_total|iteration_tokens_total_count)\b.*", re.MULTILINE)

@@ -7,9 +7,9 @@ from contextlib import suppress
 import orjson
 
 from pdctl.proxy.context import Context
-from pdctl.proxy.fleet import Engine
-from pdctl.proxy.job import Document
-from pdctl.proxy.routes import COMPLETIONS
+from pdctl.proxy.request.body import Document
+from pdctl.proxy.request.routes import COMPLETIONS
+from pdctl.proxy.upstreams.table import Engine
 from pdctl.proxy.wire.errors import HttpError, UpstreamError
 
 RELEASE_SECONDS = 30

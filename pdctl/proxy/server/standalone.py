@@ -11,10 +11,11 @@ from dataclasses import asdict
 from typing import NoReturn
 
 from pdctl.errors import BadInputError, PdctlError
-from pdctl.proxy import discovery, service
 from pdctl.proxy.context import Context
+from pdctl.proxy.server import service
 from pdctl.proxy.settings import Settings, read_api_key
-from pdctl.proxy.watch import Watcher
+from pdctl.proxy.upstreams import discovery
+from pdctl.proxy.upstreams.health import Watcher
 
 Urls = Mapping[str, Sequence[str]]  # by role
 

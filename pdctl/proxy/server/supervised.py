@@ -3,8 +3,8 @@
 import asyncio
 import socket
 
-from pdctl.proxy import service
 from pdctl.proxy.context import Context
+from pdctl.proxy.server import service
 from pdctl.proxy.settings import Settings, read_api_key
 
 

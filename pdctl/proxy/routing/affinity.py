@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 
-from pdctl.proxy.fleet import Engine
+from pdctl.proxy.upstreams.table import Engine
 
 # Prefix lengths in bytes. Growing steps keep a long prompt cheap, and overlook little of a match.
 _MARKS = (256, 1024, *(size << shift for shift in range(9) for size in (2048, 3072)))

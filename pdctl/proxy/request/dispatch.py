@@ -5,17 +5,23 @@ from time import monotonic
 
 import orjson
 
-from pdctl.proxy import probes
-from pdctl.proxy.attempts import Attempts
 from pdctl.proxy.context import Context
-from pdctl.proxy.fleet import Engine
-from pdctl.proxy.job import Document, Job, parse_body
-from pdctl.proxy.lease import Lease
-from pdctl.proxy.replies import check_status, clean_answer, clean_rejection, quotes_handover, read_object
-from pdctl.proxy.resume import CannotResumeError
-from pdctl.proxy.routes import Route
-from pdctl.proxy.routing import least_loaded, without
-from pdctl.proxy.stream import Relay
+from pdctl.proxy.request.attempts import Attempts
+from pdctl.proxy.request.body import Document, Job, parse_body
+from pdctl.proxy.request.lease import Lease
+from pdctl.proxy.request.replies import (
+    check_status,
+    clean_answer,
+    clean_rejection,
+    quotes_handover,
+    read_object,
+)
+from pdctl.proxy.request.resume import CannotResumeError
+from pdctl.proxy.request.routes import Route
+from pdctl.proxy.request.stream import Relay
+from pdctl.proxy.routing.router import least_loaded, without
+from pdctl.proxy.upstreams import probes
+from pdctl.proxy.upstreams.table import Engine
 from pdctl.proxy.wire.client import Reply
 from pdctl.proxy.wire.errors import Fault, HttpError, UpstreamError
 from pdctl.proxy.wire.request import Request

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from time import monotonic
 
-from pdctl.proxy import probes
 from pdctl.proxy.context import Context
-from pdctl.proxy.discovery import Resolver, Target
-from pdctl.proxy.fleet import Engine
+from pdctl.proxy.upstreams import probes
+from pdctl.proxy.upstreams.discovery import Resolver, Target
+from pdctl.proxy.upstreams.table import Engine
 from pdctl.proxy.wire.errors import Fault, HttpError, UpstreamError
 
 # Together under 5 s, the time within which the proxy's /health has to follow the engines'.

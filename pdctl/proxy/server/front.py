@@ -12,8 +12,8 @@ import orjson
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from pdctl.proxy.context import Context
-from pdctl.proxy.exchange import Exchange
-from pdctl.proxy.routes import ROUTES, Route
+from pdctl.proxy.request.dispatch import Exchange
+from pdctl.proxy.request.routes import ROUTES, Route
 from pdctl.proxy.wire.errors import HttpError
 from pdctl.proxy.wire.request import Request
 

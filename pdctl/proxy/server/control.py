@@ -6,7 +6,7 @@ from typing import Any
 import orjson
 
 from pdctl.proxy.context import Context
-from pdctl.proxy.fleet import ROLES, Engine
+from pdctl.proxy.upstreams.table import ROLES, Engine
 from pdctl.proxy.wire.errors import HttpError
 from pdctl.proxy.wire.request import Request
 

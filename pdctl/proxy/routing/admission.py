@@ -2,8 +2,8 @@
 
 import asyncio
 
-from pdctl.proxy.fleet import Fleet
 from pdctl.proxy.settings import Settings
+from pdctl.proxy.upstreams.table import Fleet
 from pdctl.proxy.wire.errors import HttpError
 
 QUEUED_BODIES = 8  # the queue's bytes, in bodies of the largest size

@@ -4,7 +4,7 @@ from typing import Any
 
 import orjson
 
-from pdctl.proxy.routes import CHAT, COMPLETIONS, RESPONSES, Route
+from pdctl.proxy.request.routes import CHAT, COMPLETIONS, RESPONSES, Route
 from pdctl.proxy.wire.errors import HttpError
 
 Document = dict[str, Any]

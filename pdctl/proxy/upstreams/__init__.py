@@ -1,0 +1,1 @@
+"""The engines behind the proxy, and their health."""
