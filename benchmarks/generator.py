@@ -15,9 +15,9 @@ from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
 
-from pdctl.bench.load import Options
-from pdctl.bench.presets import Span
-from pdctl.bench.run import bench
+from pdctl.bench.experiments.run import bench
+from pdctl.bench.workloads.presets import Span
+from pdctl.bench.workloads.sizing import Options
 
 TOLERANCE = 0.02
 STREAMS = 1000

@@ -11,8 +11,8 @@ from benchmarks.proxy.contenders import PEERS
 from benchmarks.split import probes
 from benchmarks.split.report import print_report
 from benchmarks.split.setups import NAME, Rig
-from pdctl.bench.kv import memcpy_speed
-from pdctl.bench.server import Server
+from pdctl.bench.experiments.kv import memcpy_speed
+from pdctl.bench.loadgen.server import Server
 from pdctl.engine.hub import read_model
 from pdctl.units import MIB
 

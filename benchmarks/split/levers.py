@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.split import probes
 from benchmarks.split.report import spread
 from benchmarks.split.setups import Rig
-from pdctl.bench.run import describe_machine
+from pdctl.bench.experiments.run import describe_machine
 from pdctl.engine.inspection import inspect_engine
 
 PROMPT_TOKENS = 1000

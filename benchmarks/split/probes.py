@@ -9,9 +9,9 @@ import httpx
 import numpy as np
 import psutil
 
-from pdctl.bench.generator import try_out
-from pdctl.bench.request import Outcome, Request
-from pdctl.bench.server import Server
+from pdctl.bench.loadgen.generator import try_out
+from pdctl.bench.loadgen.request import Outcome, Request
+from pdctl.bench.loadgen.server import Server
 from pdctl.engine.metrics import parse_metrics
 
 LONG_PROMPT = 2500

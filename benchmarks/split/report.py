@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from pdctl.bench.run import describe_machine
+from pdctl.bench.experiments.run import describe_machine
 from pdctl.plan.result import Plan
 from pdctl.units import format_size
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import httpx
 
 from benchmarks.proxy.contenders import command, install_peers, started
-from pdctl.bench.connect import server_of
-from pdctl.bench.server import Server
+from pdctl.bench.loadgen.connect import server_of
+from pdctl.bench.loadgen.server import Server
 from pdctl.engine.hub import download_model
 from pdctl.plan.result import Instance, Plan
 from pdctl.runtime import client, processes

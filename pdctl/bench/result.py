@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from pdctl.bench.files import read_text
-from pdctl.bench.targets import METRICS
+from pdctl.bench.metrics.slo import METRICS
+from pdctl.bench.workloads.files import read_text
 from pdctl.errors import BadInputError
 
 FORMAT, VERSION = "pdctl-bench", 1

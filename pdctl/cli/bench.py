@@ -66,10 +66,10 @@ def run(
       pdctl bench --sweep --workload rag --goodput ttft:5000 tpot:100 itl:500
       pdctl bench --compare -t two-socket.yaml --workload disturbed --html r.html
     """
+    from pdctl.bench.experiments.run import bench
+    from pdctl.bench.experiments.sweep import check_sweepable
+    from pdctl.bench.experiments.sweep import sweep as find_highest_rate
     from pdctl.bench.result import Report
-    from pdctl.bench.run import bench
-    from pdctl.bench.sweep import check_sweepable
-    from pdctl.bench.sweep import sweep as find_highest_rate
     from pdctl.cli import bench_output as output
 
     target = target.with_vllms_address()
@@ -89,8 +89,8 @@ def run(
 
     with output.progress_bar() as progress:
         if compare:
-            from pdctl.bench.compare import compare as compare_layouts
-            from pdctl.bench.deployments import idle_machine
+            from pdctl.bench.experiments.compare import compare as compare_layouts
+            from pdctl.bench.experiments.deployments import idle_machine
 
             split = target.read_topology()
             machine = idle_machine(split, target.headers or ())
@@ -135,9 +135,9 @@ def kv(
     Example:
       pdctl bench kv -t two-socket.yaml
     """
-    from pdctl.bench.deployments import idle_machine, running_server
-    from pdctl.bench.kv import CONNECTORS, bench_kv, measure_handovers
-    from pdctl.bench.tables import kv_table
+    from pdctl.bench.experiments.deployments import idle_machine, running_server
+    from pdctl.bench.experiments.kv import CONNECTORS, bench_kv, measure_handovers
+    from pdctl.bench.report.tables import kv_table
     from pdctl.cli import bench_output as output
     from pdctl.cli.output import print_json, warn
 

@@ -15,7 +15,7 @@ from typer.core import TyperCommand
 from pdctl.errors import BadInputError
 
 if TYPE_CHECKING:
-    from pdctl.bench.load import Options
+    from pdctl.bench.workloads.sizing import Options
 
 MAX_COUNT = 200_000
 DATASET_NAMES = {"random": "random", "prefix_repetition": "shared-prefix"}
@@ -161,11 +161,11 @@ class WorkloadFlags:
     ] = None
 
     def to_options(self) -> "Options":
-        from pdctl.bench.datasets import read_dataset
-        from pdctl.bench.generator import Sending
-        from pdctl.bench.load import Options
-        from pdctl.bench.presets import parse_span
-        from pdctl.bench.targets import parse_targets
+        from pdctl.bench.loadgen.generator import Sending
+        from pdctl.bench.metrics.slo import parse_targets
+        from pdctl.bench.workloads.datasets import read_dataset
+        from pdctl.bench.workloads.presets import parse_span
+        from pdctl.bench.workloads.sizing import Options
 
         flags = vars(self)
 

@@ -13,10 +13,10 @@ import rich.progress
 import rich.table
 import typer
 
+from pdctl.bench.experiments.verdict import SPLIT
 from pdctl.bench.progress import Progress
+from pdctl.bench.report.tables import Table, facts_of, tables_of, warnings_of
 from pdctl.bench.result import Report
-from pdctl.bench.tables import Table, facts_of, tables_of, warnings_of
-from pdctl.bench.verdict import SPLIT
 from pdctl.cli.output import console, note, print_json, say, warn
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.text import printable
@@ -96,7 +96,7 @@ def present(
     document = report.to_json(detailed=detailed)
     save_json(document, result_file)
     if html:
-        from pdctl.bench.page import render_page
+        from pdctl.bench.report.page import render_page
 
         html.write_text(render_page(report), encoding="utf-8")
         note(f"Saved {html}")

@@ -12,8 +12,8 @@ from pdctl.cli.options import NameArgument, PythonOption, SetOption, TopologyOpt
 from pdctl.errors import BadInputError
 
 if TYPE_CHECKING:
+    from pdctl.bench.loadgen.server import Server
     from pdctl.bench.progress import Progress
-    from pdctl.bench.server import Server
     from pdctl.topology.schema import Topology
 
 
@@ -43,7 +43,7 @@ class Target:
 
     def with_vllms_address(self) -> "Target":
         """Turns --host, --port and --backend into the URL and the endpoint that they stand for."""
-        from pdctl.bench.server import CHAT, COMPLETIONS
+        from pdctl.bench.loadgen.server import CHAT, COMPLETIONS
         from pdctl.runtime.ports import url_of
 
         url, backend = self.url, self.backend
@@ -82,7 +82,7 @@ class Target:
 
     @contextmanager
     def server(self, timeout: float, progress: "Progress") -> Iterator["Server"]:
-        from pdctl.bench import deployments
+        from pdctl.bench.experiments import deployments
 
         headers = self.headers or ()
         if self.topology is not None:

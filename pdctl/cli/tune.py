@@ -42,11 +42,11 @@ def command(
     Example:
       pdctl tune -t two-socket.yaml --goodput ttft:5000 itl:500 --budget 15m
     """
-    from pdctl.bench.deployments import ThisMachine, idle_machine
-    from pdctl.bench.layouts import list_layouts
-    from pdctl.bench.sweep import check_sweepable
-    from pdctl.bench.tune import save_winner
-    from pdctl.bench.tune import tune as search
+    from pdctl.bench.experiments.deployments import ThisMachine, idle_machine
+    from pdctl.bench.experiments.layouts import list_layouts
+    from pdctl.bench.experiments.sweep import check_sweepable
+    from pdctl.bench.tune.search import save_winner
+    from pdctl.bench.tune.search import tune as search
     from pdctl.cli import bench_output as output
     from pdctl.cli.output import note, print_json, say
     from pdctl.topology.load import load_topology

@@ -4,10 +4,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from pdctl.bench.layouts import list_layouts
-from pdctl.bench.request import Outcome, Recording, Request
-from pdctl.bench.server import Server
-from pdctl.bench.summary import summarize
+from pdctl.bench.experiments.layouts import list_layouts
+from pdctl.bench.loadgen.request import Outcome, Recording, Request
+from pdctl.bench.loadgen.server import Server
+from pdctl.bench.metrics.summary import summarize
 from pdctl.plan.planner import make_plan
 from pdctl.runtime.handoff import describe
 from pdctl.runtime.status import Status, TransferStatus

@@ -7,9 +7,9 @@ a hand-over is not free.
 from collections import deque
 from dataclasses import dataclass
 
-from pdctl.bench.costs import Costs
+from pdctl.bench.metrics.costs import Costs
 from pdctl.bench.result import Run
-from pdctl.bench.workload import arrival_times
+from pdctl.bench.workloads.workload import arrival_times
 
 HAND_OVER_SECONDS = 0.02
 

@@ -1,6 +1,6 @@
 import pytest
 
-from pdctl.bench.breakdown import Counters, break_down, change_since
+from pdctl.bench.metrics.breakdown import Counters, break_down, change_since
 
 
 def counters(answered, seconds, routed, **decode):
@@ -25,7 +25,7 @@ def test_the_breakdown_adds_up_and_counts_only_completed_transfers(ranks):
 def test_a_transfer_that_decode_publishes_late_is_waited_for(monkeypatch):
     before = counters(0, (0, 0, 0), {"split": 0}, transfers=0, transfer_seconds=0, failed_loads=0)
     readings = (counters(2, (2, 0, 1), {"split": 2}, transfers=n, transfer_seconds=0.1) for n in (1, 2))
-    monkeypatch.setattr("pdctl.bench.breakdown.read_counters", lambda _: next(readings))
+    monkeypatch.setattr("pdctl.bench.metrics.breakdown.read_counters", lambda _: next(readings))
     assert break_down(change_since(before, None)).split_share == 1
 
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdctl.bench.client import Reply
-from pdctl.bench.request import Outcome, Request
+from pdctl.bench.loadgen.client import Reply
+from pdctl.bench.loadgen.request import Outcome, Request
 from tests.bench.scripted import LAST_TOKEN, STREAM_HEAD, TOKEN, event
 
 END, DONE = b"0\r\n\r\n", event(b"[DONE]")

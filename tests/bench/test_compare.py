@@ -1,10 +1,10 @@
 import pytest
 
-from pdctl.bench.compare import ONE_ENGINE, REPLICAS, compare, three_ways
-from pdctl.bench.lab import hardware
-from pdctl.bench.load import Options
-from pdctl.bench.presets import Span
-from pdctl.bench.verdict import SPLIT
+from pdctl.bench.experiments.compare import ONE_ENGINE, REPLICAS, compare, three_ways
+from pdctl.bench.experiments.testbed import hardware
+from pdctl.bench.experiments.verdict import SPLIT
+from pdctl.bench.workloads.presets import Span
+from pdctl.bench.workloads.sizing import Options
 from pdctl.errors import BadInputError, PdctlError
 from tests.bench.builders import ScriptedLab
 from tests.plan.builders import MISTRAL, SMOL, cards, machine, topology

@@ -1,6 +1,6 @@
 import pytest
 
-from pdctl.bench.connect import connect, make_headers, split_url
+from pdctl.bench.loadgen.connect import connect, make_headers, split_url
 from pdctl.errors import BadInputError, PdctlError
 from tests.bench.scripted import MODEL, scripted
 

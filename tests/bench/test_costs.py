@@ -1,6 +1,6 @@
-from pdctl.bench.costs import measure_costs
-from pdctl.bench.request import Request
-from pdctl.bench.server import Server
+from pdctl.bench.loadgen.request import Request
+from pdctl.bench.loadgen.server import Server
+from pdctl.bench.metrics.costs import measure_costs
 from tests.bench.scripted import MODEL, scripted
 
 

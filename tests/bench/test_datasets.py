@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from pdctl.bench import datasets
-from pdctl.bench.datasets import read_dataset
+from pdctl.bench.workloads import datasets
+from pdctl.bench.workloads.datasets import read_dataset
 from pdctl.errors import BadInputError
 
 AZURE = """TIMESTAMP,ContextTokens,GeneratedTokens

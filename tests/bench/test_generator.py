@@ -3,10 +3,10 @@
 import os
 import signal
 
-from pdctl.bench.generator import UNFINISHED, Sending, generate
+from pdctl.bench.loadgen.generator import UNFINISHED, Sending, generate
+from pdctl.bench.loadgen.request import Request
+from pdctl.bench.loadgen.server import Server
 from pdctl.bench.progress import Progress
-from pdctl.bench.request import Request
-from pdctl.bench.server import Server
 from tests.bench.scripted import MODEL, scripted
 
 

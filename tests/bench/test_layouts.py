@@ -1,7 +1,7 @@
 import pytest
 
-from pdctl.bench.lab import hardware
-from pdctl.bench.layouts import layout_of, list_layouts
+from pdctl.bench.experiments.layouts import layout_of, list_layouts
+from pdctl.bench.experiments.testbed import hardware
 from tests.bench.builders import MACHINES, ScriptedLab, layouts_on
 from tests.plan.builders import LLAMA_70B, MISTRAL, SMOL, machine, topology
 

@@ -4,14 +4,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pdctl.bench import load as sizing
-from pdctl.bench.costs import Costs
-from pdctl.bench.generator import Sending
-from pdctl.bench.load import Options, Sizer
-from pdctl.bench.presets import LONG_PROMPTS, PRESETS, STREAMS, Span, parse_span
-from pdctl.bench.request import Request
-from pdctl.bench.server import Server
-from pdctl.bench.workload import Workload, arrival_times
+from pdctl.bench.loadgen.generator import Sending
+from pdctl.bench.loadgen.request import Request
+from pdctl.bench.loadgen.server import Server
+from pdctl.bench.metrics.costs import Costs
+from pdctl.bench.workloads import sizing
+from pdctl.bench.workloads.presets import LONG_PROMPTS, PRESETS, STREAMS, Span, parse_span
+from pdctl.bench.workloads.sizing import Options, Sizer
+from pdctl.bench.workloads.workload import Workload, arrival_times
 from pdctl.errors import BadInputError
 from tests.bench.scripted import MODEL
 

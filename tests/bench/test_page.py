@@ -24,7 +24,7 @@ class Page(HTMLParser):
 
 @pytest.mark.slow
 def test_the_page_stands_alone_and_names_stay_text():
-    from pdctl.bench.page import render_page
+    from pdctl.bench.report.page import render_page
 
     named = {"label": NAME, "model_id": NAME, "workload": NAME, "environment": {NAME: NAME}}
     outcomes = outcome(0, 0.1, [0, 0.5], group=NAME), outcome(0, 0.1, error=NAME)

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from pdctl.bench.report.tables import tables_of
 from pdctl.bench.result import Report, merge_reports, read_report
-from pdctl.bench.tables import tables_of
 from pdctl.errors import BadInputError
 from tests.bench.builders import outcome, run_of
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from pdctl.bench.load import Options
-from pdctl.bench.presets import Span
-from pdctl.bench.run import bench
+from pdctl.bench.experiments.run import bench
+from pdctl.bench.workloads.presets import Span
+from pdctl.bench.workloads.sizing import Options
 from tests.bench.scripted import scripted
 
 SMALL = {"input_len": Span(50, 50), "output_len": Span(4, 4)}

@@ -1,7 +1,7 @@
 import pytest
 
-from pdctl.bench.request import Request
-from pdctl.bench.server import BodyMaker, Server
+from pdctl.bench.loadgen.request import Request
+from pdctl.bench.loadgen.server import BodyMaker, Server
 from tests.bench.scripted import MODEL
 
 

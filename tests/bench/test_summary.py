@@ -1,7 +1,7 @@
 import pytest
 
-from pdctl.bench.request import Recording
-from pdctl.bench.summary import summarize
+from pdctl.bench.loadgen.request import Recording
+from pdctl.bench.metrics.summary import summarize
 from tests.bench.builders import outcome, run_of
 
 OUTCOMES = (

@@ -2,14 +2,14 @@ from time import perf_counter
 
 import pytest
 
-from pdctl.bench import sweep as sweeping
-from pdctl.bench.generator import Sending
-from pdctl.bench.load import Options
-from pdctl.bench.presets import Span
+from pdctl.bench.experiments import sweep as sweeping
+from pdctl.bench.experiments.run import measure
+from pdctl.bench.experiments.sweep import check_sweepable, find_max_rate, sweep
+from pdctl.bench.loadgen.generator import Sending
+from pdctl.bench.loadgen.server import Server
 from pdctl.bench.result import Run
-from pdctl.bench.run import measure
-from pdctl.bench.server import Server
-from pdctl.bench.sweep import check_sweepable, find_max_rate, sweep
+from pdctl.bench.workloads.presets import Span
+from pdctl.bench.workloads.sizing import Options
 from pdctl.errors import BadInputError
 from tests.bench.scripted import MODEL, scripted
 

@@ -1,5 +1,5 @@
+from pdctl.bench.report.tables import tables_of, warnings_of
 from pdctl.bench.result import Report
-from pdctl.bench.tables import tables_of, warnings_of
 from tests.bench.builders import outcome, run_of
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from pdctl.bench.targets import parse_targets
+from pdctl.bench.metrics.slo import parse_targets
 from pdctl.errors import BadInputError
 
 

@@ -2,13 +2,21 @@ from dataclasses import replace
 
 import pytest
 
-from pdctl.bench.costs import Costs
-from pdctl.bench.forecast import Forecast, rank_layouts
-from pdctl.bench.layouts import Layout, Pool
-from pdctl.bench.request import Request
+from pdctl.bench.experiments.layouts import Layout, Pool
+from pdctl.bench.experiments.sweep import Sweep, find_max_rate
+from pdctl.bench.loadgen.request import Request
+from pdctl.bench.metrics.costs import Costs
 from pdctl.bench.result import Report
-from pdctl.bench.sweep import Sweep, find_max_rate
-from pdctl.bench.tune import GROWTH, SHORT_LIST, Search, first_rate, pick_winner, save_winner, short_list
+from pdctl.bench.tune.forecast import Forecast, rank_layouts
+from pdctl.bench.tune.search import (
+    GROWTH,
+    SHORT_LIST,
+    Search,
+    first_rate,
+    pick_winner,
+    save_winner,
+    short_list,
+)
 from tests.bench.builders import layouts_on
 from tests.bench.simulation import Simulation
 from tests.plan.builders import topology

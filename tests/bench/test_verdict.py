@@ -1,7 +1,7 @@
 import pytest
 
-from pdctl.bench.compare import ONE_ENGINE, REPLICAS
-from pdctl.bench.verdict import SPLIT, judge
+from pdctl.bench.experiments.compare import ONE_ENGINE, REPLICAS
+from pdctl.bench.experiments.verdict import SPLIT, judge
 from tests.bench.builders import outcome, run_of
 
 

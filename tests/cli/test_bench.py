@@ -150,7 +150,7 @@ class TestOnOnePair:
     @pytest.fixture
     def pair(self, running, home, monkeypatch):
         monkeypatch.setenv("PDCTL_HOME", str(running.home))
-        monkeypatch.setattr("pdctl.bench.kv.MEMCPY_POOL_BYTES", 2**20)
+        monkeypatch.setattr("pdctl.bench.experiments.kv.MEMCPY_POOL_BYTES", 2**20)
         return running
 
     @pytest.fixture
@@ -173,7 +173,7 @@ class TestOnOnePair:
             yield find_status(pair.name)
             events.append("stop")
 
-        monkeypatch.setattr("pdctl.bench.deployments.deployed", deployed)
+        monkeypatch.setattr("pdctl.bench.experiments.deployments.deployed", deployed)
         return events
 
     def test_the_first_token_is_broken_down(self, key):

@@ -32,8 +32,8 @@ def test_it_needs_targets_and_replaces_no_file_unasked(tmp_path, flags, message)
 def test_the_winner_is_written_as_a_topology(monkeypatch):
     """The targets are loose, so that a busy machine meets them. test_bench.py starts real variants."""
     lab = ScriptedLab(machine(cores=2), SMOL)
-    monkeypatch.setattr("pdctl.bench.deployments.idle_machine", lambda _: lab)
-    monkeypatch.setattr("pdctl.bench.sweep.MAX_STEPS", 2)
+    monkeypatch.setattr("pdctl.bench.experiments.deployments.idle_machine", lambda _: lab)
+    monkeypatch.setattr("pdctl.bench.experiments.sweep.MAX_STEPS", 2)
     flags = ["--random-input-len", 64, "--random-output-len", 2, "--goodput", "ttft:60000", "itl:60000"]
 
     result = pdctl("tune", "-t", "a.yaml", *flags, "--duration", 0.001, "-o", "best.yaml", "--json")

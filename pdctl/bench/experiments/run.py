@@ -1,0 +1,130 @@
+"""One run of one workload."""
+
+import math
+import platform
+from collections import Counter
+from dataclasses import replace
+from datetime import datetime
+from functools import cache
+
+from pdctl import __version__
+from pdctl.bench.loadgen.connect import connect
+from pdctl.bench.loadgen.generator import generate, try_out
+from pdctl.bench.loadgen.request import Request
+from pdctl.bench.loadgen.server import Server
+from pdctl.bench.metrics.breakdown import break_down, change_since, read_counters
+from pdctl.bench.metrics.summary import summarize
+from pdctl.bench.progress import QUIET, Progress
+from pdctl.bench.result import Run
+from pdctl.bench.workloads.sizing import Load, Options, Sizer
+from pdctl.errors import PdctlError
+from pdctl.host.detect import detect
+from pdctl.units import format_cpu_list, format_size
+
+WARM_UP_SHAPE = Request(input_len=256, output_len=8)  # at most
+
+
+@cache
+def describe_machine() -> str:
+    try:
+        host = detect()
+    except (PdctlError, OSError):  # --url also works where there is no /sys
+        return platform.platform()
+    devices = Counter(device.name or device.kind for device in host.devices)
+    parts = [
+        host.cpu_model or host.arch,
+        f"{len(host.cores)} cores on {len(host.sockets)} socket(s)",
+        format_size(sum(node.memory_bytes for node in host.nodes)),
+        *(f"{count} x {name}" for name, count in devices.items()),
+    ]
+    return ", ".join(parts)
+
+
+def _environment(server: Server) -> dict[str, str]:
+    facts = {"pdctl": __version__, "Python": platform.python_version(), "system": platform.platform()}
+    if not (status := server.deployment):
+        return {"server": server.url, "client machine": describe_machine(), **facts}
+    engines = [
+        f"{i.name} on devices {format_cpu_list(i.devices)}"
+        if i.devices
+        else f"{i.name} on CPUs {format_cpu_list(i.cpus)}"
+        for i in status.instances
+    ]
+    return {
+        "deployment": status.name,
+        "engines": "; ".join(engines),
+        "connector": status.transfer.connector,
+        "machine": describe_machine(),
+        "vLLM": status.vllm_version,
+        **facts,
+    }
+
+
+def warm_up(server: Server, load: Load, progress: Progress = QUIET) -> None:
+    """With random prompts of its own, so that it leaves nothing in the cache that the run could use."""
+    count = server.engines if load.options.num_warmups is None else load.options.num_warmups
+    if count:
+        progress.start("Warming up")
+        first = load.requests[0]
+        request = Request(
+            min(first.input_len, WARM_UP_SHAPE.input_len), min(first.output_len, WARM_UP_SHAPE.output_len)
+        )
+        try_out(server, [request] * count, load.options.sending)
+
+
+def measure(
+    server: Server,
+    load: Load,
+    label: str | None = None,
+    progress: Progress = QUIET,
+    time_limit: float | None = None,
+) -> Run:
+    """Sends `load` to a server that is warm."""
+    options = load.options
+    pace = f"{load.rate:.3g}/s" if math.isfinite(load.rate) else "once"
+    date = datetime.now().strftime("%Y%m%d-%H%M%S")
+    before = read_counters(server)
+    progress.start(f"{label or 'Measuring'}: {len(load.requests)} requests at {pace}", len(load.requests))
+    recording = generate(server, load.requests, replace(options.sending, time_limit=time_limit), progress)
+    change = before and change_since(before, server)
+
+    warnings = list(load.workload.notes)
+    if before and not change:
+        warnings.append("a process restarted during the run, so the first token can't be broken down")
+    if change and change.answered > len(recording.outcomes) + recording.abandoned:
+        warnings.append("others used the deployment during the run, and the breakdown includes them")
+    backend = "openai-chat" if server.is_chat else "openai"
+    return summarize(
+        recording,
+        options.targets,
+        warnings,
+        options.percentiles,
+        date=date,
+        label=label,
+        backend=backend,
+        endpoint_type=backend,
+        model_id=server.model,
+        tokenizer_id=None,
+        workload=load.workload.name,
+        num_prompts=len(load.requests),
+        request_rate=load.rate if math.isfinite(load.rate) else "inf",
+        burstiness=options.burstiness if math.isfinite(options.burstiness) else "inf",
+        max_concurrency=options.sending.max_concurrency,
+        seed=options.seed,
+        breakdown=break_down(change) if change else None,
+        environment=_environment(server),
+    )
+
+
+def bench(
+    server: Server | str, options: Options, label: str | None = None, progress: Progress = QUIET
+) -> Run:
+    """Sizes, warms up and measures one workload on a server, or at a URL."""
+    if isinstance(server, str):
+        server = connect(server)
+    load = Sizer(server, options, progress).load()
+    progress.note(
+        f"Workload {load.workload.name}; the last request leaves after {load.requests[-1].at:,.0f} s"
+    )
+    warm_up(server, load, progress)
+    return measure(server, load, label, progress)

@@ -1,0 +1,1 @@
+"""Sending requests on time, and recording what comes back."""

@@ -1,0 +1,191 @@
+"""The open-loop load generator: each request leaves at its time, whatever became of the earlier ones."""
+
+import asyncio
+import gc
+import os
+import signal
+import sys
+import threading
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from time import perf_counter
+
+from pdctl.bench.loadgen.client import Client
+from pdctl.bench.loadgen.request import Outcome, Recording, Request
+from pdctl.bench.loadgen.server import BodyMaker, Server
+from pdctl.bench.progress import QUIET, Progress
+
+TICK_SECONDS = 0.02
+STALL_SECONDS = 0.01  # a tick that is later than this counts as a stall
+BURST_SECONDS = 0.002
+UNFINISHED = "not finished when the run's time was up"
+
+
+@dataclass(frozen=True)
+class Sending:
+    max_concurrency: int | None = None
+    timeout: float = 600  # a request fails after so many seconds of silence
+    time_limit: float | None = None  # what is unfinished so many seconds into the run fails
+    ignore_eos: bool = True
+    prefix_cache: bool = False  # the user's own prompts may hit one another's cache
+
+
+PLAIN = Sending()
+
+
+class _Generator:
+    def __init__(self, server: Server, sending: Sending, progress: Progress) -> None:
+        self._sending = sending
+        self._progress = progress
+        self._client = Client(server, sending.timeout)
+        self._bodies = BodyMaker(server, ignore_eos=sending.ignore_eos, prefix_cache=sending.prefix_cache)
+        self._slots = asyncio.Semaphore(sending.max_concurrency or sys.maxsize)
+        self._outcomes: list[Outcome] = []
+        self._in_flight: dict[asyncio.Task[None], Outcome] = {}
+        self._send_lags: list[float] = []
+        self._stalled = 0.0
+        self._held_until = -1.0  # when the concurrency cap last let go, in seconds into the run
+        self._interrupted = False
+
+    async def run(self, requests: Sequence[Request]) -> Recording:
+        started = perf_counter()
+        launching = asyncio.create_task(self._launch(requests, started))
+        watching = asyncio.create_task(self._watch_own_delay())
+        with self._stopping_on_ctrl_c(launching):
+            await asyncio.wait([launching], timeout=self._sending.time_limit)
+        duration = perf_counter() - started
+        if launching.done() and not launching.cancelled():
+            launching.result()
+        unfinished = {task: outcome for task, outcome in self._in_flight.items() if not task.done()}
+        tasks = [launching, watching, *unfinished]
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        self._client.close()
+
+        for outcome in unfinished.values():
+            outcome.error = UNFINISHED
+        outcomes = [o for o in self._outcomes if not (self._interrupted and o.error == UNFINISHED)]
+        abandoned = len(self._outcomes) - len(outcomes)
+        if not self._interrupted:
+            unsent = requests[len(outcomes) :]
+            outcomes += [Outcome(request, started + duration, error=UNFINISHED) for request in unsent]
+        lags = tuple(self._send_lags)
+        return Recording(
+            tuple(outcomes), started, duration, lags, self._stalled, self._interrupted, abandoned
+        )
+
+    async def _launch(self, requests: Sequence[Request], started: float) -> None:
+        previous, woke = 0.0, started
+        for request in requests:
+            due, now = started + request.at, perf_counter()
+            # Overdue requests leave together, since a busy loop's turn can outlast the gap between two.
+            # Even a sleep of 0 lets replies be stamped in the middle of a long burst.
+            if due > now or now - woke > BURST_SECONDS:
+                await asyncio.sleep(max(0.0, due - now))
+                woke = perf_counter()
+            # Requests of one instant can only leave in turn, and a wait for a slot is the user's wish.
+            if request.at > previous and due > started + self._held_until:
+                self._send_lags.append(max(0.0, perf_counter() - due))
+            previous = request.at
+            held = self._slots.locked()
+            await self._slots.acquire()
+            if held:
+                self._held_until = perf_counter() - started
+            waited = perf_counter() - due if request.at <= self._held_until else 0.0
+            outcome = Outcome(request, perf_counter(), waited, array("d"))
+            self._outcomes.append(outcome)
+            task = asyncio.create_task(self._client.send(self._bodies.body(request), outcome))
+            self._in_flight[task] = outcome
+            task.add_done_callback(self._ended)
+        if self._in_flight:
+            await asyncio.wait(self._in_flight)
+
+    def _ended(self, task: "asyncio.Task[None]") -> None:
+        outcome = self._in_flight.pop(task)
+        self._slots.release()
+        if not task.cancelled():
+            if error := task.exception():
+                outcome.error = f"could not be sent: {error}"
+            self._progress.advance()
+
+    async def _watch_own_delay(self) -> None:
+        while True:
+            due = perf_counter() + TICK_SECONDS
+            await asyncio.sleep(TICK_SECONDS)
+            if (late := perf_counter() - due) > STALL_SECONDS:
+                self._stalled += late
+
+    @contextmanager
+    def _stopping_on_ctrl_c(self, launching: "asyncio.Task[None]") -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+
+        def stop(*_: object) -> None:
+            self._interrupted = True
+            launching.get_loop().call_soon_threadsafe(launching.cancel)
+
+        before = signal.signal(signal.SIGINT, stop)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, before)
+
+
+@contextmanager
+def _off_the_engines_cpus(server: Server) -> Iterator[None]:
+    """An OpenMP team waits for its slowest thread, so sharing one of its cores slows all of them."""
+    if sys.platform != "linux" or not server.deployment:
+        yield
+        return
+    allowed = os.sched_getaffinity(0)
+    taken = {cpu for instance in server.deployment.instances for cpu in instance.cpus}
+    os.sched_setaffinity(0, allowed - taken or allowed)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+@contextmanager
+def _without_long_collections() -> Iterator[None]:
+    """A full garbage collection walks every imported module, and would show as a gap in all streams."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def generate(
+    server: Server, requests: Sequence[Request], sending: Sending = PLAIN, progress: Progress = QUIET
+) -> Recording:
+    """Sends `requests`, which are in order of time. Ctrl-C ends the run and keeps what has finished."""
+
+    async def run() -> Recording:
+        with _without_long_collections():
+            return await _Generator(server, sending, progress).run(requests)
+
+    if sys.platform == "win32":
+        return asyncio.run(run())
+    import resource
+
+    import uvloop
+
+    # Each stream is an open file, and the usual soft limit is 1,024.
+    with suppress(ValueError, OSError):
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    with _off_the_engines_cpus(server):
+        return uvloop.run(run())
+
+
+def try_out(server: Server, requests: Sequence[Request], sending: Sending = PLAIN) -> tuple[Outcome, ...]:
+    """For probes and warm-up, where Ctrl-C has no results to keep."""
+    recording = generate(server, requests, sending)
+    if recording.interrupted:
+        raise KeyboardInterrupt
+    return recording.outcomes

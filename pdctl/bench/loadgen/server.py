@@ -1,0 +1,94 @@
+"""The server under test, and the request bodies that it takes."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from pdctl.bench.loadgen.request import Request
+from pdctl.runtime.status import Status
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+
+# Above the control tokens that start some vocabularies, and within the smallest in use.
+TOKEN_IDS = np.arange(1000, 10_000)
+# After a space, each of these is one token in the common vocabularies.
+WORDS = np.array(
+    """the of and to in is that for it as was with be by on not he this are or his from at which but have
+    an had they you were their one all we can her has there been if more when will would who so no she
+    other its may these what them than some him time into only do such about up out""".split()  # noqa: SIM905
+)
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str  # scheme, host, port and any path before /v1
+    model: str
+    endpoint: str = COMPLETIONS
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    max_model_len: int | None = None
+    takes_token_ids: bool = True  # else prompts are made of WORDS
+    takes_vllm_fields: bool = True  # ignore_eos and cache_salt
+    added_tokens: int = 0  # what it puts around a text prompt: a start token, a chat template
+    deployment: Status | None = None  # if pdctl runs it
+
+    @property
+    def is_chat(self) -> bool:
+        return self.endpoint.endswith("/chat/completions")
+
+    @property
+    def engines(self) -> int:
+        return len(self.deployment.instances) if self.deployment else 1
+
+
+def http_client(url: str, timeout: float) -> httpx.Client:
+    """For all but the load. Certificates are slow to load, so only HTTPS gets them."""
+    return httpx.Client(timeout=timeout, trust_env=False, verify=url.startswith("https"))
+
+
+class BodyMaker:
+    """The bodies of one run.
+
+    Lengths and times follow the seed, but the tokens do not: a second run with the same tokens would be
+    served from the first one's prefix cache.
+    """
+
+    def __init__(self, server: Server, *, ignore_eos: bool = True, prefix_cache: bool = False) -> None:
+        self._server = server
+        self._ignore_eos = ignore_eos
+        self._prefix_cache = prefix_cache
+        self._nonce = secrets.randbits(64)
+        self._random = np.random.default_rng(self._nonce)
+
+    def body(self, request: Request) -> bytes:
+        server = self._server
+        prompt = self._random_prompt(request) if request.text is None else request.text
+        body: dict[str, Any] = {
+            "model": server.model,
+            "max_tokens": request.output_len,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        body |= {"messages": [{"role": "user", "content": prompt}]} if server.is_chat else {"prompt": prompt}
+        if server.takes_vllm_fields:
+            body["ignore_eos"] = self._ignore_eos
+            if request.text is not None:
+                body["cache_salt"] = f"{self._nonce:x}" if self._prefix_cache else secrets.token_hex(8)
+        return orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
+
+    def _random_prompt(self, request: Request) -> str | NDArray[np.int64]:
+        length = max(1, request.input_len - self._server.added_tokens)
+        choices = len(TOKEN_IDS if self._server.takes_token_ids else WORDS)
+        shared = [
+            np.random.default_rng([self._nonce, 1, block]).integers(choices, size=tokens)
+            for block, tokens in request.prefix
+        ]
+        own = self._random.integers(choices, size=max(0, length - sum(map(len, shared))))
+        picks = np.concatenate([*shared, own])[:length]
+        return TOKEN_IDS[picks] if self._server.takes_token_ids else " ".join(WORDS[picks].tolist())

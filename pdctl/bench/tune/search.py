@@ -1,0 +1,181 @@
+"""The search for the layout that sustains the highest rate within the targets."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from time import monotonic
+
+from pdctl.bench.experiments.layouts import Layout, list_layouts
+from pdctl.bench.experiments.sweep import STEP_SECONDS, Sweep, check_sweepable, sweep_server
+from pdctl.bench.experiments.testbed import Lab
+from pdctl.bench.progress import QUIET, Progress
+from pdctl.bench.report.tables import facts_of
+from pdctl.bench.result import Report
+from pdctl.bench.tune.forecast import Forecast, rank_layouts
+from pdctl.bench.workloads.sizing import Options, Sizer
+from pdctl.errors import PdctlError
+from pdctl.masking import mask_text
+from pdctl.text import printable
+from pdctl.topology.dump import dump_topology
+from pdctl.topology.schema import Topology
+
+SHORT_LIST = 8
+STEPS = 5  # the sweep steps that a layout's share of the budget should pay for
+MIN_STEP_SECONDS = 10.0
+GROWTH = 1.4
+
+
+def short_list(ranked: Sequence[Layout], measured: Layout, size: int) -> list[Layout]:
+    """`size` layouts besides the measured one. The best split and the best unsplit are always compared."""
+    others = [layout for layout in ranked if layout != measured]
+    chosen = others[:size]
+    kinds = {layout.is_split for layout in (measured, *chosen)}
+    if len(kinds) == 1 and (other_kind := [layout for layout in others if layout.is_split not in kinds]):
+        chosen[-1:] = other_kind[:1]
+    return chosen
+
+
+def pick_winner(sweeps: Mapping[Layout, Sweep]) -> Layout | None:
+    """Of equals, the one with the fewer roles and engines."""
+
+    def merit(layout: Layout) -> tuple[float, bool, int]:
+        return sweeps[layout].passed or 0, not layout.is_split, -sum(pool.replicas for pool in layout.pools)
+
+    return max((layout for layout, sweep in sweeps.items() if sweep.passed), key=merit, default=None)
+
+
+def _verdict(sweeps: Mapping[Layout, Sweep], winner: Layout | None) -> str:
+    if not winner:
+        return "No layout met the targets at any rate that was tried."
+    rate = sweeps[winner].passed or 0
+    advice = "Split" if winner.is_split else "Don't split"
+    verdict = f"{advice}: [{winner.name}] met the targets at {rate:.3g} requests/s"
+    if len(sweeps) == 1:
+        return f"Only [{winner.name}] was measured; it met the targets at {rate:.3g} requests/s."
+    close = [
+        f"[{layout.name}]"
+        for layout, s in sweeps.items()
+        if layout != winner and (s.failed or 2 * rate) > rate
+    ]
+    return f"{verdict}, though it can't be told apart from {' or '.join(close)}." if close else f"{verdict}."
+
+
+@dataclass
+class Search:
+    """Spends a time budget on layouts. `measure` sweeps one from a starting rate, until a deadline."""
+
+    forecast: Forecast
+    sweeps: dict[Layout, Sweep]
+    measure: Callable[[Layout, float, float], Sweep]
+    deadline: float
+    start_seconds: float
+    clock: Callable[[], float] = monotonic
+
+    def run(self, layouts: Sequence[Layout]) -> list[Layout]:
+        """Returns those for which no time was left."""
+        for done, layout in enumerate(layouts):
+            left = self.deadline - self.clock()
+            if left < self.start_seconds + MIN_STEP_SECONDS or any(
+                s.interrupted for s in self.sweeps.values()
+            ):
+                return list(layouts[done:])
+            # Starting at the rate to beat, one step shows whether this layout is a contender.
+            best = max((sweep.passed or 0 for sweep in self.sweeps.values()), default=0)
+            share = left / (len(layouts) - done)
+            self.sweeps[layout] = self.measure(
+                layout, best or first_rate(self.forecast, layout), self.clock() + share
+            )
+        return []
+
+
+def first_rate(forecast: Forecast, layout: Layout) -> float:
+    unbounded = replace(forecast, targets={}).max_rate(layout)
+    return max(forecast.max_rate(layout), unbounded / 4)
+
+
+def tune(
+    topology: Topology, options: Options, lab: Lab, budget: float, progress: Progress = QUIET
+) -> tuple[Report, Topology | None]:
+    """`budget` is in seconds. Returns what was measured, and the winner if any layout met the targets."""
+    check_sweepable(options)
+    deadline = monotonic() + budget
+    progress.start("Listing layouts")
+    layouts = list_layouts(topology, lab)
+    own = next(iter(layouts))
+    sweeps: dict[Layout, Sweep] = {}
+    warnings = []
+
+    progress.start(f"Starting {own.name}")
+    started = monotonic()
+    with lab.serve(topology) as server:
+        start_seconds = monotonic() - started
+        assert server.deployment
+        # Any engine serves whole requests, so one of them shows both costs, without the proxy's routing.
+        engine = replace(server, url=server.deployment.instances[-1].url, headers={})
+        sizer = Sizer(engine, options, progress)
+        forecast = Forecast(sizer.costs, own.pools[-1].engine_units, sizer.workload.typical, options.targets)
+
+        left = deadline - monotonic()
+        least = STEPS * (options.duration or MIN_STEP_SECONDS)
+        size = min(SHORT_LIST - 1, max(1, int((left - least) / (start_seconds + least))))
+        chosen = short_list(rank_layouts(layouts, forecast), own, size)
+        seconds_each = (left - len(chosen) * start_seconds) / (len(chosen) + 1)
+        step = options.duration or min(2 * STEP_SECONDS, max(MIN_STEP_SECONDS, seconds_each / STEPS))
+        names = "; ".join(layout.name for layout in (own, *chosen))
+        progress.note(f"Of {len(layouts)} layouts, measuring {len(chosen) + 1}: {names}")
+
+        sweep = partial(sweep_server, progress=progress, step_seconds=step, growth=GROWTH)
+        rate = options.request_rate or first_rate(forecast, own)
+        sweeps[own] = sweep(server, sizer, rate, own.name, deadline=monotonic() + seconds_each)
+
+    def measure(layout: Layout, rate: float, until: float) -> Sweep:
+        progress.start(f"Starting {layout.name}")
+        found = Sweep()
+        try:
+            with lab.serve(layouts[layout]) as server:
+                found = sweep(server, sizer, rate, layout.name, deadline=until)
+        except PdctlError as error:
+            warnings.append(f"[{layout.name}] failed: {error.message}")
+        except KeyboardInterrupt:
+            return replace(found, interrupted=True)
+        return found
+
+    if skipped := Search(forecast, sweeps, measure, deadline, start_seconds).run(chosen):
+        warnings.append(f"the search ended before {'; '.join(layout.name for layout in skipped)}")
+    interrupted = any(found.interrupted for found in sweeps.values())
+    sweeps = {layout: found for layout, found in sweeps.items() if found.runs}
+    winner = pick_winner(sweeps)
+    report = Report(
+        kind="tune",
+        runs=[run for found in sweeps.values() for run in found.runs],
+        verdict=_verdict(sweeps, winner),
+        max_rate=sweeps[winner].passed if winner else None,
+        winner=winner.name if winner else None,
+        topologies={layout.name: mask_text(dump_topology(layouts[layout])) for layout in sweeps},
+        layouts=[
+            {
+                "name": layout.name,
+                "forecast_rate": forecast.max_rate(layout),
+                "measured": layout in sweeps,
+                "max_rate": sweeps.get(layout, Sweep()).passed,
+            }
+            for layout in layouts
+        ],
+        interrupted=interrupted,
+        warnings=warnings,
+    )
+    return report, layouts[winner] if winner else None
+
+
+def save_winner(winner: Topology, report: Report, path: Path) -> None:
+    facts = [
+        f"From `pdctl tune`. {report.verdict}",
+        *(f"{name}: {value}" for name, value in facts_of(report)),
+    ]
+    comment = "".join(f"# {' '.join(printable(fact).split())}\n" for fact in facts)
+    text = dump_topology(winner)
+    has_env = winner.engine.env or any(role.env for role in winner.roles.values())
+    # Where the topology may hold a token, a new file is private.
+    path.touch(mode=0o600 if has_env or mask_text(text) != text else 0o666)
+    path.write_text(comment + text, encoding="utf-8")

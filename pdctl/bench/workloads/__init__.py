@@ -1,0 +1,1 @@
+"""The requests to send: presets, traces and the user's own prompts."""
