@@ -18,8 +18,9 @@ from pdctl.bench.loadgen.connect import server_of
 from pdctl.bench.loadgen.server import Server
 from pdctl.engine.hub import download_model
 from pdctl.plan.result import Instance, Plan
-from pdctl.runtime import client, processes
-from pdctl.runtime.prepare import preview
+from pdctl.runtime import client
+from pdctl.runtime.inputs import preview
+from pdctl.runtime.system import processes
 from pdctl.topology.load import load_topology
 from tests.deployment import free_port
 

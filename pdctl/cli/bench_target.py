@@ -44,7 +44,7 @@ class Target:
     def with_vllms_address(self) -> "Target":
         """Turns --host, --port and --backend into the URL and the endpoint that they stand for."""
         from pdctl.bench.loadgen.server import CHAT, COMPLETIONS
-        from pdctl.runtime.ports import url_of
+        from pdctl.runtime.system.ports import url_of
 
         url, backend = self.url, self.backend
         if self.host is not None or self.port is not None:

@@ -104,7 +104,7 @@ def _examine(
 
 def _plan(topology: "Topology", host: "Host", engine: "Engine") -> tuple["Plan", frozenset[int]]:
     from pdctl.engine.hub import read_model
-    from pdctl.runtime.prepare import Inputs, survey
+    from pdctl.runtime.inputs import Inputs, survey
 
     site = survey(topology.name)
     model = read_model(topology.model, topology.engine.env)

@@ -9,7 +9,7 @@ from pdctl.cli.options import NameArgument
 from pdctl.cli.output import note, require_linux, warn
 
 if TYPE_CHECKING:
-    from pdctl.runtime.record import Record
+    from pdctl.runtime.store.state_file import Record
 
 
 def command(
@@ -29,8 +29,8 @@ def command(
     """
     require_linux("down")
     from pdctl.runtime import client
-    from pdctl.runtime.cleanup import sweep_abandoned
-    from pdctl.runtime.record import load_all
+    from pdctl.runtime.store.state_file import load_all
+    from pdctl.runtime.system.cleanup import sweep_abandoned
 
     if name is None:
         records, is_clean = load_all(), True

@@ -31,7 +31,7 @@ def command(
       pdctl up -t topology.yaml
     """
     from pdctl.plan.starter import write_starter
-    from pdctl.runtime.prepare import preview
+    from pdctl.runtime.inputs import preview
     from pdctl.topology.load import load_topology
 
     to_stdout = str(output) == "-"

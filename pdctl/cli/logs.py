@@ -31,7 +31,8 @@ def command(
     """
     require_linux("logs")
     from pdctl.masking import mask_text
-    from pdctl.runtime import client, logs
+    from pdctl.runtime import client
+    from pdctl.runtime.store import logs
 
     record, instance = client.find_target(target, name)
     known = sorted({*logs.sources(record.name), *(each.name for each in record.status.instances)})

@@ -27,7 +27,7 @@ def command(
     from pdctl.plan.command.defaults import proxy_settings
     from pdctl.plan.render import documents as printing
     from pdctl.plan.render import text as drawing
-    from pdctl.runtime.prepare import preview
+    from pdctl.runtime.inputs import preview
     from pdctl.topology.load import load_topology
 
     if shell and as_json:

@@ -37,7 +37,7 @@ def command(
     from pdctl.runtime import client
     from pdctl.runtime.handoff import Source
     from pdctl.runtime.launch import launch
-    from pdctl.runtime.notify import notify
+    from pdctl.runtime.system.notify import notify
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respects nohup

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from pdctl.errors import BadInputError, PdctlError
-from pdctl.runtime.record import Record, load, load_all
 from pdctl.runtime.status import Status
+from pdctl.runtime.store.state_file import Record, load, load_all
 
 if TYPE_CHECKING:
     from pdctl.topology.schema import Topology
@@ -130,7 +130,7 @@ def request_stop(record: Record, *, at_once: bool = False) -> None:
 
 def stop(record: Record, *, at_once: bool = False, patience: float | None = None) -> list[str]:
     """Drain for `patience` at most, and return when all is gone. Returns what could not be taken back."""
-    from pdctl.runtime.cleanup import sweep_abandoned
+    from pdctl.runtime.system.cleanup import sweep_abandoned
 
     if record.is_running:
         request_stop(record, at_once=at_once)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pdctl.plan.result import Instance, Plan
-from pdctl.runtime import ports
-from pdctl.runtime.prepare import Inputs
-from pdctl.runtime.record import Record
+from pdctl.runtime.inputs import Inputs
 from pdctl.runtime.status import InstanceStatus
+from pdctl.runtime.store.state_file import Record
+from pdctl.runtime.system import ports
 from pdctl.topology.load import load_topology
 from pdctl.topology.schema import Topology
 

@@ -23,12 +23,14 @@ from pdctl.errors import PdctlError
 from pdctl.host.detect import detect
 from pdctl.plan.result import Plan
 from pdctl.proxy.settings import API_KEY_VARIABLE, read_api_key
-from pdctl.runtime import logs, ports, storage
-from pdctl.runtime.cleanup import sweep
 from pdctl.runtime.handoff import Handoff, Report, Source, describe, ports_of
-from pdctl.runtime.prepare import Inputs, survey, with_transports
-from pdctl.runtime.record import Record, boot_id, folder_of, identify, load, private, take_lock
+from pdctl.runtime.inputs import Inputs, survey, with_transports
 from pdctl.runtime.status import Status, TransferStatus
+from pdctl.runtime.store import logs
+from pdctl.runtime.store.state_file import Record, boot_id, folder_of, identify, load, private, take_lock
+from pdctl.runtime.system import ports
+from pdctl.runtime.system import tmpfs as storage
+from pdctl.runtime.system.cleanup import sweep
 from pdctl.topology.schema import Topology
 
 _PORT_ATTEMPTS = 8
@@ -180,7 +182,7 @@ def _spawn(handoff: Handoff, lock: int) -> "subprocess.Popen[bytes]":
     # In a session of its own, so that a terminal's signals reach only the command.
     with open(logs.path_of(record.name, logs.SUPERVISOR), "ab", opener=private) as crash_log:
         supervisor = subprocess.Popen(
-            [sys.executable, "-m", "pdctl.runtime.daemon"],
+            [sys.executable, "-m", "pdctl.runtime.supervisor"],
             env=env,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,

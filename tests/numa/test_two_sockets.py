@@ -40,7 +40,9 @@ def compile_bytecode():
     """The guest can't save any, so each of its processes would compile every import again."""
     for folder in ("pdctl", "tests/standin"):
         compileall.compile_dir(ROOT / folder, quiet=1)
-    modules = "tests.numa.observe, pdctl.cli.main, pdctl.cli.deployment_view, pdctl.runtime.daemon"
+    modules = (
+        "tests.numa.observe, pdctl.cli.main, pdctl.cli.deployment_view, pdctl.runtime.supervisor.__main__"
+    )
     script = (
         f"import sys; sys.dont_write_bytecode = False; import {modules}, pdctl.proxy.server.service, httpcore"
     )

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from pdctl.engine.metrics import EngineMetrics
-from pdctl.runtime import audit as module
+from pdctl.runtime.supervisor import audit as module
 
 
 def canary_times(monkeypatch, metrics_at):

@@ -6,9 +6,9 @@ import httpx
 import pytest
 
 from pdctl.engine.metrics import EngineMetrics
-from pdctl.runtime import canary
-from pdctl.runtime.canary import disagreement
-from pdctl.runtime.engine_api import Answer, EngineApi, EngineError
+from pdctl.runtime.instance import canary
+from pdctl.runtime.instance.api import Answer, EngineApi, EngineError
+from pdctl.runtime.instance.canary import disagreement
 
 
 def answer(*steps):

@@ -7,9 +7,9 @@ import typer
 
 from pdctl.cli import down
 from pdctl.connector.lease import Lease, Leases
-from pdctl.runtime import cleanup
-from pdctl.runtime.record import Record, boot_id, folder_of
 from pdctl.runtime.status import Status, TransferStatus
+from pdctl.runtime.store.state_file import Record, boot_id, folder_of
+from pdctl.runtime.system import cleanup
 
 
 @pytest.fixture

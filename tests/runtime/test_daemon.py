@@ -84,7 +84,7 @@ def test_the_next_command_clears_up_when_the_janitor_was_killed_too(deploy, comm
     supervisor = psutil.Process(pair.status()["pid"])
     worker = pair.process("prefill-0", "Worker")
     (pool,) = pair.kv_dir.glob("*.pool")
-    next(child for child in supervisor.children() if "pdctl.runtime.cleanup" in child.cmdline()).kill()
+    next(child for child in supervisor.children() if "pdctl.runtime.system.cleanup" in child.cmdline()).kill()
     supervisor.kill()
     assert json.loads(pair.pdctl("status", "--json").stdout)["state"] == "failed"
     assert worker.is_running()

@@ -1,6 +1,6 @@
 import time
 
-from pdctl.runtime import logs
+from pdctl.runtime.store import logs
 
 
 def texts(reader):

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from pdctl.runtime import ports
+from pdctl.runtime.system import ports
 
 
 @pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")

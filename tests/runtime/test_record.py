@@ -4,7 +4,7 @@ import os
 import pytest
 
 from pdctl.errors import BadInputError, PdctlError
-from pdctl.runtime import record as records
+from pdctl.runtime.store import state_file as records
 
 # As released. Every later release must open it whole.
 VERSION_1 = {

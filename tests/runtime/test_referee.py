@@ -4,8 +4,9 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from pdctl.runtime import canary, referee
-from pdctl.runtime.canary import CanaryError
+from pdctl.runtime.instance import canary
+from pdctl.runtime.instance.canary import CanaryError
+from pdctl.runtime.supervisor import referee
 
 
 @pytest.mark.parametrize(

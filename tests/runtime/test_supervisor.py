@@ -11,7 +11,8 @@ from types import SimpleNamespace
 import pytest
 
 from pdctl.engine.inspection import inspect_engine
-from pdctl.runtime import client, launch, prepare
+from pdctl.runtime import client, launch
+from pdctl.runtime import inputs as prepare
 from pdctl.topology.load import load_topology
 from tests.deployment import wait_for
 from tests.plan.builders import cards
@@ -42,8 +43,8 @@ def test_a_death_that_the_kernel_counted_is_named_as_out_of_memory(deploy, tmp_p
     counter.write_text("4")
     (tmp_path / "sitecustomize.py").write_text(
         "import pathlib, sys\n"
-        "if 'pdctl.runtime.daemon' in sys.orig_argv:\n"
-        "    import pdctl.runtime.failure as failure\n"
+        "if 'pdctl.runtime.supervisor' in sys.orig_argv:\n"
+        "    import pdctl.runtime.instance.failure as failure\n"
         f"    failure.oom_kills = lambda: int(pathlib.Path({str(counter)!r}).read_text())\n"
     )
     pair = deploy()

@@ -1,7 +1,7 @@
 import pytest
 
 from pdctl.engine.metrics import EngineMetrics
-from pdctl.runtime.watchdog import Sample, Watchdog
+from pdctl.runtime.instance.watchdog import Sample, Watchdog
 
 
 def verdict(

@@ -16,7 +16,7 @@ from pdctl.host.detect import detect
 from pdctl.plan.result import Plan
 from pdctl.proxy.settings import read_api_key
 from pdctl.runtime.client import deployed, find_status, running_statuses
-from pdctl.runtime.prepare import Inputs, survey
+from pdctl.runtime.inputs import Inputs, survey
 from pdctl.topology.schema import Topology
 
 

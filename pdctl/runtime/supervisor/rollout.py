@@ -6,11 +6,12 @@ from dataclasses import replace
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.plan.command.defaults import proxy_settings
 from pdctl.proxy.settings import read_api_key
-from pdctl.runtime import changes, storage
-from pdctl.runtime.changes import Step
-from pdctl.runtime.fleet import Fleet
 from pdctl.runtime.handoff import Report, Source
-from pdctl.runtime.prepare import Inputs, survey
+from pdctl.runtime.inputs import Inputs, survey
+from pdctl.runtime.supervisor import diff as changes
+from pdctl.runtime.supervisor.diff import Step
+from pdctl.runtime.supervisor.fleet import Fleet
+from pdctl.runtime.system import tmpfs as storage
 
 
 async def restart(fleet: Fleet, name: str | None, report: Report) -> None:

@@ -16,8 +16,8 @@ from pdctl.host.detect import detect
 from pdctl.host.machine import Host
 from pdctl.plan.planner import make_plan
 from pdctl.plan.result import Plan, Site
-from pdctl.runtime.ports import busy_ports, reserved_ports
-from pdctl.runtime.record import load_all
+from pdctl.runtime.store.state_file import load_all
+from pdctl.runtime.system.ports import busy_ports, reserved_ports
 from pdctl.topology.schema import Topology
 
 

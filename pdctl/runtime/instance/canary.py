@@ -6,7 +6,7 @@ import random
 from pdctl.engine.metrics import COUNTING_CONNECTORS, EngineMetrics
 from pdctl.errors import PdctlError
 from pdctl.plan.result import Plan
-from pdctl.runtime.engine_api import Answer, EngineApi
+from pdctl.runtime.instance.api import Answer, EngineApi
 from pdctl.runtime.tasks import together
 
 _PROMPT_TOKENS = 150  # more than one block on every platform; each token delays a start

@@ -11,12 +11,12 @@ import httpx
 from pdctl.errors import PdctlError
 from pdctl.plan.command.defaults import proxy_settings
 from pdctl.plan.result import Instance, Plan
-from pdctl.runtime import canary
-from pdctl.runtime.failure import Fault, diagnosed
 from pdctl.runtime.handoff import Handoff, ports_of
-from pdctl.runtime.member import Member
-from pdctl.runtime.proxy_link import ProxyLink
-from pdctl.runtime.referee import VERDICT_SECONDS, Referee
+from pdctl.runtime.instance import canary
+from pdctl.runtime.instance.engine import Member
+from pdctl.runtime.instance.failure import Fault, diagnosed
+from pdctl.runtime.instance.proxy import ProxyLink
+from pdctl.runtime.supervisor.referee import VERDICT_SECONDS, Referee
 from pdctl.runtime.tasks import cancel, first, together
 from pdctl.topology.schema import Topology
 

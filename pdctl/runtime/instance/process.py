@@ -13,8 +13,8 @@ from contextlib import suppress
 import psutil
 
 from pdctl.errors import PdctlError
-from pdctl.runtime import processes
-from pdctl.runtime.logs import Log
+from pdctl.runtime.store.logs import Log
+from pdctl.runtime.system import processes
 
 _KEPT_LINES = 600
 _LONGEST_LINE = 64 * 1024

@@ -3,8 +3,9 @@
 import os
 import sys
 
-from pdctl.runtime import processes, storage
-from pdctl.runtime.record import Record, boot_id, folder_of, load, take_lock
+from pdctl.runtime.store.state_file import Record, boot_id, folder_of, load, take_lock
+from pdctl.runtime.system import processes
+from pdctl.runtime.system import tmpfs as storage
 
 
 def sweep(record: Record) -> list[str]:

@@ -14,10 +14,10 @@ import httpx
 
 from pdctl.plan.result import Plan
 from pdctl.proxy.settings import API_KEY_VARIABLE
-from pdctl.runtime.child import Child
-from pdctl.runtime.failure import Fault
-from pdctl.runtime.logs import Log
-from pdctl.runtime.record import Record
+from pdctl.runtime.instance.failure import Fault
+from pdctl.runtime.instance.process import Child
+from pdctl.runtime.store.logs import Log
+from pdctl.runtime.store.state_file import Record
 from pdctl.topology.schema import ProxySpec
 
 _POLL_SECONDS = 0.5

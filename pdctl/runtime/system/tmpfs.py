@@ -16,7 +16,7 @@ from pdctl.connector.lease import Leases
 from pdctl.connector.pool import live_pools
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.plan.result import Mount, Plan
-from pdctl.runtime.record import Record
+from pdctl.runtime.store.state_file import Record
 from pdctl.units import MIB, format_size
 
 _CONNECTOR_FILE = re.compile(r"[0-9a-f]{32}\.(?:pool|lease|reserving)")

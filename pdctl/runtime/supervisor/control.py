@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from pdctl.errors import PdctlError
-from pdctl.runtime import rollout
 from pdctl.runtime.handoff import Report
-from pdctl.runtime.supervisor import Supervisor
+from pdctl.runtime.supervisor import rollout
+from pdctl.runtime.supervisor.loop import Supervisor
 
 
 async def serve(supervisor: Supervisor) -> asyncio.AbstractServer:

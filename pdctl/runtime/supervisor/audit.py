@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from pdctl.runtime.fleet import Fleet
+from pdctl.runtime.supervisor.fleet import Fleet
 
 CANARY_SECONDS = 300.0
 _SHORTEST_INTERVAL = 10.0  # between canaries that a symptom prompts

@@ -9,7 +9,7 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import NamedTuple
 
-from pdctl.runtime.record import folder_of
+from pdctl.runtime.store.state_file import folder_of
 from pdctl.units import MIB
 
 SUPERVISOR = "pdctl"

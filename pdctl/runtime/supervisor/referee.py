@@ -5,8 +5,8 @@ import time
 
 from pdctl.errors import PdctlError
 from pdctl.plan.result import Plan
-from pdctl.runtime import canary
-from pdctl.runtime.member import Member
+from pdctl.runtime.instance import canary
+from pdctl.runtime.instance.engine import Member
 
 _UNCLEAR_WEIGHT = 0.25  # of an attempt
 _CANARY_ATTEMPTS = 2  # under load, another request's failed load can be taken for the canary's

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from pdctl.plan.result import Instance
-from pdctl.runtime.processes import title
+from pdctl.runtime.system.processes import title
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from typing import NoReturn
 import httpx
 
 from pdctl.errors import PdctlError
-from pdctl.runtime import logs
-from pdctl.runtime.audit import audit
-from pdctl.runtime.fleet import Fleet
 from pdctl.runtime.handoff import Handoff
 from pdctl.runtime.status import DeploymentState, Status
+from pdctl.runtime.store import logs
+from pdctl.runtime.supervisor.audit import audit
+from pdctl.runtime.supervisor.fleet import Fleet
 from pdctl.runtime.tasks import cancel, first
 
 _KEPT_EVENTS = 20

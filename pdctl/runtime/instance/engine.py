@@ -16,16 +16,16 @@ from pdctl.engine.metrics import EngineMetrics
 from pdctl.errors import PdctlError
 from pdctl.paths import cache_dir
 from pdctl.plan.result import Instance
-from pdctl.runtime import processes
-from pdctl.runtime.child import Child
-from pdctl.runtime.engine_api import EngineApi, EngineError
-from pdctl.runtime.failure import Fault, oom_kills, out_of_memory
 from pdctl.runtime.handoff import describe
-from pdctl.runtime.logs import Log
-from pdctl.runtime.pinning import memory_by_node, pin
-from pdctl.runtime.ports import listens_on
-from pdctl.runtime.record import Record
-from pdctl.runtime.watchdog import Sample, Watchdog
+from pdctl.runtime.instance.api import EngineApi, EngineError
+from pdctl.runtime.instance.failure import Fault, oom_kills, out_of_memory
+from pdctl.runtime.instance.pinning import memory_by_node, pin
+from pdctl.runtime.instance.process import Child
+from pdctl.runtime.instance.watchdog import Sample, Watchdog
+from pdctl.runtime.store.logs import Log
+from pdctl.runtime.store.state_file import Record
+from pdctl.runtime.system import processes
+from pdctl.runtime.system.ports import listens_on
 
 TICK = 0.25
 _METRICS_BUSY, _METRICS_IDLE = 1.0, 15.0

@@ -8,10 +8,10 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from pdctl.runtime import control
-from pdctl.runtime.cleanup import sweep
 from pdctl.runtime.handoff import Handoff
-from pdctl.runtime.supervisor import Supervisor
+from pdctl.runtime.supervisor import control
+from pdctl.runtime.supervisor.loop import Supervisor
+from pdctl.runtime.system.cleanup import sweep
 
 
 async def _supervise(handoff: Handoff) -> None:
@@ -42,7 +42,7 @@ def main() -> None:
     with suppress(OSError):
         os.sched_setaffinity(0, handoff.plan.proxy.cpus)
     janitor = subprocess.Popen(
-        [sys.executable, "-m", "pdctl.runtime.cleanup", record.name, record.token],
+        [sys.executable, "-m", "pdctl.runtime.system.cleanup", record.name, record.token],
         stdin=subprocess.PIPE,
         start_new_session=True,
     )

@@ -1,0 +1,1 @@
+"""One engine or proxy process: starting, checking and stopping it."""

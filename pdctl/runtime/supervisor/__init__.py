@@ -1,0 +1,1 @@
+"""The process that keeps a deployment as its plan says."""
