@@ -39,7 +39,7 @@ def render_page(report: Report) -> str:
         (colours[label], [run for run in runs if run.attainment is not None and run.request_rate != "inf"])
         for label, runs in groups.items()
     ]
-    source = files("pdctl.bench").joinpath("page.html").read_text(encoding="utf-8")
+    source = files("pdctl.bench.report").joinpath("page.html").read_text(encoding="utf-8")
     page = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
         title=TITLES[report.kind],
         report=report,
