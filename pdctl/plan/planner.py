@@ -8,8 +8,9 @@ from pdctl.engine.environment import Engine
 from pdctl.engine.model import Model
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
+from pdctl.plan.command.defaults import proxy_settings
 from pdctl.plan.command.recipe import Recipe, RoleRecipe, write_recipe
-from pdctl.plan.command.user_settings import OWNED_VARIABLES, device_fraction
+from pdctl.plan.command.user_settings import OWNED_VARIABLES, device_fraction, token_count
 from pdctl.plan.inputs import Inputs, gather_inputs
 from pdctl.plan.memory.budgets import DEVICE_SHARE, device_shares, tmpfs_mount
 from pdctl.plan.memory.sizes import check_parallel_sizes
@@ -54,7 +55,9 @@ def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site
     mounts = []
     if recipe.transfer.connector == "tmpfs":
         mounts.append(tmpfs_mount(inputs, host, seats, recipe.roles["prefill"].kv_cache_bytes))
-    proxy = Proxy(topology.proxy.host, ports.proxy, _proxy_cpus(placement, site, notes))
+    proxy = Proxy(
+        topology.proxy.host, ports.proxy, _proxy_cpus(placement, site, notes), proxy_settings(topology)
+    )
     return Plan(
         name=topology.name,
         model=topology.model,
@@ -71,6 +74,9 @@ def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site
         assumptions=tuple(notes.assumptions),
         warnings=tuple(notes.warnings),
         model_assumed=model.assumed,
+        supervisor=topology.supervisor,
+        lease_seconds=topology.transfer.lease_seconds,
+        may_bind_memory=host.may_bind_memory,
     )
 
 
@@ -132,6 +138,10 @@ def _instance(
         tensor_parallel=recipe.tensor_parallel,
         kv_cache_bytes=recipe.kv_cache_bytes,
         binds_memory=binds_memory,
+        rank_nodes=tuple(rank.memory_node for rank in seat.ranks),
+        step_tokens=token_count(recipe.args, "max-num-batched-tokens")
+        if recipe.args.get("enable-chunked-prefill") is not False
+        else None,
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pdctl.topology.schema import PlatformName, Role
+from pdctl.topology.schema import PlatformName, ProxySpec, Role, SupervisorSpec
 
 Connector = Literal["tmpfs", "nixl", "mooncake", "custom", "none"]
 
@@ -39,6 +39,8 @@ class Instance:
     tensor_parallel: int
     kv_cache_bytes: int  # for each rank
     binds_memory: bool  # whether argv does
+    rank_nodes: tuple[int, ...] = ()  # the node that holds each rank's memory
+    step_tokens: int | None = None  # a longer prompt takes several steps; None if unknown, or never
 
     @property
     def url(self) -> str:
@@ -68,6 +70,7 @@ class Proxy:
     host: str
     port: int
     cpus: tuple[int, ...]  # where the proxy and the supervisor run
+    settings: ProxySpec = field(default_factory=ProxySpec)
 
 
 @dataclass(frozen=True)
@@ -94,3 +97,6 @@ class Plan:
     assumptions: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     model_assumed: bool = False  # its config could not be read, so sizes and shapes rest on a guess
+    supervisor: SupervisorSpec = field(default_factory=SupervisorSpec)
+    lease_seconds: int = 120
+    may_bind_memory: bool = True

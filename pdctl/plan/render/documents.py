@@ -8,6 +8,7 @@ from typing import Any
 from pdctl.masking import MASK, mask_argv, mask_env, mask_text
 from pdctl.plan.result import Instance, Plan
 from pdctl.topology.schema import ProxySpec
+from pdctl.topology.section import Section
 
 FORMAT_VERSION = 1
 _COPY_CONNECTOR = "from pdctl.engine.connector_copy import install_connector; install_connector()"
@@ -25,7 +26,10 @@ def masked(plan: Plan) -> Plan:
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
-    return {"version": FORMAT_VERSION, **asdict(masked(plan))}
+    def plain(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {name: value.model_dump() if isinstance(value, Section) else value for name, value in fields}
+
+    return {"version": FORMAT_VERSION, **asdict(masked(plan), dict_factory=plain)}
 
 
 def as_shell(plan: Plan, settings: ProxySpec, python: str) -> str:

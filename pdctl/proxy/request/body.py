@@ -98,10 +98,7 @@ class Job:
             document["store"] = False
         elif self._can_reuse_tokens():
             document["return_token_ids"] = True
-        if connector == "mooncake":
-            document.update(min_tokens=1, kv_transfer_params=_MOONCAKE_PARAMS)
-        else:
-            document["kv_transfer_params"] = _PREFILL_PARAMS
+        document.update(prefill_fields(connector))
         return orjson.dumps(document)
 
     def total_tokens(self, prefilled: Document) -> int:
@@ -164,3 +161,10 @@ def _is_text_message(message: object) -> bool:
     if type(content) is list:
         return all(type(part) is dict and part.get("type") == "text" for part in content)
     return True
+
+
+def prefill_fields(connector: str) -> Document:
+    """What makes a request prefill's half of a split one. The canary sends the same."""
+    if connector == "mooncake":
+        return {"min_tokens": 1, "kv_transfer_params": _MOONCAKE_PARAMS}
+    return {"kv_transfer_params": _PREFILL_PARAMS}

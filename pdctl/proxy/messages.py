@@ -1,0 +1,41 @@
+"""What the supervisor and its proxy tell each other. Each travels as a JSON object of its fields."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class EngineEntry:
+    name: str
+    role: str
+    url: str
+    epoch: int = 0  # rises each time that the engine is let in
+    draining: bool = False  # it takes no new work, and its removal will be a planned one
+
+
+@dataclass(frozen=True)
+class EngineTable:
+    """PUT /engines."""
+
+    engines: tuple[EngineEntry, ...]
+    min_split_tokens: int | None = None
+    degraded: bool = False
+
+
+@dataclass(frozen=True)
+class EngineReport:
+    name: str
+    epoch: int
+    ejected: bool = False
+    reason: str = ""
+    in_flight: int = 0
+
+
+@dataclass(frozen=True)
+class ProxyReport:
+    """GET /state."""
+
+    in_flight: int = 0
+    queued: int = 0
+    missing_handles: int = 0
+    fallbacks: int = 0
+    engines: tuple[EngineReport, ...] = ()
