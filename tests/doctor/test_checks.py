@@ -30,9 +30,11 @@ def changed(machine=None, installed=None, **fields):
 
 
 def running(transfer=None, **instance):
-    member = InstanceStatus("decode-0", "decode", "url", [2, 3], [1], [], **{"state": "ready", **instance})
+    member = InstanceStatus("decode-0", "decode", "url", [2, 3], [1], [], state="ready")
     moved = TransferStatus(**{"connector": "nixl", "verified": True, "ucx_tls": "sm,tcp", **(transfer or {})})
-    return changed(deployments=(asdict(Status("pair", "ready", "url", "model", moved, [member])),))
+    status = asdict(Status("pair", "ready", "url", "model", moved, [member]))
+    status["instances"][0].update(instance)
+    return changed(deployments=(status,))
 
 
 LIVE_CASES = [
@@ -67,6 +69,9 @@ LIVE_CASES = [
     ("kv-loads-failing", running({"failed_loads": 3})),
     ("instance-down", running(state="failed", last_error="it exited")),
     ("threads-astray", running(stray_threads=1)),
+    ("threads-stacked", running(stacked_threads=4)),
+    ("threads-stacked", running(idle_cpus=[3])),
+    ("memory-astray", running(misplaced_memory={"Worker_TP1": 3 * GIB})),
     ("memory-astray", running(memory_by_node={"0": 3 * GIB, "1": GIB})),
 ]
 
@@ -96,6 +101,13 @@ def test_a_missing_triton_matters_only_to_new_releases_on_x86(vllm, arch, rule_i
 
 def test_a_running_deployment_shows_its_transport():
     assert "nixl (UCX_TLS=sm,tcp)" in judge(running())[0].evidence
+
+
+def test_stacked_threads_and_idle_cores_are_both_named():
+    assert judge(running(stacked_threads=4, idle_cpus=[2, 3]))[0].evidence.splitlines() == [
+        "decode-0 has 4 compute threads that share a core",
+        "decode-0 has no compute thread on planned CPUs 2-3",
+    ]
 
 
 def test_an_absent_transport_is_an_error_only_if_nothing_else_is_usable():

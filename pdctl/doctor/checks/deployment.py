@@ -101,8 +101,24 @@ def threads_astray(facts: Facts) -> Seen | None:
 
 
 @check
+def threads_stacked(facts: Facts) -> Seen | None:
+    for _, instance, values in _instances(facts):
+        lines = []
+        if stacked := instance.get("stacked_threads"):
+            lines.append(f"{instance['name']} has {stacked} compute threads that share a core")
+        if idle := instance.get("idle_cpus"):
+            lines.append(f"{instance['name']} has no compute thread on planned CPUs {format_cpu_list(idle)}")
+        if lines:
+            return Seen("\n".join(lines), values)
+    return None
+
+
+@check
 def memory_astray(facts: Facts) -> Seen | None:
     for _, instance, values in _instances(facts):
+        if by_rank := instance.get("misplaced_memory"):
+            sizes = (f"{rank} has {format_size(size)} off its node" for rank, size in by_rank.items())
+            return Seen(f"{instance['name']}: {', '.join(sizes)}", values)
         by_node, own = instance["memory_by_node"], instance["memory_nodes"]
         away = sum(size for node, size in by_node.items() if int(node) not in own)
         if own and away > sum(by_node.values()) / 4:

@@ -53,7 +53,7 @@ rules:
       - 'libnuma: Warning: (?:cpu|node) argument \S+ (?:is )?out of range|<[\d,-]+> is invalid'
       - 'sched_setaffinity(?: failed|: Invalid|\(0, )|failed to set pid \d+''s affinity|Thread creation failed: Invalid argument'
       - 'omp_cpu_mask(?:->size)? |Failed to parse CPU string|numa_parse_(?:node|cpu)string.{0,40}failed'
-      - 'OMP: (?:Warning|Error) #\d+.{0,60}(?:invalid OS proc|affinity)|libgomp: (?:Invalid value for environment variable (?:OMP_PLACES|GOMP_CPU)|Number of places reduced|None of the CPUs)'
+      - 'OMP: Error #\d+.{0,60}affinity'
       - 'Node \S+ is not in available memory nodes|(?:set_mempolicy|mbind): Invalid argument'
       - 'pthread_setaffinity_np failed|(?:cpu|node) argument \S+ out of range|node argument \d+ is|Invalid CPU list|CPU number \d+ is not eligible'
     cause: >-
@@ -62,6 +62,22 @@ rules:
     fix: List only CPUs that the command shows, or set VLLM_CPU_OMP_THREADS_BIND=nobind.
     commands:
       - grep -E 'Cpus_allowed_list|Mems_allowed_list' /proc/self/status
+
+  - id: openmp-binding-ignored
+    severity: warning
+    summary: OpenMP did not bind its threads to the listed CPUs
+    match:
+      - 'OMP: Warning #\d+.{0,60}(?:invalid OS proc|No valid OS proc|not using affinity|thread affinity mask)'
+      - 'libgomp: (?:Number of places reduced|None of the places contain|Logical CPU number \S+ out of range|Invalid value for environ?ment variable (?:OMP_PLACES|GOMP_CPU))'
+    cause: >-
+      OpenMP drops each listed CPU that lies outside the mask which its process inherited, from `taskset`,
+      `numactl`, a cpuset or its parent. The compute threads then share the CPUs that are left, so the server
+      answers, but many times more slowly.
+    fix: >-
+      Start vLLM with a mask that holds every CPU in VLLM_CPU_OMP_THREADS_BIND, or list only CPUs that the
+      command shows.
+    commands:
+      - grep Cpus_allowed_list /proc/self/status
 
   - id: no-cores-left
     summary: No core is left for a rank's threads
@@ -172,6 +188,18 @@ rules:
       They compete with another instance. NIXL moves a thread to each node's last core, and the supervisor
       could not move it back.
     fix: Restart the deployment, or use the tmpfs connector, which moves no thread.
+    commands:
+      - pdctl restart {name}
+
+  - id: threads-stacked
+    severity: warning
+    summary: The compute threads of {instance} do not have a core each
+    cause: >-
+      Every step waits for the slowest thread, so two threads on one core halve the speed of all. OpenMP did
+      not bind them as planned, and the supervisor could not move them.
+    fix: >-
+      Check that the cpuset still holds the planned CPUs, and that `env` in the topology sets no
+      KMP_AFFINITY, GOMP_CPU_AFFINITY, OMP_PLACES or OMP_NUM_THREADS. Then restart.
     commands:
       - pdctl restart {name}
 

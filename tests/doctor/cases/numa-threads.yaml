@@ -16,6 +16,18 @@ cpus-not-available:
   - |
     libnuma: Warning: cpu argument 64-127 is out of range
     Segmentation fault (core dumped)
+openmp-binding-ignored:
+  - |
+    OMP: Warning #124: Ignoring invalid OS proc ID 5.
+  - |
+    OMP: Warning #125: No valid OS proc IDs specified - not using affinity.
+    INFO:     Application startup complete.
+  - |
+    libgomp: Number of places reduced from 2 to 1 because some places didn't contain any usable logical CPUs
+  - |
+    libgomp: None of the places contain usable logical CPUs
+  - |
+    libgomp: Invalid value for enviroment variable GOMP_CPU_AFFINITY
 no-cores-left:
   - |
     AssertionError: VLLM_CPU_NUM_OF_RESERVED_CPU (1) should less than 1.
