@@ -10,7 +10,8 @@ from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
 from pdctl.plan.command.defaults import proxy_settings
 from pdctl.plan.command.recipe import Recipe, RoleRecipe, write_recipe
-from pdctl.plan.command.user_settings import OWNED_VARIABLES, device_fraction, token_count
+from pdctl.plan.command.scheduling import step_tokens
+from pdctl.plan.command.user_settings import OWNED_VARIABLES, device_fraction
 from pdctl.plan.inputs import Inputs, gather_inputs
 from pdctl.plan.memory.budgets import DEVICE_SHARE, device_shares, tmpfs_mount
 from pdctl.plan.memory.sizes import check_parallel_sizes
@@ -48,7 +49,8 @@ def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site
     placement = place(inputs, host, notes)
     seats, notes = placement.seats, placement.notes
     review(inputs, host, site, seats, notes)
-    recipe = write_recipe(inputs, placement.sizes, placement.link, notes)
+    cores = {role: min(seat.threads for seat in seats if seat.role == role) for role in topology.roles}
+    recipe = write_recipe(inputs, placement.sizes, placement.link, cores, notes)
     ports = Ports(site, topology.proxy.port)
     recipes = _seat_recipes(inputs, host, seats, recipe, notes)
     instances = [_instance(inputs, host, seat, recipes[seat.name], ports, notes) for seat in seats]
@@ -139,9 +141,7 @@ def _instance(
         kv_cache_bytes=recipe.kv_cache_bytes,
         binds_memory=binds_memory,
         rank_nodes=tuple(rank.memory_node for rank in seat.ranks),
-        step_tokens=token_count(recipe.args, "max-num-batched-tokens")
-        if recipe.args.get("enable-chunked-prefill") is not False
-        else None,
+        step_tokens=step_tokens(inputs, recipe.args),
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 
 from pdctl.errors import BadInputError
+from pdctl.plan.command.defaults import VLLM_STEP_SECONDS
 from pdctl.plan.notes import Notes
 from pdctl.topology.schema import EngineSpec, PlatformName, RoleSpec, Topology
 
@@ -99,11 +100,10 @@ def _warn_of_host_settings(topology: Topology, notes: Notes) -> None:
         "transfer.tmpfs.path": topology.transfer.tmpfs.path and "a pod has its own /dev/shm",
         "proxy.host": topology.proxy.host not in ("127.0.0.1", "0.0.0.0") and "the Service has the address",
         "oversubscribe": topology.oversubscribe and "each container asks for whole CPUs and devices",
-        **{
-            f"supervisor.{key}": key in topology.supervisor.model_fields_set
-            and "the kubelet restarts engines"
-            for key in ("freeze_timeout", "max_restarts")
-        },
+        "supervisor.max_restarts": "max_restarts" in topology.supervisor.model_fields_set
+        and "the kubelet restarts engines",
+        "supervisor.freeze_timeout": topology.supervisor.freeze_timeout < VLLM_STEP_SECONDS
+        and f"vLLM's own limit of {VLLM_STEP_SECONDS} s ends a frozen step",
     }
     for key, reason in lost.items():
         if reason:

@@ -1,9 +1,11 @@
 """A role's flags and variables, and the proxy's settings: pdctl's defaults, with the topology's on top."""
 
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pdctl.plan.command.scheduling import scheduler_defaults
 from pdctl.plan.command.user_settings import token_count
 from pdctl.plan.inputs import Inputs
 from pdctl.plan.memory.sizes import Sizes
@@ -12,20 +14,20 @@ from pdctl.plan.platforms.base import Default
 from pdctl.plan.result import Transfer
 from pdctl.topology.schema import ProxySpec, Role, Topology
 
-DECODE_SEQUENCES = 256
 QUIET_ENV = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     # vLLM's 5 s would close connections under the proxy as it reuses them.
     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",
 }
+STEP_TIMEOUT, VLLM_STEP_SECONDS = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", 300
 COLON_LISTS = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "GLIBC_TUNABLES")  # ours, then the user's
 
 
-def role_args(inputs: Inputs, role: Role, sizes: Sizes, notes: Notes) -> dict[str, Any]:
+def role_args(inputs: Inputs, role: Role, sizes: Sizes, cores: int | None, notes: Notes) -> dict[str, Any]:
     user, model = inputs.user, inputs.model
     args: dict[str, Any] = {"model": model.path or model.name, "disable-uvicorn-access-log": True}
-    for default in (*inputs.platform.args(role), *_scheduler_defaults(inputs, role)):
+    for default in (*inputs.platform.args(role), *scheduler_defaults(inputs, role, cores)):
         if default.name not in user.args[role]:
             args[default.name] = default.value
             shown = json.dumps(default.value) if isinstance(default.value, dict) else default.value
@@ -45,22 +47,6 @@ def role_args(inputs: Inputs, role: Role, sizes: Sizes, notes: Notes) -> dict[st
         "kv-cache-memory-bytes": sizes.kv_cache_bytes[role] or None,
         "host": inputs.where.listen_host,
     }
-
-
-def _scheduler_defaults(inputs: Inputs, role: Role) -> list[Default]:
-    """None where the topology's own flags would clash with them."""
-    args = inputs.user.args[role]
-    budget, sequences = token_count(args, "max-num-batched-tokens"), token_count(args, "max-num-seqs")
-    tokens = inputs.platform.prefill_tokens
-    if role == "prefill" and args.get("enable-chunked-prefill") is not False and (sequences or 0) <= tokens:
-        return [
-            Default("max-num-batched-tokens", tokens, "prefill has no streams to stall: it takes large steps")
-        ]
-    if role == "decode" and (budget or DECODE_SEQUENCES) >= DECODE_SEQUENCES:
-        return [
-            Default("max-num-seqs", DECODE_SEQUENCES, "decode reads the weights once for all its streams")
-        ]
-    return []
 
 
 def proxy_settings(topology: Topology) -> ProxySpec:
@@ -96,6 +82,7 @@ def role_env(
         *inputs.platform.env(inputs.engine, inherited),
         *(inputs.platform.eager_env if eager else ()),
         *(inputs.platform.copy_env if (role, transfer.connector) == ("decode", "tmpfs") else ()),
+        *_step_timeout(inputs, inherited),
         *(transports.direct_env if transports and transfer.ucx_tls else ()),
     ):
         if default.name not in own:
@@ -106,3 +93,10 @@ def role_env(
         name: f"{env[name]}:{inherited[name]}" for name in COLON_LISTS if name in env and inherited.get(name)
     }
     return {**env, **own, **extended}
+
+
+def _step_timeout(inputs: Inputs, inherited: Mapping[str, str]) -> list[Default]:
+    seconds = math.ceil(inputs.topology.supervisor.freeze_timeout)
+    if seconds <= VLLM_STEP_SECONDS or STEP_TIMEOUT in inherited:
+        return []
+    return [Default(STEP_TIMEOUT, str(seconds), "else vLLM ends a slow step before freeze_timeout does")]

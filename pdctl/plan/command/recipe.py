@@ -72,10 +72,11 @@ def make_recipe(
     check_parallel_sizes(inputs)
     sizes = size_without_host(inputs, notes)
     link = choose_link(inputs, {role: shape.tensor_parallel for role, shape in sizes.shapes.items()}, notes)
-    return write_recipe(inputs, sizes, link, notes)
+    return write_recipe(inputs, sizes, link, {}, notes)
 
 
-def write_recipe(inputs: Inputs, sizes: Sizes, link: Link, notes: Notes) -> Recipe:
+def write_recipe(inputs: Inputs, sizes: Sizes, link: Link, cores: Mapping[Role, int], notes: Notes) -> Recipe:
+    """`cores`: the fewest that an engine of each role computes on, where that is known."""
     addresses = ("VLLM_HOST_IP", *inputs.platform.address_variables)
     if link.transfer.connector in ("nixl", "custom"):
         addresses += ("VLLM_NIXL_SIDE_CHANNEL_HOST",)
@@ -94,7 +95,7 @@ def write_recipe(inputs: Inputs, sizes: Sizes, link: Link, notes: Notes) -> Reci
             memory_bytes=SERVICE_BYTES + shape.tensor_parallel * (WORKER_BYTES + rank_bytes),
             side_port_count=link.side_port_count(shape.tensor_parallel),
             launcher=(inputs.engine.python, "-m", inputs.engine.server_module),
-            args=role_args(inputs, role, sizes, notes),
+            args=role_args(inputs, role, sizes, cores.get(role), notes),
             env=role_env(inputs, role, link.transfer, addresses, notes),
             link=link,
         )

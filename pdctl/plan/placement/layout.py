@@ -47,6 +47,10 @@ class Seat:
         return tuple(rank.team for rank in self.ranks if rank.team)
 
     @property
+    def threads(self) -> int:
+        return sum(map(len, self.teams))
+
+    @property
     def devices(self) -> tuple[int, ...]:
         return tuple(rank.device.index for rank in self.ranks if rank.device)
 
