@@ -45,6 +45,18 @@ def test_one_pod_shares_memory_and_processes():
     assert parse_size(exported.containers["prefill-0"]["resources"]["limits"]["memory"]) > 6 * GIB
 
 
+def test_a_cpu_engines_limit_holds_the_checkpoints_page_cache_too():
+    exported = export("two-socket", "pod", "decode.kv_cache=30GiB", parameters=32 * 10**9)
+    limit = parse_size(exported.containers["decode-0"]["resources"]["limits"]["memory"])
+    assert limit > 2 * 64 * 10**9 + 30 * GIB
+
+
+def test_dev_shm_holds_the_collectives_of_tensor_parallelism():
+    wide = ("unified.tensor_parallel=2", "kubernetes.unified.cpus=512")
+    assert parse_size(export("unified", "pod", *wide).volumes()["shm"]["emptyDir"]["sizeLimit"]) > 2.25 * GIB
+    assert "kubernetes.shm is under" in export("unified", "pod", *wide, "kubernetes.shm=2GiB").warnings
+
+
 @pytest.mark.parametrize("config", ["xpu-pair", "cuda-pair", "rocm-pair"])
 def test_accelerators_in_one_pod_use_shared_memory(config):
     exported = export(config)

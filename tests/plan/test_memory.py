@@ -6,7 +6,7 @@ import pytest
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Filesystem
 from pdctl.units import GIB, MIB
-from tests.plan.builders import LLAMA_1B, LLAMA_70B, MISTRAL, SMOL, cards, flag, machine, plan
+from tests.plan.builders import LLAMA_1B, LLAMA_70B, MISTRAL, QWEN_8B, SMOL, cards, flag, machine, plan
 
 AVX2 = frozenset({"avx2"})
 
@@ -93,6 +93,50 @@ def test_a_small_dev_shm_gives_the_size_and_the_fix():
     assert "remount,size=1G /dev/shm" in error.fix
     assert plan(machine(shm=GIB)).max_model_len == 8192
     assert plan(machine(shm=300 * MIB)).mounts[0].size_bytes <= 300 * MIB
+
+
+def test_the_pool_leaves_room_in_dev_shm_for_a_workers_queue():
+    made = plan(machine(gib=256, shm=8 * GIB), QWEN_8B)
+    assert 7 * GIB < made.mounts[0].size_bytes <= 8 * GIB - (240 + 2 * 32) * MIB
+    assert not made.warnings
+
+
+def test_the_pool_leaves_room_for_the_collectives_of_tensor_parallelism():
+    role = {"tensor_parallel": 2}
+    made = plan(machine(4, cores=64, gib=256, shm=8 * GIB), QWEN_8B, prefill=role, decode=role)
+    threads = sum(len(team) for instance in made.instances for team in instance.rank_cpus)
+    assert 6 * GIB < made.mounts[0].size_bytes <= 8 * GIB - (240 + 4 * threads) * MIB
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"unified": {}},
+        {"transfer": {"connector": "nixl"}},
+        {"transfer": {"tmpfs": {"path": "/mnt/kv"}}},
+        {"prefill": {"kv_cache": "100MiB"}},
+    ],
+)
+def test_vllms_queues_need_dev_shm_whatever_carries_the_kv(settings):
+    (warning,) = plan(machine(shm=260 * MIB), **settings).warnings
+    assert "message queue" in warning and "remount,size=1G /dev/shm" in warning
+    assert not plan(machine(shm=GIB), **settings).warnings
+
+
+def test_an_engine_on_one_device_has_no_queues():
+    assert not plan(machine(shm=16 * MIB, devices=cards("cuda", 0, 0))).warnings
+
+
+def test_caches_under_a_memory_limit_leave_room_for_the_checkpoints_page_cache():
+    weights, limit = 2 * QWEN_8B.parameters, 64 * GIB
+    made = plan(machine(gib=256, shm=64 * GIB, memory_limit_bytes=limit), QWEN_8B)
+    assert 3 * weights + sum(i.kv_cache_bytes for i in made.instances) < limit - 4 * GIB
+    assert not made.warnings
+
+
+def test_a_limit_with_no_room_for_the_page_cache_is_only_a_warning():
+    made = plan(machine(gib=256, memory_limit_bytes=48 * GIB), QWEN_8B)
+    assert "page cache" in made.warnings[0] and made.max_model_len > 16384
 
 
 def test_a_named_path_is_used_if_it_is_a_tmpfs_and_mounted_if_not():

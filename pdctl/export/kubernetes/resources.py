@@ -7,7 +7,8 @@ from pdctl.errors import BadInputError
 from pdctl.export.kubernetes.blueprint import Blueprint
 from pdctl.export.kubernetes.text import Object, present, quantity
 from pdctl.plan.command.recipe import RoleRecipe
-from pdctl.plan.memory.sizes import POOL_HEADER_BYTES
+from pdctl.plan.memory.shm import LARGEST_QUEUE_BYTES, has_queues, used_shm_bytes
+from pdctl.plan.memory.sizes import POOL_HEADER_BYTES, checkpoint_bytes
 from pdctl.plan.notes import Notes
 from pdctl.topology.kubernetes import ContainerSpec
 from pdctl.units import GIB, format_size
@@ -15,7 +16,7 @@ from pdctl.units import GIB, format_size
 _MANY_CPUS, _FEW_CPUS = 16, 4  # for each rank
 _SMALL_MODEL = 10**9  # parameters
 _PROXY_BYTES = GIB
-_QUEUE_BYTES = GIB  # in /dev/shm for each rank: vLLM's message queues, and UCX's and NCCL's segments
+_SEGMENT_BYTES = 3 * GIB // 4  # in /dev/shm for each rank: UCX's and NCCL's segments, and large messages
 # The recipe estimates what is used. A limit kills, so it must leave room.
 _HEADROOM = 1.25
 _DEVICE_RUNTIME_BYTES = 8 * GIB  # for each rank: the vendor's libraries, and compiling
@@ -37,11 +38,21 @@ def engine_cpus(blueprint: Blueprint, role: RoleRecipe) -> int:
 
 
 def engine_memory(blueprint: Blueprint, role: RoleRecipe) -> int:
-    extra = _QUEUE_BYTES + (
+    extra = _SEGMENT_BYTES + (
         0 if blueprint.on_cpu else _DEVICE_RUNTIME_BYTES + _unsized_buffer(blueprint, role)
     )
     estimate = _HEADROOM * role.memory_bytes + role.tensor_parallel * extra
+    estimate += _used_shm(blueprint, role) + _page_cache(blueprint)
     return _asked(blueprint, role).memory or math.ceil(estimate / GIB) * GIB
+
+
+def _page_cache(blueprint: Blueprint) -> int:
+    """On CPUs, vLLM counts the checkpoint that it has read as used when it checks that its KV cache fits."""
+    return checkpoint_bytes(blueprint.model) if blueprint.on_cpu else 0
+
+
+def _used_shm(blueprint: Blueprint, role: RoleRecipe) -> int:
+    return used_shm_bytes(blueprint.on_cpu, role.tensor_parallel, engine_cpus(blueprint, role))
 
 
 def _unsized_buffer(blueprint: Blueprint, role: RoleRecipe) -> int:
@@ -52,19 +63,40 @@ def _unsized_buffer(blueprint: Blueprint, role: RoleRecipe) -> int:
     return max(blueprint.vendor.device_bytes - weights, blueprint.vendor.device_bytes // 4)
 
 
+def _pool_bytes(blueprint: Blueprint, engines: Sequence[RoleRecipe]) -> int:
+    if blueprint.recipe.transfer.connector != "tmpfs":
+        return 0
+    prefills = (role for role in engines if role.role == "prefill")
+    return sum(role.tensor_parallel * (role.kv_cache_bytes + POOL_HEADER_BYTES) for role in prefills)
+
+
+def _least_shm(blueprint: Blueprint, engines: Sequence[RoleRecipe]) -> int:
+    queue = LARGEST_QUEUE_BYTES * any(has_queues(blueprint.on_cpu, role.tensor_parallel) for role in engines)
+    return _pool_bytes(blueprint, engines) + sum(_used_shm(blueprint, role) for role in engines) + queue
+
+
 def shm_bytes(blueprint: Blueprint, engines: Sequence[RoleRecipe]) -> int:
-    pools = 0
-    if blueprint.recipe.transfer.connector == "tmpfs":
-        prefills = (role for role in engines if role.role == "prefill")
-        pools = sum(role.tensor_parallel * (role.kv_cache_bytes + POOL_HEADER_BYTES) for role in prefills)
-    needed = pools + sum(role.tensor_parallel for role in engines) * _QUEUE_BYTES
-    if blueprint.spec.shm and blueprint.spec.shm <= pools:
+    """The size of /dev/shm in a pod with these engines."""
+    segments = sum(role.tensor_parallel for role in engines) * _SEGMENT_BYTES
+    needed = math.ceil((_least_shm(blueprint, engines) + segments) / GIB) * GIB
+    given, pools = blueprint.spec.shm, _pool_bytes(blueprint, engines)
+    if given and given <= pools:
         raise BadInputError(
-            f"kubernetes.shm is {format_size(blueprint.spec.shm)}, and prefill's KV cache takes "
-            f"{format_size(pools)}",
+            f"kubernetes.shm is {format_size(given)}, and prefill's KV cache takes {format_size(pools)}",
             f"Set it to {quantity(needed)}, or remove it.",
         )
-    return blueprint.spec.shm or needed
+    return given or needed
+
+
+def _review_shm(blueprint: Blueprint, notes: Notes) -> None:
+    engines = [role for role in blueprint.recipe.roles.values() for _ in range(role.replicas)]
+    pods = [[role] for role in engines] if blueprint.is_split else [engines]
+    least = max(_least_shm(blueprint, pod) for pod in pods)
+    if blueprint.spec.shm and blueprint.spec.shm < least:
+        notes.warn(
+            f"an engine may fail to start or restart: kubernetes.shm is under the {format_size(least)} "
+            "that a pod needs with vLLM's message queues"
+        )
 
 
 def engine_resources(blueprint: Blueprint, role: RoleRecipe, claim: str | None) -> Object:
@@ -83,12 +115,11 @@ def proxy_resources(blueprint: Blueprint) -> Object:
 
 
 def review_memory(blueprint: Blueprint, notes: Notes) -> None:
+    _review_shm(blueprint, notes)
     for name, role in blueprint.recipe.roles.items():
         asked = _asked(blueprint, role).memory
-        if asked and asked < role.memory_bytes:
-            notes.warn(
-                f"kubernetes.{name}.memory is under the {format_size(role.memory_bytes)} that it may use"
-            )
+        if asked and asked < (used := role.memory_bytes + _page_cache(blueprint)):
+            notes.warn(f"kubernetes.{name}.memory is under the {format_size(used)} that it may use")
         width = 1 if role.args.get("quantization") else 2
         weights = blueprint.model.weight_bytes(width) // role.tensor_parallel
         if 0 < blueprint.vendor.device_bytes < weights:

@@ -9,7 +9,14 @@ from pdctl.host.machine import Host
 from pdctl.plan.command.user_settings import device_fraction
 from pdctl.plan.connectors.choice import Link
 from pdctl.plan.inputs import Inputs
-from pdctl.plan.memory.sizes import POOL_HEADER_BYTES, SERVICE_BYTES, WORKER_BYTES, Footprint
+from pdctl.plan.memory.shm import LARGEST_QUEUE_BYTES, has_queues, used_shm_bytes
+from pdctl.plan.memory.sizes import (
+    POOL_HEADER_BYTES,
+    SERVICE_BYTES,
+    WORKER_BYTES,
+    Footprint,
+    checkpoint_bytes,
+)
 from pdctl.plan.placement.layout import Seat
 from pdctl.plan.result import Mount
 from pdctl.plan.surroundings import DEFAULT_TMPFS
@@ -18,7 +25,6 @@ from pdctl.units import GIB, MIB
 
 DEVICE_SHARE = 0.9  # of a device's memory, as in vLLM
 DEVICE_RUNTIME_BYTES = GIB  # the driver's context, and captured graphs
-_QUEUE_BYTES = 32 * MIB  # what one engine's own message queues come to touch in /dev/shm
 
 
 @dataclass
@@ -31,6 +37,9 @@ class Budget:
     caches: Counter[Role] = field(default_factory=Counter)  # the KV caches in it, by role
     is_device: bool = False
     is_tmpfs: bool = False
+    # vLLM may refuse to start unless this much stays free. Default caches leave it; else, a warning.
+    reserve: int = 0
+    reserved_for: str = ""
 
     def add_rank(self, role: Role, weights: int, overhead: int) -> None:
         self.weights += weights
@@ -47,6 +56,10 @@ def list_budgets(
         if node.memory_bytes
     }
     cgroup = Budget("this cgroup", host.memory_limit_bytes or 0, "raise the container's memory limit")
+    # vLLM looks at the limit only where it is below the node's memory.
+    if inputs.on_cpu and any(cgroup.capacity < node.memory_bytes for node in host.nodes):
+        cgroup.reserve = checkpoint_bytes(inputs.model)
+        cgroup.reserved_for = "the checkpoint's page cache, which vLLM counts as used"
     devices: dict[int, Budget] = {}
     portions: list[Budget] = []
     shares = device_shares(inputs, seats)
@@ -80,8 +93,7 @@ def list_budgets(
                     portions.append(Budget(name, size, fix, is_device=True))
                     portions[-1].add_rank(seat.role, needs.weights, runtime)
     budgets = [*devices.values(), *portions, *nodes.values(), *[cgroup] * bool(cgroup.capacity)]
-    if link.transfer.connector == "tmpfs":
-        budgets += _tmpfs_budget(inputs, host, seats)
+    budgets += _tmpfs_budgets(inputs, host, seats, has_pools=link.transfer.connector == "tmpfs")
     return [budget for budget in budgets if budget.overhead]
 
 
@@ -100,18 +112,25 @@ def tmpfs_path(inputs: Inputs) -> str:
     return inputs.topology.transfer.tmpfs.path or DEFAULT_TMPFS
 
 
-def _tmpfs_budget(inputs: Inputs, host: Host, seats: Sequence[Seat]) -> list[Budget]:
-    path = tmpfs_path(inputs)
-    holder = host.filesystem_of(path)
-    if holder is None or holder.type != "tmpfs":
-        return []
-    if (capacity := holder.size_bytes if holder.free_bytes is None else holder.free_bytes) is None:
-        return []
-    budget = Budget(holder.path, capacity, "", is_tmpfs=True)
-    budget.overhead = _QUEUE_BYTES * len(seats) if holder.path == DEFAULT_TMPFS else 0
-    for _ in range(_prefill_ranks(seats)):
-        budget.add_rank("prefill", 0, POOL_HEADER_BYTES)
-    return [budget]
+def _tmpfs_budgets(inputs: Inputs, host: Host, seats: Sequence[Seat], *, has_pools: bool) -> list[Budget]:
+    """/dev/shm for vLLM's own use, and the tmpfs of the KV pools. They may be one and the same."""
+    budgets: dict[str, Budget] = {}
+
+    def holding(path: str) -> Budget | None:
+        holder = host.filesystem_of(path)
+        if holder is None or holder.type != "tmpfs":
+            return None
+        if (capacity := holder.size_bytes if holder.free_bytes is None else holder.free_bytes) is None:
+            return None
+        return budgets.setdefault(holder.path, Budget(holder.path, capacity, "", is_tmpfs=True))
+
+    if any(has_queues(inputs.on_cpu, len(seat.ranks)) for seat in seats) and (shm := holding(DEFAULT_TMPFS)):
+        shm.overhead = sum(used_shm_bytes(inputs.on_cpu, len(seat.ranks), seat.threads) for seat in seats)
+        shm.reserve, shm.reserved_for = LARGEST_QUEUE_BYTES, "the message queue that each vLLM worker makes"
+    if has_pools and (pools := holding(tmpfs_path(inputs))):
+        for _ in range(_prefill_ranks(seats)):
+            pools.add_rank("prefill", 0, POOL_HEADER_BYTES)
+    return list(budgets.values())
 
 
 def tmpfs_mount(inputs: Inputs, host: Host, seats: Sequence[Seat], pool_bytes: int) -> Mount:

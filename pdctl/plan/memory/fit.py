@@ -60,6 +60,11 @@ def fit(
             if not overdraw:
                 raise error
             notes.warn(f"if the guess at the model is right, {error.message}")
+        elif (short := budget.reserve - _room(budget, least)) > 0:
+            notes.warn(
+                f"an engine may fail to start or restart: {budget.name} is {format_size(short)} short of "
+                f"room for {budget.reserved_for}; {_ways_to_enlarge(inputs, budget, least, prints)[0]}"
+            )
     if not budgets or not (inputs.on_cpu or any(budget.is_device for budget in budgets)):
         longest = inputs.user.max_model_len or min(longest, UNMEASURED_CONTEXT)
     caches = {}
@@ -101,7 +106,10 @@ def _default_cache(
             n for other, n in budget.caches.items() if not inputs.topology.roles[other].kv_cache
         )
         share = 1 if budget.is_device or budget.is_tmpfs else _HOST_SHARE
-        most = least[role] + int(share * _room(budget, least) / open_caches)
+        room = _room(budget, least)
+        # A reserve that no cache could leave is not worth a smaller cache.
+        room -= budget.reserve if room >= budget.reserve else 0
+        most = least[role] + int(share * room / open_caches)
         # Coarse steps keep the size the same while free memory wanders.
         step = GIB if most >= 8 * GIB else KV_STEP
         if most < size:
@@ -155,13 +163,23 @@ def _shortfall(
         parameters = inputs.model.parameters * for_weights / budget.weights
         fixes.append(f"use a model of up to {parameters / 1e9:.2g} billion parameters, or a quantized one")
     if budget.is_tmpfs:
-        wanted = prints["prefill"].wanted_kv(longest_context(inputs)) * budget.caches["prefill"]
-        size = math.ceil(max(needed, wanted + budget.overhead) / GIB)
-        fixes.insert(0, f"run `sudo mount -o remount,size={size}G {shlex.quote(budget.name)}`")
-        fixes.insert(1, f"start the container with `--shm-size={size}g`")
+        fixes[:0] = _ways_to_enlarge(inputs, budget, least, prints)
     else:
         fixes.append(budget.fix)
         if len(budget.caches) > 1 or (budget.weights and not tokens and len(prints) > 1):
             fixes.append("use a `unified:` role, which needs only one engine")
     fix = ", or ".join(fixes)
     return DoesNotFitError(message, f"{fix[0].upper()}{fix[1:]}.", short)
+
+
+def _ways_to_enlarge(
+    inputs: Inputs, budget: Budget, least: Mapping[Role, int], prints: Mapping[Role, Footprint]
+) -> list[str]:
+    if not budget.is_tmpfs:
+        return [budget.fix]
+    wanted = {role: max(least[role], prints[role].wanted_kv(longest_context(inputs))) for role in prints}
+    size = math.ceil((budget.capacity - _room(budget, wanted) + budget.reserve) / GIB)
+    return [
+        f"run `sudo mount -o remount,size={size}G {shlex.quote(budget.name)}`",
+        f"start the container with `--shm-size={size}g`",
+    ]

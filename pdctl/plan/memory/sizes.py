@@ -78,6 +78,11 @@ def footprint(inputs: Inputs, dtype: str, tensor_parallel: int) -> Footprint:
     )
 
 
+def checkpoint_bytes(model: Model) -> int:
+    """The weights as they are stored. Reading them fills as much page cache."""
+    return model.weight_bytes(DTYPE_BYTES.get(model.dtype, 2))
+
+
 def longest_context(inputs: Inputs) -> int:
     """What the user asked for, or else all that the model can do."""
     user, model = inputs.user, inputs.model

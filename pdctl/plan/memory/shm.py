@@ -1,0 +1,20 @@
+"""What vLLM itself needs in /dev/shm, whichever connector it has."""
+
+from pdctl.units import MIB
+
+# vLLM makes a message queue only if its whole size is free, but then touches little of it.
+# The largest is a worker's for its replies: ten chunks of 24 MiB, and their flags.
+LARGEST_QUEUE_BYTES = 241 * MIB
+_TOUCHED_QUEUE_BYTES = 32 * MIB  # by all the queues of one engine
+_COLLECTIVE_BYTES_PER_THREAD = 4 * MIB
+
+
+def has_queues(on_cpu: bool, tensor_parallel: int) -> bool:
+    """An engine on one device runs its worker inside the scheduler's process."""
+    return on_cpu or tensor_parallel > 1
+
+
+def used_shm_bytes(on_cpu: bool, tensor_parallel: int, threads: int) -> int:
+    """What one engine fills. `threads`: the OpenMP threads of all its ranks."""
+    collectives = threads * _COLLECTIVE_BYTES_PER_THREAD if on_cpu and tensor_parallel > 1 else 0
+    return collectives + _TOUCHED_QUEUE_BYTES * has_queues(on_cpu, tensor_parallel)
