@@ -84,7 +84,7 @@ class Connection(asyncio.Protocol):
         if b'"do_remote_decode":true' in body or b'"do_remote_decode": true' in body:
             self.transport.write(_PREFILLED)
         elif body and b"remote_block_ids" not in body and b'"direct"' not in body:
-            # A proxy that skips the hand-over must not look fast.
+            # A proxy that skips the KV transfer must not look fast.
             self.transport.write(b"HTTP/1.1 400 No Handle\r\ncontent-length: 0\r\n\r\n")
         elif b'"stream":true' in body or b'"stream": true' in body:
             first, middle, last = _WRITES[b"return_token_ids" in body]

@@ -12,11 +12,11 @@ from benchmarks.split import probes
 from benchmarks.split.report import print_report
 from benchmarks.split.setups import NAME, Rig
 from pdctl.bench.experiments.kv import memcpy_speed
-from pdctl.bench.loadgen.server import Server
+from pdctl.bench.loadgen.server import BenchServer
 from pdctl.engine.hub import read_model
 from pdctl.units import MIB
 
-HANDOVER_BYTES = 100 * MIB
+TRANSFER_BYTES = 100 * MIB
 LONG_PROMPTS = 3
 
 
@@ -25,7 +25,7 @@ class Run:
         self.rig, self.plan = rig, rig.plan()
         self.figures: dict[str, list[float]] = defaultdict(list)
         token_bytes = read_model(self.plan.model).kv_bytes_per_token(4 if self.plan.dtype == "float32" else 2)
-        self.handover_tokens = HANDOVER_BYTES // token_bytes + 2
+        self.transfer_tokens = TRANSFER_BYTES // token_bytes + 2
         self.arrivals: list[float] = []
         self.stream_tokens = 0
 
@@ -33,16 +33,16 @@ class Run:
         self.figures[name].append(value)
         print(f"{name}: {value:.4g}", file=sys.stderr)
 
-    def handover_speed(self, server: Server) -> float:
-        size, seconds = probes.handover(server, self.handover_tokens, self.plan.max_model_len - 1)
+    def transfer_speed(self, server: BenchServer) -> float:
+        size, seconds = probes.kv_transfer(server, self.transfer_tokens, self.plan.max_model_len - 1)
         return size / seconds
 
-    def gaps(self, name: str, server: Server, arrivals: Sequence[float]) -> None:
+    def gaps(self, name: str, server: BenchServer, arrivals: Sequence[float]) -> None:
         p99, longest = probes.worst_gaps(server, self.stream_tokens, arrivals)
         self.record(name, p99)
         self.record(f"longest {name}", longest)
 
-    def size_streams(self, server: Server) -> None:
+    def size_streams(self, server: BenchServer) -> None:
         """Every set-up gets this one workload: streams that last while prefill takes each prompt in turn."""
         spacing = 1.2 * self.figures["ttft split"][0]
         self.arrivals = [0.5 + index * spacing for index in range(LONG_PROMPTS)]
@@ -60,18 +60,18 @@ class Run:
                 self.record("status", probes.command_seconds("-m", "pdctl", "status", NAME))
             probes.warm_up(server)
             for _ in range(2):
-                self.record("kv tmpfs", self.handover_speed(server))
-                self.record("kv memcpy", memcpy_speed(HANDOVER_BYTES))
+                self.record("kv tmpfs", self.transfer_speed(server))
+                self.record("kv memcpy", memcpy_speed(TRANSFER_BYTES))
             self.record("ttft split", probes.first_token(server))
             if not self.arrivals:
                 self.size_streams(server)
                 for tokens in (512, 1024, 2048, 4096, self.plan.max_model_len - 2):
-                    self.figures["scaling"] += probes.handover(server, tokens)
+                    self.figures["scaling"] += probes.kv_transfer(server, tokens)
             self.gaps("gap split", server, self.arrivals)
             self.gaps("gap calm", server, [])
             self.record("chat split", probes.chat_throughput(server))
 
-    def lone(self, name: str, cpus: Sequence[int], probe: Callable[[Server], float]) -> None:
+    def lone(self, name: str, cpus: Sequence[int], probe: Callable[[BenchServer], float]) -> None:
         with self.rig.bare(cpus) as started:
             self.record("start lone", started.seconds)
             probes.warm_up(started.server)
@@ -79,7 +79,7 @@ class Run:
 
     def nixl(self, transports: str) -> None:
         with self.rig.pdctl("transfer.connector=nixl", f"transfer.ucx_tls={transports}") as started:
-            self.record(f"kv {transports}", self.handover_speed(started.server))
+            self.record(f"kv {transports}", self.transfer_speed(started.server))
 
     def recipe(self, peers: Path) -> None:
         with self.rig.vllm_recipe(peers) as server:

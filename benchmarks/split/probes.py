@@ -10,8 +10,8 @@ import numpy as np
 import psutil
 
 from pdctl.bench.loadgen.generator import try_out
-from pdctl.bench.loadgen.request import Outcome, Request
-from pdctl.bench.loadgen.server import Server
+from pdctl.bench.loadgen.request import BenchRequest, RequestOutcome
+from pdctl.bench.loadgen.server import BenchServer
 from pdctl.engine.metrics import parse_metrics
 
 LONG_PROMPT = 2500
@@ -19,42 +19,42 @@ STREAMS, STREAM_PROMPT = 2, 16
 CHAT_LENGTHS = (12, 24, 48, 96)
 
 
-def send(server: Server, requests: Sequence[Request]) -> Sequence[Outcome]:
+def send(server: BenchServer, requests: Sequence[BenchRequest]) -> Sequence[RequestOutcome]:
     outcomes = try_out(server, requests)
     if errors := [outcome.error for outcome in outcomes if outcome.error]:
         sys.exit(f"a request failed: {errors[0]}")
     return outcomes
 
 
-def warm_up(server: Server) -> None:
-    send(server, [Request(300, 4)] * 2)
+def warm_up(server: BenchServer) -> None:
+    send(server, [BenchRequest(300, 4)] * 2)
 
 
-def first_token(server: Server, tokens: int = LONG_PROMPT) -> float:
-    return send(server, [Request(tokens, 2)])[0].ttft
+def first_token(server: BenchServer, tokens: int = LONG_PROMPT) -> float:
+    return send(server, [BenchRequest(tokens, 2)])[0].ttft
 
 
-def token_gap(server: Server) -> float:
-    return float(np.median(send(server, [Request(STREAM_PROMPT, 48)] * STREAMS)[0].itls))
+def token_gap(server: BenchServer) -> float:
+    return float(np.median(send(server, [BenchRequest(STREAM_PROMPT, 48)] * STREAMS)[0].itls))
 
 
-def worst_gaps(server: Server, tokens: int, arrivals: Sequence[float]) -> tuple[float, float]:
+def worst_gaps(server: BenchServer, tokens: int, arrivals: Sequence[float]) -> tuple[float, float]:
     """The p99 and the longest, of two streams, while long prompts arrive at the given seconds."""
-    streams = [Request(STREAM_PROMPT, tokens)] * STREAMS
-    outcomes = send(server, [*streams, *(Request(LONG_PROMPT, 1, at) for at in arrivals)])[:STREAMS]
+    streams = [BenchRequest(STREAM_PROMPT, tokens)] * STREAMS
+    outcomes = send(server, [*streams, *(BenchRequest(LONG_PROMPT, 1, at) for at in arrivals)])[:STREAMS]
     gaps = np.concatenate([outcome.itls for outcome in outcomes])
     return float(np.percentile(gaps, 99)), float(gaps.max())
 
 
-def chat_throughput(server: Server) -> float:
+def chat_throughput(server: BenchServer) -> float:
     """Output tokens a second, with eight short chats at once."""
-    outcomes = send(server, [Request(length, 64) for length in CHAT_LENGTHS * 2])
+    outcomes = send(server, [BenchRequest(length, 64) for length in CHAT_LENGTHS * 2])
     seconds = max(each.chunks[-1] for each in outcomes) - min(each.sent for each in outcomes)
     return sum(each.output_len for each in outcomes) / seconds
 
 
-def handover(server: Server, tokens: int, stream_tokens: int = 0) -> tuple[float, float]:
-    """Bytes and seconds of one hand-over, by decode's counters; into a running decode if it has a stream."""
+def kv_transfer(server: BenchServer, tokens: int, stream_tokens: int = 0) -> tuple[float, float]:
+    """One transfer's bytes and seconds, as decode counts them. With a stream, decode is busy meanwhile."""
     assert server.deployment
     decode = next(each.url for each in server.deployment.instances if each.role == "decode")
     with httpx.Client(trust_env=False, timeout=900) as http:
@@ -62,15 +62,15 @@ def handover(server: Server, tokens: int, stream_tokens: int = 0) -> tuple[float
         body = {"model": server.model, "prompt": [1], "max_tokens": stream_tokens or 1, "ignore_eos": True}
         # Left unread, the stream's events wait in the socket; leaving the block ends it.
         with http.stream("POST", f"{decode}/v1/completions", json={**body, "stream": True}):
-            send(server, [Request(tokens, 2)])
+            send(server, [BenchRequest(tokens, 2)])
             time.sleep(0.3)
             after = parse_metrics(http.get(f"{decode}/metrics").text)
     if after.transfers != before.transfers + 1 or bool(after.running) != bool(stream_tokens):
-        sys.exit(f"the hand-over was not as planned: {before} became {after}")
+        sys.exit(f"the KV transfer was not as planned: {before} became {after}")
     return after.transfer_bytes - before.transfer_bytes, after.transfer_seconds - before.transfer_seconds
 
 
-def idle_cpu(server: Server, seconds: float) -> float:
+def idle_cpu(server: BenchServer, seconds: float) -> float:
     """The share of one core that the supervisor and all its processes use."""
     assert server.deployment
     supervisor = psutil.Process(server.deployment.pid)

@@ -21,12 +21,12 @@ class Goal(NamedTuple):
     bound: float
 
 
-HANDOVER, FIRST_TOKEN = "hand-over of 100 MiB into a running decode", "first token of 2,500"
+TRANSFER, FIRST_TOKEN = "KV transfer of 100 MiB into a running decode", "first token of 2,500"
 GAP = "p99 token gap while long prompts arrive"
 GOALS = (
-    Goal(HANDOVER, "kv tmpfs", "one thread's memcpy", "kv memcpy", "GB/s", "at least", 0.8),
-    Goal(HANDOVER, "kv tmpfs", "NIXL, `sm,self,tcp`", "kv sm,self,tcp", "GB/s", "at least", 2),
-    Goal(HANDOVER, "kv tmpfs", "NIXL, `tcp`", "kv tcp", "GB/s", "at least", 15),
+    Goal(TRANSFER, "kv tmpfs", "one thread's memcpy", "kv memcpy", "GB/s", "at least", 0.8),
+    Goal(TRANSFER, "kv tmpfs", "NIXL, `sm,self,tcp`", "kv sm,self,tcp", "GB/s", "at least", 2),
+    Goal(TRANSFER, "kv tmpfs", "NIXL, `tcp`", "kv tcp", "GB/s", "at least", 15),
     Goal(FIRST_TOKEN, "ttft split", "a lone engine on prefill's cores", "ttft lone", "s", "at most", 1.05),
     Goal(FIRST_TOKEN, "ttft split", "NIXL, taskset and the toy proxy", "ttft recipe", "s", "lower by", 2),
     Goal(GAP, "gap split", "two plain replicas", "gap replicas", "ms", "lower by", 15),
@@ -76,6 +76,6 @@ def print_report(plan: Plan, measured: Mapping[str, Sequence[float]]) -> None:
     rivals = [(goal.beside, goal.theirs) for goal in GOALS if goal.measure == GAP]
     for name, key in [("pdctl", "gap split"), *rivals]:
         print(f"| {name} | {spread(figures[f'longest {key}'], 'ms')} |")
-    print("\n| KV | tmpfs hand-over | speed |\n|---|---|---|")
+    print("\n| KV | tmpfs transfer | speed |\n|---|---|---|")
     for size, seconds in zip(figures["scaling"][::2], figures["scaling"][1::2], strict=True):
         print(f"| {format_size(size)} | {seconds * 1e3:.1f} ms | {size / seconds / 1e9:.1f} GB/s |")

@@ -15,7 +15,7 @@ import httpx
 
 from benchmarks.proxy.contenders import command, install_peers, started
 from pdctl.bench.loadgen.connect import server_of
-from pdctl.bench.loadgen.server import Server
+from pdctl.bench.loadgen.server import BenchServer
 from pdctl.engine.hub import download_model
 from pdctl.plan.result import Instance, Plan
 from pdctl.runtime import client
@@ -29,7 +29,7 @@ NAME = "benchmark"
 
 @dataclass(frozen=True)
 class Started:
-    server: Server
+    server: BenchServer
     seconds: float
 
 
@@ -73,17 +73,17 @@ class Rig:
         plan = self.plan(*self.unsplit(cpus), *overrides)
         before = time.perf_counter()
         with _by_hand(plan.instances):
-            yield Started(Server(plan.instances[0].url, plan.served_model), time.perf_counter() - before)
+            yield Started(BenchServer(plan.instances[0].url, plan.served_model), time.perf_counter() - before)
 
     @contextmanager
-    def vllm_recipe(self, peers: Path) -> Iterator[Server]:
+    def vllm_recipe(self, peers: Path) -> Iterator[BenchServer]:
         """NIXL over TCP under taskset, behind vLLM's toy proxy. Nothing pins an escaped thread back."""
         install_peers(peers)
         plan, port = self.plan("transfer.connector=nixl", "transfer.ucx_tls=tcp"), free_port()
         prefill, decode = plan.instances
         toy = command("toy", peers, port, [prefill.port], [decode.port])
         with _by_hand(plan.instances, {'"num_threads":0,': ""}), started(toy, port, plan.proxy.cpus[-1]):
-            yield Server(f"http://127.0.0.1:{port}", plan.served_model)
+            yield BenchServer(f"http://127.0.0.1:{port}", plan.served_model)
 
 
 @contextmanager

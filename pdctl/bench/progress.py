@@ -1,7 +1,7 @@
 """How long jobs tell their caller where they are."""
 
 
-class Progress:
+class BenchProgress:
     """Shows nothing. The CLI's subclass draws a bar."""
 
     def note(self, text: str) -> None:
@@ -14,4 +14,4 @@ class Progress:
         """One request has ended."""
 
 
-QUIET = Progress()
+QUIET = BenchProgress()

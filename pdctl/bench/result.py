@@ -18,11 +18,11 @@ Amount = Annotated[float, Field(ge=0, le=1e15)]
 Count = Annotated[int, Field(ge=0, le=10**15)]
 
 
-class Record(BaseModel):
+class ResultModel(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class Latencies(Record):
+class Latencies(ResultModel):
     """Holds `median_ttft_ms` and the like as extra keys, which are null where there was no sample."""
 
     model_config = ConfigDict(extra="allow")
@@ -44,7 +44,7 @@ class Latencies(Record):
         return self
 
 
-class Breakdown(Record):
+class Breakdown(ResultModel):
     """Where the time to the first token went, as means over all requests."""
 
     queue_ms: Amount
@@ -79,7 +79,7 @@ class Run(Latencies):
     warnings: list[str] = []
 
 
-class Report(Record):
+class Report(ResultModel):
     """What one command measured."""
 
     kind: Literal["run", "sweep", "compare", "tune", "report"]

@@ -7,7 +7,7 @@ import typer
 from typer.core import TyperGroup
 
 from pdctl.cli import bench_options as flags
-from pdctl.cli.bench_target import Target
+from pdctl.cli.bench_target import BenchTarget
 from pdctl.cli.options import JsonOption, ModelOption, NameArgument, PythonOption, SetOption, TopologyOption
 from pdctl.errors import BadInputError, PdctlError
 
@@ -30,7 +30,7 @@ command = typer.Typer(
 @flags.grouped
 def run(
     *,
-    target: Target,
+    target: BenchTarget,
     compare: Annotated[
         bool, typer.Option("--compare", help="Run -t split, as replicas, and as one engine.")
     ] = False,
@@ -57,7 +57,7 @@ def run(
 ) -> None:
     """Measure the running deployment, a topology (-t) or any server (--url).
 
-    With no flags it takes about a minute. `pdctl bench kv` measures the KV hand-over, and
+    With no flags it takes about a minute. `pdctl bench kv` measures the KV transfer, and
     `pdctl bench report` compares saved runs.
 
     \b
@@ -118,7 +118,7 @@ def kv(
         list[int] | None,
         typer.Option("--tokens", metavar="N", min=1, help="A prompt length; may be repeated."),
     ] = None,
-    repeats: Annotated[int, flags.count("--repeats", help="Hand-overs of each size (3).", most=1000)] = 3,
+    repeats: Annotated[int, flags.count("--repeats", help="Transfers of each size (3).", most=1000)] = 3,
     model: ModelOption = None,
     overrides: SetOption = None,
     python: PythonOption = None,
@@ -126,7 +126,7 @@ def kv(
     result_file: flags.ResultFile = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure the KV hand-over by size, beside this machine's memcpy.
+    """Measure the KV transfer by size, beside this machine's memcpy.
 
     With -t, the topology is started once for each available connector. Without it, the running
     deployment is measured.
@@ -136,19 +136,19 @@ def kv(
       pdctl bench kv -t two-socket.yaml
     """
     from pdctl.bench.experiments.deployments import idle_machine, running_server
-    from pdctl.bench.experiments.kv import CONNECTORS, bench_kv, measure_handovers
+    from pdctl.bench.experiments.kv import CONNECTORS, bench_kv, measure_transfers
     from pdctl.bench.report.tables import kv_table
     from pdctl.cli import bench_output as output
     from pdctl.cli.output import print_json, warn
 
-    target = Target(
+    target = BenchTarget(
         name, topology, model=model, overrides=overrides, python=python, api_key_file=api_key_file
     )
     target.check(needs_topology=bool(connectors))
     output.check_writable(result_file)
     with output.progress_bar() as progress:
         if topology is None:
-            found = measure_handovers(running_server(name, api_key_file), tokens or (), repeats, progress)
+            found = measure_transfers(running_server(name, api_key_file), tokens or (), repeats, progress)
         else:
             split = target.read_topology()
             found = bench_kv(
@@ -164,7 +164,7 @@ def kv(
     if found.interrupted:
         raise typer.Exit(output.INTERRUPTED)
     if not found.handovers:
-        raise PdctlError("no hand-over was measured", "see the warnings above")
+        raise PdctlError("no KV transfer was measured", "see the warnings above")
 
 
 @command.command()

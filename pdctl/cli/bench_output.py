@@ -14,7 +14,7 @@ import rich.table
 import typer
 
 from pdctl.bench.experiments.verdict import SPLIT
-from pdctl.bench.progress import Progress
+from pdctl.bench.progress import BenchProgress
 from pdctl.bench.report.tables import Table, facts_of, tables_of, warnings_of
 from pdctl.bench.result import Report
 from pdctl.cli.output import console, note, print_json, say, warn
@@ -24,7 +24,7 @@ from pdctl.text import printable
 INTERRUPTED = 130
 
 
-class _Bar(Progress):
+class _Bar(BenchProgress):
     def __init__(self, bar: rich.progress.Progress) -> None:
         self._bar = bar
         self._task = bar.add_task("", total=None, visible=False)
@@ -43,7 +43,7 @@ class _Bar(Progress):
 
 
 @contextmanager
-def progress_bar() -> Iterator[Progress]:
+def progress_bar() -> Iterator[BenchProgress]:
     """A bar on a terminal, and a line for each stage elsewhere."""
     with rich.progress.Progress(
         rich.progress.TextColumn("{task.description}", markup=False),

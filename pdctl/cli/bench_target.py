@@ -12,13 +12,13 @@ from pdctl.cli.options import NameArgument, PythonOption, SetOption, TopologyOpt
 from pdctl.errors import BadInputError
 
 if TYPE_CHECKING:
-    from pdctl.bench.loadgen.server import Server
-    from pdctl.bench.progress import Progress
+    from pdctl.bench.loadgen.server import BenchServer
+    from pdctl.bench.progress import BenchProgress
     from pdctl.topology.schema import Topology
 
 
 @dataclass(frozen=True)
-class Target:
+class BenchTarget:
     name: NameArgument = None
     topology: TopologyOption = None
     url: Annotated[
@@ -41,7 +41,7 @@ class Target:
     ] = None
     api_key_file: ApiKeyFile = None
 
-    def with_vllms_address(self) -> "Target":
+    def with_vllms_address(self) -> "BenchTarget":
         """Turns --host, --port and --backend into the URL and the endpoint that they stand for."""
         from pdctl.bench.loadgen.server import CHAT, COMPLETIONS
         from pdctl.runtime.system.ports import url_of
@@ -81,7 +81,7 @@ class Target:
         return load_topology(self.topology, self.model, self.overrides or (), self.python)
 
     @contextmanager
-    def server(self, timeout: float, progress: "Progress") -> Iterator["Server"]:
+    def server(self, timeout: float, progress: "BenchProgress") -> Iterator["BenchServer"]:
         from pdctl.bench.experiments import deployments
 
         headers = self.headers or ()

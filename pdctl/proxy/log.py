@@ -10,7 +10,7 @@ FLUSH_SECONDS = 0.1
 MAX_BACKLOG = 20_000  # lines; beyond this the oldest are dropped
 
 
-class Log:
+class LogWriter:
     def __init__(self, descriptor: int = 2) -> None:
         self._descriptor = descriptor
         self._lines: deque[str] = deque(maxlen=MAX_BACKLOG)

@@ -8,8 +8,8 @@ from itertools import accumulate
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from pdctl.proxy.routing.admission import Gate
-from pdctl.proxy.upstreams.table import Fleet
+from pdctl.proxy.routing.admission import AdmissionQueue
+from pdctl.proxy.upstreams.table import UpstreamTable
 
 MODES = ("split", "short", "unified", "fallback", "unsplittable")
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
@@ -23,7 +23,7 @@ _TOTALS = {
 }
 
 
-class Durations:
+class Histogram:
     def __init__(self, name: str, meaning: str) -> None:
         self._name, self._meaning = name, meaning
         self._counts = [0] * (len(_BUCKETS) + 1)
@@ -39,20 +39,20 @@ class Durations:
         return HistogramMetricFamily(f"pdctl_{self._name}_seconds", self._meaning, buckets, self._sum)
 
 
-class Metrics:
+class ProxyMetrics:
     """Counts are plain integers, read at a scrape: the library's take a lock for each increment."""
 
-    def __init__(self, fleet: Fleet, gate: Gate) -> None:
+    def __init__(self, upstreams: UpstreamTable, admission: AdmissionQueue) -> None:
         self.requests: Counter[tuple[str, str]] = Counter()  # by route and outcome
         self.routed = dict.fromkeys(MODES, 0)
         self.totals = dict.fromkeys(_TOTALS, 0)
-        self._fleet, self._gate = fleet, gate
+        self._upstreams, self._admission = upstreams, admission
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
-        self.queue_seconds = Durations("queue", "Wait for a free place on an engine.")
-        self.prefill_seconds = Durations("prefill", "Time that a prefill engine took.")
-        self.first_token_seconds = Durations(
+        self.queue_seconds = Histogram("queue", "Wait for a free place on an engine.")
+        self.prefill_seconds = Histogram("prefill", "Time that a prefill engine took.")
+        self.first_token_seconds = Histogram(
             "first_token", "Time to a stream's first token, or a whole answer."
         )
 
@@ -68,7 +68,7 @@ class Metrics:
             routed.add_metric((mode,), count)
         usable = GaugeMetricFamily("pdctl_engine_up", "1 if it takes new work.", labels=("engine", "role"))
         load = GaugeMetricFamily("pdctl_engine_in_flight", "Requests on it.", labels=("engine", "role"))
-        for engine in self._fleet.engines.values():
+        for engine in self._upstreams.engines.values():
             usable.add_metric((engine.name, engine.role), engine.is_usable)
             load.add_metric((engine.name, engine.role), engine.in_flight)
         yield from (requests, routed, usable, load)
@@ -77,8 +77,14 @@ class Metrics:
         for name, meaning in _TOTALS.items():
             yield CounterMetricFamily(f"pdctl_{name}", meaning, self.totals[name])
         yield CounterMetricFamily(
-            "pdctl_ejections", "Times that an engine was taken out.", self._fleet.ejections
+            "pdctl_ejections", "Times that an engine was taken out.", self._upstreams.ejections
         )
-        yield GaugeMetricFamily("pdctl_queue_depth", "Requests that wait for a place.", self._gate.queued)
-        yield GaugeMetricFamily("pdctl_active_requests", "Requests that hold a place.", self._gate.active)
-        yield GaugeMetricFamily("pdctl_degraded", "1 while a role has no engine.", self._fleet.is_degraded)
+        yield GaugeMetricFamily(
+            "pdctl_queue_depth", "Requests that wait for a place.", self._admission.queued
+        )
+        yield GaugeMetricFamily(
+            "pdctl_active_requests", "Requests that hold a place.", self._admission.active
+        )
+        yield GaugeMetricFamily(
+            "pdctl_degraded", "1 while a role has no engine.", self._upstreams.is_degraded
+        )

@@ -1,12 +1,12 @@
-"""Made-up timings, and a lab that plans for real but serves from a script."""
+"""Made-up timings, and a testbed that plans for real but serves from a script."""
 
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 
 from pdctl.bench.experiments.layouts import list_layouts
-from pdctl.bench.loadgen.request import Outcome, Recording, Request
-from pdctl.bench.loadgen.server import Server
+from pdctl.bench.loadgen.request import BenchRequest, Recording, RequestOutcome
+from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.metrics.summary import summarize
 from pdctl.plan.planner import make_plan
 from pdctl.runtime.handoff import describe
@@ -25,8 +25,10 @@ def outcome(sent, ttft, gaps=(), error="", group="", tokens=None):
     for gap in gaps:
         chunks.append(chunks[-1] + gap)
     tokens = tokens or len(chunks)
-    request = Request(100, tokens, sent, group=group)
-    return Outcome(request, sent, chunks=chunks, prompt_tokens=100, completion_tokens=tokens, error=error)
+    request = BenchRequest(100, tokens, sent, group=group)
+    return RequestOutcome(
+        request, sent, chunks=chunks, prompt_tokens=100, completion_tokens=tokens, error=error
+    )
 
 
 def run_of(*outcomes, duration=10, targets=None, **known):
@@ -34,7 +36,7 @@ def run_of(*outcomes, duration=10, targets=None, **known):
 
 
 @dataclass
-class ScriptedLab:
+class ScriptedTestbed:
     host: object
     model: object = planning.MISTRAL
     script_for: object = lambda topology: {}
@@ -51,12 +53,12 @@ class ScriptedLab:
             instances = [replace(describe(instance), url=engine.url, cpus=[]) for instance in plan.instances]
             transfer = TransferStatus(plan.transfer.connector)
             status = Status(plan.name, "ready", proxy.url, MODEL, transfer, instances)
-            yield Server(proxy.url, MODEL, deployment=status)
+            yield BenchServer(proxy.url, MODEL, deployment=status)
 
 
 @cache
 def layouts_on(platform):
     """Listed once, since it takes hundreds of plans."""
     return list_layouts(
-        planning.topology(planning.MISTRAL, platform=platform), ScriptedLab(MACHINES[platform])
+        planning.topology(planning.MISTRAL, platform=platform), ScriptedTestbed(MACHINES[platform])
     )

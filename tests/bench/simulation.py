@@ -1,7 +1,7 @@
 """Engines in virtual time: prompts queue for prefill, and streams share each decode step.
 
 Its laws differ from the forecast's on purpose. Speed follows Amdahl's law, tensor parallelism costs time, and
-a hand-over is not free.
+a KV transfer is not free.
 """
 
 from collections import deque

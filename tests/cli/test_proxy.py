@@ -11,7 +11,7 @@ import aiohttp
 import pytest
 
 from pdctl.cli.proxy import command
-from pdctl.proxy.context import Context
+from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.server import service
 from pdctl.proxy.settings import Settings
 from tests.proxy.mock_engine import MockEngine
@@ -58,7 +58,7 @@ def test_listening_beyond_loopback_without_a_key_warns(api_key, warnings):
     async def serve():
         listener = SeeminglyPublic()
         listener.bind(("127.0.0.1", 0))
-        async with service.serving(Context(Settings(), log), listener, api_key):
+        async with service.serving(ProxyContext(Settings(), log), listener, api_key):
             pass
 
     log = MemoryLog()

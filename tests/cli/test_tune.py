@@ -3,7 +3,7 @@ import json
 import pytest
 
 from pdctl.topology.load import load_topology
-from tests.bench.builders import ScriptedLab
+from tests.bench.builders import ScriptedTestbed
 from tests.cli.in_process import run as pdctl
 from tests.plan.builders import SMOL, machine
 
@@ -31,8 +31,8 @@ def test_it_needs_targets_and_replaces_no_file_unasked(tmp_path, flags, message)
 @pytest.mark.slow
 def test_the_winner_is_written_as_a_topology(monkeypatch):
     """The targets are loose, so that a busy machine meets them. test_bench.py starts real variants."""
-    lab = ScriptedLab(machine(cores=2), SMOL)
-    monkeypatch.setattr("pdctl.bench.experiments.deployments.idle_machine", lambda _: lab)
+    testbed = ScriptedTestbed(machine(cores=2), SMOL)
+    monkeypatch.setattr("pdctl.bench.experiments.deployments.idle_machine", lambda _: testbed)
     monkeypatch.setattr("pdctl.bench.experiments.sweep.MAX_STEPS", 2)
     flags = ["--random-input-len", 64, "--random-output-len", 2, "--goodput", "ttft:60000", "itl:60000"]
 
@@ -45,4 +45,4 @@ def test_the_winner_is_written_as_a_topology(monkeypatch):
     assert report["max_rate"] == max(layout["max_rate"] for layout in report["layouts"])
     assert (load_topology("best.yaml").unified is not None) == ("unsplit" in report["winner"])
     # Costs are probed once, on an engine and not through the proxy.
-    assert [bool(engine.bodies) for engine in lab.engines] == [True, False, False]
+    assert [bool(engine.bodies) for engine in testbed.engines] == [True, False, False]

@@ -5,7 +5,7 @@ import pytest
 import uvloop
 
 from pdctl.proxy.request import lease
-from pdctl.proxy.upstreams import health as watch
+from pdctl.proxy.upstreams import health
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -26,4 +26,4 @@ def quick_releases(monkeypatch):
 
 @pytest.fixture
 def quick_checks(monkeypatch):
-    monkeypatch.setattr(watch, "INTERVAL_SECONDS", 0.03)
+    monkeypatch.setattr(health, "INTERVAL_SECONDS", 0.03)

@@ -10,9 +10,9 @@ from pathlib import Path
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from pdctl.proxy.context import Context
+from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.server import service
-from pdctl.proxy.server.standalone import watching
+from pdctl.proxy.server.standalone import checking_health
 from pdctl.proxy.settings import Settings
 from pdctl.proxy.upstreams.discovery import parse_target, resolve
 from tests.proxy.mock_engine import MockEngine, generate, prompt_ids
@@ -56,7 +56,7 @@ class MemoryLog(list):
 class Rig:
     def __init__(self, settings):
         self.log = MemoryLog()
-        self.context = Context(Settings(**{"routing": "always", **settings}), self.log)
+        self.context = ProxyContext(Settings(**{"routing": "always", **settings}), self.log)
         self.leases = set()
         self.engines = {}
 
@@ -102,7 +102,7 @@ class Rig:
         return await self.control("PUT", "/engines", {"engines": engines, **fields})
 
     def ejected(self):
-        return {engine.name for engine in self.context.fleet.engines.values() if engine.ejection}
+        return {engine.name for engine in self.context.upstreams.engines.values() if engine.ejection}
 
 
 @asynccontextmanager
@@ -122,7 +122,7 @@ async def rig(
         this.server = await stack.enter_async_context(service.serving(this.context, listener, api_key))
         if alone or targets:
             targets = targets or [parse_target(engine.role, engine.url) for engine in this.engines.values()]
-            await stack.enter_async_context(watching(this.context, targets, resolver))
+            await stack.enter_async_context(checking_health(this.context, targets, resolver))
         else:
             path = str(Path(stack.enter_context(tempfile.TemporaryDirectory())) / "control")
             await stack.enter_async_context(service.controlled(this.context, path))
@@ -135,5 +135,7 @@ async def rig(
         )
         yield this
     assert not [line for line in this.log if line.startswith("error")]
-    assert this.context.in_flight == this.context.gate.active == 0
-    assert not any(engine.in_flight or engine.queued_tokens for engine in this.context.fleet.engines.values())
+    assert this.context.in_flight == this.context.admission.active == 0
+    assert not any(
+        engine.in_flight or engine.queued_tokens for engine in this.context.upstreams.engines.values()
+    )

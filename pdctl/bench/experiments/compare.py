@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from pdctl.bench.experiments.layouts import units_of
 from pdctl.bench.experiments.run import measure, warm_up
-from pdctl.bench.experiments.testbed import Lab, hardware, unsplit
+from pdctl.bench.experiments.testbed import Testbed, hardware, unsplit
 from pdctl.bench.experiments.verdict import SPLIT, judge
-from pdctl.bench.progress import QUIET, Progress
+from pdctl.bench.progress import QUIET, BenchProgress
 from pdctl.bench.result import Report, Run
 from pdctl.bench.workloads.sizing import Options, Sizer
 from pdctl.errors import BadInputError, PdctlError
@@ -19,13 +19,13 @@ REPLICAS, ONE_ENGINE = "replicas", "one engine"
 REPEATS = 3
 
 
-def _candidates(topology: Topology, plan: Plan, lab: Lab) -> dict[str, list[Topology]]:
+def _candidates(topology: Topology, plan: Plan, testbed: Testbed) -> dict[str, list[Topology]]:
     """For each rival, the ways to lay it out on the split plan's hardware, the most natural first."""
     ids, engines = hardware(plan), len(plan.instances)
     shapes: dict[str, list[tuple[int, int | None]]]  # (replicas, ranks in each)
     if plan.platform == "cpu":
         # A rank works from one node's memory, so one engine needs a rank on each node.
-        nodes = len({core.node for core in lab.host.cores if set(core.cpus) & set(ids)})
+        nodes = len({core.node for core in testbed.host.cores if set(core.cpus) & set(ids)})
         ranks = sum(instance.tensor_parallel for instance in plan.instances)
         shapes = {
             REPLICAS: [
@@ -42,7 +42,7 @@ def _candidates(topology: Topology, plan: Plan, lab: Lab) -> dict[str, list[Topo
     return {label: [unsplit(topology, plan, ids, *shape) for shape in ways] for label, ways in shapes.items()}
 
 
-def three_ways(topology: Topology, lab: Lab) -> tuple[dict[str, Topology], list[str]]:
+def three_ways(topology: Topology, testbed: Testbed) -> tuple[dict[str, Topology], list[str]]:
     """The topologies by label, and why any is missing or at a disadvantage."""
     if topology.unified is not None:
         raise BadInputError(
@@ -50,18 +50,18 @@ def three_ways(topology: Topology, lab: Lab) -> tuple[dict[str, Topology], list[
             "replace `unified` with `prefill` and `decode`, or use `pdctl tune`",
         )
     ways, warnings = {SPLIT: topology}, []
-    split = lab.plan(topology)
-    offered = units_of(split.instances, split, lab)
-    for label, candidates in _candidates(topology, split, lab).items():
+    split = testbed.plan(topology)
+    offered = units_of(split.instances, split, testbed)
+    for label, candidates in _candidates(topology, split, testbed).items():
         reason = "there is only one device"
         for candidate in candidates:
             try:
-                rival = lab.plan(candidate)
+                rival = testbed.plan(candidate)
             except BadInputError as error:
                 reason = error.message
             else:
                 ways[label] = candidate
-                if (used := units_of(rival.instances, rival, lab)) < offered:
+                if (used := units_of(rival.instances, rival, testbed)) < offered:
                     warnings.append(
                         f"as {label}, only {used} of the split layout's {offered} cores are used,"
                         " since a rank keeps to one NUMA node and one kind of core"
@@ -75,11 +75,15 @@ def three_ways(topology: Topology, lab: Lab) -> tuple[dict[str, Topology], list[
 
 
 def compare(
-    topology: Topology, options: Options, lab: Lab, repeats: int = REPEATS, progress: Progress = QUIET
+    topology: Topology,
+    options: Options,
+    testbed: Testbed,
+    repeats: int = REPEATS,
+    progress: BenchProgress = QUIET,
 ) -> Report:
     """Every run gets the same lengths and arrival times, sized on the split deployment."""
-    ways, warnings = three_ways(topology, lab)
-    plans = [lab.plan(way) for way in ways.values()]
+    ways, warnings = three_ways(topology, testbed)
+    plans = [testbed.plan(way) for way in ways.values()]
     if len({plan.dtype for plan in plans}) > 1:
         warnings.append("the layouts run in different dtypes: set `dtype` under engine.args")
     runs: list[Run] = []
@@ -87,7 +91,7 @@ def compare(
     for label, way in ways.items():
         progress.start(f"Starting {label}")
         try:
-            with lab.serve(way) as server:
+            with testbed.serve(way) as server:
                 shortest = replace(server, max_model_len=min(plan.max_model_len for plan in plans))
                 load = load or Sizer(shortest, options, progress).load()
                 warm_up(server, load, progress)

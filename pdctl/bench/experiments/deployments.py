@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from pdctl.bench.loadgen.connect import connect, make_headers, server_of, split_url
-from pdctl.bench.loadgen.server import Server
+from pdctl.bench.loadgen.server import BenchServer
 from pdctl.engine.hub import read_model
 from pdctl.engine.inspection import inspect_engine
 from pdctl.engine.locate import find_python
@@ -20,7 +20,9 @@ from pdctl.runtime.inputs import Inputs, survey
 from pdctl.topology.schema import Topology
 
 
-def running_server(name: str | None, api_key_file: str | None = None, headers: Sequence[str] = ()) -> Server:
+def running_server(
+    name: str | None, api_key_file: str | None = None, headers: Sequence[str] = ()
+) -> BenchServer:
     return server_of(find_status(name), make_headers(read_api_key(api_key_file), headers))
 
 
@@ -31,7 +33,7 @@ def server_at(
     headers: Sequence[str],
     endpoint: str | None,
     timeout: float,
-) -> Server:
+) -> BenchServer:
     """A URL may be that of a deployment here. Only such a server is sent pdctl's own key."""
     base = split_url(url)[0].replace("//localhost:", "//127.0.0.1:")
     status = next((status for status in running_statuses() if status.url == base), None)
@@ -51,7 +53,7 @@ def idle_machine(topology: Topology, headers: Sequence[str] = ()) -> "ThisMachin
 
 
 class ThisMachine:
-    """The Lab of real engines. It reads the machine once, since `tune` plans hundreds of layouts."""
+    """The Testbed of real engines. It reads the machine once, since `tune` plans hundreds of layouts."""
 
     def __init__(self, topology: Topology, headers: Mapping[str, str] | None = None) -> None:
         self.host = detect()
@@ -65,6 +67,6 @@ class ThisMachine:
         return replace(self._inputs, topology=topology).plan()
 
     @contextmanager
-    def serve(self, topology: Topology) -> Iterator[Server]:
+    def serve(self, topology: Topology) -> Iterator[BenchServer]:
         with deployed(topology) as status:
             yield server_of(status, self._headers)

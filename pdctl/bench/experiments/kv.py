@@ -1,4 +1,4 @@
-"""The KV hand-over by size, beside this machine's memcpy."""
+"""The KV transfer by size, beside this machine's memcpy."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from pdctl.bench.experiments.testbed import Lab
+from pdctl.bench.experiments.testbed import Testbed
 from pdctl.bench.loadgen.generator import try_out
-from pdctl.bench.loadgen.request import Request
-from pdctl.bench.loadgen.server import Server
+from pdctl.bench.loadgen.request import BenchRequest
+from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.metrics.breakdown import Counters, break_down, change_since, read_counters
-from pdctl.bench.progress import QUIET, Progress
+from pdctl.bench.progress import QUIET, BenchProgress
 from pdctl.bench.result import FORMAT, VERSION
 from pdctl.engine.metrics import COUNTING_CONNECTORS
 from pdctl.errors import BadInputError, PdctlError
@@ -28,7 +28,7 @@ MEMCPY_POOL_BYTES = 256 * MIB
 
 
 @dataclass(frozen=True)
-class Handover:
+class TransferTiming:
     """Medians. The copy's figures are None for a connector that does not count its transfers."""
 
     connector: str
@@ -43,7 +43,7 @@ class Handover:
 
 @dataclass
 class KvReport:
-    handovers: list[Handover] = field(default_factory=list)
+    handovers: list[TransferTiming] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     interrupted: bool = False
 
@@ -65,10 +65,10 @@ def memcpy_speed(size: int) -> float:
     return size / median(seconds)
 
 
-def _hand_over(server: Server, tokens: int) -> Counters | None:
+def _hand_over(server: BenchServer, tokens: int) -> Counters | None:
     """What one fresh prompt added to the counters, if it was split."""
     before = read_counters(server)
-    (outcome,) = try_out(server, [Request(tokens, OUTPUT_TOKENS)])
+    (outcome,) = try_out(server, [BenchRequest(tokens, OUTPUT_TOKENS)])
     if outcome.error:
         raise PdctlError(f"a prompt of {tokens} tokens failed: {outcome.error}", "see `pdctl logs`")
     change = before and change_since(before, server)
@@ -78,16 +78,18 @@ def _hand_over(server: Server, tokens: int) -> Counters | None:
     return change if loaded or not change.decode else None
 
 
-def _summarize(connector: str, tokens: int, changes: Sequence[Counters]) -> Handover:
+def _summarize(connector: str, tokens: int, changes: Sequence[Counters]) -> TransferTiming:
     parts = [part for change in changes if (part := break_down(change))]
     after = median(part.decode_ms + (part.transfer_ms or 0) for part in parts) / 1000
     copies = [change.decode for change in changes if change.decode]
     if connector not in COUNTING_CONNECTORS or not copies:
-        return Handover(connector, tokens, len(changes), after)
+        return TransferTiming(connector, tokens, len(changes), after)
     size = int(median(copy["transfer_bytes"] for copy in copies))
     seconds = median(copy["transfer_seconds"] / (copy["transfers"] or 1) for copy in copies)
     speed = median(copy["transfer_bytes"] / copy["transfer_seconds"] for copy in copies)
-    return Handover(connector, tokens, len(changes), after, size, seconds, speed, memcpy_speed(max(1, size)))
+    return TransferTiming(
+        connector, tokens, len(changes), after, size, seconds, speed, memcpy_speed(max(1, size))
+    )
 
 
 def _sizes(tokens: Sequence[int], max_model_len: int) -> list[int]:
@@ -97,8 +99,8 @@ def _sizes(tokens: Sequence[int], max_model_len: int) -> list[int]:
     return sorted(set(tokens)) or [size for size in TOKENS if size <= limit] or [limit]
 
 
-def measure_handovers(
-    server: Server, tokens: Sequence[int] = (), repeats: int = REPEATS, progress: Progress = QUIET
+def measure_transfers(
+    server: BenchServer, tokens: Sequence[int] = (), repeats: int = REPEATS, progress: BenchProgress = QUIET
 ) -> KvReport:
     """On a running split deployment. By default, at those of TOKENS that the model takes."""
     status = server.deployment
@@ -128,11 +130,11 @@ def measure_handovers(
 
 def bench_kv(
     topology: Topology,
-    lab: Lab,
+    testbed: Testbed,
     connectors: Sequence[str] = CONNECTORS,
     tokens: Sequence[int] = (),
     repeats: int = REPEATS,
-    progress: Progress = QUIET,
+    progress: BenchProgress = QUIET,
 ) -> KvReport:
     """Starts the topology once for each connector. One that is not available is named in a warning."""
     if unknown := set(connectors) - set(CONNECTORS):
@@ -141,17 +143,17 @@ def bench_kv(
         raise BadInputError(
             f"{topology.name} is not split, so it hands nothing over", "give a split topology"
         )
-    sizes = _sizes(tokens, lab.plan(topology).max_model_len)
+    sizes = _sizes(tokens, testbed.plan(topology).max_model_len)
     report = KvReport()
     for connector in dict.fromkeys(connectors):
         transfer = topology.transfer.model_copy(update={"connector": connector})
         proxy = topology.proxy.model_copy(update={"routing": "always"})
         variant = topology.model_copy(update={"transfer": transfer, "proxy": proxy})
         try:
-            lab.plan(variant)  # refuses a connector that is not for this platform
+            testbed.plan(variant)  # refuses a connector that is not for this platform
             progress.start(f"Starting with {connector}")
-            with lab.serve(variant) as server:
-                part = measure_handovers(server, sizes, repeats, progress)
+            with testbed.serve(variant) as server:
+                part = measure_transfers(server, sizes, repeats, progress)
                 report.handovers += part.handovers
                 report.warnings += part.warnings
                 report.interrupted = part.interrupted

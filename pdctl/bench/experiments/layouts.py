@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, product
 
-from pdctl.bench.experiments.testbed import Lab, hardware, placed, unsplit
+from pdctl.bench.experiments.testbed import Testbed, hardware, placed, unsplit
 from pdctl.errors import BadInputError
 from pdctl.plan.placement.role_cores import CORES_TO_AFFORD_PROXY
 from pdctl.plan.result import Instance, Plan
@@ -26,7 +26,7 @@ class Unit:
 
 
 @dataclass(frozen=True)
-class Pool:
+class UnitGroup:
     """The engines of one role."""
 
     units: int
@@ -40,7 +40,7 @@ class Pool:
 
 @dataclass(frozen=True)
 class Layout:
-    pools: tuple[Pool, ...]  # prefill and decode, or one that is unified
+    pools: tuple[UnitGroup, ...]  # prefill and decode, or one that is unified
     unit: str  # core or device
 
     @property
@@ -67,26 +67,28 @@ class Layout:
         return name
 
 
-def units_of(instances: Sequence[Instance], plan: Plan, lab: Lab) -> int:
+def units_of(instances: Sequence[Instance], plan: Plan, testbed: Testbed) -> int:
     if plan.platform != "cpu":
         return len({device for instance in instances for device in instance.devices})
     cpus = {cpu for instance in instances for cpu in instance.cpus}
-    return sum(not cpus.isdisjoint(core.cpus) for core in lab.host.cores)
+    return sum(not cpus.isdisjoint(core.cpus) for core in testbed.host.cores)
 
 
-def layout_of(plan: Plan, lab: Lab) -> Layout:
+def layout_of(plan: Plan, testbed: Testbed) -> Layout:
     roles = [[i for i in plan.instances if i.role == role] for role in ("prefill", "decode", "unified")]
-    pools = [Pool(units_of(role, plan, lab), len(role), role[0].tensor_parallel) for role in roles if role]
+    pools = [
+        UnitGroup(units_of(role, plan, testbed), len(role), role[0].tensor_parallel) for role in roles if role
+    ]
     return Layout(tuple(pools), "core" if plan.platform == "cpu" else "device")
 
 
-def _units(topology: Topology, plan: Plan, lab: Lab) -> list[Unit]:
+def _units(topology: Topology, plan: Plan, testbed: Testbed) -> list[Unit]:
     """Where the file places every role, only that hardware. Otherwise the whole machine."""
     if plan.platform == "cpu":
-        cores = sorted(lab.host.cores, key=lambda core: (core.socket, core.node, core.cpus))
+        cores = sorted(testbed.host.cores, key=lambda core: (core.socket, core.node, core.cpus))
         units = [Unit(core.cpus, core.node) for core in cores if core.kind == "performance"]
     else:
-        units = [Unit((d.index,), None) for d in lab.host.devices if d.kind == plan.platform]
+        units = [Unit((d.index,), None) for d in testbed.host.devices if d.kind == plan.platform]
     specs = topology.roles.values()
     if all(any(getattr(spec, key) is not None for key in PLACEMENT_KEYS) for spec in specs):
         used = set(hardware(plan))
@@ -96,12 +98,12 @@ def _units(topology: Topology, plan: Plan, lab: Lab) -> list[Unit]:
     return units
 
 
-def _pools(units: Sequence[Unit], on_cpu: bool, smallest: int) -> Iterator[Pool]:
+def _pools(units: Sequence[Unit], on_cpu: bool, smallest: int) -> Iterator[UnitGroup]:
     count = len(units)
     for ranks in TENSOR_PARALLEL:
         if not on_cpu:
             if count % ranks == 0:
-                yield Pool(count, count // ranks, ranks)
+                yield UnitGroup(count, count // ranks, ranks)
             continue
         nodes = len({unit.node for unit in units})
         for replicas in range(1, max(MAX_CPU_REPLICAS, nodes) + 1):
@@ -112,7 +114,7 @@ def _pools(units: Sequence[Unit], on_cpu: bool, smallest: int) -> Iterator[Pool]
                 and count // (replicas * ranks) >= smallest
                 and (count % replicas == 0 or replicas == nodes)
             ):
-                yield Pool(count, replicas, ranks)
+                yield UnitGroup(count, replicas, ranks)
 
 
 def _divisions(units: Sequence[Unit], on_cpu: bool) -> Iterator[list[Sequence[Unit]]]:
@@ -138,20 +140,20 @@ def _as_topology(base: Topology, plan: Plan, layout: Layout, parts: Sequence[Seq
     return base.model_copy(update={"prefill": prefill, "decode": decode, "unified": None})
 
 
-def list_layouts(topology: Topology, lab: Lab) -> dict[Layout, Topology]:
+def list_layouts(topology: Topology, testbed: Testbed) -> dict[Layout, Topology]:
     """The file's own layout first, and then every other that the planner accepts."""
-    plan = lab.plan(topology)
+    plan = testbed.plan(topology)
     on_cpu = plan.platform == "cpu"
-    units = _units(topology, plan, lab)
+    units = _units(topology, plan, testbed)
     smallest = min(MIN_RANK_CORES, max(1, len(units) // 4))
-    own = layout_of(plan, lab)
+    own = layout_of(plan, testbed)
     layouts = {own: topology}
     for parts in _divisions(units, on_cpu):
         for pools in product(*(_pools(part, on_cpu, smallest) for part in parts)):
             layout = Layout(pools, own.unit)
             candidate = _as_topology(topology, plan, layout, parts)
             try:
-                planned = layout_of(lab.plan(candidate), lab)
+                planned = layout_of(testbed.plan(candidate), testbed)
             except BadInputError:
                 continue
             # Where a share does not divide along its NUMA nodes, the planner leaves cores idle.
@@ -161,5 +163,5 @@ def list_layouts(topology: Topology, lab: Lab) -> dict[Layout, Topology]:
         # The search divides P-cores only. A split that also has the E-cores needs a rival that has them too.
         rival = unsplit(topology, plan, hardware(plan), len(plan.instances), 1)
         with suppress(BadInputError):
-            layouts.setdefault(layout_of(lab.plan(rival), lab), rival)
+            layouts.setdefault(layout_of(testbed.plan(rival), testbed), rival)
     return layouts

@@ -10,18 +10,18 @@ from functools import cache
 from pdctl import __version__
 from pdctl.bench.loadgen.connect import connect
 from pdctl.bench.loadgen.generator import generate, try_out
-from pdctl.bench.loadgen.request import Request
-from pdctl.bench.loadgen.server import Server
+from pdctl.bench.loadgen.request import BenchRequest
+from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.metrics.breakdown import break_down, change_since, read_counters
 from pdctl.bench.metrics.summary import summarize
-from pdctl.bench.progress import QUIET, Progress
+from pdctl.bench.progress import QUIET, BenchProgress
 from pdctl.bench.result import Run
-from pdctl.bench.workloads.sizing import Load, Options, Sizer
+from pdctl.bench.workloads.sizing import OfferedLoad, Options, Sizer
 from pdctl.errors import PdctlError
 from pdctl.host.detect import detect
 from pdctl.units import format_cpu_list, format_size
 
-WARM_UP_SHAPE = Request(input_len=256, output_len=8)  # at most
+WARM_UP_SHAPE = BenchRequest(input_len=256, output_len=8)  # at most
 
 
 @cache
@@ -40,7 +40,7 @@ def describe_machine() -> str:
     return ", ".join(parts)
 
 
-def _environment(server: Server) -> dict[str, str]:
+def _environment(server: BenchServer) -> dict[str, str]:
     facts = {"pdctl": __version__, "Python": platform.python_version(), "system": platform.platform()}
     if not (status := server.deployment):
         return {"server": server.url, "client machine": describe_machine(), **facts}
@@ -60,23 +60,23 @@ def _environment(server: Server) -> dict[str, str]:
     }
 
 
-def warm_up(server: Server, load: Load, progress: Progress = QUIET) -> None:
+def warm_up(server: BenchServer, load: OfferedLoad, progress: BenchProgress = QUIET) -> None:
     """With random prompts of its own, so that it leaves nothing in the cache that the run could use."""
     count = server.engines if load.options.num_warmups is None else load.options.num_warmups
     if count:
         progress.start("Warming up")
         first = load.requests[0]
-        request = Request(
+        request = BenchRequest(
             min(first.input_len, WARM_UP_SHAPE.input_len), min(first.output_len, WARM_UP_SHAPE.output_len)
         )
         try_out(server, [request] * count, load.options.sending)
 
 
 def measure(
-    server: Server,
-    load: Load,
+    server: BenchServer,
+    load: OfferedLoad,
     label: str | None = None,
-    progress: Progress = QUIET,
+    progress: BenchProgress = QUIET,
     time_limit: float | None = None,
 ) -> Run:
     """Sends `load` to a server that is warm."""
@@ -117,7 +117,7 @@ def measure(
 
 
 def bench(
-    server: Server | str, options: Options, label: str | None = None, progress: Progress = QUIET
+    server: BenchServer | str, options: Options, label: str | None = None, progress: BenchProgress = QUIET
 ) -> Run:
     """Sizes, warms up and measures one workload on a server, or at a URL."""
     if isinstance(server, str):

@@ -7,9 +7,9 @@ from time import monotonic
 
 from pdctl.bench.experiments.run import measure, warm_up
 from pdctl.bench.loadgen.generator import UNFINISHED, try_out
-from pdctl.bench.loadgen.server import Server
+from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.metrics.slo import EXAMPLE, REQUIRED_ATTAINMENT
-from pdctl.bench.progress import QUIET, Progress
+from pdctl.bench.progress import QUIET, BenchProgress
 from pdctl.bench.report.figures import percent
 from pdctl.bench.result import Report, Run
 from pdctl.bench.workloads.sizing import MAX_SIZED_RATE, Options, Sizer
@@ -93,7 +93,7 @@ def _patience(sizer: Sizer, lengths: Sequence[int]) -> float:
     return 1 + seconds.get("e2el", first + max(lengths) * (gap if gap < math.inf else 20 * sizer.costs.step))
 
 
-def _wait_out_backlog(server: Server, sizer: Sizer, progress: Progress) -> None:
+def _wait_out_backlog(server: BenchServer, sizer: Sizer, progress: BenchProgress) -> None:
     """A server may go on with requests that were given up. These queue behind them, one for each engine."""
     progress.start("Waiting for the backlog")
     request = replace(sizer.workload.typical, output_len=1)
@@ -101,11 +101,11 @@ def _wait_out_backlog(server: Server, sizer: Sizer, progress: Progress) -> None:
 
 
 def sweep_server(
-    server: Server,
+    server: BenchServer,
     sizer: Sizer,
     start: float,
     label: str | None = None,
-    progress: Progress = QUIET,
+    progress: BenchProgress = QUIET,
     *,
     step_seconds: float = STEP_SECONDS,
     growth: float = 2,
@@ -132,7 +132,9 @@ def sweep_server(
     return find_max_rate(run_at, start, growth=growth, floor=IDLE_LOAD / latency)
 
 
-def sweep(server: Server, options: Options, label: str | None = None, progress: Progress = QUIET) -> Report:
+def sweep(
+    server: BenchServer, options: Options, label: str | None = None, progress: BenchProgress = QUIET
+) -> Report:
     check_sweepable(options)
     sizer = Sizer(server, options, progress)
     start = options.request_rate or min(MAX_SIZED_RATE, 0.7 * sizer.costs.capacity(sizer.workload.typical))

@@ -3,20 +3,20 @@
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from pdctl.bench.loadgen.server import Server
+from pdctl.bench.loadgen.server import BenchServer
 from pdctl.host.machine import Host
 from pdctl.plan.result import Plan
 from pdctl.topology.schema import PLACEMENT_KEYS, RoleSpec, Topology, TransferSpec
 
 
-class Lab(Protocol):
+class Testbed(Protocol):
     @property
     def host(self) -> Host: ...
 
     def plan(self, topology: Topology) -> Plan:
         """Raises BadInputError for what this machine or this model does not allow."""
 
-    def serve(self, topology: Topology) -> AbstractContextManager[Server]:
+    def serve(self, topology: Topology) -> AbstractContextManager[BenchServer]:
         """Starts it, and takes it down on exit."""
 
 

@@ -9,8 +9,8 @@ from urllib.parse import quote, urlsplit
 import httptools
 import orjson
 
-from pdctl.bench.loadgen.request import Outcome
-from pdctl.bench.loadgen.server import Server
+from pdctl.bench.loadgen.request import RequestOutcome
+from pdctl.bench.loadgen.server import BenchServer
 from pdctl.text import printable
 
 REUSE_SECONDS = 1.0  # well inside servers' idle limits, so that no request meets a closing connection
@@ -29,10 +29,10 @@ def _count(value: Any) -> int | None:
     return value if isinstance(value, int) and value >= 0 else None
 
 
-class Reply:
+class EventReader:
     """Reads one response into an Outcome. The `on_` methods are httptools' callbacks."""
 
-    def __init__(self, outcome: Outcome) -> None:
+    def __init__(self, outcome: RequestOutcome) -> None:
         self.outcome = outcome
         self.ended = False  # the outcome is final
         self.reusable = False  # and the connection can take another request
@@ -131,15 +131,15 @@ class Reply:
 class _Connection(asyncio.Protocol):
     def __init__(self, idle: list["_Connection"]) -> None:
         self._idle = idle
-        self._reply: Reply | None = None
+        self._reply: EventReader | None = None
         self._ended = asyncio.Event()
         self.heard = perf_counter()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
-    async def exchange(self, message: bytes, outcome: Outcome, timeout: float) -> None:
-        reply, ended = self._reply, self._ended = Reply(outcome), asyncio.Event()
+    async def exchange(self, message: bytes, outcome: RequestOutcome, timeout: float) -> None:
+        reply, ended = self._reply, self._ended = EventReader(outcome), asyncio.Event()
         self.heard = perf_counter()
         self.transport.write(message)
         try:
@@ -158,7 +158,7 @@ class _Connection(asyncio.Protocol):
                 # The end of the body may follow [DONE] in a later packet.
                 asyncio.get_running_loop().call_later(REUSE_SECONDS, self._discard, reply)
 
-    def _discard(self, reply: Reply) -> None:
+    def _discard(self, reply: EventReader) -> None:
         if self._reply is reply:
             self.transport.abort()
 
@@ -178,8 +178,8 @@ class _Connection(asyncio.Protocol):
             self._ended.set()
 
 
-class Client:
-    def __init__(self, server: Server, timeout: float) -> None:
+class StreamClient:
+    def __init__(self, server: BenchServer, timeout: float) -> None:
         url = urlsplit(server.url + server.endpoint)
         self._tls = ssl.create_default_context() if url.scheme == "https" else None
         self._address = url.hostname or "", url.port or (443 if self._tls else 80)
@@ -190,7 +190,7 @@ class Client:
         lines = [f"POST {quote(url.path, safe='/%:@')} HTTP/1.1", *map(": ".join, headers.items())]
         self._head = "\r\n".join([*lines, "Content-Length: "]).encode()
 
-    async def send(self, body: bytes, outcome: Outcome) -> None:
+    async def send(self, body: bytes, outcome: RequestOutcome) -> None:
         message = b"%b%d\r\n\r\n%b" % (self._head, len(body), body)
         outcome.sent = perf_counter()
         try:

@@ -8,12 +8,12 @@ from typing import Any
 import httpx
 
 from pdctl.bench.loadgen.generator import Sending, try_out
-from pdctl.bench.loadgen.request import Request
-from pdctl.bench.loadgen.server import CHAT, COMPLETIONS, Server, http_client
+from pdctl.bench.loadgen.request import BenchRequest
+from pdctl.bench.loadgen.server import CHAT, COMPLETIONS, BenchServer, http_client
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.runtime.status import Status
 
-PROBE = Request(input_len=32, output_len=2)
+PROBE = BenchRequest(input_len=32, output_len=2)
 KEY_FIX = "give the key with --api-key-file, or in PDCTL_API_KEY (OPENAI_API_KEY with --url)"
 _HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+)\s*[=:]\s*([ -~]*)", re.ASCII)
 
@@ -61,7 +61,7 @@ def _list_models(url: str, headers: Mapping[str, str]) -> list[dict[str, Any]]:
         return []
 
 
-def _dialects(server: Server, endpoint: str | None) -> Iterator[Server]:
+def _dialects(server: BenchServer, endpoint: str | None) -> Iterator[BenchServer]:
     """From the most exact to the most widely accepted."""
     for path in [endpoint] if endpoint else [COMPLETIONS, CHAT]:
         at_path = replace(server, endpoint=path)
@@ -76,7 +76,7 @@ def connect(
     headers: Mapping[str, str] | None = None,
     endpoint: str | None = None,
     timeout: float = 600,
-) -> Server:
+) -> BenchServer:
     """Any OpenAI-style server. It needs no tokenizer here, and no chat template there."""
     base, named_endpoint = split_url(url)
     if endpoint and not endpoint.startswith("/"):
@@ -86,7 +86,9 @@ def connect(
         raise BadInputError(f"{base} does not list its models", "name one with --model")
     model = model or models[0]["id"]
     limit = next((entry.get("max_model_len") for entry in models if entry["id"] == model), None)
-    server = Server(base, model, headers=headers or {}, max_model_len=limit if type(limit) is int else None)
+    server = BenchServer(
+        base, model, headers=headers or {}, max_model_len=limit if type(limit) is int else None
+    )
 
     refusals = []
     for dialect in _dialects(server, endpoint or named_endpoint):
@@ -105,10 +107,12 @@ def connect(
     )
 
 
-def server_of(status: Status, headers: Mapping[str, str] | None = None) -> Server:
+def server_of(status: Status, headers: Mapping[str, str] | None = None) -> BenchServer:
     """A pdctl deployment, which is vLLM and needs no probing."""
     if status.state not in ("ready", "degraded"):
         raise PdctlError(f"{status.name} is {status.state}", "wait until `pdctl status` says ready")
     _list_models(status.url, headers or {})
     limit = status.max_model_len or None
-    return Server(status.url, status.model, headers=headers or {}, max_model_len=limit, deployment=status)
+    return BenchServer(
+        status.url, status.model, headers=headers or {}, max_model_len=limit, deployment=status
+    )

@@ -12,10 +12,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from time import perf_counter
 
-from pdctl.bench.loadgen.client import Client
-from pdctl.bench.loadgen.request import Outcome, Recording, Request
-from pdctl.bench.loadgen.server import BodyMaker, Server
-from pdctl.bench.progress import QUIET, Progress
+from pdctl.bench.loadgen.client import StreamClient
+from pdctl.bench.loadgen.request import BenchRequest, Recording, RequestOutcome
+from pdctl.bench.loadgen.server import BenchServer, BodyMaker
+from pdctl.bench.progress import QUIET, BenchProgress
 
 TICK_SECONDS = 0.02
 STALL_SECONDS = 0.01  # a tick that is later than this counts as a stall
@@ -36,20 +36,20 @@ PLAIN = Sending()
 
 
 class _Generator:
-    def __init__(self, server: Server, sending: Sending, progress: Progress) -> None:
+    def __init__(self, server: BenchServer, sending: Sending, progress: BenchProgress) -> None:
         self._sending = sending
         self._progress = progress
-        self._client = Client(server, sending.timeout)
+        self._client = StreamClient(server, sending.timeout)
         self._bodies = BodyMaker(server, ignore_eos=sending.ignore_eos, prefix_cache=sending.prefix_cache)
         self._slots = asyncio.Semaphore(sending.max_concurrency or sys.maxsize)
-        self._outcomes: list[Outcome] = []
-        self._in_flight: dict[asyncio.Task[None], Outcome] = {}
+        self._outcomes: list[RequestOutcome] = []
+        self._in_flight: dict[asyncio.Task[None], RequestOutcome] = {}
         self._send_lags: list[float] = []
         self._stalled = 0.0
         self._held_until = -1.0  # when the concurrency cap last let go, in seconds into the run
         self._interrupted = False
 
-    async def run(self, requests: Sequence[Request]) -> Recording:
+    async def run(self, requests: Sequence[BenchRequest]) -> Recording:
         started = perf_counter()
         launching = asyncio.create_task(self._launch(requests, started))
         watching = asyncio.create_task(self._watch_own_delay())
@@ -71,13 +71,13 @@ class _Generator:
         abandoned = len(self._outcomes) - len(outcomes)
         if not self._interrupted:
             unsent = requests[len(outcomes) :]
-            outcomes += [Outcome(request, started + duration, error=UNFINISHED) for request in unsent]
+            outcomes += [RequestOutcome(request, started + duration, error=UNFINISHED) for request in unsent]
         lags = tuple(self._send_lags)
         return Recording(
             tuple(outcomes), started, duration, lags, self._stalled, self._interrupted, abandoned
         )
 
-    async def _launch(self, requests: Sequence[Request], started: float) -> None:
+    async def _launch(self, requests: Sequence[BenchRequest], started: float) -> None:
         previous, woke = 0.0, started
         for request in requests:
             due, now = started + request.at, perf_counter()
@@ -95,7 +95,7 @@ class _Generator:
             if held:
                 self._held_until = perf_counter() - started
             waited = perf_counter() - due if request.at <= self._held_until else 0.0
-            outcome = Outcome(request, perf_counter(), waited, array("d"))
+            outcome = RequestOutcome(request, perf_counter(), waited, array("d"))
             self._outcomes.append(outcome)
             task = asyncio.create_task(self._client.send(self._bodies.body(request), outcome))
             self._in_flight[task] = outcome
@@ -136,7 +136,7 @@ class _Generator:
 
 
 @contextmanager
-def _off_the_engines_cpus(server: Server) -> Iterator[None]:
+def _off_the_engines_cpus(server: BenchServer) -> Iterator[None]:
     """An OpenMP team waits for its slowest thread, so sharing one of its cores slows all of them."""
     if sys.platform != "linux" or not server.deployment:
         yield
@@ -161,7 +161,10 @@ def _without_long_collections() -> Iterator[None]:
 
 
 def generate(
-    server: Server, requests: Sequence[Request], sending: Sending = PLAIN, progress: Progress = QUIET
+    server: BenchServer,
+    requests: Sequence[BenchRequest],
+    sending: Sending = PLAIN,
+    progress: BenchProgress = QUIET,
 ) -> Recording:
     """Sends `requests`, which are in order of time. Ctrl-C ends the run and keeps what has finished."""
 
@@ -183,7 +186,9 @@ def generate(
         return uvloop.run(run())
 
 
-def try_out(server: Server, requests: Sequence[Request], sending: Sending = PLAIN) -> tuple[Outcome, ...]:
+def try_out(
+    server: BenchServer, requests: Sequence[BenchRequest], sending: Sending = PLAIN
+) -> tuple[RequestOutcome, ...]:
     """For probes and warm-up, where Ctrl-C has no results to keep."""
     recording = generate(server, requests, sending)
     if recording.interrupted:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
-class Request:
+class BenchRequest:
     input_len: int  # in tokens; only an estimate where `text` is given
     output_len: int
     at: float = 0.0  # seconds after the start of the run
@@ -18,10 +18,10 @@ class Request:
 
 
 @dataclass
-class Outcome:
+class RequestOutcome:
     """Filled in as the reply arrives. Times are seconds on one monotonic clock."""
 
-    request: Request
+    request: BenchRequest
     sent: float = 0.0
     waited: float = 0.0  # for a slot under the concurrency cap, before `sent`
     chunks: MutableSequence[float] = field(default_factory=list)  # when each chunk with choices came
@@ -60,7 +60,7 @@ class Outcome:
 class Recording:
     """One run, before any statistics."""
 
-    outcomes: tuple[Outcome, ...]
+    outcomes: tuple[RequestOutcome, ...]
     started: float
     duration: float
     send_lags: tuple[float, ...] = ()  # how late the generator launched its requests

@@ -10,7 +10,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from pdctl.bench.loadgen.request import Request
+from pdctl.bench.loadgen.request import BenchRequest
 from pdctl.runtime.status import Status
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -26,7 +26,7 @@ WORDS = np.array(
 
 
 @dataclass(frozen=True)
-class Server:
+class BenchServer:
     url: str  # scheme, host, port and any path before /v1
     model: str
     endpoint: str = COMPLETIONS
@@ -58,14 +58,14 @@ class BodyMaker:
     served from the first one's prefix cache.
     """
 
-    def __init__(self, server: Server, *, ignore_eos: bool = True, prefix_cache: bool = False) -> None:
+    def __init__(self, server: BenchServer, *, ignore_eos: bool = True, prefix_cache: bool = False) -> None:
         self._server = server
         self._ignore_eos = ignore_eos
         self._prefix_cache = prefix_cache
         self._nonce = secrets.randbits(64)
         self._random = np.random.default_rng(self._nonce)
 
-    def body(self, request: Request) -> bytes:
+    def body(self, request: BenchRequest) -> bytes:
         server = self._server
         prompt = self._random_prompt(request) if request.text is None else request.text
         body: dict[str, Any] = {
@@ -82,7 +82,7 @@ class BodyMaker:
                 body["cache_salt"] = f"{self._nonce:x}" if self._prefix_cache else secrets.token_hex(8)
         return orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
 
-    def _random_prompt(self, request: Request) -> str | NDArray[np.int64]:
+    def _random_prompt(self, request: BenchRequest) -> str | NDArray[np.int64]:
         length = max(1, request.input_len - self._server.added_tokens)
         choices = len(TOKEN_IDS if self._server.takes_token_ids else WORDS)
         shared = [

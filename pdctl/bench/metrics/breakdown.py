@@ -7,7 +7,7 @@ from time import monotonic, sleep
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from pdctl.bench.loadgen.server import Server, http_client
+from pdctl.bench.loadgen.server import BenchServer, http_client
 from pdctl.bench.result import Breakdown
 from pdctl.engine.metrics import COUNTING_CONNECTORS, parse_metrics
 
@@ -43,7 +43,7 @@ class Counters:
         return bool(self.decode) and loads < self.routed.get("split", 0)
 
 
-def _decode_counters(client: httpx.Client, server: Server) -> dict[str, float]:
+def _decode_counters(client: httpx.Client, server: BenchServer) -> dict[str, float]:
     status = server.deployment
     if not status or status.transfer.connector not in COUNTING_CONNECTORS:
         return {}
@@ -58,7 +58,7 @@ def _decode_counters(client: httpx.Client, server: Server) -> dict[str, float]:
     return {name: sum(getattr(engine, name) for engine in engines) for name in _TRANSFER_FIELDS}
 
 
-def read_counters(server: Server) -> Counters | None:
+def read_counters(server: BenchServer) -> Counters | None:
     """None where the server is not pdctl's proxy."""
     proxy: dict[str, float] = {}
     routed: Counter[str] = Counter()
@@ -77,7 +77,7 @@ def read_counters(server: Server) -> Counters | None:
         return Counters(proxy, dict(routed), _decode_counters(client, server)) if samples else None
 
 
-def change_since(before: Counters, server: Server) -> Counters | None:
+def change_since(before: Counters, server: BenchServer) -> Counters | None:
     """None after a restart. It may wait, since an engine publishes its counts a moment after its tokens."""
     deadline = monotonic() + COUNTER_WAIT_SECONDS
     while True:

@@ -5,8 +5,8 @@ from statistics import median
 from time import perf_counter
 
 from pdctl.bench.loadgen.generator import PLAIN, Sending, try_out
-from pdctl.bench.loadgen.request import Outcome, Request
-from pdctl.bench.loadgen.server import Server
+from pdctl.bench.loadgen.request import BenchRequest, RequestOutcome
+from pdctl.bench.loadgen.server import BenchServer
 from pdctl.errors import PdctlError
 
 SHORT_PROMPT = 16
@@ -26,24 +26,24 @@ class Costs:
     step_per_stream: float  # what each further stream adds to a step
     batch: int  # the most streams that were tried at once
 
-    def prefill(self, request: Request) -> float:
+    def prefill(self, request: BenchRequest) -> float:
         return request.input_len * self.prefill_per_token
 
     def step_with(self, streams: float) -> float:
         return self.step + (streams - 1) * self.step_per_stream
 
-    def latency(self, request: Request) -> float:
+    def latency(self, request: BenchRequest) -> float:
         """On an idle server."""
         return self.prefill(request) + (request.output_len - 1) * self.step
 
-    def capacity(self, request: Request) -> float:
+    def capacity(self, request: BenchRequest) -> float:
         """Requests a second, if prefill and decode take turns."""
         return 1 / (
             self.prefill(request) + (request.output_len - 1) * self.step_with(self.batch) / self.batch
         )
 
 
-def _probe(server: Server, requests: list[Request], sending: Sending) -> list[Outcome]:
+def _probe(server: BenchServer, requests: list[BenchRequest], sending: Sending) -> list[RequestOutcome]:
     # A server that fails now and then can still be measured.
     for _ in range(3):
         outcomes = try_out(server, requests, replace(sending, max_concurrency=None, ignore_eos=True))
@@ -54,20 +54,20 @@ def _probe(server: Server, requests: list[Request], sending: Sending) -> list[Ou
     )
 
 
-def _step(outcomes: list[Outcome]) -> float:
+def _step(outcomes: list[RequestOutcome]) -> float:
     """The median gap leaves out the steps that carried another stream's prompt."""
     gaps = [gap * (len(o.chunks) - 1) / max(1, o.output_len - 1) for o in outcomes for gap in o.itls]
     return max(INSTANT, median(gaps or [0]))
 
 
-def measure_costs(server: Server, typical: Request, sending: Sending = PLAIN) -> Costs:
-    short = Request(SHORT_PROMPT, PROBE_OUTPUT)
-    _probe(server, [Request(SHORT_PROMPT, 2)], sending)  # the first request pays for lazy set-up
+def measure_costs(server: BenchServer, typical: BenchRequest, sending: Sending = PLAIN) -> Costs:
+    short = BenchRequest(SHORT_PROMPT, PROBE_OUTPUT)
+    _probe(server, [BenchRequest(SHORT_PROMPT, 2)], sending)  # the first request pays for lazy set-up
 
     length = min(FIRST_PROMPT, typical.input_len)
-    ttft = _probe(server, [Request(length, 1)], sending)[0].ttft
+    ttft = _probe(server, [BenchRequest(length, 1)], sending)[0].ttft
     if (longer := min(typical.input_len, int(length * PROBE_SECONDS / ttft))) > length:
-        length, ttft = longer, _probe(server, [Request(longer, 1)], sending)[0].ttft
+        length, ttft = longer, _probe(server, [BenchRequest(longer, 1)], sending)[0].ttft
 
     started = perf_counter()
     batch, alone = 1, _step(_probe(server, [short], sending))

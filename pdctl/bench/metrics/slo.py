@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from pdctl.bench.loadgen.request import Outcome
+from pdctl.bench.loadgen.request import RequestOutcome
 from pdctl.errors import BadInputError
 
 METRICS = ("ttft", "tpot", "itl", "e2el")
@@ -29,7 +29,7 @@ def parse_targets(texts: Sequence[str]) -> Targets:
     return targets
 
 
-def meets(outcome: Outcome, targets: Targets) -> bool:
+def meets(outcome: RequestOutcome, targets: Targets) -> bool:
     """`itl` bounds the request's longest gap: `tpot` already bounds the mean, which hides a stall."""
     seconds = {
         "ttft": outcome.ttft,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pdctl.bench.loadgen.request import Outcome, Recording
+from pdctl.bench.loadgen.request import Recording, RequestOutcome
 from pdctl.bench.metrics.slo import Targets, meets
 from pdctl.bench.result import STATISTICS, Latencies, Run
 
@@ -20,7 +20,7 @@ LATE_SEND_MS = 20
 STALLED_SHARE = 0.02
 
 
-def _samples(outcomes: Sequence[Outcome]) -> Samples:
+def _samples(outcomes: Sequence[RequestOutcome]) -> Samples:
     good = [outcome for outcome in outcomes if not outcome.error]
     return {
         "ttft": 1000 * np.array([outcome.ttft for outcome in good]),
@@ -30,7 +30,7 @@ def _samples(outcomes: Sequence[Outcome]) -> Samples:
     }
 
 
-def _latencies(outcomes: Sequence[Outcome], samples: Samples) -> dict[str, Any]:
+def _latencies(outcomes: Sequence[RequestOutcome], samples: Samples) -> dict[str, Any]:
     completed = len(samples["ttft"])
     keys: dict[str, Any] = {"completed": completed, "failed": len(outcomes) - completed}
     for metric, values in samples.items():
@@ -42,7 +42,7 @@ def _latencies(outcomes: Sequence[Outcome], samples: Samples) -> dict[str, Any]:
     return keys
 
 
-def _peaks(good: Sequence[Outcome]) -> dict[str, float]:
+def _peaks(good: Sequence[RequestOutcome]) -> dict[str, float]:
     """In whole seconds from the first request, as vLLM counts them."""
     start = min((outcome.sent for outcome in good), default=0)
     chunks = np.concatenate([[], *(outcome.chunks for outcome in good)]) - start
@@ -79,7 +79,7 @@ def _sample_warnings(samples: Samples) -> list[str]:
     return warnings
 
 
-def _prompt_warnings(good: Sequence[Outcome]) -> list[str]:
+def _prompt_warnings(good: Sequence[RequestOutcome]) -> list[str]:
     made = [outcome for outcome in good if outcome.request.text is None]
     counts = {
         "had no token counts, so their chunks were counted": [o.completion_tokens is None for o in good],

@@ -4,8 +4,8 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from pdctl.bench.experiments.layouts import Layout, Pool
-from pdctl.bench.loadgen.request import Request
+from pdctl.bench.experiments.layouts import Layout, UnitGroup
+from pdctl.bench.loadgen.request import BenchRequest
 from pdctl.bench.metrics.costs import Costs
 from pdctl.bench.metrics.slo import REQUIRED_ATTAINMENT, Targets
 
@@ -19,7 +19,7 @@ TWIN_TOLERANCE = 0.1
 class Forecast:
     costs: Costs  # of one engine ...
     units: float  # ... on so many cores or devices
-    typical: Request
+    typical: BenchRequest
     targets: Targets
     scaling: float = SCALINGS[0]
 
@@ -30,10 +30,10 @@ class Forecast:
             low, high = (rate, high) if self._attainment(layout, rate) >= REQUIRED_ATTAINMENT else (low, rate)
         return low
 
-    def _speed(self, pool: Pool) -> float:
+    def _speed(self, pool: UnitGroup) -> float:
         return float((pool.engine_units / self.units) ** self.scaling)
 
-    def _prefill_seconds(self, pool: Pool) -> float:
+    def _prefill_seconds(self, pool: UnitGroup) -> float:
         return self.costs.prefill(self.typical) / self._speed(pool)
 
     def _attainment(self, layout: Layout, rate: float) -> float:

@@ -8,8 +8,8 @@ from time import monotonic
 
 from pdctl.bench.experiments.layouts import Layout, list_layouts
 from pdctl.bench.experiments.sweep import STEP_SECONDS, Sweep, check_sweepable, sweep_server
-from pdctl.bench.experiments.testbed import Lab
-from pdctl.bench.progress import QUIET, Progress
+from pdctl.bench.experiments.testbed import Testbed
+from pdctl.bench.progress import QUIET, BenchProgress
 from pdctl.bench.report.tables import facts_of
 from pdctl.bench.result import Report
 from pdctl.bench.tune.forecast import Forecast, rank_layouts
@@ -95,20 +95,20 @@ def first_rate(forecast: Forecast, layout: Layout) -> float:
 
 
 def tune(
-    topology: Topology, options: Options, lab: Lab, budget: float, progress: Progress = QUIET
+    topology: Topology, options: Options, testbed: Testbed, budget: float, progress: BenchProgress = QUIET
 ) -> tuple[Report, Topology | None]:
     """`budget` is in seconds. Returns what was measured, and the winner if any layout met the targets."""
     check_sweepable(options)
     deadline = monotonic() + budget
     progress.start("Listing layouts")
-    layouts = list_layouts(topology, lab)
+    layouts = list_layouts(topology, testbed)
     own = next(iter(layouts))
     sweeps: dict[Layout, Sweep] = {}
     warnings = []
 
     progress.start(f"Starting {own.name}")
     started = monotonic()
-    with lab.serve(topology) as server:
+    with testbed.serve(topology) as server:
         start_seconds = monotonic() - started
         assert server.deployment
         # Any engine serves whole requests, so one of them shows both costs, without the proxy's routing.
@@ -133,7 +133,7 @@ def tune(
         progress.start(f"Starting {layout.name}")
         found = Sweep()
         try:
-            with lab.serve(layouts[layout]) as server:
+            with testbed.serve(layouts[layout]) as server:
                 found = sweep(server, sizer, rate, layout.name, deadline=until)
         except PdctlError as error:
             warnings.append(f"[{layout.name}] failed: {error.message}")

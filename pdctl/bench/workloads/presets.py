@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pdctl.bench.loadgen.request import Request
+from pdctl.bench.loadgen.request import BenchRequest
 from pdctl.bench.metrics.costs import Costs
 from pdctl.bench.workloads.cells import MAX_TOKENS
 from pdctl.bench.workloads.workload import Workload
@@ -41,7 +41,7 @@ def parse_span(text: str) -> Span:
 
 
 @dataclass(frozen=True)
-class Shape:
+class PresetLengths:
     input: Span  # after the shared prefix
     output: Span
     prefix_len: int = 0
@@ -51,7 +51,7 @@ class Shape:
     def longest(self) -> int:
         return self.prefix_len + self.input.high + self.output.high
 
-    def scaled(self, factor: float) -> "Shape":
+    def scaled(self, factor: float) -> "PresetLengths":
         def scale(span: Span) -> Span:
             return Span(max(1, int(span.low * factor)), max(1, int(span.high * factor)))
 
@@ -60,22 +60,22 @@ class Shape:
 
 
 PRESETS = {
-    "chat": Shape(Span(128, 768), Span(32, 128)),
-    "rag": Shape(Span(2000, 6000), Span(32, 128)),
-    "shared-prefix": Shape(Span(64, 256), Span(32, 128), prefix_len=1536, prefixes=4),
-    "disturbed": Shape(Span(2500, 2500), Span(1, 1)),  # of its long prompts
-    "random": Shape(Span(1024, 1024), Span(128, 128)),  # vLLM's defaults
+    "chat": PresetLengths(Span(128, 768), Span(32, 128)),
+    "rag": PresetLengths(Span(2000, 6000), Span(32, 128)),
+    "shared-prefix": PresetLengths(Span(64, 256), Span(32, 128), prefix_len=1536, prefixes=4),
+    "disturbed": PresetLengths(Span(2500, 2500), Span(1, 1)),  # of its long prompts
+    "random": PresetLengths(Span(1024, 1024), Span(128, 128)),  # vLLM's defaults
 }
 
 
-def random_workload(name: str, shape: Shape, seed: int) -> Workload:
+def random_workload(name: str, shape: PresetLengths, seed: int) -> Workload:
     random = np.random.default_rng([seed, 1])
     inputs = random.integers(shape.input.low, shape.input.high + 1, POOL).tolist()
     outputs = random.integers(shape.output.low, shape.output.high + 1, POOL).tolist()
     blocks = random.integers(shape.prefixes, size=POOL).tolist()
     shared = shape.prefix_len
     requests = tuple(
-        Request(shared + input_len, output_len, prefix=((block, shared),) if shared else ())
+        BenchRequest(shared + input_len, output_len, prefix=((block, shared),) if shared else ())
         for input_len, output_len, block in zip(inputs, outputs, blocks, strict=True)
     )
     prefix = f"{shared} shared + " if shared else ""
@@ -96,7 +96,7 @@ def disturbed_workload(
 
     requests = []
     for number in range(max(1, POOL // (streams + count))):
-        requests += [Request(STREAM_PROMPT, tokens, number * period, group=STREAMS)] * streams
+        requests += [BenchRequest(STREAM_PROMPT, tokens, number * period, group=STREAMS)] * streams
         for index in range(count):
             prompt = long_prompts.requests[(number * count + index) % POOL]
             requests.append(replace(prompt, at=number * period + lead + index * spacing, group=LONG_PROMPTS))

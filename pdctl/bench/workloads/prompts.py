@@ -4,7 +4,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from pdctl.bench.loadgen.request import Request
+from pdctl.bench.loadgen.request import BenchRequest
 from pdctl.bench.workloads.cells import MAX_TOKENS
 from pdctl.bench.workloads.files import json_rows
 from pdctl.bench.workloads.workload import MAX_REQUESTS, Workload
@@ -52,7 +52,7 @@ def _conversation(row: dict[str, Any]) -> tuple[str, str]:
     return "\n\n".join(text for _, text in turns), reply
 
 
-def _request(value: Any) -> Request | None:
+def _request(value: Any) -> BenchRequest | None:
     row = {"prompt": value} if isinstance(value, str) else _lower_keys(value)
     key = next((key for key in PROMPT_KEYS if key in row), None)
     text, reply = (row[key], "") if key else _conversation(row)
@@ -64,7 +64,7 @@ def _request(value: Any) -> Request | None:
     digits = str(length).strip().removesuffix(".0")
     if not (digits.isdecimal() and 0 < int(digits) <= MAX_TOKENS):
         raise ValueError(f"the output length {digits[:40]!r} is not a whole number from 1 to {MAX_TOKENS:,}")
-    return Request(_estimate_tokens(text), int(digits), text=text) if text.strip() else None
+    return BenchRequest(_estimate_tokens(text), int(digits), text=text) if text.strip() else None
 
 
 def read_prompts(path: Path, text: str) -> Workload:

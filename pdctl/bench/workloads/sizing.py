@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from pdctl.bench.loadgen.generator import PLAIN, Sending
-from pdctl.bench.loadgen.request import Request
-from pdctl.bench.loadgen.server import Server
+from pdctl.bench.loadgen.request import BenchRequest
+from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.metrics.costs import Costs, measure_costs
 from pdctl.bench.metrics.slo import Targets
-from pdctl.bench.progress import QUIET, Progress
+from pdctl.bench.progress import QUIET, BenchProgress
 from pdctl.bench.workloads import presets
-from pdctl.bench.workloads.presets import PRESETS, Shape, Span
+from pdctl.bench.workloads.presets import PRESETS, PresetLengths, Span
 from pdctl.bench.workloads.workload import MAX_REQUESTS, Workload
 from pdctl.errors import BadInputError
 
@@ -56,11 +56,11 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Load:
+class OfferedLoad:
     """One run's requests. The same Load can be sent to several servers."""
 
     workload: Workload
-    requests: tuple[Request, ...]
+    requests: tuple[BenchRequest, ...]
     rate: float
     options: Options
 
@@ -68,7 +68,7 @@ class Load:
 class Sizer:
     """Makes loads for one server, which it probes only if the options leave something open."""
 
-    def __init__(self, server: Server, options: Options, progress: Progress = QUIET) -> None:
+    def __init__(self, server: BenchServer, options: Options, progress: BenchProgress = QUIET) -> None:
         self.options = options
         self._server = server
         self._progress = progress
@@ -95,7 +95,7 @@ class Sizer:
                 return self._from_shape(self._shape.scaled(factor))
         return self._unsized
 
-    def load(self) -> Load:
+    def load(self) -> OfferedLoad:
         options, workload = self.options, self.workload
         rate, count = options.request_rate, options.num_prompts
         if workload.is_timed:
@@ -115,13 +115,13 @@ class Sizer:
             count = min(count, len(workload.requests))
         return self.at_rate(rate or math.inf, count)
 
-    def at_rate(self, rate: float | None, count: int) -> Load:
+    def at_rate(self, rate: float | None, count: int) -> OfferedLoad:
         options, workload = self.options, self.workload
         count = min(max(1, count), MAX_REQUESTS)
         requests = workload.schedule(count, rate, options.burstiness, options.seed)
         if rate is None or not requests[-1].at:
             rate = (len(requests) - 1) / requests[-1].at if requests[-1].at else rate or math.inf
-        return Load(workload, tuple(requests), rate, options)
+        return OfferedLoad(workload, tuple(requests), rate, options)
 
     def _timed_count(self) -> int:
         """A trace is played whole unless a duration is given. A script plays the rounds that fit."""
@@ -143,7 +143,7 @@ class Sizer:
         return self.options.preset or ("random" if self._has_lengths else "chat")
 
     @cached_property
-    def _shape(self) -> Shape:
+    def _shape(self) -> PresetLengths:
         options, limit = self.options, self._server.max_model_len
         preset = PRESETS[self._preset]
         if limit and preset.longest > limit:
@@ -163,7 +163,7 @@ class Sizer:
             )
         return shape
 
-    def _from_shape(self, shape: Shape) -> Workload:
+    def _from_shape(self, shape: PresetLengths) -> Workload:
         return presets.random_workload(self._preset, shape, self.options.seed)
 
     def _from_file(self, workload: Workload) -> Workload:

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pdctl.bench.loadgen.request import Request
+from pdctl.bench.loadgen.request import BenchRequest
 from pdctl.bench.workloads import cells
 from pdctl.bench.workloads.files import json_rows, looks_like_json
 from pdctl.bench.workloads.workload import MAX_REQUESTS, Workload
@@ -151,7 +151,9 @@ def read_trace(path: Path, text: str, *, whole: bool) -> Workload:
     if not kept:
         raise BadInputError(f"{path} holds no request with both input and output tokens", COLUMNS_FIX)
     requests = tuple(
-        Request(inputs[i], outputs[i], times[i] - times[kept[0]], prefix=_blocks(path, rows[i], inputs[i]))
+        BenchRequest(
+            inputs[i], outputs[i], times[i] - times[kept[0]], prefix=_blocks(path, rows[i], inputs[i])
+        )
         for i in kept
     )
     notes = []

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from pdctl.bench.loadgen.request import Request
+from pdctl.bench.loadgen.request import BenchRequest
 from pdctl.errors import BadInputError
 
 MAX_REQUESTS = 200_000
@@ -18,7 +18,7 @@ MAX_REQUESTS = 200_000
 @dataclass(frozen=True)
 class Workload:
     name: str
-    requests: tuple[Request, ...]
+    requests: tuple[BenchRequest, ...]
     source: Literal["random", "prompts", "trace", "script"] = "random"
     notes: tuple[str, ...] = ()  # what was left out or changed
     round_size: int = 1  # a script repeats in rounds of so many requests, which are never cut
@@ -28,8 +28,8 @@ class Workload:
         return self.source in ("trace", "script")
 
     @property
-    def typical(self) -> Request:
-        return Request(
+    def typical(self) -> BenchRequest:
+        return BenchRequest(
             round(fmean(request.input_len for request in self.requests)),
             round(fmean(request.output_len for request in self.requests)),
         )
@@ -81,7 +81,9 @@ class Workload:
             note += f", and are cut to fit; a further --length-scale of {scale:g} keeps their proportions"
         return replace(self, requests=tuple(kept), notes=(*self.notes, note))
 
-    def schedule(self, count: int, rate: float | None, burstiness: float = 1, seed: int = 0) -> list[Request]:
+    def schedule(
+        self, count: int, rate: float | None, burstiness: float = 1, seed: int = 0
+    ) -> list[BenchRequest]:
         """`count` requests at a mean `rate`. A trace keeps its pattern, and without a rate its pace."""
         if self.is_timed:
             requests = self.requests[:count]

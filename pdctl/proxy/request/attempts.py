@@ -1,9 +1,9 @@
 """One request's failed attempts: who is to blame, and whether to try again."""
 
-from pdctl.proxy.context import Context
+from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.upstreams import probes
-from pdctl.proxy.upstreams.table import Engine
-from pdctl.proxy.wire.errors import Fault, HttpError, UpstreamError
+from pdctl.proxy.upstreams.table import Upstream
+from pdctl.proxy.wire.errors import HttpError, UpstreamError, UpstreamFault
 
 MAX_DEATHS = 2
 MAX_ERRORS = 6
@@ -17,27 +17,27 @@ class Attempts:
     when it also fails a trial request.
     """
 
-    def __init__(self, context: Context, headers: bytes) -> None:
+    def __init__(self, context: ProxyContext, headers: bytes) -> None:
         self.failures = 0
-        self.suspects: dict[Engine, UpstreamError] = {}
+        self.suspects: dict[Upstream, UpstreamError] = {}
         self._context = context
         self._headers = headers
         self._deaths = 0
 
-    def record(self, engine: Engine, error: UpstreamError) -> None:
+    def record(self, engine: Upstream, error: UpstreamError) -> None:
         """Raises if the request should not be tried again."""
         self.failures += 1
-        if error.fault in (Fault.ERROR, Fault.SILENT):
+        if error.fault in (UpstreamFault.ERROR, UpstreamFault.SILENT):
             engine.trial_headers = self._headers
-        if error.fault is Fault.ERROR:
+        if error.fault is UpstreamFault.ERROR:
             self.suspects[engine] = error
             if not engine.needs_trial:
                 engine.needs_trial = True
                 self._context.spawn(self._try_out(engine, error))
         else:
-            self._deaths += error.fault is not Fault.UNREACHABLE
-            is_silent, is_lost = error.fault is Fault.SILENT, error.fault is Fault.LOST
-            self._context.fleet.eject(engine, str(error), needs_trial=is_silent, may_return=is_lost)
+            self._deaths += error.fault is not UpstreamFault.UNREACHABLE
+            is_silent, is_lost = error.fault is UpstreamFault.SILENT, error.fault is UpstreamFault.LOST
+            self._context.upstreams.eject(engine, str(error), needs_trial=is_silent, may_return=is_lost)
         if self._deaths >= MAX_DEATHS:
             raise HttpError(error.status, "Two engines died on this request, so it was not tried again.")
         if len(self.suspects) >= MAX_ERRORS or self.failures >= MAX_ATTEMPTS:
@@ -45,7 +45,7 @@ class Attempts:
 
     def convict_suspects(self) -> None:
         for engine, error in self.suspects.items():
-            self._context.fleet.eject(engine, str(error), needs_trial=True)
+            self._context.upstreams.eject(engine, str(error), needs_trial=True)
 
     def no_engine_left(self) -> HttpError:
         for error in self.suspects.values():
@@ -54,10 +54,10 @@ class Attempts:
             )
         return HttpError(503, "No engine is available.", b"retry-after: 5\r\n")
 
-    async def _try_out(self, engine: Engine, error: UpstreamError) -> None:
+    async def _try_out(self, engine: Upstream, error: UpstreamError) -> None:
         epoch = engine.epoch
         has_passed = await probes.passes_trial(engine, self._context.settings.first_token_timeout)
         if not has_passed and engine.epoch == epoch and engine.needs_trial:
-            self._context.fleet.eject(engine, str(error))
+            self._context.upstreams.eject(engine, str(error))
         elif not engine.ejection:
             engine.needs_trial = False

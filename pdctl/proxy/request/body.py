@@ -4,7 +4,7 @@ from typing import Any
 
 import orjson
 
-from pdctl.proxy.request.routes import CHAT, COMPLETIONS, RESPONSES, Route
+from pdctl.proxy.request.routes import CHAT, COMPLETIONS, RESPONSES, ApiRoute
 from pdctl.proxy.wire.errors import HttpError
 
 Document = dict[str, Any]
@@ -51,13 +51,13 @@ def parse_body(body: bytes) -> tuple[Document, bytes]:
         raise HttpError(400, "The body is nested over 254 levels deep.") from None
 
 
-class Job:
+class RequestBody:
     __slots__ = ("can_split", "document", "is_stream", "route", "size", "tokens")
 
-    def __init__(self, route: Route, body: bytes) -> None:
+    def __init__(self, route: ApiRoute, data: bytes) -> None:
         self.route = route
-        self.document, body = parse_body(body)
-        self.size = len(body)
+        self.document, data = parse_body(data)
+        self.size = len(data)
         self.is_stream = bool(self.document.get("stream"))
         prompt = self.document.get(route.prompt_field)
         is_batch = False
@@ -67,7 +67,7 @@ class Job:
             if type(prompt) is list and prompt and type(prompt[0]) is not int:
                 is_batch, prompt = len(prompt) > 1, prompt[0]
             self.tokens = len(prompt) if type(prompt) is list else self.size // BYTES_PER_TOKEN
-        self.can_split = bool(prompt) and not is_batch and self._allows_handover()
+        self.can_split = bool(prompt) and not is_batch and self._allows_split()
 
     @property
     def cache_scope(self) -> str:
@@ -126,7 +126,7 @@ class Job:
         needs_text = document.get("echo") or document.get("return_prompt_text")
         return self.route is CHAT and not needs_text and self.is_text_only
 
-    def _allows_handover(self) -> bool:
+    def _allows_split(self) -> bool:
         """Also false when a field that prefill never sees is malformed: one engine then gives the error."""
         document = self.document
         if not _is_count(document.get(self.route.limit_field), 1):

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import orjson
 
-from pdctl.proxy.context import Context
+from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.request.body import Document
 from pdctl.proxy.request.routes import COMPLETIONS
-from pdctl.proxy.upstreams.table import Engine
+from pdctl.proxy.upstreams.table import Upstream
 from pdctl.proxy.wire.errors import HttpError, UpstreamError
 
 RELEASE_SECONDS = 30
@@ -17,14 +17,14 @@ RELEASE_SECONDS = 30
 HEAD_START = 1.0
 
 
-class Lease:
+class PrefillLease:
     """Its handle is used once: a decode that failed may have read the blocks, and so freed them."""
 
     __slots__ = ("_context", "_handle", "_headers", "_holder")
 
-    def __init__(self, context: Context, prefill: Engine, handle: Document, headers: bytes) -> None:
+    def __init__(self, context: ProxyContext, prefill: Upstream, handle: Document, headers: bytes) -> None:
         self._context = context
-        self._holder: Engine | None = prefill
+        self._holder: Upstream | None = prefill
         self._handle = handle
         self._headers = headers
         prefill.in_flight += 1
@@ -35,18 +35,18 @@ class Lease:
             self._holder.in_flight -= 1
             self._holder = None
 
-    def release(self, last_asked: Engine) -> None:
+    def release(self, last_asked: Upstream) -> None:
         """Frees the blocks unless that is settled. With no decode engine, the lease has to run out."""
         if self._holder is None:
             return
         self.settle()
-        decodes = self._context.fleet.decodes
+        decodes = self._context.upstreams.decodes
         if decodes:
             self._context.metrics.totals["releases"] += 1
             decode = min(decodes, key=lambda decode: decode is last_asked)
             self._context.spawn(self._get_rejected(decode, HEAD_START if last_asked in decodes else 0))
 
-    async def _get_rejected(self, decode: Engine, delay: float) -> None:
+    async def _get_rejected(self, decode: Upstream, delay: float) -> None:
         """No route frees blocks, but decode does so when it rejects a request that has their handle."""
         await asyncio.sleep(delay)
         doomed = {

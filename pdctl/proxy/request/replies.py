@@ -3,14 +3,14 @@
 import orjson
 
 from pdctl.proxy.request.body import TRANSFER_FIELDS, Document
-from pdctl.proxy.upstreams.table import Engine
-from pdctl.proxy.wire.client import Reply
-from pdctl.proxy.wire.errors import Fault, UpstreamError
+from pdctl.proxy.upstreams.table import Upstream
+from pdctl.proxy.wire.client import HttpReply
+from pdctl.proxy.wire.errors import UpstreamError, UpstreamFault
 
 # When its core dies, vLLM's server lives on for a moment, and fails each request with these words.
 ENGINE_DEAD = b"EngineCore encountered an issue"
 # vLLM's validation errors quote the request, and its length error quotes the limit on tokens.
-_HANDOVER_TRACES = (
+_TRANSFER_TRACES = (
     b"kv_transfer_params",
     b"do_remote_",
     b"remote_host",
@@ -19,34 +19,34 @@ _HANDOVER_TRACES = (
 )
 
 
-def check_status(reply: Reply) -> None:
+def check_status(reply: HttpReply) -> None:
     """A 4xx is an answer. A redirect is not, since it would show the engine's address."""
     if not (200 <= reply.status < 300 or 400 <= reply.status < 500):
         status = reply.status if 500 <= reply.status < 600 else 502
         if ENGINE_DEAD in reply.body:
-            raise UpstreamError(Fault.LOST, "its core died", status)
-        raise UpstreamError(Fault.ERROR, f"it answered with status {reply.status}", status)
+            raise UpstreamError(UpstreamFault.LOST, "its core died", status)
+        raise UpstreamError(UpstreamFault.ERROR, f"it answered with status {reply.status}", status)
 
 
-def read_object(reply: Reply) -> Document:
+def read_object(reply: HttpReply) -> Document:
     try:
         document = orjson.loads(reply.body)
     except orjson.JSONDecodeError:
         document = None
     if type(document) is not dict:
-        raise UpstreamError(Fault.ERROR, "its answer is not a JSON object")
+        raise UpstreamError(UpstreamFault.ERROR, "its answer is not a JSON object")
     return document
 
 
-def quotes_handover(reply: Reply) -> bool:
+def quotes_transfer(reply: HttpReply) -> bool:
     """Whether a rejection speaks of what the proxy changed in the request."""
-    return any(trace in reply.body for trace in _HANDOVER_TRACES)
+    return any(trace in reply.body for trace in _TRANSFER_TRACES)
 
 
-def clean_answer(reply: Reply) -> bytes:
+def clean_answer(reply: HttpReply) -> bytes:
     body = reply.body
     if b'"finish_reason":"abort"' in body:
-        raise UpstreamError(Fault.ERROR, "it aborted the request")
+        raise UpstreamError(UpstreamFault.ERROR, "it aborted the request")
     if body.count(b'_transfer_params"') != body.count(b'_transfer_params":null'):
         document = read_object(reply)
         if hide_transfer_fields(document):
@@ -54,7 +54,7 @@ def clean_answer(reply: Reply) -> bytes:
     return body
 
 
-def clean_rejection(reply: Reply, engine: Engine) -> bytes:
+def clean_rejection(reply: HttpReply, engine: Upstream) -> bytes:
     address = engine.pool.authority
     return reply.body.replace(address, b"engine") if b":" in address or b"." in address else reply.body
 

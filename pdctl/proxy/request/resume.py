@@ -9,10 +9,10 @@ from typing import Any
 
 import orjson
 
-from pdctl.proxy.request.body import Document, Job
-from pdctl.proxy.request.routes import CHAT, COMPLETIONS, DETOKENIZE, MODELS, Route
+from pdctl.proxy.request.body import Document, RequestBody
+from pdctl.proxy.request.routes import CHAT, COMPLETIONS, DETOKENIZE, MODELS, ApiRoute
 
-Ask = Callable[[Route, Document | None], Awaitable[Document]]
+Ask = Callable[[ApiRoute, Document | None], Awaitable[Document]]
 
 # Fields that mean the same after any number of tokens, on both routes.
 _CARRIED = frozenset(
@@ -52,13 +52,13 @@ class CannotResumeError(Exception):
     pass
 
 
-def is_resumable(job: Job) -> bool:
-    document = job.document
-    if job.route is COMPLETIONS:
+def is_resumable(body: RequestBody) -> bool:
+    document = body.document
+    if body.route is COMPLETIONS:
         prompt = document.get("prompt")
         if type(prompt) is list and len(prompt) > 1 and type(prompt[0]) is not int:
             return False
-    elif job.route is not CHAT or not job.is_text_only:
+    elif body.route is not CHAT or not body.is_text_only:
         return False
     for name in document.keys() - _STATELESS:
         value = document[name]
@@ -71,10 +71,10 @@ def is_resumable(job: Job) -> bool:
 class Transcript:
     """What a client has been sent, in the form that is cheapest to keep."""
 
-    __slots__ = ("first", "generated", "is_finished", "job", "last", "prompt", "resumed_at")
+    __slots__ = ("body", "first", "generated", "is_finished", "last", "prompt", "resumed_at")
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, body: RequestBody) -> None:
+        self.body = body
         self.first: Document = {}  # the first chunk, whose id and time all others repeat
         self.prompt = b""  # ids, as a JSON list
         self.generated = bytearray()  # ids, each followed by a comma
@@ -84,7 +84,7 @@ class Transcript:
 
     def note(self, chunk: Document, event: bytes) -> bool:
         """Takes the ids out of a chunk. False if they are missing, so that the stream cannot be resumed."""
-        hide = not self.job.document.get("return_token_ids")
+        hide = not self.body.document.get("return_token_ids")
         self.first = self.first or chunk
         is_complete = True
         for holder in (chunk, *chunk["choices"]):
@@ -103,10 +103,10 @@ class Transcript:
             self.is_finished |= choice.get("finish_reason") is not None
         return is_complete and bool(self.prompt)
 
-    def disguise(self, chunk: Document) -> None:
+    def relabel(self, chunk: Document) -> None:
         """Makes a continuation's chunk look like the stream's own."""
         chunk.update({name: self.first[name] for name in ("id", "object", "created") if name in self.first})
-        if self.job.route is CHAT:
+        if self.body.route is CHAT:
             for choice in chunk["choices"]:
                 choice["delta"] = {"content": choice.pop("text", "")}
                 choice.pop("prompt_token_ids", None)
@@ -118,20 +118,20 @@ class Transcript:
     def closing_events(self) -> bytes:
         """The end of a stream whose engine died after its last token."""
         done = b"data: [DONE]\n\n"
-        if not (self.job.document.get("stream_options") or {}).get("include_usage"):
+        if not (self.body.document.get("stream_options") or {}).get("include_usage"):
             return done
         prompt, generated = self.prompt.count(b",") + 1, self.generated.count(b",")
         chunk = {name: self.first.get(name) for name in ("id", "object", "created", "model")}
         usage = {"prompt_tokens": prompt, "total_tokens": prompt + generated, "completion_tokens": generated}
         return b"data: %b\n\n%b" % (orjson.dumps({**chunk, "choices": [], "usage": usage}), done)
 
-    async def continuation(self, ask: Ask) -> Job:
-        document = self.job.document
+    async def continuation(self, ask: Ask) -> RequestBody:
+        document = self.body.document
         try:
             prompt = orjson.loads(self.prompt)
             generated = await self._delivered_tokens(ask)
             limit = document.get("max_completion_tokens") or document.get("max_tokens")
-            if not limit and self.job.route is CHAT:
+            if not limit and self.body.route is CHAT:
                 limit = await self._context_length(ask) - len(prompt)
             fields = {
                 name: value for name, value in document.items() if name in _CARRIED and value is not None
@@ -143,7 +143,7 @@ class Transcript:
             raise CannotResumeError(f"an engine's answer had an unknown form ({error!r})") from None
         self.resumed_at = len(generated)
         self.generated = bytearray(b"".join(b"%d," % token for token in generated))
-        return Job(COMPLETIONS, orjson.dumps(fields))
+        return RequestBody(COMPLETIONS, orjson.dumps(fields))
 
     async def _delivered_tokens(self, ask: Ask) -> list[int]:
         """The answer's ids, without any at the end that are half a character, whose text is still unsent."""
@@ -158,14 +158,14 @@ class Transcript:
             return generated
         for end in range(len(generated), max(len(generated) - _MAX_HELD_TOKENS, 0), -1):
             tail = generated[max(end - _MAX_HELD_TOKENS, 0) : end]
-            decoded = await ask(DETOKENIZE, {"model": self.job.document.get("model"), "tokens": tail})
+            decoded = await ask(DETOKENIZE, {"model": self.body.document.get("model"), "tokens": tail})
             if not decoded["prompt"].endswith("\ufffd"):
                 break
         else:
             if len(generated) > _MAX_HELD_TOKENS:
                 raise CannotResumeError("it stopped inside a character")
             end = 0
-        if end < len(generated) and self.job.document.get("return_token_ids"):
+        if end < len(generated) and self.body.document.get("return_token_ids"):
             raise CannotResumeError("it stopped inside a character, whose first ids were sent")
         return generated[:end]
 

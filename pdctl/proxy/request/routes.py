@@ -5,7 +5,7 @@ from functools import cached_property
 
 
 @dataclass(frozen=True)
-class Route:
+class ApiRoute:
     method: bytes
     path: str
     prompt_field: str = ""  # none: it generates nothing, and passes through to any engine
@@ -19,18 +19,18 @@ class Route:
 
 _UNFINISHED = b'"finish_reason":null'
 
-COMPLETIONS = Route(b"POST", "/v1/completions", "prompt", token_mark=_UNFINISHED)
-CHAT = Route(b"POST", "/v1/chat/completions", "messages", token_mark=_UNFINISHED)
-RESPONSES = Route(b"POST", "/v1/responses", "input", "max_output_tokens", token_mark=b".delta\ndata:")
-MESSAGES = Route(b"POST", "/v1/messages", "messages", token_mark=b"event: content_block_delta\n")
-MODELS = Route(b"GET", "/v1/models")
-DETOKENIZE = Route(b"POST", "/detokenize")
+COMPLETIONS = ApiRoute(b"POST", "/v1/completions", "prompt", token_mark=_UNFINISHED)
+CHAT = ApiRoute(b"POST", "/v1/chat/completions", "messages", token_mark=_UNFINISHED)
+RESPONSES = ApiRoute(b"POST", "/v1/responses", "input", "max_output_tokens", token_mark=b".delta\ndata:")
+MESSAGES = ApiRoute(b"POST", "/v1/messages", "messages", token_mark=b"event: content_block_delta\n")
+MODELS = ApiRoute(b"GET", "/v1/models")
+DETOKENIZE = ApiRoute(b"POST", "/detokenize")
 
 ROUTES = {
     route.path.encode(): route
     for route in (
         *(COMPLETIONS, CHAT, RESPONSES, MESSAGES, MODELS, DETOKENIZE),
-        Route(b"POST", "/tokenize"),
-        Route(b"POST", "/v1/messages/count_tokens"),
+        ApiRoute(b"POST", "/tokenize"),
+        ApiRoute(b"POST", "/v1/messages/count_tokens"),
     )
 }

@@ -6,13 +6,13 @@ from time import monotonic
 
 import orjson
 
-from pdctl.proxy.request.body import Document, Job
+from pdctl.proxy.request.body import Document, RequestBody
 from pdctl.proxy.request.replies import ENGINE_DEAD, hide_transfer_fields
 from pdctl.proxy.request.resume import Transcript, is_resumable
 from pdctl.proxy.request.routes import CHAT, MESSAGES, RESPONSES
-from pdctl.proxy.wire.errors import Fault, HttpError, UpstreamError
-from pdctl.proxy.wire.request import Request
-from pdctl.proxy.wire.server import Source
+from pdctl.proxy.wire.errors import HttpError, UpstreamError, UpstreamFault
+from pdctl.proxy.wire.request import HttpRequest
+from pdctl.proxy.wire.server import StreamSource
 from pdctl.units import MIB
 
 MAX_PENDING = 256 * MIB  # an echoed prompt with log-probabilities is one event
@@ -30,27 +30,27 @@ _COMPLETION_ENDING = _token_ending(b'"finish_reason":null,"stop_reason":null,"pr
 _CHAT_ENDING = _token_ending(b'"finish_reason":null,')
 
 
-class Relay:
+class StreamRelay:
     """Events that only carry a token are recognised by their bytes. Only the others are parsed."""
 
-    def __init__(self, request: Request, job: Job, gap_timeout: float) -> None:
+    def __init__(self, request: HttpRequest, body: RequestBody, gap_timeout: float) -> None:
         self.first_token_at = 0.0
         self.on_first_token: Callable[[], None] | None = None  # of each engine's stream
         self.on_done: Callable[[], None] | None = None  # the client has its last event
         self.is_done = False
-        self.asks_for_ids = is_resumable(job)
-        self.transcript = Transcript(job) if self.asks_for_ids else None
+        self.asks_for_ids = is_resumable(body)
+        self.transcript = Transcript(body) if self.asks_for_ids else None
         self.can_resume = self.asks_for_ids
         self._request = request
-        self._job = job
+        self._body = body
         self._gap_timeout = gap_timeout
-        self._with_ids, self._without_ids = _CHAT_ENDING if job.route is CHAT else _COMPLETION_ENDING
-        self._shows_ids = bool(job.document.get("return_token_ids"))
+        self._with_ids, self._without_ids = _CHAT_ENDING if body.route is CHAT else _COMPLETION_ENDING
+        self._shows_ids = bool(body.document.get("return_token_ids"))
         self._partial = bytearray()
         self._held: list[bytes] = []  # events before the first token: while they wait, a retry is still free
         self._is_flowing = False  # past the first token, on the first engine
 
-    def attach(self, source: Source | None) -> None:
+    def attach(self, source: StreamSource | None) -> None:
         if self.is_done:
             return
         connection = self._request.connection
@@ -62,7 +62,7 @@ class Relay:
             if connection.is_congested:
                 source.pause()
             if self.asks_for_ids and not self.first_token_at:
-                self.transcript, self.can_resume = Transcript(self._job), True
+                self.transcript, self.can_resume = Transcript(self._body), True
 
     def feed(self, data: bytes) -> float:
         if self._is_flowing and not self._partial and (tokens := self._pass_tokens(data)):
@@ -92,9 +92,9 @@ class Relay:
 
     def end_with_error(self, error: HttpError) -> None:
         """In the form that each API's official client raises."""
-        if self._job.route is MESSAGES:
+        if self._body.route is MESSAGES:
             fields: Document = {"type": "error", "error": {"type": "api_error", "message": error.message}}
-        elif self._job.route is RESPONSES:
+        elif self._body.route is RESPONSES:
             fields = {
                 "type": "error",
                 "code": "server_error",
@@ -111,7 +111,7 @@ class Relay:
         transcript = self.transcript
         count = events.count(b"\n\n")
         if transcript is None or not self.can_resume:
-            is_plain = events.endswith(b"\n\n") and events.count(self._job.route.token_mark) == count
+            is_plain = events.endswith(b"\n\n") and events.count(self._body.route.token_mark) == count
             return events if is_plain and not (transcript and b'ids":[' in events) else b""
         parts = self._with_ids.split(events)
         if not events.endswith(b"\n\n") or len(parts) != 2 * count + 1:
@@ -124,7 +124,7 @@ class Relay:
         pending = self._partial
         pending += data
         if len(pending) > MAX_PENDING:
-            raise UpstreamError(Fault.ERROR, "it sent an endless event")
+            raise UpstreamError(UpstreamFault.ERROR, "it sent an endless event")
         if b"\n" not in data:
             return []
         *events, rest = bytes(pending).replace(b"\r\n", b"\n").split(b"\n\n")
@@ -144,7 +144,9 @@ class Relay:
             return b"%bdata: %b\n\n" % (before, orjson.dumps(chunk)) if self._review(chunk, event) else event
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             self.can_resume = False
-            raise UpstreamError(Fault.ERROR, f"it sent a malformed event ({type(error).__name__})") from None
+            raise UpstreamError(
+                UpstreamFault.ERROR, f"it sent a malformed event ({type(error).__name__})"
+            ) from None
 
     def _review(self, chunk: Document, event: bytes) -> bool:
         """Follows the stream's state. True if the chunk was changed."""
@@ -153,13 +155,14 @@ class Relay:
             code = (chunk.get("error") or chunk).get("code")
             if not (type(code) is int and 400 <= code < 500):
                 # On the messages route vLLM garbles the cause, so assume the worst.
-                has_died = ENGINE_DEAD in event or self._job.route is MESSAGES
+                has_died = ENGINE_DEAD in event or self._body.route is MESSAGES
                 raise UpstreamError(
-                    Fault.LOST if has_died else Fault.ERROR, "it reported an error in a stream"
+                    UpstreamFault.LOST if has_died else UpstreamFault.ERROR,
+                    "it reported an error in a stream",
                 )
             self.can_resume = False  # the request's own fault, which the client should see
         if _is_cut_short(chunk):
-            raise UpstreamError(Fault.ERROR, "it aborted the request")
+            raise UpstreamError(UpstreamFault.ERROR, "it aborted the request")
         transcript = self.transcript
         is_resumed = transcript is not None and transcript.resumed_at is not None
         if not self._is_flowing and not _is_opening(chunk):
@@ -169,7 +172,7 @@ class Relay:
                 self.on_first_token()
         if transcript and "choices" in chunk:
             if is_resumed:
-                transcript.disguise(chunk)
+                transcript.relabel(chunk)
                 event = orjson.dumps(chunk)
             self.can_resume &= transcript.note(chunk, event)
             return True

@@ -3,21 +3,21 @@
 import asyncio
 
 from pdctl.proxy.settings import Settings
-from pdctl.proxy.upstreams.table import Fleet
+from pdctl.proxy.upstreams.table import UpstreamTable
 from pdctl.proxy.wire.errors import HttpError
 
 QUEUED_BODIES = 8  # the queue's bytes, in bodies of the largest size
 
 
-class Gate:
-    def __init__(self, fleet: Fleet, settings: Settings) -> None:
+class AdmissionQueue:
+    def __init__(self, upstreams: UpstreamTable, settings: Settings) -> None:
         self.active = 0
-        self._fleet = fleet
+        self._upstreams = upstreams
         self._settings = settings
         self._capacity = settings.max_active
         self._turns: dict[asyncio.Future[None], None] = {}  # in order of arrival
         self._queued_bytes = 0
-        fleet.listeners.append(self._resize)
+        upstreams.listeners.append(self._resize)
 
     @property
     def queued(self) -> int:
@@ -56,7 +56,7 @@ class Gate:
 
     def _resize(self) -> None:
         # With no engine at all, requests still pass, and learn so at once.
-        self._capacity = self._settings.max_active * max(self._fleet.generator_count, 1)
+        self._capacity = self._settings.max_active * max(self._upstreams.generator_count, 1)
         self._let_in()
 
     def _let_in(self) -> None:

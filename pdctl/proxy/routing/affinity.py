@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 
-from pdctl.proxy.upstreams.table import Engine
+from pdctl.proxy.upstreams.table import Upstream
 
 # Prefix lengths in bytes. Growing steps keep a long prompt cheap, and overlook little of a match.
 _MARKS = (256, 1024, *(size << shift for shift in range(9) for size in (2048, 3072)))
@@ -27,10 +27,10 @@ class PrefixIndex:
     """Two generations of bounded size: what goes unused for a whole generation is forgotten."""
 
     def __init__(self) -> None:
-        self._young: dict[int, tuple[Engine, ...]] = {}
-        self._old: dict[int, tuple[Engine, ...]] = {}
+        self._young: dict[int, tuple[Upstream, ...]] = {}
+        self._old: dict[int, tuple[Upstream, ...]] = {}
 
-    def match(self, prefixes: Prefixes) -> dict[Engine, int]:
+    def match(self, prefixes: Prefixes) -> dict[Upstream, int]:
         """The longest prefix that each engine has seen, in bytes."""
         lengths = {}
         for length, digest in zip(_MARKS, prefixes, strict=False):
@@ -41,7 +41,7 @@ class PrefixIndex:
                 lengths[engine] = length
         return lengths
 
-    def record(self, prefixes: Prefixes, engine: Engine) -> None:
+    def record(self, prefixes: Prefixes, engine: Upstream) -> None:
         young, alone = self._young, (engine,)
         is_known = True  # past a new prefix, every longer one is new too
         for digest in prefixes:

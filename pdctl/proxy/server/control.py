@@ -5,18 +5,18 @@ from typing import Any
 
 import orjson
 
-from pdctl.proxy.context import Context
-from pdctl.proxy.upstreams.table import ROLES, Engine
+from pdctl.proxy.context import ProxyContext
+from pdctl.proxy.upstreams.table import ROLES, Upstream
 from pdctl.proxy.wire.errors import HttpError
-from pdctl.proxy.wire.request import Request
+from pdctl.proxy.wire.request import HttpRequest
 
 
-class Control:
-    def __init__(self, context: Context) -> None:
+class ControlApi:
+    def __init__(self, context: ProxyContext) -> None:
         self._context = context
         self.has_table = asyncio.Event()
 
-    async def handle(self, request: Request) -> None:
+    async def handle(self, request: HttpRequest) -> None:
         try:
             if request.refusal:
                 raise request.refusal
@@ -33,7 +33,7 @@ class Control:
             request.respond(200, orjson.dumps(self._state()))
 
     def _replace_table(self, body: bytes) -> None:
-        context, fleet = self._context, self._context.fleet
+        context, upstreams = self._context, self._context.upstreams
         try:
             table = orjson.loads(body)
             wanted = {engine.name: engine for engine in map(_read_engine, table["engines"])}
@@ -41,26 +41,26 @@ class Control:
             threshold = context.settings.min_split_tokens if threshold is None else int(threshold)
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise HttpError(400, f"The engine table is malformed: {error!r}.") from None
-        for engine in list(fleet.engines.values()):
+        for engine in list(upstreams.engines.values()):
             entry = wanted.get(engine.name)
             if entry is None or (entry.role, entry.url) != (engine.role, engine.url):
-                fleet.remove(engine)
+                upstreams.remove(engine)
         for name, entry in wanted.items():
-            engine = fleet.engines.setdefault(name, entry)
+            engine = upstreams.engines.setdefault(name, entry)
             engine.draining = entry.draining
             if engine.epoch != entry.epoch:
                 engine.epoch = entry.epoch
-                fleet.admit(engine)
+                upstreams.admit(engine)
         context.router.min_split_tokens = threshold
-        fleet.reported_degraded = bool(table.get("degraded"))
-        fleet.refresh()
+        upstreams.reported_degraded = bool(table.get("degraded"))
+        upstreams.refresh()
         self.has_table.set()
 
     def _state(self) -> dict[str, Any]:
         context, totals = self._context, self._context.metrics.totals
         return {
             "in_flight": context.in_flight,
-            "queued": context.gate.queued,
+            "queued": context.admission.queued,
             "missing_handles": totals["missing_handles"],
             "fallbacks": totals["fallbacks"],
             "engines": [
@@ -71,13 +71,13 @@ class Control:
                     "reason": engine.ejection,
                     "in_flight": engine.in_flight,
                 }
-                for engine in context.fleet.engines.values()
+                for engine in context.upstreams.engines.values()
             ],
         }
 
 
-def _read_engine(entry: dict[str, Any]) -> Engine:
+def _read_engine(entry: dict[str, Any]) -> Upstream:
     if entry["role"] not in ROLES:
         raise ValueError(f"unknown role {entry['role']}")
     epoch, draining = int(entry.get("epoch", 0)), bool(entry.get("draining"))
-    return Engine(str(entry["name"]), entry["role"], str(entry["url"]), epoch, draining)
+    return Upstream(str(entry["name"]), entry["role"], str(entry["url"]), epoch, draining)

@@ -12,13 +12,13 @@ from time import monotonic
 
 import uvloop
 
-from pdctl.proxy.context import Context
-from pdctl.proxy.log import Log
+from pdctl.proxy.context import ProxyContext
+from pdctl.proxy.log import LogWriter
 from pdctl.proxy.request.lease import HEAD_START
-from pdctl.proxy.server.control import Control
-from pdctl.proxy.server.front import Front
+from pdctl.proxy.server.api import PublicApi
+from pdctl.proxy.server.control import ControlApi
 from pdctl.proxy.settings import API_KEY_VARIABLE, Settings
-from pdctl.proxy.wire.server import Server
+from pdctl.proxy.wire.server import HttpServer
 from pdctl.units import MIB
 
 BACKLOG = 4096
@@ -27,20 +27,20 @@ QUIET_SECONDS = 1.0
 MAX_OPEN_FILES = 65_536
 
 
-def run(settings: Settings, main: Callable[[Context, asyncio.Event], Awaitable[None]]) -> None:
+def run(settings: Settings, main: Callable[[ProxyContext, asyncio.Event], Awaitable[None]]) -> None:
     """Runs `main` as this process's work. Its event is set by SIGTERM and SIGINT."""
 
     async def start() -> None:
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        await main(Context(settings, log), stop)
+        await main(ProxyContext(settings, log), stop)
 
     _allow_many_sockets()
     # Requests leave almost no cycles, so frequent collections would only rescan the live streams.
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
-    log = Log()
+    log = LogWriter()
     try:
         uvloop.run(start())
     finally:
@@ -49,8 +49,8 @@ def run(settings: Settings, main: Callable[[Context, asyncio.Event], Awaitable[N
 
 @asynccontextmanager
 async def serving(
-    context: Context, listener: socket.socket, api_key: str | None, *, has_successor: bool = False
-) -> AsyncIterator[Server]:
+    context: ProxyContext, listener: socket.socket, api_key: str | None, *, has_successor: bool = False
+) -> AsyncIterator[HttpServer]:
     """A successor accepts on the same socket, so leaving then refuses nobody and cuts no request."""
     settings = context.settings
     host = listener.getsockname()[0]
@@ -59,8 +59,8 @@ async def serving(
             f"warning: listening on {host} without an API key, so anyone who can reach it can use the model. "
             f"Set {API_KEY_VARIABLE}, or name a key file."
         )
-    front = Front(context, api_key)
-    server = Server(front.handle, front.screen, settings.max_body, settings.upload_timeout)
+    api = PublicApi(context, api_key)
+    server = HttpServer(api.handle, api.screen, settings.max_body, settings.upload_timeout)
     acceptor = await asyncio.get_running_loop().create_server(server, sock=listener, backlog=BACKLOG)
     clock = asyncio.create_task(_sweep_forever(context, server))
     try:
@@ -71,17 +71,17 @@ async def serving(
             await _see_clients_out(context, server)
         context.is_draining = True
         await server.close()
-        if context.chores:  # releases, above all
-            await asyncio.wait(context.chores, timeout=HEAD_START + 1)
+        if context.background_tasks:  # releases, above all
+            await asyncio.wait(context.background_tasks, timeout=HEAD_START + 1)
         clock.cancel()
-        for engine in context.fleet.engines.values():
+        for engine in context.upstreams.engines.values():
             engine.pool.abort("the proxy stopped")
 
 
 @asynccontextmanager
-async def controlled(context: Context, path: str) -> AsyncIterator[Control]:
-    control = Control(context)
-    server = Server(control.handle, lambda request: None, 16 * MIB)
+async def controlled(context: ProxyContext, path: str) -> AsyncIterator[ControlApi]:
+    control = ControlApi(context)
+    server = HttpServer(control.handle, lambda request: None, 16 * MIB)
     acceptor = await asyncio.get_running_loop().create_unix_server(server, path)
     try:
         yield control
@@ -90,7 +90,7 @@ async def controlled(context: Context, path: str) -> AsyncIterator[Control]:
         await server.close()
 
 
-async def drain(context: Context, server: Server, impatience: asyncio.Event) -> None:
+async def drain(context: ProxyContext, server: HttpServer, impatience: asyncio.Event) -> None:
     """Refuses new requests, and waits until the others' answers have left the process."""
     context.is_draining = True
     context.log.write(f"draining: {context.in_flight} requests in flight")
@@ -101,7 +101,7 @@ async def drain(context: Context, server: Server, impatience: asyncio.Event) -> 
         await asyncio.sleep(SWEEP_SECONDS)
 
 
-async def _see_clients_out(context: Context, server: Server) -> None:
+async def _see_clients_out(context: ProxyContext, server: HttpServer) -> None:
     """A busy client is told to reconnect with its next answer: hanging up on it would race its request."""
     server.keeps_alive = False
     await asyncio.sleep(SWEEP_SECONDS)  # a connection that was just accepted is not listed yet
@@ -112,13 +112,13 @@ async def _see_clients_out(context: Context, server: Server) -> None:
         await asyncio.sleep(SWEEP_SECONDS)
 
 
-async def _sweep_forever(context: Context, server: Server) -> None:
+async def _sweep_forever(context: ProxyContext, server: HttpServer) -> None:
     while True:
         # The time before the sleep: if the process was held up, sockets are read before anyone is judged.
         now = monotonic()
         await asyncio.sleep(SWEEP_SECONDS)
         server.sweep(now)
-        for engine in context.fleet.engines.values():
+        for engine in context.upstreams.engines.values():
             engine.pool.sweep(now)
 
 

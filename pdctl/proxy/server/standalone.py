@@ -11,11 +11,11 @@ from dataclasses import asdict
 from typing import NoReturn
 
 from pdctl.errors import BadInputError, PdctlError
-from pdctl.proxy.context import Context
+from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.server import service
 from pdctl.proxy.settings import Settings, read_api_key
 from pdctl.proxy.upstreams import discovery
-from pdctl.proxy.upstreams.health import Watcher
+from pdctl.proxy.upstreams.health import HealthChecker
 
 Urls = Mapping[str, Sequence[str]]  # by role
 
@@ -33,9 +33,9 @@ def serve(settings: Settings, urls: Urls) -> None:
     targets = _read_targets(urls)
     api_key = read_api_key(settings.api_key_file)
 
-    async def main(context: Context, stop: asyncio.Event) -> None:
+    async def main(context: ProxyContext, stop: asyncio.Event) -> None:
         async with (
-            watching(context, targets, discovery.resolve),
+            checking_health(context, targets, discovery.resolve),
             service.serving(context, listener, api_key) as server,
         ):
             host, port = listener.getsockname()[:2]
@@ -49,20 +49,20 @@ def serve(settings: Settings, urls: Urls) -> None:
 
 
 @asynccontextmanager
-async def watching(
-    context: Context, targets: Sequence[discovery.Target], resolve: discovery.Resolver
+async def checking_health(
+    context: ProxyContext, targets: Sequence[discovery.DiscoveryTarget], resolve: discovery.Resolver
 ) -> AsyncIterator[None]:
     """Enters once every engine has been checked, so that the first request does not fall back."""
-    watcher = Watcher(context, targets, resolve)
-    await watcher.update()
-    following = asyncio.create_task(watcher.follow())
+    checker = HealthChecker(context, targets, resolve)
+    await checker.update()
+    following = asyncio.create_task(checker.follow())
     try:
         yield
     finally:
         following.cancel()
 
 
-def _read_targets(urls: Urls) -> list[discovery.Target]:
+def _read_targets(urls: Urls) -> list[discovery.DiscoveryTarget]:
     targets = [discovery.parse_target(role, url) for role in urls for url in urls[role]]
     roles = {target.role for target in targets}
     if not roles or ("prefill" in roles) != ("decode" in roles):

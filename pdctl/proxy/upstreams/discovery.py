@@ -17,7 +17,7 @@ Resolver = Callable[[str], Awaitable[list[str]]]
 
 
 @dataclass(frozen=True)
-class Target:
+class DiscoveryTarget:
     role: str
     scheme: str
     host: str
@@ -28,7 +28,7 @@ class Target:
         return f"{self.scheme}://{f'[{host}]' if ':' in host else host}:{self.port}"
 
 
-def parse_target(role: str, text: str) -> Target:
+def parse_target(role: str, text: str) -> DiscoveryTarget:
     fix = "Write it as http://HOST:PORT, or as dns+http://NAME:PORT for all of a name's addresses."
     if "@" in text:
         raise BadInputError(f"the {role} URL holds a user name or password", fix)
@@ -42,7 +42,9 @@ def parse_target(role: str, text: str) -> Target:
     if parts.path.rstrip("/") not in ("", "/v1") or parts.query or parts.fragment:
         raise BadInputError(f"the {role} URL {text!r} has a path", fix)
     scheme = parts.scheme.removeprefix("dns+")
-    return Target(role, scheme, host, port or (443 if scheme == "https" else 80), scheme != parts.scheme)
+    return DiscoveryTarget(
+        role, scheme, host, port or (443 if scheme == "https" else 80), scheme != parts.scheme
+    )
 
 
 async def resolve(name: str) -> list[str]:

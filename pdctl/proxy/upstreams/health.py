@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from time import monotonic
 
-from pdctl.proxy.context import Context
+from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.upstreams import probes
-from pdctl.proxy.upstreams.discovery import Resolver, Target
-from pdctl.proxy.upstreams.table import Engine
-from pdctl.proxy.wire.errors import Fault, HttpError, UpstreamError
+from pdctl.proxy.upstreams.discovery import DiscoveryTarget, Resolver
+from pdctl.proxy.upstreams.table import Upstream
+from pdctl.proxy.wire.errors import HttpError, UpstreamError, UpstreamFault
 
 # Together under 5 s, the time within which the proxy's /health has to follow the engines'.
 INTERVAL_SECONDS = 1.0
@@ -19,15 +19,15 @@ TRIAL_SECONDS = 30
 SILENCES_TO_GIVE_UP = 3  # after so many, requests in flight move on without waiting for their deadlines
 
 
-class Watcher:
-    def __init__(self, context: Context, targets: Sequence[Target], resolve: Resolver) -> None:
+class HealthChecker:
+    def __init__(self, context: ProxyContext, targets: Sequence[DiscoveryTarget], resolve: Resolver) -> None:
         self._context = context
-        self._fleet = context.fleet
+        self._upstreams = context.upstreams
         self._resolve = resolve
-        self._hosts: dict[Target, list[str] | None] = dict.fromkeys(targets)
-        self._failing: set[Target] = set()
-        self._engines: dict[tuple[str, str], Engine] = {}  # by role and URL
-        self._checkers: dict[Engine, asyncio.Task[None]] = {}
+        self._hosts: dict[DiscoveryTarget, list[str] | None] = dict.fromkeys(targets)
+        self._failing: set[DiscoveryTarget] = set()
+        self._engines: dict[tuple[str, str], Upstream] = {}  # by role and URL
+        self._checkers: dict[Upstream, asyncio.Task[None]] = {}
         self._serials: Counter[str] = Counter()
 
     async def follow(self) -> None:
@@ -40,7 +40,7 @@ class Watcher:
                 checker.cancel()
 
     async def update(self) -> None:
-        """Makes the fleet match the targets. An engine that has left DNS finishes its requests first."""
+        """Makes the table match the targets. An engine that has left DNS finishes its requests first."""
         await asyncio.gather(*map(self._look_up, self._hosts))
         wanted = [
             (target.role, target.url(host)) for target, hosts in self._hosts.items() for host in hosts or ()
@@ -54,11 +54,11 @@ class Watcher:
                 self._forget(key)
                 is_changed = True
         if is_changed:
-            self._fleet.refresh()
+            self._upstreams.refresh()
         if newcomers := [self._create(*key) for key in listed if key not in self._engines]:
             await self._welcome(newcomers)
 
-    async def _look_up(self, target: Target) -> None:
+    async def _look_up(self, target: DiscoveryTarget) -> None:
         try:
             hosts = await self._resolve(target.host) if target.is_dns else [target.host]
         except OSError as error:
@@ -73,33 +73,33 @@ class Watcher:
         self._failing.discard(target)
         self._hosts[target] = hosts
 
-    def _create(self, role: str, url: str) -> Engine:
+    def _create(self, role: str, url: str) -> Upstream:
         # Named by number, since /metrics shows names and must not show addresses.
         self._serials[role] += 1
-        return Engine(f"{role}-{self._serials[role] - 1}", role, url)
+        return Upstream(f"{role}-{self._serials[role] - 1}", role, url)
 
-    async def _welcome(self, engines: list[Engine]) -> None:
+    async def _welcome(self, engines: list[Upstream]) -> None:
         checks = asyncio.gather(*map(self._check, engines))
-        # The fleet's sweep enforces deadlines, and these engines are not in the fleet yet.
+        # The table's sweep enforces deadlines, and these engines are not in the table yet.
         while not (await asyncio.wait([checks], timeout=0.1))[0]:
             for engine in engines:
                 engine.pool.sweep(monotonic())
         for engine, problem in zip(engines, checks.result(), strict=True):
             engine.ejection = str(problem or "")
-            self._engines[engine.role, engine.url] = self._fleet.engines[engine.name] = engine
+            self._engines[engine.role, engine.url] = self._upstreams.engines[engine.name] = engine
             self._checkers[engine] = asyncio.create_task(self._keep_checking(engine))
             self._context.log.write(
                 f"{engine.name} is {engine.url}" + (f", and is out: {problem}" if problem else "")
             )
-        self._fleet.refresh()
+        self._upstreams.refresh()
 
     def _forget(self, key: tuple[str, str]) -> None:
         engine = self._engines.pop(key)
         self._checkers.pop(engine).cancel()
-        self._fleet.remove(engine)
+        self._upstreams.remove(engine)
         self._context.log.write(f"{engine.name} has left")
 
-    async def _keep_checking(self, engine: Engine) -> None:
+    async def _keep_checking(self, engine: Upstream) -> None:
         silences = 0
         while True:
             await asyncio.sleep(INTERVAL_SECONDS)
@@ -110,20 +110,20 @@ class Watcher:
                 continue  # too busy to answer, but its streams flow
             silences = silences + 1 if is_slow else 0
             if problem:
-                self._fleet.eject(engine, f"its health check failed: {problem}", may_return=is_slow)
-                if silences >= SILENCES_TO_GIVE_UP and self._fleet.can_serve:
+                self._upstreams.eject(engine, f"its health check failed: {problem}", may_return=is_slow)
+                if silences >= SILENCES_TO_GIVE_UP and self._upstreams.can_serve:
                     engine.pool.abort("it stopped answering")
             elif engine.ejection:
                 timeout = min(self._context.settings.first_token_timeout, TRIAL_SECONDS)
                 if not engine.needs_trial or await probes.passes_trial(engine, timeout):
-                    self._fleet.admit(engine)
+                    self._upstreams.admit(engine)
 
-    async def _check(self, engine: Engine) -> UpstreamError | None:
+    async def _check(self, engine: Upstream) -> UpstreamError | None:
         with suppress(HttpError):  # our own shortage of sockets says nothing about the engine
             try:
                 status = (await engine.pool.request(b"GET /health", b"", b"", HEALTH_SECONDS)).status
             except UpstreamError as error:
                 return error
             if status >= 500:
-                return UpstreamError(Fault.ERROR, f"it answered with status {status}")
+                return UpstreamError(UpstreamFault.ERROR, f"it answered with status {status}")
         return None

@@ -8,13 +8,13 @@ from time import monotonic
 import orjson
 
 from pdctl.proxy.request.routes import COMPLETIONS
-from pdctl.proxy.upstreams.table import Engine
+from pdctl.proxy.upstreams.table import Upstream
 from pdctl.proxy.wire.errors import HttpError, UpstreamError
 
 _PROGRESS = re.compile(rb"^vllm:(?:generation_tokens_total|iteration_tokens_total_count)\b.*", re.MULTILINE)
 
 
-async def passes_trial(engine: Engine, timeout: float) -> bool:
+async def passes_trial(engine: Upstream, timeout: float) -> bool:
     """Whether it computes a token. Its /health stays 200 with a frozen worker."""
     body = orjson.dumps({"prompt": "Hello", "max_tokens": 1})
     try:
@@ -23,7 +23,7 @@ async def passes_trial(engine: Engine, timeout: float) -> bool:
         return False
 
 
-async def is_generating(engine: Engine, timeout: float) -> bool:
+async def is_generating(engine: Upstream, timeout: float) -> bool:
     """Whether its token counters move. An unstreamed answer is silent until it is whole, however long."""
     deadline = monotonic() + timeout
     with suppress(UpstreamError, HttpError):
@@ -35,5 +35,5 @@ async def is_generating(engine: Engine, timeout: float) -> bool:
     return False
 
 
-async def _read_progress(engine: Engine, timeout: float) -> list[bytes]:
+async def _read_progress(engine: Upstream, timeout: float) -> list[bytes]:
     return _PROGRESS.findall((await engine.pool.request(b"GET /metrics", b"", b"", timeout)).body)

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
 
-from pdctl.proxy.log import Log
+from pdctl.proxy.log import LogWriter
 from pdctl.proxy.settings import Settings
-from pdctl.proxy.wire.client import Pool
+from pdctl.proxy.wire.client import ConnectionPool
 
 ROLES = ("prefill", "decode", "unified")
 COMEBACK_SECONDS = 3
 
 
 @dataclass(eq=False, slots=True)
-class Engine:
+class Upstream:
     name: str
     role: str
     url: str
@@ -27,23 +27,23 @@ class Engine:
     in_flight: int = 0  # with the handles that decode has not read yet
     queued_tokens: int = 0  # of prompts that it has yet to compute
     proven_tokens: int = 0  # the longest prompt plus limit that it has accepted
-    pool: Pool = field(init=False)
+    pool: ConnectionPool = field(init=False)
 
     def __post_init__(self) -> None:
-        self.pool = Pool(self.url)
+        self.pool = ConnectionPool(self.url)
 
     @property
     def is_usable(self) -> bool:
         return not (self.ejection or self.draining)
 
 
-class Fleet:
-    def __init__(self, settings: Settings, log: Log) -> None:
-        self.engines: dict[str, Engine] = {}
+class UpstreamTable:
+    def __init__(self, settings: Settings, log: LogWriter) -> None:
+        self.engines: dict[str, Upstream] = {}
         # The usable engines of each role, the one that was chosen longest ago first.
-        self.prefills: list[Engine] = []
-        self.decodes: list[Engine] = []
-        self.unified: list[Engine] = []
+        self.prefills: list[Upstream] = []
+        self.decodes: list[Upstream] = []
+        self.unified: list[Upstream] = []
         self.listeners: list[Callable[[], None]] = []
         self.ejections = 0
         self.reported_degraded = False  # by the supervisor, which knows of more than missing roles
@@ -71,14 +71,14 @@ class Fleet:
     def generator_count(self) -> int:
         return len(self.decodes) + len(self.unified) or len(self.prefills)
 
-    def remove(self, engine: Engine) -> None:
+    def remove(self, engine: Upstream) -> None:
         """Requests in flight on it fail at once, and so move elsewhere. Call `refresh` afterwards."""
         del self.engines[engine.name]
         engine.ejection = "it was removed"
         engine.pool.abort(engine.ejection)
 
     def eject(
-        self, engine: Engine, reason: str, *, needs_trial: bool = False, may_return: bool = False
+        self, engine: Upstream, reason: str, *, needs_trial: bool = False, may_return: bool = False
     ) -> None:
         engine.needs_trial |= needs_trial
         if engine.ejection:
@@ -89,7 +89,7 @@ class Fleet:
         self._log.write(f"warning: {engine.role} engine {engine.name} is out: {reason}")
         self.refresh()
 
-    def admit(self, engine: Engine) -> None:
+    def admit(self, engine: Upstream) -> None:
         engine.needs_trial = False
         engine.proven_tokens = 0
         if engine.ejection:

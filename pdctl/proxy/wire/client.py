@@ -11,28 +11,28 @@ from urllib.parse import urlsplit
 
 import httptools
 
-from pdctl.proxy.wire.errors import Fault, HttpError, UpstreamError
-from pdctl.proxy.wire.server import Source
+from pdctl.proxy.wire.errors import HttpError, UpstreamError, UpstreamFault
+from pdctl.proxy.wire.server import StreamSource
 
 CONNECT_SECONDS = 10
 IDLE_SECONDS = 3  # vLLM closes an idle connection after 5
 STALE_SECONDS = 2  # a connection that was already closing when we reused it fails at once
 _OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
-Reprieve = Callable[[], Awaitable[bool]]
+ProgressCheck = Callable[[], Awaitable[bool]]
 
 
-class Sink(Protocol):
+class StreamSink(Protocol):
     """Takes an event stream as it arrives, without waking the request's task."""
 
-    def attach(self, source: Source | None) -> None: ...
+    def attach(self, source: StreamSource | None) -> None: ...
 
     def feed(self, data: bytes) -> float:
         """Returns how long to wait for more; 0 leaves the deadline alone. May raise UpstreamError."""
 
 
 @dataclass(slots=True)
-class Reply:
+class HttpReply:
     status: int = 0
     content_type: bytes = b"application/json"
     retry_after: bytes = b""
@@ -40,12 +40,12 @@ class Reply:
     was_streamed: bool = False
 
 
-class Pool:
+class ConnectionPool:
     def __init__(self, url: str) -> None:
         parts = urlsplit(url)
         self.authority = parts.netloc.encode()
-        self.busy: set[Connection] = set()
-        self.idle: dict[Connection, None] = {}  # the most recently used one last
+        self.busy: set[UpstreamConnection] = set()
+        self.idle: dict[UpstreamConnection, None] = {}  # the most recently used one last
         self.heard = 0.0  # when the server last sent anything
         self._host = parts.hostname or ""
         self._is_tls = parts.scheme == "https"
@@ -57,10 +57,10 @@ class Pool:
         headers: bytes,
         body: bytes,
         timeout: float,
-        sink: Sink | None = None,
-        reprieve: Reprieve | None = None,
-    ) -> Reply:
-        """Sends `line`, such as `GET /health`. After `timeout`, `reprieve` may grant the same time again."""
+        sink: StreamSink | None = None,
+        progress_check: ProgressCheck | None = None,
+    ) -> HttpReply:
+        """Sends `line`, such as `GET /health`. After `timeout`, `progress_check` may extend the wait."""
         message = (
             b"%b HTTP/1.1\r\nhost: %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n%b\r\n%b"
             % (
@@ -72,9 +72,11 @@ class Pool:
             )
         )
         is_reused = bool(self.idle)
-        connection = self.idle.popitem()[0] if is_reused else await self._connect(timeout, Fault.UNREACHABLE)
+        connection = (
+            self.idle.popitem()[0] if is_reused else await self._connect(timeout, UpstreamFault.UNREACHABLE)
+        )
         while True:
-            answer = connection.send(message, timeout, sink, reprieve)
+            answer = connection.send(message, timeout, sink, progress_check)
             try:
                 return await answer
             except UpstreamError:
@@ -89,7 +91,7 @@ class Pool:
                     return answer.result()
                 raise
             is_reused = False
-            connection = await self._connect(timeout, Fault.LOST)
+            connection = await self._connect(timeout, UpstreamFault.LOST)
 
     def sweep(self, now: float) -> None:
         for connection in [c for c in self.idle if c.deadline < now]:
@@ -100,11 +102,11 @@ class Pool:
     def abort(self, reason: str) -> None:
         """Fails every request in flight."""
         for connection in (*self.busy, *self.idle):
-            connection.fail(UpstreamError(Fault.LOST, reason))
+            connection.fail(UpstreamError(UpstreamFault.LOST, reason))
 
-    async def _connect(self, timeout: float, fault: Fault) -> "Connection":
+    async def _connect(self, timeout: float, fault: UpstreamFault) -> "UpstreamConnection":
         loop = asyncio.get_running_loop()
-        connection = Connection(self)
+        connection = UpstreamConnection(self)
         try:
             connecting = loop.create_connection(
                 lambda: connection, self._host, self._port, ssl=self._is_tls or None
@@ -122,31 +124,31 @@ class Pool:
         return connection
 
 
-class Connection(asyncio.Protocol):
+class UpstreamConnection(asyncio.Protocol):
     _transport: asyncio.Transport
 
-    def __init__(self, pool: Pool) -> None:
-        self.answer: asyncio.Future[Reply] | None = None
+    def __init__(self, pool: ConnectionPool) -> None:
+        self.answer: asyncio.Future[HttpReply] | None = None
         self.parser: httptools.HttpResponseParser | None = None  # None unless it is open
         self.deadline = inf
         self.was_stale = False
         self._pool = pool
         self._loop = asyncio.get_running_loop()
-        self._reply = Reply()
+        self._reply = HttpReply()
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append  # the parser's callback, with no Python frame
-        self._sink: Sink | None = None
-        self._reprieve: Reprieve | None = None
-        self._appeal: asyncio.Task[None] | None = None
+        self._sink: StreamSink | None = None
+        self._progress_check: ProgressCheck | None = None
+        self._checking: asyncio.Task[None] | None = None
         self._sent = self._timeout = 0.0
         self._is_complete = self._is_framed = self._is_reusable = self._is_paused = False
 
     def send(
-        self, message: bytes, timeout: float, sink: Sink | None, reprieve: Reprieve | None
-    ) -> "asyncio.Future[Reply]":
+        self, message: bytes, timeout: float, sink: StreamSink | None, progress_check: ProgressCheck | None
+    ) -> "asyncio.Future[HttpReply]":
         self.answer = answer = self._loop.create_future()
-        self._reply = Reply()
-        self._sink, self._reprieve, self._timeout = sink, reprieve, timeout
+        self._reply = HttpReply()
+        self._sink, self._progress_check, self._timeout = sink, progress_check, timeout
         self._is_complete = self._is_framed = self._is_reusable = False
         self._sent = monotonic()
         self.deadline = self._sent + timeout
@@ -166,7 +168,7 @@ class Connection(asyncio.Protocol):
             self._complete()  # its body ran to the end of the connection
         elif self.parser:
             self.was_stale = not self._reply.status and monotonic() - self._sent < STALE_SECONDS
-            self.fail(UpstreamError(Fault.LOST, "it closed the connection"))
+            self.fail(UpstreamError(UpstreamFault.LOST, "it closed the connection"))
 
     def data_received(self, data: bytes) -> None:
         if not self.answer or not self.parser:
@@ -182,7 +184,7 @@ class Connection(asyncio.Protocol):
                     self._timeout = patience
                     self.deadline = now + patience
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self.fail(UpstreamError(Fault.ERROR, f"it sent malformed HTTP: {error}"))
+            self.fail(UpstreamError(UpstreamFault.ERROR, f"it sent malformed HTTP: {error}"))
         except UpstreamError as error:
             self.fail(error)
         else:
@@ -223,11 +225,11 @@ class Connection(asyncio.Protocol):
     def expire(self) -> None:
         if self._is_paused:  # the silence is the reader's doing
             return
-        if self._reprieve:
+        if self._progress_check:
             self.deadline = inf
-            self._appeal = self._loop.create_task(self._appeal_to(self._reprieve))
+            self._checking = self._loop.create_task(self._check_progress(self._progress_check))
         else:
-            self.fail(UpstreamError(Fault.SILENT, f"it sent nothing for {self._timeout:g} s", 504))
+            self.fail(UpstreamError(UpstreamFault.SILENT, f"it sent nothing for {self._timeout:g} s", 504))
 
     def fail(self, error: UpstreamError) -> None:
         if self.answer and not self.answer.done():
@@ -241,11 +243,11 @@ class Connection(asyncio.Protocol):
             self.parser = None
             self._transport.abort()
 
-    async def _appeal_to(self, reprieve: Reprieve) -> None:
-        if not await reprieve():
-            self._reprieve = None
-        self._appeal = None
-        self.deadline = monotonic() + self._timeout if self._reprieve else 0
+    async def _check_progress(self, progress_check: ProgressCheck) -> None:
+        if not await progress_check():
+            self._progress_check = None
+        self._checking = None
+        self.deadline = monotonic() + self._timeout if self._progress_check else 0
 
     def _complete(self) -> None:
         if self.answer and not self.answer.done():
@@ -263,8 +265,8 @@ class Connection(asyncio.Protocol):
     def _release(self) -> None:
         if self._sink:
             self._sink.attach(None)
-        if self._appeal:
-            self._appeal.cancel()
-        self.answer = self._sink = self._reprieve = self._appeal = None
+        if self._checking:
+            self._checking.cancel()
+        self.answer = self._sink = self._progress_check = self._checking = None
         self._pieces.clear()
         self._pool.busy.discard(self)

@@ -26,7 +26,7 @@ class HttpError(Exception):
         return orjson.dumps({"error": self.fields})
 
 
-class Fault(Enum):
+class UpstreamFault(Enum):
     UNREACHABLE = "unreachable"  # the request was never sent
     LOST = "lost"  # the connection broke with the request in flight
     SILENT = "silent"  # a deadline passed
@@ -36,7 +36,7 @@ class Fault(Enum):
 class UpstreamError(Exception):
     """A server behind the proxy failed. The text is for the log, never for a client."""
 
-    def __init__(self, fault: Fault, detail: str, status: int = 502) -> None:
+    def __init__(self, fault: UpstreamFault, detail: str, status: int = 502) -> None:
         super().__init__(detail)
         self.fault = fault
         self.status = status

@@ -13,7 +13,7 @@ _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 _STREAM_HEADERS = b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\n"
 
 
-class Request:
+class HttpRequest:
     __slots__ = (
         "body",
         "connection",

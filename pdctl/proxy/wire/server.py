@@ -10,7 +10,7 @@ from typing import Any, Protocol, cast
 import httptools
 
 from pdctl.proxy.wire.errors import HttpError
-from pdctl.proxy.wire.request import Request
+from pdctl.proxy.wire.request import HttpRequest
 from pdctl.units import KIB, format_size
 
 MAX_HEAD = 64 * KIB
@@ -20,7 +20,7 @@ MIN_UPLOAD_RATE = KIB  # bytes a second, so that a trickle cannot hold a connect
 LINGER_SECONDS = 5
 
 
-class Source(Protocol):
+class StreamSource(Protocol):
     """What feeds a streamed answer, and has to wait for a slow reader."""
 
     def pause(self) -> None: ...
@@ -28,11 +28,11 @@ class Source(Protocol):
 
 
 @dataclass
-class Server:
+class HttpServer:
     """A protocol factory. `handle` answers every request, also one that has a `refusal`."""
 
-    handle: Callable[[Request], Coroutine[Any, Any, None]]
-    screen: Callable[[Request], object]  # raises HttpError if a large body is not worth reading
+    handle: Callable[[HttpRequest], Coroutine[Any, Any, None]]
+    screen: Callable[[HttpRequest], object]  # raises HttpError if a large body is not worth reading
     max_body: int
     upload_timeout: float = 10
     idle_timeout: float = 120  # for a connection that neither asks nor reads
@@ -69,17 +69,17 @@ class Server:
 class ClientConnection(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: HttpServer) -> None:
         self.is_open = False
         self.is_congested = False
-        self.source: Source | None = None
+        self.source: StreamSource | None = None
         self.deadline = monotonic() + server.idle_timeout  # for the client to send
         self.read_deadline = inf  # for the client to read
         self._server = server
         self._loop = asyncio.get_running_loop()
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
-        self._incoming: Request | None = None
-        self._waiting: list[Request] = []
+        self._incoming: HttpRequest | None = None
+        self._waiting: list[HttpRequest] = []
         self.task: asyncio.Task[None] | None = None
         self._body = bytearray()
         self._in_head = False
@@ -139,7 +139,7 @@ class ClientConnection(asyncio.Protocol):
             self.transport.pause_reading()
 
     def on_message_begin(self) -> None:
-        self._incoming = Request(self)
+        self._incoming = HttpRequest(self)
         self._in_head = True
         self._head_size = 0
         self._began = monotonic()
@@ -196,7 +196,7 @@ class ClientConnection(asyncio.Protocol):
         self._undelivered = 0
         self.deadline = inf
 
-    def finish(self, request: Request, data: bytes) -> None:
+    def finish(self, request: HttpRequest, data: bytes) -> None:
         """Sends the end of an answer. From here on, a client that leaves cancels nothing."""
         self.task = self.source = None
         if not self.is_open:
@@ -246,7 +246,7 @@ class ClientConnection(asyncio.Protocol):
                 self.transport.resume_reading()
 
     def _refuse(self, error: HttpError) -> None:
-        request = self._incoming or Request(self)
+        request = self._incoming or HttpRequest(self)
         request.refusal = error
         request.keep_alive = False
         self._waiting.append(request)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from pdctl.bench.loadgen.generator import Sending
-from pdctl.bench.loadgen.request import Request
-from pdctl.bench.loadgen.server import Server
+from pdctl.bench.loadgen.request import BenchRequest
+from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.metrics.costs import Costs
 from pdctl.bench.workloads import sizing
 from pdctl.bench.workloads.presets import LONG_PROMPTS, PRESETS, STREAMS, Span, parse_span
@@ -24,7 +24,7 @@ GPU = Costs(1 / 30_000, 0.008, 0.0001, 64)
 def load(monkeypatch):
     def make(costs=None, limit=4096, **options):
         monkeypatch.setattr(sizing, "measure_costs", lambda *_: costs or pytest.fail("probed needlessly"))
-        return Sizer(Server("", MODEL, max_model_len=limit), Options(**options)).load()
+        return Sizer(BenchServer("", MODEL, max_model_len=limit), Options(**options)).load()
 
     return make
 
@@ -81,12 +81,12 @@ def test_long_prompts_arrive_while_the_streams_run(load, costs):
 
 
 def test_traces_scale_and_are_cut_to_fit(load):
-    first = Request(1000, 100, prefix=((7, 512),))
-    trace = Workload("t", (first, Request(10_000, 10, at=4), Request(10, 10, at=40)), "trace")
+    first = BenchRequest(1000, 100, prefix=((7, 512),))
+    trace = Workload("t", (first, BenchRequest(10_000, 10, at=4), BenchRequest(10, 10, at=40)), "trace")
 
     made = load(dataset=trace, length_scale=0.5, time_scale=0.25)
 
-    assert made.requests[:2] == (Request(500, 50, prefix=((7, 256),)), Request(4091, 5, at=1))
+    assert made.requests[:2] == (BenchRequest(500, 50, prefix=((7, 256),)), BenchRequest(4091, 5, at=1))
     assert "1 of 3 requests exceed" in made.workload.notes[0]
     assert len(load(dataset=trace, duration=5).requests) == 2
     assert [request.at for request in load(dataset=trace, request_rate=2).requests] == [0, 0.1, 1]
@@ -95,7 +95,7 @@ def test_traces_scale_and_are_cut_to_fit(load):
 
 
 def test_prompts_are_sent_once_unless_more_are_asked_for(load):
-    prompt = Request(5, 5, text="hello")
+    prompt = BenchRequest(5, 5, text="hello")
     prompts = Workload("p", (prompt, replace(prompt, input_len=9000)), "prompts")
     assert load(GPU, dataset=prompts).requests == (prompt,)
     assert load(dataset=prompts, num_prompts=3).requests == (prompt,) * 3

@@ -6,7 +6,7 @@ from pdctl.bench.experiments import sweep as sweeping
 from pdctl.bench.experiments.run import measure
 from pdctl.bench.experiments.sweep import check_sweepable, find_max_rate, sweep
 from pdctl.bench.loadgen.generator import Sending
-from pdctl.bench.loadgen.server import Server
+from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.result import Run
 from pdctl.bench.workloads.presets import Span
 from pdctl.bench.workloads.sizing import Options
@@ -50,7 +50,7 @@ def test_no_rate_above_a_servers_capacity_passes(monkeypatch):
     lengths = {"input_len": Span(100, 100), "output_len": Span(2, 2)}
     options = Options(**lengths, targets={"ttft": 100}, duration=0.4, request_rate=200)
     with scripted(prefill_per_token=1e-4) as script:  # 100 requests a second
-        report = sweep(Server(script.url, MODEL), options)
+        report = sweep(BenchServer(script.url, MODEL), options)
     assert (report.max_rate or 0) < 150
     assert report.runs[0].attainment < 0.5 < report.runs[0].completed
 
@@ -70,6 +70,6 @@ def test_the_backlog_of_one_step_is_waited_out_before_the_next(monkeypatch):
     lengths = {"input_len": Span(100, 100), "output_len": Span(1, 1)}
     with scripted(prefill_per_token=2e-4) as script:
         options = Options(**lengths, targets={"ttft": 1}, num_prompts=30, request_rate=200)
-        sweep(Server(script.url, MODEL), options)
+        sweep(BenchServer(script.url, MODEL), options)
     assert len(backlogs) == 2
     assert max(backlogs) < 0.002

@@ -13,7 +13,7 @@ async def fill(proxy, count):
     for _ in range(count):
         requests.append(asyncio.create_task(proxy.answer()))
         await until(lambda: proxy.context.in_flight == len(requests))
-    await until(lambda: proxy["decode-0"].running == proxy.context.gate.active)
+    await until(lambda: proxy["decode-0"].running == proxy.context.admission.active)
     return requests
 
 
@@ -25,7 +25,7 @@ async def test_requests_queue_before_prefill_and_then_get_429():
         assert len(proxy["prefill-0"].bodies) == 2
         assert await proxy.metric("pdctl_queue_depth") == 3
         requests.pop().cancel()
-        await until(lambda: proxy.context.gate.queued == 2)
+        await until(lambda: proxy.context.admission.queued == 2)
         proxy["decode-0"].go.set()
         assert await asyncio.gather(*requests) == [expected_text()] * 4
 
@@ -34,7 +34,7 @@ async def test_the_queue_is_bounded_in_bytes_too():
     async with rig(max_active=1, max_body=1000) as proxy:
         requests = await fill(proxy, 1)
         requests += [asyncio.create_task(proxy.post(prompt="x" * 950)) for _ in range(8)]
-        await until(lambda: proxy.context.gate.queued == 8)
+        await until(lambda: proxy.context.admission.queued == 8)
         assert (await proxy.post(prompt="x" * 950)).status == 429
         proxy["decode-0"].go.set()
         await asyncio.gather(*requests)

@@ -7,9 +7,9 @@ import uvloop
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdctl.proxy.wire.client import Pool
+from pdctl.proxy.wire.client import ConnectionPool
 from pdctl.proxy.wire.errors import UpstreamError
-from pdctl.proxy.wire.server import Server
+from pdctl.proxy.wire.server import HttpServer
 from tests.proxy.rig import rig
 
 POST = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\n"
@@ -126,7 +126,7 @@ def serve(pieces):
         request.refuse(request.refusal) if request.refusal else request.respond(200, request.body)
 
     async def run():
-        connection, transport = Server(echo, lambda request: None, 1000)(), Transport()
+        connection, transport = HttpServer(echo, lambda request: None, 1000)(), Transport()
         connection.connection_made(transport)
         for piece in pieces:
             connection.data_received(piece)
@@ -190,7 +190,7 @@ def test_any_reply_is_read_or_blamed_on_the_engine(reply, edits):
 
     async def run():
         async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
-            pool = Pool(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+            pool = ConnectionPool(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
             try:
                 body = (await asyncio.wait_for(pool.request(b"GET /", b"", b"", 60), 60)).body
             except UpstreamError:

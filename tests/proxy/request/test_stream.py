@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdctl.proxy.request.body import Job
+from pdctl.proxy.request.body import RequestBody
 from pdctl.proxy.request.routes import ROUTES
-from pdctl.proxy.request.stream import Relay
+from pdctl.proxy.request.stream import StreamRelay
 from pdctl.proxy.wire.errors import UpstreamError
 from tests.proxy.mock_engine import _EVENTS, event, generate
 from tests.proxy.rig import BODIES, CHAT, COMPLETIONS, chunks_of, text_of
-from tests.proxy.test_wire import CUTS, EDITS, cut, mutate
+from tests.proxy.wire.test_http import CUTS, EDITS, cut, mutate
 
 PROMPT = [65, 66]
 TOKENS = generate(PROMPT, 8)
@@ -25,7 +25,9 @@ def engine_stream(path, **fields):
 def open_relay(path):
     sent = []
     request = SimpleNamespace(send_events=lambda events, last=False: sent.append(events))
-    return Relay(request, Job(ROUTES[path.encode()], json.dumps(BODIES[path]).encode()), 5), sent
+    return StreamRelay(
+        request, RequestBody(ROUTES[path.encode()], json.dumps(BODIES[path]).encode()), 5
+    ), sent
 
 
 @given(st.sampled_from(list(BODIES)), CUTS, st.booleans())
@@ -74,7 +76,7 @@ def test_a_token_of_any_known_release_is_passed_on_unparsed(monkeypatch, end):
     relay, sent = open_relay(CHAT)
     opening, token, *_ = engine_stream(CHAT, return_token_ids=True).split(b"\n\n")
     relay.feed(opening + b"\n\n" + token + b"\n\n")
-    monkeypatch.delattr(Relay, "_translate")
+    monkeypatch.delattr(StreamRelay, "_translate")
     start = b'data: {"choices":[{"delta":{"content":"a"},"finish_reason":null,"token_ids":'
     relay.feed((start + b"[7]" + end + b"\n\n") * 2)
     assert sent[-1] == (start + b"null" + end + b"\n\n") * 2

@@ -5,8 +5,8 @@ import pytest
 
 from pdctl.errors import BadInputError
 from pdctl.proxy.server import service
-from pdctl.proxy.upstreams import health as watch
-from pdctl.proxy.upstreams.discovery import Target, parse_target, resolve
+from pdctl.proxy.upstreams import health
+from pdctl.proxy.upstreams.discovery import DiscoveryTarget, parse_target, resolve
 from tests.proxy.mock_engine import MockEngine
 from tests.proxy.rig import expected_text, rig, until
 
@@ -29,7 +29,7 @@ async def test_health_follows_the_engines_without_any_request():
 
 def test_a_silent_engine_is_noticed_within_five_seconds(monkeypatch):
     monkeypatch.undo()
-    assert watch.INTERVAL_SECONDS + watch.HEALTH_SECONDS + 2 * service.SWEEP_SECONDS < 5
+    assert health.INTERVAL_SECONDS + health.HEALTH_SECONDS + 2 * service.SWEEP_SECONDS < 5
 
 
 async def test_a_good_health_check_is_not_enough_after_failing_at_real_work():
@@ -55,7 +55,7 @@ async def test_a_trial_carries_the_key_that_the_engine_wants():
 
 @pytest.mark.slow
 async def test_requests_leave_a_stopped_engine_before_their_deadline(monkeypatch):
-    monkeypatch.setattr(watch, "HEALTH_SECONDS", 0.4)
+    monkeypatch.setattr(health, "HEALTH_SECONDS", 0.4)
     async with rig(2, 1, alone=True) as proxy:
         proxy["prefill-0"].fault = proxy["prefill-0"].health = "hang"
         assert await proxy.answer() == expected_text()
@@ -65,8 +65,8 @@ async def test_requests_leave_a_stopped_engine_before_their_deadline(monkeypatch
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs all of 127.0.0.0/8")
 async def test_a_hundred_engines_share_the_load_as_they_come_and_go(monkeypatch):
-    monkeypatch.setattr(watch, "INTERVAL_SECONDS", 1)
-    monkeypatch.setattr(watch, "HEALTH_SECONDS", 60)  # the engines share a loop that may be starved
+    monkeypatch.setattr(health, "INTERVAL_SECONDS", 1)
+    monkeypatch.setattr(health, "HEALTH_SECONDS", 60)  # the engines share a loop that may be starved
     leases, port, engines = set(), 0, {"prefill": [], "decode": []}
     for net, role in enumerate(engines, 1):
         for index in range(50):
@@ -82,7 +82,7 @@ async def test_a_hundred_engines_share_the_load_as_they_come_and_go(monkeypatch)
 
     targets = [parse_target(role, f"dns+http://{role}:{port}") for role in engines]
     async with rig(0, 0, targets=targets, resolver=resolver) as proxy:
-        fleet = proxy.context.fleet
+        upstreams = proxy.context.upstreams
 
         async def load_until(condition):
             async def client():
@@ -92,7 +92,7 @@ async def test_a_hundred_engines_share_the_load_as_they_come_and_go(monkeypatch)
             await asyncio.gather(*(client() for _ in range(16)))
 
         listed = dict(engines)
-        await load_until(lambda: len(fleet.prefills) == len(fleet.decodes) == 50)
+        await load_until(lambda: len(upstreams.prefills) == len(upstreams.decodes) == 50)
         for engine in everyone:
             engine.bodies.clear()
         await load_until(lambda: sum(len(engine.bodies) for engine in engines["decode"]) >= 500)
@@ -100,7 +100,7 @@ async def test_a_hundred_engines_share_the_load_as_they_come_and_go(monkeypatch)
         assert 8 <= min(counts) <= max(counts) <= 12
 
         listed = {role: members[:5] for role, members in engines.items()}
-        await asyncio.gather(engines["decode"][0].kill(), load_until(lambda: len(fleet.engines) == 10))
+        await asyncio.gather(engines["decode"][0].kill(), load_until(lambda: len(upstreams.engines) == 10))
         assert await proxy.metric("pdctl_fallbacks_total") == 0
     await asyncio.gather(*(engine.kill() for engine in everyone))
 
@@ -122,10 +122,10 @@ async def test_an_engine_that_leaves_dns_finishes_and_a_dns_outage_removes_none(
         request = asyncio.create_task(proxy.answer())
         await until(lambda: engine.running)
         answers.append([])
-        await until(lambda: not proxy.context.fleet.can_serve)
+        await until(lambda: not proxy.context.upstreams.can_serve)
         engine.go.set()
         assert await request == expected_text()
-        await until(lambda: not proxy.context.fleet.engines)
+        await until(lambda: not proxy.context.upstreams.engines)
     await engine.kill()
 
 
@@ -134,8 +134,12 @@ async def test_the_real_resolver_gives_one_address_for_a_dual_stack_name():
 
 
 def test_urls():
-    assert parse_target("decode", "dns+http://a.svc.:81") == Target("decode", "http", "a.svc.", 81, True)
-    assert parse_target("decode", "localhost:81/v1/") == Target("decode", "http", "localhost", 81, False)
+    assert parse_target("decode", "dns+http://a.svc.:81") == DiscoveryTarget(
+        "decode", "http", "a.svc.", 81, True
+    )
+    assert parse_target("decode", "localhost:81/v1/") == DiscoveryTarget(
+        "decode", "http", "localhost", 81, False
+    )
     assert parse_target("decode", "https://[::1]").url("::1") == "https://[::1]:443"
 
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdctl.bench.loadgen.client import Reply
-from pdctl.bench.loadgen.request import Outcome, Request
+from pdctl.bench.loadgen.client import EventReader
+from pdctl.bench.loadgen.request import BenchRequest, RequestOutcome
 from tests.bench.scripted import LAST_TOKEN, STREAM_HEAD, TOKEN, event
 
 END, DONE = b"0\r\n\r\n", event(b"[DONE]")
@@ -13,7 +13,7 @@ USAGE = event({"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens":
 
 
 def read(*packets):
-    reply = Reply(Outcome(Request(1, 1)))
+    reply = EventReader(RequestOutcome(BenchRequest(1, 1)))
     for second, packet in enumerate(packets):
         reply.feed(packet, second)
     reply.closed()

@@ -6,7 +6,7 @@ from pdctl.bench.experiments.verdict import SPLIT
 from pdctl.bench.workloads.presets import Span
 from pdctl.bench.workloads.sizing import Options
 from pdctl.errors import BadInputError, PdctlError
-from tests.bench.builders import ScriptedLab
+from tests.bench.builders import ScriptedTestbed
 from tests.plan.builders import MISTRAL, SMOL, cards, machine, topology
 
 OPTIONS = Options(input_len=Span(10, 90), output_len=Span(2, 2), num_prompts=3)
@@ -34,33 +34,33 @@ OPTIONS = Options(input_len=Span(10, 90), output_len=Span(2, 2), num_prompts=3)
     ],
 )
 def test_all_three_ways_use_the_split_plans_hardware(host, settings, shapes):
-    lab = ScriptedLab(host)
-    ways, warnings = three_ways(topology(MISTRAL, **settings), lab)
-    plans = [lab.plan(way) for way in ways.values()]
+    testbed = ScriptedTestbed(host)
+    ways, warnings = three_ways(topology(MISTRAL, **settings), testbed)
+    plans = [testbed.plan(way) for way in ways.values()]
     assert [[instance.tensor_parallel for instance in plan.instances] for plan in plans] == shapes
     assert len({hardware(plan) for plan in plans}) == 1
     assert not warnings
 
 
 def test_a_way_that_the_model_forbids_is_explained():
-    lab = ScriptedLab(machine(devices=cards("cuda", 0, 0)), SMOL)  # 9 heads can't be halved
-    ways, (warning,) = three_ways(topology(SMOL, platform="cuda"), lab)
+    testbed = ScriptedTestbed(machine(devices=cards("cuda", 0, 0)), SMOL)  # 9 heads can't be halved
+    ways, (warning,) = three_ways(topology(SMOL, platform="cuda"), testbed)
     assert list(ways) == [SPLIT, REPLICAS]
     assert ONE_ENGINE in warning
 
 
 def test_unsplit_engines_do_not_inherit_one_roles_tuning():
     roles = {"prefill": {"args": {"seed": 1}}, "decode": {"args": {"seed": 1, "max-num-seqs": 2}}}
-    ways, _ = three_ways(topology(MISTRAL, **roles), ScriptedLab(machine(gib=256)))
+    ways, _ = three_ways(topology(MISTRAL, **roles), ScriptedTestbed(machine(gib=256)))
     assert ways[REPLICAS].unified.args == {"seed": 1}
     with pytest.raises(BadInputError, match="not split"):
-        three_ways(ways[REPLICAS], ScriptedLab(machine()))
+        three_ways(ways[REPLICAS], ScriptedTestbed(machine()))
 
 
 @pytest.mark.slow
 def test_every_way_gets_the_same_requests():
-    lab = ScriptedLab(machine(gib=256))
-    report = compare(topology(MISTRAL), OPTIONS, lab, repeats=2)
+    testbed = ScriptedTestbed(machine(gib=256))
+    report = compare(topology(MISTRAL), OPTIONS, testbed, repeats=2)
     assert [run.label for run in report.runs] == [SPLIT] * 2 + [REPLICAS] * 2 + [ONE_ENGINE] * 2
     assert len({tuple(run.input_lens) for run in report.runs}) == 1
     assert "unified:" in report.topologies[REPLICAS]
@@ -73,7 +73,7 @@ def test_trouble_with_one_way_keeps_the_others(trouble, runs):
             raise trouble
         return {}
 
-    report = compare(topology(MISTRAL), OPTIONS, ScriptedLab(machine(gib=256), script_for=script_for), 2)
+    report = compare(topology(MISTRAL), OPTIONS, ScriptedTestbed(machine(gib=256), script_for=script_for), 2)
     assert len(report.runs) == runs
     assert report.interrupted != (report.warnings == ["replicas failed: no memory"])
 
@@ -83,6 +83,6 @@ def test_trouble_with_one_way_keeps_the_others(trouble, runs):
     [(machine(efficiency=8, gib=128), 1, "8 of"), (machine(sockets=2, nodes=3, gib=128), 4, "32 of")],
 )
 def test_one_engine_spans_what_it_can_and_a_handicap_is_told(host, ranks, share):
-    ways, (warning,) = three_ways(topology(MISTRAL), ScriptedLab(host))
+    ways, (warning,) = three_ways(topology(MISTRAL), ScriptedTestbed(host))
     assert ways[ONE_ENGINE].unified.tensor_parallel == ranks
     assert warning.startswith(f"as {ONE_ENGINE}, only {share}")

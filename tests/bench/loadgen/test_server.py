@@ -1,11 +1,14 @@
 import pytest
 
-from pdctl.bench.loadgen.request import Request
-from pdctl.bench.loadgen.server import BodyMaker, Server
+from pdctl.bench.loadgen.request import BenchRequest
+from pdctl.bench.loadgen.server import BenchServer, BodyMaker
 from tests.bench.scripted import MODEL
 
 
 @pytest.mark.parametrize("prefix_cache", [False, True])
 def test_the_users_prompts_are_salted_unless_they_may_hit_the_cache(prefix_cache):
-    maker, request = BodyMaker(Server("", MODEL), prefix_cache=prefix_cache), Request(1, 1, text="hi")
+    maker, request = (
+        BodyMaker(BenchServer("", MODEL), prefix_cache=prefix_cache),
+        BenchRequest(1, 1, text="hi"),
+    )
     assert (maker.body(request) == maker.body(request)) == prefix_cache

@@ -4,33 +4,33 @@ import os
 import signal
 
 from pdctl.bench.loadgen.generator import UNFINISHED, Sending, generate
-from pdctl.bench.loadgen.request import Request
-from pdctl.bench.loadgen.server import Server
-from pdctl.bench.progress import Progress
+from pdctl.bench.loadgen.request import BenchRequest
+from pdctl.bench.loadgen.server import BenchServer
+from pdctl.bench.progress import BenchProgress
 from tests.bench.scripted import MODEL, scripted
 
 
 def send(script, requests, progress=None, **sending):
-    return generate(Server(script.url, MODEL), requests, Sending(**sending), progress or Progress())
+    return generate(BenchServer(script.url, MODEL), requests, Sending(**sending), progress or BenchProgress())
 
 
 def test_every_kind_of_failure_is_counted():
     with scripted(faults={0: "cut", 1: "error", 2: "500"}) as script:
-        outcomes = send(script, [Request(8, 4)] * 5, max_concurrency=1).outcomes
+        outcomes = send(script, [BenchRequest(8, 4)] * 5, max_concurrency=1).outcomes
     errors = ["the stream was cut before its end", "error event: engine died", "HTTP 500: it <b>broke</b>"]
     assert [outcome.error for outcome in outcomes] == [*errors, "", ""]
-    assert "could not connect" in send(script, [Request(8, 4)]).outcomes[0].error
+    assert "could not connect" in send(script, [BenchRequest(8, 4)]).outcomes[0].error
 
 
 def test_silence_and_the_time_limit_are_failures():
     with scripted(ttft=600) as script:
-        assert send(script, [Request(8, 4)], timeout=0.05).outcomes[0].error == "nothing came for 0.05 s"
-        outcomes = send(script, [Request(8, 4), Request(8, 4, at=600)], time_limit=0.05).outcomes
+        assert send(script, [BenchRequest(8, 4)], timeout=0.05).outcomes[0].error == "nothing came for 0.05 s"
+        outcomes = send(script, [BenchRequest(8, 4), BenchRequest(8, 4, at=600)], time_limit=0.05).outcomes
     assert [outcome.error for outcome in outcomes] == [UNFINISHED] * 2
 
 
 def test_arrivals_do_not_wait_for_replies():
-    requests = [Request(8, 4, at=index / 1000) for index in range(30)]
+    requests = [BenchRequest(8, 4, at=index / 1000) for index in range(30)]
     with scripted(ttft=600) as script:
         recording = send(script, requests, timeout=0.2)
     first_gave_up = recording.outcomes[0].sent + 0.2 * 29  # had each waited for the one before
@@ -39,7 +39,9 @@ def test_arrivals_do_not_wait_for_replies():
 
 def test_the_cap_holds_and_its_wait_is_outside_ttft():
     with scripted(ttft=0.02) as script:
-        recording = send(script, [Request(8, 1, at=index / 1e6) for index in range(8)], max_concurrency=2)
+        recording = send(
+            script, [BenchRequest(8, 1, at=index / 1e6) for index in range(8)], max_concurrency=2
+        )
     assert script.most_streams <= 2
     assert recording.outcomes[-1].waited > 0.055
     assert recording.outcomes[-1].sent - recording.started > 0.055
@@ -47,20 +49,22 @@ def test_the_cap_holds_and_its_wait_is_outside_ttft():
 
 
 def test_ctrl_c_keeps_what_has_finished():
-    class Impatient(Progress):
+    class Impatient(BenchProgress):
         def advance(self):
             os.kill(os.getpid(), signal.SIGINT)
 
     with scripted(gap=600) as script:
-        recording = send(script, [Request(8, 9), Request(8, 1, at=0.01), Request(8, 1, at=600)], Impatient())
+        recording = send(
+            script, [BenchRequest(8, 9), BenchRequest(8, 1, at=0.01), BenchRequest(8, 1, at=600)], Impatient()
+        )
     assert (recording.interrupted, recording.abandoned) == (True, 1)
     assert [outcome.error for outcome in recording.outcomes] == [""]
 
 
 def test_a_prefix_is_shared_within_a_run_only():
-    request = Request(24, 1, prefix=((0, 16),))
+    request = BenchRequest(24, 1, prefix=((0, 16),))
     with scripted() as script:
-        send(script, [request, request, Request(24, 1, prefix=((1, 16),))], max_concurrency=1)
+        send(script, [request, request, BenchRequest(24, 1, prefix=((1, 16),))], max_concurrency=1)
         send(script, [request])
     first, second, other, later = (body["prompt"] for body in script.bodies)
     assert (first[:16], len(first)) == (second[:16], 24)

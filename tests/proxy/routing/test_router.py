@@ -1,7 +1,7 @@
 import asyncio
 
 from pdctl.proxy.routing import affinity
-from pdctl.proxy.upstreams.table import Engine
+from pdctl.proxy.upstreams.table import Upstream
 from tests.proxy.rig import expected_text, rig, until
 
 
@@ -75,7 +75,7 @@ async def test_unified_engines_share_whole_requests_and_are_not_degraded():
 
 def test_the_prefix_index_forgets_only_what_goes_unused(monkeypatch):
     monkeypatch.setattr(affinity, "GENERATION_SIZE", 8)
-    index, engine = affinity.PrefixIndex(), Engine("prefill-0", "prefill", "http://127.0.0.1:1")
+    index, engine = affinity.PrefixIndex(), Upstream("prefill-0", "prefill", "http://127.0.0.1:1")
     prompts = [affinity.hash_prefixes(bytes([number]) * 300, "") for number in range(50)]
     for prefixes in prompts:
         index.record(prefixes, engine)

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from pdctl.proxy.request import lease
-from pdctl.proxy.upstreams import table as fleet
+from pdctl.proxy.upstreams import table
 from tests.proxy.rig import BODIES, chunks_of, expected_text, rig, until
 
 
@@ -65,7 +65,7 @@ async def test_fallback_can_be_turned_off(name):
 
 
 async def test_with_every_engine_dead_requests_fail_at_once(monkeypatch):
-    monkeypatch.setattr(fleet, "COMEBACK_SECONDS", 1000)
+    monkeypatch.setattr(table, "COMEBACK_SECONDS", 1000)
     async with rig() as proxy:
         for engine in proxy.engines.values():
             await engine.kill()
@@ -76,7 +76,7 @@ async def test_with_every_engine_dead_requests_fail_at_once(monkeypatch):
 
 
 async def test_a_request_waits_for_an_engine_that_may_be_back_in_a_moment(monkeypatch):
-    monkeypatch.setattr(fleet, "COMEBACK_SECONDS", 1000)
+    monkeypatch.setattr(table, "COMEBACK_SECONDS", 1000)
     async with rig(0, 0, 1) as proxy:
         proxy["unified-0"].fault = "drop"
         request = asyncio.create_task(proxy.answer())
@@ -106,7 +106,7 @@ async def test_engines_that_were_dead_beforehand_are_not_held_against_a_request(
 async def test_a_request_that_every_engine_fails_takes_none_out():
     async with rig(2, 2) as proxy:
         response = await proxy.post(prompt=[999])  # no byte: the mock raises
-        await until(lambda: not proxy.context.chores)
+        await until(lambda: not proxy.context.background_tasks)
         assert response.status == 500
         assert not proxy.ejected()
 
@@ -138,7 +138,7 @@ async def test_a_stale_connection_is_not_held_against_the_engine():
 async def test_idle_connections_are_closed_before_vllm_closes_them():
     async with rig(0, 0, 1) as proxy:
         await proxy.answer()
-        pool = proxy.context.fleet.unified[0].pool
+        pool = proxy.context.upstreams.unified[0].pool
         pool.sweep(pool.heard + 4)  # vLLM waits 5 s
         assert not pool.idle
 
@@ -175,7 +175,7 @@ async def test_a_release_does_not_overtake_the_abandoned_request(monkeypatch):
         await until(lambda: not proxy["decode-0"].running)
         await asyncio.sleep(0.05)
         assert len(proxy.leases) == 1
-        (release,) = proxy.context.chores
+        (release,) = proxy.context.background_tasks
         release.cancel()
 
 
@@ -185,7 +185,7 @@ async def test_a_handle_that_arrives_just_as_the_client_leaves_is_given_back():
         proxy["decode-0"].go.clear()
         request = asyncio.create_task(proxy.post())
         await until(lambda: proxy["prefill-0"].running)
-        (client,), (upstream,) = proxy.server.connections, proxy.context.fleet.prefills[0].pool.busy
+        (client,), (upstream,) = proxy.server.connections, proxy.context.upstreams.prefills[0].pool.busy
         complete = upstream._complete
 
         def complete_and_leave():

@@ -2,12 +2,12 @@ import pytest
 
 from pdctl.bench.experiments.layouts import layout_of, list_layouts
 from pdctl.bench.experiments.testbed import hardware
-from tests.bench.builders import MACHINES, ScriptedLab, layouts_on
+from tests.bench.builders import MACHINES, ScriptedTestbed, layouts_on
 from tests.plan.builders import LLAMA_70B, MISTRAL, SMOL, machine, topology
 
 
 def names(host, model, **settings):
-    return [layout.name for layout in list_layouts(topology(model, **settings), ScriptedLab(host, model))]
+    return [layout.name for layout in list_layouts(topology(model, **settings), ScriptedTestbed(host, model))]
 
 
 def test_two_cores_allow_three_layouts():
@@ -31,14 +31,14 @@ def test_layouts_respect_heads_and_memory():
 
 
 def test_a_file_that_places_its_roles_keeps_the_search_there():
-    lab = ScriptedLab(MACHINES["cuda"])
+    testbed = ScriptedTestbed(MACHINES["cuda"])
     base = topology(MISTRAL, platform="cuda", prefill={"devices": [2]}, decode={"devices": [3]})
-    assert {hardware(lab.plan(way)) for way in list_layouts(base, lab).values()} == {(2, 3)}
+    assert {hardware(testbed.plan(way)) for way in list_layouts(base, testbed).values()} == {(2, 3)}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("platform", MACHINES)
 def test_each_layouts_topology_plans_to_that_layout(platform):
-    lab, layouts = ScriptedLab(MACHINES[platform]), layouts_on(platform)
+    testbed, layouts = ScriptedTestbed(MACHINES[platform]), layouts_on(platform)
     assert len(layouts) > 20
-    assert [layout_of(lab.plan(way), lab) for way in layouts.values()] == list(layouts)
+    assert [layout_of(testbed.plan(way), testbed) for way in layouts.values()] == list(layouts)

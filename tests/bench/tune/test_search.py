@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from pdctl.bench.experiments.layouts import Layout, Pool
+from pdctl.bench.experiments.layouts import Layout, UnitGroup
 from pdctl.bench.experiments.sweep import Sweep, find_max_rate
-from pdctl.bench.loadgen.request import Request
+from pdctl.bench.loadgen.request import BenchRequest
 from pdctl.bench.metrics.costs import Costs
 from pdctl.bench.result import Report
 from pdctl.bench.tune.forecast import Forecast, rank_layouts
@@ -34,14 +34,18 @@ def test_a_winner_with_a_secret_flag_is_saved_privately(tmp_path):
 @pytest.mark.parametrize(
     ("platform", "simulation", "splits"),
     [
-        ("cpu", Simulation(CORE, 0.01, Request(3000, 24), {"ttft": 8000, "itl": 300}), True),
-        ("cpu", Simulation(CORE, 0.01, Request(300, 64), {"ttft": 2000, "itl": 150}), True),
-        ("cpu", Simulation(CORE, 0.01, Request(2000, 48), {"ttft": 1200, "tpot": 400}), False),
-        ("cpu", Simulation(CORE, 0.01, Request(200, 48), {"ttft": 1000, "tpot": 200}), None),  # a near tie
-        ("cuda", Simulation(GPU, 0.1, Request(8000, 32), {"ttft": 2000, "itl": 50}), True),
-        ("cuda", Simulation(GPU, 0.1, Request(600, 64), {"ttft": 200, "itl": 18}), True),
-        ("cuda", Simulation(GPU, 0.1, Request(2000, 32), {"ttft": 600, "tpot": 60}), True),
-        ("cuda", Simulation(GPU, 0.1, Request(8000, 32), {"ttft": 300, "tpot": 100}), False),
+        ("cpu", Simulation(CORE, 0.01, BenchRequest(3000, 24), {"ttft": 8000, "itl": 300}), True),
+        ("cpu", Simulation(CORE, 0.01, BenchRequest(300, 64), {"ttft": 2000, "itl": 150}), True),
+        ("cpu", Simulation(CORE, 0.01, BenchRequest(2000, 48), {"ttft": 1200, "tpot": 400}), False),
+        (
+            "cpu",
+            Simulation(CORE, 0.01, BenchRequest(200, 48), {"ttft": 1000, "tpot": 200}),
+            None,
+        ),  # a near tie
+        ("cuda", Simulation(GPU, 0.1, BenchRequest(8000, 32), {"ttft": 2000, "itl": 50}), True),
+        ("cuda", Simulation(GPU, 0.1, BenchRequest(600, 64), {"ttft": 200, "itl": 18}), True),
+        ("cuda", Simulation(GPU, 0.1, BenchRequest(2000, 32), {"ttft": 600, "tpot": 60}), True),
+        ("cuda", Simulation(GPU, 0.1, BenchRequest(8000, 32), {"ttft": 300, "tpot": 100}), False),
     ],
 )
 def test_the_search_finds_what_measuring_every_layout_finds(platform, simulation, splits):
@@ -62,9 +66,9 @@ def test_the_search_finds_what_measuring_every_layout_finds(platform, simulation
     assert [layout.name for layout in layouts if simulation.run(layout, beyond).attainment >= 0.9] == []
 
 
-SPLIT = Layout((Pool(1, 1, 1), Pool(1, 1, 1)), "core")
-WIDE = replace(SPLIT, pools=(Pool(2, 2, 1), Pool(1, 1, 1)))
-UNSPLIT = Layout((Pool(2, 1, 1),), "core")
+SPLIT = Layout((UnitGroup(1, 1, 1), UnitGroup(1, 1, 1)), "core")
+WIDE = replace(SPLIT, pools=(UnitGroup(2, 2, 1), UnitGroup(1, 1, 1)))
+UNSPLIT = Layout((UnitGroup(2, 1, 1),), "core")
 
 
 def test_an_unsplit_layout_is_always_measured_and_wins_a_tie():

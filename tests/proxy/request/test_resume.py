@@ -30,7 +30,7 @@ async def test_a_stream_broken_at_any_event_loses_and_repeats_nothing(path):
 @pytest.mark.parametrize(
     "fault", ["dead", "error", "abort", "eof", pytest.param("hang", marks=pytest.mark.slow)]
 )
-async def test_every_kind_of_break_is_resumed_through_a_new_handover(fault):
+async def test_every_kind_of_break_is_resumed_through_a_new_kv_transfer(fault):
     async with rig(1, 2, token_gap_timeout=0.5 if fault == "hang" else 60) as proxy:
         proxy["decode-0"].fault, proxy["decode-0"].fault_after = fault, 7
         assert await proxy.answer(CHAT, stream=True) == expected_text(CHAT)
