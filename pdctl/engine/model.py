@@ -24,6 +24,7 @@ class Model:
     is_encoder_decoder: bool = False
     assumed: bool = False  # the config could not be read: the figures are a guess
     has_own_code: bool = False  # the repository brings its own implementation
+    is_multimodal: bool = False  # it has an encoder for images, audio or video
 
     def weight_bytes(self, dtype_bytes: int) -> int:
         return self.quantized_bytes or self.parameters * dtype_bytes

@@ -15,6 +15,7 @@ _NOT_GENERATIVE = re.compile(
     r"For(MaskedLM|\w+Classification|QuestionAnswering|CTC)$|(Bert|Roberta|MPNet)Model$"
 )
 _STATE_KEY = re.compile(r"mamba_|ssm_|linear_(attn|conv|key)|state_size|conv_L_cache|hybrid_override_pattern")
+_MEDIA_KEY = re.compile(r"vision|visual|image_|img_|audio|video_|mm_|multimodal|thinker_config")
 _STATE_LAYER = re.compile(r"mamba|linear|conv|recurrent")
 # The language model inside a larger one may list only what differs from its type's defaults in Transformers.
 _LLAMA = {
@@ -102,6 +103,7 @@ def model_from_config(name: str, config: Config) -> Model:
         has_state_layers=has_state_layers,
         is_encoder_decoder=bool(config.get("is_encoder_decoder")),
         has_own_code="auto_map" in config,
+        is_multimodal=bool(nested) or any(_MEDIA_KEY.match(key) and config[key] for key in config),
     )
 
 

@@ -29,6 +29,9 @@ def test_parameters_are_estimated_closely(config, published):
     ("extra", "field", "expected"),
     [
         ({"head_dim": None}, "head_size", 128),
+        ({"vision_config": None}, "is_multimodal", False),
+        ({"vision_config": {"depth": 2}}, "is_multimodal", True),
+        ({"audio_token_index": 7}, "is_multimodal", True),
         ({"head_dim": 256}, "head_size", 256),
         ({"multi_query": True}, "kv_heads", 1),
         ({"sliding_window": 4096}, "sliding_window", 4096),
