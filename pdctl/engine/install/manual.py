@@ -33,13 +33,17 @@ uv pip show vllm
 # docker/Dockerfile.rocm shows how it is built.
 """,
     "ascend": """\
-# Huawei Ascend. First install the NPU driver and the CANN that vllm-ascend
-# names: 9.1.0 for 0.23.0. vllm and vllm-ascend must have the same number.
+# Huawei Ascend. First install the NPU driver, then CANN's toolkit, its ops for
+# your chip, and NNAL: all 9.1.0 for vllm-ascend 0.23.0. vllm and vllm-ascend
+# must have the same number. Load both scripts before each `pdctl up` too.
 . /usr/local/Ascend/ascend-toolkit/set_env.sh
+. /usr/local/Ascend/nnal/atb/set_env.sh
 python3 -m venv ~/vllm && . ~/vllm/bin/activate
+# On x86, first: export PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu
 pip install vllm==0.23.0
-pip install vllm-ascend==0.23.0 --extra-index-url \\
-  https://mirrors.huaweicloud.com/ascend/repos/pypi/variant
+pip install vllm-ascend==0.23.0 \\
+  --extra-index-url https://mirrors.huaweicloud.com/ascend/repos/pypi/variant \\
+  --extra-index-url https://mirrors.huaweicloud.com/ascend/repos/pypi
 # KV transfer needs /etc/hccn.conf, and Mooncake built with
 # -DUSE_ASCEND_DIRECT=ON.
 """,
