@@ -69,7 +69,7 @@ def command(
         Path | None, typer.Option(metavar="DIR", help="Install nothing: fill a folder for --wheelhouse.")
     ] = None,
     vllm_version: Annotated[
-        str | None, typer.Option(metavar="X.Y.Z", help="Another release than the one pdctl is tested with.")
+        str | None, typer.Option(metavar="X.Y.Z", help="Another release than the default for this machine.")
     ] = None,
     python_version: Annotated[
         str | None, typer.Option(metavar="X.Y", help="The engine's Python, found or fetched.")
@@ -105,7 +105,7 @@ def command(
 
     request = Request(
         platform=platform.value,
-        vllm_version=vllm_version or Request.vllm_version,
+        vllm_version=vllm_version or None,
         source=source.value if source else None,
         allow_community=allow_community,
         python_version=python_version,

@@ -9,7 +9,7 @@ import json
 import os
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,13 +29,20 @@ class Reply:
         return self.output.strip().rpartition("\n")[2][:500]
 
 
-def run_probe(python: str, name: str, *, timeout: float, library_dirs: Sequence[str] = ()) -> Reply:
-    env = dict(os.environ)
+def run_probe(
+    python: str,
+    name: str,
+    *args: str,
+    timeout: float,
+    library_dirs: Sequence[str] = (),
+    env: Mapping[str, str] = {},
+) -> Reply:
+    env = {**os.environ, **env}
     if library_dirs:
         env["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [*library_dirs, env.get("LD_LIBRARY_PATH")]))
     try:
         process = subprocess.Popen(
-            [python, str(_PROBES / f"{name}.py")],
+            [python, str(_PROBES / f"{name}.py"), *args],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -32,6 +32,8 @@ class Feature(Enum):
     LAUNCHER_MODULE = (SERVER_MODULE, "0.32.0")
     TRITON_CPU = ("triton-cpu on x86", "0.32.0")
     NEEDS_TRITON_CPU = ("the need for triton-cpu on x86", "0.34.0")
+    BROKEN_CPU_FALLBACK = ("a slot-mapping fallback that fails where there is no Triton", "0.32.0", "0.33.0")
+    SHM_SPACE_CHECK = ("the check for room in /dev/shm", "0.32.0")  # may be older
     NEEDS_PYTHON_3_11 = ("the need for Python 3.11", "0.32.0")
 
     def __init__(self, title: str, first: str, removed: str | None = None) -> None:
@@ -141,6 +143,13 @@ def nixl_for(version: str) -> str | None:
 def python_range(version: str) -> tuple[tuple[int, int], tuple[int, int]]:
     """The oldest and the newest Python that a release runs on."""
     return (3, 11) if supports(version, Feature.NEEDS_PYTHON_3_11) else (3, 10), (3, 14)
+
+
+def default_release(build: Build | None, arch: str) -> str:
+    """The release of vLLM's own wheels and images to take. triton-cpu has wheels for x86 only."""
+    lacks_triton = build == "cpu" and arch != "x86_64"
+    broken = Feature.BROKEN_CPU_FALLBACK
+    return str(broken.removed) if lacks_triton and supports(TESTED, broken) else TESTED
 
 
 def assumed_engine(build: Build | None, version: str = TESTED) -> Engine:

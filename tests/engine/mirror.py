@@ -51,6 +51,7 @@ def mirror_of_everything(root, monkeypatch):
         for variable in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
             monkeypatch.delenv(variable)
         for variable, value in {
+            "CC": "true",  # a compiler that accepts anything
             "PIP_CONFIG_FILE": os.devnull,
             "PIP_INDEX_URL": f"{mirror.url}/pypi",
             "PIP_FIND_LINKS": str(root / "absent"),

@@ -1,6 +1,7 @@
 """The community source, with a lock of tiny wheels in place of the shipped one."""
 
 import hashlib
+import platform
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -53,6 +54,51 @@ def test_the_official_wheel_comes_first_unless_the_source_is_named(mirror, allow
     mirror.requests.clear()
     assert install(replace(allowed, source="community"), Mock()).source == "community"
     assert not [path for path, _ in mirror.requests if path.startswith("/releases")]
+
+
+needs_0_32 = pytest.mark.skipif(VERSION != "0.32.0", reason="needs Python 3.11")
+
+
+@needs_0_32
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="triton-cpu is for x86")
+def test_without_a_compiler_the_official_wheel_is_not_installed(mirror, allowed, monkeypatch):
+    publish_official(mirror)
+    monkeypatch.setenv("CC", "/absent/gcc")
+    with pytest.raises(PdctlError, match="compiler and Python's headers") as raised:
+        install(replace(allowed, allow_community=False), Mock())
+    assert "apt install g++ python3." in raised.value.fix
+    assert install(allowed, Mock()).source == "community"
+
+
+@needs_0_32
+def test_arm_never_gets_the_official_0_32(mirror, allowed, monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    publish_official(mirror)
+    with pytest.raises(PdctlError, match="first request") as raised:
+        install(replace(allowed, allow_community=False), Mock())
+    assert "--vllm-version 0.33.0" in raised.value.fix
+
+    default = replace(allowed, vllm_version=None)
+    installed = install(default, Mock())
+    assert [path for path, _ in mirror.requests if path.startswith("/releases")] == [
+        "/releases/v0.33.0/vllm-0.33.0+cpu-cp38-abi3-manylinux_2_34_aarch64.whl"
+    ]
+    assert (installed.source, installed.engine.version) == ("community", "0.32.0")
+    assert not install(default, Mock()).is_new
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_cuda_fetches_flashinfers_kernels_or_warns(mirror, allowed, home, fails):
+    fetch = "import shutil, sys; assert shutil.which('uv'); open(f'{sys.prefix}/{sys.argv[1]}', 'w')"
+    files = {
+        "vllm/entrypoints/cli/download_kernels.py": "",
+        "vllm/entrypoints/cli/main.py": "raise SystemExit('no route')" if fails else fetch,
+    }
+    make_wheel(mirror.root / "pypi/vllm", "vllm", VERSION, vllm_files() | files, ["torch==2.13.0"])
+    progress = Mock()
+    install(replace(allowed, platform="cuda"), progress)
+    assert (home / "data/engine/download-kernels").exists() != fails
+    assert ("not installed: no route" in str(progress.warn.call_args_list)) == fails
 
 
 def test_a_changed_wheel_is_refused(mirror, allowed, home):

@@ -1,9 +1,12 @@
 """Packages against one another."""
 
+from pathlib import Path
+
 from pdctl.doctor.checks.registry import Seen, check
 from pdctl.doctor.facts import Facts
 from pdctl.doctor.targets import is_final, release
 from pdctl.doctor.wording import Fragment, wanted_torch
+from pdctl.engine.triton_cpu import has_broken_fallback, toolchain_problem
 from pdctl.engine.versions import OLDEST, Feature, python_range, supports
 
 _TRITONS = (
@@ -205,12 +208,36 @@ def _needs_cpu_triton(facts: Facts) -> bool:
     return is_x86_build and is_final(facts.vllm) and supports(facts.vllm, Feature.NEEDS_TRITON_CPU)
 
 
+def _has_cpu_triton(facts: Facts) -> bool:
+    return "triton-cpu" in facts.packages or "+cpu" in facts.packages.get("triton", "")
+
+
 def _no_cpu_triton(facts: Facts) -> Seen | None:
-    has_one = "triton-cpu" in facts.packages or "+cpu" in facts.packages.get("triton", "")
-    if facts.installation and facts.platform == "cpu" and not has_one:
+    if facts.installation and facts.platform == "cpu" and not _has_cpu_triton(facts):
         # A build from source may carry no sign of its backend.
         return Seen("no Triton with a CPU backend is installed", certain="triton" not in facts.packages)
     return None
+
+
+@check
+def cpu_fallback_broken(facts: Facts) -> Seen | None:
+    found, seen = facts.installation, _no_cpu_triton(facts)
+    if not (found and found.vllm_files and seen and supports(facts.vllm, Feature.BROKEN_CPU_FALLBACK)):
+        return None
+    # The version does not settle it: the community build is mended, and others may be.
+    return seen if has_broken_fallback(found.python) else None
+
+
+@check
+def triton_cpu_cannot_compile(facts: Facts) -> Seen | None:
+    found = facts.installation
+    if not (found and found.vllm_files and facts.platform == "cpu" and _has_cpu_triton(facts)):
+        return None
+    problem = toolchain_problem(found.python, facts.env)
+    # Kernels that were built earlier, or elsewhere, need no compiler.
+    home = facts.env.get("TRITON_HOME") or facts.env.get("HOME", "")
+    cache = Path(facts.env.get("TRITON_CACHE_DIR") or Path(home, ".triton/cache"))
+    return Seen(problem, certain=not any(cache.glob("*/__triton_cpu_launcher*"))) if problem else None
 
 
 @check
@@ -222,6 +249,7 @@ def no_c_compiler(facts: Facts) -> Seen | None:
 
 @check
 def no_cpp_compiler(facts: Facts) -> Seen | None:
-    if facts.machine.has_compiler is False and facts.platform == "cpu":
+    compiles = facts.env.get("TORCH_COMPILE_DISABLE") != "1"
+    if facts.machine.has_compiler is False and facts.platform == "cpu" and compiles:
         return Seen("neither $CXX, g++ nor clang++ is on PATH", certain=False)
     return None

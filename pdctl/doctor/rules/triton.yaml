@@ -53,6 +53,31 @@ rules:
       Install the triton-cpu wheel that vLLM's requirements/cpu.txt names, or let `pdctl install` make an
       engine that works.
 
+  - id: triton-cpu-cannot-compile
+    summary: triton-cpu needs a C++ compiler and Python's headers
+    explains: [no-cpp-compiler, triton-stub-fails]
+    cause: >-
+      Where triton-cpu is installed, as it is beside vLLM's official x86 wheel, every step runs a Triton
+      kernel. It is compiled during the first request, also with `--enforce-eager`, and a failure kills the
+      engine.
+    fix: >-
+      Install g++ and the headers of the Python that runs vLLM. Without root, `pdctl install --source
+      community --allow-community` makes an engine that needs neither.
+    commands:
+      - sudo apt-get install -y g++ python3-dev
+
+  - id: cpu-fallback-broken
+    summary: vLLM 0.32.0 fails at its first request on a CPU without Triton
+    match:
+      - 'assert block_size \* BLOCKS_PER_KV_BLOCK == KV_CACHE_BLOCK_SIZE'
+    explains: [triton-not-needed]
+    cause: >-
+      Without triton-cpu, which has no wheel for Arm, vLLM replaces one kernel with a function that takes
+      other arguments. 0.33.0 and the community build of 0.32.0 mend that.
+    fix: Upgrade to vLLM 0.33.0, or let pdctl install the release that works on this machine.
+    commands:
+      - pdctl install
+
   - id: triton-not-needed
     severity: info
     summary: Triton is disabled, which is harmless here
@@ -122,12 +147,16 @@ rules:
       - sudo apt-get install -y build-essential python3-dev
 
   - id: no-cpp-compiler
-    summary: torch.compile needs a working C++ compiler
+    summary: vLLM needs a working C++ compiler
     match:
       - 'InvalidCxxCompiler|No working C\+\+ compiler found|CppCompileError'
+      - 'cannot execute .cc1plus|error trying to exec .cc1plus'
       - 'No such file or directory: ''(?:g\+\+|c\+\+)'''
-    cause: In compiled mode, torch builds C++ kernels at start, and g++ is absent or too old.
-    fix: Install g++ 12 or later, or start with `--enforce-eager`.
+    explains: [triton-stub-fails]
+    cause: On CPUs, torch.compile and triton-cpu build C++ at run time, and g++ is absent or too old.
+    fix: >-
+      Install g++ 12 or later. Only an engine without triton-cpu can do without it, given both
+      `--enforce-eager` and TORCH_COMPILE_DISABLE=1.
     commands:
       - sudo apt-get install -y g++ python3-dev
 

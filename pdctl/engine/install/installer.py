@@ -36,14 +36,17 @@ def install(request: Request, progress: Progress) -> Installed:
             return present
         environment = scratch / "engine"
         with _explained(request):
-            tools, python, recipe = _prepare(request, progress, scratch, environment)
+            tools, python, recipe = _prepare(request, progress, scratch, environment, runs_here=True)
             progress.step(f"Installing the {recipe.source} build for Python {python.version}")
             # Without bytecode, an engine that may not write it takes twice as long to start.
             command = ("pip", "install", "--python", environment, "--no-deps", "--compile-bytecode")
             for files in _requirements(recipe, tools):
                 tools.uv(*command, *files)
         progress.step("Loading vLLM's native ops")
-        write_receipt(environment, request, recipe.source, check_environment(environment, progress))
+        engine = check_environment(environment, progress)
+        if request.platform == "cuda":
+            _download_kernels(environment, tools)
+        write_receipt(environment, request, recipe.source, engine)
         publish(environment, scratch)
     return Installed(inspect_engine(str(installed_dir() / "bin/python")), recipe.source, is_new=True)
 
@@ -54,7 +57,7 @@ def download_wheels(request: Request, target: Path, progress: Progress) -> Reque
     target.mkdir(parents=True, exist_ok=True)
     with workspace(progress) as scratch, _explained(request):
         environment = scratch / "downloader"
-        tools, python, recipe = _prepare(request, progress, scratch, environment)
+        tools, python, recipe = _prepare(request, progress, scratch, environment, runs_here=False)
         progress.step(f"Downloading the {recipe.source} build for Python {python.version}")
         tools.uv("pip", "install", "--python", environment, "pip")  # uv has no download command
         for files in _requirements(recipe, tools):
@@ -84,10 +87,10 @@ def _present(request: Request, progress: Progress) -> Installed | None:
 
 
 def _prepare(
-    request: Request, progress: Progress, scratch: Path, environment: Path
+    request: Request, progress: Progress, scratch: Path, environment: Path, *, runs_here: bool
 ) -> tuple[Tools, Interpreter, Recipe]:
     """Chooses the wheels, and makes an empty environment for them."""
-    progress.step(f"Looking for vLLM {request.vllm_version} ({request.platform})")
+    progress.step(f"Looking for vLLM {request.release} ({request.platform})")
     configured = (
         wheelhouse_indexes(request.wheelhouse) if request.wheelhouse else configured_indexes(os.environ)
     )
@@ -100,11 +103,30 @@ def _prepare(
         progress.warn(problem)
     tools = Tools(indexes, progress, scratch)
     python = choose_python(request, tools)
-    recipe = make_recipe(request, python, tools)
+    recipe = make_recipe(request, python, tools, runs_here=runs_here)
     tools.uv(
         "venv", "--relocatable", "--no-project", "--prompt", "vllm", "--python", python.path, environment
     )
     return replace(tools, indexes=recipe.indexes), python, recipe
+
+
+def _download_kernels(environment: Path, tools: Tools) -> None:
+    """vLLM serves without FlashInfer's kernels, with another attention backend, so a failure only warns."""
+    if not any(environment.glob("lib/*/site-packages/vllm/entrypoints/cli/download_kernels.py")):
+        return
+    problem = "this install is offline"
+    if not tools.indexes.offline:
+        tools.progress.step("Downloading FlashInfer's kernels, which take several GB")
+        try:
+            tools.vllm(environment, "download-kernels")
+            return
+        except ToolError as error:
+            problem = error.message.rpartition("\n")[2]
+    tools.progress.warn(
+        f"FlashInfer's kernels are not installed: {problem}\n"
+        "vLLM will compile them if it finds nvcc, or else do without FlashInfer. "
+        "To add them, run this again with --force, with a GPU and the internet."
+    )
 
 
 def _requirements(recipe: Recipe, tools: Tools) -> Iterator[tuple[str, ...]]:

@@ -38,9 +38,7 @@ def choose_python(request: Request, tools: Tools) -> Interpreter:
         return _fetch(version, tools)
     except PdctlError as error:
         needs = (
-            "the wheels need"
-            if tools.indexes.offline and with_wheels
-            else f"vLLM {request.vllm_version} needs"
+            "the wheels need" if tools.indexes.offline and with_wheels else f"vLLM {request.release} needs"
         )
         older = ", or take --vllm-version 0.27.1, which runs on 3.10" if sys.version_info < (3, 11) else ""
         raise PdctlError(

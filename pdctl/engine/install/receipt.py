@@ -33,7 +33,7 @@ def _identity(request: Request, source: Source) -> dict[str, Any]:
     return {
         "version": _FORMAT,
         "platform": request.platform,
-        "vllm": request.vllm_version,
+        "vllm": request.release_from(source),
         "source": source,
         "lock": hashlib.sha256(request.lock.read_bytes()).hexdigest() if source == "community" else None,
     }

@@ -10,6 +10,7 @@ from pdctl.engine.install.indexes import Indexes
 from pdctl.engine.install.interpreter import Interpreter
 from pdctl.engine.install.request import LOCKS, Request, Source, glibc_problem
 from pdctl.engine.install.tools import ToolError, Tools
+from pdctl.engine.triton_cpu import toolchain_problem
 from pdctl.errors import PdctlError
 
 COMMUNITY_NOTICE = (
@@ -17,6 +18,7 @@ COMMUNITY_NOTICE = (
     "publish or check it."
 )
 
+_MIRROR_FIX = "Use a mirror (--vllm-releases URL) or a folder of wheels (--wheelhouse DIR)"
 _OFFICIAL_GLIBC = "2.34"
 _TRITON_CPU = "3.8.0"
 _TRITON_RELEASES = "https://github.com/triton-lang/triton-cpu/releases/download"
@@ -31,44 +33,57 @@ class Recipe:
 
 
 class _UnavailableError(Exception):
-    """The official wheel can't be had. The text says why."""
+    """The official wheel can't be had, or would not work here."""
+
+    def __init__(self, reason: str, fix: str = _MIRROR_FIX) -> None:
+        super().__init__(reason)
+        self.fix = fix
 
 
-def make_recipe(request: Request, python: Interpreter, tools: Tools) -> Recipe:
+def make_recipe(request: Request, python: Interpreter, tools: Tools, *, runs_here: bool) -> Recipe:
     if request.platform == "cuda":
         # PyPI's torch is the one that PyPI's vllm was built against.
-        pins = _resolve([f"vllm=={request.vllm_version}", _nixl(request)], python, tools)
+        pins = _resolve([f"vllm=={request.release}", _nixl(request)], python, tools)
         return Recipe("official", tools.indexes, pins)
     if "official" in request.sources:
         try:
-            return _official(request, python, tools)
+            return _official(request, python, tools, runs_here)
         except _UnavailableError as error:
             message = f"vLLM's official CPU wheel is not available: {error}"
             if "community" not in request.sources:
-                raise PdctlError(message, _official_fix(request)) from None
+                raise PdctlError(message, _official_fix(request, error.fix)) from None
             tools.progress.warn(message)
     tools.progress.warn(COMMUNITY_NOTICE)
-    tools, torch = _cpu_torch(request, python, tools)
+    tools, torch = _cpu_torch(replace(request, source="community"), python, tools)
     return Recipe("community", tools.indexes, torch, tuple(request.lock.read_text().splitlines()))
 
 
-def _official_fix(request: Request) -> str:
-    fix = "Use a mirror (--vllm-releases URL) or a folder of wheels (--wheelhouse DIR)"
+def _official_fix(request: Request, fix: str) -> str:
     if request.source or not request.lock.exists():
         return f"{fix}."
     return f"{fix}, or add --allow-community to take a third party's hash-pinned build."
 
 
-def _official(request: Request, python: Interpreter, tools: Tools) -> Recipe:
+def _official(request: Request, python: Interpreter, tools: Tools, runs_here: bool) -> Recipe:
+    release, arch = request.release, platform.machine()
+    has_triton = arch == "x86_64" and versions.supports(release, versions.Feature.TRITON_CPU)
+    if not has_triton and versions.supports(release, versions.Feature.BROKEN_CPU_FALLBACK):
+        raise _UnavailableError(
+            f"{release} fails at its first request on {arch}",
+            f"Take --vllm-version {versions.default_release('cpu', arch)}",
+        )
     vllm = _official_wheel(request, python, tools)
+    if has_triton and runs_here and (problem := toolchain_problem(python.path)):
+        raise _UnavailableError(
+            f"it needs a C++ compiler and Python's headers to serve ({problem})",
+            f"Run `sudo apt install g++ python{python.version}-dev` "
+            f"(with dnf: `gcc-c++ python{python.version}-devel`)",
+        )
     tools, torch = _cpu_torch(request, python, tools)
     lines = (LOCKS / "left-out.txt").read_text().splitlines()
     left_out = {line for line in lines if line and not line.startswith("#")}
     overrides = []
-    if (
-        versions.supports(request.vllm_version, versions.Feature.TRITON_CPU)
-        and platform.machine() == "x86_64"
-    ):
+    if has_triton:
         left_out.remove("triton")
         overrides.append(_triton_cpu(python, tools))
     options = ["--excludes", tools.write("excludes.txt", sorted(left_out))]
@@ -80,7 +95,7 @@ def _official(request: Request, python: Interpreter, tools: Tools) -> Recipe:
 
 def _official_wheel(request: Request, python: Interpreter, tools: Tools) -> str:
     """From a wheelhouse or a mirror if one has it, else from vLLM's release."""
-    version = request.vllm_version
+    version = request.release
     if _is_offered(f"vllm=={version}+cpu", python, tools):
         return f"vllm=={version}+cpu"
     if tools.indexes.offline:
@@ -108,7 +123,7 @@ def _triton_cpu(python: Interpreter, tools: Tools) -> str:
 
 def _cpu_torch(request: Request, python: Interpreter, tools: Tools) -> tuple[Tools, tuple[str, ...]]:
     """Tools that can get PyTorch's CPU build, and the pins of torch and, if it is on offer, torchvision."""
-    version = versions.torch_for(request.vllm_version, "cpu")
+    version = versions.torch_for(request.release, "cpu")
     torch = f"torch=={version}+cpu"
     if not _is_offered(torch, python, tools):
         tools = _with_pytorch_index(request, tools)
@@ -117,7 +132,7 @@ def _cpu_torch(request: Request, python: Interpreter, tools: Tools) -> tuple[Too
                 f"no source has {torch} for Python {python.version} on {platform.machine()}",
                 "Put its wheel into the wheelhouse or PIP_FIND_LINKS, or try another --python-version.",
             )
-    vision_version = versions.torchvision_for(request.vllm_version)
+    vision_version = versions.torchvision_for(request.release)
     vision = f"torchvision=={vision_version}+cpu"
     return tools, (torch, vision) if vision_version and _is_offered(vision, python, tools) else (torch,)
 
@@ -138,7 +153,7 @@ def _with_pytorch_index(request: Request, tools: Tools) -> Tools:
 
 
 def _nixl(request: Request) -> str:
-    version = versions.nixl_for(request.vllm_version)
+    version = versions.nixl_for(request.release)
     return f"nixl=={version}" if version else "nixl"
 
 

@@ -34,7 +34,7 @@ class Progress(Protocol):
 @dataclass(frozen=True)
 class Request:
     platform: Build = "cpu"
-    vllm_version: str = versions.TESTED
+    vllm_version: str | None = None  # None: the one that works on this machine
     source: Source | None = None  # None: the official one if it can be had
     allow_community: bool = False
     python_version: str | None = None
@@ -51,18 +51,27 @@ class Request:
         may_fall_back = self.allow_community and self.platform == "cpu" and self.lock.exists()
         return ("official", "community") if may_fall_back else ("official",)
 
+    def release_from(self, source: Source) -> str:
+        official = versions.default_release(self.platform, platform.machine())
+        return self.vllm_version or (official if source == "official" else versions.TESTED)
+
+    @property
+    def release(self) -> str:
+        """That of the first source."""
+        return self.release_from(self.sources[0])
+
     @property
     def lock(self) -> Path:
-        return LOCKS / f"community-{self.vllm_version}.txt"
+        return LOCKS / f"community-{self.release_from('community')}.txt"
 
     @property
     def pythons(self) -> list[str]:
         """The Python releases that will do, oldest first."""
-        oldest, newest = versions.python_range(self.vllm_version)
+        oldest, newest = versions.python_range(self.release)
         supported = [f"3.{minor}" for minor in range(oldest[1], newest[1] + 1)]
         if self.python_version and self.python_version not in supported:
             raise BadInputError(
-                f"vLLM {self.vllm_version} does not run on Python {self.python_version}",
+                f"vLLM {self.release} does not run on Python {self.python_version}",
                 f"Give --python-version as one of {', '.join(supported)}, or leave it out.",
             )
         return [self.python_version] if self.python_version else supported
@@ -72,7 +81,7 @@ class Request:
         return [
             *("pdctl", "install", "--wheelhouse", str(self.wheelhouse)),
             *(["--platform", self.platform] if self.platform != "cpu" else []),
-            *(["--vllm-version", self.vllm_version] if self.vllm_version != versions.TESTED else []),
+            *(["--vllm-version", self.vllm_version] if self.vllm_version else []),
             *(["--allow-community"] if self.source == "community" else []),
         ]
 
@@ -89,7 +98,7 @@ def glibc_problem(needed: str) -> str | None:
 
 
 def check_request(request: Request) -> None:
-    version = request.vllm_version
+    version = request.release
     if not re.fullmatch(r"\d{1,4}\.\d{1,4}\.\d{1,4}", version, re.ASCII):
         raise BadInputError(f"{version!r} is not a vLLM release", f"Give one such as {versions.TESTED}.")
     versions.check_version(version)
@@ -126,6 +135,6 @@ def _check_community(request: Request) -> None:
     if not request.lock.exists():
         locked = sorted(path.stem.removeprefix("community-") for path in LOCKS.glob("community-*.txt"))
         raise BadInputError(
-            f"pdctl has no hash-pinned community build of vLLM {request.vllm_version}",
+            f"pdctl has no hash-pinned community build of vLLM {request.release}",
             f"Give --vllm-version as one of {', '.join(locked)}.",
         )

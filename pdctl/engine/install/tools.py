@@ -77,6 +77,16 @@ class Tools:
         }
         return self._run([python, "-m", "pip", *args], settings)
 
+    def vllm(self, environment: Path, *args: str) -> str:
+        """A `vllm` command that installs packages. The environment has no pip, so it must find uv."""
+        settings = {
+            "PATH": os.pathsep.join([str(Path(find_uv_bin()).parent), *os.get_exec_path()]),
+            "UV_NO_CONFIG": "1",
+            "SSL_CERT_FILE": self.indexes.cert,
+            "HTTPS_PROXY": self.indexes.proxy,
+        }
+        return self._run([environment / "bin/python", "-m", "vllm.entrypoints.cli.main", *args], settings)
+
     def _run(self, argv: Sequence[str | Path], settings: Mapping[str, str | None]) -> str:
         """Returns the program's stdout, and reports each line of its stderr as it comes."""
         env = {

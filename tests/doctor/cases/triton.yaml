@@ -34,10 +34,20 @@ triton-version-mismatch:
     TypeError: autotune() got an unexpected keyword argument 'cache_results'
   - |
     ImportError: cannot import name 'triton_key' from 'triton.compiler.compiler'
+cpu-fallback-broken:
+  - |
+    Traceback (most recent call last):
+      File "/env/lib/python3.12/site-packages/vllm/utils/cpu_triton_utils.py", line 31, in _compute_slot_mapping_kernel_impl
+        assert block_size * BLOCKS_PER_KV_BLOCK == KV_CACHE_BLOCK_SIZE
+    RuntimeError: Boolean value of Tensor with more than one value is ambiguous
 no-c-compiler:
   - |
     RuntimeError: Failed to find C compiler. Please specify via CC environment variable or set triton.knobs.build.impl.
 no-cpp-compiler:
+  - |
+    gcc: fatal error: cannot execute 'cc1plus': execvp: No such file or directory
+      File "/env/lib/python3.12/site-packages/triton/runtime/build.py", line 140, in _build
+    subprocess.CalledProcessError: Command '['/usr/bin/gcc', '/tmp/a/main.cpp', '-O3']' returned non-zero exit status 1.
   - |
     torch._inductor.exc.InductorError: InvalidCxxCompiler: No working C++ compiler found in torch._inductor.config.cpp.cxx: (None, 'g++')
 python-headers-missing:
