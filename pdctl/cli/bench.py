@@ -136,10 +136,11 @@ def kv(
       pdctl bench kv -t two-socket.yaml
     """
     from pdctl.bench.experiments.deployments import idle_machine, running_server
-    from pdctl.bench.experiments.kv import CONNECTORS, bench_kv, measure_transfers
+    from pdctl.bench.experiments.kv import bench_kv, measure_transfers
     from pdctl.bench.report.tables import kv_table
     from pdctl.cli import bench_output as output
     from pdctl.cli.output import print_json, warn
+    from pdctl.plan.connectors import SELECTABLE
 
     target = BenchTarget(
         name, topology, model=model, overrides=overrides, python=python, api_key_file=api_key_file
@@ -152,7 +153,7 @@ def kv(
         else:
             split = target.read_topology()
             found = bench_kv(
-                split, idle_machine(split), connectors or CONNECTORS, tokens or (), repeats, progress
+                split, idle_machine(split), connectors or SELECTABLE, tokens or (), repeats, progress
             )
     output.save_json(found.to_json(), result_file)
     if as_json:

@@ -50,12 +50,12 @@ def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site
     seats, notes = placement.seats, placement.notes
     review(inputs, host, site, seats, notes)
     cores = {role: min(seat.threads for seat in seats if seat.role == role) for role in topology.roles}
-    recipe = write_recipe(inputs, placement.sizes, placement.link, cores, notes)
+    recipe = write_recipe(inputs, placement.sizes, placement.connector, cores, notes)
     ports = Ports(site, topology.proxy.port)
     recipes = _seat_recipes(inputs, host, seats, recipe, notes)
     instances = [_instance(inputs, host, seat, recipes[seat.name], ports, notes) for seat in seats]
     mounts = []
-    if recipe.transfer.connector == "tmpfs":
+    if recipe.connector.keeps_pools:
         mounts.append(tmpfs_mount(inputs, host, seats, recipe.roles["prefill"].kv_cache_bytes))
     proxy = Proxy(
         topology.proxy.host, ports.proxy, _proxy_cpus(placement, site, notes), proxy_settings(topology)
@@ -69,7 +69,7 @@ def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site
         max_model_len=recipe.max_model_len,
         block_size=recipe.block_size,
         instances=tuple(instances),
-        transfer=recipe.transfer,
+        transfer=recipe.connector.transfer,
         mounts=tuple(mounts),
         proxy=proxy,
         choices=tuple(dict.fromkeys(notes.choices)),
@@ -115,7 +115,7 @@ def _instance(
     inputs: Inputs, host: Host, seat: Seat, recipe: RoleRecipe, ports: Ports, notes: Notes
 ) -> Instance:
     port = ports.engine(seat.role)
-    side_ports = ports.side(seat.role, recipe.link.transfer.connector, recipe.side_port_count)
+    side_ports = ports.side(seat.role, recipe.connector, recipe.side_port_count)
     argv, env = recipe.command(port, side_ports)
     nodes = tuple(sorted({rank.memory_node for rank in seat.ranks}))
     binds_memory = host.has_numactl and host.may_bind_memory

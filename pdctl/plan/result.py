@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
 from pdctl.topology.schema import PlatformName, ProxySpec, Role, SupervisorSpec
 
-Connector = Literal["tmpfs", "nixl", "mooncake", "custom", "none"]
+Connector = str  # a key of plan.connectors.CONNECTORS
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
+from pdctl.plan.connectors import SELECTABLE
 from pdctl.plan.result import Instance, Plan
 from pdctl.topology.dump import exact_size
 from pdctl.topology.schema import RoleSpec, Topology
@@ -36,7 +37,7 @@ def write_starter(topology: Topology, preview: Callable[[Topology], tuple[Plan, 
         lines.append(f"  python: {_scalar(topology.engine.python)}")
     lines += ["  args:  # any vLLM flag; the comments show what pdctl chose", f"    # dtype: {plan.dtype}"]
     lines += [f"    # max-model-len: {plan.max_model_len}", ""]
-    if plan.transfer.connector != "none":
+    if plan.transfer.connector in SELECTABLE:
         lines.append(f"# transfer: {{connector: {plan.transfer.connector}}}")
     lines.append(f"# proxy: {{host: {plan.proxy.host}, port: {plan.proxy.port}}}")
     return "\n".join(lines) + "\n", plan

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from pdctl.engine.inspection import inspect_engine
-from pdctl.plan.connectors.choice import KV_ROLES
+from pdctl.plan.connectors.base import KV_ROLES
 from tests.plan.builders import QWEN_8B, cards, machine, plan
 
 OWN_FLAGS = {

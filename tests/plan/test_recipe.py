@@ -68,7 +68,7 @@ def test_a_recipe_across_hosts_has_no_loopback_cpu_ids_or_tmpfs():
     where = Surroundings(listen_host="0.0.0.0", side_channel_host=None, interface=None, same_host=False)
     recipe = make_recipe(topology(MISTRAL, decode={"replicas": 3}), "cpu", engine(), MISTRAL, where)
     argv, env = recipe.roles["decode"].command(8200, [5600])
-    assert (recipe.transfer.connector, recipe.roles["decode"].replicas) == ("nixl", 3)
+    assert (recipe.connector.name, recipe.roles["decode"].replicas) == ("nixl", 3)
     assert "0.0.0.0" in argv
     assert not {"127.0.0.1", "lo"} & set(env.values())
     assert "VLLM_CPU_OMP_THREADS_BIND" not in env

@@ -3,7 +3,9 @@ from dataclasses import replace
 import pytest
 
 from pdctl.errors import BadInputError
-from tests.plan.builders import SMOL, engine, flag, kv_config, machine, plan
+from pdctl.plan.connectors import CONNECTORS, SELECTABLE
+from pdctl.topology.schema import TransferSpec
+from tests.plan.builders import SMOL, cards, engine, flag, kv_config, machine, plan
 
 HOST = machine()
 
@@ -70,3 +72,18 @@ def test_a_raw_config_gets_its_roles_and_loses_dead_keys():
     own = plan(HOST, transfer={"connector": {"kv_connector": "Mine", "kv_role": "kv_both"}})
     assert own.transfer.connector == "custom"
     assert kv_config(own.instances[0]) == {"kv_connector": "Mine", "kv_role": "kv_both"}
+
+
+def test_a_topology_can_name_every_selectable_connector():
+    choices = TransferSpec.model_json_schema()["properties"]["connector"]["anyOf"][0]["enum"]
+    assert set(choices) == {"auto", *SELECTABLE}
+    assert {connector.proxy_protocol for connector in CONNECTORS.values()} <= {*SELECTABLE}
+
+
+def test_mooncake_gets_the_lease_and_recomputes_a_failed_load_where_it_can():
+    npus = machine(devices=cards("ascend", 0, 0))
+    prefill, decode = plan(npus, transfer={"lease_seconds": 45}).instances
+    assert prefill.env["VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT"] == "45"
+    assert kv_config(decode)["kv_load_failure_policy"] == "recompute"
+    hybrid = plan(npus, replace(SMOL, has_state_layers=True))
+    assert "kv_load_failure_policy" not in kv_config(hybrid.instances[1])

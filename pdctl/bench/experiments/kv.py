@@ -15,12 +15,11 @@ from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.metrics.breakdown import Counters, break_down, change_since, read_counters
 from pdctl.bench.progress import QUIET, BenchProgress
 from pdctl.bench.result import FORMAT, VERSION
-from pdctl.engine.metrics import COUNTING_CONNECTORS
 from pdctl.errors import BadInputError, PdctlError
+from pdctl.plan.connectors import CONNECTORS, SELECTABLE
 from pdctl.topology.schema import Topology
 from pdctl.units import MIB
 
-CONNECTORS = ("tmpfs", "nixl", "mooncake")
 TOKENS = (256, 1024, 2048, 8192, 32768)
 REPEATS = 3
 OUTPUT_TOKENS = 2  # one token would need no decode
@@ -82,7 +81,7 @@ def _summarize(connector: str, tokens: int, changes: Sequence[Counters]) -> Tran
     parts = [part for change in changes if (part := break_down(change))]
     after = median(part.decode_ms + (part.transfer_ms or 0) for part in parts) / 1000
     copies = [change.decode for change in changes if change.decode]
-    if connector not in COUNTING_CONNECTORS or not copies:
+    if not CONNECTORS[connector].counts_transfers or not copies:
         return TransferTiming(connector, tokens, len(changes), after)
     size = int(median(copy["transfer_bytes"] for copy in copies))
     seconds = median(copy["transfer_seconds"] / (copy["transfers"] or 1) for copy in copies)
@@ -104,7 +103,7 @@ def measure_transfers(
 ) -> KvReport:
     """On a running split deployment. By default, at those of TOKENS that the model takes."""
     status = server.deployment
-    if not status or status.transfer.connector == "none":
+    if not status or not CONNECTORS[status.transfer.connector].transfers_kv:
         raise BadInputError("this deployment is not split, so it hands nothing over", "give a split one")
     connector, sizes = status.transfer.connector, _sizes(tokens, server.max_model_len or TOKENS[-1])
     report = KvReport()
@@ -131,14 +130,14 @@ def measure_transfers(
 def bench_kv(
     topology: Topology,
     testbed: Testbed,
-    connectors: Sequence[str] = CONNECTORS,
+    connectors: Sequence[str] = SELECTABLE,
     tokens: Sequence[int] = (),
     repeats: int = REPEATS,
     progress: BenchProgress = QUIET,
 ) -> KvReport:
     """Starts the topology once for each connector. One that is not available is named in a warning."""
-    if unknown := set(connectors) - set(CONNECTORS):
-        raise BadInputError(f"there is no connector {min(unknown)!r}", f"choose from {', '.join(CONNECTORS)}")
+    if unknown := set(connectors) - set(SELECTABLE):
+        raise BadInputError(f"there is no connector {min(unknown)!r}", f"choose from {', '.join(SELECTABLE)}")
     if topology.unified is not None:
         raise BadInputError(
             f"{topology.name} is not split, so it hands nothing over", "give a split topology"

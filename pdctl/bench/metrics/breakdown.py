@@ -9,7 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from pdctl.bench.loadgen.server import BenchServer, http_client
 from pdctl.bench.result import Breakdown
-from pdctl.engine.metrics import COUNTING_CONNECTORS, parse_metrics
+from pdctl.engine.metrics import parse_metrics
+from pdctl.plan.connectors import CONNECTORS
 
 COUNTER_WAIT_SECONDS = 3.0
 _TRANSFER_FIELDS = ("transfer_bytes", "transfer_seconds", "transfers", "failed_loads")
@@ -45,7 +46,7 @@ class Counters:
 
 def _decode_counters(client: httpx.Client, server: BenchServer) -> dict[str, float]:
     status = server.deployment
-    if not status or status.transfer.connector not in COUNTING_CONNECTORS:
+    if not status or not CONNECTORS[status.transfer.connector].counts_transfers:
         return {}
     try:
         engines = [

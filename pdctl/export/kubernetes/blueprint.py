@@ -14,6 +14,7 @@ from pdctl.export.kubernetes.secrets import Secrets
 from pdctl.export.kubernetes.text import Object, object_name, present
 from pdctl.export.kubernetes.vendors import VENDORS, Vendor
 from pdctl.plan.command.recipe import Recipe, make_recipe
+from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.notes import Notes
 from pdctl.plan.surroundings import Surroundings
 from pdctl.topology.kubernetes import KubernetesSpec
@@ -44,6 +45,10 @@ class Blueprint:
     @property
     def spec(self) -> KubernetesSpec:
         return self.topology.kubernetes
+
+    @property
+    def connector(self) -> KvConnector:
+        return self.recipe.connector
 
     @property
     def vendor(self) -> Vendor:

@@ -85,12 +85,8 @@ def _hook(*words: object) -> Object:
     return {"exec": {"command": ["python3", "-IS", f"{FILES_DIR}/{HOOKS}", *map(str, words)]}}
 
 
-def _uses_nixl(blueprint: Blueprint) -> bool:
-    return blueprint.recipe.transfer.connector == "nixl"
-
-
 def files_container(blueprint: Blueprint) -> Object:
-    plugin = ["--nixl-plugin"] if blueprint.on_cpu and _uses_nixl(blueprint) else []
+    plugin = ["--nixl-plugin"] if blueprint.on_cpu and blueprint.connector.uses_nixl else []
     return {
         "name": "pdctl-files",
         "image": blueprint.pdctl_image,
@@ -145,7 +141,7 @@ def engine_container(
 
 
 def _launcher_options(blueprint: Blueprint, role: RoleRecipe) -> list[str]:
-    options = ["--nixl"] if _uses_nixl(blueprint) else []
+    options = ["--nixl"] if blueprint.connector.uses_nixl else []
     if blueprint.on_cpu:
         options += [f"--cpus={engine_cpus(blueprint, role)}", f"--ranks={role.tensor_parallel}"]
     return options + (["--render-node"] if blueprint.vendor.render_groups else [])
@@ -155,8 +151,7 @@ def proxy_container(blueprint: Blueprint, engines: Mapping[Role, Sequence[str]])
     spec, secrets = proxy_settings(blueprint.topology), blueprint.secrets
     args = ["proxy", f"--host={ANY_ADDRESS}", f"--port={PROXY_PORT}"]
     args += [f"--{role}={url}" for role, urls in engines.items() for url in urls]
-    if blueprint.recipe.transfer.connector not in ("custom", "none"):
-        args.append(f"--connector={blueprint.recipe.transfer.connector}")
+    args.append(f"--connector={blueprint.connector.proxy_protocol}")
     args += [*_proxy_options(spec), f"--drain-timeout={blueprint.topology.supervisor.drain_timeout}"]
     key = secrets.required(API_KEY_VARIABLE, "") if spec.api_key_file else secrets.optional(API_KEY_VARIABLE)
     return {

@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 
 from pdctl.errors import BadInputError
 from pdctl.plan.command.defaults import VLLM_STEP_SECONDS
+from pdctl.plan.connectors import CONNECTORS
 from pdctl.plan.notes import Notes
 from pdctl.topology.schema import EngineSpec, PlatformName, RoleSpec, Topology
 
@@ -54,7 +55,8 @@ def portable(topology: Topology, platform: PlatformName, notes: Notes) -> Topolo
 
     transfer = topology.transfer
     transfer = transfer.model_copy(update={"tmpfs": transfer.tmpfs.model_copy(update={"path": None})})
-    if topology.kubernetes.layout == "split" and transfer.connector == "tmpfs":
+    named = CONNECTORS.get(str(transfer.connector))
+    if topology.kubernetes.layout == "split" and named and named.keeps_pools:
         notes.warn("a tmpfs can't span pods, so the split layout uses NIXL")
         transfer = transfer.model_copy(update={"connector": "auto"})
     if transfer.buffer == "auto" and platform in ("xpu", "cuda", "rocm"):

@@ -36,10 +36,10 @@ def export_kubernetes(topology: Topology, model: Model) -> Export:
 
 
 def _review(blueprint: Blueprint, notes: Notes) -> None:
-    spec, transfer = blueprint.spec, blueprint.recipe.transfer
+    spec, transfer = blueprint.spec, blueprint.connector.transfer
     if (
         blueprint.on_cpu
-        and transfer.connector == "nixl"
+        and blueprint.connector.uses_nixl
         and "vllm/vllm-openai-cpu:" in blueprint.engine_image
     ):
         notes.warn(
@@ -80,8 +80,8 @@ def _summary(blueprint: Blueprint) -> list[str]:
     if not blueprint.model.assumed:
         choices = (choice for choice in blueprint.recipe.choices if choice.subject == "max-model-len")
         lines += [f"{choice.subject}: {choice.value} ({choice.reason})" for choice in choices]
-    transfer = blueprint.recipe.transfer
-    if transfer.connector != "none":
+    transfer = blueprint.connector.transfer
+    if blueprint.connector.transfers_kv:
         lines.append(
             f"transfer: {transfer.connector}" + (f", UCX_TLS={transfer.ucx_tls}" if transfer.ucx_tls else "")
         )

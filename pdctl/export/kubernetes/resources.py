@@ -57,14 +57,14 @@ def _used_shm(blueprint: Blueprint, role: RoleRecipe) -> int:
 
 def _unsized_buffer(blueprint: Blueprint, role: RoleRecipe) -> int:
     """NIXL's host buffer is as large as the KV cache, which by default fills the card."""
-    if role.kv_cache_bytes or not role.link.has_host_buffer:
+    if role.kv_cache_bytes or not role.connector.has_host_buffer:
         return 0
     weights = blueprint.model.weight_bytes(2) // role.tensor_parallel
     return max(blueprint.vendor.device_bytes - weights, blueprint.vendor.device_bytes // 4)
 
 
 def _pool_bytes(blueprint: Blueprint, engines: Sequence[RoleRecipe]) -> int:
-    if blueprint.recipe.transfer.connector != "tmpfs":
+    if not blueprint.connector.keeps_pools:
         return 0
     prefills = (role for role in engines if role.role == "prefill")
     return sum(role.tensor_parallel * (role.kv_cache_bytes + POOL_HEADER_BYTES) for role in prefills)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, islice
+from pathlib import PurePosixPath
 
 from pdctl.errors import BadInputError
 from pdctl.export.kubernetes import containers
@@ -15,11 +16,7 @@ from pdctl.topology.schema import Role
 
 ENGINE_PORT = 8100
 ALL_IN_ONE = "server"  # the pod layout's component
-_NIXL_PORT = 5600
-# Above the ports that Ascend's transport picks at random on 16 NPUs, and above the kernel's ephemeral ones.
-_MOONCAKE_PORT = 61000
 _PULL_SECONDS = 1800
-_HCCN = "/etc/hccn.conf"
 
 
 def workloads(blueprint: Blueprint) -> list[Object]:
@@ -42,7 +39,7 @@ def workloads(blueprint: Blueprint) -> list[Object]:
 
 
 def _members(blueprint: Blueprint, engines: Mapping[str, RoleRecipe]) -> list[Member]:
-    side_ports = count(_MOONCAKE_PORT if blueprint.recipe.transfer.connector == "mooncake" else _NIXL_PORT)
+    side_ports = count(blueprint.connector.pod_side_port)
     return [
         Member(name, role, port, tuple(islice(side_ports, role.side_port_count)))
         for port, (name, role) in enumerate(engines.items(), ENGINE_PORT)
@@ -125,8 +122,11 @@ def _volumes(blueprint: Blueprint, members: Sequence[Member]) -> Iterator[tuple[
     if blueprint.model.path == MODEL_DIR:
         folder = {"path": blueprint.topology.model, "type": "Directory"}
         yield mount("model", MODEL_DIR, read_only=True), {"hostPath": folder}
-    if blueprint.recipe.transfer.connector == "mooncake":
-        yield mount("hccn", _HCCN, read_only=True), {"hostPath": {"path": _HCCN, "type": "File"}}
+    for path in blueprint.connector.node_files:
+        yield (
+            mount(PurePosixPath(path).stem, path, read_only=True),
+            {"hostPath": {"path": path, "type": "File"}},
+        )
 
 
 def _uses_claims(blueprint: Blueprint) -> bool:

@@ -7,11 +7,11 @@ from typing import Any
 
 from pdctl.plan.command.scheduling import scheduler_defaults
 from pdctl.plan.command.user_settings import token_count
+from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.inputs import Inputs
 from pdctl.plan.memory.sizes import Sizes
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms.base import Default
-from pdctl.plan.result import Transfer
 from pdctl.topology.schema import ProxySpec, Role, Topology
 
 QUIET_ENV = {
@@ -59,7 +59,7 @@ def proxy_settings(topology: Topology) -> ProxySpec:
 
 
 def role_env(
-    inputs: Inputs, role: Role, transfer: Transfer, addresses: Sequence[str], notes: Notes
+    inputs: Inputs, role: Role, connector: KvConnector, addresses: Sequence[str], notes: Notes
 ) -> dict[str, str]:
     where, own = inputs.where, inputs.user.env[role]
     inherited = {**where.inherited_env, **own}
@@ -68,22 +68,15 @@ def role_env(
         env |= dict.fromkeys(addresses, where.side_channel_host)
     if where.interface:
         env |= dict.fromkeys(("GLOO_SOCKET_IFNAME", *inputs.platform.interface_variables), where.interface)
-    if transfer.ucx_tls:
-        env["UCX_TLS"] = transfer.ucx_tls
-        if where.interface and "tcp" in transfer.ucx_tls:
-            env["UCX_NET_DEVICES"] = where.interface
-    if transfer.connector == "tmpfs":
-        env["PYTHONPATH"] = where.connector_dir
+    env |= connector.role_env(inputs, role)
     if inputs.engine.library_dirs:
         env["LD_LIBRARY_PATH"] = ":".join(inputs.engine.library_dirs)
     eager = inputs.user.args[role].get("enforce-eager") is not False
-    transports = inputs.platform.transports
     for default in (
         *inputs.platform.env(inputs.engine, inherited),
         *(inputs.platform.eager_env if eager else ()),
-        *(inputs.platform.copy_env if (role, transfer.connector) == ("decode", "tmpfs") else ()),
+        *connector.env_defaults(inputs, role),
         *_step_timeout(inputs, inherited),
-        *(transports.direct_env if transports and transfer.ucx_tls else ()),
     ):
         if default.name not in own:
             env[default.name] = default.value

@@ -8,7 +8,8 @@ from typing import Any
 from pdctl.engine.environment import Engine
 from pdctl.engine.model import Model
 from pdctl.plan.command.defaults import role_args, role_env
-from pdctl.plan.connectors.choice import Link, choose_link
+from pdctl.plan.connectors import choose_connector
+from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.inputs import Inputs, gather_inputs
 from pdctl.plan.memory.fit import size_without_host
 from pdctl.plan.memory.sizes import (
@@ -20,7 +21,7 @@ from pdctl.plan.memory.sizes import (
     footprint,
 )
 from pdctl.plan.notes import Notes
-from pdctl.plan.result import Choice, Transfer
+from pdctl.plan.result import Choice
 from pdctl.plan.surroundings import Surroundings
 from pdctl.topology.schema import PlatformName, Role, Topology
 
@@ -36,15 +37,13 @@ class RoleRecipe:
     launcher: tuple[str, ...]  # python -m MODULE
     args: Mapping[str, Any]
     env: Mapping[str, str]
-    link: Link
+    connector: KvConnector
 
     def command(self, port: int, side_ports: Sequence[int] = ()) -> tuple[tuple[str, ...], dict[str, str]]:
         """One instance's argv and environment."""
-        args, env = {**self.args, "port": port}, dict(self.env)
-        if self.role != "unified":
-            args["kv-transfer-config"] = self.link.config_for(self.role, side_ports)
-        if self.link.transfer.connector in ("nixl", "custom"):
-            env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(side_ports[0])
+        kv_config = self.connector.instance_config(self.role, side_ports)
+        args = {**self.args, "port": port, "kv-transfer-config": kv_config}
+        env = {**self.env, **self.connector.instance_env(side_ports)}
         return (*self.launcher, *(word for item in args.items() for word in _words(*item))), env
 
 
@@ -55,7 +54,7 @@ class Recipe:
     dtype: str
     max_model_len: int
     block_size: int
-    transfer: Transfer
+    connector: KvConnector
     roles: Mapping[Role, RoleRecipe]
     address_variables: tuple[str, ...]  # each takes the address at which other engines reach this one
     choices: tuple[Choice, ...]
@@ -71,33 +70,35 @@ def make_recipe(
     inputs = gather_inputs(topology, platform, engine, model, where, notes)
     check_parallel_sizes(inputs)
     sizes = size_without_host(inputs, notes)
-    link = choose_link(inputs, {role: shape.tensor_parallel for role, shape in sizes.shapes.items()}, notes)
-    return write_recipe(inputs, sizes, link, {}, notes)
+    connector = choose_connector(
+        inputs, {role: shape.tensor_parallel for role, shape in sizes.shapes.items()}, notes
+    )
+    return write_recipe(inputs, sizes, connector, {}, notes)
 
 
-def write_recipe(inputs: Inputs, sizes: Sizes, link: Link, cores: Mapping[Role, int], notes: Notes) -> Recipe:
+def write_recipe(
+    inputs: Inputs, sizes: Sizes, connector: KvConnector, cores: Mapping[Role, int], notes: Notes
+) -> Recipe:
     """`cores`: the fewest that an engine of each role computes on, where that is known."""
-    addresses = ("VLLM_HOST_IP", *inputs.platform.address_variables)
-    if link.transfer.connector in ("nixl", "custom"):
-        addresses += ("VLLM_NIXL_SIDE_CHANNEL_HOST",)
+    addresses = ("VLLM_HOST_IP", *inputs.platform.address_variables, *connector.address_variables)
     roles = {}
     for role, shape in sizes.shapes.items():
         kv_cache, rank = sizes.kv_cache_bytes[role], footprint(inputs, sizes.dtype, shape.tensor_parallel)
         if inputs.on_cpu:
             rank_bytes = rank.weights + rank.activations + kv_cache
         else:
-            rank_bytes = kv_cache if link.has_host_buffer else 0
+            rank_bytes = kv_cache if connector.has_host_buffer else 0
         roles[role] = RoleRecipe(
             role=role,
             replicas=shape.replicas,
             tensor_parallel=shape.tensor_parallel,
             kv_cache_bytes=kv_cache,
             memory_bytes=SERVICE_BYTES + shape.tensor_parallel * (WORKER_BYTES + rank_bytes),
-            side_port_count=link.side_port_count(shape.tensor_parallel),
+            side_port_count=connector.side_port_count(shape.tensor_parallel),
             launcher=(inputs.engine.python, "-m", inputs.engine.server_module),
             args=role_args(inputs, role, sizes, cores.get(role), notes),
-            env=role_env(inputs, role, link.transfer, addresses, notes),
-            link=link,
+            env=role_env(inputs, role, connector, addresses, notes),
+            connector=connector,
         )
     return Recipe(
         platform=inputs.platform.name,
@@ -105,7 +106,7 @@ def write_recipe(inputs: Inputs, sizes: Sizes, link: Link, cores: Mapping[Role, 
         dtype=sizes.dtype,
         max_model_len=sizes.max_model_len,
         block_size=block_size(inputs),
-        transfer=link.transfer,
+        connector=connector,
         roles=roles,
         address_variables=addresses,
         choices=tuple(dict.fromkeys(notes.choices)),

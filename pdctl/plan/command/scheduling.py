@@ -41,7 +41,7 @@ def _step_for_cores(inputs: Inputs, cores: int | None) -> list[Default]:
         model.has_state_layers
         or model.architecture.endswith("ForConditionalGeneration")
         or not _chunks_prompts(inputs, args)
-        or inputs.user.anywhere("speculative-config")
+        or inputs.user.speculates
         or args.get("disable-chunked-mm-input")
         or args.get("max-num-scheduled-tokens")
     )

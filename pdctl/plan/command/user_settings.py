@@ -66,6 +66,10 @@ class UserSettings:
         """The value of one of MATCHING_FLAGS."""
         return next(iter(self.args.values())).get(flag)
 
+    @property
+    def speculates(self) -> bool:
+        return any(map(self.anywhere, ("speculative-config", "spec-method", "spec-model", "spec-tokens")))
+
     def anywhere(self, flag: str) -> bool:
         return any(
             key.split(".")[0] == flag and value for a in self.args.values() for key, value in a.items()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from pdctl.host.machine import Host
 from pdctl.plan.command.user_settings import device_fraction
-from pdctl.plan.connectors.choice import Link
+from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.inputs import Inputs
 from pdctl.plan.memory.shm import LARGEST_QUEUE_BYTES, has_queues, used_shm_bytes
 from pdctl.plan.memory.sizes import (
@@ -48,7 +48,11 @@ class Budget:
 
 
 def list_budgets(
-    inputs: Inputs, host: Host, seats: Sequence[Seat], prints: Mapping[Role, Footprint], link: Link
+    inputs: Inputs,
+    host: Host,
+    seats: Sequence[Seat],
+    prints: Mapping[Role, Footprint],
+    connector: KvConnector,
 ) -> list[Budget]:
     nodes = {
         node.id: Budget(f"NUMA node {node.id}", node.available_bytes, "free some memory")
@@ -70,7 +74,7 @@ def list_budgets(
             for budget in filter(None, (nodes.get(rank.memory_node), cgroup)):
                 if rank.device is None:
                     budget.add_rank(seat.role, needs.weights, processes + needs.activations)
-                elif link.has_host_buffer:  # as large as the cache on the device
+                elif connector.has_host_buffer:  # as large as the cache on the device
                     budget.add_rank(seat.role, 0, processes)
                 else:
                     budget.overhead += processes
@@ -93,7 +97,7 @@ def list_budgets(
                     portions.append(Budget(name, size, fix, is_device=True))
                     portions[-1].add_rank(seat.role, needs.weights, runtime)
     budgets = [*devices.values(), *portions, *nodes.values(), *[cgroup] * bool(cgroup.capacity)]
-    budgets += _tmpfs_budgets(inputs, host, seats, has_pools=link.transfer.connector == "tmpfs")
+    budgets += _tmpfs_budgets(inputs, host, seats, has_pools=connector.keeps_pools)
     return [budget for budget in budgets if budget.overhead]
 
 

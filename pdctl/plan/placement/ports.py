@@ -1,14 +1,12 @@
 """Ports. Each role counts up from its own base, so that one role's replicas never move another's."""
 
 from pdctl.errors import BadInputError
-from pdctl.plan.result import Connector, Site
+from pdctl.plan.connectors.base import KvConnector
+from pdctl.plan.result import Site
 from pdctl.topology.schema import Role
 
 PROXY_PORT = 8000
 ENGINE_PORTS: dict[Role, int] = {"prefill": 8100, "decode": 8200, "unified": 8300}
-NIXL_PORTS: dict[Role, int] = {"prefill": 5600, "decode": 5700}
-# Ascend's transport takes random ports from 20000 up, a thousand for each of up to 16 NPUs.
-MOONCAKE_PORTS: dict[Role, int] = {"prefill": 36000, "decode": 36500}
 _LAST_PORT = 65535
 
 
@@ -21,9 +19,8 @@ class Ports:
     def engine(self, role: Role) -> int:
         return self._take(ENGINE_PORTS[role], 1)[0]
 
-    def side(self, role: Role, connector: Connector, number: int) -> tuple[int, ...]:
-        bases = MOONCAKE_PORTS if connector == "mooncake" else NIXL_PORTS
-        return self._take(bases[role], number) if number else ()
+    def side(self, role: Role, connector: KvConnector, number: int) -> tuple[int, ...]:
+        return self._take(connector.side_ports[role], number) if number else ()
 
     def _take(self, base: int, number: int) -> tuple[int, ...]:
         for first in range(base, _LAST_PORT - number + 2):

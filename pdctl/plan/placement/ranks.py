@@ -7,7 +7,7 @@ from itertools import groupby
 
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
-from pdctl.plan.connectors.choice import has_nixl
+from pdctl.plan.connectors import candidates
 from pdctl.plan.inputs import Inputs
 from pdctl.plan.memory.sizes import Shape, parallel_sizes
 from pdctl.plan.notes import count
@@ -70,8 +70,7 @@ def candidate_shapes(inputs: Inputs, pools: Mapping[Role, Cores]) -> Iterator[tu
 
 
 def _needs_equal_sizes(inputs: Inputs) -> bool:
-    connector = inputs.topology.transfer.connector
-    return connector == "tmpfs" or (connector == "auto" and not has_nixl(inputs.engine))
+    return not any(connector.pairs_unequal_sizes(inputs.engine) for connector in candidates(inputs))
 
 
 def seat_role(

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
-from pdctl.plan.connectors.choice import Link, choose_link
+from pdctl.plan.connectors import choose_connector
+from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.inputs import Inputs
 from pdctl.plan.memory.budgets import list_budgets
 from pdctl.plan.memory.fit import fit
@@ -20,7 +21,7 @@ from pdctl.topology.schema import Role
 from pdctl.units import format_cpu_list
 
 Shapes = Mapping[Role, Shape]
-Seater = Callable[[Shapes, Link, Notes], tuple[list[Seat], Cores]]
+Seater = Callable[[Shapes, KvConnector, Notes], tuple[list[Seat], Cores]]
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Placement:
     seats: list[Seat]
     proxy: Cores  # empty where the machine can't afford it one
     sizes: Sizes
-    link: Link
+    connector: KvConnector
     notes: Notes
 
 
@@ -42,11 +43,15 @@ def place(inputs: Inputs, host: Host, notes: Notes) -> Placement:
         own = notes.copy()
         own.choose("dtype", dtype, dtype_reason)
         _explain_shapes(inputs, shapes, shape_reason, own)
-        link = choose_link(inputs, {role: shape.tensor_parallel for role, shape in shapes.items()}, own)
-        seats, proxy = seater(shapes, link, own)
+        connector = choose_connector(
+            inputs, {role: shape.tensor_parallel for role, shape in shapes.items()}, own
+        )
+        seats, proxy = seater(shapes, connector, own)
         prints = {role: footprint(inputs, dtype, shape.tensor_parallel) for role, shape in shapes.items()}
-        budgets = list_budgets(inputs, host, seats, prints, link)
-        return Placement(seats, proxy, fit(inputs, dtype, shapes, budgets, own, overdraw=overdraw), link, own)
+        budgets = list_budgets(inputs, host, seats, prints, connector)
+        return Placement(
+            seats, proxy, fit(inputs, dtype, shapes, budgets, own, overdraw=overdraw), connector, own
+        )
 
     errors: list[DoesNotFitError] = []
     for dtype in dtypes:
@@ -74,11 +79,10 @@ def _on_cpus(inputs: Inputs, host: Host, notes: Notes) -> tuple[list[tuple[dict[
             )
     pools = divide_host(inputs, host, notes)
 
-    def seat(shapes: Shapes, link: Link, notes: Notes) -> tuple[list[Seat], Cores]:
-        polls = link.transfer.connector == "nixl"
+    def seat(shapes: Shapes, connector: KvConnector, notes: Notes) -> tuple[list[Seat], Cores]:
         seats = []
         for role, cores in pools.roles.items():
-            mine = teams.seat_role(inputs, host, role, cores, shapes[role], polls=polls)
+            mine = teams.seat_role(inputs, host, role, cores, shapes[role], polls=connector.uses_nixl)
             used = {cpu for each in mine for cpu in each.cpus}
             if idle := cpus_of(core for core in cores if used.isdisjoint(core.cpus)):
                 notes.warn(
@@ -96,7 +100,7 @@ def _on_devices(
 ) -> tuple[list[tuple[dict[Role, Shape], str]], Seater]:
     pools = accelerators.divide_devices(inputs, host, notes)
 
-    def seat(shapes: Shapes, link: Link, notes: Notes) -> tuple[list[Seat], Cores]:
+    def seat(shapes: Shapes, connector: KvConnector, notes: Notes) -> tuple[list[Seat], Cores]:
         return accelerators.seat_on_devices(inputs, host, pools, shapes, notes)
 
     return list(accelerators.candidate_shapes(inputs, pools)), seat

@@ -12,7 +12,6 @@ class Ascend(Platform):
     name = "ascend"
     device_name = "Ascend NPU"
     mask_variable = "ASCEND_RT_VISIBLE_DEVICES"
-    uses_mooncake = True
     address_variables = ("HCCL_IF_IP",)
     interface_variables = ("TP_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME")
 

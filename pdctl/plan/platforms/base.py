@@ -36,7 +36,6 @@ class Platform:
     mask_variable = ""  # selects the devices
     earlier_masks: tuple[str, ...] = ()  # inherited ones within which the devices are numbered
     transports: DeviceTransports | None = None
-    uses_mooncake = False
     address_variables: tuple[str, ...] = ()  # take the engine's own address
     interface_variables: tuple[str, ...] = ()  # take a network device's name
     eager_env: tuple[Default, ...] = ()  # with --enforce-eager

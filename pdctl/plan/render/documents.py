@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from pdctl.masking import MASK, mask_argv, mask_env, mask_text
+from pdctl.plan.connectors import CONNECTORS
 from pdctl.plan.result import Instance, Plan
 from pdctl.topology.schema import ProxySpec
 from pdctl.topology.section import Section
@@ -52,8 +53,7 @@ def as_shell(plan: Plan, settings: ProxySpec, python: str) -> str:
 
 def _proxy(plan: Plan, settings: ProxySpec, python: str) -> list[str]:
     options = settings.model_dump(exclude_defaults=True) | {"host": plan.proxy.host, "port": plan.proxy.port}
-    if plan.transfer.connector in ("tmpfs", "mooncake"):
-        options["connector"] = plan.transfer.connector
+    options["connector"] = CONNECTORS[plan.transfer.connector].proxy_protocol
     argv = [python, "-m", "pdctl", "proxy"]
     for name, value in options.items():
         flag = name.replace("_", "-")

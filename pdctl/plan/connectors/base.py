@@ -1,0 +1,89 @@
+"""The interface that each KV connector fills in."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from pdctl.engine.environment import Engine
+from pdctl.engine.versions import Feature, supports
+from pdctl.errors import BadInputError
+from pdctl.plan.inputs import Inputs
+from pdctl.plan.notes import Notes
+from pdctl.plan.platforms.base import Default
+from pdctl.plan.result import Transfer
+from pdctl.topology.schema import Role
+
+Ranks = Mapping[Role, int]  # each role's tensor-parallel size
+KV_ROLES: dict[Role, str] = {"prefill": "kv_producer", "decode": "kv_consumer"}
+
+
+class UnusableError(BadInputError):
+    """This connector can't serve the topology, so `connector: auto` tries the next."""
+
+
+@dataclass(frozen=True)
+class KvConnector:
+    """The class says what holds for a connector anywhere. An object is one deployment's use of it."""
+
+    name: ClassVar[str]  # in topologies, plans and `status`
+    vllm_name: ClassVar[str] = ""  # a raw config with this `kv_connector` is planned by this class
+    is_selectable: ClassVar[bool] = True  # by its name, and by `auto`
+    transfers_kv: ClassVar[bool] = True
+    counts_transfers: ClassVar[bool] = False  # its metrics have bytes and failed loads
+    fixes_parallel_sizes: ClassVar[bool] = False  # old and new engines can't pair once a size has changed
+    uses_nixl: ClassVar[bool] = False  # so it needs that package, a probe of UCX, and a polling thread
+    keeps_pools: ClassVar[bool] = False  # prefill's KV cache is a file on a tmpfs, so it can't span hosts
+    proxy_protocol: ClassVar[str] = "nixl"  # the proxy's `connector` setting
+    side_ports: ClassVar[Mapping[Role, int]] = {"prefill": 5600, "decode": 5700}  # each role's first
+    pod_side_port: ClassVar[int] = 5600  # the first in a pod
+    address_variables: ClassVar[tuple[str, ...]] = ()  # take the engine's own address
+    node_files: ClassVar[tuple[str, ...]] = ()  # a pod needs these from its node
+
+    transfer: Transfer
+    config: Mapping[str, Any]  # the part of --kv-transfer-config that the roles share
+
+    @classmethod
+    def set_up(
+        cls, inputs: Inputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
+    ) -> "KvConnector":
+        """`raw` is the topology's own config, if any. `why` it was chosen is empty for a first choice."""
+        raise NotImplementedError
+
+    @classmethod
+    def pairs_unequal_sizes(cls, engine: Engine) -> bool:
+        """Whether it is at hand for roles whose tensor-parallel sizes differ."""
+        return False
+
+    @property
+    def has_host_buffer(self) -> bool:
+        """Whether KV passes through a copy of the whole cache in host memory."""
+        return self.config.get("kv_buffer_device") == "cpu"
+
+    @property
+    def copies_blocks_once(self) -> bool:
+        """Whether prefill copies a block to the host buffer only in the step that allocates it."""
+        return False
+
+    def side_port_count(self, tensor_parallel: int) -> int:
+        return 0
+
+    def role_env(self, inputs: Inputs, role: Role) -> dict[str, str]:
+        return {}
+
+    def env_defaults(self, inputs: Inputs, role: Role) -> Sequence[Default]:
+        """Variables that the plan explains."""
+        return ()
+
+    def instance_env(self, side_ports: Sequence[int]) -> dict[str, str]:
+        return {}
+
+    def instance_config(self, role: Role, side_ports: Sequence[int]) -> dict[str, Any] | None:
+        """One engine's --kv-transfer-config."""
+        kv_role = "kv_both" if self.config.get("kv_role") == "kv_both" else KV_ROLES[role]
+        return {**self.config, "kv_role": kv_role}
+
+
+def recompute_failed_loads(engine: Engine) -> dict[str, str]:
+    """Releases without the setting always recompute."""
+    has_setting = supports(engine.version, Feature.KV_LOAD_FAILURE_POLICY)
+    return {"kv_load_failure_policy": "recompute"} if has_setting else {}

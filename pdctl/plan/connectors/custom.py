@@ -1,0 +1,47 @@
+"""A raw config for a connector that pdctl does not know."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pdctl.engine.environment import Engine
+from pdctl.plan.connectors.base import KvConnector, Ranks
+from pdctl.plan.connectors.nixl import Nixl
+from pdctl.plan.inputs import Inputs
+from pdctl.plan.notes import Notes
+from pdctl.plan.result import Transfer
+
+
+class Custom(Nixl):
+    """It may wrap NIXL, as MultiConnector does, so it gets NIXL's side channel and UCX's settings."""
+
+    name = "custom"
+    vllm_name = ""
+    is_selectable = False
+    counts_transfers = False
+    uses_nixl = False
+
+    @classmethod
+    def set_up(
+        cls, inputs: Inputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
+    ) -> KvConnector:
+        name, tls = raw["kv_connector"], inputs.topology.transfer.ucx_tls
+        if name in ("ExampleConnector", "SharedStorageConnector"):
+            notes.warn(f"{name} is for debugging, and a long prompt kills decode: use `connector: tmpfs`")
+        return cls(Transfer(cls.name, f"the topology's {name}", ucx_tls=None if tls == "auto" else tls), raw)
+
+    @classmethod
+    def pairs_unequal_sizes(cls, engine: Engine) -> bool:
+        return True
+
+    @property
+    def copies_blocks_once(self) -> bool:
+        return _has_nixl_host_buffer(self.config)
+
+
+def _has_nixl_host_buffer(config: object) -> bool:
+    if isinstance(config, list):
+        return any(map(_has_nixl_host_buffer, config))
+    if not isinstance(config, Mapping):
+        return False
+    is_nixl = "Nixl" in str(config.get("kv_connector"))
+    return (is_nixl and config.get("kv_buffer_device") == "cpu") or _has_nixl_host_buffer([*config.values()])

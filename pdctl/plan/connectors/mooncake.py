@@ -1,0 +1,53 @@
+"""vllm-ascend's Mooncake connector."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from pdctl.errors import BadInputError
+from pdctl.plan.connectors.base import KvConnector, Ranks, UnusableError, recompute_failed_loads
+from pdctl.plan.inputs import Inputs
+from pdctl.plan.notes import Notes
+from pdctl.plan.result import Transfer
+from pdctl.topology.schema import Role
+
+
+class Mooncake(KvConnector):
+    name = "mooncake"
+    fixes_parallel_sizes = True  # each engine's config names both
+    proxy_protocol = "mooncake"
+    # Ascend's transport takes random ports from 20000 up, a thousand for each of up to 16 NPUs.
+    side_ports: ClassVar[Mapping[Role, int]] = {"prefill": 36000, "decode": 36500}
+    pod_side_port = 61000  # also above the kernel's ephemeral ports
+    node_files = ("/etc/hccn.conf",)
+
+    @classmethod
+    def set_up(
+        cls, inputs: Inputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
+    ) -> KvConnector:
+        if inputs.platform.name != "ascend":
+            raise UnusableError(
+                "`connector: mooncake` is for Ascend; vLLM's own needs another kind of proxy",
+                "Use `connector: auto`.",
+            )
+        if ranks["prefill"] < ranks["decode"]:
+            raise BadInputError(
+                "Mooncake on Ascend needs prefill's tensor-parallel size to be at least decode's",
+                "Give both roles the same `tensor_parallel`.",
+            )
+        # It reports the failed blocks of a model's first kind of layer only.
+        is_hybrid = inputs.model.has_state_layers or inputs.model.sliding_window
+        config = {
+            "kv_connector": "MooncakeConnectorV1",
+            **({} if is_hybrid else recompute_failed_loads(inputs.engine)),
+            "kv_connector_extra_config": {role: {"dp_size": 1, "tp_size": n} for role, n in ranks.items()},
+        }
+        return cls(Transfer(cls.name, "vllm-ascend's connector for NPUs"), config)
+
+    def side_port_count(self, tensor_parallel: int) -> int:
+        return tensor_parallel
+
+    def role_env(self, inputs: Inputs, role: Role) -> dict[str, str]:
+        return {"VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT": str(inputs.topology.transfer.lease_seconds)}
+
+    def instance_config(self, role: Role, side_ports: Sequence[int]) -> dict[str, Any]:
+        return {**(super().instance_config(role, side_ports) or {}), "kv_port": side_ports[0]}

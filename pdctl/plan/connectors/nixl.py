@@ -1,0 +1,105 @@
+"""vLLM's NixlConnector, over UCX."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pdctl.engine.environment import Engine
+from pdctl.engine.versions import Feature, supports
+from pdctl.errors import BadInputError
+from pdctl.plan.connectors.base import KvConnector, Ranks, UnusableError, recompute_failed_loads
+from pdctl.plan.connectors.ucx import choose_route
+from pdctl.plan.inputs import Inputs
+from pdctl.plan.notes import Notes
+from pdctl.plan.platforms.base import Default
+from pdctl.plan.result import Transfer
+from pdctl.topology.schema import Role
+
+
+class Nixl(KvConnector):
+    name = "nixl"
+    vllm_name = "NixlConnector"
+    counts_transfers = True
+    uses_nixl = True
+    address_variables = ("VLLM_NIXL_SIDE_CHANNEL_HOST",)
+
+    @classmethod
+    def set_up(
+        cls, inputs: Inputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
+    ) -> KvConnector:
+        spec, engine = inputs.topology.transfer, inputs.engine
+        own_extra = raw.get("kv_connector_extra_config", {})
+        if "shared_storage_path" in own_extra:
+            notes.warn(
+                "NixlConnector ignores shared_storage_path; "
+                "`connector: tmpfs` with `tmpfs: {path: ...}` sends KV through a tmpfs"
+            )
+        if not raw:
+            _check(inputs, ranks)
+        if "kv_buffer_device" in raw:
+            spec = spec.model_copy(
+                update={"buffer": "host" if raw["kv_buffer_device"] == "cpu" else "device"}
+            )
+        if inputs.platform.name == "xpu" and not supports(engine.version, Feature.XPU_KV_BUFFER):
+            if spec.buffer == "device":
+                raise BadInputError(
+                    f"a device buffer on Intel GPUs needs vLLM {Feature.XPU_KV_BUFFER.first} or later",
+                    "Upgrade vLLM, or use `buffer: auto`.",
+                )
+            spec = spec.model_copy(update={"buffer": "host"})
+        if engine.packages and not _is_installed(engine):
+            notes.warn("the engine's environment has no nixl package, which this transfer needs")
+        route = choose_route(spec, inputs.platform, engine.ucx_transports, inputs.where, notes)
+        # Each of NIXL's own threads would spin on a core that a CPU engine computes on.
+        extra = {"num_threads": 0} if inputs.on_cpu else {}
+        config = {
+            "kv_connector": cls.vllm_name,
+            "kv_buffer_device": route.buffer,
+            **recompute_failed_loads(engine),
+            **raw,
+            "kv_connector_extra_config": {**extra, "kv_lease_duration": spec.lease_seconds, **own_extra},
+        }
+        if spec.connector == "auto" and not inputs.on_cpu:
+            why = "vLLM's connector for GPUs"
+        reason = f"{why}; it uses {route.reason}"
+        return cls(Transfer(cls.name, reason, ucx_tls=route.tls, has_fallback=route.has_fallback), config)
+
+    @classmethod
+    def pairs_unequal_sizes(cls, engine: Engine) -> bool:
+        return _is_installed(engine)
+
+    @property
+    def copies_blocks_once(self) -> bool:
+        return self.has_host_buffer
+
+    def side_port_count(self, tensor_parallel: int) -> int:
+        return 1
+
+    def role_env(self, inputs: Inputs, role: Role) -> dict[str, str]:
+        tls, interface = self.transfer.ucx_tls, inputs.where.interface
+        if not tls:
+            return {}
+        return {"UCX_TLS": tls} | ({"UCX_NET_DEVICES": interface} if interface and "tcp" in tls else {})
+
+    def env_defaults(self, inputs: Inputs, role: Role) -> Sequence[Default]:
+        transports = inputs.platform.transports
+        return transports.direct_env if transports and self.transfer.ucx_tls else ()
+
+    def instance_env(self, side_ports: Sequence[int]) -> dict[str, str]:
+        return {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(side_ports[0])}
+
+
+def _is_installed(engine: Engine) -> bool:
+    return any(name.startswith(("nixl", "rixl")) for name in engine.packages)
+
+
+def _check(inputs: Inputs, ranks: Ranks) -> None:
+    if not (inputs.on_cpu or inputs.platform.transports):
+        raise UnusableError(
+            f"NIXL can't reach the memory of an {inputs.platform.device_name}", "Use `connector: auto`."
+        )
+    fewer, more = sorted(ranks.values())
+    if more % fewer:
+        raise BadInputError(
+            f"KV can't move between tensor-parallel sizes {fewer} and {more}",
+            "Make one role's `tensor_parallel` a multiple of the other's.",
+        )
