@@ -5,7 +5,7 @@ import pytest
 from pdctl.errors import BadInputError
 from pdctl.plan.connectors import CONNECTORS, SELECTABLE
 from pdctl.topology.schema import TransferSpec
-from tests.plan.builders import SMOL, cards, engine, flag, kv_config, machine, plan
+from tests.plan.builders import LLAMA_1B, SMOL, cards, engine, flag, kv_config, machine, plan
 
 HOST = machine()
 
@@ -87,3 +87,10 @@ def test_mooncake_gets_the_lease_and_recomputes_a_failed_load_where_it_can():
     assert kv_config(decode)["kv_load_failure_policy"] == "recompute"
     hybrid = plan(npus, replace(SMOL, has_state_layers=True))
     assert "kv_load_failure_policy" not in kv_config(hybrid.instances[1])
+
+
+@pytest.mark.parametrize(("connector", "sizes"), [("auto", {1}), ("tmpfs", {1}), ("nixl", {1, 2})])
+def test_open_sizes_may_differ_only_where_nixl_is_installed_or_asked_for(connector, sizes):
+    settings = {"prefill": {"replicas": 2}, "decode": {"replicas": 1}, "transfer": {"connector": connector}}
+    made = plan(machine(2, 2), LLAMA_1B, using=engine(packages={"torch": "2"}), **settings)
+    assert {instance.tensor_parallel for instance in made.instances} == sizes

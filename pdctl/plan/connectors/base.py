@@ -50,7 +50,7 @@ class KvConnector:
         raise NotImplementedError
 
     @classmethod
-    def pairs_unequal_sizes(cls, engine: Engine) -> bool:
+    def pairs_unequal_sizes(cls, inputs: Inputs) -> bool:
         """Whether it is at hand for roles whose tensor-parallel sizes differ."""
         return False
 

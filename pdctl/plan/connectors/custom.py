@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pdctl.engine.environment import Engine
 from pdctl.plan.connectors.base import KvConnector, Ranks
 from pdctl.plan.connectors.nixl import Nixl
 from pdctl.plan.inputs import Inputs
@@ -28,10 +27,6 @@ class Custom(Nixl):
         if name in ("ExampleConnector", "SharedStorageConnector"):
             notes.warn(f"{name} is for debugging, and a long prompt kills decode: use `connector: tmpfs`")
         return cls(Transfer(cls.name, f"the topology's {name}", ucx_tls=None if tls == "auto" else tls), raw)
-
-    @classmethod
-    def pairs_unequal_sizes(cls, engine: Engine) -> bool:
-        return True
 
     @property
     def copies_blocks_once(self) -> bool:

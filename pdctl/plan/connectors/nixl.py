@@ -64,8 +64,8 @@ class Nixl(KvConnector):
         return cls(Transfer(cls.name, reason, ucx_tls=route.tls, has_fallback=route.has_fallback), config)
 
     @classmethod
-    def pairs_unequal_sizes(cls, engine: Engine) -> bool:
-        return _is_installed(engine)
+    def pairs_unequal_sizes(cls, inputs: Inputs) -> bool:
+        return inputs.topology.transfer.connector != "auto" or _is_installed(inputs.engine)
 
     @property
     def copies_blocks_once(self) -> bool:

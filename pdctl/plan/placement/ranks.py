@@ -70,7 +70,7 @@ def candidate_shapes(inputs: Inputs, pools: Mapping[Role, Cores]) -> Iterator[tu
 
 
 def _needs_equal_sizes(inputs: Inputs) -> bool:
-    return not any(connector.pairs_unequal_sizes(inputs.engine) for connector in candidates(inputs))
+    return not any(connector.pairs_unequal_sizes(inputs) for connector in candidates(inputs))
 
 
 def seat_role(
