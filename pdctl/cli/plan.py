@@ -25,8 +25,7 @@ def command(
       pdctl plan --model Qwen/Qwen3-8B --set decode.replicas=2 --shell
     """
     from pdctl.plan.command.defaults import proxy_settings
-    from pdctl.plan.render import documents as printing
-    from pdctl.plan.render import text as drawing
+    from pdctl.plan.render import documents, text
     from pdctl.runtime.inputs import preview
     from pdctl.topology.load import load_topology
 
@@ -35,10 +34,10 @@ def command(
     wanted = load_topology(topology, model, overrides or (), python)
     plan, host = preview(wanted, sysroot=sysroot)
     if as_json:
-        print_json(printing.as_json(plan))
+        print_json(documents.as_json(plan))
     elif shell:
-        say(printing.as_shell(plan, proxy_settings(wanted), sys.executable))
+        say(documents.as_shell(plan, proxy_settings(wanted), sys.executable))
     else:
-        say("\n".join(drawing.draw(plan, host)))
-    for warning in printing.masked(plan).warnings:
+        say("\n".join(text.draw(plan, host)))
+    for warning in documents.masked(plan).warnings:
         warn(warning)

@@ -9,18 +9,18 @@ from pdctl.plan.command.user_settings import UserSettings, read_user_settings
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms import PLATFORMS
 from pdctl.plan.platforms.base import Platform
-from pdctl.plan.surroundings import Surroundings
+from pdctl.plan.result import Site
 from pdctl.topology.schema import PlatformName, Topology
 
 
 @dataclass(frozen=True)
-class Inputs:
+class PlanInputs:
     topology: Topology
     platform: Platform
     engine: Engine
     model: Model
     user: UserSettings
-    where: Surroundings
+    site: Site
 
     @property
     def on_cpu(self) -> bool:
@@ -41,9 +41,9 @@ def gather_inputs(
     platform: PlatformName,
     engine: Engine,
     model: Model,
-    where: Surroundings,
+    site: Site,
     notes: Notes,
-) -> Inputs:
+) -> PlanInputs:
     if too_new := check_version(engine.version):
         notes.warn(too_new)
     if not engine.packages:
@@ -58,4 +58,4 @@ def gather_inputs(
             f"the config of {model.name} could not be read, so its sizes are a guess "
             f"({model.parameters / 1e9:.2g} billion parameters)"
         )
-    return Inputs(topology, PLATFORMS[platform], engine, model, read_user_settings(topology), where)
+    return PlanInputs(topology, PLATFORMS[platform], engine, model, read_user_settings(topology), site)

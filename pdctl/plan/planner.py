@@ -8,22 +8,21 @@ from pdctl.engine.environment import Engine
 from pdctl.engine.model import Model
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
+from pdctl.plan.command.config import DeploymentConfig, EngineConfig, configure
 from pdctl.plan.command.defaults import proxy_settings
-from pdctl.plan.command.recipe import Recipe, RoleRecipe, write_recipe
 from pdctl.plan.command.scheduling import step_tokens
 from pdctl.plan.command.user_settings import OWNED_VARIABLES, device_fraction
-from pdctl.plan.inputs import Inputs, gather_inputs
+from pdctl.plan.inputs import PlanInputs, gather_inputs
 from pdctl.plan.memory.budgets import DEVICE_SHARE, device_shares, tmpfs_mount
 from pdctl.plan.memory.sizes import check_parallel_sizes
 from pdctl.plan.notes import Notes
 from pdctl.plan.placement.checks import review, shared_cpus
-from pdctl.plan.placement.layout import Seat, cpus_of
+from pdctl.plan.placement.layout import Placement, cpus_of
 from pdctl.plan.placement.ports import Ports
-from pdctl.plan.placement.search import Placement, place
+from pdctl.plan.placement.search import Layout, place
 from pdctl.plan.platforms import choose_platform
 from pdctl.plan.platforms.cpu import SHARED_CORE_WAIT
-from pdctl.plan.result import Instance, Plan, Proxy, Site
-from pdctl.plan.surroundings import DEFAULT_TMPFS, Surroundings
+from pdctl.plan.result import DEFAULT_TMPFS, Instance, Plan, Proxy, Site
 from pdctl.topology.schema import Topology
 from pdctl.units import format_cpu_list
 
@@ -38,38 +37,38 @@ def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site
     kv_dir = PurePosixPath(
         topology.transfer.tmpfs.path or DEFAULT_TMPFS, f"pdctl-{site.user_id}-{topology.name}"
     )
-    where = Surroundings(
-        kv_dir=str(kv_dir),
-        connector_dir=site.connector_dir,
-        host_buffer=site.host_buffer,
-        inherited_env=site.inherited_env,
-    )
-    inputs = gather_inputs(topology, platform, engine, model, where, notes)
+    site = replace(site, kv_dir=site.kv_dir or str(kv_dir))
+    inputs = gather_inputs(topology, platform, engine, model, site, notes)
     check_parallel_sizes(inputs)
-    placement = place(inputs, host, notes)
-    seats, notes = placement.seats, placement.notes
-    review(inputs, host, site, seats, notes)
-    cores = {role: min(seat.threads for seat in seats if seat.role == role) for role in topology.roles}
-    recipe = write_recipe(inputs, placement.sizes, placement.connector, cores, notes)
+    layout = place(inputs, host, notes)
+    placements, notes = layout.placements, layout.notes
+    review(inputs, host, placements, notes)
+    cores = {
+        role: min(placement.threads for placement in placements if placement.role == role)
+        for role in topology.roles
+    }
+    config = configure(inputs, layout.sizes, layout.connector, cores, notes)
     ports = Ports(site, topology.proxy.port)
-    recipes = _seat_recipes(inputs, host, seats, recipe, notes)
-    instances = [_instance(inputs, host, seat, recipes[seat.name], ports, notes) for seat in seats]
+    configs = _engine_configs(inputs, host, placements, config, notes)
+    instances = [
+        _instance(inputs, host, placement, configs[placement.name], ports, notes) for placement in placements
+    ]
     mounts = []
-    if recipe.connector.keeps_pools:
-        mounts.append(tmpfs_mount(inputs, host, seats, recipe.roles["prefill"].kv_cache_bytes))
+    if config.connector.keeps_pools:
+        mounts.append(tmpfs_mount(inputs, host, placements, config.roles["prefill"].kv_cache_bytes))
     proxy = Proxy(
-        topology.proxy.host, ports.proxy, _proxy_cpus(placement, site, notes), proxy_settings(topology)
+        topology.proxy.host, ports.proxy, _proxy_cpus(layout, site, notes), proxy_settings(topology)
     )
     return Plan(
         name=topology.name,
         model=topology.model,
-        served_model=recipe.served_model,
+        served_model=config.served_model,
         platform=platform,
-        dtype=recipe.dtype,
-        max_model_len=recipe.max_model_len,
-        block_size=recipe.block_size,
+        dtype=config.dtype,
+        max_model_len=config.max_model_len,
+        block_size=config.block_size,
         instances=tuple(instances),
-        transfer=recipe.connector.transfer,
+        transfer=config.connector.transfer,
         mounts=tuple(mounts),
         proxy=proxy,
         choices=tuple(dict.fromkeys(notes.choices)),
@@ -90,77 +89,77 @@ def _check_scale(topology: Topology, host: Host) -> None:
         raise BadInputError(f"the topology has {ranks:,} ranks", f"One host takes {MAX_RANKS:,} at most.")
 
 
-def _seat_recipes(
-    inputs: Inputs, host: Host, seats: Sequence[Seat], recipe: Recipe, notes: Notes
-) -> dict[str, RoleRecipe]:
-    """Each instance's recipe: its role's, with the flags and variables that keep it to its seat."""
-    shared, shares = shared_cpus(host, seats), device_shares(inputs, seats)
-    recipes = {}
-    for seat in seats:
-        role = recipe.roles[seat.role]
-        args, env = dict(role.args), {**role.env, **inputs.platform.device_env(seat.devices)}
-        if seat.teams:
-            env["VLLM_CPU_OMP_THREADS_BIND"] = "|".join(map(format_cpu_list, seat.teams))
-            if shared.intersection(seat.cpus) and SHARED_CORE_WAIT.name not in env:
+def _engine_configs(
+    inputs: PlanInputs, host: Host, placements: Sequence[Placement], config: DeploymentConfig, notes: Notes
+) -> dict[str, EngineConfig]:
+    """Each instance's config: its role's, with the flags and variables that keep it to its placement."""
+    shared, shares = shared_cpus(host, placements), device_shares(inputs, placements)
+    configs = {}
+    for placement in placements:
+        role = config.roles[placement.role]
+        args, env = dict(role.args), {**role.env, **inputs.platform.device_env(placement.devices)}
+        if placement.rank_cpus:
+            env["VLLM_CPU_OMP_THREADS_BIND"] = "|".join(map(format_cpu_list, placement.rank_cpus))
+            if shared.intersection(placement.cpus) and SHARED_CORE_WAIT.name not in env:
                 env[SHARED_CORE_WAIT.name] = SHARED_CORE_WAIT.value
                 notes.choose(SHARED_CORE_WAIT.name, SHARED_CORE_WAIT.value, SHARED_CORE_WAIT.reason)
-        elif shares[seat.name] < DEVICE_SHARE and not device_fraction(args):
+        elif shares[placement.name] < DEVICE_SHARE and not device_fraction(args):
             # vLLM refuses to start unless its share of the device is free, even with an explicit KV size.
-            args["gpu-memory-utilization"] = f"{shares[seat.name]:.3f}"
-        recipes[seat.name] = replace(role, args=args, env=env)
-    return recipes
+            args["gpu-memory-utilization"] = f"{shares[placement.name]:.3f}"
+        configs[placement.name] = replace(role, args=args, env=env)
+    return configs
 
 
 def _instance(
-    inputs: Inputs, host: Host, seat: Seat, recipe: RoleRecipe, ports: Ports, notes: Notes
+    inputs: PlanInputs, host: Host, placement: Placement, config: EngineConfig, ports: Ports, notes: Notes
 ) -> Instance:
-    port = ports.engine(seat.role)
-    side_ports = ports.side(seat.role, recipe.connector, recipe.side_port_count)
-    argv, env = recipe.command(port, side_ports)
-    nodes = tuple(sorted({rank.memory_node for rank in seat.ranks}))
+    port = ports.engine(placement.role)
+    side_ports = ports.side(placement.role, config.connector, config.side_port_count)
+    argv, env = config.command(port, side_ports)
+    nodes = tuple(sorted({rank.memory_node for rank in placement.ranks}))
     binds_memory = host.has_numactl and host.may_bind_memory
     return Instance(
-        name=seat.name,
-        role=seat.role,
-        cpus=seat.cpus,
-        rank_cpus=seat.teams,
-        service_cpus=seat.service_cpus,
-        poll_cpus=seat.poll_cpus,
+        name=placement.name,
+        role=placement.role,
+        cpus=placement.cpus,
+        rank_cpus=placement.rank_cpus,
+        service_cpus=placement.service_cpus,
+        poll_cpus=placement.poll_cpus,
         memory_nodes=nodes,
-        devices=seat.devices,
+        devices=placement.devices,
         port=port,
         side_ports=side_ports,
         argv=(
             *(("numactl", f"--membind={format_cpu_list(nodes)}") if binds_memory else ()),
-            *(("taskset", "-c", format_cpu_list(seat.cpus)) if host.has_taskset else ()),
+            *(("taskset", "-c", format_cpu_list(placement.cpus)) if host.has_taskset else ()),
             *_unsetting(inputs, env, notes),
             *argv,
         ),
         env=env,
-        tensor_parallel=recipe.tensor_parallel,
-        kv_cache_bytes=recipe.kv_cache_bytes,
+        tensor_parallel=config.tensor_parallel,
+        kv_cache_bytes=config.kv_cache_bytes,
         binds_memory=binds_memory,
-        rank_nodes=tuple(rank.memory_node for rank in seat.ranks),
-        step_tokens=step_tokens(inputs, recipe.args),
+        rank_nodes=tuple(rank.memory_node for rank in placement.ranks),
+        step_tokens=step_tokens(inputs, config.args),
     )
 
 
-def _unsetting(inputs: Inputs, env: dict[str, str], notes: Notes) -> tuple[str, ...]:
+def _unsetting(inputs: PlanInputs, env: dict[str, str], notes: Notes) -> tuple[str, ...]:
     """A command that drops the variables of the user's shell that would override the plan."""
     kept = {*env, *inputs.platform.earlier_masks}
-    names = [name for name in OWNED_VARIABLES if name in inputs.where.inherited_env and name not in kept]
+    names = [name for name in OWNED_VARIABLES if name in inputs.site.inherited_env and name not in kept]
     if names:
         notes.warn(f"the engines won't inherit {', '.join(names)}, which would defeat the plan")
     return ("env", *(word for name in names for word in ("-u", name))) if names else ()
 
 
-def _proxy_cpus(placement: Placement, site: Site, notes: Notes) -> tuple[int, ...]:
-    own = cpus_of(placement.proxy)
+def _proxy_cpus(layout: Layout, site: Site, notes: Notes) -> tuple[int, ...]:
+    own = cpus_of(layout.proxy)
     if own and all(set(own).isdisjoint(cpus) for cpus in site.neighbour_cpus.values()):
         notes.choose("proxy", "on a core of its own", "every token passes through it")
         return own
-    if service := sorted(cpu for seat in placement.seats for cpu in seat.service_cpus):
+    if service := sorted(cpu for placement in layout.placements for cpu in placement.service_cpus):
         notes.choose("proxy", "beside the API servers", "there is no core to spare")
         return tuple(service)
     notes.choose("proxy", "beside the engines", "there is no core to spare")
-    return tuple(sorted({cpu for seat in placement.seats for cpu in seat.cpus}))
+    return tuple(sorted({cpu for placement in layout.placements for cpu in placement.cpus}))

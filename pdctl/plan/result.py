@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 
 from pdctl.topology.schema import PlatformName, ProxySpec, Role, SupervisorSpec
 
+LOOPBACK = "127.0.0.1"
+DEFAULT_TMPFS = "/dev/shm"
 Connector = str  # a key of plan.connectors.CONNECTORS
 
 
 @dataclass(frozen=True)
 class Site:
-    """What a plan needs to know of its surroundings, apart from the hardware."""
+    """Where a deployment will run, apart from the hardware. By default, one host's loopback."""
 
     connector_dir: str  # goes on the engine's PYTHONPATH; holds the package `pdctl_connector`
     user_id: int = 0
@@ -19,6 +21,11 @@ class Site:
     neighbour_cpus: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by deployment
     inherited_env: Mapping[str, str] = field(default_factory=dict)  # for extending PYTHONPATH and the like
     host_buffer: bool = False  # the faster transfer failed its canary: plan the fallback
+    listen_host: str = LOOPBACK
+    side_channel_host: str | None = LOOPBACK  # None: the caller sets the address variables itself
+    interface: str | None = "lo"  # None: any network device
+    same_host: bool = True  # the roles share memory: one host, or one pod
+    kv_dir: str | None = None  # the tmpfs connector's folder; None: one of this user and deployment
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The planner's recipe for a cluster, and what every object is built from."""
+"""The planner's config for a cluster, and what every object is built from."""
 
 import re
 from dataclasses import dataclass, replace
@@ -13,10 +13,10 @@ from pdctl.export.kubernetes.portable import cluster_platform, is_local, portabl
 from pdctl.export.kubernetes.secrets import Secrets
 from pdctl.export.kubernetes.text import Object, object_name, present
 from pdctl.export.kubernetes.vendors import VENDORS, Vendor
-from pdctl.plan.command.recipe import Recipe, make_recipe
+from pdctl.plan.command.config import DeploymentConfig, configure_without_host
 from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.notes import Notes
-from pdctl.plan.surroundings import Surroundings
+from pdctl.plan.result import Site
 from pdctl.topology.kubernetes import KubernetesSpec
 from pdctl.topology.schema import PlatformName, Topology
 
@@ -36,7 +36,7 @@ class Blueprint:
     name: str
     topology: Topology
     model: Model
-    recipe: Recipe
+    config: DeploymentConfig
     pdctl_image: str
     engine_image: str
     uses_pod_address: bool
@@ -48,11 +48,11 @@ class Blueprint:
 
     @property
     def connector(self) -> KvConnector:
-        return self.recipe.connector
+        return self.config.connector
 
     @property
     def vendor(self) -> Vendor:
-        return VENDORS[self.recipe.platform]
+        return VENDORS[self.config.platform]
 
     @property
     def is_split(self) -> bool:
@@ -60,7 +60,7 @@ class Blueprint:
 
     @property
     def on_cpu(self) -> bool:
-        return self.recipe.platform == "cpu"
+        return self.config.platform == "cpu"
 
     @property
     def rdma(self) -> str | None:
@@ -102,23 +102,21 @@ def draw_blueprint(topology: Topology, model: Model, notes: Notes) -> Blueprint:
     image = spec.engine_image or VENDORS[platform].image
     split = spec.layout == "split"
 
-    where = Surroundings(kv_dir=KV_DIR, connector_dir=FILES_DIR)
+    site = Site(kv_dir=KV_DIR, connector_dir=FILES_DIR)
     if split:
-        where = replace(
-            where, listen_host=ANY_ADDRESS, side_channel_host=None, interface=None, same_host=False
-        )
+        site = replace(site, listen_host=ANY_ADDRESS, side_channel_host=None, interface=None, same_host=False)
     if platform == "ascend":
-        where = replace(where, side_channel_host=None, interface="eth0")
+        site = replace(site, side_channel_host=None, interface="eth0")
     model = replace(model, path=_model_path(topology, notes))
-    recipe = make_recipe(topology, platform, _engine(platform, image, notes), model, where)
+    config = configure_without_host(topology, platform, _engine(platform, image, notes), model, site)
     return Blueprint(
         name=name,
         topology=topology,
         model=model,
-        recipe=recipe,
+        config=config,
         pdctl_image=require_image(topology),
         engine_image=image,
-        uses_pod_address=where.side_channel_host is None,
+        uses_pod_address=site.side_channel_host is None,
         secrets=Secrets(spec.secret or f"{name}-secrets"),
     )
 

@@ -8,8 +8,8 @@ from pdctl.export.kubernetes.blueprint import ANY_ADDRESS, CACHE_DIR, FILES_DIR,
 from pdctl.export.kubernetes.resources import engine_cpus, engine_resources, proxy_resources
 from pdctl.export.kubernetes.text import Object, present
 from pdctl.export.stage import HOOKS, LAUNCHER
+from pdctl.plan.command.config import EngineConfig
 from pdctl.plan.command.defaults import proxy_settings
-from pdctl.plan.command.recipe import RoleRecipe
 from pdctl.proxy.settings import API_KEY_VARIABLE
 from pdctl.topology.schema import ProxySpec, Role
 
@@ -26,11 +26,11 @@ _PROXY_SETTINGS = (
 
 
 @dataclass(frozen=True)
-class Member:
+class PodEngine:
     """One engine's place in its pod."""
 
     name: str
-    recipe: RoleRecipe
+    config: EngineConfig
     port: int
     side_ports: Sequence[int]
 
@@ -42,7 +42,7 @@ def engine_user(blueprint: Blueprint) -> int:
 
 def _capabilities(blueprint: Blueprint) -> list[str]:
     """RDMA pins memory, and an NPU's device files belong to the driver's own user."""
-    return ["IPC_LOCK"] * bool(blueprint.rdma) + ["DAC_OVERRIDE"] * (blueprint.recipe.platform == "ascend")
+    return ["IPC_LOCK"] * bool(blueprint.rdma) + ["DAC_OVERRIDE"] * (blueprint.config.platform == "ascend")
 
 
 def _security(user: int, added: Sequence[str] = (), *, read_only: bool = True) -> Object:
@@ -98,9 +98,9 @@ def files_container(blueprint: Blueprint) -> Object:
 
 
 def engine_container(
-    blueprint: Blueprint, member: Member, mounts: Sequence[Object], claim: str | None
+    blueprint: Blueprint, engine: PodEngine, mounts: Sequence[Object], claim: str | None
 ) -> Object:
-    (python, *argv), env = member.recipe.command(member.port, member.side_ports)
+    (python, *argv), env = engine.config.command(engine.port, engine.side_ports)
     env.pop("PYTHONPATH", None)  # the launcher puts its folder in front of the image's own
     # torch asks for the user's name, and an image may have none for this id.
     env = {"HOME": HOME_DIR, "USER": "vllm", "HF_HOME": CACHE_DIR, **env}
@@ -110,23 +110,23 @@ def engine_container(
         variables.append(blueprint.secrets.optional("HF_TOKEN"))
     if blueprint.uses_pod_address:
         address = {"fieldRef": {"fieldPath": "status.podIP"}}
-        variables += [{"name": name, "valueFrom": address} for name in blueprint.recipe.address_variables]
+        variables += [{"name": name, "valueFrom": address} for name in blueprint.config.address_variables]
 
-    launcher = [python, f"{FILES_DIR}/{LAUNCHER}", *_launcher_options(blueprint, member.recipe), "--"]
-    on_ascend = blueprint.recipe.platform == "ascend"
+    launcher = [python, f"{FILES_DIR}/{LAUNCHER}", *_launcher_options(blueprint, engine.config), "--"]
+    on_ascend = blueprint.config.platform == "ascend"
     # In the pod layout, engines listen on loopback, which the kubelet's own requests can't reach.
-    health = _http("/health") if blueprint.is_split else _hook("health", member.port)
+    health = _http("/health") if blueprint.is_split else _hook("health", engine.port)
     drain = _hook(
-        "drain", member.port, *_drain_seconds(blueprint), *([] if blueprint.is_split else [PROXY_PORT])
+        "drain", engine.port, *_drain_seconds(blueprint), *([] if blueprint.is_split else [PROXY_PORT])
     )
     return {
-        "name": member.name,
+        "name": engine.name,
         "image": blueprint.engine_image,
         # Ascend's image keeps its entry point, so that CANN's environment is set up.
         **({"args": launcher + args} if on_ascend else {"command": launcher, "args": args}),
         "env": variables,
-        **({"ports": [{"name": "http", "containerPort": member.port}]} if blueprint.is_split else {}),
-        "resources": engine_resources(blueprint, member.recipe, claim),
+        **({"ports": [{"name": "http", "containerPort": engine.port}]} if blueprint.is_split else {}),
+        "resources": engine_resources(blueprint, engine.config, claim),
         "volumeMounts": [*mounts],
         **_probes(health, health, blueprint.topology.supervisor.start_timeout),
         "lifecycle": {"preStop": drain},
@@ -135,12 +135,12 @@ def engine_container(
         "securityContext": _security(
             engine_user(blueprint),
             _capabilities(blueprint),
-            read_only=blueprint.recipe.platform not in ("ascend", "rocm"),
+            read_only=blueprint.config.platform not in ("ascend", "rocm"),
         ),
     }
 
 
-def _launcher_options(blueprint: Blueprint, role: RoleRecipe) -> list[str]:
+def _launcher_options(blueprint: Blueprint, role: EngineConfig) -> list[str]:
     options = ["--nixl"] if blueprint.connector.uses_nixl else []
     if blueprint.on_cpu:
         options += [f"--cpus={engine_cpus(blueprint, role)}", f"--ranks={role.tensor_parallel}"]

@@ -26,7 +26,7 @@ def services(blueprint: Blueprint) -> Iterator[Object]:
         blueprint.name, _front(blueprint), service_port(blueprint), type=blueprint.spec.service_type
     )
     if blueprint.is_split:
-        for role in blueprint.recipe.roles:
+        for role in blueprint.config.roles:
             yield service(f"{blueprint.name}-{role}", role, ENGINE_PORT, clusterIP="None")
 
 
@@ -38,7 +38,7 @@ def policies(blueprint: Blueprint) -> Iterator[Object]:
     front = {"matchLabels": blueprint.selector(_front(blueprint))}
     yield policy(blueprint.name, front, {"ports": [{"protocol": "TCP", "port": PROXY_PORT}]})
     if blueprint.is_split:
-        roles = {"key": COMPONENT, "operator": "In", "values": [*blueprint.recipe.roles]}
+        roles = {"key": COMPONENT, "operator": "In", "values": [*blueprint.config.roles]}
         engines = {"matchLabels": blueprint.selector(), "matchExpressions": [roles]}
         yield policy(
             f"{blueprint.name}-engines",

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pdctl.errors import BadInputError
 from pdctl.export.kubernetes.blueprint import Blueprint
 from pdctl.export.kubernetes.text import Object, present, quantity
-from pdctl.plan.command.recipe import RoleRecipe
+from pdctl.plan.command.config import EngineConfig
 from pdctl.plan.memory.shm import LARGEST_QUEUE_BYTES, has_queues, used_shm_bytes
 from pdctl.plan.memory.sizes import POOL_HEADER_BYTES, checkpoint_bytes
 from pdctl.plan.notes import Notes
@@ -17,12 +17,12 @@ _MANY_CPUS, _FEW_CPUS = 16, 4  # for each rank
 _SMALL_MODEL = 10**9  # parameters
 _PROXY_BYTES = GIB
 _SEGMENT_BYTES = 3 * GIB // 4  # in /dev/shm for each rank: UCX's and NCCL's segments, and large messages
-# The recipe estimates what is used. A limit kills, so it must leave room.
+# The planner estimates what is used. A limit kills, so it must leave room.
 _HEADROOM = 1.25
 _DEVICE_RUNTIME_BYTES = 8 * GIB  # for each rank: the vendor's libraries, and compiling
 
 
-def engine_cpus(blueprint: Blueprint, role: RoleRecipe) -> int:
+def engine_cpus(blueprint: Blueprint, role: EngineConfig) -> int:
     ids = blueprint.topology.roles[role.role].cpus
     is_heavy = blueprint.on_cpu and blueprint.model.parameters > _SMALL_MODEL
     usual = role.tensor_parallel * (_MANY_CPUS if is_heavy else _FEW_CPUS)
@@ -37,7 +37,7 @@ def engine_cpus(blueprint: Blueprint, role: RoleRecipe) -> int:
     return cpus
 
 
-def engine_memory(blueprint: Blueprint, role: RoleRecipe) -> int:
+def engine_memory(blueprint: Blueprint, role: EngineConfig) -> int:
     extra = _SEGMENT_BYTES + (
         0 if blueprint.on_cpu else _DEVICE_RUNTIME_BYTES + _unsized_buffer(blueprint, role)
     )
@@ -51,11 +51,11 @@ def _page_cache(blueprint: Blueprint) -> int:
     return checkpoint_bytes(blueprint.model) if blueprint.on_cpu else 0
 
 
-def _used_shm(blueprint: Blueprint, role: RoleRecipe) -> int:
+def _used_shm(blueprint: Blueprint, role: EngineConfig) -> int:
     return used_shm_bytes(blueprint.on_cpu, role.tensor_parallel, engine_cpus(blueprint, role))
 
 
-def _unsized_buffer(blueprint: Blueprint, role: RoleRecipe) -> int:
+def _unsized_buffer(blueprint: Blueprint, role: EngineConfig) -> int:
     """NIXL's host buffer is as large as the KV cache, which by default fills the card."""
     if role.kv_cache_bytes or not role.connector.has_host_buffer:
         return 0
@@ -63,19 +63,19 @@ def _unsized_buffer(blueprint: Blueprint, role: RoleRecipe) -> int:
     return max(blueprint.vendor.device_bytes - weights, blueprint.vendor.device_bytes // 4)
 
 
-def _pool_bytes(blueprint: Blueprint, engines: Sequence[RoleRecipe]) -> int:
+def _pool_bytes(blueprint: Blueprint, engines: Sequence[EngineConfig]) -> int:
     if not blueprint.connector.keeps_pools:
         return 0
     prefills = (role for role in engines if role.role == "prefill")
     return sum(role.tensor_parallel * (role.kv_cache_bytes + POOL_HEADER_BYTES) for role in prefills)
 
 
-def _least_shm(blueprint: Blueprint, engines: Sequence[RoleRecipe]) -> int:
+def _least_shm(blueprint: Blueprint, engines: Sequence[EngineConfig]) -> int:
     queue = LARGEST_QUEUE_BYTES * any(has_queues(blueprint.on_cpu, role.tensor_parallel) for role in engines)
     return _pool_bytes(blueprint, engines) + sum(_used_shm(blueprint, role) for role in engines) + queue
 
 
-def shm_bytes(blueprint: Blueprint, engines: Sequence[RoleRecipe]) -> int:
+def shm_bytes(blueprint: Blueprint, engines: Sequence[EngineConfig]) -> int:
     """The size of /dev/shm in a pod with these engines."""
     segments = sum(role.tensor_parallel for role in engines) * _SEGMENT_BYTES
     needed = math.ceil((_least_shm(blueprint, engines) + segments) / GIB) * GIB
@@ -89,7 +89,7 @@ def shm_bytes(blueprint: Blueprint, engines: Sequence[RoleRecipe]) -> int:
 
 
 def _review_shm(blueprint: Blueprint, notes: Notes) -> None:
-    engines = [role for role in blueprint.recipe.roles.values() for _ in range(role.replicas)]
+    engines = [role for role in blueprint.config.roles.values() for _ in range(role.replicas)]
     pods = [[role] for role in engines] if blueprint.is_split else [engines]
     least = max(_least_shm(blueprint, pod) for pod in pods)
     if blueprint.spec.shm and blueprint.spec.shm < least:
@@ -99,7 +99,7 @@ def _review_shm(blueprint: Blueprint, notes: Notes) -> None:
         )
 
 
-def engine_resources(blueprint: Blueprint, role: RoleRecipe, claim: str | None) -> Object:
+def engine_resources(blueprint: Blueprint, role: EngineConfig, claim: str | None) -> Object:
     amounts = {"cpu": str(engine_cpus(blueprint, role)), "memory": quantity(engine_memory(blueprint, role))}
     if not blueprint.on_cpu and not claim:
         amounts[str(blueprint.spec.devices.resource or blueprint.vendor.resource)] = str(role.tensor_parallel)
@@ -116,7 +116,7 @@ def proxy_resources(blueprint: Blueprint) -> Object:
 
 def review_memory(blueprint: Blueprint, notes: Notes) -> None:
     _review_shm(blueprint, notes)
-    for name, role in blueprint.recipe.roles.items():
+    for name, role in blueprint.config.roles.items():
         asked = _asked(blueprint, role).memory
         if asked and asked < (used := role.memory_bytes + _page_cache(blueprint)):
             notes.warn(f"kubernetes.{name}.memory is under the {format_size(used)} that it may use")
@@ -134,6 +134,6 @@ def review_memory(blueprint: Blueprint, notes: Notes) -> None:
             )
 
 
-def _asked(blueprint: Blueprint, role: RoleRecipe) -> ContainerSpec:
+def _asked(blueprint: Blueprint, role: EngineConfig) -> ContainerSpec:
     asked: ContainerSpec = getattr(blueprint.spec, role.role)
     return asked

@@ -40,18 +40,18 @@ def present(fields: Object) -> Object:
     return {key: value for key, value in fields.items() if value not in (None, [], {})}
 
 
-class _Dumper(yaml.SafeDumper):
+class _ManifestDumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
 
-def _represent_text(dumper: _Dumper, text: str) -> yaml.Node:
+def _represent_text(dumper: _ManifestDumper, text: str) -> yaml.Node:
     style = None if _PLAIN.fullmatch(text) else "'" if '"' in text and text.isprintable() else '"'
     return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=style)
 
 
-_Dumper.add_representer(str, _represent_text)
+_ManifestDumper.add_representer(str, _represent_text)
 
 
 def dump(objects: Iterable[Object]) -> str:
-    return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, explicit_start=True, width=2**30)
+    return yaml.dump_all(objects, Dumper=_ManifestDumper, sort_keys=False, explicit_start=True, width=2**30)

@@ -8,10 +8,10 @@ from pathlib import PurePosixPath
 from pdctl.errors import BadInputError
 from pdctl.export.kubernetes import containers
 from pdctl.export.kubernetes.blueprint import CACHE_DIR, FILES_DIR, HOME_DIR, MODEL_DIR, Blueprint
-from pdctl.export.kubernetes.containers import Member
+from pdctl.export.kubernetes.containers import PodEngine
 from pdctl.export.kubernetes.resources import shm_bytes
 from pdctl.export.kubernetes.text import Object, present, quantity
-from pdctl.plan.command.recipe import RoleRecipe
+from pdctl.plan.command.config import EngineConfig
 from pdctl.topology.schema import Role
 
 ENGINE_PORT = 8100
@@ -20,17 +20,20 @@ _PULL_SECONDS = 1800
 
 
 def workloads(blueprint: Blueprint) -> list[Object]:
-    roles = blueprint.recipe.roles
+    roles = blueprint.config.roles
     if not blueprint.is_split:
         replicas = {f"{name}-{index}": role for name, role in roles.items() for index in range(role.replicas)}
-        members = _members(blueprint, replicas)
+        pod_engines = _pod_engines(blueprint, replicas)
         urls = {
-            name: [f"http://127.0.0.1:{m.port}" for m in members if m.recipe.role == name] for name in roles
+            name: [f"http://127.0.0.1:{m.port}" for m in pod_engines if m.config.role == name]
+            for name in roles
         }
-        pod = _engine_pod(blueprint, members, urls) | {"shareProcessNamespace": True}
+        pod = _engine_pod(blueprint, pod_engines, urls) | {"shareProcessNamespace": True}
         return [_deployment(blueprint, ALL_IN_ONE, blueprint.spec.replicas, pod)]
     engines = [
-        _deployment(blueprint, name, role.replicas, _engine_pod(blueprint, _members(blueprint, {name: role})))
+        _deployment(
+            blueprint, name, role.replicas, _engine_pod(blueprint, _pod_engines(blueprint, {name: role}))
+        )
         for name, role in roles.items()
     ]
     urls = {name: [f"dns+http://{blueprint.name}-{name}:{ENGINE_PORT}"] for name in roles}
@@ -38,10 +41,10 @@ def workloads(blueprint: Blueprint) -> list[Object]:
     return [*engines, _deployment(blueprint, "proxy", blueprint.spec.replicas, proxy)]
 
 
-def _members(blueprint: Blueprint, engines: Mapping[str, RoleRecipe]) -> list[Member]:
+def _pod_engines(blueprint: Blueprint, engines: Mapping[str, EngineConfig]) -> list[PodEngine]:
     side_ports = count(blueprint.connector.pod_side_port)
     return [
-        Member(name, role, port, tuple(islice(side_ports, role.side_port_count)))
+        PodEngine(name, role, port, tuple(islice(side_ports, role.side_port_count)))
         for port, (name, role) in enumerate(engines.items(), ENGINE_PORT)
     ]
 
@@ -75,13 +78,15 @@ def _deployment(blueprint: Blueprint, component: str, replicas: int, pod: Object
 
 
 def _engine_pod(
-    blueprint: Blueprint, members: Sequence[Member], urls: Mapping[Role, Sequence[str]] | None = None
+    blueprint: Blueprint, pod_engines: Sequence[PodEngine], urls: Mapping[Role, Sequence[str]] | None = None
 ) -> Object:
     """With `urls`, the pod has the proxy too."""
     spec, claims = blueprint.spec, _uses_claims(blueprint)
-    volumes = list(_volumes(blueprint, members))
+    volumes = list(_volumes(blueprint, pod_engines))
     mounts = [mount for mount, _ in volumes]
-    engines = [containers.engine_container(blueprint, m, mounts, m.name if claims else None) for m in members]
+    engines = [
+        containers.engine_container(blueprint, m, mounts, m.name if claims else None) for m in pod_engines
+    ]
     security = {
         "fsGroup": containers.engine_user(blueprint) or containers.USER,
         "fsGroupChangePolicy": "OnRootMismatch",
@@ -92,8 +97,8 @@ def _engine_pod(
         "tolerations": [{"key": key, "operator": "Exists"} for key in spec.tolerations],
         "securityContext": present(security),
         "resourceClaims": [
-            {"name": member.name, "resourceClaimTemplateName": f"{blueprint.name}-{member.recipe.role}"}
-            for member in members
+            {"name": engine.name, "resourceClaimTemplateName": f"{blueprint.name}-{engine.config.role}"}
+            for engine in pod_engines
             if claims
         ],
         "initContainers": [containers.files_container(blueprint)],
@@ -102,14 +107,14 @@ def _engine_pod(
     }
 
 
-def _volumes(blueprint: Blueprint, members: Sequence[Member]) -> Iterator[tuple[Object, Object]]:
+def _volumes(blueprint: Blueprint, pod_engines: Sequence[PodEngine]) -> Iterator[tuple[Object, Object]]:
     """Each volume's mount and source."""
 
     def mount(name: str, path: str, *, read_only: bool | None = None) -> Object:
         return present({"name": name, "mountPath": path, "readOnly": read_only})
 
     scratch: Object = {"emptyDir": {}}
-    shm = quantity(shm_bytes(blueprint, [member.recipe for member in members]))
+    shm = quantity(shm_bytes(blueprint, [engine.config for engine in pod_engines]))
     claim = blueprint.cache_claim
     yield mount("pdctl", FILES_DIR, read_only=True), scratch
     yield mount("shm", "/dev/shm"), {"emptyDir": {"medium": "Memory", "sizeLimit": shm}}
@@ -140,11 +145,11 @@ def device_claims(blueprint: Blueprint) -> Iterator[Object]:
     device_class = devices.device_class or blueprint.vendor.device_class
     if not device_class:
         raise BadInputError(
-            f"DRA drivers for {blueprint.recipe.platform} have no usual DeviceClass",
+            f"DRA drivers for {blueprint.config.platform} have no usual DeviceClass",
             "Set kubernetes.devices.device_class to one that `kubectl get deviceclasses` lists.",
         )
     selectors = [{"cel": {"expression": devices.selector}}] if devices.selector else []
-    for name, role in blueprint.recipe.roles.items():
+    for name, role in blueprint.config.roles.items():
         exactly = present(
             {"deviceClassName": device_class, "count": role.tensor_parallel, "selectors": selectors}
         )

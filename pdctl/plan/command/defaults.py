@@ -8,7 +8,7 @@ from typing import Any
 from pdctl.plan.command.scheduling import scheduler_defaults
 from pdctl.plan.command.user_settings import token_count
 from pdctl.plan.connectors.base import KvConnector
-from pdctl.plan.inputs import Inputs
+from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.memory.sizes import Sizes
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms.base import Default
@@ -24,7 +24,9 @@ STEP_TIMEOUT, VLLM_STEP_SECONDS = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", 300
 COLON_LISTS = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "GLIBC_TUNABLES")  # ours, then the user's
 
 
-def role_args(inputs: Inputs, role: Role, sizes: Sizes, cores: int | None, notes: Notes) -> dict[str, Any]:
+def role_args(
+    inputs: PlanInputs, role: Role, sizes: Sizes, cores: int | None, notes: Notes
+) -> dict[str, Any]:
     user, model = inputs.user, inputs.model
     args: dict[str, Any] = {"model": model.path or model.name, "disable-uvicorn-access-log": True}
     for default in (*inputs.platform.args(role), *scheduler_defaults(inputs, role, cores)):
@@ -45,7 +47,7 @@ def role_args(inputs: Inputs, role: Role, sizes: Sizes, cores: int | None, notes
         "block-size": user.block_size or inputs.platform.block_size(model),
         "tensor-parallel-size": sizes.shapes[role].tensor_parallel,
         "kv-cache-memory-bytes": sizes.kv_cache_bytes[role] or None,
-        "host": inputs.where.listen_host,
+        "host": inputs.site.listen_host,
     }
 
 
@@ -59,15 +61,15 @@ def proxy_settings(topology: Topology) -> ProxySpec:
 
 
 def role_env(
-    inputs: Inputs, role: Role, connector: KvConnector, addresses: Sequence[str], notes: Notes
+    inputs: PlanInputs, role: Role, connector: KvConnector, addresses: Sequence[str], notes: Notes
 ) -> dict[str, str]:
-    where, own = inputs.where, inputs.user.env[role]
-    inherited = {**where.inherited_env, **own}
+    site, own = inputs.site, inputs.user.env[role]
+    inherited = {**site.inherited_env, **own}
     env = dict(QUIET_ENV)
-    if where.side_channel_host:
-        env |= dict.fromkeys(addresses, where.side_channel_host)
-    if where.interface:
-        env |= dict.fromkeys(("GLOO_SOCKET_IFNAME", *inputs.platform.interface_variables), where.interface)
+    if site.side_channel_host:
+        env |= dict.fromkeys(addresses, site.side_channel_host)
+    if site.interface:
+        env |= dict.fromkeys(("GLOO_SOCKET_IFNAME", *inputs.platform.interface_variables), site.interface)
     env |= connector.role_env(inputs, role)
     if inputs.engine.library_dirs:
         env["LD_LIBRARY_PATH"] = ":".join(inputs.engine.library_dirs)
@@ -88,7 +90,7 @@ def role_env(
     return {**env, **own, **extended}
 
 
-def _step_timeout(inputs: Inputs, inherited: Mapping[str, str]) -> list[Default]:
+def _step_timeout(inputs: PlanInputs, inherited: Mapping[str, str]) -> list[Default]:
     seconds = math.ceil(inputs.topology.supervisor.freeze_timeout)
     if seconds <= VLLM_STEP_SECONDS or STEP_TIMEOUT in inherited:
         return []

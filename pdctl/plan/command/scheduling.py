@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pdctl.plan.command.user_settings import token_count
-from pdctl.plan.inputs import Inputs
+from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.notes import count
 from pdctl.plan.platforms.base import Default
 from pdctl.topology.schema import Role
@@ -15,7 +15,7 @@ _SMALLEST_STEP = 512
 _STEP_LIMITS = ("max-num-batched-tokens", "max-num-scheduled-tokens", "long-prefill-token-threshold")
 
 
-def scheduler_defaults(inputs: Inputs, role: Role, cores: int | None) -> list[Default]:
+def scheduler_defaults(inputs: PlanInputs, role: Role, cores: int | None) -> list[Default]:
     """None where the topology's own flags would clash with them. An engine computes on `cores`."""
     args = inputs.user.args[role]
     budget, sequences = token_count(args, "max-num-batched-tokens"), token_count(args, "max-num-seqs")
@@ -29,12 +29,12 @@ def scheduler_defaults(inputs: Inputs, role: Role, cores: int | None) -> list[De
     return []
 
 
-def _large_step(inputs: Inputs) -> Default:
+def _large_step(inputs: PlanInputs) -> Default:
     reason = "prefill has no streams to stall: it takes large steps"
     return Default("max-num-batched-tokens", inputs.platform.prefill_tokens, reason)
 
 
-def _step_for_cores(inputs: Inputs, cores: int | None) -> list[Default]:
+def _step_for_cores(inputs: PlanInputs, cores: int | None) -> list[Default]:
     """A smaller step for few cores, unless a step must hold a whole image, state block or draft."""
     model, args = inputs.model, inputs.user.args["prefill"]
     needs_room = (
@@ -52,13 +52,13 @@ def _step_for_cores(inputs: Inputs, cores: int | None) -> list[Default]:
     return [Default("max-num-batched-tokens", tokens, reason)] * (tokens < inputs.platform.prefill_tokens)
 
 
-def _chunks_prompts(inputs: Inputs, args: Mapping[str, Any]) -> bool:
+def _chunks_prompts(inputs: PlanInputs, args: Mapping[str, Any]) -> bool:
     """vLLM turns chunked prefill off for an encoder-decoder, and for latent attention on most CPUs."""
     is_forced_off = inputs.model.is_encoder_decoder or (inputs.on_cpu and inputs.model.latent_size)
     return args.get("enable-chunked-prefill") is not False and not is_forced_off
 
 
-def step_tokens(inputs: Inputs, args: Mapping[str, Any]) -> int | None:
+def step_tokens(inputs: PlanInputs, args: Mapping[str, Any]) -> int | None:
     """The most tokens of a prompt that one step takes. None if prompts stay whole, or vLLM decides.
 
     vLLM holds to long-prefill-token-threshold only while it has more than one request.

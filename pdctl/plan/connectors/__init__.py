@@ -11,7 +11,7 @@ from pdctl.plan.connectors.mooncake import Mooncake
 from pdctl.plan.connectors.nixl import Nixl
 from pdctl.plan.connectors.none import NoConnector
 from pdctl.plan.connectors.tmpfs import Tmpfs
-from pdctl.plan.inputs import Inputs
+from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.notes import Notes
 
 # `connector: auto` takes the first selectable one that can serve.
@@ -22,7 +22,7 @@ _IDLE_KEYS = ("kv_rank", "kv_parallel_size")
 _LEGACY_KEYS = (*_IDLE_KEYS, "kv_ip", "kv_buffer_size")
 
 
-def candidates(inputs: Inputs) -> list[type[KvConnector]]:
+def candidates(inputs: PlanInputs) -> list[type[KvConnector]]:
     """Those that the topology allows, the best first."""
     wanted = inputs.topology.transfer.connector
     if inputs.topology.unified is not None:
@@ -33,7 +33,7 @@ def candidates(inputs: Inputs) -> list[type[KvConnector]]:
     return [CONNECTORS[name] for name in SELECTABLE if wanted in (name, "auto")]
 
 
-def choose_connector(inputs: Inputs, ranks: Ranks, notes: Notes) -> KvConnector:
+def choose_connector(inputs: PlanInputs, ranks: Ranks, notes: Notes) -> KvConnector:
     spec, options = inputs.topology.transfer, candidates(inputs)
     raw = _raw_config(inputs, notes) if options[0].transfers_kv else {}
     why = "" if spec.connector == "auto" else "set in the topology"
@@ -50,7 +50,7 @@ def choose_connector(inputs: Inputs, ranks: Ranks, notes: Notes) -> KvConnector:
     return connector
 
 
-def _raw_config(inputs: Inputs, notes: Notes) -> Mapping[str, Any]:
+def _raw_config(inputs: PlanInputs, notes: Notes) -> Mapping[str, Any]:
     given = inputs.topology.transfer.connector
     if not isinstance(given, dict):
         return {}

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from pdctl.engine.environment import Engine
 from pdctl.engine.versions import Feature, supports
 from pdctl.errors import BadInputError
-from pdctl.plan.inputs import Inputs
+from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms.base import Default
 from pdctl.plan.result import Transfer
@@ -44,13 +44,13 @@ class KvConnector:
 
     @classmethod
     def set_up(
-        cls, inputs: Inputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
+        cls, inputs: PlanInputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
     ) -> "KvConnector":
         """`raw` is the topology's own config, if any. `why` it was chosen is empty for a first choice."""
         raise NotImplementedError
 
     @classmethod
-    def pairs_unequal_sizes(cls, inputs: Inputs) -> bool:
+    def pairs_unequal_sizes(cls, inputs: PlanInputs) -> bool:
         """Whether it is at hand for roles whose tensor-parallel sizes differ."""
         return False
 
@@ -67,10 +67,10 @@ class KvConnector:
     def side_port_count(self, tensor_parallel: int) -> int:
         return 0
 
-    def role_env(self, inputs: Inputs, role: Role) -> dict[str, str]:
+    def role_env(self, inputs: PlanInputs, role: Role) -> dict[str, str]:
         return {}
 
-    def env_defaults(self, inputs: Inputs, role: Role) -> Sequence[Default]:
+    def env_defaults(self, inputs: PlanInputs, role: Role) -> Sequence[Default]:
         """Variables that the plan explains."""
         return ()
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pdctl.plan.connectors.base import KvConnector, Ranks
 from pdctl.plan.connectors.nixl import Nixl
-from pdctl.plan.inputs import Inputs
+from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.notes import Notes
 from pdctl.plan.result import Transfer
 
@@ -21,7 +21,7 @@ class Custom(Nixl):
 
     @classmethod
     def set_up(
-        cls, inputs: Inputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
+        cls, inputs: PlanInputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
     ) -> KvConnector:
         name, tls = raw["kv_connector"], inputs.topology.transfer.ucx_tls
         if name in ("ExampleConnector", "SharedStorageConnector"):

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from pdctl.errors import BadInputError
 from pdctl.plan.connectors.base import KvConnector, Ranks, UnusableError, recompute_failed_loads
-from pdctl.plan.inputs import Inputs
+from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.notes import Notes
 from pdctl.plan.result import Transfer
 from pdctl.topology.schema import Role
@@ -22,7 +22,7 @@ class Mooncake(KvConnector):
 
     @classmethod
     def set_up(
-        cls, inputs: Inputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
+        cls, inputs: PlanInputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
     ) -> KvConnector:
         if inputs.platform.name != "ascend":
             raise UnusableError(
@@ -46,7 +46,7 @@ class Mooncake(KvConnector):
     def side_port_count(self, tensor_parallel: int) -> int:
         return tensor_parallel
 
-    def role_env(self, inputs: Inputs, role: Role) -> dict[str, str]:
+    def role_env(self, inputs: PlanInputs, role: Role) -> dict[str, str]:
         return {"VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT": str(inputs.topology.transfer.lease_seconds)}
 
     def instance_config(self, role: Role, side_ports: Sequence[int]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pdctl.engine.versions import Feature, supports
 from pdctl.errors import BadInputError
 from pdctl.plan.connectors.base import KvConnector, Ranks, UnusableError, recompute_failed_loads
 from pdctl.plan.connectors.ucx import choose_route
-from pdctl.plan.inputs import Inputs
+from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms.base import Default
 from pdctl.plan.result import Transfer
@@ -24,7 +24,7 @@ class Nixl(KvConnector):
 
     @classmethod
     def set_up(
-        cls, inputs: Inputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
+        cls, inputs: PlanInputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
     ) -> KvConnector:
         spec, engine = inputs.topology.transfer, inputs.engine
         own_extra = raw.get("kv_connector_extra_config", {})
@@ -48,7 +48,7 @@ class Nixl(KvConnector):
             spec = spec.model_copy(update={"buffer": "host"})
         if engine.packages and not _is_installed(engine):
             notes.warn("the engine's environment has no nixl package, which this transfer needs")
-        route = choose_route(spec, inputs.platform, engine.ucx_transports, inputs.where, notes)
+        route = choose_route(spec, inputs.platform, engine.ucx_transports, inputs.site, notes)
         # Each of NIXL's own threads would spin on a core that a CPU engine computes on.
         extra = {"num_threads": 0} if inputs.on_cpu else {}
         config = {
@@ -64,7 +64,7 @@ class Nixl(KvConnector):
         return cls(Transfer(cls.name, reason, ucx_tls=route.tls, has_fallback=route.has_fallback), config)
 
     @classmethod
-    def pairs_unequal_sizes(cls, inputs: Inputs) -> bool:
+    def pairs_unequal_sizes(cls, inputs: PlanInputs) -> bool:
         return inputs.topology.transfer.connector != "auto" or _is_installed(inputs.engine)
 
     @property
@@ -74,13 +74,13 @@ class Nixl(KvConnector):
     def side_port_count(self, tensor_parallel: int) -> int:
         return 1
 
-    def role_env(self, inputs: Inputs, role: Role) -> dict[str, str]:
-        tls, interface = self.transfer.ucx_tls, inputs.where.interface
+    def role_env(self, inputs: PlanInputs, role: Role) -> dict[str, str]:
+        tls, interface = self.transfer.ucx_tls, inputs.site.interface
         if not tls:
             return {}
         return {"UCX_TLS": tls} | ({"UCX_NET_DEVICES": interface} if interface and "tcp" in tls else {})
 
-    def env_defaults(self, inputs: Inputs, role: Role) -> Sequence[Default]:
+    def env_defaults(self, inputs: PlanInputs, role: Role) -> Sequence[Default]:
         transports = inputs.platform.transports
         return transports.direct_env if transports and self.transfer.ucx_tls else ()
 
@@ -92,7 +92,7 @@ def _is_installed(engine: Engine) -> bool:
     return any(name.startswith(("nixl", "rixl")) for name in engine.packages)
 
 
-def _check(inputs: Inputs, ranks: Ranks) -> None:
+def _check(inputs: PlanInputs, ranks: Ranks) -> None:
     if not (inputs.on_cpu or inputs.platform.transports):
         raise UnusableError(
             f"NIXL can't reach the memory of an {inputs.platform.device_name}", "Use `connector: auto`."

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pdctl.plan.connectors.base import KvConnector, Ranks
-from pdctl.plan.inputs import Inputs
+from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.notes import Notes
 from pdctl.plan.result import Transfer
 from pdctl.topology.schema import Role
@@ -17,7 +17,7 @@ class NoConnector(KvConnector):
 
     @classmethod
     def set_up(
-        cls, inputs: Inputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
+        cls, inputs: PlanInputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
     ) -> KvConnector:
         return cls(Transfer(cls.name, "a unified engine computes its own KV cache"), {})
 

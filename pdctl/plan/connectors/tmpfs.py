@@ -5,7 +5,7 @@ from typing import Any
 
 from pdctl.engine.versions import Feature, supports
 from pdctl.plan.connectors.base import KvConnector, Ranks, UnusableError, recompute_failed_loads
-from pdctl.plan.inputs import Inputs
+from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms.base import Default
 from pdctl.plan.result import Transfer
@@ -21,14 +21,14 @@ class Tmpfs(KvConnector):
 
     @classmethod
     def set_up(
-        cls, inputs: Inputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
+        cls, inputs: PlanInputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
     ) -> KvConnector:
         if obstacle := _obstacle(inputs, ranks):
             fix = "Use `connector: auto`."
             if inputs.on_cpu and not supports(inputs.engine.version, Feature.TMPFS_CONNECTOR):
                 fix = f"This one is {inputs.engine.version}: run `pdctl install`, or use `connector: auto`."
             raise UnusableError(f"the tmpfs connector can't be used, since {obstacle}", fix)
-        extra = {"path": inputs.where.kv_dir, "lease_seconds": inputs.topology.transfer.lease_seconds}
+        extra = {"path": inputs.site.kv_dir, "lease_seconds": inputs.topology.transfer.lease_seconds}
         config = {
             "kv_connector": "TmpfsConnector",
             "kv_connector_module_path": "pdctl_connector.connector",
@@ -36,21 +36,21 @@ class Tmpfs(KvConnector):
             "kv_connector_extra_config": extra,
         }
         reason = "decode copies each block once from prefill's shared pool, with no polling thread"
-        return cls(Transfer(cls.name, reason, kv_dir=inputs.where.kv_dir), config)
+        return cls(Transfer(cls.name, reason, kv_dir=inputs.site.kv_dir), config)
 
-    def role_env(self, inputs: Inputs, role: Role) -> dict[str, str]:
-        return {"PYTHONPATH": inputs.where.connector_dir}
+    def role_env(self, inputs: PlanInputs, role: Role) -> dict[str, str]:
+        return {"PYTHONPATH": inputs.site.connector_dir}
 
-    def env_defaults(self, inputs: Inputs, role: Role) -> Sequence[Default]:
+    def env_defaults(self, inputs: PlanInputs, role: Role) -> Sequence[Default]:
         return inputs.platform.copy_env if role == "decode" else ()
 
 
-def _obstacle(inputs: Inputs, ranks: Ranks) -> str | None:
+def _obstacle(inputs: PlanInputs, ranks: Ranks) -> str | None:
     model, user = inputs.model, inputs.user
     is_recent = supports(inputs.engine.version, Feature.TMPFS_CONNECTOR)
     obstacles = {
         "it serves CPU engines only": not inputs.on_cpu,
-        "the roles don't share a host's memory": not inputs.where.same_host,
+        "the roles don't share a host's memory": not inputs.site.same_host,
         f"it needs vLLM {Feature.TMPFS_CONNECTOR.first} or later": not is_recent,
         "the model has state-space or linear-attention layers": model.has_state_layers,
         "the model has sliding-window attention": model.sliding_window

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pdctl.host.machine import Host
 from pdctl.plan.command.user_settings import device_fraction
 from pdctl.plan.connectors.base import KvConnector
-from pdctl.plan.inputs import Inputs
+from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.memory.shm import LARGEST_QUEUE_BYTES, has_queues, used_shm_bytes
 from pdctl.plan.memory.sizes import (
     POOL_HEADER_BYTES,
@@ -17,9 +17,8 @@ from pdctl.plan.memory.sizes import (
     Footprint,
     checkpoint_bytes,
 )
-from pdctl.plan.placement.layout import Seat
-from pdctl.plan.result import Mount
-from pdctl.plan.surroundings import DEFAULT_TMPFS
+from pdctl.plan.placement.layout import Placement
+from pdctl.plan.result import DEFAULT_TMPFS, Mount
 from pdctl.topology.schema import Role
 from pdctl.units import GIB, MIB
 
@@ -48,10 +47,10 @@ class Budget:
 
 
 def list_budgets(
-    inputs: Inputs,
+    inputs: PlanInputs,
     host: Host,
-    seats: Sequence[Seat],
-    prints: Mapping[Role, Footprint],
+    placements: Sequence[Placement],
+    footprints: Mapping[Role, Footprint],
     connector: KvConnector,
 ) -> list[Budget]:
     nodes = {
@@ -66,57 +65,59 @@ def list_budgets(
         cgroup.reserved_for = "the checkpoint's page cache, which vLLM counts as used"
     devices: dict[int, Budget] = {}
     portions: list[Budget] = []
-    shares = device_shares(inputs, seats)
-    for seat in seats:
-        needs = prints[seat.role]
-        for index, rank in enumerate(seat.ranks):
+    shares = device_shares(inputs, placements)
+    for placement in placements:
+        needs = footprints[placement.role]
+        for index, rank in enumerate(placement.ranks):
             processes = WORKER_BYTES + (0 if index else SERVICE_BYTES)
             for budget in filter(None, (nodes.get(rank.memory_node), cgroup)):
                 if rank.device is None:
-                    budget.add_rank(seat.role, needs.weights, processes + needs.activations)
+                    budget.add_rank(placement.role, needs.weights, processes + needs.activations)
                 elif connector.has_host_buffer:  # as large as the cache on the device
-                    budget.add_rank(seat.role, 0, processes)
+                    budget.add_rank(placement.role, 0, processes)
                 else:
                     budget.overhead += processes
             if (device := rank.device) and device.memory_bytes:
                 # Left open, the size is already the largest that the role's devices allow.
-                is_set = inputs.topology.roles[seat.role].tensor_parallel
+                is_set = inputs.topology.roles[placement.role].tensor_parallel
                 fix = "raise `tensor_parallel`" if is_set else "give each engine more devices"
                 fresh = Budget(f"device {device.index}", 0, fix, is_device=True)
                 budget = devices.setdefault(device.index, fresh)
-                share = shares[seat.name]
+                share = shares[placement.name]
                 most = int(device.memory_bytes * max(share, DEVICE_SHARE))
                 size = int(device.memory_bytes * share)
                 budget.capacity = min(budget.capacity + size, most)
                 runtime = DEVICE_RUNTIME_BYTES + needs.activations
-                budget.add_rank(seat.role, needs.weights, runtime)
-                if device_fraction(inputs.user.args[seat.role]):
+                budget.add_rank(placement.role, needs.weights, runtime)
+                if device_fraction(inputs.user.args[placement.role]):
                     # One that outgrew its share would keep its neighbour from restarting.
-                    name = f"{seat.name}'s share of device {device.index}"
+                    name = f"{placement.name}'s share of device {device.index}"
                     fix = "raise its gpu-memory-utilization"
                     portions.append(Budget(name, size, fix, is_device=True))
-                    portions[-1].add_rank(seat.role, needs.weights, runtime)
+                    portions[-1].add_rank(placement.role, needs.weights, runtime)
     budgets = [*devices.values(), *portions, *nodes.values(), *[cgroup] * bool(cgroup.capacity)]
-    budgets += _tmpfs_budgets(inputs, host, seats, has_pools=connector.keeps_pools)
+    budgets += _tmpfs_budgets(inputs, host, placements, has_pools=connector.keeps_pools)
     return [budget for budget in budgets if budget.overhead]
 
 
-def device_shares(inputs: Inputs, seats: Sequence[Seat]) -> dict[str, float]:
+def device_shares(inputs: PlanInputs, placements: Sequence[Placement]) -> dict[str, float]:
     """The fraction of each of its devices that an instance may use: the topology's, or else an even part."""
-    users = Counter(device for seat in seats for device in seat.devices)
+    users = Counter(device for placement in placements for device in placement.devices)
     shares = {}
-    for seat in seats:
-        if seat.devices:
-            even = DEVICE_SHARE / max(users[device] for device in seat.devices)
-            shares[seat.name] = device_fraction(inputs.user.args[seat.role]) or even
+    for placement in placements:
+        if placement.devices:
+            even = DEVICE_SHARE / max(users[device] for device in placement.devices)
+            shares[placement.name] = device_fraction(inputs.user.args[placement.role]) or even
     return shares
 
 
-def tmpfs_path(inputs: Inputs) -> str:
+def tmpfs_path(inputs: PlanInputs) -> str:
     return inputs.topology.transfer.tmpfs.path or DEFAULT_TMPFS
 
 
-def _tmpfs_budgets(inputs: Inputs, host: Host, seats: Sequence[Seat], *, has_pools: bool) -> list[Budget]:
+def _tmpfs_budgets(
+    inputs: PlanInputs, host: Host, placements: Sequence[Placement], *, has_pools: bool
+) -> list[Budget]:
     """/dev/shm for vLLM's own use, and the tmpfs of the KV pools. They may be one and the same."""
     budgets: dict[str, Budget] = {}
 
@@ -128,23 +129,27 @@ def _tmpfs_budgets(inputs: Inputs, host: Host, seats: Sequence[Seat], *, has_poo
             return None
         return budgets.setdefault(holder.path, Budget(holder.path, capacity, "", is_tmpfs=True))
 
-    if any(has_queues(inputs.on_cpu, len(seat.ranks)) for seat in seats) and (shm := holding(DEFAULT_TMPFS)):
-        shm.overhead = sum(used_shm_bytes(inputs.on_cpu, len(seat.ranks), seat.threads) for seat in seats)
+    if any(has_queues(inputs.on_cpu, len(placement.ranks)) for placement in placements) and (
+        shm := holding(DEFAULT_TMPFS)
+    ):
+        shm.overhead = sum(
+            used_shm_bytes(inputs.on_cpu, len(placement.ranks), placement.threads) for placement in placements
+        )
         shm.reserve, shm.reserved_for = LARGEST_QUEUE_BYTES, "the message queue that each vLLM worker makes"
     if has_pools and (pools := holding(tmpfs_path(inputs))):
-        for _ in range(_prefill_ranks(seats)):
+        for _ in range(_prefill_ranks(placements)):
             pools.add_rank("prefill", 0, POOL_HEADER_BYTES)
     return list(budgets.values())
 
 
-def tmpfs_mount(inputs: Inputs, host: Host, seats: Sequence[Seat], pool_bytes: int) -> Mount:
+def tmpfs_mount(inputs: PlanInputs, host: Host, placements: Sequence[Placement], pool_bytes: int) -> Mount:
     path = tmpfs_path(inputs)
     holder = host.filesystem_of(path)
     exists = path == DEFAULT_TMPFS or (holder is not None and holder.type == "tmpfs")
-    size = _prefill_ranks(seats) * (pool_bytes + POOL_HEADER_BYTES)
+    size = _prefill_ranks(placements) * (pool_bytes + POOL_HEADER_BYTES)
     # A restarted prefill makes its new pool before decode lets go of the old. Unused room costs nothing.
     return Mount(path, size if exists else math.ceil(2 * size / MIB) * MIB, exists)
 
 
-def _prefill_ranks(seats: Sequence[Seat]) -> int:
-    return sum(len(seat.ranks) for seat in seats if seat.role == "prefill")
+def _prefill_ranks(placements: Sequence[Placement]) -> int:
+    return sum(len(placement.ranks) for placement in placements if placement.role == "prefill")

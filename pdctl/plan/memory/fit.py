@@ -4,13 +4,13 @@ import math
 import shlex
 from collections.abc import Mapping, Sequence
 
-from pdctl.plan.inputs import Inputs
+from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.memory.budgets import Budget
 from pdctl.plan.memory.sizes import (
     KV_STEP,
     SHORTEST_CONTEXT,
     Footprint,
-    Shape,
+    RoleShape,
     Sizes,
     accelerator_dtype,
     footprint,
@@ -25,12 +25,12 @@ UNMEASURED_CONTEXT = 32768  # the cap where the memory is not known
 _HOST_SHARE = 0.8  # of the free host memory that a default cache may take
 
 
-def size_without_host(inputs: Inputs, notes: Notes) -> Sizes:
+def size_without_host(inputs: PlanInputs, notes: Notes) -> Sizes:
     shapes = {}
     for role, spec in inputs.topology.roles.items():
         devices = 0 if inputs.on_cpu else len(spec.devices or ())
         size = spec.tensor_parallel or max(1, devices // (spec.replicas or devices or 1))
-        shapes[role] = Shape(spec.replicas or max(1, devices // size), size)
+        shapes[role] = RoleShape(spec.replicas or max(1, devices // size), size)
     dtype = inputs.user.dtype or ("bfloat16" if inputs.on_cpu else accelerator_dtype(inputs.model))
     if inputs.on_cpu and not inputs.user.dtype:
         notes.assume("the CPUs have native bfloat16; for others, set `dtype: float32` under engine.args")
@@ -38,9 +38,9 @@ def size_without_host(inputs: Inputs, notes: Notes) -> Sizes:
 
 
 def fit(
-    inputs: Inputs,
+    inputs: PlanInputs,
     dtype: str,
-    shapes: Mapping[Role, Shape],
+    shapes: Mapping[Role, RoleShape],
     budgets: Sequence[Budget],
     notes: Notes,
     *,
@@ -51,24 +51,24 @@ def fit(
     A budget that is too small raises DoesNotFitError, or with `overdraw` gives a warning.
     """
     specs, longest = inputs.topology.roles, longest_context(inputs)
-    prints = {role: footprint(inputs, dtype, shape.tensor_parallel) for role, shape in shapes.items()}
+    footprints = {role: footprint(inputs, dtype, shape.tensor_parallel) for role, shape in shapes.items()}
     shortest = inputs.user.max_model_len or min(longest, SHORTEST_CONTEXT)
-    least = {role: specs[role].kv_cache or prints[role].kv_for(shortest) for role in shapes}
+    least = {role: specs[role].kv_cache or footprints[role].kv_for(shortest) for role in shapes}
     for budget in budgets:
         if _room(budget, least) < 0:
-            error = _shortfall(inputs, budget, least, prints, dtype)
+            error = _shortfall(inputs, budget, least, footprints, dtype)
             if not overdraw:
                 raise error
             notes.warn(f"if the guess at the model is right, {error.message}")
         elif (short := budget.reserve - _room(budget, least)) > 0:
             notes.warn(
                 f"an engine may fail to start or restart: {budget.name} is {format_size(short)} short of "
-                f"room for {budget.reserved_for}; {_ways_to_enlarge(inputs, budget, least, prints)[0]}"
+                f"room for {budget.reserved_for}; {_ways_to_enlarge(inputs, budget, least, footprints)[0]}"
             )
     if not budgets or not (inputs.on_cpu or any(budget.is_device for budget in budgets)):
         longest = inputs.user.max_model_len or min(longest, UNMEASURED_CONTEXT)
     caches = {}
-    for role, needs in prints.items():
+    for role, needs in footprints.items():
         if given := specs[role].kv_cache:
             _check_own_cache(inputs, role, given, needs)
             caches[role], reason = given, "set in the topology"
@@ -76,7 +76,7 @@ def fit(
             caches[role], reason = _default_cache(inputs, role, needs, longest, least, budgets)
         held = f"{format_size(caches[role])} a rank, {needs.tokens_in(caches[role]):,} tokens"
         notes.choose(f"{role} KV cache", held if caches[role] else "vLLM's choice", reason)
-    context = min([longest, *(prints[role].tokens_in(size) for role, size in caches.items() if size)])
+    context = min([longest, *(footprints[role].tokens_in(size) for role, size in caches.items() if size)])
     notes.choose("max-model-len", *_explain_context(inputs, context, longest))
     return Sizes(dtype, context, shapes, caches)
 
@@ -87,7 +87,7 @@ def _room(budget: Budget, caches: Mapping[Role, int]) -> int:
 
 
 def _default_cache(
-    inputs: Inputs,
+    inputs: PlanInputs,
     role: Role,
     needs: Footprint,
     context: int,
@@ -117,7 +117,7 @@ def _default_cache(
     return max(size, least[role]), reason
 
 
-def _explain_context(inputs: Inputs, context: int, longest: int) -> tuple[int | str, str]:
+def _explain_context(inputs: PlanInputs, context: int, longest: int) -> tuple[int | str, str]:
     if inputs.user.max_model_len:
         return context, "set in the topology"
     if inputs.leaves_length_to_vllm:
@@ -130,7 +130,7 @@ def _explain_context(inputs: Inputs, context: int, longest: int) -> tuple[int | 
     return context, f"capped from {inputs.model.max_positions:,}, since {cause}"
 
 
-def _check_own_cache(inputs: Inputs, role: Role, size: int, needs: Footprint) -> None:
+def _check_own_cache(inputs: PlanInputs, role: Role, size: int, needs: Footprint) -> None:
     wanted, held = inputs.user.max_model_len or needs.block_size, needs.tokens_in(size)
     if held < wanted:
         shorter = f", or `max-model-len: {held}`" if held else ""
@@ -142,7 +142,11 @@ def _check_own_cache(inputs: Inputs, role: Role, size: int, needs: Footprint) ->
 
 
 def _shortfall(
-    inputs: Inputs, budget: Budget, least: Mapping[Role, int], prints: Mapping[Role, Footprint], dtype: str
+    inputs: PlanInputs,
+    budget: Budget,
+    least: Mapping[Role, int],
+    footprints: Mapping[Role, Footprint],
+    dtype: str,
 ) -> DoesNotFitError:
     short = -_room(budget, least)
     needed, for_kv = budget.capacity + short, budget.capacity - budget.weights - budget.overhead
@@ -154,7 +158,7 @@ def _shortfall(
     )
     fixes = []
     each = for_kv // max(1, sum(budget.caches.values())) // MIB * MIB
-    tokens = min((prints[role].tokens_in(each) for role in budget.caches), default=0)
+    tokens = min((footprints[role].tokens_in(each) for role in budget.caches), default=0)
     if tokens and any(inputs.topology.roles[role].kv_cache for role in budget.caches):
         fixes.append(f"set `kv_cache: {each // MIB}MiB` ({tokens:,} tokens)")
     elif tokens:
@@ -163,21 +167,23 @@ def _shortfall(
         parameters = inputs.model.parameters * for_weights / budget.weights
         fixes.append(f"use a model of up to {parameters / 1e9:.2g} billion parameters, or a quantized one")
     if budget.is_tmpfs:
-        fixes[:0] = _ways_to_enlarge(inputs, budget, least, prints)
+        fixes[:0] = _ways_to_enlarge(inputs, budget, least, footprints)
     else:
         fixes.append(budget.fix)
-        if len(budget.caches) > 1 or (budget.weights and not tokens and len(prints) > 1):
+        if len(budget.caches) > 1 or (budget.weights and not tokens and len(footprints) > 1):
             fixes.append("use a `unified:` role, which needs only one engine")
     fix = ", or ".join(fixes)
     return DoesNotFitError(message, f"{fix[0].upper()}{fix[1:]}.", short)
 
 
 def _ways_to_enlarge(
-    inputs: Inputs, budget: Budget, least: Mapping[Role, int], prints: Mapping[Role, Footprint]
+    inputs: PlanInputs, budget: Budget, least: Mapping[Role, int], footprints: Mapping[Role, Footprint]
 ) -> list[str]:
     if not budget.is_tmpfs:
         return [budget.fix]
-    wanted = {role: max(least[role], prints[role].wanted_kv(longest_context(inputs))) for role in prints}
+    wanted = {
+        role: max(least[role], footprints[role].wanted_kv(longest_context(inputs))) for role in footprints
+    }
     size = math.ceil((budget.capacity - _room(budget, wanted) + budget.reserve) / GIB)
     return [
         f"run `sudo mount -o remount,size={size}G {shlex.quote(budget.name)}`",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pdctl.engine.model import Model
 from pdctl.errors import BadInputError
 from pdctl.plan.command.user_settings import DTYPE_BYTES
-from pdctl.plan.inputs import Inputs
+from pdctl.plan.inputs import PlanInputs
 from pdctl.topology.schema import Role
 from pdctl.units import GIB, MIB
 
@@ -22,7 +22,7 @@ _LIVE_ACTIVATIONS = 12  # hidden-sized vectors for each token of a step, most of
 
 
 @dataclass(frozen=True)
-class Shape:
+class RoleShape:
     replicas: int
     tensor_parallel: int
 
@@ -35,7 +35,7 @@ class Shape:
 class Sizes:
     dtype: str
     max_model_len: int
-    shapes: Mapping[Role, Shape]
+    shapes: Mapping[Role, RoleShape]
     kv_cache_bytes: Mapping[Role, int]  # for each rank; 0 leaves it to vLLM
 
 
@@ -61,11 +61,11 @@ class Footprint:
         return round(wanted / KV_STEP) * KV_STEP
 
 
-def block_size(inputs: Inputs) -> int:
+def block_size(inputs: PlanInputs) -> int:
     return inputs.user.block_size or inputs.platform.block_size(inputs.model) or VLLM_BLOCK_SIZE
 
 
-def footprint(inputs: Inputs, dtype: str, tensor_parallel: int) -> Footprint:
+def footprint(inputs: PlanInputs, dtype: str, tensor_parallel: int) -> Footprint:
     model, width = inputs.model, DTYPE_BYTES[dtype]
     kv_width = 1 if str(inputs.user.common("kv-cache-dtype")).startswith(("fp8", "int8")) else width
     weight_width = 1 if inputs.user.common("quantization") else width
@@ -83,11 +83,11 @@ def checkpoint_bytes(model: Model) -> int:
     return model.weight_bytes(DTYPE_BYTES.get(model.dtype, 2))
 
 
-def longest_context(inputs: Inputs) -> int:
+def longest_context(inputs: PlanInputs) -> int:
     """What the user asked for, or else all that the model can do."""
     user, model = inputs.user, inputs.model
     stretched = user.anywhere("hf-overrides") or any(
-        "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in env for env in (*user.env.values(), inputs.where.inherited_env)
+        "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in env for env in (*user.env.values(), inputs.site.inherited_env)
     )
     if (user.max_model_len or 0) > model.max_positions and not (model.assumed or stretched):
         raise BadInputError(
@@ -108,14 +108,14 @@ def splits_into(model: Model, ranks: int) -> bool:
     return model.attention_heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0)
 
 
-def parallel_sizes(inputs: Inputs) -> list[int]:
+def parallel_sizes(inputs: PlanInputs) -> list[int]:
     """The tensor-parallel sizes that this model and platform allow, ascending."""
     # vLLM's all-reduce on CPUs has kernels for these sizes only.
     sizes = (1, 2, 3, 4, 8) if inputs.on_cpu else range(1, 65)
     return [size for size in sizes if splits_into(inputs.model, size)]
 
 
-def check_parallel_sizes(inputs: Inputs) -> None:
+def check_parallel_sizes(inputs: PlanInputs) -> None:
     allowed, model = parallel_sizes(inputs), inputs.model
     for role, spec in inputs.topology.roles.items():
         if (size := spec.tensor_parallel) and size not in allowed and not model.assumed:

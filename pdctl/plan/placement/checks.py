@@ -1,37 +1,38 @@
-"""A last look at the seats: refusing or admitting what is shared, and what is wasted."""
+"""A last look at the placements: refusing or admitting what is shared, and what is wasted."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
-from pdctl.plan.inputs import Inputs
+from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.memory.budgets import device_shares
 from pdctl.plan.notes import Notes, count
-from pdctl.plan.placement.layout import SHARING_FIX, Seat
+from pdctl.plan.placement.layout import SHARING_FIX, Placement
 from pdctl.plan.platforms.cpu import instruction_set
-from pdctl.plan.result import Site
 from pdctl.units import format_cpu_list
 
 
-def shared_cpus(host: Host, seats: Sequence[Seat]) -> set[int]:
+def shared_cpus(host: Host, placements: Sequence[Placement]) -> set[int]:
     """The CPUs of every physical core that serves two instances, or two ranks."""
     core_of = {cpu: core.cpus for core in host.cores for cpu in core.cpus}
-    instances = Counter(core for seat in seats for core in {core_of[cpu] for cpu in seat.cpus})
-    threads = Counter(core_of[cpu] for seat in seats for rank in seat.ranks for cpu in rank.team)
+    instances = Counter(core for placement in placements for core in {core_of[cpu] for cpu in placement.cpus})
+    threads = Counter(
+        core_of[cpu] for placement in placements for rank in placement.ranks for cpu in rank.cpus
+    )
     return {cpu for core in instances if max(instances[core], threads[core]) > 1 for cpu in core}
 
 
-def review(inputs: Inputs, host: Host, site: Site, seats: Sequence[Seat], notes: Notes) -> None:
-    if shared := format_cpu_list(shared_cpus(host, seats)):
+def review(inputs: PlanInputs, host: Host, placements: Sequence[Placement], notes: Notes) -> None:
+    if shared := format_cpu_list(shared_cpus(host, placements)):
         if not inputs.may_share:
             raise BadInputError(
                 f"several engines would share the physical cores of CPUs {shared}",
                 f"Use fewer replicas, or give each role whole cores. {SHARING_FIX}",
             )
         notes.warn(f"engines share the physical cores of CPUs {shared}, so they will slow each other down")
-    used = {cpu for seat in seats for cpu in seat.cpus}
-    for name, cpus in site.neighbour_cpus.items():
+    used = {cpu for placement in placements for cpu in placement.cpus}
+    for name, cpus in inputs.site.neighbour_cpus.items():
         if common := format_cpu_list(used.intersection(cpus)):
             notes.warn(f"the running deployment {name} also uses CPUs {common}, so both will be slower")
     if len(host.nodes) > 1 and not host.may_bind_memory:
@@ -45,15 +46,15 @@ def review(inputs: Inputs, host: Host, site: Site, seats: Sequence[Seat], notes:
         if not present:
             notes.warn(f"without {tool}, `up` binds the engines' {what} itself; `plan --shell` can't")
     if inputs.on_cpu:
-        _review_teams(host, seats, notes)
+        _review_threads(host, placements, notes)
     else:
-        _review_devices(inputs, seats, notes)
+        _review_devices(inputs, placements, notes)
 
 
-def _review_devices(inputs: Inputs, seats: Sequence[Seat], notes: Notes) -> None:
-    shares = device_shares(inputs, seats)
-    for device in sorted({device for seat in seats for device in seat.devices}):
-        total = sum(shares[seat.name] for seat in seats if device in seat.devices)
+def _review_devices(inputs: PlanInputs, placements: Sequence[Placement], notes: Notes) -> None:
+    shares = device_shares(inputs, placements)
+    for device in sorted({device for placement in placements for device in placement.devices}):
+        total = sum(shares[placement.name] for placement in placements if device in placement.devices)
         if round(total, 3) > 1:
             notes.warn(
                 f"`gpu-memory-utilization` is each engine's own share, and adds up to {total:.2g} "
@@ -61,22 +62,24 @@ def _review_devices(inputs: Inputs, seats: Sequence[Seat], notes: Notes) -> None
             )
 
 
-def _review_teams(host: Host, seats: Sequence[Seat], notes: Notes) -> None:
+def _review_threads(host: Host, placements: Sequence[Placement], notes: Notes) -> None:
     node_of = {cpu: core.node for core in host.cores for cpu in core.cpus}
-    for seat in seats:
-        for rank in seat.ranks:
-            if (node := node_of[rank.team[0]]) != rank.memory_node:
-                notes.warn(f"NUMA node {node} has no memory, so {seat.name} uses node {rank.memory_node}'s")
+    for placement in placements:
+        for rank in placement.ranks:
+            if (node := node_of[rank.cpus[0]]) != rank.memory_node:
+                notes.warn(
+                    f"NUMA node {node} has no memory, so {placement.name} uses node {rank.memory_node}'s"
+                )
     if kernels := instruction_set(host):
         notes.choose("kernels", kernels, "the widest vector instructions of this CPU")
     elif host.arch == "x86_64" and host.flags:
         notes.warn("this CPU lacks AVX2, which vLLM's CPU kernels need")
-    sizes = sorted({len(rank.team) for seat in seats for rank in seat.ranks})
+    sizes = sorted({len(rank.cpus) for placement in placements for rank in placement.ranks})
     threads = f"{' or '.join(map(str, sizes))} a rank"
     notes.choose(
         "OpenMP threads", threads, "one for each physical core, within one NUMA node and one kind of core"
     )
-    if any(seat.service_cpus for seat in seats):
+    if any(placement.service_cpus for placement in placements):
         notes.choose("API servers", "on cores of their own", "so that they never hold up an OpenMP team")
-    if polling := sum(len(seat.ranks) for seat in seats if seat.poll_cpus):
+    if polling := sum(len(placement.ranks) for placement in placements if placement.poll_cpus):
         notes.choose("NIXL", count(polling, "core"), "each rank's polling thread spins, even when idle")

@@ -5,10 +5,19 @@ from collections.abc import Iterator, Mapping
 
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Device, Host
-from pdctl.plan.inputs import Inputs
-from pdctl.plan.memory.sizes import Shape, accelerator_dtype, footprint, parallel_sizes
+from pdctl.plan.inputs import PlanInputs
+from pdctl.plan.memory.sizes import RoleShape, accelerator_dtype, footprint, parallel_sizes
 from pdctl.plan.notes import Notes, count
-from pdctl.plan.placement.layout import SHARING_FIX, Cores, Rank, Seat, cpus_of, deal, memory_node_of, ordered
+from pdctl.plan.placement.layout import (
+    SHARING_FIX,
+    Cores,
+    Placement,
+    Rank,
+    cpus_of,
+    memory_node_of,
+    ordered,
+    split_evenly,
+)
 from pdctl.plan.placement.named_cores import Region, region_of
 from pdctl.topology.schema import Role
 from pdctl.units import GIB, format_cpu_list, format_size
@@ -19,19 +28,19 @@ _WEIGHT_SHARE = 0.75  # of a device; more would leave a KV cache for only a few 
 _PLENTY_OF_CORES = 4  # for each device
 
 
-def divide_devices(inputs: Inputs, host: Host, notes: Notes) -> dict[Role, Devices]:
+def divide_devices(inputs: PlanInputs, host: Host, notes: Notes) -> dict[Role, Devices]:
     """Each role's devices. Unless they run short, its half does not depend on the other's replicas."""
     devices, specs = _usable_devices(inputs, host), inputs.topology.roles
     named = {role: _named_devices(inputs, role, devices, host, notes) for role in specs}
     if not any(named.values()):
         devices = _without_small_ones(inputs, devices, notes)
-    pools = {role: named[role] or devices for role in specs}
-    if len(pools) == 1:
-        return pools
-    common = tuple(device for device in pools["prefill"] if device in pools["decode"])
-    alone = {role: tuple(device for device in pool if device not in common) for role, pool in pools.items()}
+    owned = {role: named[role] or devices for role in specs}
+    if len(owned) == 1:
+        return owned
+    common = tuple(device for device in owned["prefill"] if device in owned["decode"])
+    alone = {role: tuple(device for device in own if device not in common) for role, own in owned.items()}
     if listed := [role for role, spec in specs.items() if spec.devices and named[role]]:
-        return {role: pool if role in listed else alone[role] or pool for role, pool in pools.items()}
+        return {role: own if role in listed else alone[role] or own for role, own in owned.items()}
     if sum(map(bool, alone.values())) == 1:
         # One role names a part of what the other may use, and keeps it.
         return {role: alone[role] or common for role in specs}
@@ -45,12 +54,12 @@ def divide_devices(inputs: Inputs, host: Host, notes: Notes) -> dict[Role, Devic
     }
     # A role whose share is too small for one engine has to use the other's too.
     return {
-        role: share if len(share) >= (specs[role].tensor_parallel or 1) else pools[role]
+        role: share if len(share) >= (specs[role].tensor_parallel or 1) else owned[role]
         for role, share in shares.items()
     }
 
 
-def _usable_devices(inputs: Inputs, host: Host) -> Devices:
+def _usable_devices(inputs: PlanInputs, host: Host) -> Devices:
     """Detection has already left out those that an inherited mask, such as Slurm's, hides."""
     platform = inputs.platform
     devices = [device for device in host.devices if device.kind == platform.name]
@@ -62,7 +71,7 @@ def _usable_devices(inputs: Inputs, host: Host) -> Devices:
     return tuple(sorted(devices, key=lambda device: (device.numa_node or 0, device.index)))
 
 
-def _without_small_ones(inputs: Inputs, devices: Devices, notes: Notes) -> Devices:
+def _without_small_ones(inputs: PlanInputs, devices: Devices, notes: Notes) -> Devices:
     """A workstation's display card would hold every engine to its own size."""
     largest = max(device.memory_bytes or 0 for device in devices)
     large = tuple(device for device in devices if 2 * (device.memory_bytes or largest) >= largest)
@@ -74,7 +83,7 @@ def _without_small_ones(inputs: Inputs, devices: Devices, notes: Notes) -> Devic
     return large
 
 
-def _named_devices(inputs: Inputs, role: Role, devices: Devices, host: Host, notes: Notes) -> Devices:
+def _named_devices(inputs: PlanInputs, role: Role, devices: Devices, host: Host, notes: Notes) -> Devices:
     spec = inputs.topology.roles[role]
     if spec.devices is None:
         region = region_of(inputs.topology, role, host, notes)
@@ -93,12 +102,12 @@ def _named_devices(inputs: Inputs, role: Role, devices: Devices, host: Host, not
 
 
 def candidate_shapes(
-    inputs: Inputs, pools: Mapping[Role, Devices]
-) -> Iterator[tuple[dict[Role, Shape], str]]:
+    inputs: PlanInputs, owned: Mapping[Role, Devices]
+) -> Iterator[tuple[dict[Role, RoleShape], str]]:
     """The fewest ranks first: replicas scale better than tensor parallelism does."""
     specs, allowed = inputs.topology.roles, parallel_sizes(inputs)
     reason = "the fewest ranks that hold the model with room for KV, and replicas on the other devices"
-    memories = [device.memory_bytes for pool in pools.values() for device in pool]
+    memories = [device.memory_bytes for own in owned.values() for device in own]
     if None in memories:
         reason += f", if each has {format_size(ASSUMED_DEVICE_BYTES)}"
     room = _WEIGHT_SHARE * min(memory or ASSUMED_DEVICE_BYTES for memory in memories)
@@ -108,24 +117,28 @@ def candidate_shapes(
     for wanted in sizes:
         shapes = {}
         for role, spec in specs.items():
-            most = max(1, len(pools[role]) // (spec.replicas or 1))
+            most = max(1, len(owned[role]) // (spec.replicas or 1))
             # Devices that are listed for a fixed number of replicas are all meant to be used.
             limit = most if spec.devices and spec.replicas else min(most, max([wanted, *given]))
             size = spec.tensor_parallel or max(size for size in allowed if size <= limit)
-            shapes[role] = Shape(spec.replicas or max(1, len(pools[role]) // size), size)
+            shapes[role] = RoleShape(spec.replicas or max(1, len(owned[role]) // size), size)
         yield shapes, reason
 
 
-def seat_on_devices(
-    inputs: Inputs, host: Host, pools: Mapping[Role, Devices], shapes: Mapping[Role, Shape], notes: Notes
-) -> tuple[list[Seat], Cores]:
-    """The seats, and the proxy's core if there is one to spare."""
-    used = {role: [pool[i % len(pool)] for i in range(shapes[role].ranks)] for role, pool in pools.items()}
+def place_on_devices(
+    inputs: PlanInputs,
+    host: Host,
+    owned: Mapping[Role, Devices],
+    shapes: Mapping[Role, RoleShape],
+    notes: Notes,
+) -> tuple[list[Placement], Cores]:
+    """The placements, and the proxy's core if there is one to spare."""
+    used = {role: [own[i % len(own)] for i in range(shapes[role].ranks)] for role, own in owned.items()}
     users = Counter(device for devices in used.values() for device in devices)
     for role, shape in shapes.items():
-        if shape.tensor_parallel > len(pools[role]):
+        if shape.tensor_parallel > len(owned[role]):
             raise BadInputError(
-                f"{role} has {count(len(pools[role]), 'device')} for tensor_parallel {shape.tensor_parallel}",
+                f"{role} has {count(len(owned[role]), 'device')} for tensor_parallel {shape.tensor_parallel}",
                 "Lower `tensor_parallel`: each of an engine's ranks needs a device of its own.",
             )
     if shared := format_cpu_list(device.index for device, number in users.items() if number > 1):
@@ -140,16 +153,18 @@ def seat_on_devices(
     regions = {role: region_of(inputs.topology, role, host, notes) for role in used}
     # Idle devices keep their cores too, so that adding a replica moves no running one.
     roomy = len(host.cores) >= _PLENTY_OF_CORES * len(host.devices)
-    claimed = {role: [*used[role], *pools[role][len(used[role]) :]] for role in used} if roomy else used
-    hands, proxy = _nearby_cores(host, claimed, regions, notes)
-    seats = []
+    claimed = {role: [*used[role], *owned[role][len(used[role]) :]] for role in used} if roomy else used
+    groups, proxy = _nearby_cores(host, claimed, regions, notes)
+    placements = []
     for role, shape in shapes.items():
         for replica in range(shape.replicas):
             span = range(replica * shape.tensor_parallel, (replica + 1) * shape.tensor_parallel)
-            mine = sorted(((used[role][i], hands[role, i]) for i in span), key=lambda pair: pair[0].index)
-            ranks = tuple(Rank(memory_node_of(host, hand[0].node), device=device) for device, hand in mine)
-            seats.append(Seat(role, replica, cpus_of(core for _, hand in mine for core in hand), ranks))
-    return seats, proxy
+            mine = sorted(((used[role][i], groups[role, i]) for i in span), key=lambda pair: pair[0].index)
+            ranks = tuple(Rank(memory_node_of(host, group[0].node), device=device) for device, group in mine)
+            placements.append(
+                Placement(role, replica, cpus_of(core for _, group in mine for core in group), ranks)
+            )
+    return placements, proxy
 
 
 def _nearby_cores(
@@ -161,7 +176,7 @@ def _nearby_cores(
     """Each rank's cores: a part of those that its role names, or else of its device's node."""
     reserved = {cpu for region in regions.values() if region.exact for cpu in cpus_of(region.cores)}
     free = ordered(core for core in host.cores if reserved.isdisjoint(core.cpus)) or ordered(host.cores)
-    hands: dict[tuple[Role, int], Cores] = {}
+    groups: dict[tuple[Role, int], Cores] = {}
     claims: dict[Cores, list[tuple[Role, int]]] = {}
     for role, devices in used.items():
         region = regions[role]
@@ -180,9 +195,9 @@ def _nearby_cores(
         if not proxy and len(cores) >= _PLENTY_OF_CORES * len(claimants) and cores[-1] in free:
             proxy, cores = cores[-1:], cores[:-1]
             fast = tuple(core for core in fast if core not in proxy)
-        shares = deal(fast if len(fast) >= 2 * len(claimants) else cores, len(claimants))
-        hands.update(zip(claimants, shares, strict=True))
-    return hands, proxy
+        shares = split_evenly(fast if len(fast) >= 2 * len(claimants) else cores, len(claimants))
+        groups.update(zip(claimants, shares, strict=True))
+    return groups, proxy
 
 
 def _closest(host: Host, cores: Cores, device: Device) -> Cores:

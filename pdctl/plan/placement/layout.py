@@ -1,4 +1,4 @@
-"""Where each instance runs: what placement hands to the sizing of memory."""
+"""Where each instance runs, from which the sizing of memory follows."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -23,12 +23,12 @@ class DoesNotFitError(BadInputError):
 @dataclass(frozen=True)
 class Rank:
     memory_node: int
-    team: tuple[int, ...] = ()  # one CPU of each core that it computes on
+    cpus: tuple[int, ...] = ()  # one CPU of each core that it computes on
     device: Device | None = None
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     """One instance's share of the machine."""
 
     role: Role
@@ -43,12 +43,12 @@ class Seat:
         return f"{self.role}-{self.replica}"
 
     @property
-    def teams(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(rank.team for rank in self.ranks if rank.team)
+    def rank_cpus(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(rank.cpus for rank in self.ranks if rank.cpus)
 
     @property
     def threads(self) -> int:
-        return sum(map(len, self.teams))
+        return sum(map(len, self.rank_cpus))
 
     @property
     def devices(self) -> tuple[int, ...]:
@@ -71,13 +71,13 @@ def speed(cores: Cores) -> float:
     return sum(1 if core.kind == "performance" else _EFFICIENCY_SPEED for core in cores)
 
 
-def deal(cores: Cores, hands: int) -> list[Cores]:
+def split_evenly(cores: Cores, groups: int) -> list[Cores]:
     """Even runs of cores. With too few, SMT siblings are parted first, and then CPUs are used again."""
-    if len(cores) >= hands:
-        return [cores[i * len(cores) // hands : (i + 1) * len(cores) // hands] for i in range(hands)]
+    if len(cores) >= groups:
+        return [cores[i * len(cores) // groups : (i + 1) * len(cores) // groups] for i in range(groups)]
     siblings = sorted(((place, cpu, core) for core in cores for place, cpu in enumerate(core.cpus)))
     threads = [Core((cpu,), core.socket, core.node, core.kind) for _, cpu, core in siblings]
-    return [(threads[i % len(threads)],) for i in range(hands)]
+    return [(threads[i % len(threads)],) for i in range(groups)]
 
 
 def memory_node_of(host: Host, node_id: int) -> int:

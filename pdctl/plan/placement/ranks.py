@@ -8,10 +8,19 @@ from itertools import groupby
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
 from pdctl.plan.connectors import candidates
-from pdctl.plan.inputs import Inputs
-from pdctl.plan.memory.sizes import Shape, parallel_sizes
+from pdctl.plan.inputs import PlanInputs
+from pdctl.plan.memory.sizes import RoleShape, parallel_sizes
 from pdctl.plan.notes import count
-from pdctl.plan.placement.layout import SHARING_FIX, Cores, Rank, Seat, cpus_of, deal, memory_node_of, speed
+from pdctl.plan.placement.layout import (
+    SHARING_FIX,
+    Cores,
+    Placement,
+    Rank,
+    cpus_of,
+    memory_node_of,
+    speed,
+    split_evenly,
+)
 from pdctl.topology.schema import Role
 
 CORES_TO_AFFORD_SERVICE = (6, 24)  # a rank's cores, from which the API server and then the scheduler get one
@@ -29,16 +38,18 @@ def _main_domains(cores: Cores) -> list[Cores]:
     return [run for run in runs if run[0].kind == best[0].kind and 2 * len(run) >= len(best)]
 
 
-def candidate_shapes(inputs: Inputs, pools: Mapping[Role, Cores]) -> Iterator[tuple[dict[Role, Shape], str]]:
+def candidate_shapes(
+    inputs: PlanInputs, owned: Mapping[Role, Cores]
+) -> Iterator[tuple[dict[Role, RoleShape], str]]:
     """The best shapes first, then those that need less memory, each with its reason."""
     specs, allowed = inputs.topology.roles, parallel_sizes(inputs)
-    runs = {role: _main_domains(cores) for role, cores in pools.items()}
+    runs = {role: _main_domains(cores) for role, cores in owned.items()}
     nodes = {role: len(runs[role]) for role in runs}
 
     def largest(limit: int) -> int:
         return max(size for size in allowed if size <= max(limit, 1))
 
-    def shapes(open_size: int, *, fill: bool) -> dict[Role, Shape]:
+    def shapes(open_size: int, *, fill: bool) -> dict[Role, RoleShape]:
         sizes = {}
         for role, spec in specs.items():
             if spec.tensor_parallel:
@@ -52,8 +63,8 @@ def candidate_shapes(inputs: Inputs, pools: Mapping[Role, Cores]) -> Iterator[tu
         result = {}
         for role, spec in specs.items():
             # An open role follows the other, since the tmpfs connector needs equal sizes.
-            size = sizes.get(role) or next((s for s in sizes.values() if s <= len(pools[role])), open_size)
-            result[role] = Shape(spec.replicas or (max(1, nodes[role] // size) if fill else 1), size)
+            size = sizes.get(role) or next((s for s in sizes.values() if s <= len(owned[role])), open_size)
+            result[role] = RoleShape(spec.replicas or (max(1, nodes[role] // size) if fill else 1), size)
         return result
 
     per_socket = math.gcd(*(n for run in runs.values() for n in Counter(d[0].socket for d in run).values()))
@@ -69,29 +80,29 @@ def candidate_shapes(inputs: Inputs, pools: Mapping[Role, Cores]) -> Iterator[tu
         yield shapes(size, fill=False), "memory is too short for an engine on each NUMA node"
 
 
-def _needs_equal_sizes(inputs: Inputs) -> bool:
+def _needs_equal_sizes(inputs: PlanInputs) -> bool:
     return not any(connector.pairs_unequal_sizes(inputs) for connector in candidates(inputs))
 
 
-def seat_role(
-    inputs: Inputs, host: Host, role: Role, cores: Cores, shape: Shape, *, polls: bool
-) -> list[Seat]:
+def place_on_cores(
+    inputs: PlanInputs, host: Host, role: Role, cores: Cores, shape: RoleShape, *, polls: bool
+) -> list[Placement]:
     """`polls`: each rank has a NIXL thread, which spins."""
     if shape.ranks > len(cores) and not inputs.may_share:
         raise BadInputError(
             f"{role} has {count(len(cores), 'physical core')} for {count(shape.ranks, 'rank')}",
             f"Lower its `replicas` or `tensor_parallel`. {SHARING_FIX}",
         )
-    hands, size = _deal_ranks(cores, shape), shape.tensor_parallel
+    groups, size = _cores_of_ranks(cores, shape), shape.tensor_parallel
     return [
-        _seat(host, role, replica, hands[replica * size : (replica + 1) * size], polls)
+        _place_engine(host, role, replica, groups[replica * size : (replica + 1) * size], polls)
         for replica in range(shape.replicas)
     ]
 
 
-def _deal_ranks(cores: Cores, shape: Shape) -> list[Cores]:
+def _cores_of_ranks(cores: Cores, shape: RoleShape) -> list[Cores]:
     if shape.ranks > len(cores):
-        return deal(cores, shape.ranks)
+        return split_evenly(cores, shape.ranks)
     runs = domains(cores)
     if shape.tensor_parallel > 1:
         # Ranks move in step, so they should be alike.
@@ -102,22 +113,22 @@ def _deal_ranks(cores: Cores, shape: Shape) -> list[Cores]:
         open_runs = (i for i, run in enumerate(runs) if loads[i] < len(run))
         # Of two runs that would serve it equally, the emptier, so that no cores stay idle for nothing.
         loads[max(open_runs, key=lambda i: (speed(runs[i]) / (loads[i] + 1), -loads[i]))] += 1
-    return [hand for run, load in zip(runs, loads, strict=True) if load for hand in deal(run, load)]
+    return [group for run, load in zip(runs, loads, strict=True) if load for group in split_evenly(run, load)]
 
 
-def _seat(host: Host, role: Role, replica: int, hands: list[Cores], polls: bool) -> Seat:
+def _place_engine(host: Host, role: Role, replica: int, groups: list[Cores], polls: bool) -> Placement:
     # Set-aside cores come from the end: NIXL moves a thread to the last core of each node.
-    poll = [hand[-1] for hand in hands] if polls and min(map(len, hands)) > 1 else []
-    free = [hand[:-1] for hand in hands] if poll else hands
+    poll = [group[-1] for group in groups] if polls and min(map(len, groups)) > 1 else []
+    free = [group[:-1] for group in groups] if poll else groups
     smallest = min(map(len, free))
     wanted = sum(smallest >= enough for enough in CORES_TO_AFFORD_SERVICE)
     surplus = sum(map(len, free)) - smallest * len(free)
-    team_size = smallest - math.ceil(max(0, wanted - surplus) / len(free))
+    threads = smallest - math.ceil(max(0, wanted - surplus) / len(free))
     ranks = tuple(
-        Rank(memory_node_of(host, hand[0].node), tuple(sorted(core.cpus[0] for core in hand[:team_size])))
-        for hand in free
+        Rank(memory_node_of(host, group[0].node), tuple(sorted(core.cpus[0] for core in group[:threads])))
+        for group in free
     )
-    service = cpus_of(core for hand in free for core in hand[team_size:])
-    return Seat(
-        role, replica, cpus_of(core for hand in hands for core in hand), ranks, service, cpus_of(poll)
+    service = cpus_of(core for group in free for core in group[threads:])
+    return Placement(
+        role, replica, cpus_of(core for group in groups for core in group), ranks, service, cpus_of(poll)
     )

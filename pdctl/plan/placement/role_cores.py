@@ -9,9 +9,17 @@ from itertools import pairwise
 
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Core, Host
-from pdctl.plan.inputs import Inputs
+from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.notes import Notes, count
-from pdctl.plan.placement.layout import SHARING_FIX, Cores, cpus_of, deal, memory_node_of, ordered, speed
+from pdctl.plan.placement.layout import (
+    SHARING_FIX,
+    Cores,
+    cpus_of,
+    memory_node_of,
+    ordered,
+    speed,
+    split_evenly,
+)
 from pdctl.plan.placement.named_cores import Region, region_of
 from pdctl.topology.schema import Role
 from pdctl.units import format_cpu_list
@@ -26,29 +34,29 @@ _BOUNDARIES: tuple[tuple[Callable[[Core], object], str], ...] = (
 
 
 @dataclass(frozen=True)
-class Pools:
+class RoleCores:
     roles: Mapping[Role, Cores]
     proxy: Cores  # empty where the machine can't afford it one
 
 
-def divide_host(inputs: Inputs, host: Host, notes: Notes) -> Pools:
+def divide_host(inputs: PlanInputs, host: Host, notes: Notes) -> RoleCores:
     specs = inputs.topology.roles
-    needs = {role: (spec.replicas or 1) * _team_count(inputs, host, role) for role, spec in specs.items()}
+    needs = {role: (spec.replicas or 1) * _rank_count(inputs, host, role) for role, spec in specs.items()}
     regions = {role: region_of(inputs.topology, role, host, notes) for role in specs}
     regions = {role: _with_memory(region, host, sum(needs.values())) for role, region in regions.items()}
-    pools = {role: region.cores for role, region in regions.items()}
+    owned = {role: region.cores for role, region in regions.items()}
     reason = "named in the topology" if all(r.named for r in regions.values()) else "all that is free"
-    if len(pools) == 2:
-        pools, reason = _part(inputs, host, regions, needs, reason)
-    pools = _within_quota(pools, regions, needs, host, notes)
-    proxy = _proxy_core(pools, regions, needs, host)
-    pools = {role: tuple(core for core in cores if core not in proxy) for role, cores in pools.items()}
-    shares = ", ".join(f"{role} {count(len(cores), 'core')}" for role, cores in pools.items())
+    if len(owned) == 2:
+        owned, reason = _part(inputs, host, regions, needs, reason)
+    owned = _within_quota(owned, regions, needs, host, notes)
+    proxy = _proxy_core(owned, regions, needs, host)
+    owned = {role: tuple(core for core in cores if core not in proxy) for role, cores in owned.items()}
+    shares = ", ".join(f"{role} {count(len(cores), 'core')}" for role, cores in owned.items())
     notes.choose("cores", shares, reason)
-    return Pools(pools, proxy)
+    return RoleCores(owned, proxy)
 
 
-def _team_count(inputs: Inputs, host: Host, role: Role) -> int:
+def _rank_count(inputs: PlanInputs, host: Host, role: Role) -> int:
     """The ranks of one engine. Left open, they follow the other role's where the cores allow."""
     specs = inputs.topology.roles
     largest = max(spec.tensor_parallel or 1 for spec in specs.values())
@@ -65,51 +73,51 @@ def _with_memory(region: Region, host: Host, needed: int) -> Region:
 
 
 def _part(
-    inputs: Inputs, host: Host, regions: Mapping[Role, Region], needs: Mapping[Role, int], reason: str
+    inputs: PlanInputs, host: Host, regions: Mapping[Role, Region], needs: Mapping[Role, int], reason: str
 ) -> tuple[dict[Role, Cores], str]:
-    pools = {role: region.cores for role, region in regions.items()}
+    owned = {role: region.cores for role, region in regions.items()}
     physical = {cpu: core for core in host.cores for cpu in core.cpus}
-    claims = {role: {physical[core.cpus[0]] for core in cores} for role, cores in pools.items()}
+    claims = {role: {physical[core.cpus[0]] for core in cores} for role, cores in owned.items()}
     common = claims["prefill"] & claims["decode"]
     if not common:
-        return pools, reason
+        return owned, reason
     alone = {
-        role: tuple(c for c in cores if physical[c.cpus[0]] not in common) for role, cores in pools.items()
+        role: tuple(c for c in cores if physical[c.cpus[0]] not in common) for role, cores in owned.items()
     }
     if exact := [role for role, region in regions.items() if region.exact]:
         other: Role = "decode" if exact[0] == "prefill" else "prefill"
         if len(exact) == 1 and alone[other]:
-            return {**pools, other: alone[other]}, f"{other} has what {exact[0]} leaves"
+            return {**owned, other: alone[other]}, f"{other} has what {exact[0]} leaves"
         if not inputs.may_share:
             raise BadInputError(
                 f"the roles would share the physical cores of CPUs {format_cpu_list(cpus_of(common))}",
                 f"Give each role whole cores, as `pdctl detect` lists them. {SHARING_FIX}",
             )
-        return pools, reason
+        return owned, reason
     wide: Role
     narrow: Role
     for wide, narrow in (("prefill", "decode"), ("decode", "prefill")):
         if len(alone[wide]) >= needs[wide] and not alone[narrow]:
-            return {**pools, wide: alone[wide]}, f"{wide} has what {narrow} leaves"
-    short = {role: max(needs[role] - len(alone[role]), 0) for role in pools}
+            return {**owned, wide: alone[wide]}, f"{wide} has what {narrow} leaves"
+    short = {role: max(needs[role] - len(alone[role]), 0) for role in owned}
     first, second, reason = _halve(ordered(common), short["prefill"], short["decode"])
     halves: dict[Role, Cores] = {"prefill": first, "decode": second}
     for role in regions:
         share = ordered((*alone[role], *halves[role]))
         # Ranks spin while they wait for each other: two on a core are worse than sharing with the other role.
-        if len(share) >= _team_count(inputs, host, role):
-            pools[role] = share
+        if len(share) >= _rank_count(inputs, host, role):
+            owned[role] = share
     if len(common) == 1 and not any(alone.values()) and not inputs.may_share:
         raise BadInputError(
             "prefill and decode need a physical core each, and there is only one",
             f"Use a `unified:` role instead. {SHARING_FIX}",
         )
-    return pools, reason
+    return owned, reason
 
 
 def _halve(cores: Cores, prefill_needs: int, decode_needs: int) -> tuple[Cores, Cores, str]:
     if len(cores) == 1 and prefill_needs and decode_needs:
-        first, second = deal(cores, 2)
+        first, second = split_evenly(cores, 2)
         return first, second, "one core: " + ("both use it" if first == second else "each has an SMT sibling")
     lowest, highest = prefill_needs, len(cores) - decode_needs
     middle = len(cores) // 2
@@ -127,34 +135,34 @@ def _halve(cores: Cores, prefill_needs: int, decode_needs: int) -> tuple[Cores, 
 
 
 def _within_quota(
-    pools: dict[Role, Cores],
+    owned: dict[Role, Cores],
     regions: Mapping[Role, Region],
     needs: Mapping[Role, int],
     host: Host,
     notes: Notes,
 ) -> dict[Role, Cores]:
     """More threads than the cgroup's quota would all be stopped together, for part of every period."""
-    if host.cpu_quota is None or host.cpu_quota >= sum(map(len, pools.values())):
-        return pools
+    if host.cpu_quota is None or host.cpu_quota >= sum(map(len, owned.values())):
+        return owned
     notes.warn(
         f"the CPU quota is {host.cpu_quota:g} CPUs: the roles get only the cores that it can keep busy"
     )
-    share = int(host.cpu_quota / len(pools))
+    share = int(host.cpu_quota / len(owned))
     return {
         role: cores if regions[role].exact else cores[: max(share, needs[role])]
-        for role, cores in pools.items()
+        for role, cores in owned.items()
     }
 
 
 def _proxy_core(
-    pools: Mapping[Role, Cores], regions: Mapping[Role, Region], needs: Mapping[Role, int], host: Host
+    owned: Mapping[Role, Cores], regions: Mapping[Role, Region], needs: Mapping[Role, int], host: Host
 ) -> Cores:
-    taken = {cpu for cores in pools.values() for cpu in cpus_of(cores)}
+    taken = {cpu for cores in owned.values() for cpu in cpus_of(cores)}
     if spare := [core for core in ordered(host.cores) if taken.isdisjoint(core.cpus)]:
         return (spare[0],)
     # A slow core will do, and a node's last core is left for NIXL, which moves a thread there.
-    for role in sorted(pools, key=lambda role: pools[role][-1].kind == "performance"):
-        cores = pools[role]
+    for role in sorted(owned, key=lambda role: owned[role][-1].kind == "performance"):
+        cores = owned[role]
         first = next((core for core in cores if core.kind == "efficiency"), cores[0])
         affordable = sum(core.node == first.node for core in cores) >= CORES_TO_AFFORD_PROXY
         if affordable and not regions[role].exact and len(cores) > needs[role]:

@@ -1,4 +1,4 @@
-"""The second stage: the best layout on this host that its memory allows."""
+"""The best layout on this host that its memory allows."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,50 +7,49 @@ from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
 from pdctl.plan.connectors import choose_connector
 from pdctl.plan.connectors.base import KvConnector
-from pdctl.plan.inputs import Inputs
+from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.memory.budgets import list_budgets
 from pdctl.plan.memory.fit import fit
-from pdctl.plan.memory.sizes import Shape, Sizes, accelerator_dtype, footprint
+from pdctl.plan.memory.sizes import RoleShape, Sizes, accelerator_dtype, footprint
 from pdctl.plan.notes import Notes, count
-from pdctl.plan.placement import devices as accelerators
-from pdctl.plan.placement import ranks as teams
-from pdctl.plan.placement.layout import Cores, DoesNotFitError, Seat, cpus_of
+from pdctl.plan.placement import devices, ranks
+from pdctl.plan.placement.layout import Cores, DoesNotFitError, Placement, cpus_of
 from pdctl.plan.placement.role_cores import divide_host
 from pdctl.plan.platforms.cpu import dtypes_for
 from pdctl.topology.schema import Role
 from pdctl.units import format_cpu_list
 
-Shapes = Mapping[Role, Shape]
-Seater = Callable[[Shapes, KvConnector, Notes], tuple[list[Seat], Cores]]
+Shapes = Mapping[Role, RoleShape]
+Placer = Callable[[Shapes, KvConnector, Notes], tuple[list[Placement], Cores]]
 
 
 @dataclass(frozen=True)
-class Placement:
-    seats: list[Seat]
+class Layout:
+    placements: list[Placement]
     proxy: Cores  # empty where the machine can't afford it one
     sizes: Sizes
     connector: KvConnector
     notes: Notes
 
 
-def place(inputs: Inputs, host: Host, notes: Notes) -> Placement:
-    candidates, seater = (_on_cpus if inputs.on_cpu else _on_devices)(inputs, host, notes)
+def place(inputs: PlanInputs, host: Host, notes: Notes) -> Layout:
+    candidates, placer = (_on_cpus if inputs.on_cpu else _on_devices)(inputs, host, notes)
     dtypes = _dtypes(inputs, host)
 
     def attempt(
         dtype: str, dtype_reason: str, shapes: Shapes, shape_reason: str, *, overdraw: bool = False
-    ) -> Placement:
+    ) -> Layout:
         own = notes.copy()
         own.choose("dtype", dtype, dtype_reason)
         _explain_shapes(inputs, shapes, shape_reason, own)
         connector = choose_connector(
             inputs, {role: shape.tensor_parallel for role, shape in shapes.items()}, own
         )
-        seats, proxy = seater(shapes, connector, own)
-        prints = {role: footprint(inputs, dtype, shape.tensor_parallel) for role, shape in shapes.items()}
-        budgets = list_budgets(inputs, host, seats, prints, connector)
-        return Placement(
-            seats, proxy, fit(inputs, dtype, shapes, budgets, own, overdraw=overdraw), connector, own
+        placements, proxy = placer(shapes, connector, own)
+        footprints = {role: footprint(inputs, dtype, shape.tensor_parallel) for role, shape in shapes.items()}
+        budgets = list_budgets(inputs, host, placements, footprints, connector)
+        return Layout(
+            placements, proxy, fit(inputs, dtype, shapes, budgets, own, overdraw=overdraw), connector, own
         )
 
     errors: list[DoesNotFitError] = []
@@ -70,43 +69,45 @@ def place(inputs: Inputs, host: Host, notes: Notes) -> Placement:
     raise min(errors, key=lambda error: error.short_bytes)
 
 
-def _on_cpus(inputs: Inputs, host: Host, notes: Notes) -> tuple[list[tuple[dict[Role, Shape], str]], Seater]:
+def _on_cpus(
+    inputs: PlanInputs, host: Host, notes: Notes
+) -> tuple[list[tuple[dict[Role, RoleShape], str]], Placer]:
     for role, spec in inputs.topology.roles.items():
         if spec.devices:
             raise BadInputError(
                 f"{role} names devices, but the platform is cpu",
                 "Remove `devices`, or set `platform` and install its vLLM with `pdctl install --platform`.",
             )
-    pools = divide_host(inputs, host, notes)
+    owned = divide_host(inputs, host, notes)
 
-    def seat(shapes: Shapes, connector: KvConnector, notes: Notes) -> tuple[list[Seat], Cores]:
-        seats = []
-        for role, cores in pools.roles.items():
-            mine = teams.seat_role(inputs, host, role, cores, shapes[role], polls=connector.uses_nixl)
+    def place_engines(shapes: Shapes, connector: KvConnector, notes: Notes) -> tuple[list[Placement], Cores]:
+        placements = []
+        for role, cores in owned.roles.items():
+            mine = ranks.place_on_cores(inputs, host, role, cores, shapes[role], polls=connector.uses_nixl)
             used = {cpu for each in mine for cpu in each.cpus}
             if idle := cpus_of(core for core in cores if used.isdisjoint(core.cpus)):
                 notes.warn(
                     f"{role} leaves CPUs {format_cpu_list(idle)} idle, since a team stays within one NUMA "
                     "node and one kind of core; more `replicas` would use them"
                 )
-            seats += mine
-        return seats, pools.proxy
+            placements += mine
+        return placements, owned.proxy
 
-    return list(teams.candidate_shapes(inputs, pools.roles)), seat
+    return list(ranks.candidate_shapes(inputs, owned.roles)), place_engines
 
 
 def _on_devices(
-    inputs: Inputs, host: Host, notes: Notes
-) -> tuple[list[tuple[dict[Role, Shape], str]], Seater]:
-    pools = accelerators.divide_devices(inputs, host, notes)
+    inputs: PlanInputs, host: Host, notes: Notes
+) -> tuple[list[tuple[dict[Role, RoleShape], str]], Placer]:
+    owned = devices.divide_devices(inputs, host, notes)
 
-    def seat(shapes: Shapes, connector: KvConnector, notes: Notes) -> tuple[list[Seat], Cores]:
-        return accelerators.seat_on_devices(inputs, host, pools, shapes, notes)
+    def place_engines(shapes: Shapes, connector: KvConnector, notes: Notes) -> tuple[list[Placement], Cores]:
+        return devices.place_on_devices(inputs, host, owned, shapes, notes)
 
-    return list(accelerators.candidate_shapes(inputs, pools)), seat
+    return list(devices.candidate_shapes(inputs, owned)), place_engines
 
 
-def _dtypes(inputs: Inputs, host: Host) -> list[tuple[str, str]]:
+def _dtypes(inputs: PlanInputs, host: Host) -> list[tuple[str, str]]:
     if inputs.user.dtype:
         return [(inputs.user.dtype, "set in the topology")]
     if inputs.on_cpu:
@@ -114,7 +115,7 @@ def _dtypes(inputs: Inputs, host: Host) -> list[tuple[str, str]]:
     return [(accelerator_dtype(inputs.model), "vLLM's choice for this checkpoint")]
 
 
-def _explain_shapes(inputs: Inputs, shapes: Shapes, reason: str, notes: Notes) -> None:
+def _explain_shapes(inputs: PlanInputs, shapes: Shapes, reason: str, notes: Notes) -> None:
     for role, shape in shapes.items():
         spec = inputs.topology.roles[role]
         given = (spec.replicas or 1, spec.tensor_parallel or 1) == (shape.replicas, shape.tensor_parallel)

@@ -5,15 +5,17 @@ from collections import Counter
 from pdctl.engine.environment import Build
 from pdctl.host.machine import Host
 from pdctl.plan.notes import count
-from pdctl.plan.platforms.ascend import Ascend
+from pdctl.plan.platforms.ascend import AscendPlatform
 from pdctl.plan.platforms.base import Platform
-from pdctl.plan.platforms.cpu import Cpu
-from pdctl.plan.platforms.cuda import Cuda
-from pdctl.plan.platforms.rocm import Rocm
-from pdctl.plan.platforms.xpu import Xpu
+from pdctl.plan.platforms.cpu import CpuPlatform
+from pdctl.plan.platforms.cuda import CudaPlatform
+from pdctl.plan.platforms.rocm import RocmPlatform
+from pdctl.plan.platforms.xpu import XpuPlatform
 from pdctl.topology.schema import PlatformName, Topology
 
-PLATFORMS: dict[PlatformName, Platform] = {p.name: p for p in (Cpu(), Xpu(), Cuda(), Rocm(), Ascend())}
+PLATFORMS: dict[PlatformName, Platform] = {
+    p.name: p for p in (CpuPlatform(), XpuPlatform(), CudaPlatform(), RocmPlatform(), AscendPlatform())
+}
 
 
 def choose_platform(topology: Topology, host: Host, build: Build | None) -> tuple[PlatformName, str]:

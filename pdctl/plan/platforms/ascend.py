@@ -8,7 +8,7 @@ from pdctl.plan.platforms.base import Default, Platform
 from pdctl.topology.schema import Role
 
 
-class Ascend(Platform):
+class AscendPlatform(Platform):
     name = "ascend"
     device_name = "Ascend NPU"
     mask_variable = "ASCEND_RT_VISIBLE_DEVICES"

@@ -16,7 +16,7 @@ SHARED_CORE_WAIT = Default(
 )
 
 
-class Cpu(Platform):
+class CpuPlatform(Platform):
     name = "cpu"
     prefill_tokens = 4096
     eager_env = (

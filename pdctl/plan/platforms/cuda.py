@@ -12,7 +12,7 @@ READ_WITHOUT_NVLINK = Default(
 )
 
 
-class Cuda(Platform):
+class CudaPlatform(Platform):
     name = "cuda"
     device_name = "NVIDIA GPU"
     mask_variable = "CUDA_VISIBLE_DEVICES"

@@ -3,7 +3,7 @@
 from pdctl.plan.platforms.base import DeviceTransports, Platform
 
 
-class Rocm(Platform):
+class RocmPlatform(Platform):
     name = "rocm"
     device_name = "AMD GPU"
     mask_variable = "HIP_VISIBLE_DEVICES"

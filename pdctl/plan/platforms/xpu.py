@@ -8,7 +8,7 @@ from pdctl.plan.platforms.base import Default, DeviceTransports, Platform
 from pdctl.topology.schema import Role
 
 
-class Xpu(Platform):
+class XpuPlatform(Platform):
     name = "xpu"
     device_name = "Intel GPU"
     mask_variable = "ZE_AFFINITY_MASK"

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from pdctl.engine.versions import assumed_engine
-from pdctl.plan.platforms.cuda import Cuda
+from pdctl.plan.platforms.cuda import CudaPlatform
 
 
 def test_ninja_is_on_the_path_where_flashinfer_must_compile():
@@ -9,7 +9,7 @@ def test_ninja_is_on_the_path_where_flashinfer_must_compile():
         engine = replace(
             assumed_engine("cuda"), python="/v/bin/python", packages=dict.fromkeys(packages, "1")
         )
-        return {default.name: default.value for default in Cuda().env(engine, {"PATH": "/usr/bin"})}
+        return {default.name: default.value for default in CudaPlatform().env(engine, {"PATH": "/usr/bin"})}
 
     assert env("flashinfer-python", "ninja") == {"PATH": "/usr/bin:/v/bin"}
     assert env("flashinfer-python", "ninja", "flashinfer-cubin") == env() == {}

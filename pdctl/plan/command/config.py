@@ -1,4 +1,4 @@
-"""The first stage: each role's flags, connector and environment, which hold on any host."""
+"""Each role's flags, connector and environment, which hold on any host."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from pdctl.engine.model import Model
 from pdctl.plan.command.defaults import role_args, role_env
 from pdctl.plan.connectors import choose_connector
 from pdctl.plan.connectors.base import KvConnector
-from pdctl.plan.inputs import Inputs, gather_inputs
+from pdctl.plan.inputs import PlanInputs, gather_inputs
 from pdctl.plan.memory.fit import size_without_host
 from pdctl.plan.memory.sizes import (
     SERVICE_BYTES,
@@ -21,13 +21,12 @@ from pdctl.plan.memory.sizes import (
     footprint,
 )
 from pdctl.plan.notes import Notes
-from pdctl.plan.result import Choice
-from pdctl.plan.surroundings import Surroundings
+from pdctl.plan.result import Choice, Site
 from pdctl.topology.schema import PlatformName, Role, Topology
 
 
 @dataclass(frozen=True)
-class RoleRecipe:
+class EngineConfig:
     role: Role
     replicas: int
     tensor_parallel: int
@@ -48,37 +47,37 @@ class RoleRecipe:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class DeploymentConfig:
     platform: PlatformName
     served_model: str
     dtype: str
     max_model_len: int
     block_size: int
     connector: KvConnector
-    roles: Mapping[Role, RoleRecipe]
+    roles: Mapping[Role, EngineConfig]
     address_variables: tuple[str, ...]  # each takes the address at which other engines reach this one
     choices: tuple[Choice, ...]
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
 
 
-def make_recipe(
-    topology: Topology, platform: PlatformName, engine: Engine, model: Model, where: Surroundings
-) -> Recipe:
-    """A recipe for a host that is not known, so with no CPU ids, device masks or check of what fits."""
+def configure_without_host(
+    topology: Topology, platform: PlatformName, engine: Engine, model: Model, site: Site
+) -> DeploymentConfig:
+    """A config for a host that is not known, so with no CPU ids, device masks or check of what fits."""
     notes = Notes()
-    inputs = gather_inputs(topology, platform, engine, model, where, notes)
+    inputs = gather_inputs(topology, platform, engine, model, site, notes)
     check_parallel_sizes(inputs)
     sizes = size_without_host(inputs, notes)
     connector = choose_connector(
         inputs, {role: shape.tensor_parallel for role, shape in sizes.shapes.items()}, notes
     )
-    return write_recipe(inputs, sizes, connector, {}, notes)
+    return configure(inputs, sizes, connector, {}, notes)
 
 
-def write_recipe(
-    inputs: Inputs, sizes: Sizes, connector: KvConnector, cores: Mapping[Role, int], notes: Notes
-) -> Recipe:
+def configure(
+    inputs: PlanInputs, sizes: Sizes, connector: KvConnector, cores: Mapping[Role, int], notes: Notes
+) -> DeploymentConfig:
     """`cores`: the fewest that an engine of each role computes on, where that is known."""
     addresses = ("VLLM_HOST_IP", *inputs.platform.address_variables, *connector.address_variables)
     roles = {}
@@ -88,7 +87,7 @@ def write_recipe(
             rank_bytes = rank.weights + rank.activations + kv_cache
         else:
             rank_bytes = kv_cache if connector.has_host_buffer else 0
-        roles[role] = RoleRecipe(
+        roles[role] = EngineConfig(
             role=role,
             replicas=shape.replicas,
             tensor_parallel=shape.tensor_parallel,
@@ -100,7 +99,7 @@ def write_recipe(
             env=role_env(inputs, role, connector, addresses, notes),
             connector=connector,
         )
-    return Recipe(
+    return DeploymentConfig(
         platform=inputs.platform.name,
         served_model=inputs.user.served_model,
         dtype=sizes.dtype,

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from pdctl.errors import BadInputError
-from pdctl.plan.command.recipe import make_recipe
-from pdctl.plan.surroundings import Surroundings
+from pdctl.plan.command.config import configure_without_host
+from pdctl.plan.result import Site
 from tests.plan.builders import MISTRAL, SITE, SMOL, engine, flag, kv_config, machine, plan, topology
 
 HOST = machine()
@@ -64,12 +64,12 @@ def test_only_a_decode_that_copies_kv_itself_gets_streaming_copies():
     assert "GLIBC_TUNABLES" not in plan(HOST, transfer={"connector": "nixl"}).instances[1].env
 
 
-def test_a_recipe_across_hosts_has_no_loopback_cpu_ids_or_tmpfs():
-    where = Surroundings(listen_host="0.0.0.0", side_channel_host=None, interface=None, same_host=False)
-    recipe = make_recipe(topology(MISTRAL, decode={"replicas": 3}), "cpu", engine(), MISTRAL, where)
-    argv, env = recipe.roles["decode"].command(8200, [5600])
-    assert (recipe.connector.name, recipe.roles["decode"].replicas) == ("nixl", 3)
+def test_a_config_across_hosts_has_no_loopback_cpu_ids_or_tmpfs():
+    site = Site(listen_host="0.0.0.0", side_channel_host=None, interface=None, same_host=False)
+    config = configure_without_host(topology(MISTRAL, decode={"replicas": 3}), "cpu", engine(), MISTRAL, site)
+    argv, env = config.roles["decode"].command(8200, [5600])
+    assert (config.connector.name, config.roles["decode"].replicas) == ("nixl", 3)
     assert "0.0.0.0" in argv
     assert not {"127.0.0.1", "lo"} & set(env.values())
     assert "VLLM_CPU_OMP_THREADS_BIND" not in env
-    assert "VLLM_NIXL_SIDE_CHANNEL_HOST" in recipe.address_variables
+    assert "VLLM_NIXL_SIDE_CHANNEL_HOST" in config.address_variables
