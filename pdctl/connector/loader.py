@@ -1,6 +1,7 @@
 """Decode's side of a worker: copy leased blocks out of prefills' pools, off the step's thread."""
 
 import os
+import re
 import threading
 import time
 from collections.abc import Sequence
@@ -47,10 +48,10 @@ class Loader:
         self._pending: list[Future[Outcome]] = []
         self._closed = threading.Event()
         # New threads inherit the caller's one core, since OpenMP has bound it.
-        cpus = _process_cpus()
+        cpus = _rank_cpus()
         self._width = max(1, min(_MAX_COPY_THREADS, len(cpus) // _CPUS_PER_COPY_THREAD))
-        self._queue = ThreadPoolExecutor(1, "kv-load", _run_on, (cpus,))
-        self._helpers = ThreadPoolExecutor(_MAX_COPY_THREADS - 1, "kv-copy", _run_on, (cpus,))
+        self._queue = ThreadPoolExecutor(1, "kv-load", _set_up_thread, (cpus,))
+        self._helpers = ThreadPoolExecutor(_MAX_COPY_THREADS - 1, "kv-copy", _set_up_thread, (cpus,))
         threading.Thread(target=self._watch_pools, args=(cpus,), name="kv-pools", daemon=True).start()
 
     def start(self, load: Load) -> None:
@@ -100,7 +101,7 @@ class Loader:
 
     def _watch_pools(self, cpus: set[int]) -> None:
         """Map pools ahead of use, and drop dead ones: a mapping would keep their memory."""
-        _run_on(cpus)
+        _set_up_thread(cpus)
         warm: set[str] = set()
         while True:
             with suppress(OSError):
@@ -115,14 +116,17 @@ class Loader:
                 return
 
 
-def _process_cpus() -> set[int]:
-    cpus: set[int] = set()
-    for task in Path("/proc/self/task").iterdir():
-        with suppress(ProcessLookupError):
-            cpus |= os.sched_getaffinity(int(task.name))
-    return cpus
+def _rank_cpus() -> set[int]:
+    """The cores that vLLM has listed for this worker's OpenMP threads, which may not exist yet."""
+    for name in ("KMP_AFFINITY", "GOMP_CPU_AFFINITY", "OMP_PLACES"):
+        if listed := re.search(r"(?:^|[\[{])(\d+(?:[, ]\d+)*)(?:$|[\]}]$)", os.environ.get(name, "")):
+            return set(map(int, re.split("[, ]", listed[1])))
+    return os.sched_getaffinity(0)
 
 
-def _run_on(cpus: set[int]) -> None:
+def _set_up_thread(cpus: set[int]) -> None:
+    """By its name, the pinning check tells it from a compute thread."""
     with suppress(OSError):
         os.sched_setaffinity(0, cpus)
+    with suppress(OSError):
+        Path("/proc/thread-self/comm").write_text(threading.current_thread().name)

@@ -1,10 +1,17 @@
-"""Pool files. Each prefill rank makes one, and keeps it locked for as long as it lives."""
+"""Pool files. Each prefill rank makes one, and keeps it locked for as long as it lives.
+
+Readers hold a lock of another kind, which does not conflict with the owner's. It belongs to the open file,
+and so lasts exactly as long as their mapping.
+"""
 
 import fcntl
 import json
 import os
+import struct
+import time
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from . import memory
@@ -15,6 +22,8 @@ from .lease import Leases
 SUFFIX = ".pool"
 _UNFINISHED = ".reserving"
 HEADER_BYTES = 2 * 2**20  # keeps the blocks aligned to huge pages
+_OFD_GETLK, _OFD_SETLK = 36, 37  # not every build of Python names them
+_RANGE_LOCK = struct.Struct("hhqqi0q")  # struct flock
 
 
 class OwnPool:
@@ -25,15 +34,10 @@ class OwnPool:
         self._path = file_in(folder, self.name, _UNFINISHED)
         self._geometry = geometry
         self._size = HEADER_BYTES + size
-        # Without the folder's lock, a sibling could clear this file away before it has its own.
-        guard = os.open(folder, os.O_RDONLY)
-        try:
-            fcntl.flock(guard, fcntl.LOCK_EX)
-            _clear_dead_pools(folder)
+        free_dead_pools(folder, patience=0)
+        with _listing_lock(folder):
             self._descriptor = open_private(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
             fcntl.flock(self._descriptor, fcntl.LOCK_EX)
-        finally:
-            os.close(guard)
         os.ftruncate(self._descriptor, self._size)
         self._base = memory.map_file(self._descriptor, self._size, writable=True)
         self.address = self._base + HEADER_BYTES
@@ -69,6 +73,7 @@ class PeerPool:
                 self._size = os.fstat(file.fileno()).st_size
                 if min(map(min, geometry.layers)) < 0 or HEADER_BYTES + geometry.end > self._size:
                     raise ValueError("its blocks lie outside the file")
+                fcntl.fcntl(file, _OFD_SETLK, _whole_file(fcntl.F_RDLCK))
                 self._base = memory.map_file(file.fileno(), self._size, writable=False)
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise HandoverError(f"the pool is unreadable: {error}") from None
@@ -97,9 +102,42 @@ def _is_locked(path: Path) -> bool:
     return False
 
 
-def _clear_dead_pools(folder: Path) -> None:
-    for path in [*folder.glob(f"*{SUFFIX}"), *folder.glob(f"*{_UNFINISHED}")]:
-        if not _is_locked(path):
-            with suppress(FileNotFoundError):
-                path.unlink()
-    Leases(folder).end_orphans(live_pools(folder))
+def free_dead_pools(folder: Path, patience: float) -> bool:
+    """Delete the pools of prefills that have ended, and wait for their memory. False if a reader keeps some.
+
+    vLLM checks its node's free memory before it makes a connector, so this must run before the engine does.
+    """
+    if not folder.is_dir():
+        return True
+    with _listing_lock(folder):
+        pools = [*folder.glob(f"*{SUFFIX}"), *folder.glob(f"*{_UNFINISHED}")]
+        dead = [path for path in pools if not _is_locked(path)]
+        Leases(folder).end_orphans(live_pools(folder))
+    deadline = time.monotonic() + patience
+    while (is_mapped := any(map(_has_reader, dead))) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    for path in dead:
+        path.unlink(missing_ok=True)
+    return not is_mapped
+
+
+@contextmanager
+def _listing_lock(folder: Path) -> Iterator[None]:
+    """Without it, a new pool could be taken for a dead one before its owner has locked it."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _has_reader(path: Path) -> bool:
+    with suppress(OSError), os.fdopen(open_private(path, os.O_RDONLY), "rb") as file:
+        holder = fcntl.fcntl(file, _OFD_GETLK, _whole_file(fcntl.F_WRLCK))
+        return bool(_RANGE_LOCK.unpack(holder)[0] != fcntl.F_UNLCK)
+    return False
+
+
+def _whole_file(kind: int) -> bytes:
+    return _RANGE_LOCK.pack(kind, os.SEEK_SET, 0, 0, 0)

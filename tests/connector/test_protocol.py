@@ -1,8 +1,10 @@
 """Prefill's and decode's sides together, on real files and mappings, without vLLM."""
 
 import ctypes
+import shutil
 import subprocess
 import sys
+import threading
 from array import array
 from types import SimpleNamespace
 
@@ -14,7 +16,7 @@ from pdctl.connector.blocks import Geometry, Layer
 from pdctl.connector.folder import HandoverError, ensure_private
 from pdctl.connector.holder import Holder
 from pdctl.connector.loader import Loader
-from pdctl.connector.pool import OwnPool
+from pdctl.connector.pool import OwnPool, PeerPool, free_dead_pools
 from pdctl.connector.scheduler import SKIP_FLAGS, Handovers
 
 BLOCK_TOKENS, BLOCK_BYTES = 4, 16
@@ -73,7 +75,7 @@ def test_decode_copies_what_it_lacks_and_only_then_frees_prefill(pair, computed,
 
 
 def test_large_hosts_share_the_copy_between_threads(tmp_path, monkeypatch):
-    monkeypatch.setattr(loader_module, "_process_cpus", lambda: set(range(64)))
+    monkeypatch.setattr(loader_module, "_rank_cpus", lambda: set(range(64)))
     pair = Pair(tmp_path)
     wanted = request(handle=pair.grant())
     pair.load(wanted, pair.decode.claim(wanted, 0))
@@ -171,3 +173,40 @@ def test_a_full_tmpfs_gives_a_message_and_no_bus_error(mounter):
     with pytest.raises(RuntimeError, match="no room for a KV pool of 10 MiB"):
         OwnPool(folder, GEOMETRY, 8 * 2**20).publish()
     assert list(folder.iterdir()) == []
+
+
+def leave_dead_pool(folder):
+    code = "import sys, pathlib, tests.connector.test_protocol as t; t.Pair(pathlib.Path(sys.argv[1]))"
+    subprocess.run([sys.executable, "-c", code, folder], check=True)
+    (pool,) = folder.glob("*.pool")
+    return pool
+
+
+def test_freeing_a_dead_pool_waits_for_its_reader_to_unmap_it(mounter):
+    folder = mounter("8m")
+    readers = [PeerPool(folder, leave_dead_pool(folder).stem)]
+    threading.Timer(0.3, readers.clear).start()
+    assert free_dead_pools(folder, patience=30)
+    assert shutil.disk_usage(folder).used == 0
+
+
+def test_a_reader_that_never_lets_go_is_reported_and_a_live_pool_stays(tmp_path):
+    reader = PeerPool(tmp_path, leave_dead_pool(tmp_path).stem)
+    assert not free_dead_pools(tmp_path, patience=0.1) and reader
+    living = Pair(tmp_path)
+    assert free_dead_pools(tmp_path, patience=0)
+    assert [path.stem for path in tmp_path.iterdir()] == [living.pool.name]
+    living.loader.close()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("KMP_AFFINITY", "granularity=fine,explicit,proclist=[64,65,70]"),
+        ("GOMP_CPU_AFFINITY", "64 65 70"),
+        ("OMP_PLACES", "{64,65,70}"),
+    ],
+)
+def test_copy_threads_keep_to_the_cores_of_their_rank(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert loader_module._rank_cpus() == {64, 65, 70}
