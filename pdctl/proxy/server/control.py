@@ -6,6 +6,7 @@ from typing import Any
 import orjson
 
 from pdctl.proxy.context import ProxyContext
+from pdctl.proxy.messages import EngineEntry, EngineReport, EngineTable, ProxyReport
 from pdctl.proxy.upstreams.table import ROLES, Upstream
 from pdctl.proxy.wire.errors import HttpError
 from pdctl.proxy.wire.request import HttpRequest
@@ -22,7 +23,7 @@ class ControlApi:
                 raise request.refusal
             action = (request.method, request.path)
             if action == (b"PUT", b"/engines"):
-                self._replace_table(request.body)
+                self._replace_table(_read_table(request.body))
             elif action == (b"POST", b"/drain"):
                 self._context.is_draining = True
             elif action != (b"GET", b"/state"):
@@ -30,54 +31,63 @@ class ControlApi:
         except HttpError as error:
             request.refuse(error)
         else:
-            request.respond(200, orjson.dumps(self._state()))
+            request.respond(200, orjson.dumps(self._report()))
 
-    def _replace_table(self, body: bytes) -> None:
+    def _replace_table(self, table: EngineTable) -> None:
         context, upstreams = self._context, self._context.upstreams
-        try:
-            table = orjson.loads(body)
-            wanted = {engine.name: engine for engine in map(_read_engine, table["engines"])}
-            threshold = table.get("min_split_tokens")
-            threshold = context.settings.min_split_tokens if threshold is None else int(threshold)
-        except (ValueError, TypeError, LookupError, AttributeError) as error:
-            raise HttpError(400, f"The engine table is malformed: {error!r}.") from None
+        wanted = {entry.name: entry for entry in table.engines}
         for engine in list(upstreams.engines.values()):
             entry = wanted.get(engine.name)
             if entry is None or (entry.role, entry.url) != (engine.role, engine.url):
                 upstreams.remove(engine)
         for name, entry in wanted.items():
-            engine = upstreams.engines.setdefault(name, entry)
+            if name not in upstreams.engines:
+                upstreams.engines[name] = Upstream(name, entry.role, entry.url, entry.epoch)
+            engine = upstreams.engines[name]
             engine.draining = entry.draining
             if engine.epoch != entry.epoch:
                 engine.epoch = entry.epoch
                 upstreams.admit(engine)
-        context.router.min_split_tokens = threshold
-        upstreams.reported_degraded = bool(table.get("degraded"))
+        threshold = table.min_split_tokens
+        context.router.min_split_tokens = (
+            context.settings.min_split_tokens if threshold is None else threshold
+        )
+        upstreams.reported_degraded = table.degraded
         upstreams.refresh()
         self.has_table.set()
 
-    def _state(self) -> dict[str, Any]:
+    def _report(self) -> ProxyReport:
         context, totals = self._context, self._context.metrics.totals
-        return {
-            "in_flight": context.in_flight,
-            "queued": context.admission.queued,
-            "missing_handles": totals["missing_handles"],
-            "fallbacks": totals["fallbacks"],
-            "engines": [
-                {
-                    "name": engine.name,
-                    "epoch": engine.epoch,
-                    "ejected": bool(engine.ejection),
-                    "reason": engine.ejection,
-                    "in_flight": engine.in_flight,
-                }
+        return ProxyReport(
+            in_flight=context.in_flight,
+            queued=context.admission.queued,
+            missing_handles=totals["missing_handles"],
+            fallbacks=totals["fallbacks"],
+            engines=tuple(
+                EngineReport(
+                    engine.name, engine.epoch, bool(engine.ejection), engine.ejection, engine.in_flight
+                )
                 for engine in context.upstreams.engines.values()
-            ],
-        }
+            ),
+        )
 
 
-def _read_engine(entry: dict[str, Any]) -> Upstream:
+def _read_table(body: bytes) -> EngineTable:
+    """Unknown keys are ignored, since the supervisor may be of another release."""
+    try:
+        table = orjson.loads(body)
+        threshold = table.get("min_split_tokens")
+        return EngineTable(
+            engines=tuple(map(_read_entry, table["engines"])),
+            min_split_tokens=None if threshold is None else int(threshold),
+            degraded=bool(table.get("degraded")),
+        )
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise HttpError(400, f"The engine table is malformed: {error!r}.") from None
+
+
+def _read_entry(entry: dict[str, Any]) -> EngineEntry:
     if entry["role"] not in ROLES:
         raise ValueError(f"unknown role {entry['role']}")
     epoch, draining = int(entry.get("epoch", 0)), bool(entry.get("draining"))
-    return Upstream(str(entry["name"]), entry["role"], str(entry["url"]), epoch, draining)
+    return EngineEntry(str(entry["name"]), entry["role"], str(entry["url"]), epoch, draining)
