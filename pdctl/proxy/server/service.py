@@ -27,14 +27,14 @@ QUIET_SECONDS = 1.0
 MAX_OPEN_FILES = 65_536
 
 
-def run(settings: Settings, main: Callable[[ProxyContext, asyncio.Event], Awaitable[None]]) -> None:
-    """Runs `main` as this process's work. Its event is set by SIGTERM and SIGINT."""
+def run(settings: Settings, main: Callable[[ProxyContext, asyncio.Semaphore], Awaitable[None]]) -> None:
+    """Runs `main` as this process's work. Each SIGTERM or SIGINT releases its semaphore once."""
 
     async def start() -> None:
-        stop = asyncio.Event()
+        signals = asyncio.Semaphore(0)
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        await main(ProxyContext(settings, log), stop)
+            asyncio.get_running_loop().add_signal_handler(number, signals.release)
+        await main(ProxyContext(settings, log), signals)
 
     _allow_many_sockets()
     # Requests leave almost no cycles, so frequent collections would only rescan the live streams.
@@ -49,9 +49,9 @@ def run(settings: Settings, main: Callable[[ProxyContext, asyncio.Event], Awaita
 
 @asynccontextmanager
 async def serving(
-    context: ProxyContext, listener: socket.socket, api_key: str | None, *, has_successor: bool = False
+    context: ProxyContext, listener: socket.socket, api_key: str | None
 ) -> AsyncIterator[HttpServer]:
-    """A successor accepts on the same socket, so leaving then refuses nobody and cuts no request."""
+    """Leaving ends the requests that are still under way, each with an error."""
     settings = context.settings
     host = listener.getsockname()[0]
     if not api_key and not ipaddress.ip_address(host).is_loopback:
@@ -61,14 +61,11 @@ async def serving(
         )
     api = PublicApi(context, api_key)
     server = HttpServer(api.handle, api.screen, settings.max_body, settings.upload_timeout)
-    acceptor = await asyncio.get_running_loop().create_server(server, sock=listener, backlog=BACKLOG)
+    server.acceptor = await asyncio.get_running_loop().create_server(server, sock=listener, backlog=BACKLOG)
     clock = asyncio.create_task(_sweep_forever(context, server))
     try:
         yield server
     finally:
-        acceptor.close()
-        if has_successor:
-            await _see_clients_out(context, server)
         context.is_draining = True
         await server.close()
         if context.background_tasks:  # releases, above all
@@ -82,32 +79,32 @@ async def serving(
 async def controlled(context: ProxyContext, path: str) -> AsyncIterator[ControlApi]:
     control = ControlApi(context)
     server = HttpServer(control.handle, lambda request: None, 16 * MIB)
-    acceptor = await asyncio.get_running_loop().create_unix_server(server, path)
+    server.acceptor = await asyncio.get_running_loop().create_unix_server(server, path)
     try:
         yield control
     finally:
-        acceptor.close()
         await server.close()
 
 
-async def drain(context: ProxyContext, server: HttpServer, impatience: asyncio.Event) -> None:
-    """Refuses new requests, and waits until the others' answers have left the process."""
+async def drain(context: ProxyContext, server: HttpServer, signals: asyncio.Semaphore) -> None:
+    """Refuses new requests, and waits until the others' answers have left, or for another signal."""
     context.is_draining = True
     context.log.write(f"draining: {context.in_flight} requests in flight")
     deadline = monotonic() + context.settings.drain_timeout
-    while (
-        (context.in_flight or server.has_unsent_data) and monotonic() < deadline and not impatience.is_set()
-    ):
+    while (context.in_flight or server.has_unsent_data) and monotonic() < deadline and signals.locked():
         await asyncio.sleep(SWEEP_SECONDS)
 
 
-async def _see_clients_out(context: ProxyContext, server: HttpServer) -> None:
-    """A busy client is told to reconnect with its next answer: hanging up on it would race its request."""
-    server.keeps_alive = False
+async def make_way(context: ProxyContext, server: HttpServer, signals: asyncio.Semaphore) -> None:
+    """Leaves new connections to a successor on the same socket, and serves its own until they are quiet.
+
+    A signal that follows a drain or another signal means that the supervisor will wait no longer.
+    """
+    was_drained = context.is_draining
+    server.stop_accepting()
     await asyncio.sleep(SWEEP_SECONDS)  # a connection that was just accepted is not listed yet
-    # After a drain, the supervisor has waited for requests as long as it will: the rest get their error.
-    while not (context.is_draining and context.in_flight):
-        if server.is_quiet(since=monotonic() - QUIET_SECONDS):
+    while not server.is_quiet(since=monotonic() - QUIET_SECONDS):
+        if context.in_flight and (was_drained or not signals.locked()):
             return
         await asyncio.sleep(SWEEP_SECONDS)
 

@@ -33,16 +33,15 @@ def serve(settings: Settings, urls: Urls) -> None:
     targets = _read_targets(urls)
     api_key = read_api_key(settings.api_key_file)
 
-    async def main(context: ProxyContext, stop: asyncio.Event) -> None:
+    async def main(context: ProxyContext, signals: asyncio.Semaphore) -> None:
         async with (
             checking_health(context, targets, discovery.resolve),
             service.serving(context, listener, api_key) as server,
         ):
             host, port = listener.getsockname()[:2]
             context.log.write(f"listening on http://{f'[{host}]' if ':' in host else host}:{port}")
-            await stop.wait()
-            stop.clear()
-            await service.drain(context, server, stop)
+            await signals.acquire()
+            await service.drain(context, server, signals)
 
     with _listen(settings.host, settings.port) as listener:
         service.run(settings, main)

@@ -38,6 +38,7 @@ class HttpServer:
     idle_timeout: float = 120  # for a connection that neither asks nor reads
     connections: set["ClientConnection"] = field(default_factory=set)
     keeps_alive: bool = True
+    acceptor: asyncio.AbstractServer | None = None
 
     def __call__(self) -> "ClientConnection":
         return ClientConnection(self)
@@ -55,8 +56,15 @@ class HttpServer:
         """Whether every connection has been idle since then, so that none is about to ask again."""
         return not self.has_unsent_data and all(c.is_idle(since) for c in self.connections)
 
+    def stop_accepting(self) -> None:
+        """A client is told to reconnect with its next answer: hanging up on it would race its request."""
+        self.keeps_alive = False
+        if self.acceptor:
+            self.acceptor.close()
+
     async def close(self) -> None:
         """Cancels the handlers, lets them tell their clients, and hangs up."""
+        self.stop_accepting()
         tasks = [connection.task for connection in self.connections if connection.task]
         for task in tasks:
             task.cancel()

@@ -108,3 +108,22 @@ async def test_a_stop_after_a_drain_ends_the_remaining_streams_with_an_error():
             process.terminate()
             assert "shutting down" in chunks_of(await response.text())[-1]["error"]["message"]
         assert await process.wait() == 0
+
+
+async def test_a_replaced_proxy_stays_under_control_until_a_second_signal_ends_its_streams():
+    async with supervising() as (supervisor, client):
+        old = await supervisor.introduce(await supervisor.start())
+        supervisor.engine.fault, supervisor.engine.fault_after = "hang", 3
+        async with client.post(COMPLETIONS, json=BODIES[COMPLETIONS] | {"stream": True}) as response:
+            await (await client.get("/livez")).read()  # opens a second connection, which stays
+            old.terminate()
+            # It has taken the signal once it asks its clients to reconnect.
+            while (await client.get("/livez")).headers.get("Connection") != "close":
+                await asyncio.sleep(0.01)
+            await supervisor.introduce(old)
+            await old.control.post("/drain", raise_for_status=True)
+            await asyncio.sleep(0.5)  # several of its checks on whether to leave
+            assert (await (await old.control.get("/state")).json())["in_flight"] == 1
+            old.terminate()
+            assert "shutting down" in chunks_of(await response.text())[-1]["error"]["message"]
+        assert await old.wait() == 0
