@@ -10,6 +10,8 @@ from typing import cast
 
 import httptools
 
+from pdctl.proxy.wire.timeouts import within
+
 PROMPT = b"The quick brown fox jumps over the lazy dog. " * 91  # 4 KB
 _serials = itertools.count()
 
@@ -95,6 +97,6 @@ async def drive(port: int, connections: int, requests: Iterator[tuple[bytes, int
     began = perf_counter()
     for client in clients:
         client.send_next()
-    await asyncio.wait_for(asyncio.gather(*(client.closed for client in clients)), 600)
+    await within(600, asyncio.gather(*(client.closed for client in clients)))
     tally.seconds = perf_counter() - began
     return tally

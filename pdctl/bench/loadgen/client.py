@@ -11,6 +11,7 @@ import orjson
 
 from pdctl.bench.loadgen.request import RequestOutcome
 from pdctl.bench.loadgen.server import BenchServer
+from pdctl.proxy.wire.timeouts import within
 from pdctl.text import printable
 
 REUSE_SECONDS = 1.0  # well inside servers' idle limits, so that no request meets a closing connection
@@ -194,7 +195,7 @@ class StreamClient:
         message = b"%b%d\r\n\r\n%b" % (self._head, len(body), body)
         outcome.sent = perf_counter()
         try:
-            connection = self._reuse() or await asyncio.wait_for(self._connect(), self._timeout)
+            connection = self._reuse() or await within(self._timeout, self._connect())
         except (OSError, asyncio.TimeoutError) as error:
             outcome.error = f"could not connect: {str(error) or 'timed out'}"
         else:

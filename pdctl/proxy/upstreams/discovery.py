@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from pdctl.errors import BadInputError
+from pdctl.proxy.wire.timeouts import within
 
 RESOLVE_SECONDS = 3
 _HOST = re.compile(r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?|[\da-f]*:[\da-f:.]+", re.ASCII)
@@ -51,9 +52,7 @@ async def resolve(name: str) -> list[str]:
     """Raises OSError if DNS itself fails. A headless Service with no ready pod has no name, and gives []."""
     lookup = asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)
     try:
-        records = await asyncio.wait_for(lookup, RESOLVE_SECONDS)
-    except asyncio.TimeoutError:
-        raise OSError("the lookup timed out") from None
+        records = await within(RESOLVE_SECONDS, lookup)
     except socket.gaierror as error:
         if error.errno in _NO_SUCH_NAME:
             return []

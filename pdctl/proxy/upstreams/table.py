@@ -8,6 +8,7 @@ from time import monotonic
 from pdctl.proxy.log import LogWriter
 from pdctl.proxy.settings import Settings
 from pdctl.proxy.wire.client import ConnectionPool
+from pdctl.proxy.wire.timeouts import within
 
 ROLES = ("prefill", "decode", "unified")
 COMEBACK_SECONDS = 3
@@ -124,7 +125,7 @@ class UpstreamTable:
         if seconds <= 0:
             return False
         try:
-            await asyncio.wait_for(self._changed.wait(), seconds)
-        except asyncio.TimeoutError:
+            await within(seconds, self._changed.wait())
+        except TimeoutError:
             return False
         return True

@@ -13,6 +13,7 @@ import httptools
 
 from pdctl.proxy.wire.errors import HttpError, UpstreamError, UpstreamFault
 from pdctl.proxy.wire.server import StreamSource
+from pdctl.proxy.wire.timeouts import within
 
 CONNECT_SECONDS = 10
 IDLE_SECONDS = 3  # vLLM closes an idle connection after 5
@@ -111,14 +112,14 @@ class ConnectionPool:
             connecting = loop.create_connection(
                 lambda: connection, self._host, self._port, ssl=self._is_tls or None
             )
-            await asyncio.wait_for(connecting, min(timeout, CONNECT_SECONDS))
+            await within(min(timeout, CONNECT_SECONDS), connecting)
         except asyncio.CancelledError:
             connection.close()
             raise
-        except (OSError, asyncio.TimeoutError) as error:
-            if getattr(error, "errno", None) in _OUR_SHORTAGES:
+        except OSError as error:
+            if error.errno in _OUR_SHORTAGES:
                 raise HttpError(503, "The proxy is out of sockets.", b"retry-after: 1\r\n") from None
-            raise UpstreamError(fault, f"cannot connect: {str(error) or 'timed out'}") from None
+            raise UpstreamError(fault, f"cannot connect: {error}") from None
         if connection.parser is None:
             raise UpstreamError(fault, "it closed the connection at once")
         return connection
