@@ -2,14 +2,17 @@
 
 import asyncio
 from collections.abc import Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 from pdctl.proxy.log import LogWriter
 from pdctl.proxy.metrics import ProxyMetrics
 from pdctl.proxy.routing.admission import AdmissionQueue
+from pdctl.proxy.routing.quarantine import Quarantine
 from pdctl.proxy.routing.router import Router
 from pdctl.proxy.settings import Settings
 from pdctl.proxy.upstreams.table import UpstreamTable
+
+Result = TypeVar("Result")
 
 
 class ProxyContext:
@@ -19,13 +22,15 @@ class ProxyContext:
         self.upstreams = UpstreamTable(settings, log)
         self.router = Router(self.upstreams, settings)
         self.admission = AdmissionQueue(self.upstreams, settings)
-        self.metrics = ProxyMetrics(self.upstreams, self.admission)
+        self.quarantine = Quarantine(log)
+        self.metrics = ProxyMetrics(self.upstreams, self.admission, self.quarantine)
         self.in_flight = 0  # with those that are queued
         self.is_draining = False
-        self.background_tasks: set[asyncio.Task[None]] = set()
+        self.background_tasks: set[asyncio.Task[Any]] = set()
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         """Runs work that outlives the request which caused it."""
         task = asyncio.create_task(work)
         self.background_tasks.add(task)
         task.add_done_callback(self.background_tasks.discard)
+        return task

@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from pdctl.proxy.routing.admission import AdmissionQueue
+from pdctl.proxy.routing.quarantine import Quarantine
 from pdctl.proxy.upstreams.table import UpstreamTable
 
 MODES = ("split", "short", "unified", "fallback", "unsplittable")
@@ -42,11 +43,11 @@ class Histogram:
 class ProxyMetrics:
     """Counts are plain integers, read at a scrape: the library's take a lock for each increment."""
 
-    def __init__(self, upstreams: UpstreamTable, admission: AdmissionQueue) -> None:
+    def __init__(self, upstreams: UpstreamTable, admission: AdmissionQueue, quarantine: Quarantine) -> None:
         self.requests: Counter[tuple[str, str]] = Counter()  # by route and outcome
         self.routed = dict.fromkeys(MODES, 0)
         self.totals = dict.fromkeys(_TOTALS, 0)
-        self._upstreams, self._admission = upstreams, admission
+        self._upstreams, self._admission, self._quarantine = upstreams, admission, quarantine
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -78,6 +79,11 @@ class ProxyMetrics:
             yield CounterMetricFamily(f"pdctl_{name}", meaning, self.totals[name])
         yield CounterMetricFamily(
             "pdctl_ejections", "Times that an engine was taken out.", self._upstreams.ejections
+        )
+        yield CounterMetricFamily(
+            "pdctl_quarantines",
+            "Times that a request was found to kill engines.",
+            self._quarantine.convictions,
         )
         yield GaugeMetricFamily(
             "pdctl_queue_depth", "Requests that wait for a place.", self._admission.queued

@@ -6,6 +6,7 @@ import socket
 import tempfile
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
+from time import monotonic
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
@@ -100,6 +101,10 @@ class Rig:
             for name in (self.engines if names is None else names)
         ]
         return await self.control("PUT", "/engines", {"engines": engines, **fields})
+
+    def pass_deadline(self, name):
+        """As if the engine had stayed silent for an hour."""
+        self.context.upstreams.engines[name].pool.sweep(monotonic() + 3600)
 
     def ejected(self):
         return {engine.name for engine in self.context.upstreams.engines.values() if engine.ejection}

@@ -28,6 +28,13 @@ _ONE_ENGINE_ONLY = frozenset(
 _RARE_FIELDS = _ONE_ENGINE_ONLY.union(
     ("n", "best_of", "echo", "prompt_logprobs", "min_tokens", "max_completion_tokens", "truncation")
 )
+# Clients vary these when they send a request again.
+_INCIDENTAL_FIELDS = frozenset(
+    (
+        *("user", "safety_identifier", "request_id", "session_id", "metadata", "store", "service_tier"),
+        *("priority", "cache_salt", "prompt_cache_key", "seed", "stream", "stream_options"),
+    )
+)
 
 
 def parse_body(body: bytes) -> tuple[Document, bytes]:
@@ -52,12 +59,13 @@ def parse_body(body: bytes) -> tuple[Document, bytes]:
 
 
 class RequestBody:
-    __slots__ = ("can_split", "document", "is_stream", "route", "size", "tokens")
+    __slots__ = ("_fingerprint", "can_split", "document", "is_stream", "route", "size", "tokens")
 
     def __init__(self, route: ApiRoute, data: bytes) -> None:
         self.route = route
         self.document, data = parse_body(data)
         self.size = len(data)
+        self._fingerprint: int | None = None
         self.is_stream = bool(self.document.get("stream"))
         prompt = self.document.get(route.prompt_field)
         is_batch = False
@@ -72,6 +80,14 @@ class RequestBody:
     @property
     def cache_scope(self) -> str:
         return f"{self.document.get('model')} {self.document.get('cache_salt')}"
+
+    @property
+    def fingerprint(self) -> int:
+        """Equal for requests that ask the model for the same work. Valid within this process."""
+        if self._fingerprint is None:
+            work = {k: v for k, v in self.document.items() if v is not None and k not in _INCIDENTAL_FIELDS}
+            self._fingerprint = hash((self.route.path, orjson.dumps(work, option=orjson.OPT_SORT_KEYS)))
+        return self._fingerprint
 
     @property
     def is_text_only(self) -> bool:

@@ -27,12 +27,12 @@ class PrefillLease:
         self._holder: Upstream | None = prefill
         self._handle = handle
         self._headers = headers
-        prefill.in_flight += 1
+        prefill.add_work()
 
     def settle(self) -> None:
         """Decode has shown that it is done with the blocks."""
         if self._holder:
-            self._holder.in_flight -= 1
+            self._holder.remove_work()
             self._holder = None
 
     def release(self, last_asked: Upstream) -> None:
@@ -47,7 +47,11 @@ class PrefillLease:
             self._context.spawn(self._get_rejected(decode, HEAD_START if last_asked in decodes else 0))
 
     async def _get_rejected(self, decode: Upstream, delay: float) -> None:
-        """No route frees blocks, but decode does so when it rejects a request that has their handle."""
+        """No route frees blocks, but decode does so when it rejects a request that has their handle.
+
+        vllm-ascend 0.23.0's Mooncake ignores this, and waits for the lease to end. A real request would
+        free its blocks, but might read ones that an earlier decode has freed and prefill has reused.
+        """
         await asyncio.sleep(delay)
         doomed = {
             "model": f"pdctl-release-{secrets.token_hex(4)}",

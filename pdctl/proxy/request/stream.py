@@ -1,100 +1,42 @@
-"""Relaying an event stream. Only whole events reach the client, so another engine can take over."""
-
-import re
-from collections.abc import Callable
-from time import monotonic
+"""The client's side of a streamed answer, which outlives any one engine's."""
 
 import orjson
 
 from pdctl.proxy.request.body import Document, RequestBody
-from pdctl.proxy.request.replies import ENGINE_DEAD, hide_transfer_fields
+from pdctl.proxy.request.record import RequestRecord
 from pdctl.proxy.request.resume import Transcript, is_resumable
-from pdctl.proxy.request.routes import CHAT, MESSAGES, RESPONSES
-from pdctl.proxy.wire.errors import HttpError, UpstreamError, UpstreamFault
+from pdctl.proxy.request.routes import MESSAGES, RESPONSES
+from pdctl.proxy.wire.errors import HttpError
 from pdctl.proxy.wire.request import HttpRequest
-from pdctl.proxy.wire.server import StreamSource
-from pdctl.units import MIB
-
-MAX_PENDING = 256 * MIB  # an echoed prompt with log-probabilities is one event
-_OPENINGS = ("response.created", "response.in_progress", "message_start")
-_ENDINGS = ("response.completed", "response.incomplete", "message_stop")
 
 
-def _token_ending(before: bytes) -> tuple[re.Pattern[bytes], bytes]:
-    """How vLLM ends a token's event when asked for ids, and how it does when not."""
-    end = rb'(?:,"weight_versions":null)?\}\](?:,"kv_transfer_params":null)?\}\n\n'  # vLLM 0.35 adds both
-    return re.compile(rb'%b"token_ids":\[([\d,]+)\](?=%b)' % (before, end)), before + b'"token_ids":null'
+class ClientStream:
+    __slots__ = ("asks_for_ids", "body", "can_resume", "is_done", "record", "request", "transcript")
 
-
-_COMPLETION_ENDING = _token_ending(b'"finish_reason":null,"stop_reason":null,"prompt_token_ids":null,')
-_CHAT_ENDING = _token_ending(b'"finish_reason":null,')
-
-
-class StreamRelay:
-    """Events that only carry a token are recognised by their bytes. Only the others are parsed."""
-
-    def __init__(self, request: HttpRequest, body: RequestBody, gap_timeout: float) -> None:
-        self.first_token_at = 0.0
-        self.on_first_token: Callable[[], None] | None = None  # of each engine's stream
-        self.on_done: Callable[[], None] | None = None  # the client has its last event
-        self.is_done = False
+    def __init__(self, request: HttpRequest, body: RequestBody, record: RequestRecord) -> None:
+        self.request = request
+        self.body = body
+        self.record = record
         self.asks_for_ids = is_resumable(body)
-        self.transcript = Transcript(body) if self.asks_for_ids else None
-        self.can_resume = self.asks_for_ids
-        self._request = request
-        self._body = body
-        self._gap_timeout = gap_timeout
-        self._with_ids, self._without_ids = _CHAT_ENDING if body.route is CHAT else _COMPLETION_ENDING
-        self._shows_ids = bool(body.document.get("return_token_ids"))
-        self._partial = bytearray()
-        self._held: list[bytes] = []  # events before the first token: while they wait, a retry is still free
-        self._is_flowing = False  # past the first token, on the first engine
+        self.transcript: Transcript | None = None
+        self.can_resume = False
+        self.is_done = False  # the client has its last event
 
-    def attach(self, source: StreamSource | None) -> None:
-        if self.is_done:
-            return
-        connection = self._request.connection
-        connection.source = source
-        if source:
-            self._partial.clear()
-            self._held.clear()
-            self._is_flowing = False
-            if connection.is_congested:
-                source.pause()
-            if self.asks_for_ids and not self.first_token_at:
-                self.transcript, self.can_resume = Transcript(self._body), True
-
-    def feed(self, data: bytes) -> float:
-        if self._is_flowing and not self._partial and (tokens := self._pass_tokens(data)):
-            self._request.send_events(tokens)
-            return self._gap_timeout
-        if self.is_done:
-            return 0
-        ready = self._held
-        has_data = False  # vLLM's keep-alive comments go on with a frozen worker
-        try:
-            for event in self._whole_events(data):
-                ready.append((self._is_flowing and self._pass_tokens(event)) or self._translate(event))
-                has_data |= not event.startswith(b":")
-                if self.is_done:
-                    break
-        finally:  # what came before an error is in the transcript, so the client must get it
-            if self.first_token_at and ready:
-                self._request.send_events(b"".join(ready), last=self.is_done)
-                ready.clear()
-                if self.is_done and self.on_done:
-                    self.on_done()
-        return self._gap_timeout if has_data and self.first_token_at else 0
+    def begin_attempt(self) -> None:
+        """Forgets an earlier engine's events, unless the client has had any."""
+        if self.asks_for_ids and not self.request.is_head_sent:
+            self.transcript, self.can_resume = Transcript(self.body), True
 
     def end(self, events: bytes) -> None:
         self.is_done = True
-        self._request.send_events(events, last=True)
+        self.request.send_events(events, last=True)
+        self.record.count()  # now, since the client may scrape before the engine ends its reply
 
     def end_with_error(self, error: HttpError) -> None:
         """In the form that each API's official client raises."""
-        if self._body.route is MESSAGES:
+        if self.body.route is MESSAGES:
             fields: Document = {"type": "error", "error": {"type": "api_error", "message": error.message}}
-        elif self._body.route is RESPONSES:
+        elif self.body.route is RESPONSES:
             fields = {
                 "type": "error",
                 "code": "server_error",
@@ -105,96 +47,3 @@ class StreamRelay:
             self.end(b"data: %b\n\ndata: [DONE]\n\n" % error.body)
             return
         self.end(b"event: error\ndata: %b\n\n" % orjson.dumps(fields))
-
-    def _pass_tokens(self, events: bytes) -> bytes:
-        """The client's copy, if these are whole events with a token each and nothing else."""
-        transcript = self.transcript
-        count = events.count(b"\n\n")
-        if transcript is None or not self.can_resume:
-            is_plain = events.endswith(b"\n\n") and events.count(self._body.route.token_mark) == count
-            return events if is_plain and not (transcript and b'ids":[' in events) else b""
-        parts = self._with_ids.split(events)
-        if not events.endswith(b"\n\n") or len(parts) != 2 * count + 1:
-            return b""
-        transcript.generated += b",".join(parts[1::2]) + b","
-        transcript.last = events
-        return events if self._shows_ids else self._without_ids.join(parts[::2])
-
-    def _whole_events(self, data: bytes) -> list[bytes]:
-        pending = self._partial
-        pending += data
-        if len(pending) > MAX_PENDING:
-            raise UpstreamError(UpstreamFault.ERROR, "it sent an endless event")
-        if b"\n" not in data:
-            return []
-        *events, rest = bytes(pending).replace(b"\r\n", b"\n").split(b"\n\n")
-        pending[:] = rest
-        return [event + b"\n\n" for event in events]
-
-    def _translate(self, event: bytes) -> bytes:
-        before, found, payload = event.partition(b"data:")
-        if not found or before[-1:] not in (b"", b"\n"):
-            return event  # a comment
-        if payload.strip() == b"[DONE]":
-            self.first_token_at = self.first_token_at or monotonic()
-            self.is_done, self._is_flowing = True, False
-            return event
-        try:
-            chunk = orjson.loads(payload)
-            return b"%bdata: %b\n\n" % (before, orjson.dumps(chunk)) if self._review(chunk, event) else event
-        except (ValueError, TypeError, LookupError, AttributeError) as error:
-            self.can_resume = False
-            raise UpstreamError(
-                UpstreamFault.ERROR, f"it sent a malformed event ({type(error).__name__})"
-            ) from None
-
-    def _review(self, chunk: Document, event: bytes) -> bool:
-        """Follows the stream's state. True if the chunk was changed."""
-        kind = chunk.get("type")
-        if chunk.get("error") or kind in ("error", "response.failed"):
-            code = (chunk.get("error") or chunk).get("code")
-            if not (type(code) is int and 400 <= code < 500):
-                # On the messages route vLLM garbles the cause, so assume the worst.
-                has_died = ENGINE_DEAD in event or self._body.route is MESSAGES
-                raise UpstreamError(
-                    UpstreamFault.LOST if has_died else UpstreamFault.ERROR,
-                    "it reported an error in a stream",
-                )
-            self.can_resume = False  # the request's own fault, which the client should see
-        if _is_cut_short(chunk):
-            raise UpstreamError(UpstreamFault.ERROR, "it aborted the request")
-        transcript = self.transcript
-        is_resumed = transcript is not None and transcript.resumed_at is not None
-        if not self._is_flowing and not _is_opening(chunk):
-            self.first_token_at = self.first_token_at or monotonic()
-            self._is_flowing = not is_resumed
-            if self.on_first_token:
-                self.on_first_token()
-        if transcript and "choices" in chunk:
-            if is_resumed:
-                transcript.relabel(chunk)
-                event = orjson.dumps(chunk)
-            self.can_resume &= transcript.note(chunk, event)
-            return True
-        is_changed = hide_transfer_fields(chunk.get("response") or chunk)
-        if kind in _ENDINGS:
-            self.is_done, self._is_flowing = True, False
-        return is_changed
-
-
-def _is_cut_short(chunk: Document) -> bool:
-    """An engine that shuts down ends its streams as if they were complete."""
-    if chunk.get("type") == "message_delta":
-        return not chunk["delta"].get("stop_reason")
-    if chunk.get("type") == "response.completed":
-        return bool(chunk.get("response", {}).get("status") == "cancelled")
-    return any(choice.get("finish_reason") in ("abort", "error") for choice in chunk.get("choices") or ())
-
-
-def _is_opening(chunk: Document) -> bool:
-    if not chunk.get("choices"):
-        return chunk.get("type") in _OPENINGS
-    choice = chunk["choices"][0]
-    delta = choice.get("delta") or {}
-    has_more = choice.get("finish_reason") or choice.get("token_ids")
-    return "role" in delta and not has_more and not any(delta[name] for name in delta if name != "role")

@@ -33,7 +33,7 @@ class AdmissionQueue:
         """Queues a request of `size` bytes until it holds a place."""
         settings = self._settings
         if self.queued >= settings.max_queue or self._queued_bytes + size > QUEUED_BODIES * settings.max_body:
-            raise _overloaded("The queue is full.")
+            raise overloaded("The queue is full.")
         turn = asyncio.get_running_loop().create_future()
         self._turns[turn] = None
         self._queued_bytes += size
@@ -47,7 +47,7 @@ class AdmissionQueue:
             self._turns.pop(turn, None)
             self._queued_bytes -= size
         if not turn.done():
-            raise _overloaded(f"No engine had room within {settings.first_token_timeout:g} s.")
+            raise overloaded(f"No engine had room within {settings.first_token_timeout:g} s.")
 
     def leave(self) -> None:
         self.active -= 1
@@ -67,5 +67,5 @@ class AdmissionQueue:
             turn.set_result(None)
 
 
-def _overloaded(reason: str) -> HttpError:
+def overloaded(reason: str) -> HttpError:
     return HttpError(429, f"{reason} Try again later.", b"retry-after: 1\r\n")

@@ -1,4 +1,4 @@
-"""The front door: who may ask for what, the proxy's own routes, and the record of each request."""
+"""The public API: who may ask for what, the proxy's own routes, and each request's outcome."""
 
 import asyncio
 import hmac
@@ -6,7 +6,6 @@ import itertools
 import re
 import secrets
 import traceback
-from time import monotonic
 
 import orjson
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -14,7 +13,8 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.request.dispatch import Dispatch
 from pdctl.proxy.request.routes import ROUTES, ApiRoute
-from pdctl.proxy.wire.errors import HttpError
+from pdctl.proxy.request.stream import ClientStream
+from pdctl.proxy.wire.errors import HttpError, QuarantinedError
 from pdctl.proxy.wire.request import HttpRequest
 
 _OWN_PATHS = (b"/health", b"/livez", b"/metrics")  # open to probes and scrapers, as vLLM's are
@@ -53,38 +53,35 @@ class PublicApi:
         if path in _OWN_PATHS and request.method in (b"GET", b"HEAD") and not request.refusal:
             self._answer_own(request, path)
             return
-        context, began = self._context, monotonic()
+        context = self._context
         request_id, headers = self._identify(request)
-        dispatch = Dispatch(context, request, headers, began)
-        outcome = ""
+        dispatch = Dispatch(context, request, request_id, headers)
         context.in_flight += 1
         try:
             if request.refusal:
                 raise request.refusal
             route = self.screen(request)
             await (dispatch.generate(route) if route.prompt_field else dispatch.pass_through(route))
+            outcome = _outcome_of(request.status)
         except HttpError as error:
-            outcome = _fail(request, dispatch, error)
+            outcome = _fail(request, dispatch.stream, error)
         except asyncio.CancelledError:
             outcome = "cancelled"
             if request.connection.is_open:
-                outcome = _fail(request, dispatch, HttpError(503, "The proxy is shutting down."))
+                outcome = _fail(request, dispatch.stream, HttpError(503, "The proxy is shutting down."))
         except Exception:
             context.log.write(f"error: {traceback.format_exc()}")
-            outcome = _fail(request, dispatch, HttpError(500, "The proxy failed. Its log says why."))
-        context.in_flight -= 1
-        status = request.status
-        outcome = outcome or _OUTCOMES.get(status) or ("client_error" if status < 500 else "error")
+            outcome = _fail(request, dispatch.stream, HttpError(500, "The proxy failed. Its log says why."))
+        finally:
+            context.in_flight -= 1
         label = path.decode() if path in ROUTES else "other"
         context.metrics.requests[label, outcome] += 1
-        engines = ",".join([engine.name for engine in dispatch.engines])
         context.log.write(
-            f"id={request_id.decode()} route={label} status={status} outcome={outcome} "
-            f"mode={dispatch.mode or '-'} engines={engines or '-'} "
-            f"retries={dispatch.attempts.failures} ms={int((monotonic() - began) * 1000)}"
+            f"id={request_id} route={label} status={request.status} outcome={outcome} "
+            f"{dispatch.record.summary()}"
         )
 
-    def _identify(self, request: HttpRequest) -> tuple[bytes, bytes]:
+    def _identify(self, request: HttpRequest) -> tuple[str, bytes]:
         """The request's id, and the headers that engines get."""
         request_id = request.headers.get(b"x-request-id")
         if not (request_id and _REQUEST_ID.fullmatch(request_id)):
@@ -92,7 +89,7 @@ class PublicApi:
         request.reply_headers = headers = b"x-request-id: %b\r\n" % request_id
         for name in _FORWARDED.intersection(request.headers):
             headers += b"%b: %b\r\n" % (name, request.headers[name])
-        return request_id, headers
+        return request_id.decode(), headers
 
     def _answer_own(self, request: HttpRequest, path: bytes) -> None:
         context, upstreams = self._context, self._context.upstreams
@@ -119,11 +116,15 @@ def _presents(request: HttpRequest, key: bytes) -> bool:
     return is_bearer or hmac.compare_digest(request.headers.get(b"x-api-key", b"").strip(), key)
 
 
-def _fail(request: HttpRequest, dispatch: Dispatch, error: HttpError) -> str:
-    """Tells the client, and returns the outcome if the status does not show it."""
-    if not request.status:
+def _outcome_of(status: int) -> str:
+    return _OUTCOMES.get(status) or ("client_error" if status < 500 else "error")
+
+
+def _fail(request: HttpRequest, stream: ClientStream | None, error: HttpError) -> str:
+    """Tells the client, and returns the outcome."""
+    if not request.is_head_sent:
         request.refuse(error)
-    elif dispatch.relay and not dispatch.relay.is_done:
-        dispatch.relay.end_with_error(error)
+    elif stream and not stream.is_done:
+        stream.end_with_error(error)
         return "interrupted"
-    return ""
+    return "quarantined" if isinstance(error, QuarantinedError) else _outcome_of(request.status)

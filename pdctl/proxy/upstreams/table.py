@@ -25,6 +25,9 @@ class Upstream:
     needs_trial: bool = False  # it failed at real work, so a good /health proves nothing
     trial_headers: bytes = b""  # of the request that it failed, whose API key a trial needs too
     expected_back: float = 0  # until then, it is worth waiting for
+    trial: asyncio.Task[bool] | None = None  # after a 5xx: whether it still computes anything
+    admitted_at: float = field(default_factory=monotonic)
+    failed_at: float = 0  # when a request last failed on it
     in_flight: int = 0  # with the handles that decode has not read yet
     queued_tokens: int = 0  # of prompts that it has yet to compute
     proven_tokens: int = 0  # the longest prompt plus limit that it has accepted
@@ -36,6 +39,14 @@ class Upstream:
     @property
     def is_usable(self) -> bool:
         return not (self.ejection or self.draining)
+
+    def add_work(self, prompt_tokens: int = 0) -> None:
+        self.in_flight += 1
+        self.queued_tokens += prompt_tokens
+
+    def remove_work(self, prompt_tokens: int = 0) -> None:
+        self.in_flight -= 1
+        self.queued_tokens -= prompt_tokens
 
 
 class UpstreamTable:
@@ -91,7 +102,8 @@ class UpstreamTable:
         self.refresh()
 
     def admit(self, engine: Upstream) -> None:
-        engine.needs_trial = False
+        engine.needs_trial, engine.trial = False, None
+        engine.admitted_at = monotonic()
         engine.proven_tokens = 0
         if engine.ejection:
             engine.ejection = ""

@@ -26,6 +26,9 @@ ProgressCheck = Callable[[], Awaitable[bool]]
 class StreamSink(Protocol):
     """Takes an event stream as it arrives, without waking the request's task."""
 
+    def accepts(self, reply: "HttpReply") -> bool:
+        """Whether a reply with this head is a stream. If not, its body is collected."""
+
     def attach(self, source: StreamSource | None) -> None: ...
 
     def feed(self, data: bytes) -> float:
@@ -205,7 +208,7 @@ class UpstreamConnection(asyncio.Protocol):
         assert self.parser
         reply = self._reply
         reply.status = self.parser.get_status_code()
-        if self._sink and reply.status == 200 and reply.content_type.startswith(b"text/event-stream"):
+        if self._sink and self._sink.accepts(reply):
             reply.was_streamed = True
             self._sink.attach(self)
 

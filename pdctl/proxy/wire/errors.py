@@ -26,6 +26,18 @@ class HttpError(Exception):
         return orjson.dumps({"error": self.fields})
 
 
+class QuarantinedError(HttpError):
+    """The official clients send a request again after 408, 409, 429 and 5xx, but not after 422."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(
+            422,
+            f"Engines died repeatedly while they ran this request, so it is refused for {seconds:.0f} s. "
+            "Change its prompt or its parameters. The engines' logs say why they died.",
+            b"x-should-retry: false\r\n",
+        )
+
+
 class UpstreamFault(Enum):
     UNREACHABLE = "unreachable"  # the request was never sent
     LOST = "lost"  # the connection broke with the request in flight

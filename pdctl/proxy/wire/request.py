@@ -18,6 +18,7 @@ class HttpRequest:
         "body",
         "connection",
         "headers",
+        "is_head_sent",
         "is_modern",
         "keep_alive",
         "method",
@@ -39,7 +40,8 @@ class HttpRequest:
         self.keep_alive = False
         self.refusal: HttpError | None = None  # why it was not read to its end
         self.reply_headers = b""
-        self.status = 0  # until the answer's head is sent
+        self.is_head_sent = False  # from then on the status is final, and no retry can go unseen
+        self.status = 0
 
     def respond(self, status: int, body: bytes, content_type: bytes = JSON, headers: bytes = b"") -> None:
         head = self._head(
@@ -54,7 +56,7 @@ class HttpRequest:
         """Part of an event stream, in one write: a system call costs more than all else in a chunk."""
         if self.is_modern:
             events = b"%x\r\n%b\r\n%b" % (len(events), events, b"0\r\n\r\n" if last else b"")
-        if not self.status:
+        if not self.is_head_sent:
             self.keep_alive &= self.is_modern
             framing = b"transfer-encoding: chunked\r\n" if self.is_modern else b""
             events = self._head(200, _STREAM_HEADERS + framing) + events
@@ -64,7 +66,7 @@ class HttpRequest:
             self.connection.transport.write(events)
 
     def _head(self, status: int, headers: bytes) -> bytes:
-        self.status = status
+        self.status, self.is_head_sent = status, True
         if not self.keep_alive:
             headers += b"connection: close\r\n"
         elif not self.is_modern:

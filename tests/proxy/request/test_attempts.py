@@ -1,5 +1,7 @@
 import asyncio
 import json
+import math
+from time import monotonic
 
 import pytest
 
@@ -24,24 +26,33 @@ async def test_a_failed_engine_is_taken_out_and_the_request_retried(name, fault,
         await until(lambda: not proxy.leases)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("name", "stream"), [("prefill-0", False), ("decode-0", False), ("decode-0", True)])
 async def test_a_hung_engine_is_taken_out(name, stream):
-    async with rig(2, 2, first_token_timeout=0.6, token_gap_timeout=0.4) as proxy:
+    async with rig(
+        2, 2, token_gap_timeout=60 if stream else 0.1
+    ) as proxy:  # how long its counters may stand still
         proxy[name].fault = "hang"
-        assert await proxy.answer(stream=stream) == expected_text()
+        request = asyncio.create_task(proxy.answer(stream=stream))
+        await until(lambda: proxy[name].running)
+        proxy.pass_deadline(name)
+        assert await request == expected_text()
         assert proxy.ejected() == {name}
         await until(lambda: not proxy[name].running)
 
 
 @pytest.mark.slow
 async def test_a_long_unstreamed_answer_may_outlast_the_deadline_while_the_engine_generates():
-    async with rig(first_token_timeout=0.5, token_gap_timeout=0.4) as proxy:
+    async with rig() as proxy:
         decode = proxy["decode-0"]
         decode.counter_moves = True
         decode.go.clear()
-        asyncio.get_running_loop().call_later(1.8, decode.go.set)
-        assert await proxy.answer() == expected_text()
+        request = asyncio.create_task(proxy.answer())
+        await until(lambda: decode.running)
+        (connection,) = proxy.context.upstreams.engines["decode-0"].pool.busy
+        proxy.pass_deadline("decode-0")
+        await until(lambda: monotonic() + 60 < connection.deadline < math.inf)
+        decode.go.set()
+        assert await request == expected_text()
         assert not proxy.ejected()
 
 

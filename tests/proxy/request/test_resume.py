@@ -1,7 +1,9 @@
 import asyncio
+from itertools import pairwise
 
 import pytest
 
+from pdctl.proxy.request import attempts
 from tests.proxy.mock_engine import CONTEXT
 from tests.proxy.rig import BODIES, CHAT, COMPLETIONS, chunks_of, expected_text, rig, text_of, until
 
@@ -27,13 +29,14 @@ async def test_a_stream_broken_at_any_event_loses_and_repeats_nothing(path):
         assert await proxy.metric("pdctl_resumes_total") == 23
 
 
-@pytest.mark.parametrize(
-    "fault", ["dead", "error", "abort", "eof", pytest.param("hang", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("fault", ["dead", "error", "abort", "eof", "hang"])
 async def test_every_kind_of_break_is_resumed_through_a_new_kv_transfer(fault):
-    async with rig(1, 2, token_gap_timeout=0.5 if fault == "hang" else 60) as proxy:
+    async with rig(1, 2) as proxy:
         proxy["decode-0"].fault, proxy["decode-0"].fault_after = fault, 7
-        assert await proxy.answer(CHAT, stream=True) == expected_text(CHAT)
+        async with proxy.client.post(CHAT, json=BODIES[CHAT] | STREAM) as response:
+            if fault == "hang":
+                proxy.pass_deadline("decode-0")
+            assert text_of(chunks_of(await response.text())) == expected_text(CHAT)
         assert proxy["decode-1"].bodies[0]["kv_transfer_params"]["do_remote_prefill"]
         await until(lambda: proxy.ejected() == {"decode-0"})
 
@@ -50,7 +53,7 @@ async def test_the_limits_go_on_from_where_they_were():
         assert continued["temperature"] == 0.5
 
 
-async def test_an_engine_that_the_supervisor_removes_hands_its_streams_on():
+async def test_an_engine_that_the_supervisor_removes_has_its_streams_resumed():
     async with rig() as proxy:
         decode = proxy["decode-0"]
         decode.fault, decode.fault_after = "hang", 5
@@ -58,6 +61,26 @@ async def test_an_engine_that_the_supervisor_removes_hands_its_streams_on():
         await until(lambda: decode.sent_tokens == 5)
         await proxy.put_table(["prefill-0"])
         assert await request == expected_text(CHAT)
+
+
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT])
+async def test_a_stream_outlives_any_number_of_planned_removals(monkeypatch, path):
+    monkeypatch.setattr(attempts, "MAX_FAILURES", 2)
+    async with rig(1, 5) as proxy:
+        prefill, *decodes = proxy.engines
+        for name in decodes[:-1]:
+            proxy[name].fault, proxy[name].fault_after = "hang", 5
+        await proxy.put_table([prefill, decodes[0]])
+        request = asyncio.create_task(proxy.post(path, **STREAM))
+        for old, new in pairwise(decodes):
+            await until(lambda old=old: proxy[old].sent_tokens == 5)
+            await proxy.put_table([prefill, old, new], changes={old: {"draining": True}})
+            await proxy.put_table([prefill, new])
+            assert not proxy.context.quarantine.suspects
+        chunks = chunks_of((await request).content_text)
+        assert text_of(chunks) == expected_text(path)
+        assert chunks[-1]["usage"]["completion_tokens"] == 24
+        assert await proxy.metric("pdctl_ejections_total") == 0
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]

@@ -6,12 +6,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.request.body import RequestBody
+from pdctl.proxy.request.record import RequestRecord
+from pdctl.proxy.request.relay import StreamRelay
 from pdctl.proxy.request.routes import ROUTES
-from pdctl.proxy.request.stream import StreamRelay
+from pdctl.proxy.request.stream import ClientStream
+from pdctl.proxy.settings import Settings
 from pdctl.proxy.wire.errors import UpstreamError
 from tests.proxy.mock_engine import _EVENTS, event, generate
-from tests.proxy.rig import BODIES, CHAT, COMPLETIONS, chunks_of, text_of
+from tests.proxy.rig import BODIES, CHAT, COMPLETIONS, MemoryLog, chunks_of, text_of
 from tests.proxy.wire.test_http import CUTS, EDITS, cut, mutate
 
 PROMPT = [65, 66]
@@ -23,29 +27,30 @@ def engine_stream(path, **fields):
 
 
 def open_relay(path):
+    """The relay, the client's stream, and the writes to the client."""
     sent = []
-    request = SimpleNamespace(send_events=lambda events, last=False: sent.append(events))
-    return StreamRelay(
-        request, RequestBody(ROUTES[path.encode()], json.dumps(BODIES[path]).encode()), 5
-    ), sent
+    request = SimpleNamespace(is_head_sent=False, send_events=lambda events, last=False: sent.append(events))
+    body = RequestBody(ROUTES[path.encode()], json.dumps(BODIES[path]).encode())
+    stream = ClientStream(request, body, RequestRecord(ProxyContext(Settings(), MemoryLog()).metrics))
+    return StreamRelay(stream, 5), stream, sent
 
 
 @given(st.sampled_from(list(BODIES)), CUTS, st.booleans())
 def test_any_packet_boundaries_give_the_same_whole_events(path, positions, has_crlf):
-    relay, sent = open_relay(path)
+    relay, stream, sent = open_relay(path)
     data = engine_stream(path, return_token_ids=True)
     for piece in cut(data.replace(b"\n", b"\r\n") if has_crlf else data, positions):
         relay.feed(piece)
-    assert relay.is_done
+    assert stream.is_done
     assert b"".join(sent) == engine_stream(path)
     assert all(events.endswith(b"\n\n") for events in sent)
-    if relay.transcript:
-        assert relay.transcript.generated == b"".join(b"%d," % token for token in TOKENS)
+    if stream.transcript:
+        assert stream.transcript.generated == b"".join(b"%d," % token for token in TOKENS)
 
 
 @given(st.sampled_from(list(BODIES)), EDITS, CUTS)
 def test_a_damaged_stream_is_relayed_in_whole_events_or_blamed_on_the_engine(path, edits, positions):
-    relay, sent = open_relay(path)
+    relay, _, sent = open_relay(path)
     with suppress(UpstreamError):
         for piece in cut(mutate(engine_stream(path, return_token_ids=True), edits), positions):
             relay.feed(piece)
@@ -53,7 +58,7 @@ def test_a_damaged_stream_is_relayed_in_whole_events_or_blamed_on_the_engine(pat
 
 
 def test_generated_text_cannot_pass_for_the_protocol():
-    relay, sent = open_relay(COMPLETIONS)
+    relay, stream, sent = open_relay(COMPLETIONS)
     texts = [
         "a",
         '"finish_reason":null,"stop_reason":null,"prompt_token_ids":null,"token_ids":[9]}]}\n\n',
@@ -68,31 +73,31 @@ def test_generated_text_cannot_pass_for_the_protocol():
         }
         relay.feed(event({"choices": [{**choice, "token_ids": [index]}]}))
     assert text_of(chunks_of(b"".join(sent).decode())) == "".join(texts)
-    assert (relay.transcript.generated, relay.is_done) == (b"0,1,2,", False)
+    assert (stream.transcript.generated, stream.is_done) == (b"0,1,2,", False)
 
 
 @pytest.mark.parametrize("end", [b"}]}", b',"weight_versions":null}],"kv_transfer_params":null}'])
 def test_a_token_of_any_known_release_is_passed_on_unparsed(monkeypatch, end):
-    relay, sent = open_relay(CHAT)
+    relay, stream, sent = open_relay(CHAT)
     opening, token, *_ = engine_stream(CHAT, return_token_ids=True).split(b"\n\n")
     relay.feed(opening + b"\n\n" + token + b"\n\n")
     monkeypatch.delattr(StreamRelay, "_translate")
     start = b'data: {"choices":[{"delta":{"content":"a"},"finish_reason":null,"token_ids":'
     relay.feed((start + b"[7]" + end + b"\n\n") * 2)
     assert sent[-1] == (start + b"null" + end + b"\n\n") * 2
-    assert relay.transcript.generated.endswith(b",7,7,")
+    assert stream.transcript.generated.endswith(b",7,7,")
 
 
 def test_only_tokens_move_the_deadline():
-    relay, _ = open_relay(CHAT)
+    relay, _, _ = open_relay(CHAT)
     opening, token, *_ = engine_stream(CHAT, return_token_ids=True).split(b"\n\n")
     assert [relay.feed(data + b"\n\n") for data in (opening, b": ping", token, b": ping")] == [0, 0, 5, 0]
 
 
 def test_an_engine_that_gives_no_ids_is_relayed_but_cannot_be_resumed():
-    relay, sent = open_relay(CHAT)
+    relay, stream, sent = open_relay(CHAT)
     relay.feed(engine_stream(CHAT))
-    assert (b"".join(sent), relay.can_resume) == (engine_stream(CHAT), False)
+    assert (b"".join(sent), stream.can_resume) == (engine_stream(CHAT), False)
 
 
 @pytest.mark.parametrize(

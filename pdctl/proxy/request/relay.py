@@ -1,0 +1,178 @@
+"""Relaying one engine's event stream. Only whole events reach the client, so another engine can go on."""
+
+import re
+from time import monotonic
+
+import orjson
+
+from pdctl.proxy.request.body import Document
+from pdctl.proxy.request.lease import PrefillLease
+from pdctl.proxy.request.replies import ENGINE_DEAD, hide_transfer_fields
+from pdctl.proxy.request.routes import CHAT, MESSAGES
+from pdctl.proxy.request.stream import ClientStream
+from pdctl.proxy.wire.client import HttpReply
+from pdctl.proxy.wire.errors import UpstreamError, UpstreamFault
+from pdctl.proxy.wire.server import StreamSource
+from pdctl.units import MIB
+
+MAX_PENDING = 256 * MIB  # an echoed prompt with log-probabilities is one event
+_OPENINGS = ("response.created", "response.in_progress", "message_start")
+_ENDINGS = ("response.completed", "response.incomplete", "message_stop")
+
+
+def _token_ending(before: bytes) -> tuple[re.Pattern[bytes], bytes]:
+    """How vLLM ends a token's event when asked for ids, and how it does when not."""
+    end = rb'(?:,"weight_versions":null)?\}\](?:,"kv_transfer_params":null)?\}\n\n'  # both since vLLM 0.33
+    return re.compile(rb'%b"token_ids":\[([\d,]+)\](?=%b)' % (before, end)), before + b'"token_ids":null'
+
+
+_COMPLETION_ENDING = _token_ending(b'"finish_reason":null,"stop_reason":null,"prompt_token_ids":null,')
+_CHAT_ENDING = _token_ending(b'"finish_reason":null,')
+
+
+class StreamRelay:
+    """Events that only carry a token are recognised by their bytes. Only the others are parsed."""
+
+    def __init__(self, stream: ClientStream, gap_timeout: float, lease: PrefillLease | None = None) -> None:
+        stream.begin_attempt()
+        self._stream = stream
+        self._request = stream.request
+        self._transcript = stream.transcript
+        self._route = route = stream.body.route
+        self._gap_timeout = gap_timeout
+        self._lease = lease  # the first token shows that decode has read its blocks
+        self._with_ids, self._without_ids = _CHAT_ENDING if route is CHAT else _COMPLETION_ENDING
+        self._shows_ids = bool(stream.body.document.get("return_token_ids"))
+        self._partial = bytearray()
+        self._held: list[bytes] = []  # events before the first token: while they wait, a retry is still free
+        self._is_flowing = False  # past the first token, with events that need no relabelling
+        self._has_ended = False
+
+    def accepts(self, reply: HttpReply) -> bool:
+        return reply.status == 200 and reply.content_type.startswith(b"text/event-stream")
+
+    def attach(self, source: StreamSource | None) -> None:
+        if self._has_ended:  # the client's connection may be on its next request
+            return
+        connection = self._request.connection
+        connection.source = source
+        if source and connection.is_congested:
+            source.pause()
+
+    def feed(self, data: bytes) -> float:
+        if self._is_flowing and not self._partial and (tokens := self._pass_tokens(data)):
+            self._request.send_events(tokens)
+            return self._gap_timeout
+        if self._has_ended:
+            return 0
+        ready, record = self._held, self._stream.record
+        has_data = False  # vLLM's keep-alive comments go on with a frozen worker
+        try:
+            for event in self._whole_events(data):
+                ready.append((self._is_flowing and self._pass_tokens(event)) or self._translate(event))
+                has_data |= not event.startswith(b":")
+                if self._has_ended:
+                    break
+        finally:  # what came before an error is in the transcript, so the client must get it
+            if record.first_token_at and ready:
+                send = self._stream.end if self._has_ended else self._request.send_events
+                send(b"".join(ready))
+                ready.clear()
+        return self._gap_timeout if has_data and record.first_token_at else 0
+
+    def _pass_tokens(self, events: bytes) -> bytes:
+        """The client's copy, if these are whole events with a token each and nothing else."""
+        transcript = self._transcript
+        count = events.count(b"\n\n")
+        if transcript is None or not self._stream.can_resume:
+            is_plain = events.endswith(b"\n\n") and events.count(self._route.token_mark) == count
+            return events if is_plain and not (transcript and b'ids":[' in events) else b""
+        parts = self._with_ids.split(events)
+        if not events.endswith(b"\n\n") or len(parts) != 2 * count + 1:
+            return b""
+        transcript.generated += b",".join(parts[1::2]) + b","
+        transcript.last = events
+        return events if self._shows_ids else self._without_ids.join(parts[::2])
+
+    def _note_first_token(self) -> None:
+        record = self._stream.record
+        record.first_token_at = record.first_token_at or monotonic()
+        if self._lease:
+            self._lease.settle()
+
+    def _whole_events(self, data: bytes) -> list[bytes]:
+        pending = self._partial
+        pending += data
+        if len(pending) > MAX_PENDING:
+            raise UpstreamError(UpstreamFault.ERROR, "it sent an endless event")
+        if b"\n" not in data:
+            return []
+        *events, rest = bytes(pending).replace(b"\r\n", b"\n").split(b"\n\n")
+        pending[:] = rest
+        return [event + b"\n\n" for event in events]
+
+    def _translate(self, event: bytes) -> bytes:
+        before, found, payload = event.partition(b"data:")
+        if not found or before[-1:] not in (b"", b"\n"):
+            return event  # a comment
+        if payload.strip() == b"[DONE]":
+            self._note_first_token()
+            self._has_ended, self._is_flowing = True, False
+            return event
+        try:
+            chunk = orjson.loads(payload)
+            return b"%bdata: %b\n\n" % (before, orjson.dumps(chunk)) if self._review(chunk, event) else event
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            self._stream.can_resume = False
+            raise UpstreamError(
+                UpstreamFault.ERROR, f"it sent a malformed event ({type(error).__name__})"
+            ) from None
+
+    def _review(self, chunk: Document, event: bytes) -> bool:
+        """Follows the stream's state. True if the chunk was changed."""
+        kind = chunk.get("type")
+        if chunk.get("error") or kind in ("error", "response.failed"):
+            code = (chunk.get("error") or chunk).get("code")
+            if not (type(code) is int and 400 <= code < 500):
+                # On the messages route vLLM garbles the cause, so assume the worst.
+                has_died = ENGINE_DEAD in event or self._route is MESSAGES
+                raise UpstreamError(
+                    UpstreamFault.LOST if has_died else UpstreamFault.ERROR,
+                    "it reported an error in a stream",
+                )
+            self._stream.can_resume = False  # the request's own fault, which the client should see
+        if _is_cut_short(chunk):
+            raise UpstreamError(UpstreamFault.ERROR, "it aborted the request")
+        transcript = self._transcript
+        is_resumed = transcript is not None and transcript.resumed_at is not None
+        if not self._is_flowing and not _is_opening(chunk):
+            self._note_first_token()
+            self._is_flowing = not is_resumed
+        if transcript and "choices" in chunk:
+            if is_resumed:
+                transcript.relabel(chunk)
+                event = orjson.dumps(chunk)
+            self._stream.can_resume &= transcript.note(chunk, event)
+            return True
+        is_changed = hide_transfer_fields(chunk.get("response") or chunk)
+        if kind in _ENDINGS:
+            self._has_ended, self._is_flowing = True, False
+        return is_changed
+
+
+def _is_cut_short(chunk: Document) -> bool:
+    """An engine that shuts down ends its streams as if they were complete."""
+    if chunk.get("type") == "message_delta":
+        return not chunk["delta"].get("stop_reason")
+    if chunk.get("type") == "response.completed":
+        return bool(chunk.get("response", {}).get("status") == "cancelled")
+    return any(choice.get("finish_reason") in ("abort", "error") for choice in chunk.get("choices") or ())
+
+
+def _is_opening(chunk: Document) -> bool:
+    if not chunk.get("choices"):
+        return chunk.get("type") in _OPENINGS
+    choice = chunk["choices"][0]
+    delta = choice.get("delta") or {}
+    has_more = choice.get("finish_reason") or choice.get("token_ids")
+    return "role" in delta and not has_more and not any(delta[name] for name in delta if name != "role")
