@@ -65,7 +65,7 @@ def test_only_a_decode_that_copies_kv_itself_gets_streaming_copies():
 
 
 def test_a_config_across_hosts_has_no_loopback_cpu_ids_or_tmpfs():
-    site = Site(listen_host="0.0.0.0", side_channel_host=None, interface=None, same_host=False)
+    site = Site("/c", listen_host="0.0.0.0", side_channel_host=None, interface=None, same_host=False)
     config = configure_without_host(topology(MISTRAL, decode={"replicas": 3}), "cpu", engine(), MISTRAL, site)
     argv, env = config.roles["decode"].command(8200, [5600])
     assert (config.connector.name, config.roles["decode"].replicas) == ("nixl", 3)
