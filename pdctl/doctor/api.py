@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from pdctl.doctor.facts import Facts, Installation, Line
+from pdctl.doctor.facts import Facts, Installation, LogLine
 from pdctl.doctor.finding import Finding
 from pdctl.doctor.judge import all_patterns, judge
 from pdctl.doctor.pasted.excerpt import excerpt
@@ -42,7 +42,7 @@ def preflight(topology: "Topology", host: Host, engine: Engine, plan: "Plan") ->
 
 def read_files(names: Sequence[str]) -> Facts:
     """The facts in all of the files together. Refuses one that holds nothing to judge."""
-    lines: list[Line] = []
+    lines: list[LogLine] = []
     for name in names:
         own = excerpt(read_blocks(name), all_patterns())
         known = any(all_patterns().found_in(line.text) for line in own)

@@ -11,7 +11,7 @@ from pdctl.engine.environment import Build
 
 
 @dataclass(frozen=True)
-class Line:
+class LogLine:
     """One record of a log, without its prefixes."""
 
     text: str
@@ -20,7 +20,7 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Target:
+class BuildTarget:
     """What a package was built for."""
 
     build: Build
@@ -90,11 +90,11 @@ class Intent:
 
 @dataclass(frozen=True)
 class Facts:
-    lines: tuple[Line, ...] = ()  # of logs, or of the probes' output
+    lines: tuple[LogLine, ...] = ()  # of logs, or of the probes' output
     platform: Build | None = None  # what the user means to run on
     python_version: str = ""
     packages: Mapping[str, str] = field(default_factory=dict)  # normalised name: version
-    targets: Mapping[str, Target] = field(default_factory=dict)  # by package
+    targets: Mapping[str, BuildTarget] = field(default_factory=dict)  # by package
     env: Mapping[str, str] = field(default_factory=dict)
     commands: tuple[Command, ...] = ()
     machine: Machine = field(default_factory=Machine)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from pdctl.doctor.facts import Line
+from pdctl.doctor.facts import LogLine
 
 _STARTED = r"Application startup complete|Uvicorn running on"
 _SERVED = (
@@ -46,7 +46,7 @@ class Story:
     stopped: int  # the first request to stop
 
 
-def read_story(lines: Sequence[Line]) -> Story:
+def read_story(lines: Sequence[LogLine]) -> Story:
     def where(pattern: str) -> list[int]:
         search = re.compile(pattern).search
         return [index for index, line in enumerate(lines) if search(line.text)] or [-1]
@@ -55,17 +55,17 @@ def read_story(lines: Sequence[Line]) -> Story:
     return Story(started[0], started[-1], max(started[-1], where(_SERVED)[-1]), where(_STOPPED)[0])
 
 
-def is_exception(line: Line) -> bool:
+def is_exception(line: LogLine) -> bool:
     return not line.quiet and not line.text.startswith(_CODE) and bool(_EXCEPTION.search(line.text))
 
 
-def is_frame(line: Line) -> bool:
+def is_frame(line: LogLine) -> bool:
     """Whether it belongs to a traceback that was not logged as a mere warning."""
     starts = ('File "', "Traceback", *(("assert ", "raise ") if line.loud else ()))
     return not line.quiet and line.text.startswith(starts)
 
 
-def real_errors(lines: Sequence[Line], skip: Collection[int]) -> list[int]:
+def real_errors(lines: Sequence[LogLine], skip: Collection[int]) -> list[int]:
     """The positions of exceptions, and then of other complaints, which say less."""
     candidates = [index for index, line in enumerate(lines) if not line.quiet and index not in skip]
     exceptions = [index for index in candidates if is_exception(lines[index])]
@@ -77,7 +77,7 @@ def real_errors(lines: Sequence[Line], skip: Collection[int]) -> list[int]:
     return exceptions + complaints
 
 
-def _is_traceback(lines: Sequence[Line], index: int) -> bool:
+def _is_traceback(lines: Sequence[LogLine], index: int) -> bool:
     """Whether the line is a frame, its code or a heading, and not the error itself."""
     text = lines[index].text
     if text.startswith((*_CODE, "File ", "^", "~", "During handling", "The above exception")):
@@ -85,20 +85,20 @@ def _is_traceback(lines: Sequence[Line], index: int) -> bool:
     return index > 0 and lines[index - 1].text.startswith("File ")
 
 
-def was_ignored(lines: Sequence[Line], index: int) -> bool:
+def was_ignored(lines: Sequence[LogLine], index: int) -> bool:
     """Whether Python only printed the exception, as it does for one in a destructor."""
     before = [line.text for line in lines[max(0, index - 40) : index]]
     starts = [number for number, text in enumerate(before) if text.startswith("Traceback")]
     return bool(starts) and starts[-1] > 0 and before[starts[-1] - 1].startswith("Exception ignored")
 
 
-def error_words(lines: Sequence[Line], index: int) -> str:
+def error_words(lines: Sequence[LogLine], index: int) -> str:
     """The error; and for one without a message, the assertion that failed."""
     before = [line.text for line in lines[max(0, index - 3) : index] if line.text.startswith("assert ")]
     return " ".join([lines[index].text, *([] if ":" in lines[index].text else before[-1:])])
 
 
-def raising_files(lines: Sequence[Line], index: int) -> list[str]:
+def raising_files(lines: Sequence[LogLine], index: int) -> list[str]:
     """The files of the last few frames before an error, the innermost first."""
     frames = (_FRAME.search(line.text) for line in reversed(lines[max(0, index - 10) : index + 1]))
     return [frame[1] for frame in frames if frame]

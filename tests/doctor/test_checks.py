@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from pdctl.doctor.facts import Facts, Installation, Intent, Machine, Target
+from pdctl.doctor.facts import BuildTarget, Facts, Installation, Intent, Machine
 from pdctl.doctor.judge import judge
 from pdctl.runtime.status import InstanceStatus, Status, TransferStatus
 from pdctl.units import GIB, MIB
@@ -18,12 +18,15 @@ HEALTHY = Facts(
     platform="cpu",
     python_version="3.12.3",
     packages={"vllm": "0.32.0+cpu", "torch": "2.13.0+cpu", "triton-cpu": "3.8.0", "nixl": "1.5.0"},
-    targets={"vllm": Target("cpu", "vllm"), "torch": Target("cpu", "torch")},
+    targets={"vllm": BuildTarget("cpu", "vllm"), "torch": BuildTarget("cpu", "torch")},
     env={"UCX_TLS": "sm,self,tcp"},
     machine=Machine(cpu_flags=frozenset({"fpu", "avx2", "avx512_bf16"}), numa_nodes=2, shm_free_bytes=GIB),
     installation=INSTALLED,
 )
-CUDA = {"platform": "cuda", "targets": {"vllm": Target("cuda", "vllm"), "torch": Target("cuda", "torch")}}
+CUDA = {
+    "platform": "cuda",
+    "targets": {"vllm": BuildTarget("cuda", "vllm"), "torch": BuildTarget("cuda", "torch")},
+}
 
 
 def changed(machine=None, installed=None, **fields):

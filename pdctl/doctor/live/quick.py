@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping
 
-from pdctl.doctor.facts import Facts, Intent, Target
+from pdctl.doctor.facts import BuildTarget, Facts, Intent
 from pdctl.doctor.live.libraries import read_installation, read_targets
 from pdctl.doctor.live.system import read_machine
 from pdctl.doctor.targets import is_ascend
@@ -34,7 +34,7 @@ def quick_facts(host: Host, engine: Engine | None, topology: Topology | None, pl
     )
 
 
-def _platform(engine: Engine, targets: Mapping[str, Target]) -> Build | None:
+def _platform(engine: Engine, targets: Mapping[str, BuildTarget]) -> Build | None:
     """A torch other than PyPI's was chosen on purpose; so was a vLLM other than PyPI's."""
     if is_ascend(engine.packages):
         return "ascend"

@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 
-from pdctl.doctor.facts import Line
+from pdctl.doctor.facts import LogLine
 from pdctl.doctor.pasted.records import records
 from pdctl.doctor.patterns import PatternSet
 
@@ -13,8 +13,8 @@ _SAMPLES = 12  # of the lines between, this many for each pattern
 _CONTEXT = 4  # each with the lines before it, which name the frame that raised it
 
 
-def excerpt(blocks: Iterable[str], patterns: PatternSet) -> list[Line]:
-    lines: list[Line] = []
+def excerpt(blocks: Iterable[str], patterns: PatternSet) -> list[LogLine]:
+    lines: list[LogLine] = []
     sampler = _Sampler(patterns)
     held: deque[str] = deque()
     size = 0
@@ -30,7 +30,7 @@ def excerpt(blocks: Iterable[str], patterns: PatternSet) -> list[Line]:
     return [*lines, *sampler.sample("\n".join(ending[:-_TAIL])), *_records(ending[-_TAIL:])]
 
 
-def _records(raw_lines: Iterable[str]) -> Iterator[Line]:
+def _records(raw_lines: Iterable[str]) -> Iterator[LogLine]:
     return (line for raw in raw_lines for line in records(raw))
 
 
@@ -42,7 +42,7 @@ class _Sampler:
         self._kept: Counter[tuple[str, bool]] = Counter()
         self._seen: set[int] = set()
 
-    def sample(self, block: str) -> Iterator[Line]:
+    def sample(self, block: str) -> Iterator[LogLine]:
         if not self._is_wanted(block, quiet=False):
             return
         raw_lines = block.split("\n")
@@ -71,7 +71,7 @@ class _Sampler:
         self._seen.add(shape)
         return len(self._seen) > before
 
-    def _take(self, line: Line) -> bool:
+    def _take(self, line: LogLine) -> bool:
         text = f"ERROR {line.text}" if line.loud else line.text
         wanted = self._is_wanted(text, quiet=line.quiet)
         self._kept.update((pattern, line.quiet) for pattern in self._patterns.found_in(text))

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from pdctl.doctor.facts import Line
+from pdctl.doctor.facts import LogLine
 from pdctl.doctor.pasted.reading import without_colour
 from pdctl.text import printable
 
@@ -60,7 +60,7 @@ _MARKDOWN_ESCAPE = re.compile(r"\\([_*\[\]#>|])")
 _TYPOGRAPHY = str.maketrans("‘’“”\xa0\t", "''\"\"  ", "\ufeff\u200b")
 
 
-def records(raw: str) -> Iterator[Line]:
+def records(raw: str) -> Iterator[LogLine]:
     for text in _unwrapped(raw).split("\n"):
         text = _MARKDOWN_ESCAPE.sub(r"\1", printable(without_colour(text)).translate(_TYPOGRAPHY))
         if "&quot;" in text or "&#" in text or "&gt;" in text:
@@ -81,7 +81,7 @@ def _unwrapped(raw: str) -> str:
     return raw.replace("\\n", "\n").replace('\\"', '"') if "last):\\n" in raw else raw
 
 
-def _split(text: str) -> Iterator[Line]:
+def _split(text: str) -> Iterator[LogLine]:
     start = 0
     while start < len(text):
         level = ""
@@ -95,4 +95,4 @@ def _split(text: str) -> Iterator[Line]:
             continue
         quiet = level in ("DEBUG", "INFO", "WARNING", "WARN") or bool(_QUIET.search(body, 0, 400))
         for offset in range(0, len(body), _LONGEST - _OVERLAP):
-            yield Line(body[offset : offset + _LONGEST], quiet, level in ("ERROR", "CRITICAL"))
+            yield LogLine(body[offset : offset + _LONGEST], quiet, level in ("ERROR", "CRITICAL"))

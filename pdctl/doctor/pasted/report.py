@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from pdctl.doctor.facts import Facts, Line, Machine, Target
+from pdctl.doctor.facts import BuildTarget, Facts, LogLine, Machine
 from pdctl.doctor.pasted.commands import START, find_commands
 from pdctl.doctor.targets import guess_targets, is_ascend
 from pdctl.engine.environment import Build
@@ -68,11 +68,11 @@ _OURS = re.compile(
 )
 
 
-def is_recognised(lines: Sequence[Line]) -> bool:
+def is_recognised(lines: Sequence[LogLine]) -> bool:
     return any(line.quiet or line.loud or _OURS.search(line.text) for line in lines)
 
 
-def read_facts(lines: Sequence[Line]) -> Facts:
+def read_facts(lines: Sequence[LogLine]) -> Facts:
     text = "\n".join(line.text for line in lines)
     fields = {name: match[1] for name, pattern in _FIELDS.items() if (match := re.search(pattern, text))}
     packages = _packages(text, fields)
@@ -80,7 +80,7 @@ def read_facts(lines: Sequence[Line]) -> Facts:
     targets = guess_targets(packages, machine.arch, machine.system)
     if "torch_cuda" in fields:
         evidence = f"torch {packages.get('torch', '')}, built for CUDA {fields['torch_cuda']}"
-        targets["torch"] = Target("cuda", evidence, int(fields["torch_cuda"]))
+        targets["torch"] = BuildTarget("cuda", evidence, int(fields["torch_cuda"]))
     elif re.search(rf"CUDA used to build PyTorch{_IS}(None|N/A)", text):
         targets = {name: target for name, target in targets.items() if target.certain or name != "torch"}
     if "XPU: Enabled" in text and "vllm" in targets and not targets["vllm"].certain:
