@@ -21,6 +21,8 @@ class PlanInputs:
     model: Model
     user: UserSettings
     site: Site
+    arch: str
+    whole_prompt_tokens: int | None = None  # where no prompt may be cut: the longest that a step takes
 
     @property
     def on_cpu(self) -> bool:
@@ -28,7 +30,7 @@ class PlanInputs:
 
     @property
     def leaves_length_to_vllm(self) -> bool:
-        is_guessed = self.model.assumed and not self.user.max_model_len
+        is_guessed = self.model.assumed and not (self.user.max_model_len or self.whole_prompt_tokens)
         return is_guessed and supports(self.engine.version, Feature.AUTO_MODEL_LENGTH)
 
     @property
@@ -42,6 +44,7 @@ def gather_inputs(
     engine: Engine,
     model: Model,
     site: Site,
+    arch: str,
     notes: Notes,
 ) -> PlanInputs:
     if too_new := check_version(engine.version):
@@ -58,4 +61,4 @@ def gather_inputs(
             f"the config of {model.name} could not be read, so its sizes are a guess "
             f"({model.parameters / 1e9:.2g} billion parameters)"
         )
-    return PlanInputs(topology, PLATFORMS[platform], engine, model, read_user_settings(topology), site)
+    return PlanInputs(topology, PLATFORMS[platform], engine, model, read_user_settings(topology), site, arch)

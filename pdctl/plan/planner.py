@@ -38,10 +38,10 @@ def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site
         topology.transfer.tmpfs.path or DEFAULT_TMPFS, f"pdctl-{site.user_id}-{topology.name}"
     )
     site = replace(site, kv_dir=site.kv_dir or str(kv_dir))
-    inputs = gather_inputs(topology, platform, engine, model, site, notes)
+    inputs = gather_inputs(topology, platform, engine, model, site, host.arch, notes)
     check_parallel_sizes(inputs)
     layout = place(inputs, host, notes)
-    placements, notes = layout.placements, layout.notes
+    inputs, placements, notes = layout.inputs, layout.placements, layout.notes
     review(inputs, host, placements, notes)
     cores = {
         role: min(placement.threads for placement in placements if placement.role == role)

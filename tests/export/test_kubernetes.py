@@ -51,6 +51,20 @@ def test_a_cpu_engines_limit_holds_the_checkpoints_page_cache_too():
     assert limit > 2 * 64 * 10**9 + 30 * GIB
 
 
+@pytest.mark.parametrize(
+    ("settings", "tag", "arch"),
+    [
+        ([], "v0.32.0", "amd64"),
+        (["kubernetes.node_selector={kubernetes.io/arch: arm64}"], "v0.33.0", "arm64"),
+        (["kubernetes.engine_image=registry.example.com/vllm:mine"], "mine", None),
+    ],
+)
+def test_arm_nodes_never_get_the_cpu_image_that_fails_there(settings, tag, arch):
+    exported = export("one-socket", "pod", *settings)
+    assert exported.containers["decode-0"]["image"].endswith(f":{tag}")
+    assert exported.templates[0]["spec"].get("nodeSelector", {}).get("kubernetes.io/arch") == arch
+
+
 def test_dev_shm_holds_the_collectives_of_tensor_parallelism():
     wide = ("unified.tensor_parallel=2", "kubernetes.unified.cpus=512")
     assert parse_size(export("unified", "pod", *wide).volumes()["shm"]["emptyDir"]["sizeLimit"]) > 2.25 * GIB

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from pdctl import __version__
 from pdctl.engine.environment import Engine
 from pdctl.engine.model import Model
-from pdctl.engine.versions import assumed_engine
+from pdctl.engine.versions import assumed_engine, default_release
 from pdctl.errors import BadInputError
 from pdctl.export.kubernetes.portable import cluster_platform, is_local, portable
 from pdctl.export.kubernetes.secrets import Secrets
@@ -28,6 +28,7 @@ HOME_DIR = "/home/engine"
 KV_DIR = "/dev/shm/pdctl-kv"  # the connector makes it, with mode 700
 ANY_ADDRESS = "0.0.0.0"
 
+ARCH_LABEL = "kubernetes.io/arch"
 COMPONENT = "app.kubernetes.io/component"
 
 
@@ -39,6 +40,7 @@ class Blueprint:
     config: DeploymentConfig
     pdctl_image: str
     engine_image: str
+    node_selector: dict[str, str]  # for the engines' pods
     uses_pod_address: bool
     secrets: Secrets
 
@@ -99,7 +101,9 @@ def draw_blueprint(topology: Topology, model: Model, notes: Notes) -> Blueprint:
     spec, name = topology.kubernetes, object_name(topology.name)
     platform = cluster_platform(topology, notes)
     topology = portable(topology, platform, notes)
-    image = spec.engine_image or VENDORS[platform].image
+    arch = "aarch64" if spec.node_selector.get(ARCH_LABEL) == "arm64" else "x86_64"
+    version = VENDORS[platform].version or default_release(platform, arch)
+    image = spec.engine_image or f"{VENDORS[platform].repository}:v{version}"
     split = spec.layout == "split"
 
     site = Site(kv_dir=KV_DIR, connector_dir=FILES_DIR)
@@ -108,7 +112,9 @@ def draw_blueprint(topology: Topology, model: Model, notes: Notes) -> Blueprint:
     if platform == "ascend":
         site = replace(site, side_channel_host=None, interface="eth0")
     model = replace(model, path=_model_path(topology, notes))
-    config = configure_without_host(topology, platform, _engine(platform, image, notes), model, site)
+    config = configure_without_host(
+        topology, platform, _engine(platform, image, version, notes), model, site, arch
+    )
     return Blueprint(
         name=name,
         topology=topology,
@@ -116,18 +122,27 @@ def draw_blueprint(topology: Topology, model: Model, notes: Notes) -> Blueprint:
         config=config,
         pdctl_image=require_image(topology),
         engine_image=image,
+        node_selector=_node_selector(spec, platform, notes),
         uses_pod_address=site.side_channel_host is None,
         secrets=Secrets(spec.secret or f"{name}-secrets"),
     )
 
 
-def _engine(platform: PlatformName, image: str, notes: Notes) -> Engine:
+def _node_selector(spec: KubernetesSpec, platform: PlatformName, notes: Notes) -> dict[str, str]:
+    """An image's tag covers both architectures, so a release that fails on Arm must be kept off it."""
+    suits_both = default_release(platform, "x86_64") == default_release(platform, "aarch64")
+    if suits_both or spec.engine_image or ARCH_LABEL in spec.node_selector:
+        return dict(spec.node_selector)
+    notes.assume(f"the nodes are x86; for Arm, put `{ARCH_LABEL}: arm64` under kubernetes.node_selector")
+    return {**spec.node_selector, ARCH_LABEL: "amd64"}
+
+
+def _engine(platform: PlatformName, image: str, usual_version: str, notes: Notes) -> Engine:
     """The tag of an official image tells its vLLM."""
-    vendor = VENDORS[platform]
     tag = re.search(r"(?:^|/)vllm-(?:openai(?:-cpu|-xpu|-rocm)?|ascend):v(\d+\.\d+\.\d+)", image)
     if not tag:
-        notes.assume(f"kubernetes.engine_image has vLLM {vendor.version}, and `python3` on its PATH runs it")
-    return assumed_engine(platform, tag[1] if tag else vendor.version)
+        notes.assume(f"kubernetes.engine_image has vLLM {usual_version}, and `python3` on its PATH runs it")
+    return assumed_engine(platform, tag[1] if tag else usual_version)
 
 
 def _model_path(topology: Topology, notes: Notes) -> str | None:

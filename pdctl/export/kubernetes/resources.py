@@ -7,7 +7,7 @@ from pdctl.errors import BadInputError
 from pdctl.export.kubernetes.blueprint import Blueprint
 from pdctl.export.kubernetes.text import Object, present, quantity
 from pdctl.plan.command.config import EngineConfig
-from pdctl.plan.memory.shm import LARGEST_QUEUE_BYTES, has_queues, used_shm_bytes
+from pdctl.plan.memory.shm import LARGEST_QUEUE_BYTES, collective_bytes, touched_queue_bytes
 from pdctl.plan.memory.sizes import POOL_HEADER_BYTES, checkpoint_bytes
 from pdctl.plan.notes import Notes
 from pdctl.topology.kubernetes import ContainerSpec
@@ -52,7 +52,8 @@ def _page_cache(blueprint: Blueprint) -> int:
 
 
 def _used_shm(blueprint: Blueprint, role: EngineConfig) -> int:
-    return used_shm_bytes(blueprint.on_cpu, role.tensor_parallel, engine_cpus(blueprint, role))
+    on_cpu, ranks = blueprint.on_cpu, role.tensor_parallel
+    return touched_queue_bytes(on_cpu, ranks) + collective_bytes(on_cpu, ranks, engine_cpus(blueprint, role))
 
 
 def _unsized_buffer(blueprint: Blueprint, role: EngineConfig) -> int:
@@ -71,8 +72,8 @@ def _pool_bytes(blueprint: Blueprint, engines: Sequence[EngineConfig]) -> int:
 
 
 def _least_shm(blueprint: Blueprint, engines: Sequence[EngineConfig]) -> int:
-    queue = LARGEST_QUEUE_BYTES * any(has_queues(blueprint.on_cpu, role.tensor_parallel) for role in engines)
-    return _pool_bytes(blueprint, engines) + sum(_used_shm(blueprint, role) for role in engines) + queue
+    used = sum(_used_shm(blueprint, role) for role in engines)
+    return _pool_bytes(blueprint, engines) + used + (LARGEST_QUEUE_BYTES if used else 0)
 
 
 def shm_bytes(blueprint: Blueprint, engines: Sequence[EngineConfig]) -> int:

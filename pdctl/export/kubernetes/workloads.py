@@ -93,7 +93,7 @@ def _engine_pod(
         "supplementalGroups": [*(spec.groups or blueprint.vendor.render_groups)],
     }
     return {
-        "nodeSelector": spec.node_selector,
+        "nodeSelector": blueprint.node_selector,
         "tolerations": [{"key": key, "operator": "Exists"} for key in spec.tolerations],
         "securityContext": present(security),
         "resourceClaims": [

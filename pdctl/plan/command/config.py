@@ -8,10 +8,11 @@ from typing import Any
 from pdctl.engine.environment import Engine
 from pdctl.engine.model import Model
 from pdctl.plan.command.defaults import role_args, role_env
+from pdctl.plan.command.host_buffer import guard_host_buffer
 from pdctl.plan.connectors import choose_connector
 from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.inputs import PlanInputs, gather_inputs
-from pdctl.plan.memory.fit import size_without_host
+from pdctl.plan.memory.fit import shapes_without_host, size_without_host
 from pdctl.plan.memory.sizes import (
     SERVICE_BYTES,
     WORKER_BYTES,
@@ -62,16 +63,16 @@ class DeploymentConfig:
 
 
 def configure_without_host(
-    topology: Topology, platform: PlatformName, engine: Engine, model: Model, site: Site
+    topology: Topology, platform: PlatformName, engine: Engine, model: Model, site: Site, arch: str = "x86_64"
 ) -> DeploymentConfig:
     """A config for a host that is not known, so with no CPU ids, device masks or check of what fits."""
     notes = Notes()
-    inputs = gather_inputs(topology, platform, engine, model, site, notes)
+    inputs = gather_inputs(topology, platform, engine, model, site, arch, notes)
     check_parallel_sizes(inputs)
-    sizes = size_without_host(inputs, notes)
-    connector = choose_connector(
-        inputs, {role: shape.tensor_parallel for role, shape in sizes.shapes.items()}, notes
-    )
+    shapes = shapes_without_host(inputs)
+    connector = choose_connector(inputs, shapes, notes)
+    inputs = guard_host_buffer(inputs, connector, notes)
+    sizes = size_without_host(inputs, shapes, notes)
     return configure(inputs, sizes, connector, {}, notes)
 
 

@@ -39,7 +39,7 @@ def _step_for_cores(inputs: PlanInputs, cores: int | None) -> list[Default]:
     model, args = inputs.model, inputs.user.args["prefill"]
     needs_room = (
         model.has_state_layers
-        or model.architecture.endswith("ForConditionalGeneration")
+        or model.is_multimodal
         or not _chunks_prompts(inputs, args)
         or inputs.user.speculates
         or args.get("disable-chunked-mm-input")

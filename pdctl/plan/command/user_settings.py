@@ -51,6 +51,10 @@ MATCHING_FLAGS = (
     *("revision", "tokenizer", "tokenizer-mode", "tokenizer-revision", "chat-template", "hf-overrides"),
     *("attention-backend", "disable-sliding-window", "enable-lora", "lora-modules"),
 )
+_SCHEDULER_FLAGS = (
+    *("max-num-batched-tokens", "max-num-scheduled-tokens", "max-num-seqs", "enable-chunked-prefill"),
+    *("long-prefill-token-threshold", "prefix-match-unit", "speculative-config"),
+)
 
 
 @dataclass(frozen=True)
@@ -136,7 +140,7 @@ def _checked_args(args: Mapping[str, Any], where: str) -> dict[str, Any]:
 
 
 def _spelled_out(key: str) -> str:
-    flags = [flag for flag in MATCHING_FLAGS if flag.startswith(key)]
+    flags = [flag for flag in (*MATCHING_FLAGS, *_SCHEDULER_FLAGS) if flag.startswith(key)]
     return flags[0] if len(flags) == 1 else key
 
 

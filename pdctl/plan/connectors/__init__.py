@@ -5,14 +5,16 @@ from typing import Any
 
 from pdctl.engine.versions import Feature, supports
 from pdctl.errors import BadInputError
-from pdctl.plan.connectors.base import KvConnector, Ranks, UnusableError
+from pdctl.plan.connectors.base import KvConnector, UnusableError
 from pdctl.plan.connectors.custom import Custom
 from pdctl.plan.connectors.mooncake import Mooncake
 from pdctl.plan.connectors.nixl import Nixl
 from pdctl.plan.connectors.none import NoConnector
 from pdctl.plan.connectors.tmpfs import Tmpfs
 from pdctl.plan.inputs import PlanInputs
+from pdctl.plan.memory.sizes import RoleShape
 from pdctl.plan.notes import Notes
+from pdctl.topology.schema import Role
 
 # `connector: auto` takes the first selectable one that can serve.
 CONNECTORS: dict[str, type[KvConnector]] = {c.name: c for c in (Tmpfs, Nixl, Mooncake, Custom, NoConnector)}
@@ -33,7 +35,8 @@ def candidates(inputs: PlanInputs) -> list[type[KvConnector]]:
     return [CONNECTORS[name] for name in SELECTABLE if wanted in (name, "auto")]
 
 
-def choose_connector(inputs: PlanInputs, ranks: Ranks, notes: Notes) -> KvConnector:
+def choose_connector(inputs: PlanInputs, shapes: Mapping[Role, RoleShape], notes: Notes) -> KvConnector:
+    ranks = {role: shape.tensor_parallel for role, shape in shapes.items()}
     spec, options = inputs.topology.transfer, candidates(inputs)
     raw = _raw_config(inputs, notes) if options[0].transfers_kv else {}
     why = "" if spec.connector == "auto" else "set in the topology"

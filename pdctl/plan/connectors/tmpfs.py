@@ -42,7 +42,7 @@ class Tmpfs(KvConnector):
         return {"PYTHONPATH": inputs.site.connector_dir}
 
     def env_defaults(self, inputs: PlanInputs, role: Role) -> Sequence[Default]:
-        return inputs.platform.copy_env if role == "decode" else ()
+        return inputs.platform.copy_env if role == "decode" and inputs.arch == "x86_64" else ()
 
 
 def _obstacle(inputs: PlanInputs, ranks: Ranks) -> str | None:

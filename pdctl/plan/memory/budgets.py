@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from pdctl.engine.versions import Feature, supports
 from pdctl.host.machine import Host
 from pdctl.plan.command.user_settings import device_fraction
 from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.inputs import PlanInputs
-from pdctl.plan.memory.shm import LARGEST_QUEUE_BYTES, has_queues, used_shm_bytes
+from pdctl.plan.memory.shm import LARGEST_QUEUE_BYTES, collective_bytes, touched_queue_bytes
 from pdctl.plan.memory.sizes import (
     POOL_HEADER_BYTES,
     SERVICE_BYTES,
@@ -70,6 +71,7 @@ def list_budgets(
         needs = footprints[placement.role]
         for index, rank in enumerate(placement.ranks):
             processes = WORKER_BYTES + (0 if index else SERVICE_BYTES)
+            processes += collective_bytes(inputs.on_cpu, len(placement.ranks), len(rank.cpus))
             for budget in filter(None, (nodes.get(rank.memory_node), cgroup)):
                 if rank.device is None:
                     budget.add_rank(placement.role, needs.weights, processes + needs.activations)
@@ -97,7 +99,7 @@ def list_budgets(
                     portions[-1].add_rank(placement.role, needs.weights, runtime)
     budgets = [*devices.values(), *portions, *nodes.values(), *[cgroup] * bool(cgroup.capacity)]
     budgets += _tmpfs_budgets(inputs, host, placements, has_pools=connector.keeps_pools)
-    return [budget for budget in budgets if budget.overhead]
+    return [budget for budget in budgets if budget.overhead or budget.reserve]
 
 
 def device_shares(inputs: PlanInputs, placements: Sequence[Placement]) -> dict[str, float]:
@@ -129,13 +131,12 @@ def _tmpfs_budgets(
             return None
         return budgets.setdefault(holder.path, Budget(holder.path, capacity, "", is_tmpfs=True))
 
-    if any(has_queues(inputs.on_cpu, len(placement.ranks)) for placement in placements) and (
-        shm := holding(DEFAULT_TMPFS)
-    ):
-        shm.overhead = sum(
-            used_shm_bytes(inputs.on_cpu, len(placement.ranks), placement.threads) for placement in placements
-        )
-        shm.reserve, shm.reserved_for = LARGEST_QUEUE_BYTES, "the message queue that each vLLM worker makes"
+    touched = sum(touched_queue_bytes(inputs.on_cpu, len(each.ranks)) for each in placements)
+    if touched and (shm := holding(DEFAULT_TMPFS)):
+        shm.overhead = sum(collective_bytes(inputs.on_cpu, len(p.ranks), p.threads) for p in placements)
+        shm.reserve, shm.reserved_for = touched + LARGEST_QUEUE_BYTES, "vLLM's message queues"
+        if shm.capacity < LARGEST_QUEUE_BYTES and supports(inputs.engine.version, Feature.SHM_SPACE_CHECK):
+            shm.overhead, shm.reserve = shm.overhead + shm.reserve, 0  # no engine could start
     if has_pools and (pools := holding(tmpfs_path(inputs))):
         for _ in range(_prefill_ranks(placements)):
             pools.add_rank("prefill", 0, POOL_HEADER_BYTES)
@@ -147,7 +148,7 @@ def tmpfs_mount(inputs: PlanInputs, host: Host, placements: Sequence[Placement],
     holder = host.filesystem_of(path)
     exists = path == DEFAULT_TMPFS or (holder is not None and holder.type == "tmpfs")
     size = _prefill_ranks(placements) * (pool_bytes + POOL_HEADER_BYTES)
-    # A restarted prefill makes its new pool before decode lets go of the old. Unused room costs nothing.
+    # A decode that hangs may still map the pool of a prefill that has been replaced. Unused room is free.
     return Mount(path, size if exists else math.ceil(2 * size / MIB) * MIB, exists)
 
 

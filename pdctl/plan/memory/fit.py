@@ -25,12 +25,16 @@ UNMEASURED_CONTEXT = 32768  # the cap where the memory is not known
 _HOST_SHARE = 0.8  # of the free host memory that a default cache may take
 
 
-def size_without_host(inputs: PlanInputs, notes: Notes) -> Sizes:
+def shapes_without_host(inputs: PlanInputs) -> dict[Role, RoleShape]:
     shapes = {}
     for role, spec in inputs.topology.roles.items():
         devices = 0 if inputs.on_cpu else len(spec.devices or ())
         size = spec.tensor_parallel or max(1, devices // (spec.replicas or devices or 1))
         shapes[role] = RoleShape(spec.replicas or max(1, devices // size), size)
+    return shapes
+
+
+def size_without_host(inputs: PlanInputs, shapes: Mapping[Role, RoleShape], notes: Notes) -> Sizes:
     dtype = inputs.user.dtype or ("bfloat16" if inputs.on_cpu else accelerator_dtype(inputs.model))
     if inputs.on_cpu and not inputs.user.dtype:
         notes.assume("the CPUs have native bfloat16; for others, set `dtype: float32` under engine.args")
@@ -107,8 +111,8 @@ def _default_cache(
         )
         share = 1 if budget.is_device or budget.is_tmpfs else _HOST_SHARE
         room = _room(budget, least)
-        # A reserve that no cache could leave is not worth a smaller cache.
-        room -= budget.reserve if room >= budget.reserve else 0
+        # A tmpfs must never fill up. Elsewhere, a reserve that no cache could leave is given up.
+        room = max(0, room - budget.reserve) if budget.is_tmpfs or room >= budget.reserve else room
         most = least[role] + int(share * room / open_caches)
         # Coarse steps keep the size the same while free memory wanders.
         step = GIB if most >= 8 * GIB else KV_STEP
@@ -127,6 +131,8 @@ def _explain_context(inputs: PlanInputs, context: int, longest: int) -> tuple[in
     if context == inputs.model.max_positions:
         return context, "all of the model's positions"
     cause = "the KV cache holds no more" if context < longest else "the memory is not known"
+    if context == inputs.whole_prompt_tokens:
+        cause = "one step must take a whole prompt; set it for more"
     return context, f"capped from {inputs.model.max_positions:,}, since {cause}"
 
 

@@ -9,12 +9,11 @@ _TOUCHED_QUEUE_BYTES = 32 * MIB  # by all the queues of one engine
 _COLLECTIVE_BYTES_PER_THREAD = 4 * MIB
 
 
-def has_queues(on_cpu: bool, tensor_parallel: int) -> bool:
-    """An engine on one device runs its worker inside the scheduler's process."""
-    return on_cpu or tensor_parallel > 1
+def touched_queue_bytes(on_cpu: bool, tensor_parallel: int) -> int:
+    """An engine on one device has none: its worker runs inside the scheduler's process."""
+    return _TOUCHED_QUEUE_BYTES if on_cpu or tensor_parallel > 1 else 0
 
 
-def used_shm_bytes(on_cpu: bool, tensor_parallel: int, threads: int) -> int:
-    """What one engine fills. `threads`: the OpenMP threads of all its ranks."""
-    collectives = threads * _COLLECTIVE_BYTES_PER_THREAD if on_cpu and tensor_parallel > 1 else 0
-    return collectives + _TOUCHED_QUEUE_BYTES * has_queues(on_cpu, tensor_parallel)
+def collective_bytes(on_cpu: bool, tensor_parallel: int, threads: int) -> int:
+    """Filled at start. `threads`: the OpenMP threads of all the engine's ranks."""
+    return threads * _COLLECTIVE_BYTES_PER_THREAD if on_cpu and tensor_parallel > 1 else 0

@@ -70,9 +70,10 @@ def footprint(inputs: PlanInputs, dtype: str, tensor_parallel: int) -> Footprint
     kv_width = 1 if str(inputs.user.common("kv-cache-dtype")).startswith(("fp8", "int8")) else width
     weight_width = 1 if inputs.user.common("quantization") else width
     hidden = model.hidden_size or model.attention_heads * model.head_size
+    step_tokens = max(inputs.platform.prefill_tokens, inputs.whole_prompt_tokens or 0)
     return Footprint(
         weights=model.weight_bytes(weight_width) // tensor_parallel,
-        activations=inputs.platform.prefill_tokens * hidden * width * _LIVE_ACTIVATIONS,
+        activations=step_tokens * hidden * width * _LIVE_ACTIVATIONS,
         token_bytes=max(1, model.kv_bytes_per_token(kv_width, tensor_parallel)),
         block_size=block_size(inputs),
     )
@@ -84,7 +85,7 @@ def checkpoint_bytes(model: Model) -> int:
 
 
 def longest_context(inputs: PlanInputs) -> int:
-    """What the user asked for, or else all that the model can do."""
+    """What the user asked for, or else all that the model and a step can take."""
     user, model = inputs.user, inputs.model
     stretched = user.anywhere("hf-overrides") or any(
         "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in env for env in (*user.env.values(), inputs.site.inherited_env)
@@ -94,7 +95,7 @@ def longest_context(inputs: PlanInputs) -> int:
             f"max-model-len is {user.max_model_len:,}, but the model has {model.max_positions:,} positions",
             f"Use `max-model-len: {model.max_positions}`, or leave it out.",
         )
-    return user.max_model_len or model.max_positions
+    return user.max_model_len or min(model.max_positions, inputs.whole_prompt_tokens or model.max_positions)
 
 
 def accelerator_dtype(model: Model) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
+from pdctl.plan.command.host_buffer import guard_host_buffer
 from pdctl.plan.connectors import choose_connector
 from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.inputs import PlanInputs
@@ -25,6 +26,7 @@ Placer = Callable[[Shapes, KvConnector, Notes], tuple[list[Placement], Cores]]
 
 @dataclass(frozen=True)
 class Layout:
+    inputs: PlanInputs  # with the flags that the connector demands
     placements: list[Placement]
     proxy: Cores  # empty where the machine can't afford it one
     sizes: Sizes
@@ -42,15 +44,13 @@ def place(inputs: PlanInputs, host: Host, notes: Notes) -> Layout:
         own = notes.copy()
         own.choose("dtype", dtype, dtype_reason)
         _explain_shapes(inputs, shapes, shape_reason, own)
-        connector = choose_connector(
-            inputs, {role: shape.tensor_parallel for role, shape in shapes.items()}, own
-        )
+        connector = choose_connector(inputs, shapes, own)
+        guarded = guard_host_buffer(inputs, connector, own)
         placements, proxy = placer(shapes, connector, own)
-        footprints = {role: footprint(inputs, dtype, shape.tensor_parallel) for role, shape in shapes.items()}
-        budgets = list_budgets(inputs, host, placements, footprints, connector)
-        return Layout(
-            placements, proxy, fit(inputs, dtype, shapes, budgets, own, overdraw=overdraw), connector, own
-        )
+        footprints = {role: footprint(guarded, dtype, s.tensor_parallel) for role, s in shapes.items()}
+        budgets = list_budgets(guarded, host, placements, footprints, connector)
+        sizes = fit(guarded, dtype, shapes, budgets, own, overdraw=overdraw)
+        return Layout(guarded, placements, proxy, sizes, connector, own)
 
     errors: list[DoesNotFitError] = []
     for dtype in dtypes:
@@ -87,7 +87,7 @@ def _on_cpus(
             used = {cpu for each in mine for cpu in each.cpus}
             if idle := cpus_of(core for core in cores if used.isdisjoint(core.cpus)):
                 notes.warn(
-                    f"{role} leaves CPUs {format_cpu_list(idle)} idle, since a team stays within one NUMA "
+                    f"{role} leaves CPUs {format_cpu_list(idle)} idle, since a rank stays within one NUMA "
                     "node and one kind of core; more `replicas` would use them"
                 )
             placements += mine

@@ -39,7 +39,7 @@ class Platform:
     address_variables: tuple[str, ...] = ()  # take the engine's own address
     interface_variables: tuple[str, ...] = ()  # take a network device's name
     eager_env: tuple[Default, ...] = ()  # with --enforce-eager
-    copy_env: tuple[Default, ...] = ()  # for a decode that copies KV itself
+    copy_env: tuple[Default, ...] = ()  # for a decode on x86 that copies KV itself
     prefill_tokens = 8192  # a step's budget
 
     def block_size(self, model: Model) -> int | None:

@@ -29,7 +29,7 @@ class CpuPlatform(Platform):
         Default(
             "GLIBC_TUNABLES",
             "glibc.cpu.x86_non_temporal_threshold=65536",
-            "on x86, decode copies KV past the CPU's cache, which measured 1.6 times as fast",
+            "decode copies KV past the CPU's cache, which measured 1.6 times as fast",
         ),
     )
 

@@ -43,7 +43,7 @@ def test_the_step_follows_the_topologys_own_flags(args, budget, step):
     ("change", "step"),
     [
         ({"has_state_layers": True}, 4096),
-        ({"architecture": "Gemma3ForConditionalGeneration"}, 4096),
+        ({"is_multimodal": True}, 4096),
         ({"latent_size": 576}, None),
         ({"is_encoder_decoder": True}, None),
     ],

@@ -94,3 +94,8 @@ def test_open_sizes_may_differ_only_where_nixl_is_installed_or_asked_for(connect
     settings = {"prefill": {"replicas": 2}, "decode": {"replicas": 1}, "transfer": {"connector": connector}}
     made = plan(machine(2, 2), LLAMA_1B, using=engine(packages={"torch": "2"}), **settings)
     assert {instance.tensor_parallel for instance in made.instances} == sizes
+
+
+def test_glibcs_x86_setting_stays_off_other_cpus():
+    assert "GLIBC_TUNABLES" in plan(HOST).instances[1].env
+    assert "GLIBC_TUNABLES" not in plan(machine(arch="aarch64")).instances[1].env

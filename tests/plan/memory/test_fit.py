@@ -6,7 +6,18 @@ import pytest
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Filesystem
 from pdctl.units import GIB, MIB
-from tests.plan.builders import LLAMA_1B, LLAMA_70B, MISTRAL, QWEN_8B, SMOL, cards, flag, machine, plan
+from tests.plan.builders import (
+    LLAMA_1B,
+    LLAMA_70B,
+    MISTRAL,
+    QWEN_8B,
+    SMOL,
+    cards,
+    engine,
+    flag,
+    machine,
+    plan,
+)
 
 AVX2 = frozenset({"avx2"})
 
@@ -121,6 +132,12 @@ def test_vllms_queues_need_dev_shm_whatever_carries_the_kv(settings):
     (warning,) = plan(machine(shm=260 * MIB), **settings).warnings
     assert "message queue" in warning and "remount,size=1G /dev/shm" in warning
     assert not plan(machine(shm=GIB), **settings).warnings
+
+
+def test_dockers_dev_shm_is_refused_only_where_vllm_is_sure_to_refuse_it():
+    host, settings = machine(shm=64 * MIB), {"transfer": {"connector": "nixl"}, "decode": {"replicas": 3}}
+    assert "--shm-size=1g" in refusal(host, **settings).fix
+    assert "message queues" in plan(host, using=engine(version="0.27.1"), **settings).warnings[0]
 
 
 def test_an_engine_on_one_device_has_no_queues():
