@@ -103,9 +103,9 @@ async def make_way(context: ProxyContext, server: HttpServer, signals: asyncio.S
     was_drained = context.is_draining
     server.stop_accepting()
     await asyncio.sleep(SWEEP_SECONDS)  # a connection that was just accepted is not listed yet
-    while not server.is_quiet(since=monotonic() - QUIET_SECONDS):
-        if context.in_flight and (was_drained or not signals.locked()):
-            return
+    while server.connections and not (context.in_flight and (was_drained or not signals.locked())):
+        # One by one, or a replaced API key would stay valid on them for as long as any stream runs.
+        server.close_idle(since=monotonic() - QUIET_SECONDS)
         await asyncio.sleep(SWEEP_SECONDS)
 
 

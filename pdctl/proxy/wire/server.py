@@ -52,9 +52,11 @@ class HttpServer:
     def has_unsent_data(self) -> bool:
         return any(connection.transport.get_write_buffer_size() for connection in self.connections)
 
-    def is_quiet(self, since: float) -> bool:
-        """Whether every connection has been idle since then, so that none is about to ask again."""
-        return not self.has_unsent_data and all(c.is_idle(since) for c in self.connections)
+    def close_idle(self, since: float) -> None:
+        """Hangs up on clients that have had nothing to ask or read since then, so are not about to ask."""
+        for connection in [c for c in self.connections if c.is_idle(since)]:
+            connection.is_open = False
+            connection.transport.close()
 
     def stop_accepting(self) -> None:
         """A client is told to reconnect with its next answer: hanging up on it would race its request."""
@@ -230,8 +232,8 @@ class ClientConnection(asyncio.Protocol):
         self.deadline = inf
 
     def is_idle(self, since: float) -> bool:
-        is_busy = self.task or self._waiting or self._incoming
-        return not is_busy and (not self.is_open or self.deadline - self._server.idle_timeout <= since)
+        is_busy = self.task or self._waiting or self._incoming or self.transport.get_write_buffer_size()
+        return self.is_open and not is_busy and self.deadline - self._server.idle_timeout <= since
 
     def expire(self, now: float) -> None:
         if self.read_deadline < now:

@@ -115,11 +115,12 @@ async def test_a_replaced_proxy_stays_under_control_until_a_second_signal_ends_i
         old = await supervisor.introduce(await supervisor.start())
         supervisor.engine.fault, supervisor.engine.fault_after = "hang", 3
         async with client.post(COMPLETIONS, json=BODIES[COMPLETIONS] | {"stream": True}) as response:
-            await (await client.get("/livez")).read()  # opens a second connection, which stays
+            reader, idle = await asyncio.open_connection(*supervisor.listener.getsockname())
+            idle.write(b"GET /livez HTTP/1.1\r\n\r\n")
+            await reader.readuntil(b"}")
             old.terminate()
-            # It has taken the signal once it asks its clients to reconnect.
-            while (await client.get("/livez")).headers.get("Connection") != "close":
-                await asyncio.sleep(0.01)
+            assert await reader.read() == b""  # an idle client is sent to the successor, stream or no stream
+            idle.close()
             await supervisor.introduce(old)
             await old.control.post("/drain", raise_for_status=True)
             await asyncio.sleep(0.5)  # several of its checks on whether to leave
