@@ -1,24 +1,25 @@
 """`pdctl proxy`."""
 
 from enum import Enum
-from typing import Annotated
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any
 
 import typer
 
 from pdctl.errors import BadInputError
-from pdctl.proxy.settings import Settings
+from pdctl.proxy.settings import DECLARATIONS, Declaration, Settings
 from pdctl.units import format_size, parse_size
 
-
-class Routing(str, Enum):
-    auto = "auto"
-    always = "always"
-
-
-class Connector(str, Enum):
-    nixl = "nixl"
-    tmpfs = "tmpfs"
-    mooncake = "mooncake"
+# The type and the placeholder of each kind of setting's flag.
+_FLAG_FORMS: dict[str, tuple[Any, str | None]] = {
+    "address": (str, "ADDRESS"),
+    "port": (int, "N"),
+    "switch": (bool, None),
+    "file": (str | None, "FILE"),
+    "count": (int, "N"),
+    "seconds": (float, "SECONDS"),
+    "size": (str, "SIZE"),
+}
 
 
 def command(
@@ -29,46 +30,12 @@ def command(
     unified: Annotated[
         list[str] | None, typer.Option(metavar="URL", help="An engine that does both; repeats.")
     ] = None,
-    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Listen here.")] = Settings.host,
-    port: Annotated[int, typer.Option(metavar="N", help="Listen on this port; 0 takes any.")] = Settings.port,
-    routing: Annotated[
-        Routing, typer.Option(help="auto sends short prompts straight to decode.")
-    ] = Routing.auto,
-    min_split_tokens: Annotated[
-        int, typer.Option(metavar="N", help="The shortest prompt that auto splits.")
-    ] = Settings.min_split_tokens,
-    connector: Annotated[Connector, typer.Option(help="The engines' KV connector.")] = Connector.nixl,
-    fallback: Annotated[
-        bool, typer.Option(help="Let one role serve alone while the other has no engine.")
-    ] = Settings.fallback,
-    api_key_file: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Require this key; else $PDCTL_API_KEY, if set.")
-    ] = None,
-    first_token_timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="An engine is hung if it is silent for this long.")
-    ] = Settings.first_token_timeout,
-    token_gap_timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="The same, between two tokens.")
-    ] = Settings.token_gap_timeout,
-    upload_timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="How long a client's request may stall.")
-    ] = Settings.upload_timeout,
-    drain_timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="How long requests may run after SIGTERM.")
-    ] = Settings.drain_timeout,
-    max_body: Annotated[
-        str, typer.Option(metavar="SIZE", help="The largest request, in bytes or with a unit.")
-    ] = format_size(Settings.max_body),
-    max_active: Annotated[
-        int, typer.Option(metavar="N", help="Requests at once, for each decode engine.")
-    ] = Settings.max_active,
-    max_queue: Annotated[
-        int, typer.Option(metavar="N", help="Requests that may wait; more get 429.")
-    ] = Settings.max_queue,
+    **flags: Any,
 ) -> None:
     """Run the proxy alone, in front of any vLLM engines.
 
     A URL is http://HOST:PORT, or dns+http://NAME:PORT to follow all the addresses of a name.
+    --port 0 takes any free port.
 
     \b
     Example:
@@ -77,27 +44,29 @@ def command(
     """
     from pdctl.proxy.server import standalone
 
-    settings = Settings(
-        host=host,
-        port=port,
-        routing=routing.value,
-        min_split_tokens=min_split_tokens,
-        connector=connector.value,
-        fallback=fallback,
-        api_key_file=api_key_file,
-        first_token_timeout=first_token_timeout,
-        token_gap_timeout=token_gap_timeout,
-        upload_timeout=upload_timeout,
-        drain_timeout=drain_timeout,
-        max_body=_bytes(max_body),
-        max_active=max_active,
-        max_queue=max_queue,
-    )
+    settings = Settings(**{name: _read_flag(name, value) for name, value in flags.items()})
     standalone.run(settings, {"prefill": prefill or [], "decode": decode or [], "unified": unified or []})
 
 
-def _bytes(size: str) -> int:
+def _flag(name: str, declared: Declaration) -> Parameter:
+    if declared.choices:
+        kind, placeholder = Enum(name, {choice: choice for choice in declared.choices}), None
+    else:
+        kind, placeholder = _FLAG_FORMS[declared.kind]
+    option = typer.Option(metavar=placeholder, help=declared.meaning.replace("`", ""))
+    default = format_size(declared.default) if declared.kind == "size" else declared.default
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
+
+
+def _read_flag(name: str, value: Any) -> Any:
+    if DECLARATIONS[name].kind != "size":
+        return value.value if isinstance(value, Enum) else value
     try:
-        return int(size) if size.isdecimal() else parse_size(size)
+        return int(value) if value.isdecimal() else parse_size(value)
     except ValueError as error:
-        raise BadInputError(f"--max-body: {error}", "Use a size such as 32MiB.") from None
+        raise BadInputError(f"--{name.replace('_', '-')}: {error}", "Use a size such as 32MiB.") from None
+
+
+# Typer reads a command's flags from its signature, in which the settings take the place of `**flags`.
+*_urls, _ = signature(command).parameters.values()
+vars(command)["__signature__"] = Signature([*_urls, *(_flag(*item) for item in DECLARATIONS.items())])

@@ -1,10 +1,14 @@
-"""The proxy's settings, and its API key."""
+"""The proxy's settings, and its API key.
+
+Each setting is declared here alone. The flags of `pdctl proxy` and the topology's `proxy:` keys are made
+from these declarations, which use no library, so that the proxy's process and `--help` stay light.
+"""
 
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from math import inf
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pdctl.errors import BadInputError
 from pdctl.text import decode
@@ -15,39 +19,91 @@ MAX_KEY_FILE = 4 * KIB
 
 
 @dataclass(frozen=True)
+class Declaration:
+    default: Any
+    kind: Literal["address", "port", "choice", "switch", "file", "count", "seconds", "size"]
+    meaning: str
+    choices: tuple[str, ...] = ()
+    may_be_zero: bool = False
+    is_key: bool = True  # of the topology; else it is only a flag
+    key_limit: int = 10**6  # of a count
+    key_default: int | None = None  # where `up` has another default
+    key_unset: str = ""  # what `up` does without the key, if it has no default
+
+
+def _setting(*facts: Any, **more: Any) -> Any:
+    declaration = Declaration(*facts, **more)
+    return field(default=declaration.default, metadata={"declaration": declaration})
+
+
+@dataclass(frozen=True)
 class Settings:
-    host: str = "127.0.0.1"
-    port: int = 8000
-    routing: str = "auto"
-    min_split_tokens: int = 256
-    fallback: bool = True
-    connector: str = "nixl"
-    api_key_file: str | None = None
-    first_token_timeout: float = 600
-    token_gap_timeout: float = 120
-    upload_timeout: float = 10
-    drain_timeout: float = 60
-    max_body: int = 32 * MIB
-    max_active: int = 256
-    max_queue: int = 4096
+    host: str = _setting(
+        "127.0.0.1", "address", "The address to listen on. `0.0.0.0` serves other machines too."
+    )
+    port: int = _setting(
+        8000, "port", "The port to listen on.", key_unset="8000, or the next one that no other deployment has"
+    )
+    routing: str = _setting(
+        "auto",
+        "choice",
+        "`auto` sends short prompts straight to decode; `always` splits every request.",
+        choices=("auto", "always"),
+    )
+    min_split_tokens: int = _setting(
+        256,
+        "count",
+        "The shortest prompt that `auto` routing splits.",
+        may_be_zero=True,
+        key_limit=2**31,
+        key_unset="measured at start",
+    )
+    fallback: bool = _setting(
+        True, "switch", "While one role has no engine, let the other serve whole requests."
+    )
+    connector: str = _setting(
+        "nixl", "choice", "The engines' KV connector.", choices=("nixl", "tmpfs", "mooncake"), is_key=False
+    )
+    api_key_file: str | None = _setting(
+        None,
+        "file",
+        f"A file with the key that clients must send. Unset: `{API_KEY_VARIABLE}`, or else no key.",
+    )
+    first_token_timeout: float = _setting(600, "seconds", "The longest wait for an answer's first token.")
+    token_gap_timeout: float = _setting(120, "seconds", "The longest wait between two tokens.")
+    upload_timeout: float = _setting(10, "seconds", "How long a client's request may stall.", is_key=False)
+    drain_timeout: float = _setting(
+        60, "seconds", "How long requests may run after SIGTERM.", may_be_zero=True, is_key=False
+    )
+    max_body: int = _setting(32 * MIB, "size", "The largest request.")
+    max_active: int = _setting(
+        256,
+        "count",
+        "Requests at once for each decode; more are queued. Unset, `up` keeps it within `max-num-seqs`.",
+    )
+    max_queue: int = _setting(
+        4096, "count", "Requests that may wait; more get 429.", may_be_zero=True, key_default=1024
+    )
 
     def __post_init__(self) -> None:
-        if self.routing not in ("auto", "always"):
-            raise BadInputError(f"routing cannot be {self.routing!r}", "Use auto or always.")
+        if self.routing not in (choices := DECLARATIONS["routing"].choices):
+            raise BadInputError(f"routing cannot be {self.routing!r}", f"Use {' or '.join(choices)}.")
         if not 0 <= self.port <= 65535:
             raise BadInputError(f"there is no port {self.port}", "Use 1 to 65535, or 0 for any free one.")
-        for name in ("first_token_timeout", "token_gap_timeout", "upload_timeout", "max_body", "max_active"):
-            if not 0 < getattr(self, name) < inf:
-                raise BadInputError(f"{name} cannot be {getattr(self, name)}", "Use a number above 0.")
-        for name in ("min_split_tokens", "drain_timeout", "max_queue"):
-            if not 0 <= getattr(self, name) < inf:
-                raise BadInputError(f"{name} cannot be {getattr(self, name)}", "Use 0 or more.")
+        for name, declared in DECLARATIONS.items():
+            value = getattr(self, name)
+            is_number = declared.kind in ("count", "seconds", "size")
+            if is_number and not (0 < value < inf or (value == 0 and declared.may_be_zero)):
+                fix = "Use 0 or more." if declared.may_be_zero else "Use a number above 0."
+                raise BadInputError(f"{name} cannot be {value}", fix)
 
     @classmethod
     def from_document(cls, document: dict[str, Any]) -> "Settings":
         """Nulls take the default."""
-        names = [field.name for field in fields(cls)]
-        return cls(**{name: document[name] for name in names if document.get(name) is not None})
+        return cls(**{name: document[name] for name in DECLARATIONS if document.get(name) is not None})
+
+
+DECLARATIONS: dict[str, Declaration] = {each.name: each.metadata["declaration"] for each in fields(Settings)}
 
 
 def read_api_key(api_key_file: str | os.PathLike[str] | None) -> str | None:

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator, model_validator
 
 from pdctl.topology.kubernetes import KubernetesSpec
+from pdctl.topology.proxy_keys import ProxyKeys
 from pdctl.topology.section import Args, Env, Ids, Seconds, Section, Size, Timeout, WholeSeconds
-from pdctl.units import MIB
 
 Role = Literal["prefill", "decode", "unified"]
 PlatformName = Literal["cpu", "xpu", "cuda", "rocm", "ascend"]
@@ -116,30 +116,7 @@ class TransferSpec(Section):
         return text
 
 
-class ProxySpec(Section):
-    host: str = "127.0.0.1"
-    """The address to listen on. `0.0.0.0` serves other machines too."""
-    port: Annotated[int, Field(ge=1, le=65535)] | None = None
-    """The port to listen on. Unset: 8000, or the next one that no other deployment has."""
-    routing: Literal["auto", "always"] = "auto"
-    """`auto` sends short prompts straight to decode; `always` splits every request."""
-    min_split_tokens: Annotated[int, Field(ge=0, le=2**31)] | None = None
-    """With `routing: auto`, the shortest prompt that is split. Unset: measured at start."""
-    fallback: bool = True
-    """While one role has no engine, let the other serve whole requests."""
-    api_key_file: Text | None = None
-    """A file with the key that clients must send. Unset: `PDCTL_API_KEY`, or else no key."""
-    first_token_timeout: Timeout = 600
-    """The longest wait for an answer's first token."""
-    token_gap_timeout: Timeout = 120
-    """The longest wait between two tokens."""
-    max_body: Size = 32 * MIB
-    """The largest request."""
-    max_active: Annotated[int, Field(ge=1, le=10**6)] = 256
-    """Requests in flight for each decode; more are queued. Unset, a lower `max-num-seqs` lowers it."""
-    max_queue: Annotated[int, Field(ge=0, le=10**6)] = 1024
-    """Requests that may wait; more are refused."""
-
+class ProxySpec(ProxyKeys):  # type: ignore[misc]  # mypy takes Section for not frozen
     @field_validator("host")
     @classmethod
     def _address(cls, host: str) -> str:

@@ -3,16 +3,14 @@ import re
 import signal
 import socket
 import sys
-from dataclasses import fields
-from inspect import signature
 from pathlib import Path
 
 import aiohttp
 import pytest
 
-from pdctl.cli.proxy import command
+from pdctl.cli.main import build_app
 from pdctl.proxy.context import ProxyContext
-from pdctl.proxy.server import service
+from pdctl.proxy.server import service, standalone
 from pdctl.proxy.settings import Settings
 from tests.proxy.mock_engine import MockEngine
 from tests.proxy.rig import BODIES, COMPLETIONS, MemoryLog, expected_text, until
@@ -20,8 +18,18 @@ from tests.proxy.rig import BODIES, COMPLETIONS, MemoryLog, expected_text, until
 UNIFIED = ("--unified", "http://127.0.0.1:1")
 
 
-def test_every_setting_has_a_flag():
-    assert {field.name for field in fields(Settings)} <= signature(command).parameters.keys()
+def test_each_kind_of_flag_reaches_its_setting(monkeypatch):
+    started = []
+    monkeypatch.setattr(standalone, "run", lambda settings, urls: started.append(settings))
+    flags = "--port 0 --routing always --no-fallback --max-body 1MiB --drain-timeout 0.5 --connector mooncake"
+    for arguments in ([], flags.split()):
+        build_app(["proxy"])(["proxy", *UNIFIED, *arguments], standalone_mode=False)
+    assert started == [
+        Settings(),
+        Settings(
+            port=0, routing="always", fallback=False, max_body=2**20, drain_timeout=0.5, connector="mooncake"
+        ),
+    ]
 
 
 @pytest.mark.slow

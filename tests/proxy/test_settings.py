@@ -1,5 +1,3 @@
-from dataclasses import asdict
-
 import pytest
 
 from pdctl.errors import BadInputError
@@ -7,9 +5,10 @@ from pdctl.proxy.settings import Settings, read_api_key
 from pdctl.topology.schema import ProxySpec
 
 
-def test_every_topology_setting_is_one_of_the_proxys():
-    assert ProxySpec.model_fields.keys() <= asdict(Settings()).keys()
-    assert Settings.from_document({"port": None, "max_queue": 0}) == Settings(max_queue=0)
+def test_the_proxy_takes_a_topologys_keys_and_only_the_queue_has_another_default():
+    assert Settings().max_queue == 4096
+    assert Settings.from_document(ProxySpec().model_dump()) == Settings(max_queue=1024)
+    assert Settings.from_document({"max_queue": 0, "connector": "custom", "novel": 1}).max_queue == 0
 
 
 def test_the_defaults_are_safe():
