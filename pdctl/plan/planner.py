@@ -124,7 +124,7 @@ def _instance(
         cpus=placement.cpus,
         rank_cpus=placement.rank_cpus,
         service_cpus=placement.service_cpus,
-        poll_cpus=placement.poll_cpus,
+        poll_cpus=cpus_of(placement.poll_cores),
         memory_nodes=nodes,
         devices=placement.devices,
         port=port,
@@ -140,6 +140,7 @@ def _instance(
         kv_cache_bytes=config.kv_cache_bytes,
         binds_memory=binds_memory,
         rank_nodes=tuple(rank.memory_node for rank in placement.ranks),
+        rank_poll_cpus=tuple(core.cpus[0] for core in placement.poll_cores),
         step_tokens=step_tokens(inputs, config.args),
     )
 

@@ -47,6 +47,7 @@ class Instance:
     binds_memory: bool  # whether argv does
     rank_nodes: tuple[int, ...] = ()  # the node that holds each rank's memory
     step_tokens: int | None = None  # a longer prompt takes several steps; None if unknown, or never
+    rank_poll_cpus: tuple[int, ...] = ()  # of `poll_cpus`, the one for each rank's polling thread
 
     @property
     def url(self) -> str:

@@ -81,5 +81,5 @@ def _review_threads(host: Host, placements: Sequence[Placement], notes: Notes) -
     )
     if any(placement.service_cpus for placement in placements):
         notes.choose("API servers", "on cores of their own", "so that they never hold up an OpenMP team")
-    if polling := sum(len(placement.ranks) for placement in placements if placement.poll_cpus):
+    if polling := sum(len(placement.ranks) for placement in placements if placement.poll_cores):
         notes.choose("NIXL", count(polling, "core"), "each rank's polling thread spins, even when idle")

@@ -36,7 +36,7 @@ class Placement:
     cpus: tuple[int, ...]
     ranks: tuple[Rank, ...]
     service_cpus: tuple[int, ...] = ()
-    poll_cpus: tuple[int, ...] = ()
+    poll_cores: Cores = ()  # one for each rank's NIXL thread, or none
 
     @property
     def name(self) -> str:

@@ -130,5 +130,5 @@ def _place_engine(host: Host, role: Role, replica: int, groups: list[Cores], pol
     )
     service = cpus_of(core for group in free for core in group[threads:])
     return Placement(
-        role, replica, cpus_of(core for group in groups for core in group), ranks, service, cpus_of(poll)
+        role, replica, cpus_of(core for group in groups for core in group), ranks, service, tuple(poll)
     )

@@ -166,3 +166,11 @@ def test_an_open_tensor_parallel_size_suits_the_other_roles():
 def test_a_replica_takes_idle_e_cores_that_serve_it_as_well_as_half_the_p_cores():
     made = plan(machine(cores=4, efficiency=4), unified={"replicas": 2})
     assert [instance.cpus for instance in made.instances] == [(0, 1, 2, 3), (4, 5, 6, 7)]
+
+
+def test_each_rank_polls_on_a_cpu_of_its_own_node():
+    host = machine(sockets=2, nodes=2, smt=2)
+    node_of = {cpu: core.node for core in host.cores for cpu in core.cpus}
+    for instance in plan(host, GPT2, transfer={"connector": "nixl"}).instances:
+        assert tuple(node_of[cpu] for cpu in instance.rank_poll_cpus) == instance.rank_nodes
+        assert len(instance.rank_poll_cpus) == 2 and set(instance.rank_poll_cpus) < set(instance.poll_cpus)
