@@ -24,7 +24,6 @@ def command(
       pdctl plan -t two-socket
       pdctl plan --model Qwen/Qwen3-8B --set decode.replicas=2 --shell
     """
-    from pdctl.plan.command.defaults import proxy_settings
     from pdctl.plan.render import documents, text
     from pdctl.runtime.inputs import preview
     from pdctl.topology.load import load_topology
@@ -36,7 +35,7 @@ def command(
     if as_json:
         print_json(documents.as_json(plan))
     elif shell:
-        say(documents.as_shell(plan, proxy_settings(wanted), sys.executable))
+        say(documents.as_shell(plan, sys.executable))
     else:
         say("\n".join(text.draw(plan, host)))
     for warning in documents.masked(plan).warnings:

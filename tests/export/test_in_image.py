@@ -14,11 +14,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pdctl.connector.pool import PeerPool
 from pdctl.engine.versions import TESTED, nixl_for
 from pdctl.export.in_image import pdctl_hooks
 from pdctl.export.in_image.pdctl_launch import POLL_CPUS, closed_device, thread_env
 from pdctl.export.stage import HOOKS, LAUNCHER, stage
 from pdctl.units import parse_cpu_list
+from tests.connector.test_protocol import leave_dead_pool
 
 BIND = "VLLM_CPU_OMP_THREADS_BIND"
 
@@ -94,6 +96,22 @@ def test_the_launcher_hands_over_arguments_binding_and_the_connector(files):
     assert argv == words
     assert env["PYTHONPATH"] == f"{files}:/own"
     assert set(parse_cpu_list(env[BIND])) <= cpus
+
+
+@pytest.mark.slow
+def test_the_launcher_frees_a_dead_pool_once_its_reader_lets_go(files, tmp_path):
+    folder = tmp_path / "kv"
+    folder.mkdir(mode=0o700)
+    leave_dead_pool(folder)
+    (pool,) = folder.glob("*.pool")
+    readers = [PeerPool(folder, pool.stem)]
+    show = f"import os; print(os.listdir({str(folder)!r}))"
+    command = [sys.executable, "-S", files / LAUNCHER, f"--kv-dir={folder}", "--", "-c", show]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as launcher:
+        with pytest.raises(subprocess.TimeoutExpired):
+            launcher.wait(0.5)
+        readers.clear()
+        assert launcher.communicate(timeout=20)[0] == "[]\n"
 
 
 def test_the_launcher_names_the_fix_for_an_image_without_nixl(files):

@@ -41,6 +41,8 @@ def test_one_pod_shares_memory_and_processes():
     assert {exported.kv_config(name)["kv_connector"] for name in engines} == {"TmpfsConnector"}
     shm = exported.volumes()["shm"]["emptyDir"]
     assert shm["medium"] == "Memory" and parse_size(shm["sizeLimit"]) > 8 * GIB
+    frees_pools = [n for n in engines if "--kv-dir=/dev/shm/pdctl-kv" in exported.containers[n]["command"]]
+    assert frees_pools == ["prefill-0", "prefill-1"]
     # The pool is charged to the container that first touches it.
     assert parse_size(exported.containers["prefill-0"]["resources"]["limits"]["memory"]) > 6 * GIB
 

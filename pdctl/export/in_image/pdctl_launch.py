@@ -1,6 +1,6 @@
 """Binds an engine to what the kubelet granted, and then becomes it.
 
-The engine image's Python runs this file, so it uses the standard library only:
+The engine image's Python runs this file, so it uses only the standard library and the files beside it:
   pdctl_launch.py [OPTIONS] -- ARGUMENTS_FOR_PYTHON
 """
 
@@ -13,6 +13,7 @@ from pathlib import Path
 
 POLL_CPUS = "PDCTL_POLL_CPUS"  # read by pdctl_nixl_plugin
 _FEWEST_CORES_TO_SPARE_ONE = 8
+_UNMAP_SECONDS = 30
 
 
 def cores_by_node(cpus: set[int], root: Path) -> list[list[int]]:
@@ -70,12 +71,20 @@ def closed_device(root: Path) -> Path | None:
     return next((path for path in devices if not os.access(path, os.R_OK | os.W_OK)), None)
 
 
+def free_old_pools(folder: Path) -> None:
+    """A killed prefill's pool outlives its container, and stays charged to the pod while decode maps it."""
+    pool = importlib.import_module("pdctl_connector.pool")
+    if not pool.free_dead_pools(folder, _UNMAP_SECONDS):
+        print("pdctl: warning: a decode still maps an old KV pool, so memory may run short.", file=sys.stderr)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpus", type=int, help="bind threads; this many CPUs were asked for")
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--nixl", action="store_true", help="the engine uses NIXL")
     parser.add_argument("--render-node", action="store_true", help="the engine opens /dev/dri")
+    parser.add_argument("--kv-dir", type=Path, help="free the pools that dead prefills left here")
     parser.add_argument("arguments", nargs="+")
     options = parser.parse_args()
 
@@ -86,6 +95,9 @@ def main() -> None:
         )
     if options.render_node and (device := closed_device(Path("/"))):
         sys.exit(f"pdctl: this user can't open {device}. Add {device.stat().st_gid} to kubernetes.groups.")
+
+    if options.kv_dir:
+        free_old_pools(options.kv_dir)
 
     # Set in the manifest, it would replace the image's own.
     paths = [str(Path(__file__).absolute().parent), os.environ.get("PYTHONPATH", "")]

@@ -9,9 +9,9 @@ from pdctl.export.kubernetes.resources import engine_cpus, engine_resources, pro
 from pdctl.export.kubernetes.text import Object, present
 from pdctl.export.stage import HOOKS, LAUNCHER
 from pdctl.plan.command.config import EngineConfig
-from pdctl.plan.command.defaults import proxy_settings
+from pdctl.plan.command.defaults import proxy_flags, proxy_settings
 from pdctl.proxy.settings import API_KEY_VARIABLE
-from pdctl.topology.schema import ProxySpec, Role
+from pdctl.topology.schema import Role
 
 PROXY_PORT = 8000
 USER = 2000  # `vllm` in the images that have such a user
@@ -19,10 +19,6 @@ USER = 2000  # `vllm` in the images that have such a user
 _ENDPOINT_SECONDS = 5  # for the nodes to stop sending new connections to a pod that is going
 _LOOKUP_SECONDS = 5  # for the proxy to look names up again
 _EXIT_SECONDS = 30
-_PROXY_SETTINGS = (
-    *("routing", "min_split_tokens", "first_token_timeout", "token_gap_timeout"),
-    *("max_body", "max_active", "max_queue"),
-)
 
 
 @dataclass(frozen=True)
@@ -142,6 +138,8 @@ def engine_container(
 
 def _launcher_options(blueprint: Blueprint, role: EngineConfig) -> list[str]:
     options = ["--nixl"] if blueprint.connector.uses_nixl else []
+    if role.role == "prefill" and (folder := blueprint.connector.transfer.kv_dir):
+        options.append(f"--kv-dir={folder}")
     if blueprint.on_cpu:
         options += [f"--cpus={engine_cpus(blueprint, role)}", f"--ranks={role.tensor_parallel}"]
     return options + (["--render-node"] if blueprint.vendor.render_groups else [])
@@ -149,10 +147,12 @@ def _launcher_options(blueprint: Blueprint, role: EngineConfig) -> list[str]:
 
 def proxy_container(blueprint: Blueprint, engines: Mapping[Role, Sequence[str]]) -> Object:
     spec, secrets = proxy_settings(blueprint.topology), blueprint.secrets
-    args = ["proxy", f"--host={ANY_ADDRESS}", f"--port={PROXY_PORT}"]
+    in_pod = spec.model_copy(update={"host": ANY_ADDRESS, "port": PROXY_PORT, "api_key_file": None})
+    args = [
+        "proxy",
+        *proxy_flags(in_pod, blueprint.connector.name, blueprint.topology.supervisor.drain_timeout),
+    ]
     args += [f"--{role}={url}" for role, urls in engines.items() for url in urls]
-    args.append(f"--connector={blueprint.connector.proxy_protocol}")
-    args += [*_proxy_options(spec), f"--drain-timeout={blueprint.topology.supervisor.drain_timeout}"]
     key = secrets.required(API_KEY_VARIABLE, "") if spec.api_key_file else secrets.optional(API_KEY_VARIABLE)
     return {
         "name": "proxy",
@@ -167,9 +167,3 @@ def proxy_container(blueprint: Blueprint, engines: Mapping[Role, Sequence[str]])
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": _security(blueprint.spec.user or USER),
     }
-
-
-def _proxy_options(spec: ProxySpec) -> list[str]:
-    values = {name: getattr(spec, name) for name in _PROXY_SETTINGS} | {"max_body": f"{spec.max_body}B"}
-    options = [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
-    return options + ([] if spec.fallback else ["--no-fallback"])

@@ -7,6 +7,7 @@ from typing import Any
 
 from pdctl.plan.command.scheduling import scheduler_defaults
 from pdctl.plan.command.user_settings import token_count
+from pdctl.plan.connectors import CONNECTORS
 from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.memory.sizes import Sizes
@@ -58,6 +59,14 @@ def proxy_settings(topology: Topology) -> ProxySpec:
     if not sequences or "max_active" in spec.model_fields_set:
         return spec
     return spec.model_copy(update={"max_active": min(spec.max_active, sequences)})
+
+
+def proxy_flags(settings: ProxySpec, connector: str, drain_timeout: float) -> list[str]:
+    """For `pdctl proxy`. Every setting is spelled out, since that command has defaults of its own."""
+    values = settings.model_dump(exclude_none=True, exclude={"fallback"})
+    values |= {"connector": CONNECTORS[connector].proxy_protocol, "drain_timeout": drain_timeout}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
+    return flags if settings.fallback else [*flags, "--no-fallback"]
 
 
 def role_env(

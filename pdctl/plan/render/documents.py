@@ -6,13 +6,18 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from pdctl.masking import MASK, mask_argv, mask_env, mask_text
-from pdctl.plan.connectors import CONNECTORS
+from pdctl.plan.command.defaults import proxy_flags
 from pdctl.plan.result import Instance, Plan
-from pdctl.topology.schema import ProxySpec
 from pdctl.topology.section import Section
+from pdctl.units import format_cpu_list
 
 FORMAT_VERSION = 1
 _COPY_CONNECTOR = "from pdctl.engine.connector_copy import install_connector; install_connector()"
+# An earlier run's pool would count against the memory that vLLM checks for.
+_FREE_POOLS = (
+    "import pathlib, sys; from pdctl.connector.pool import free_dead_pools; "
+    "free_dead_pools(pathlib.Path(sys.argv[1]), 30)"
+)
 
 
 def masked(plan: Plan) -> Plan:
@@ -33,7 +38,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
     return {"version": FORMAT_VERSION, **asdict(masked(plan), dict_factory=plain)}
 
 
-def as_shell(plan: Plan, settings: ProxySpec, python: str) -> str:
+def as_shell(plan: Plan, python: str) -> str:
     """What `up` would run, without its checks and supervision. `python` is the one that has pdctl."""
     shown = masked(plan)
     setup = []
@@ -44,20 +49,20 @@ def as_shell(plan: Plan, settings: ProxySpec, python: str) -> str:
     if plan.transfer.kv_dir:
         setup.append(shlex.join(["mkdir", "-p", "-m", "700", plan.transfer.kv_dir]))
         setup.append(shlex.join([python, "-c", _COPY_CONNECTOR]))
+        setup.append(shlex.join([python, "-c", _FREE_POOLS, plan.transfer.kv_dir]))
     header = ["#!/bin/sh", "set -e"]
     if shown.instances != plan.instances:
         header.append(f"# Secrets are shown as {MASK}: fill them in before running this.")
-    blocks = [header, setup, *map(_engine, shown.instances), _proxy(plan, settings, python)]
+    blocks = [header, setup, *map(_engine, shown.instances), _proxy(plan, python)]
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
-def _proxy(plan: Plan, settings: ProxySpec, python: str) -> list[str]:
-    options = settings.model_dump(exclude_defaults=True) | {"host": plan.proxy.host, "port": plan.proxy.port}
-    options["connector"] = CONNECTORS[plan.transfer.connector].proxy_protocol
-    argv = [python, "-m", "pdctl", "proxy"]
-    for name, value in options.items():
-        flag = name.replace("_", "-")
-        argv += [f"--no-{flag}"] if value is False else [f"--{flag}", str(value)]
+def _proxy(plan: Plan, python: str) -> list[str]:
+    settings = plan.proxy.settings.model_copy(update={"host": plan.proxy.host, "port": plan.proxy.port})
+    has_taskset = "taskset" in plan.instances[0].argv
+    argv = ["taskset", "-c", format_cpu_list(plan.proxy.cpus)] if has_taskset else []
+    argv += [python, "-m", "pdctl", "proxy"]
+    argv += proxy_flags(settings, plan.transfer.connector, plan.supervisor.drain_timeout)
     argv += [word for instance in plan.instances for word in (f"--{instance.role}", instance.url)]
     return ["# proxy", _continued(_by_flag(argv))]
 

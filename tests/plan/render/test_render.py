@@ -1,6 +1,8 @@
 import json
+import shlex
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -8,7 +10,7 @@ from pdctl.plan.planner import make_plan
 from pdctl.plan.render.documents import as_json, as_shell
 from pdctl.plan.render.text import draw
 from pdctl.topology.load import load_topology, shipped_configs
-from pdctl.topology.schema import ProxySpec
+from tests.connector.test_protocol import leave_dead_pool
 from tests.plan.builders import QWEN_8B, SITE, SMOL, cards, engine, machine, plan
 
 
@@ -22,7 +24,7 @@ def test_secrets_are_masked_in_every_form():
     host = machine()
     made = plan(host, engine={"env": {"HF_TOKEN": "hush-1"}, "args": {"hf-token": "hush-2"}})
     assert made.instances[0].env["HF_TOKEN"] == "hush-1"
-    shell = as_shell(made, ProxySpec(), "python")
+    shell = as_shell(made, "python")
     assert "fill them in" in shell
     assert "hush" not in shell + json.dumps(as_json(made)) + "".join(draw(made, host))
 
@@ -39,12 +41,30 @@ def test_the_script_runs_exactly_the_planned_commands(tmp_path):
         machine(has_numactl=False, has_taskset=False),
         using=engine(python=str(recorder)),
         unified={"env": {"NOTE": text}, "args": {"chat-template": text}},
+        proxy={"api_key_file": "/key", "fallback": False},
     )
-    script = as_shell(made, ProxySpec(api_key_file="/key", fallback=False), str(recorder))
+    script = as_shell(made, str(recorder))
     output = subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=True).stdout
     proxy, instance = sorted(map(json.loads, output.splitlines()), key=lambda call: call[0][2])
     assert instance == [list(made.instances[0].argv), text]
-    assert {"--api-key-file", "--no-fallback", "--unified", made.instances[0].url} <= set(proxy[0])
+    assert {"--api-key-file=/key", "--no-fallback", "--unified", made.instances[0].url} <= set(proxy[0])
+
+
+def test_the_scripts_proxy_is_pinned_and_set_as_under_up():
+    made = plan(machine(sockets=2, cores=12), decode={"args": {"max-num-seqs": 8}})
+    words = shlex.split(as_shell(made, "python").partition("# proxy")[2].replace("\\\n", ""))
+    assert words[:3] == ["taskset", "-c", "0"]
+    assert {"--max-queue=1024", "--max-active=8", "--connector=tmpfs"} <= set(words)
+
+
+@pytest.mark.slow
+def test_the_script_frees_an_earlier_runs_pool(tmp_path):
+    leave_dead_pool(tmp_path)
+    assert list(tmp_path.glob("*.pool"))
+    script = as_shell(plan(machine(), site=replace(SITE, kv_dir=str(tmp_path))), sys.executable)
+    (line,) = (line for line in script.splitlines() if "free_dead_pools" in line)
+    subprocess.run(["sh", "-c", line], check=True)
+    assert not list(tmp_path.glob("*.pool"))
 
 
 @pytest.mark.parametrize("path", shipped_configs(), ids=lambda path: path.stem)
