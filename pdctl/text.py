@@ -1,33 +1,27 @@
 """Text as users save it, and as it may safely reach a terminal."""
 
-import codecs
+import json
+import logging
 import re
 
 _ANSI = re.compile(r"\x1b\[[0-9;?]{0,32}[ -/]?[@-~]")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
+logging.getLogger("bs4.dammit").disabled = True  # it would print a line about empty and damaged files
+
 
 def sniff_encoding(head: bytes) -> str:
-    """The encoding of a file that starts with `head`: UTF-8, UTF-16 or UTF-32."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Without a BOM, mostly-ASCII UTF-16 shows as a zero in every other byte.
-    even, odd = head[0:256:2], head[1:256:2]
-    if odd.count(0) > len(odd) / 2 and not even.count(0):
-        return "utf-16-le"
-    if even.count(0) > len(even) / 2 and not odd.count(0):
-        return "utf-16-be"
-    return "utf-8-sig"
+    """UTF-8, UTF-16 or UTF-32, for a stream that starts with `head`. A bad byte does not change it."""
+    # A leading run of control bytes, as in a log that was truncated while open, says nothing about it.
+    return json.detect_encoding(re.sub(rb"^[\0-\x08]{4,}", b"", head))
 
 
 def decode(data: bytes) -> str:
     """A whole file's text, with LF line ends. What is not Unicode is read as Windows-1252."""
-    try:
-        text = data.decode(sniff_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+    from bs4.dammit import UnicodeDammit  # slow to import
+
+    # It takes the first encoding that fits. Statistical detectors misread short files.
+    text = UnicodeDammit(data, user_encodings=[sniff_encoding(data), "cp1252"]).unicode_markup or ""
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
