@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -16,13 +16,16 @@ from pdctl.units import MIB
 
 MAX_JSON_BYTES = 100 * MIB  # safetensors' own limit for a header
 
-_CONFIGS = ("config.json", "params.json")
+CONFIGS = ("config.json", "params.json")
+_SAFETENSORS = re.compile(r"(?!consolidated|adapter_|\.)[^/]+\.safetensors")
+_CONSOLIDATED = re.compile(r"consolidated[^/]*\.safetensors")
 # One format is enough. In order of preference: its files, and their index. Mistral publishes the first two.
 _FORMATS = (
-    (re.compile(r"(?!consolidated|adapter_|\.)[^/]+\.safetensors"), "model.safetensors.index.json"),
-    (re.compile(r"consolidated[^/]*\.safetensors"), "consolidated.safetensors.index.json"),
+    (_SAFETENSORS, "model.safetensors.index.json"),
+    (_CONSOLIDATED, "consolidated.safetensors.index.json"),
     (re.compile(r"pytorch_model[^/]*\.bin"), "pytorch_model.bin.index.json"),
 )
+_READ_CONSOLIDATED = ("auto", "mistral")  # values of vLLM's --load-format
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.jinja", "*.py")
 _TOKENIZERS = ("tokenizer.json", "vocab.*", "*.model", "*.model.v*", "*.tiktoken", "tekken.json")
 _SHARD = re.compile(r"-\d+-of-(\d+)\.\w+$")
@@ -30,7 +33,7 @@ _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 def config_file(name: str, files: Collection[str]) -> str:
-    for config in _CONFIGS:
+    for config in CONFIGS:
         if config in files:
             return config
     if any(file.lower().endswith(".gguf") for file in files):
@@ -54,6 +57,23 @@ def gguf_error(name: str) -> BadInputError:
 def weight_files(files: Collection[str]) -> list[str]:
     found = (sorted(filter(pattern.fullmatch, files)) for pattern, _ in _FORMATS)
     return next(filter(None, found), [])
+
+
+def wanted_files(sizes: Mapping[str, int], load_format: str) -> dict[str, int]:
+    """Of Mistral's two copies of a model, only the one that vLLM takes, which decides its tokenizer too."""
+    is_mistral = (
+        load_format in _READ_CONSOLIDATED
+        and "params.json" in sizes
+        and any(map(_CONSOLIDATED.fullmatch, sizes))
+    )
+    return {file: size for file, size in sizes.items() if not (is_mistral and _SAFETENSORS.fullmatch(file))}
+
+
+def has_format(folder: Path, load_format: str) -> bool:
+    """False where Mistral's own copy is the only one, and another format was asked for."""
+    return load_format in _READ_CONSOLIDATED or not any(
+        map(_CONSOLIDATED.fullmatch, weight_files(list_folder(folder)))
+    )
 
 
 def small_files(files: Collection[str]) -> list[str]:
@@ -92,7 +112,7 @@ def missing_weights(folder: Path) -> str | None:
 def is_complete(folder: Path) -> bool:
     files = list_folder(folder)
     has_tokenizer = any(fnmatchcase(file, pattern) for file in files for pattern in _TOKENIZERS)
-    return has_tokenizer and any(config in files for config in _CONFIGS) and not missing_weights(folder)
+    return has_tokenizer and any(config in files for config in CONFIGS) and not missing_weights(folder)
 
 
 def read_folder(name: str, folder: Path) -> Model:

@@ -11,15 +11,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from pdctl.engine import checkpoint
-from pdctl.engine.hub_client import Listing, Repository
+from pdctl.engine.hub_client import Listing, RateLimitError, Repository
 from pdctl.engine.model import Model
 from pdctl.engine.model_config import guess_model, model_from_config, parse_config
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.units import format_size
 
 _REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
-_PLANNING_SECONDS = 4  # a guess will do
-_SERVING_SECONDS = 10
+_PLANNING_SECONDS = 5  # a guess will do
+_SERVING_SECONDS = 20
 
 
 def read_model(name: str, env: Mapping[str, str] = {}) -> Model:
@@ -29,47 +29,50 @@ def read_model(name: str, env: Mapping[str, str] = {}) -> Model:
             return checkpoint.read_folder(name, folder)
         if not _REPOSITORY.fullmatch(name):
             return guess_model(name)
-        repository = Repository(name, env, None, _PLANNING_SECONDS)
-        snapshot = repository.snapshot()
-        if snapshot and (snapshot / "config.json").exists():
+        repository = Repository(name, env, None)
+        if snapshot := repository.cached().snapshot:
             return checkpoint.read_folder(name, snapshot)
     except OSError:
         return guess_model(name)
     try:
-        listing = repository.listing()
+        listing = repository.listing(_PLANNING_SECONDS)
+    except RateLimitError:  # the true figures are a short wait away
+        raise
     except PdctlError:
         return guess_model(name)
-    config_file = checkpoint.config_file(name, listing.sizes)
-    try:
-        config = repository.read(config_file)
-    except PdctlError:  # a gated model still tells its size
+    if isinstance(listing.config, PdctlError):  # a gated model still tells its size
         guess = guess_model(name)
         return replace(guess, parameters=listing.parameters or guess.parameters)
-    return _listed_model(name, listing, config)
+    return _listed_model(name, listing)
 
 
-def resolve_model(name: str, env: Mapping[str, str] = {}, revision: str | None = None) -> Model:
+def resolve_model(
+    name: str, env: Mapping[str, str] = {}, revision: str | None = None, load_format: str = "auto"
+) -> Model:
     """The model's true shape, or an error. `path` is set if there is nothing to download."""
-    repository = Repository(name, env, revision, _SERVING_SECONDS)
-    return _on_disk(repository) or _on_hub(repository)[0]
+    repository = Repository(name, env, revision)
+    return _on_disk(repository, load_format) or _on_hub(repository)[0]
 
 
-def download_model(name: str, env: Mapping[str, str] = {}, revision: str | None = None) -> Model:
-    repository = Repository(name, env, revision, _SERVING_SECONDS)
-    if model := _on_disk(repository):
+def download_model(
+    name: str, env: Mapping[str, str] = {}, revision: str | None = None, load_format: str = "auto"
+) -> Model:
+    repository = Repository(name, env, revision)
+    if model := _on_disk(repository, load_format):
         return model
-    listing = _on_hub(repository)[1]
-    weights = checkpoint.weight_files(listing.sizes)
-    _check_space(repository, {file: listing.sizes[file] for file in weights})
+    sizes = checkpoint.wanted_files(_on_hub(repository)[1].sizes, load_format)
+    weights = checkpoint.weight_files(sizes)
+    _check_space(repository, {file: sizes[file] for file in weights})
     # Weights go last, so that a snapshot with all of them lacks nothing else.
-    repository.download([checkpoint.small_files(listing.sizes), weights])
-    snapshot = repository.snapshot()
-    if not snapshot or checkpoint.missing_weights(snapshot):
+    repository.download(checkpoint.small_files(sizes))
+    repository.download(weights)
+    cached = repository.cached()
+    if not cached.snapshot or checkpoint.missing_weights(cached.snapshot):
         raise PdctlError(
-            f"the weights of {name} in {repository.cache} are damaged or incomplete",
+            f"the weights of {name} in {cached.cache} are damaged or incomplete",
             "Delete the model's folder there, and try again.",
         )
-    return checkpoint.read_folder(name, snapshot)
+    return checkpoint.read_folder(name, cached.snapshot)
 
 
 def _local_folder(name: str) -> Path | None:
@@ -83,7 +86,7 @@ def _local_folder(name: str) -> Path | None:
     return None
 
 
-def _on_disk(repository: Repository) -> Model | None:
+def _on_disk(repository: Repository, load_format: str) -> Model | None:
     name = repository.name
     if folder := _local_folder(name):
         model = checkpoint.read_folder(name, folder)
@@ -96,13 +99,15 @@ def _on_disk(repository: Repository) -> Model | None:
             f"the model {name} is neither a folder nor a name on the hub",
             "Give a folder that exists, or a name such as HuggingFaceTB/SmolLM2-135M-Instruct.",
         )
-    snapshot = repository.snapshot()
-    return checkpoint.read_folder(name, snapshot) if snapshot and checkpoint.is_complete(snapshot) else None
+    snapshot = repository.cached().snapshot
+    if snapshot and checkpoint.is_complete(snapshot) and checkpoint.has_format(snapshot, load_format):
+        return checkpoint.read_folder(name, snapshot)
+    return None
 
 
 def _on_hub(repository: Repository) -> tuple[Model, Listing]:
-    name, listing = repository.name, repository.listing()
-    model = _listed_model(name, listing, repository.read(checkpoint.config_file(name, listing.sizes)))
+    name, listing = repository.name, repository.listing(_SERVING_SECONDS)
+    model = _listed_model(name, listing)
     if not checkpoint.weight_files(listing.sizes):
         if any(file.lower().endswith(".gguf") for file in listing.sizes):
             raise checkpoint.gguf_error(name)
@@ -110,8 +115,11 @@ def _on_hub(repository: Repository) -> tuple[Model, Listing]:
     return model, listing
 
 
-def _listed_model(name: str, listing: Listing, config: bytes) -> Model:
-    model = model_from_config(name, parse_config(name, config))
+def _listed_model(name: str, listing: Listing) -> Model:
+    checkpoint.config_file(name, listing.sizes)  # refuses what has none
+    if isinstance(listing.config, PdctlError):
+        raise listing.config
+    model = model_from_config(name, parse_config(name, listing.config))
     if model.quantized_bytes:
         size = sum(listing.sizes[file] for file in checkpoint.weight_files(listing.sizes))
         return replace(model, quantized_bytes=size or model.quantized_bytes)
@@ -119,11 +127,11 @@ def _listed_model(name: str, listing: Listing, config: bytes) -> Model:
 
 
 def _check_space(repository: Repository, sizes: Mapping[str, int]) -> None:
-    snapshot = repository.snapshot()
+    cache, snapshot = repository.cached()
     needed = sum(size for file, size in sizes.items() if not (snapshot and (snapshot / file).exists()))
-    free = shutil.disk_usage(next(filter(Path.exists, [repository.cache, *repository.cache.parents]))).free
+    free = shutil.disk_usage(next(filter(Path.exists, [cache, *cache.parents]))).free
     if needed > free:
         raise PdctlError(
-            f"{repository.name} needs {format_size(needed)}; {repository.cache} has {format_size(free)}",
+            f"{repository.name} needs {format_size(needed)}; {cache} has {format_size(free)}",
             "Free some space, or set HF_HOME under engine.env to a larger disk.",
         )

@@ -33,10 +33,12 @@ def run_probe(
     python: str,
     name: str,
     *args: str,
-    timeout: float,
+    timeout: float | None,
     library_dirs: Sequence[str] = (),
     env: Mapping[str, str] = {},
+    shown: bool = False,
 ) -> Reply:
+    """With `shown`, its stderr is ours."""
     env = {**os.environ, **env}
     if library_dirs:
         env["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [*library_dirs, env.get("LD_LIBRARY_PATH")]))
@@ -45,9 +47,9 @@ def run_probe(
             [python, str(_PROBES / f"{name}.py"), *args],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            stderr=None if shown else subprocess.STDOUT,
             env=env,
-            start_new_session=True,
+            start_new_session=timeout is not None,  # one with no limit must end with our terminal
         )
     except OSError as error:
         return Reply({}, str(error), 126)
@@ -57,6 +59,7 @@ def run_probe(
         except subprocess.TimeoutExpired as expired:
             output, status = expired.output or b"", None
         finally:
+            process.kill()
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
     answers: dict[str, Any] = {}

@@ -32,15 +32,19 @@ NEEDED = {
 }
 NEEDLESS = dict.fromkeys(
     [
-        *("consolidated.safetensors", "params.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
+        *("params.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
         *("onnx/config.json", "original/model.safetensors", "README.md", "model.gguf"),
     ],
     b"x",
 )
 
 
-def hub_with(files, *, refusal=None, size=None):
+def hub_with(files, *, refusal=None, size=None, limited=0):
+    refusals = iter(range(limited))
+
     def answer(path):
+        if next(refusals, None) is not None:
+            return 429, {}, b""
         if path.startswith(f"/api/models/{NAME}/tree/"):
             tree = [
                 {"type": "file", "path": file, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
@@ -98,7 +102,7 @@ def test_a_folder_or_a_cached_model_needs_no_network(tmp_path, function):
 
 def test_the_caches_folder_may_name_a_variable(tmp_path):
     snapshot = cache(tmp_path / "other", NEEDED)
-    env = {"SCRATCH": str(tmp_path), "HF_HOME": "${SCRATCH}/other", "HF_HUB_OFFLINE": "1"}
+    env = {"SCRATCH": str(tmp_path), "HF_HOME": "${SCRATCH}/other", "HF_HUB_OFFLINE": "1", "PYTHONHOME": "/x"}
     assert resolve_model(NAME, env).path == str(snapshot)
 
 
@@ -142,6 +146,42 @@ def test_only_what_vllm_needs_is_fetched_and_only_once():
         model = download_model(NAME, {"HF_ENDPOINT": server.url})
     assert {path.name for path in Path(model.path).iterdir()} == set(NEEDED)
     assert download_model(NAME) == model
+
+
+@pytest.mark.slow
+def test_of_mistrals_two_copies_the_one_that_vllm_takes_is_fetched():
+    mistral = {"consolidated.safetensors": safetensors(120), "params.json": b"{}", "tekken.json": b"{}"}
+    with hub_with(NEEDED | mistral) as server:
+        env = {"HF_ENDPOINT": server.url}
+        folder = Path(download_model(NAME, env).path)
+        assert {path.name for path in folder.iterdir()} & {*mistral, FIRST} == set(mistral)
+        download_model(NAME, env, load_format="hf")
+        assert (folder / FIRST).exists()
+
+
+@pytest.mark.slow
+def test_a_rate_limit_is_waited_out_and_never_gives_a_guess():
+    with hub_with(NEEDED, limited=2) as server:
+        assert read_model(NAME, {"HF_ENDPOINT": server.url}).layers == 3
+    with hub_with(NEEDED, limited=100) as server, pytest.raises(PdctlError, match="HTTP 429"):
+        read_model(NAME, {"HF_ENDPOINT": server.url})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("token", ["sec\u200bret", "sec\x00ret"])
+def test_a_damaged_token_is_named_and_not_shown(tmp_path, token):
+    write_files(tmp_path / "hf", {"token": token})
+    with hub_with(NEEDED) as server, pytest.raises(BadInputError, match="stray character"):
+        resolve_model(NAME, {"HF_ENDPOINT": server.url})
+
+
+@pytest.mark.slow
+def test_a_web_page_in_place_of_the_hub():
+    with (
+        serve(lambda path: (200, {}, b"<html>")) as server,
+        pytest.raises(PdctlError, match="as a model hub"),
+    ):
+        resolve_model(NAME, {"HF_ENDPOINT": server.url})
 
 
 def test_a_model_larger_than_the_disk_is_refused_before_the_download():

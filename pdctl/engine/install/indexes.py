@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from pdctl.engine.network import UnreachableError, fetch
+from pdctl.engine.install.network import UnreachableError, status_of
 from pdctl.errors import BadInputError
 from pdctl.masking import mask_text
 
@@ -39,11 +39,11 @@ class Indexes:
         if path := _local_path(url):
             return None if path.exists() else f"{path} does not exist"
         try:
-            answer = fetch(url, seconds=REACH_SECONDS, limit=1, proxy=self.proxy, verify=self._verify(url))
+            status = status_of(url, REACH_SECONDS, self.proxy, self._verify(url))
         except (UnreachableError, OSError, ValueError) as error:
             return mask_text(f"{url} can't be reached: {error}")
-        if answer.status >= (400 if must_exist else 500):
-            return mask_text(f"{url} answers HTTP {answer.status}")
+        if status >= (400 if must_exist else 500):
+            return mask_text(f"{url} answers HTTP {status}")
         return None
 
     def reachable(self) -> "Indexes":
