@@ -1,5 +1,6 @@
 """How many tokens and sequences an engine takes in one step."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,8 +48,8 @@ def _step_for_cores(inputs: PlanInputs, cores: int | None) -> list[Default]:
     )
     if not cores or needs_room:
         return []
-    tokens = max(_SMALLEST_STEP, 1 << (_TOKENS_PER_CORE * cores).bit_length() - 1)
-    reason = f"a step on {count(cores, 'core')} stays well within vLLM's time limit"
+    tokens = max(_SMALLEST_STEP, 1 << round(math.log2(_TOKENS_PER_CORE * cores)))
+    reason = f"sized for {count(cores, 'core')}, since vLLM ends a step that takes too long"
     return [Default("max-num-batched-tokens", tokens, reason)] * (tokens < inputs.platform.prefill_tokens)
 
 

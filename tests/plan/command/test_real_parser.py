@@ -27,6 +27,7 @@ def test_vllms_own_parser_takes_every_platforms_arguments(engine_python):
         plan(cpu, replace(QWEN_8B, assumed=True)),
         plan(machine(devices=cards("cuda", 0, gib=None)), oversubscribe=True),
         plan(machine(devices=cards("xpu", 0, 0)), transfer={"buffer": "device"}),
+        plan(machine(devices=cards("xpu", 0, 0)), replace(QWEN_8B, has_state_layers=True)),
         *(plan(machine(devices=cards(kind, 0, 0)), QWEN_8B) for kind in ("xpu", "cuda", "rocm", "ascend")),
     ]
     instances = [instance for made in plans for instance in made.instances]

@@ -13,7 +13,7 @@ def prefill(host, model=SMOL, **args):
 
 
 @pytest.mark.parametrize(
-    ("cores", "ranks", "tokens"), [(2, 1, 512), (24, 1, 1024), (48, 1, 2048), (48, 2, 2048), (96, 1, 4096)]
+    ("cores", "ranks", "tokens"), [(2, 1, 512), (24, 1, 1024), (36, 1, 2048), (36, 2, 2048), (64, 1, 4096)]
 )
 def test_a_prefill_step_grows_with_the_cores(cores, ranks, tokens):
     made = plan(machine(2, cores=cores, gib=128), QWEN_8B, prefill={"tensor_parallel": ranks})
