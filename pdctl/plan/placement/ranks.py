@@ -72,7 +72,7 @@ def candidate_shapes(
     if max(nodes.values()) > 1:
         yield shapes(best, fill=True), "a rank or a replica on each NUMA node, as the head count allows"
     else:
-        yield shapes(best, fill=True), "within one NUMA node, one team shares one copy of the weights"
+        yield shapes(best, fill=True), "within one NUMA node, all threads share one copy of the weights"
     for size in allowed:
         if best < size <= min(nodes.values()):
             yield shapes(size, fill=True), "the model has to be spread over this many NUMA nodes to fit"
