@@ -5,9 +5,11 @@ Scalars stay text here, and the schema gives them their types later. So YAML 1.1
 """
 
 import re
-from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any, cast
 
 import yaml
 
@@ -52,9 +54,15 @@ class Pair:
 
 def parse(text: str, origin: Place) -> Node:
     """The one document in `text`. An empty text is an empty scalar."""
-    builder = _Builder(text, origin)
+    found = Node(origin, "")
     try:
-        return builder.document()
+        composer = _Composer(text, origin)
+        while composer.check_node():
+            node = _tree(cast(yaml.Node, composer.get_node()), text, origin, composer.anchored)
+            if node.value != "" and found.value != "":
+                raise node.place.error("a second document starts here", "Keep one topology in a file.")
+            found = found if node.value == "" else node
+        return found
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, origin) from None
     except yaml.reader.ReaderError as error:
@@ -93,79 +101,43 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, origin: Place) -> BadI
     return place.error(f"this is not valid YAML: {problem}", fix)
 
 
-class _Builder:
-    """Builds the tree from the parser's events, counting aliases at their full size as it goes."""
+class _Composer(yaml.BaseLoader):
+    """Refuses tags, and text past the limits as soon as it gets there. An alias counts at its full size."""
+
+    # So that only a scalar that says !!str has that tag.
+    DEFAULT_SCALAR_TAG = ""  # type: ignore[misc]
 
     def __init__(self, text: str, origin: Place) -> None:
-        self._events: Iterator[yaml.Event] = yaml.parse(text, Loader=yaml.SafeLoader)
-        self._text = text
+        super().__init__(text)
+        self.anchored: set[yaml.Node] = set()
         self._origin = origin
-        self._anchors: dict[str, tuple[Node, int, int]] = {}
-        self._values = self._characters = 0
+        self._finished: dict[str, tuple[yaml.Node, int, int]] = {}  # by anchor, with values and characters
+        self._depth = self._values = self._characters = 0
 
-    def document(self) -> Node:
-        found = None
-        for event in self._events:
-            if isinstance(event, yaml.DocumentStartEvent):
-                node = self._node(next(self._events), 0)
-                if node.value != "" and found:
-                    raise node.place.error("a second document starts here", "Keep one topology in a file.")
-                if node.value != "":
-                    found = node
-        return found or Node(self._origin, "")
-
-    def _node(self, event: yaml.Event, depth: int) -> Node:
-        assert isinstance(event, yaml.NodeEvent) and event.start_mark
-        place = _at(self._origin, event.start_mark.line)
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        place, name = _at(self._origin, event.start_mark.line), event.anchor
         if isinstance(event, yaml.AliasEvent):
-            return self._alias(str(event.anchor), place, depth)
-        tag = getattr(event, "tag", None)
-        if tag and not _STANDARD_TAG.fullmatch(tag):
+            self.get_event()  # type: ignore[no-untyped-call]
+            if name not in self._finished:
+                raise place.error(f"*{name} has no finished anchor before it", f"Define &{name} further up.")
+            node, values, characters = self._finished[name]
+            self._count(place, self._depth + _height(node), values, characters)
+            # An alias is no anchor, and stands in a place of its own.
+            alias = copy(node)
+            alias.end_mark = event.end_mark
+            return alias
+        if event.tag and not _STANDARD_TAG.fullmatch(event.tag):
             raise place.error("YAML tags are not supported", "Remove the tag, or quote the value.")
         values, characters = self._values, self._characters
-        self._count(place, depth, 1, len(getattr(event, "value", "")))
-        if isinstance(event, yaml.ScalarEvent):
-            if re.search(r"[\x00\ud800-\udfff]", event.value):
-                raise place.error("this value has a character that no process can be given", "Remove it.")
-            node = Node(place, event.value, quoted=bool(event.style) or str(tag).endswith(":str"))
-        elif isinstance(event, yaml.SequenceStartEvent):
-            node = Node(place, list(self._children(depth)))
-        else:
-            node = Node(place, _pairs(self._keys_and_values(depth)))
-        if not event.anchor:
-            return node
-        self._anchors[event.anchor] = (node, self._values - values, self._characters - characters)
-        return replace(node, anchored=True)
-
-    def _children(self, depth: int) -> Iterator[Node]:
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            yield self._node(event, depth + 1)
-
-    def _keys_and_values(self, depth: int) -> list[tuple[Node, Node]]:
-        entries: list[tuple[Node, Node]] = []
-        while not isinstance(key_event := next(self._events), yaml.MappingEndEvent):
-            key = self._node(key_event, depth + 1)
-            event = next(self._events)
-            value = self._node(event, depth + 1)
-            assert key_event.end_mark and event.end_mark
-            has_colon = ":" in self._text[key_event.end_mark.index : event.end_mark.index]
-            if has_colon or not isinstance(key.value, str) or ":" in key.value:
-                entries.append((key, value))
-            elif entries and _IDS.fullmatch(ids := f"{entries[-1][1].value},{key.value}"):
-                # YAML reads the 8 in `{cpus: 0-3,8}` as a key of its own.
-                entries[-1] = (entries[-1][0], replace(entries[-1][1], value=ids))
-            else:
-                raise key.place.error(
-                    "a word in {...} has no value",
-                    "Write `key: value`, quote a value that has commas, and fill in any placeholder.",
-                )
-        return entries
-
-    def _alias(self, name: str, place: Place, depth: int) -> Node:
-        if name not in self._anchors:
-            raise place.error(f"*{name} has no finished anchor before it", f"Define &{name} further up.")
-        node, values, characters = self._anchors[name]
-        self._count(place, depth + _height(node), values, characters)
+        self._count(place, self._depth, 1, len(getattr(event, "value", "")))
+        event.anchor = None  # PyYAML would refuse a name that is used again, which YAML allows
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if name:
+            self.anchored.add(node)
+            self._finished[name] = node, self._values - values, self._characters - characters
         return node
 
     def _count(self, place: Place, depth: int, values: int, characters: int) -> None:
@@ -180,10 +152,37 @@ class _Builder:
             )
 
 
-def _height(node: Node) -> int:
-    if isinstance(node.value, str):
+def _height(node: yaml.Node) -> int:
+    if isinstance(node, yaml.ScalarNode):
         return 0
-    return 1 + max((_height(item.node if isinstance(item, Pair) else item) for item in node.value), default=0)
+    children = node.value if isinstance(node, yaml.SequenceNode) else (value for _, value in node.value)
+    return 1 + max(map(_height, children), default=0)
+
+
+def _tree(node: yaml.Node, text: str, origin: Place, anchored: set[yaml.Node]) -> Node:
+    place = _at(origin, node.start_mark.line)
+    child = partial(_tree, text=text, origin=origin, anchored=anchored)
+    if isinstance(node, yaml.ScalarNode):
+        if re.search(r"[\x00\ud800-\udfff]", node.value):
+            raise place.error("this value has a character that no process can be given", "Remove it.")
+        return Node(place, node.value, bool(node.style) or node.tag.endswith(":str"), node in anchored)
+    if isinstance(node, yaml.SequenceNode):
+        return Node(place, list(map(child, node.value)), anchored=node in anchored)
+    entries: list[tuple[Node, Node]] = []
+    for left, right in node.value:
+        key, value = child(left), child(right)
+        has_colon = ":" in text[left.end_mark.index : right.end_mark.index]
+        if has_colon or not isinstance(key.value, str) or ":" in key.value:
+            entries.append((key, value))
+        elif entries and _IDS.fullmatch(ids := f"{entries[-1][1].value},{key.value}"):
+            # YAML reads the 8 in `{cpus: 0-3,8}` as a key of its own.
+            entries[-1] = (entries[-1][0], replace(entries[-1][1], value=ids))
+        else:
+            raise key.place.error(
+                "a word in {...} has no value",
+                "Write `key: value`, quote a value that has commas, and fill in any placeholder.",
+            )
+    return Node(place, _pairs(entries), anchored=node in anchored)
 
 
 def _pairs(entries: list[tuple[Node, Node]]) -> tuple[Pair, ...]:

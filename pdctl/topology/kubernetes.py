@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from pdctl.topology.section import Seconds, Section, Size
+from pdctl.topology.binding import ReadWith, read_mapping, read_texts
+from pdctl.topology.section import LIST, Seconds, Section, Size
 
 _LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
 _DOMAIN = rf"(?=[^/]{{1,253}}(?:/|$)){_LABEL}(?:\.{_LABEL})*"
@@ -24,10 +25,11 @@ def _shaped(pattern: str, expected: str) -> AfterValidator:
 
 Image = Annotated[str, _shaped(_IMAGE, "an image, such as registry.example.com/team/pdctl:1")]
 Namespace = Annotated[str, _shaped(_LABEL, "up to 63 lower-case letters, digits or '-'")]
-ObjectName = Annotated[str, _shaped(_DOMAIN, "a Kubernetes name: lower-case letters, digits, '-' or '.'")]
+ObjectName = Annotated[str, _shaped(_DOMAIN, "a Kubernetes name of lower-case letters, digits, '-' or '.'")]
 Resource = Annotated[str, _shaped(f"{_DOMAIN}/{_WORD}", "a resource with its domain, such as nvidia.com/gpu")]
 Key = Annotated[str, _shaped(f"(?:{_DOMAIN}/)?{_WORD}", "a key such as example.com/team")]
 LabelValue = Annotated[str, _shaped(f"(?:{_WORD})?", "up to 63 letters, digits, '-', '_' or '.'")]
+Labels = Annotated[dict[Key, LabelValue], ReadWith(read_mapping)]
 Id = Annotated[int, Field(ge=0, lt=2**31)]
 
 
@@ -65,7 +67,7 @@ class KubernetesSpec(Section):
     """An image built from pdctl's Dockerfile. Export needs it."""
     engine_image: Image | None = None
     """An image with vLLM. Unset: the platform's official one, at a pinned version."""
-    pull_secrets: tuple[ObjectName, ...] = ()
+    pull_secrets: Annotated[tuple[ObjectName, ...], LIST] = ()
     """Secrets that hold registry logins."""
     namespace: Namespace | None = None
     """The objects' namespace. Unset: kubectl's."""
@@ -93,15 +95,15 @@ class KubernetesSpec(Section):
     """The size of /dev/shm in each pod with engines. Unset: pdctl sizes it."""
     user: Id | None = None
     """The engines' user id. Unset: 2000, or root on Ascend and with RDMA."""
-    groups: tuple[Id, ...] = ()
+    groups: Annotated[tuple[Id, ...], LIST] = ()
     """More group ids for the engines, such as the nodes' `render` group."""
     service_type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
     """The type of the Service in front of the proxy."""
-    node_selector: dict[Key, LabelValue] = Field(default={})
+    node_selector: Labels = Field(default={})
     """Labels that a node must have to run engines."""
-    tolerations: tuple[Key, ...] = ()
+    tolerations: Annotated[tuple[Key, ...], LIST] = ()
     """The keys of node taints that engines tolerate."""
-    labels: dict[Key, LabelValue] = Field(default={})
+    labels: Labels = Field(default={})
     """More labels for every object."""
-    annotations: dict[Key, str] = Field(default={})
+    annotations: Annotated[dict[Key, str], ReadWith(read_texts)] = Field(default={})
     """Annotations for the pods with engines, such as a second network."""

@@ -4,18 +4,17 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 
 from pdctl.errors import BadInputError
 from pdctl.text import decode
-from pdctl.topology.binding import Binder
+from pdctl.topology.binding import Cursor, Written
 from pdctl.topology.document import Node, Place, parse
 from pdctl.topology.messages import explain
-from pdctl.topology.overrides import nest, overlay, parse_override
-from pdctl.topology.schema import Topology, name_from
-from pdctl.topology.spelling import nearest
+from pdctl.topology.overrides import nest, parse_override
+from pdctl.topology.schema import VERSION, Topology, name_from
+from pdctl.topology.spelling import fold, nearest
 
 MAX_FILE_BYTES = 1_000_000
 
@@ -63,22 +62,33 @@ def load_topology(
     if python:
         documents.append(nest(["engine", "python"], Node(Place("--python"), python, quoted=True)))
 
-    binder = Binder()
-    data: dict[str, Any] = {}
     for document in documents:
-        data = overlay(data, binder.bind(document))
-    if "model" not in data:
-        if reference is None:
-            raise BadInputError("there is no topology and no model", "Pass --topology FILE or --model MODEL.")
-        raise origin.error(
-            "`model` is missing", "Add a line such as `model: Qwen/Qwen3-8B`, or pass --model."
-        )
-    _anchor_paths(data, binder)
-    stem = Path(data["model"]).name.lower() if reference is None else path.stem
+        _check_version(document)
+    at = Cursor(Topology)
+    data = Topology.read(Written(tuple(documents), at))
+    if "model" in data:
+        data["model"] = _model_reference(data["model"], at.places[("model",)].folder)
+    stem = Path(data.get("model", "")).name.lower() if reference is None else path.stem
     try:
-        return Topology.model_validate({"name": name_from(stem), **data})
+        return _with_absolute_paths(Topology.model_validate({"name": name_from(stem), **data}), at)
     except ValidationError as error:
-        raise explain(error, binder, origin) from None
+        if "model" in data:
+            raise explain(error, at, origin) from None
+    if reference is None:
+        raise BadInputError("there is no topology and no model", "Pass --topology FILE or --model MODEL.")
+    raise origin.error("`model` is missing", "Add a line such as `model: Qwen/Qwen3-8B`, or pass --model.")
+
+
+def _check_version(document: Node) -> None:
+    """Before all else, since a newer file's keys would only look like mistakes."""
+    for pair in document.value if isinstance(document.value, tuple) else ():
+        text = pair.node.value
+        number = isinstance(text, str) and fold(pair.key) == "version" and re.fullmatch(r"\d{1,9}", text)
+        if number and int(number[0]) > VERSION:
+            raise pair.place.error(
+                f"this is a version {text} topology, and this pdctl reads version {VERSION}",
+                f"Upgrade pdctl, or write `version: {VERSION}`.",
+            )
 
 
 def _read(reference: str) -> tuple[Path, str]:
@@ -99,18 +109,24 @@ def _read(reference: str) -> tuple[Path, str]:
     return path, re.sub(r"(?m)(?:^|(?<=:))[ \xa0]+", lambda match: " " * len(match[0]), text)
 
 
-def _anchor_paths(data: dict[str, Any], binder: Binder) -> None:
-    """Makes paths absolute: from the file's folder, or for an option from the working folder."""
-    model, folder = data["model"], binder.places[("model",)].folder
-    data["model"] = re.sub(r"^https://huggingface\.co/([^/]+/[^/]+)/?$", r"\1", model)
+def _model_reference(model: str, folder: Path) -> str:
+    """A folder's absolute path, or a name on the hub."""
     places = [_absolute(model, folder), _absolute(model, Path())] if model else []
     found = next(filter(os.path.isdir, places), None)
     if found or model.startswith(("/", "./", "../", "~")):
-        data["model"] = found or places[0]
-    for section, key in (("engine", "python"), ("proxy", "api_key_file")):
-        text = data.get(section, {}).get(key)
+        return found or places[0]
+    return re.sub(r"^https://huggingface\.co/([^/]+/[^/]+)/?$", r"\1", model)
+
+
+def _with_absolute_paths(topology: Topology, at: Cursor) -> Topology:
+    """They start at the file's folder, or for an option at the working folder."""
+    for name, key in (("engine", "python"), ("proxy", "api_key_file")):
+        section = getattr(topology, name)
+        text = getattr(section, key)
         if text and (key != "python" or "/" in text):  # a bare `python3` is looked up on PATH
-            data[section][key] = _absolute(text, binder.places[(section, key)].folder)
+            section = section.model_copy(update={key: _absolute(text, at.places[(name, key)].folder)})
+            topology = topology.model_copy(update={name: section})
+    return topology
 
 
 def _absolute(text: str, folder: Path) -> str:

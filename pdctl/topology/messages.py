@@ -3,9 +3,9 @@
 from pydantic import ValidationError
 
 from pdctl.errors import BadInputError
-from pdctl.topology.binding import Binder, dotted
+from pdctl.topology.binding import Cursor, dotted
 from pdctl.topology.document import Place
-from pdctl.topology.schema import ConflictError
+from pdctl.topology.section import SettingError
 from pdctl.topology.spelling import nearest, shown
 
 _EXPECTED = {
@@ -24,19 +24,18 @@ _EXPECTED = {
 }
 
 
-def explain(error: ValidationError, binder: Binder, origin: Place) -> BadInputError:
+def explain(error: ValidationError, at: Cursor, origin: Place) -> BadInputError:
     finding = error.errors()[0]
     context = finding.get("ctx", {})
     cause = context.get("error")
     path = tuple(part for part in finding["loc"] if part != "[key]")
-    if isinstance(cause, ConflictError):
+    if isinstance(cause, SettingError) and cause.key:
         path = (*path, cause.key)
-    place = binder.place_of(path) or origin
+    place = at.place_of(path) or origin
     name = dotted(path) or "the topology"
     if cause is not None:
-        # Validators write "what is wrong: what to do".
-        message, _, fix = str(cause).partition(": ")
-        return place.error(f"{name}: {message[:300]}", fix and f"{fix[0].upper()}{fix[1:300]}.")
+        fix = cause.fix if isinstance(cause, SettingError) else ""
+        return place.error(f"{name}: {str(cause)[:300]}", fix[:300])
     if finding["type"] not in _EXPECTED:
         return place.error(f"{name}: {finding['msg']}")
     expected = _EXPECTED[finding["type"]].format(**context)

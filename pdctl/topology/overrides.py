@@ -4,7 +4,6 @@ from typing import Any
 
 from pdctl.errors import BadInputError
 from pdctl.topology.document import MAX_DEPTH, Node, Pair, Place, parse
-from pdctl.topology.schema import PLACEMENT_KEYS
 from pdctl.topology.spelling import fold, shown
 
 
@@ -28,25 +27,15 @@ def nest(keys: list[str], node: Node) -> Node:
     return node
 
 
-def overlay(data: dict[str, Any], change: dict[str, Any]) -> dict[str, Any]:
-    """`data` with `change` merged in. A new placement for a role replaces its old one."""
-    for role in ("prefill", "decode", "unified"):
-        if data.get(role) and any((change.get(role) or {}).get(key) is not None for key in PLACEMENT_KEYS):
-            data = {
-                **data,
-                role: {key: value for key, value in data[role].items() if key not in PLACEMENT_KEYS},
-            }
-    return _merge(data, change, ())
-
-
-def _merge(data: dict[str, Any], change: dict[str, Any], path: tuple[str, ...]) -> dict[str, Any]:
+def overlay(data: dict[str, Any], change: dict[str, Any], path: tuple[str | int, ...]) -> dict[str, Any]:
+    """`data`, which stands at `path`, with `change` merged in. None removes a key."""
     merged = dict(data)
     # Inside the JSON that goes to vLLM, null is a value like any other.
     is_json = path[:2] == ("transfer", "connector") or (len(path) > 2 and path[1] == "args")
     for key, value in change.items():
         if isinstance(value, dict):
             old = merged.get(key)
-            merged[key] = _merge(old if isinstance(old, dict) else {}, value, (*path, key))
+            merged[key] = overlay(old if isinstance(old, dict) else {}, value, (*path, key))
         elif value is None and not is_json:
             merged.pop(key, None)
         else:

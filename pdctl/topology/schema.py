@@ -7,12 +7,27 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
+from pdctl.topology.binding import Cursor, ReadWith, read_json, read_mapping
+from pdctl.topology.document import Node
 from pdctl.topology.kubernetes import KubernetesSpec
 from pdctl.topology.proxy_keys import ProxyKeys
-from pdctl.topology.section import Args, Env, Ids, Seconds, Section, Size, Timeout, WholeSeconds
+from pdctl.topology.section import (
+    LIST,
+    Args,
+    Env,
+    Ids,
+    Seconds,
+    Section,
+    SettingError,
+    Size,
+    Timeout,
+    WholeSeconds,
+    read_choice,
+)
 
 Role = Literal["prefill", "decode", "unified"]
 PlatformName = Literal["cpu", "xpu", "cuda", "rocm", "ascend"]
+ConnectorName = Literal["auto", "tmpfs", "nixl", "mooncake"]
 
 VERSION = 1
 PLACEMENT_KEYS = ("socket", "numa", "cpus", "devices")
@@ -22,12 +37,10 @@ NAME_PATTERN = f"[A-Za-z0-9][A-Za-z0-9._-]{{0,{MAX_NAME_LENGTH - 1}}}"
 Text = Annotated[str, Field(min_length=1, max_length=4096)]
 
 
-class ConflictError(ValueError):
-    """A key that is valid alone, and wrong beside another."""
-
-    def __init__(self, key: str, message: str) -> None:
-        super().__init__(message)
-        self.key = key
+def _read_connector(node: Node, at: Cursor) -> Any:
+    if isinstance(node.value, str):
+        return read_choice(node, at, ConnectorName)
+    return read_mapping(node, at, read_json)
 
 
 class EngineSpec(Section):
@@ -40,13 +53,15 @@ class EngineSpec(Section):
 
 
 class RoleSpec(Section):
+    alternatives = PLACEMENT_KEYS
+
     socket: Annotated[int, Field(ge=0, le=1023)] | None = None
     """Run on this socket, as `pdctl detect` numbers them."""
-    numa: Ids | None = None
+    numa: Ids = None
     """Run on these NUMA nodes."""
-    cpus: Ids | None = None
+    cpus: Ids = None
     """Run on these CPUs."""
-    devices: Ids | None = None
+    devices: Ids = None
     """Run on these accelerators, as `pdctl detect` numbers them."""
     replicas: Annotated[int, Field(ge=1, le=256)] | None = None
     """How many engines. Unset: pdctl chooses."""
@@ -63,7 +78,7 @@ class RoleSpec(Section):
     def _one_placement(self) -> "RoleSpec":
         given = [key for key in PLACEMENT_KEYS if getattr(self, key) is not None]
         if len(given) > 1:
-            raise ConflictError(given[1], f"`{given[0]}` already places this role: keep one of the two")
+            raise SettingError(f"`{given[0]}` already places this role", "Keep one of the two.", given[1])
         return self
 
     @property
@@ -88,11 +103,11 @@ class TmpfsSpec(Section):
 
 
 class TransferSpec(Section):
-    connector: Literal["auto", "tmpfs", "nixl", "mooncake"] | dict[str, Any] = "auto"
+    connector: Annotated[ConnectorName | dict[str, Any], ReadWith(_read_connector)] = "auto"
     """What carries the KV cache from prefill to decode. A mapping is a raw `--kv-transfer-config`."""
     tmpfs: TmpfsSpec = TmpfsSpec()
     """Settings of the tmpfs connector."""
-    ucx_tls: str = "auto"
+    ucx_tls: Annotated[str, LIST] = "auto"
     """`UCX_TLS` for NIXL, such as `sm,self,tcp`. `auto` chooses from what the engine's UCX offers."""
     buffer: Literal["auto", "device", "host"] = "auto"
     """On accelerators, whether KV goes straight from device memory or through host memory."""
@@ -109,7 +124,7 @@ class TransferSpec(Section):
     @field_validator("ucx_tls", mode="before")
     @classmethod
     def _transport_list(cls, value: Any) -> str:
-        text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        text = ",".join(str(name or "") for name in value) if isinstance(value, list) else str(value)
         text = re.sub(r" *, *", ",", text.lower())
         if not re.fullmatch(r"\^?\\?[\w:]+(,\\?[\w:]+)*", text, re.ASCII):
             raise ValueError("expected auto, or UCX transports such as sm,self,tcp")
@@ -174,9 +189,10 @@ class Topology(Section):
     def _safe_name(cls, name: str) -> str:
         # It becomes part of paths, unit names and commands.
         if not re.fullmatch(NAME_PATTERN, name):
-            raise ValueError(
+            raise SettingError(
                 f"a name has up to {MAX_NAME_LENGTH} letters, digits, '-', '_' or '.', "
-                f"and starts with a letter or digit: try {name_from(name)}"
+                "and starts with a letter or digit",
+                f"Try {name_from(name)}.",
             )
         return name
 
@@ -190,7 +206,7 @@ class Topology(Section):
     @model_validator(mode="after")
     def _unified_stands_alone(self) -> "Topology":
         if self.unified is not None and (self.prefill is not None or self.decode is not None):
-            raise ConflictError("unified", "it replaces `prefill` and `decode`: remove it, or remove those")
+            raise SettingError("it replaces `prefill` and `decode`", "Remove it, or remove those.", "unified")
         return self
 
     @property

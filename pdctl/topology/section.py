@@ -1,24 +1,102 @@
 """What every section of the topology file is built from."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    WithJsonSchema,
+    model_validator,
+)
+from pydantic.fields import FieldInfo
 
+from pdctl.topology import binding
+from pdctl.topology.binding import NULLS, Cursor, ReadWith, Written, flag_name, is_bare
+from pdctl.topology.document import Node, Pair
+from pdctl.topology.overrides import overlay
+from pdctl.topology.spelling import nearest, same, section_in, shown, suggest, suggest_key
 from pdctl.units import MAX_CPU_ID, parse_cpu_list, parse_size
+
+
+class SettingError(ValueError):
+    """A validator's refusal, with its fix. One that judges a whole section names the key to blame."""
+
+    def __init__(self, message: str, fix: str, key: str | None = None) -> None:
+        super().__init__(message)
+        self.fix = fix
+        self.key = key
 
 
 class Section(BaseModel):
     """A field's docstring is its description in docs/topology.md and in the JSON Schema."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    alternatives: ClassVar[tuple[str, ...]] = ()  # an option that sets one of these keys drops the others
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_document(cls, value: Any) -> Any:
+        return cls.read(value) if isinstance(value, Written) else value
+
+    @classmethod
+    def read(cls, written: Written) -> dict[str, Any]:
+        """The values by canonical key, each layer over the last. Inner sections are read in their turn."""
+        at, fields = written.at, cls.model_fields
+        example = ", ".join(list(fields)[:4]) if at.path else "`model: Qwen/Qwen3-8B`"
+        data: dict[str, Any] = {}
+        for layer in written.layers:
+            change = {}
+            for key, pair in binding.entries(layer, at, lambda key: same(key, fields) or key, example):
+                if key in fields:
+                    change[key] = _read_field(fields[key], pair.node, at / key, data.get(key))
+                elif at.path or not cls._is_scratch(pair):
+                    inside = f" in {at}" if at.path else ""
+                    raise pair.place.error(
+                        f"unknown key {shown(key)}{inside}", suggest_key(key, fields, at.root)
+                    )
+            if any(change.get(key) is not None for key in cls.alternatives):
+                change = {**dict.fromkeys(cls.alternatives), **change}
+            data = overlay(data, change, at.path)
+        return data
+
+    @classmethod
+    def _is_scratch(cls, pair: Pair) -> bool:
+        """A top-level key that is there for an editor, or to hold an anchor, and is no misspelt setting."""
+        holds_anchor = pair.node.anchored and not nearest(pair.key, cls.model_fields)
+        return holds_anchor or pair.key.lower().startswith(("x-", ".", "$schema"))
+
+
+def _read_field(field: FieldInfo, node: Node, at: Cursor, earlier: Any) -> Any:
+    """None means: back to the default."""
+    if is_bare(node, *NULLS):
+        return None
+    if section_in(field.annotation):
+        return Written((*(earlier.layers if earlier else ()), node), at)
+    if is_bare(node, ""):
+        return None
+    if get_origin(field.annotation) is Literal:
+        return read_choice(node, at, field.annotation)
+    reader = next((each.read for each in field.metadata if isinstance(each, ReadWith)), binding.read_scalar)
+    return reader(node, at)
+
+
+def read_choice(node: Node, at: Cursor, literal: Any) -> Any:
+    text = str(binding.read_scalar(node, at))
+    choices = {str(choice): choice for choice in get_args(literal)}
+    if (name := same(text, choices)) and not text.startswith("-"):
+        return choices[name]
+    raise node.place.error(f"{at}: {shown(text)} is not a valid choice", suggest(text, choices))
 
 
 def _size(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if re.fullmatch(r"[\d.]+", value):
-        raise ValueError(f"{value} has no unit: write {value}GiB, {value}MiB or {value}B")
+        raise SettingError(f"{value} has no unit", f"Write {value}GiB, {value}MiB or {value}B.")
     return parse_size(value)
 
 
@@ -33,7 +111,7 @@ def _ids(value: Any) -> tuple[int, ...]:
     parts = value if isinstance(value, list | tuple) else [value]
     ids = parse_cpu_list(",".join(map(str, parts)))
     if not ids:
-        raise ValueError("the list is empty: name at least one id, or leave the key out")
+        raise SettingError("the list is empty", "Name at least one id, or leave the key out.")
     return ids
 
 
@@ -43,27 +121,9 @@ def _variable_name(name: str) -> str:
     return name
 
 
-_SHORT_FLAGS = {
-    "tp": "tensor-parallel-size",
-    "pp": "pipeline-parallel-size",
-    "dp": "data-parallel-size",
-    "ep": "enable-expert-parallel",
-    "q": "quantization",
-    "cc": "compilation-config",
-    "sc": "speculative-config",
-}
-
-
-def flag_name(key: str) -> str:
-    """`max-model-len` for `--max_model_len`. What follows a dot is a JSON key, and stays as it is."""
-    name, dot, rest = key.strip().lstrip("-").partition(".")
-    name = name.lower().replace("_", "-")
-    return _SHORT_FLAGS.get(name, name) + dot + rest
-
-
 def _flag(key: str) -> str:
     if not re.fullmatch(r"[a-z][a-z0-9-]*(\.[\w.+-]+)?", flag_name(key), re.ASCII):
-        raise ValueError("this is not a flag's name: write each flag as `max-model-len: 8192`")
+        raise SettingError("this is not a flag's name", "Write each flag as `max-model-len: 8192`.")
     return flag_name(key)
 
 
@@ -80,7 +140,7 @@ Size = Annotated[
 Seconds = Annotated[float, Field(ge=0, le=_WEEK), BeforeValidator(_seconds), _SECONDS]
 Timeout = Annotated[float, Field(gt=0, le=_WEEK), BeforeValidator(_seconds), _SECONDS]
 WholeSeconds = Annotated[int, Field(ge=1, le=_WEEK), BeforeValidator(_seconds), _SECONDS]
-Ids = Annotated[
+_Ids = Annotated[
     tuple[int, ...],
     BeforeValidator(_ids),
     WithJsonSchema(
@@ -90,9 +150,16 @@ Ids = Annotated[
         }
     ),
 ]
-Args = Annotated[dict[Annotated[str, AfterValidator(_flag)], Any], WithJsonSchema({"type": "object"})]
+LIST = ReadWith(binding.read_list)
+Ids = Annotated[_Ids | None, LIST]
+Args = Annotated[
+    dict[Annotated[str, AfterValidator(_flag)], Any],
+    ReadWith(binding.read_args),
+    WithJsonSchema({"type": "object"}),
+]
 Env = Annotated[
     dict[Annotated[str, AfterValidator(_variable_name)], str],
+    ReadWith(binding.read_texts),
     WithJsonSchema(
         {"type": "object", "additionalProperties": {"type": ["string", "number", "boolean", "null"]}}
     ),

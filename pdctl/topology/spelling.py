@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator
 from difflib import get_close_matches
 from typing import Any, get_args
 
+from pydantic import BaseModel
+
 from pdctl.masking import mask_text
-from pdctl.topology.schema import Topology
-from pdctl.topology.section import Section
 
 # What other tools call the same thing.
 _SYNONYMS = {
@@ -56,13 +56,13 @@ def suggest(word: str, valid: Collection[str]) -> str:
     return (f"Did you mean `{guess}`? " if guess else "") + f"Valid here: {', '.join(valid)}."
 
 
-def suggest_key(key: str, valid: Collection[str]) -> str:
+def suggest_key(key: str, valid: Collection[str], root: type[BaseModel]) -> str:
     """Also knows keys that belong in another section, as wrong indentation leaves them."""
     if re.search("[:=]", key):
         return "Write `key: value`, with a space after the colon."
     if nearest(key, valid, 0.8):
         return suggest(key, valid)
-    paths = (path for path in _key_paths(Topology) if fold(key) in (fold(path[-1]), fold(".".join(path))))
+    paths = (path for path in _key_paths(root) if fold(key) in (fold(path[-1]), fold(".".join(path))))
     if homes := [f"`{'.'.join(path)}`" for path in paths]:
         return f"Did you mean {' or '.join(homes[:3])}? Each dot is one level of indentation."
     if fold(key).startswith(_VLLM_FLAG_STARTS):
@@ -76,15 +76,15 @@ def shown(text: object) -> str:
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
-def section_in(annotation: Any) -> type[Section] | None:
+def section_in(annotation: Any) -> type[BaseModel] | None:
     """The section in `RoleSpec` or `RoleSpec | None`."""
     for option in (annotation, *(get_args(annotation) if type(None) in get_args(annotation) else ())):
-        if isinstance(option, type) and not get_args(option) and issubclass(option, Section):
+        if isinstance(option, type) and not get_args(option) and issubclass(option, BaseModel):
             return option
     return None
 
 
-def _key_paths(section: type[Section]) -> Iterator[tuple[str, ...]]:
+def _key_paths(section: type[BaseModel]) -> Iterator[tuple[str, ...]]:
     for name, field in section.model_fields.items():
         yield (name,)
         if inner := section_in(field.annotation):
