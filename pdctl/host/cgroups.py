@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from pdctl.host import sysfs
-from pdctl.host.mounts import Mount
+from pdctl.host.mounts import MountEntry
 
 _UNLIMITED = 2**60  # v1 writes "no limit" as a huge number
 _USUAL_MOUNTS = [
-    Mount("/sys/fs/cgroup", "cgroup2", ()),
-    *(Mount(f"/sys/fs/cgroup/{name}", "cgroup", (name,)) for name in ("cpuset", "cpu", "memory")),
-    Mount("/sys/fs/cgroup/cpu,cpuacct", "cgroup", ("cpu",)),
+    MountEntry("/sys/fs/cgroup", "cgroup2", ()),
+    *(MountEntry(f"/sys/fs/cgroup/{name}", "cgroup", (name,)) for name in ("cpuset", "cpu", "memory")),
+    MountEntry("/sys/fs/cgroup/cpu,cpuacct", "cgroup", ("cpu",)),
 ]
 
 
@@ -22,7 +22,7 @@ class Limits:
     cpu_quota: float | None
 
 
-def read_limits(root: Path, mounts: list[Mount]) -> Limits:
+def read_limits(root: Path, mounts: list[MountEntry]) -> Limits:
     """The tightest limits of the process's groups and of their ancestors."""
     mounts = [mount for mount in mounts if mount.type in ("cgroup", "cgroup2", "cpuset")] or _USUAL_MOUNTS
     cpusets, memories, cpus = (_groups(root, mounts, name) for name in ("cpuset", "memory", "cpu"))
@@ -39,7 +39,7 @@ def read_limits(root: Path, mounts: list[Mount]) -> Limits:
     )
 
 
-def _groups(root: Path, mounts: list[Mount], controller: str) -> list[Path]:
+def _groups(root: Path, mounts: list[MountEntry], controller: str) -> list[Path]:
     """The folders that may hold this controller's limits, the innermost first."""
     memberships = {}
     for line in sysfs.read(root / "proc/self/cgroup").splitlines():

@@ -11,33 +11,33 @@ from pdctl.host.machine import Filesystem
 
 
 @dataclass(frozen=True)
-class Mount:
+class MountEntry:
     path: str
     type: str
     options: tuple[str, ...]
     subtree: str = "/"  # the part of the filesystem that shows at `path`
 
 
-def read_mounts(root: Path) -> list[Mount]:
+def read_mounts(root: Path) -> list[MountEntry]:
     mounts = []
     for line in sysfs.read(root / "proc/self/mountinfo").split("\n"):
         before, _, after = (part.split(" ") for part in line.partition(" - "))
         if len(before) >= 6 and len(after) >= 3:
             mounts.append(
-                Mount(_unescape(before[4]), after[0], tuple(after[2].split(",")), _unescape(before[3]))
+                MountEntry(_unescape(before[4]), after[0], tuple(after[2].split(",")), _unescape(before[3]))
             )
     if mounts:
         return mounts
     table = sysfs.read(root / "proc/mounts") or sysfs.read(root / "proc/self/mounts")
     rows = (line.split(" ") for line in table.split("\n"))
-    return [Mount(_unescape(row[1]), row[2], tuple(row[3].split(","))) for row in rows if len(row) >= 4]
+    return [MountEntry(_unescape(row[1]), row[2], tuple(row[3].split(","))) for row in rows if len(row) >= 4]
 
 
 def _unescape(text: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), text)
 
 
-def filesystems(mounts: list[Mount], memory_bytes: int, *, live: bool) -> tuple[Filesystem, ...]:
+def filesystems(mounts: list[MountEntry], memory_bytes: int, *, live: bool) -> tuple[Filesystem, ...]:
     return tuple(
         _tmpfs(mount, memory_bytes, live=live)
         if mount.type == "tmpfs"
@@ -46,7 +46,7 @@ def filesystems(mounts: list[Mount], memory_bytes: int, *, live: bool) -> tuple[
     )
 
 
-def _tmpfs(mount: Mount, memory_bytes: int, *, live: bool) -> Filesystem:
+def _tmpfs(mount: MountEntry, memory_bytes: int, *, live: bool) -> Filesystem:
     if live:
         with suppress(OSError):
             usage = shutil.disk_usage(mount.path)

@@ -6,7 +6,7 @@ import ssl
 import threading
 
 
-class UnreachableError(Exception):
+class NoAnswerError(Exception):
     """No answer came. The text says why."""
 
 
@@ -32,5 +32,5 @@ def status_of(url: str, seconds: float, proxy: str | None, verify: ssl.SSLContex
         if isinstance(result, int):
             return result
         if not isinstance(result, httpx.TimeoutException):
-            raise UnreachableError(str(result) or type(result).__name__)
-    raise UnreachableError(f"no answer in {seconds:g} s")
+            raise NoAnswerError(str(result) or type(result).__name__)
+    raise NoAnswerError(f"no answer in {seconds:g} s")
