@@ -66,9 +66,9 @@ def command(
         findings = judge(facts)
         for finding in [] if report or as_json else findings:
             if (finding.id, finding.severity) not in shown:
-                shown.add((finding.id, finding.severity))
                 for line, style in finding_lines(finding):
                     say(line, style)
+        shown |= {(finding.id, finding.severity) for finding in findings}
         if facts.installation and not (stage or quick):
             note("The quick checks are done. Loading torch and vLLM's extension...")
 

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from pdctl.doctor.facts import Facts, Installation, LogLine
+from pdctl.doctor.facts import Facts, Installation
 from pdctl.doctor.finding import Finding
-from pdctl.doctor.judge import all_patterns, judge
-from pdctl.doctor.pasted.excerpt import excerpt
+from pdctl.doctor.judge import judge
+from pdctl.doctor.log_line import LogLine
+from pdctl.doctor.matching import all_patterns
+from pdctl.doctor.pasted.excerpt import read_log
 from pdctl.doctor.pasted.reading import FIX, read_blocks, split_text
 from pdctl.doctor.pasted.report import is_recognised, read_facts
-from pdctl.doctor.story import real_errors
+from pdctl.doctor.tracebacks import Tracebacks
 from pdctl.engine.environment import Engine
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
@@ -22,13 +24,13 @@ if TYPE_CHECKING:
 
 def diagnose_log(text: str, engine: Engine | None = None) -> list[Finding]:
     """What went wrong in an engine's log, the root cause first."""
-    facts = read_facts(excerpt(split_text(text), all_patterns()))
+    facts = read_facts(read_log("", split_text(text), all_patterns()))
     if engine:
         facts = replace(
             facts,
             platform=facts.platform or engine.build,
             packages={**facts.packages, **engine.packages},
-            installation=Installation(engine.python),
+            installation=Installation(engine.python, engine.site_dirs),
         )
     return judge(facts)
 
@@ -44,10 +46,12 @@ def read_files(names: Sequence[str]) -> Facts:
     """The facts in all of the files together. Refuses one that holds nothing to judge."""
     lines: list[LogLine] = []
     for name in names:
-        own = excerpt(read_blocks(name), all_patterns())
+        shown = "standard input" if name == "-" else name
+        own = read_log(shown, read_blocks(name), all_patterns())
         known = any(all_patterns().found_in(line.text) for line in own)
-        if not (known or is_recognised(own) or real_errors(own, ())):
+        failures = Tracebacks(dict(enumerate(own)))
+        if not (known or is_recognised(own) or failures.errors or failures.complaints):
             problem = "holds nothing that doctor can read" if own else "is empty"
-            raise BadInputError(f"{'standard input' if name == '-' else name} {problem}", FIX)
+            raise BadInputError(f"{shown} {problem}", FIX)
         lines += own
     return read_facts(lines)

@@ -1,53 +1,92 @@
 """The rules, loaded from rules/FAMILY.yaml. docs/doctor.md describes their fields."""
 
 import difflib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, get_args
 
 import yaml
 
 from pdctl.doctor.finding import Severity
+from pdctl.doctor.log_timeline import Phase
 from pdctl.errors import BadInputError
 
 _FOLDER = Path(__file__).parent / "rules"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
-@dataclass(frozen=True)
-class Rule:
-    id: str
-    family: str
-    summary: str
-    cause: str
-    fix: str
-    source: str
-    commands: tuple[str, ...] = ()
-    severity: Severity = "error"
-    kind: Literal["cause", "symptom", "consequence"] = "cause"
-    # It fires on any of these, or on the function of its name in checks/ ...
-    match: tuple[str, ...] = ()
-    raised_in: tuple[str, ...] = ()  # the file that raised an error which no rule matches
-    mentions: tuple[str, ...] = ()  # words in such an error
-    # ... provided that all of these hold.
+Kind = Literal["cause", "symptom", "wrapper", "consequence"]
+KINDS = get_args(Kind)  # in the order of printing
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conditions:
     needs: tuple[str, ...] = ()
     unless: tuple[str, ...] = ()
     platforms: tuple[str, ...] = ()  # `unknown` stands for text that does not show one
+    packages: tuple[str, ...] = ()  # requirements, such as vllm<0.11
+    settings: tuple[str, ...] = ()  # patterns for the start of NAME=VALUE
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuleCase(Conditions):
+    """One of a message's several causes, and how to tell it."""
+
+    cause: str
+    fix: str
+    summary: str = ""
+    commands: tuple[str, ...] = ()
+    phase: Phase | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule(Conditions):
+    id: str
+    family: str
+    summary: str
+    source: str
+    cause: str = "It is the first real error in the text, and later ones often only follow from it."
+    fix: str = "Search vLLM's issues for it. `pdctl doctor --report` writes a report to attach."
+    commands: tuple[str, ...] = ()
+    cases: tuple[RuleCase, ...] = ()
+    severity: Severity = "error"
+    kind: Kind = "cause"
+    # Where its conditions hold, it fires on any of these, or on the function of its name in checks/.
+    match: tuple[str, ...] = ()
+    raised_in: tuple[str, ...] = ()  # the file that raised an error which no rule matches
+    mentions: tuple[str, ...] = ()  # words in such an error
+    at_end: bool = False  # only the log's last line counts
     explains: tuple[str, ...] = ()  # rules whose findings are folded under this one
+    leads_to: tuple[str, ...] = ()  # patterns for later errors that follow from this one
+    involves_peer: bool = False  # the other side's death gives the same message
     survivable: bool = False  # only a note if the server went on to serve
+    degrades: bool = False  # a warning even if it did
     fatal_warning: bool = False  # an error even where the log calls it a warning
+
+    @property
+    def is_fallback(self) -> bool:
+        """Whether it only presents an error that no rule knows."""
+        return bool(self.mentions or self.raised_in) or self.id == "unknown-error"
+
+    def worded_for(self, case: RuleCase) -> "Rule":
+        summary = case.summary or self.summary
+        return replace(self, summary=summary, cause=case.cause, fix=case.fix, commands=case.commands)
 
 
 @cache
 def all_rules() -> tuple[Rule, ...]:
     rules = []
     for path in sorted(_FOLDER.glob("*.yaml")):
-        document = yaml.load(path.read_text(encoding="utf-8"), _LOADER)
-        for entry in document["rules"]:
-            fields = {key: tuple(value) if isinstance(value, list) else value for key, value in entry.items()}
-            rules.append(Rule(**{"family": path.stem, "source": document["source"], **fields}))
+        shared = yaml.load(path.read_text(encoding="utf-8"), _LOADER)
+        for entry in shared.pop("rules"):
+            cases = [RuleCase(**_frozen(case)) for case in entry.get("cases", ())]
+            rules.append(Rule(**_frozen({"family": path.stem, **shared, **entry, "cases": cases})))
     return tuple(rules)
+
+
+def _frozen(entry: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in entry.items()}
 
 
 def find_rule(rule_id: str) -> Rule:

@@ -5,18 +5,12 @@ None, or an empty value, means unknown. No rule fires on what is unknown.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+from pdctl.doctor.log_line import LogLine
+from pdctl.doctor.log_timeline import Timeline, read_timelines
 from pdctl.engine.environment import Build
-
-
-@dataclass(frozen=True)
-class LogLine:
-    """One record of a log, without its prefixes."""
-
-    text: str
-    quiet: bool = False  # logged as a warning or below
-    loud: bool = False  # logged as an error
 
 
 @dataclass(frozen=True)
@@ -68,6 +62,7 @@ class Installation:
     """What only a live environment shows."""
 
     python: str
+    site_dirs: tuple[str, ...] = ()
     vllm_files: tuple[str, ...] | None = None  # its native extensions
     missing_libraries: tuple[str, ...] = ()  # that those link, and that the loader won't find
     shadows: Mapping[str, str] = field(default_factory=dict)  # module: the path that hides the package
@@ -97,11 +92,35 @@ class Facts:
     targets: Mapping[str, BuildTarget] = field(default_factory=dict)  # by package
     env: Mapping[str, str] = field(default_factory=dict)
     commands: tuple[Command, ...] = ()
+    flags: Mapping[str, str] = field(default_factory=dict)  # that a log states, or a container was given
     machine: Machine = field(default_factory=Machine)
     installation: Installation | None = None
     intent: Intent = field(default_factory=Intent)
     deployments: tuple[Mapping[str, Any], ...] = ()  # as `status --json` prints them
     refusals: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # input: (message, fix)
+    failed_probes: Mapping[str, str] = field(default_factory=dict)  # doctor's own, with what they raised
+
+    @cached_property
+    def timelines(self) -> tuple[Timeline, ...]:
+        return read_timelines(self.lines)
+
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        """Variables, flags with their dashes, and connector keys. A switch that is on has an empty value."""
+        settings = {**self.env, **self.flags}
+        for command in self.commands:
+            settings |= {f"--{name}": value for name, value in command.flags.items()}
+            settings |= {key: value for key, value in command.kv_config.items() if isinstance(value, str)}
+        return settings
+
+    @property
+    def instances(self) -> dict[str, Mapping[str, Any]]:
+        """Those of the deployments, by the name of their log."""
+        return {
+            f"{status['name']}/{instance['name']}": instance
+            for status in self.deployments
+            for instance in status["instances"]
+        }
 
     @property
     def vllm(self) -> str:

@@ -3,25 +3,43 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pdctl.doctor.catalog import Rule
+from pdctl.doctor.catalog import KINDS, Rule
 from pdctl.doctor.finding import Severity
+from pdctl.doctor.log_timeline import Timeline
+from pdctl.doctor.patterns import captures
 
 _SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
-_KINDS = ("cause", "symptom", "consequence")
 
 
-@dataclass
+@dataclass(eq=False)
 class Hit:
     rule: Rule
     severity: Severity
     evidence: list[str]
-    values: Mapping[str, str]
-    position: int | None = None  # of its line; None if it rests on other facts alone
+    values: Mapping[str, str] = field(default_factory=dict)
+    timeline: Timeline | None = None  # None if it rests on other facts than a log
+    position: int = -1  # of its line
     consequences: list[str] = field(default_factory=list)
+    leads: bool = False  # it is known to have come first, whatever its kind
+    is_harmless: bool = False  # the log shows that the server worked in spite of it
+    about_peer: str = ""  # what is known of the other side of a transfer
 
     @property
     def is_logged_error(self) -> bool:
-        return self.severity == "error" and self.position is not None
+        return self.severity == "error" and self.timeline is not None
+
+    def absorb(self, effect: "Hit") -> None:
+        """A cause is as grave as the worst that it led to."""
+        # A remark on a setting bears the cause out, and did not follow from it.
+        is_remark = effect.timeline is None and effect.rule.severity != "error"
+        (self.evidence if is_remark else self.consequences).extend([*effect.evidence, *effect.consequences])
+        self.values = {**effect.values, **self.values}
+        self.leads |= effect.leads
+        if self.timeline is None:
+            self.timeline, self.position = effect.timeline, effect.position
+        if self.rule.severity == "error" or self.rule.leads_to:
+            self.severity = gravest(self.severity, effect.severity)
+            self.is_harmless &= self.severity == "info"
 
 
 def gravest(*severities: Severity) -> Severity:
@@ -29,38 +47,59 @@ def gravest(*severities: Severity) -> Severity:
 
 
 def fold(hits: list[Hit]) -> list[Hit]:
-    effects = {hit.rule.id: [other for other in hits if _accounts_for(hit, other)] for hit in hits}
-    explained = {effect.rule.id for listed in effects.values() for effect in listed}
-    roots = [hit for hit in hits if hit.rule.id not in explained]
+    effects = {hit: [other for other in hits if _explains(hit, other)] for hit in hits}
+    explained = {effect for listed in effects.values() for effect in listed}
+    roots = [hit for hit in hits if hit not in explained]
     for root in roots:
-        _absorb(root, root, effects)
-    roots.sort(key=_order)
-    if roots and roots[0].is_logged_error:
-        for hit in [hit for hit in roots[1:] if hit.rule.kind == "consequence"]:
-            roots[0].consequences += hit.evidence
+        for effect in _descendants(root, effects):
+            root.absorb(effect)
+    roots = sorted(_chain(roots), key=order)
+    for hit in [hit for hit in roots if hit.rule.kind in ("wrapper", "consequence")]:
+        first = next(root for root in roots if root.timeline is hit.timeline)
+        if first is not hit and first.is_logged_error:
+            first.consequences += hit.evidence
             roots.remove(hit)
     return roots
 
 
-def _order(hit: Hit) -> tuple[int, bool, int, int]:
-    in_log = hit.position is not None and hit.rule.kind != "consequence"
-    return _SEVERITIES.index(hit.severity), not in_log, _KINDS.index(hit.rule.kind), hit.position or 0
+def order(hit: Hit) -> tuple[int, bool, bool, int, int]:
+    in_log = hit.timeline is not None and hit.rule.kind != "consequence"
+    return (
+        _SEVERITIES.index(hit.severity),
+        not hit.leads,
+        not in_log,
+        KINDS.index(hit.rule.kind),
+        hit.position,
+    )
 
 
-def _accounts_for(cause: Hit, effect: Hit) -> bool:
+def _explains(cause: Hit, effect: Hit) -> bool:
     """A harmless message accounts only for another reading of the same line."""
     can_fail = cause.rule.severity == "error"
     return effect.rule.id in cause.rule.explains and (can_fail or cause.position == effect.position)
 
 
-def _absorb(root: Hit, hit: Hit, effects: Mapping[str, list[Hit]]) -> None:
-    """A cause is as grave as the worst that it led to."""
-    for effect in effects[hit.rule.id]:
-        # A remark on a setting bears the cause out, and did not follow from it.
-        is_remark = effect.position is None and effect.rule.severity != "error"
-        (root.evidence if is_remark else root.consequences).extend(effect.evidence)
-        root.values = {**effect.values, **root.values}
-        root.position = effect.position if root.position is None else root.position
-        if root.rule.severity == "error":
-            root.severity = gravest(root.severity, effect.severity)
-        _absorb(root, effect, effects)
+def _descendants(hit: Hit, effects: Mapping[Hit, list[Hit]]) -> list[Hit]:
+    return [each for effect in effects[hit] for each in (effect, *_descendants(effect, effects))]
+
+
+def _chain(roots: list[Hit]) -> list[Hit]:
+    """Put each error under the earlier notice that it follows from, the last link first."""
+    for link in sorted((hit for hit in roots if hit.rule.leads_to), key=lambda hit: -hit.position):
+        effects = [hit for hit in roots if _led_to(link, hit)]
+        for effect in effects:
+            link.absorb(effect)
+        is_idle = not effects and link.rule.severity == "error" and link.severity != "error"
+        roots = [hit for hit in roots if hit not in effects and not (is_idle and hit is link)]
+    return roots
+
+
+def _led_to(link: Hit, effect: Hit) -> bool:
+    timeline = link.timeline
+    if not timeline or effect.timeline is not timeline or effect.severity != "error":
+        return False
+    if not timeline.is_same_run(link.position, effect.position):
+        return False
+    error = timeline.tracebacks.errors.get(effect.position)
+    texts = [f"[{effect.rule.id}]", *effect.evidence, *map(str, error.frames[:1] if error else ())]
+    return any(captures(pattern, text) is not None for pattern in link.rule.leads_to for text in texts)

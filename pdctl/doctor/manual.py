@@ -24,6 +24,9 @@ def explain(rule: Rule) -> str:
     lines = [f"{rule.id} ({rule.severity}, family {rule.family})", *wrapped(_worded(rule.summary)), ""]
     lines += [*wrapped(f"Cause: {_worded(rule.cause)}"), "", *wrapped(f"Fix: {_worded(rule.fix)}")]
     lines += [*(f"    {_worded(command)}" for command in rule.commands), ""]
+    for case in rule.cases:
+        lines += wrapped(f"Where the text shows it: {_worded(case.cause)} {_worded(case.fix)}")
+        lines += [*(f"    {_worded(command)}" for command in case.commands), ""]
     conditions = {
         "Fires on text that matches": rule.match,
         "Fires on an unknown error that is raised in": rule.raised_in,
@@ -31,13 +34,14 @@ def explain(rule: Rule) -> str:
         "Only with": rule.needs,
         "Never with": rule.unless,
         "Only on": (", ".join(rule.platforms),) if rule.platforms else (),
+        "Leads to errors that match": rule.leads_to,
         "Accounts for": (", ".join(rule.explains),) if rule.explains else (),
     }
     for title, entries in conditions.items():
         if entries:
             lines += [f"{title}:", *(line for entry in entries for line in wrapped(entry, "  ", "    "))]
     if rule.id in CHECKS:
-        lines.append("Fires on versions, settings or hardware that show it.")
+        lines.append("Fires on versions, settings, hardware or trends that show it.")
     return "\n".join([*lines, "", *wrapped(f"Source: {rule.source}")])
 
 
@@ -54,6 +58,9 @@ def rules_page() -> str:
             parts.append(f"Fix: {_worded(rule.fix)}")
             if rule.commands:
                 parts.append("\n".join(["```sh", *map(_worded, rule.commands), "```"]))
+            if rule.cases:
+                cases = (f"- {_worded(case.cause)} {_worded(case.fix)}" for case in rule.cases)
+                parts += ["Where the text shows which cause it is:", "\n".join(cases)]
     return "\n\n".join(parts)
 
 

@@ -1,19 +1,34 @@
 """Findings for a terminal."""
 
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
 from pdctl.doctor.facts import Facts
 from pdctl.doctor.finding import Finding
-from pdctl.doctor.story import read_story
 
 Styled = tuple[str, str | None]
 _STYLES = {"error": "bold red", "warning": "yellow", "info": "cyan"}
 _WIDTH, _LABEL = 80, 12
+_QUOTED_PATH = re.compile(r"""(?<!\w)(?:'[~.]?/[^']*'|`[^`]*/[^`]*`)""")
 
 
 def wrapped(text: str, first: str = "", rest: str = "") -> list[str]:
     return textwrap.wrap(text, _WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False)
+
+
+def _wrapped_advice(text: str, first: str, rest: str) -> list[str]:
+    """A path stays on one line, however long it is and whatever spaces it has, so that it can be copied."""
+    text = _QUOTED_PATH.sub(lambda path: path[0].replace(" ", "\0"), text)
+    lines = textwrap.wrap(
+        text,
+        _WIDTH,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
+    return [line.replace("\0", " ") for line in lines]
 
 
 def finding_lines(finding: Finding) -> Iterator[Styled]:
@@ -29,7 +44,8 @@ def finding_lines(finding: Finding) -> Iterator[Styled]:
     for label, paragraphs in parts.items():
         for number, text in enumerate(paragraphs):
             first = ("" if number else f"  {label}:").ljust(_LABEL)
-            yield from ((line, None) for line in wrapped(text, first, " " * _LABEL))
+            wrap = _wrapped_advice if label == "fix" else wrapped
+            yield from ((line, None) for line in wrap(text, first, " " * _LABEL))
     # Never wrapped, so that they can be pasted.
     yield from ((f"    {command}", "bold") for command in finding.commands)
     yield "", None
@@ -42,10 +58,24 @@ def verdict(findings: Sequence[Finding], facts: Facts, *, pasted: bool) -> str:
     )
     if errors:
         return counts
-    if pasted and read_story(facts.lines).served >= 0:
-        return f"{counts} The log shows a server that worked."
     if pasted:
-        return f"{counts} The text does not show whether a server worked."
+        return f"{counts} {_course(facts, has_warnings=warnings > 0)}"
     if facts.installation and facts.installation.extension_loads:
         return f"{counts} vLLM {facts.vllm} ({facts.platform}) loads its native ops."
-    return f"{counts} The deeper probes were not run."
+    return f"{counts} The deeper probes were not run, or did not end."
+
+
+def _course(facts: Facts, *, has_warnings: bool) -> str:
+    """How the logs end. What a server did earlier says nothing about that."""
+    if any(timeline.phases[timeline.end] == "starting" for timeline in facts.timelines):
+        return "The log ends while an engine is starting."
+    if (
+        any(each.is_stalled for timeline in facts.timelines for each in timeline.statistics[-1:])
+        and has_warnings
+    ):
+        return "The log ends with requests that are not being served."
+    if any(timeline.last_work >= 0 for timeline in facts.timelines):
+        return "The log shows a server that worked."
+    if any(timeline.has_served for timeline in facts.timelines):
+        return "The log shows a server that started, and no request."
+    return "The text does not show whether a server worked."

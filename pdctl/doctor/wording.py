@@ -91,7 +91,8 @@ def _right_vllm(facts: Facts, reinstall: str) -> str:
 
 def _right_torch(facts: Facts, install: str) -> str:
     version = wanted_torch(facts)
-    if not version:
+    installed = facts.packages.get("torch", "").partition("+")[0]
+    if not version or (installed == version and facts.build_of("torch") == facts.platform):
         return ""
     if facts.platform in ("cpu", "xpu"):
         requirement = shlex.quote(f"torch=={version}+{facts.platform}")

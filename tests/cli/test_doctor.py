@@ -58,6 +58,24 @@ def test_text_that_the_locale_lacks_is_escaped():
     assert r"caf\xe9 closed" in result.stdout
 
 
+def test_a_path_with_spaces_stays_whole_in_a_fix():
+    path = "/mnt/" + "my kv cache/" * 8
+    config = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
+    config["kv_connector_extra_config"] = {"shared_storage_path": path}
+    log = f"vllm serve m --kv-transfer-config '{json.dumps(config)}'\n"
+    log += "ImportError: /my env/libgomp.so.1: cannot allocate memory in static TLS block\n"
+    printed = run("doctor", "-", input=log).stdout
+    assert f"'{path}'" in printed
+    assert "export LD_PRELOAD='/my env/libgomp.so.1'" in printed
+
+
+def test_a_hung_server_is_not_called_one_that_worked():
+    stall = (
+        "INFO Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: 0.0 tokens/s, Running: 1 reqs"
+    )
+    assert run("doctor", "-", input=SERVED + stall).stdout.endswith("requests that are not being served.\n")
+
+
 def test_explain():
     assert "--shm-size" in run("doctor", "--explain", "shm-too-small").stdout
 

@@ -27,6 +27,22 @@ INFO:     Application startup complete.
 INFO:     127.0.0.1:40000 - "POST /v1/completions HTTP/1.1" 200 OK
 """
 
+PREFILL_CRASH = """\
+INFO 03-01 10:00:00 [a.py:1] Received request cmpl-5f3a9c21-0: params: SamplingParams(n=1)
+(EngineCore pid=7) ERROR 03-01 10:00:01 [core.py:1] EngineCore encountered a fatal error.
+(EngineCore pid=7) ERROR 03-01 10:00:01 [core.py:1] torch.OutOfMemoryError: CUDA out of memory.
+"""
+DECODE_FAULT = """\
+(Worker pid=9) ERROR 03-01 10:00:20 [a.py:1] NIXL transfer failure: handshake_failed | Context: \
+{'request_id': 'cmpl-5f3a9c21-0-77aa'}
+"""
+
+
+def traceback(error, *functions, file="/env/site-packages/vllm/model.py", prefix=""):
+    frames = [f'  File "{file}", line 12, in {function}\n    step()' for function in functions]
+    text = "\n".join(["Traceback (most recent call last):", *frames, error])
+    return "".join(f"{prefix}{line}\n" for line in text.splitlines())
+
 
 def ids(findings, severity=None):
     return [finding.id for finding in findings if severity in (None, finding.severity)]

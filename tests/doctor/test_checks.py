@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 
 import pytest
 
+from pdctl.doctor.checks import CHECKS
 from pdctl.doctor.facts import BuildTarget, Facts, Installation, Intent, Machine
 from pdctl.doctor.judge import judge
 from pdctl.runtime.status import InstanceStatus, Status, TransferStatus
@@ -70,6 +71,7 @@ LIVE_CASES = [
     ("topology-warning", changed(intent=Intent(warnings=("cores are shared",)))),
     ("topology-impossible", changed(refusals={"topology": ("no socket 1", "Use socket 0.")})),
     ("no-engine", Facts(refusals={"engine": ("no vLLM", "Run `pdctl install`.")})),
+    ("check-failed", changed(failed_probes={"machine": "OSError()"})),
     ("kv-moving", running()),
     ("kv-not-moving", running({"verified": False})),
     ("kv-loads-failing", running({"failed_loads": 3})),
@@ -139,6 +141,13 @@ def test_stacked_threads_and_idle_cores_are_both_named():
         "decode-0 has 4 compute threads that share a core",
         "decode-0 has no compute thread on planned CPUs 2-3",
     ]
+
+
+def test_a_check_that_raises_does_not_stop_the_others(monkeypatch):
+    monkeypatch.setitem(CHECKS, "no-avx2", lambda facts: 1 / 0)
+    first, second = judge(changed(installed={"vllm_files": ()}))
+    assert (first.id, second.id, second.severity) == ("extension-absent", "check-failed", "warning")
+    assert second.evidence.startswith("no-avx2: ZeroDivisionError")
 
 
 def test_an_absent_transport_is_an_error_only_if_nothing_else_is_usable():

@@ -11,6 +11,7 @@ import pytest
 from pdctl.doctor.api import preflight
 from pdctl.doctor.judge import judge
 from pdctl.doctor.live.deep import probe_deeply
+from pdctl.doctor.live.examine import examine
 from pdctl.doctor.live.libraries import read_installation
 from pdctl.doctor.live.quick import quick_facts
 from pdctl.doctor.live.system import leftover_engines, read_machine
@@ -21,7 +22,8 @@ from pdctl.plan.planner import make_plan
 from pdctl.plan.result import Site
 from pdctl.topology.load import load_topology
 from pdctl.units import GIB
-from tests.doctor.samples import ids
+from tests.doctor.samples import DECODE_FAULT, PREFILL_CRASH, ids
+from tests.doctor.test_checks import running
 
 CORES = tuple(Core((cpu,), 0, 0) for cpu in range(8))
 NODES = (NumaNode(0, tuple(range(8)), 64 * GIB, 60 * GIB),)
@@ -96,9 +98,35 @@ def test_the_deep_probe_survives_a_torch_that_fails(environment, code, rule_id):
 
 
 @pytest.mark.slow
-def test_the_deep_probe_survives_a_hang(environment):
+def test_a_slow_import_is_not_a_broken_package(environment):
     environment.add("torch", "2.13.0+cpu", {"__init__.py": "import time; time.sleep(600)"})
-    assert "torch hung" in environment.deep_findings(timeout=0.2)[0].evidence
+    findings = environment.deep_findings(timeout=0.2)
+    assert (findings[0].id, ids(findings, "error")) == ("import-slow", [])
+    assert "load average" in findings[0].evidence
+    assert "install" not in findings[0].fix
+
+
+def test_a_probe_that_raises_does_not_stop_the_others(environment, monkeypatch):
+    monkeypatch.setattr("pdctl.doctor.live.quick.read_machine", lambda *_: 1 / 0)
+    (environment.site / "vllm/_C.abi3.so").unlink()
+    assert ids(judge(environment.facts()))[:2] == ["extension-absent", "check-failed"]
+
+
+def test_the_logs_of_a_deployment_are_lined_up(tmp_path):
+    (status,) = running().deployments
+    decode = {**status["instances"][0], "log": str(tmp_path / "d.log")}
+    prefill = {**decode, "name": "prefill-0", "state": "restarting", "log": str(tmp_path / "p.log")}
+    (tmp_path / "p.log").write_text(PREFILL_CRASH)
+    (tmp_path / "d.log").write_text(DECODE_FAULT)
+
+    def findings():
+        return judge(next(examine("/bin/true", None, None, [{**status, "instances": [prefill, decode]}])))
+
+    first = findings()[0]
+    assert (first.id, first.severity) == ("device-out-of-memory", "error")
+    assert "pair/prefill-0 went first" in first.evidence
+    prefill["state"] = "ready"
+    assert "device-out-of-memory" in ids(findings(), "warning")
 
 
 def test_limits_and_device_nodes_are_read(tmp_path):

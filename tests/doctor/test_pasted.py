@@ -100,6 +100,34 @@ def test_facts_of_several_files_are_combined(tmp_path):
     assert ids(judge(read_files([str(tmp_path / "log"), str(tmp_path / "env")]))) == ["cuda-vllm-wrong-torch"]
 
 
+CONFIG = "model: org/m\nport: 8100\nkv-transfer-config:\n  kv_connector: NixlConnector\n  kv_role: decode\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CONFIG,
+        CONFIG.replace("kv-transfer-config", "kv_transfer_config").replace("\n", "\r\n"),
+        f"It is started with:\n```yaml\n{CONFIG}```\n",
+        """kv-transfer-config: '{"kv_connector": "NixlConnector", "kv_role": "decode"}'\n""",
+    ],
+)
+def test_a_config_file_is_read_as_its_command_line(tmp_path, text):
+    (tmp_path / "serve.yaml").write_text(text)
+    assert judge(read_files([str(tmp_path / "serve.yaml")])) == diagnose_log(COMMAND)
+
+
+def test_a_config_file_gives_switches_and_values(tmp_path):
+    (tmp_path / "serve.yaml").write_text("enforce-eager: true\ntrust-remote-code: false\ndtype: half\n")
+    assert read_files([str(tmp_path / "serve.yaml")]).settings == {"--enforce-eager": "", "--dtype": "half"}
+
+
+def test_a_start_in_the_middle_of_a_long_log_ends_the_shutdown_before_it():
+    filler = f"INFO 03-01 10:00:00 [a.py:1] {'running ' * 40}\n" * 3000
+    run = f"{SERVED}{filler}INFO:     Shutting down\n{filler}"
+    assert ids(diagnose_log(run * 2 + SERVED + filler + "KeyError: 'x'\n"), "error") == ["unknown-error"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("line_end", ["\n", " "])
 @pytest.mark.parametrize(

@@ -23,6 +23,18 @@ FAILURES = {
     "triton": "triton-placeholder-called no-c-compiler triton-no-driver",
     "xpu": "dri-by-path-missing xpu-not-visible oneapi-mismatch",
 }
+# Those that the first release got wrong, and words that the right answer holds.
+MISSED = {
+    "benign-21": ("extension-not-needed", "info", "Nothing to do"),
+    "benign-23": ("shutdown-noise", "info", "Nothing to do"),
+    "build-mismatch-21": ("python-headers-missing", "error", "CMake 3.26"),
+    "build-mismatch-22": ("fell-back-to-v0", "error", "--otlp-traces-endpoint made"),
+    "connector-config-21": ("connector-for-other-engine", "error", "Run the V1 engine"),
+    "nixl-ucx-21": ("nixl-handshake-failed", "error", "may have died"),
+    "nixl-ucx-25": ("kv-wait-endless", "error", "restart decode"),
+    "torch-op-22": ("system-headers-missing", "error", "first on PATH"),
+    "triton-21": ("triton-no-driver", "error", "triton-xpu"),
+}
 # The rule that comes first, and words that the findings must hold.
 REFERENCE = {
     "xeon-1s.env.txt": ("cuda-vllm-wrong-torch", "probably", "flashinfer", "one socket", "fallback: split"),
@@ -46,6 +58,13 @@ def test_failures(shared, family):
     rule_ids = FAILURES[family].split()
     paths = [shared / f"failures/{family}-{2 * number + 1:02}.yaml" for number in range(len(rule_ids))]
     assert [diagnose(path)[0].id for path in paths] == rule_ids
+
+
+@pytest.mark.parametrize("name", MISSED)
+def test_earlier_misses(shared, name):
+    first = diagnose(shared / f"failures/missed/{name}.yaml")[0]
+    assert (first.id, first.severity) == MISSED[name][:2]
+    assert MISSED[name][2] in first.summary + first.fix
 
 
 @pytest.mark.parametrize("name", REFERENCE)

@@ -27,7 +27,7 @@ def test_a_case_gets_its_rule_first(rule_id, text):
 
 
 def test_every_rule_has_a_case():
-    assert {rule_id for rule_id, _ in [*CASES, *LIVE_CASES]} == set(RULES)
+    assert {rule_id for rule_id, _ in [*CASES, *LIVE_CASES]} == set(RULES) - {"peer-stopped"}  # test_sides
 
 
 def test_ids_are_unique_and_every_check_has_its_rule():

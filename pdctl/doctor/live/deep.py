@@ -1,6 +1,8 @@
 """The slow probes. They load torch, each in a process of its own that may crash or hang."""
 
+import os
 import signal
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,15 +22,26 @@ def probe_deeply(facts: Facts, engine: Engine, timeout: float = 120) -> Facts:
     reply = run_probe(engine.python, _IMPORT_PROBE, timeout=timeout, library_dirs=engine.library_dirs)
     texts = _import_failures(reply, facts)
     installation = facts.installation
-    if "usable" in reply.answers or _last_step(reply) != "torch":
+    if reply.status is None:
+        texts.append(_timed_out(_last_step(reply), timeout))
+    elif "usable" in reply.answers or _last_step(reply) != "torch":
+        began = time.monotonic()
         ops = probe_native_ops(engine.python, engine.library_dirs, timeout=timeout)
         error = "" if ops.missing_ops else ops.error or ""
-        installation = replace(
-            installation, extension_loads=ops.ok, extension_error=error, missing_ops=ops.missing_ops
-        )
-        texts.append(error)
+        if not ops.ok and time.monotonic() - began >= timeout:
+            texts.append(_timed_out(ops.extension or "torch", timeout))
+        else:
+            installation = replace(
+                installation, extension_loads=ops.ok, extension_error=error, missing_ops=ops.missing_ops
+            )
+            texts.append(error)
     lines = [line for text in texts for raw in text.splitlines() for line in records(raw)]
     return replace(facts, installation=installation, lines=(*facts.lines, *lines))
+
+
+def _timed_out(module: str, timeout: float) -> str:
+    load = f"the load average is {os.getloadavg()[0]:.1f} on {os.cpu_count()} CPUs"
+    return f"pdctl probe: import of {module} did not end in {timeout:g} s; {load}"
 
 
 def _last_step(reply: Reply) -> str:
@@ -40,10 +53,9 @@ def _import_failures(reply: Reply, facts: Facts) -> list[str]:
     for name, traceback in reply.answers.get("failures", {}).items():
         if name != "nixl" or facts.intent.connector in ("", "nixl"):
             texts += [traceback, f"pdctl probe: import of {name} failed"]
-    if not reply.answers.get("finished"):
-        names = {-number: number.name for number in signal.Signals}
-        how = "hung" if reply.status is None else f"crashed with {names.get(reply.status, reply.status)}"
-        texts += [reply.last_line, f"pdctl probe: import of {_last_step(reply)} {how}"]
+    if reply.status is not None and not reply.answers.get("finished"):
+        how = {-number: number.name for number in signal.Signals}.get(reply.status, reply.status)
+        texts += [reply.last_line, f"pdctl probe: import of {_last_step(reply)} crashed with {how}"]
     device = _TORCH_DEVICES.get(facts.platform or "")
     if device and device not in reply.answers.get("usable", [device]):
         texts += [reply.output, f"pdctl probe: torch sees no {facts.platform} device"]

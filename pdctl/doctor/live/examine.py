@@ -2,12 +2,17 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from pdctl.doctor.facts import Facts
 from pdctl.doctor.live.deep import probe_deeply
-from pdctl.doctor.live.quick import quick_facts
+from pdctl.doctor.live.quick import quick_facts, recording_failure
 from pdctl.doctor.live.system import leftover_engines
+from pdctl.doctor.log_line import LogLine
+from pdctl.doctor.matching import all_patterns
+from pdctl.doctor.pasted.excerpt import read_log
+from pdctl.doctor.pasted.reading import read_blocks
 from pdctl.engine.environment import Engine
 from pdctl.engine.inspection import inspect_engine
 from pdctl.engine.locate import find_python
@@ -52,8 +57,23 @@ def examine(
             warnings=plan.warnings,
             node_kv_bytes={} if is_running else intent.node_kv_bytes,
         )
-    machine = replace(facts.machine, leftover_engines=leftover_engines())
-    facts = replace(facts, machine=machine, intent=intent, deployments=tuple(deployments), refusals=refusals)
+    failed = dict(facts.failed_probes)
+    facts = replace(
+        facts, intent=intent, deployments=tuple(deployments), refusals=refusals, failed_probes=failed
+    )
+    with recording_failure("processes", failed):
+        facts = replace(facts, machine=replace(facts.machine, leftover_engines=leftover_engines()))
+    with recording_failure("logs", failed):
+        facts = replace(facts, lines=tuple(_instance_logs(facts)))
     yield facts
     if engine:
-        yield probe_deeply(facts, engine)
+        with recording_failure("imports", failed):
+            facts = probe_deeply(facts, engine)
+        yield facts
+
+
+def _instance_logs(facts: Facts) -> Iterator[LogLine]:
+    for name, instance in facts.instances.items():
+        if Path(instance["log"]).is_file():
+            lines = read_log(name, read_blocks(instance["log"]), all_patterns())
+            yield from (replace(line, log=name) for line in lines)

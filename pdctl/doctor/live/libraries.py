@@ -38,6 +38,7 @@ def read_installation(engine: Engine, env: Mapping[str, str]) -> Installation:
     external = {name for file in extensions for name in _needed(file) if _EXTERNAL.match(name)}
     return Installation(
         python=engine.python,
+        site_dirs=engine.site_dirs,
         vllm_files=tuple(file.name for file in extensions) if folder else None,
         missing_libraries=_missing(external, engine, env),
         shadows=_shadows(engine, env),

@@ -2,9 +2,11 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 
-from pdctl.doctor.facts import BuildTarget, Facts, Intent
+from pdctl.doctor.facts import BuildTarget, Facts, Installation, Intent
 from pdctl.doctor.live.libraries import read_installation, read_targets
 from pdctl.doctor.live.system import read_machine
 from pdctl.doctor.targets import is_ascend
@@ -18,20 +20,28 @@ def quick_facts(host: Host, engine: Engine | None, topology: Topology | None, pl
     env = {**os.environ, **(topology.engine.env if topology else {})}
     for instance in plan.instances if plan else ():
         env.update(instance.env)
-    if engine is None:
-        return Facts(env=env, machine=read_machine(host, None, env), intent=_intent(plan))
-    targets = read_targets(engine)
-    platform = plan.platform if plan else _platform(engine, targets)
-    return Facts(
-        platform=platform,
-        python_version=engine.python_version,
-        packages=engine.packages,
-        targets=targets,
-        env=env,
-        machine=read_machine(host, platform, env),
-        installation=read_installation(engine, env),
-        intent=_intent(plan),
-    )
+    failed: dict[str, str] = {}
+    facts = Facts(env=env, intent=_intent(plan), failed_probes=failed)
+    if engine:
+        facts = replace(facts, python_version=engine.python_version, packages=engine.packages)
+        with recording_failure("builds", failed):
+            facts = replace(facts, targets=read_targets(engine))
+        facts = replace(facts, platform=plan.platform if plan else _platform(engine, facts.targets))
+        facts = replace(facts, installation=Installation(engine.python, engine.site_dirs))
+        with recording_failure("installation", failed):
+            facts = replace(facts, installation=read_installation(engine, env))
+    with recording_failure("machine", failed):
+        facts = replace(facts, machine=read_machine(host, facts.platform, env))
+    return facts
+
+
+@contextmanager
+def recording_failure(probe: str, failed: dict[str, str]) -> Iterator[None]:
+    """A probe that raises leaves its facts unknown, and the others go on."""
+    try:
+        yield
+    except Exception as error:
+        failed[probe] = repr(error)
 
 
 def _platform(engine: Engine, targets: Mapping[str, BuildTarget]) -> Build | None:

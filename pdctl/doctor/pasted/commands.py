@@ -1,4 +1,4 @@
-"""The `vllm serve` commands in a text."""
+"""The `vllm serve` commands, flags and variables in a text."""
 
 import json
 import re
@@ -11,6 +11,41 @@ _LONGEST = 8000
 _FLAG = re.compile(r"""\s--?([a-z][\w.-]{0,60})(?:[= ] {0,20}["']?([^\s"'-][^\s"']{0,200}))?""")
 _KV_CONFIG = re.compile(r"""--kv[-_]transfer[-_]config["',= \s-]{1,40}(?=\{)""")
 _SHORT = {"tp": "tensor-parallel-size", "pp": "pipeline-parallel-size", "dp": "data-parallel-size"}
+_VARIABLE = re.compile(
+    r"\b((?:VLLM|UCX|NIXL|OMP|ZE|ASCEND|TORCH|PYTORCH|TRITON|CUDA|HIP|LD|[NH]?CCL|GLOO|FI)_[A-Z0-9_]{1,60})="
+    r"""(?:"([^"\n]{0,4000})"|'([^'\n]{0,4000})'|["']?([^\s"'`;]{0,4000}))"""
+)
+# Messages recommend variables too: "For debugging consider passing CUDA_LAUNCH_BLOCKING=1".
+_RECOMMENDS = re.compile(
+    r"\b(?:set|setting|passing|try|use|using|with|variable|var|run)\W{1,3}(?:export )?$", re.IGNORECASE
+)
+_LOGGED_ARGUMENTS = re.compile(
+    r"(?:non-default args: |args: Namespace\(|LLM engine \(v\S{1,60} with config: ).*"
+)
+_ARGUMENT = re.compile(r"\b([a-z][a-z_]{1,60})(?:': |=)'?([\w./-]{1,200})")
+_CONTAINER_FLAG = re.compile(r"(--(?:ipc|pid|shm-size|gpus|network))[= ](\w{1,20})")
+
+
+def find_variables(text: str) -> dict[str, str]:
+    return {
+        match[1]: match[2] or match[3] or match[4] or ""
+        for match in _VARIABLE.finditer(text)
+        if not _RECOMMENDS.search(text[max(0, match.start() - 30) : match.start()].rpartition("\n")[2])
+    }
+
+
+def find_flags(text: str) -> dict[str, str]:
+    """Those that vLLM logs as it starts, in the form of its command line; and those of a container."""
+    flags = {}
+    for name, value in _ARGUMENT.findall(" ".join(_LOGGED_ARGUMENTS.findall(text))):
+        if value not in ("None", "False"):
+            is_connector_key = name in ("kv_connector", "kv_role", "kv_load_failure_policy")
+            flags[name if is_connector_key else f"--{name.replace('_', '-')}"] = (
+                "" if value == "True" else value
+            )
+    for command in re.findall(r"(?:docker|podman) run .*", re.sub(r"\\\s", " ", text)):
+        flags.update(_CONTAINER_FLAG.findall(command))
+    return flags
 
 
 def find_commands(text: str) -> tuple[Command, ...]:

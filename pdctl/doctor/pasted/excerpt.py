@@ -1,33 +1,66 @@
 """The part of a log that can matter, in bounded memory."""
 
+import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby
 
-from pdctl.doctor.facts import LogLine
+from pdctl.doctor.log_line import LogLine
+from pdctl.doctor.log_timeline import MILESTONES
+from pdctl.doctor.pasted.config_file import config_commands
 from pdctl.doctor.pasted.records import records
 from pdctl.doctor.patterns import PatternSet
 
 WHOLE = 2**19  # this many characters from the start are kept as they are
+_CONFIG = 2**15  # a `--config` file is shorter than this
 _TAIL = 200  # and this many lines from the end
 _SAMPLES = 12  # of the lines between, this many for each pattern
 _CONTEXT = 4  # each with the lines before it, which name the frame that raised it
+_MILESTONES = 1000  # and this many starts and stops, which say what the other lines belong to
+_HEADING = re.compile(
+    r"[#*= >-]{0,9}(?:the |on )?((?:prefill|decode)[\w.-]{0,30})(?:'s)?"
+    r"(?: (?:node|instance|side|worker|server|pod|logs?|output|error)){0,3}[:*= <]{0,9}",
+    re.IGNORECASE,
+)
 
 
-def excerpt(blocks: Iterable[str], patterns: PatternSet) -> list[LogLine]:
+def read_log(name: str, blocks: Iterable[str], patterns: PatternSet) -> list[LogLine]:
+    """Its lines, each with the name of its log. Prefixes and headings divide a text that holds several."""
+    lines = _excerpt(blocks, patterns)
+    has_prefixes = len({line.log for line in lines} - {""}) > 1
+    named = []
+    for line in lines:
+        if has_prefixes:
+            name = line.log or name
+        elif not (line.quiet or line.loud or line.process) and (heading := _HEADING.fullmatch(line.text)):
+            name = heading[1].lower()
+        named.append(replace(line, log=name))
+    return named
+
+
+def _excerpt(blocks: Iterable[str], patterns: PatternSet) -> list[LogLine]:
     lines: list[LogLine] = []
+    head = ""
     sampler = _Sampler(patterns)
     held: deque[str] = deque()
     size = 0
     for block in blocks:
         if size < WHOLE:
             size += len(block)
+            head += f"{block}\n" if size < _CONFIG else ""
             lines += _records(block.split("\n"))
         elif block:
             held.append(block)
             if len(held) > 2:
                 lines += sampler.sample(held.popleft())
     ending = "\n".join(held).split("\n")
-    return [*lines, *sampler.sample("\n".join(ending[:-_TAIL])), *_records(ending[-_TAIL:])]
+    return [
+        *_records(config_commands(head)),
+        *lines,
+        *sampler.sample("\n".join(ending[:-_TAIL])),
+        *_records(ending[-_TAIL:]),
+    ]
 
 
 def _records(raw_lines: Iterable[str]) -> Iterator[LogLine]:
@@ -41,8 +74,21 @@ class _Sampler:
         self._patterns = patterns
         self._kept: Counter[tuple[str, bool]] = Counter()
         self._seen: set[int] = set()
+        self._milestones, self._milestones_left = PatternSet(MILESTONES), _MILESTONES
 
     def sample(self, block: str) -> Iterator[LogLine]:
+        if not self._is_milestone(block):
+            yield from self._sample(block)
+            return
+        for is_milestone, group in groupby(block.split("\n"), self._is_milestone):
+            raw_lines = list(group)
+            self._milestones_left -= is_milestone * len(raw_lines)
+            yield from _records(raw_lines) if is_milestone else self._sample("\n".join(raw_lines))
+
+    def _is_milestone(self, text: str) -> bool:
+        return self._milestones_left > 0 and bool(self._milestones.found_in(text))
+
+    def _sample(self, block: str) -> Iterator[LogLine]:
         if not self._is_wanted(block, quiet=False):
             return
         raw_lines = block.split("\n")

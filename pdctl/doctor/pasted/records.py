@@ -7,8 +7,10 @@ import html
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
 
-from pdctl.doctor.facts import LogLine
+from pdctl.doctor.log_line import LogLine
 from pdctl.doctor.pasted.reading import without_colour
 from pdctl.text import printable
 
@@ -19,20 +21,22 @@ _PROCESS = (
     r"\([\w:.<> =-]{0,60}pid=\d{1,9}[^()]{0,60}\)|\((?:EngineCore|Worker|VllmWorker|APIServer)\w{0,30}\)"
 )
 _PREFIXES = (
-    r">|│|\|(?= )|```\w{0,10}|`|\^C|</?(?:details|summary|code|pre)>",  # Markdown, and exception groups
-    _PROCESS,  # vLLM and Ray
-    r"\[(?:rank|default)\d{1,5}\]:",
-    r"\[(?:pod/)?[\w.-]{1,100}/[\w./-]{1,100}\]",  # kubectl --prefix
+    r">|│|\|(?= )|```\w{0,10}|`|</?(?:details|summary|code|pre)>",  # Markdown, and exception groups
+    r"(?P<interrupt>\^C)",
+    rf"(?P<process>{_PROCESS}|\[(?:rank|default)\d{{1,5}}\]:)",  # vLLM, Ray and torch
+    r"\[(?:pod/)?(?P<pod>[\w.-]{1,100}/[\w./-]{1,100})\]",  # kubectl --prefix
     rf"\[?\d{{4}}-\d\d-\d\d[T ]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?\]?"
     r"(?: [\w.-]{1,64} [\w.@-]{1,64}\[\d{1,9}\]:)?",
     r"std(?:out|err) [FP](?= )",  # CRI
     rf"[A-Z][a-z]{{2}} {{1,2}}\d{{1,2}} {_CLOCK} "  # the journal
     r"[\w.-]{1,64} [\w.@-]{1,64}(?:\[\d{1,9}\])?:",
-    r"[a-z][\w.-]{0,62} {1,30}\|(?= |$)",  # docker compose
+    rf"(?:{_CLOCK} )?(?P<container>[a-z][\w.-]{{0,62}}) {{1,30}}\|(?= |$)",  # compose, and pdctl logs
     rf"(?:- )?\[?(?P<level>{_LEVEL})\b\]?:?(?: \d\d-\d\d {_CLOCK})?",
     r"\[?[\w./-]{1,120}\.py(?::\d{1,6})?\]",
 )
 _PREFIX = re.compile(rf"\s{{0,80}}(?:{'|'.join(_PREFIXES)})")
+_TIME = re.compile(r"(\d\d)-?(\d\d)[T ](\d\d):(\d\d):(\d\d)(?:[.,](\d{3}))?")
+_NATIVE_TIME = re.compile(r"\[?[IWEF]\d{4,8} [\d:.]{8,12}")  # NIXL, Mooncake and torch
 # Where a new record starts, in text that lost its line breaks.
 _NEXT_RECORD = re.compile(
     rf"(?<!\w)(?:{_PROCESS})|(?:{_LEVEL})(?: \d\d-\d\d \d\d:| \[\w{{1,40}}\.py|:  )"
@@ -82,17 +86,39 @@ def _unwrapped(raw: str) -> str:
 
 
 def _split(text: str) -> Iterator[LogLine]:
-    start = 0
+    start, process, log = 0, "", ""
     while start < len(text):
-        level = ""
+        head = start
+        named: dict[str, str] = {}
         while prefix := _PREFIX.match(text, start):
-            start, level = prefix.end(), prefix["level"] or level
-        following = _NEXT_RECORD.search(text, start + 2)
+            start = prefix.end()
+            named |= {name: value for name, value in prefix.groupdict().items() if value}
+        indent = len(text[start : start + 80]) - len(text[start : start + 80].lstrip())
+        following = _NEXT_RECORD.search(text, start + indent + 1)
         end = following.start() if following else len(text)
         body = text[start:end].strip()
-        start = end
+        native = _NATIVE_TIME.match(body)
+        time = _time(text[head:start] + (native[0] if native else ""))
+        body_start, start = start, end
+        level = named.get("level", "")
+        process = named.get("process", process if head == body_start else "").strip("()[]:")
+        log = named.get("container") or named.get("pod") or log
+        if "interrupt" in named:
+            yield LogLine("^C", quiet=True, process=process, time=time, log=log)
         if _HEARSAY.match(body):
             continue
         quiet = level in ("DEBUG", "INFO", "WARNING", "WARN") or bool(_QUIET.search(body, 0, 400))
         for offset in range(0, len(body), _LONGEST - _OVERLAP):
-            yield LogLine(body[offset : offset + _LONGEST], quiet, level in ("ERROR", "CRITICAL"))
+            piece = body[offset : offset + _LONGEST]
+            yield LogLine(piece, quiet, level in ("ERROR", "CRITICAL"), process, time, log)
+
+
+def _time(prefixes: str) -> datetime | None:
+    """The innermost: the program's own clock, where a collector has put its time before it."""
+    for *parts, milliseconds in reversed(_TIME.findall(prefixes)):
+        month, day, hour, minute, second = map(int, parts)
+        with suppress(ValueError):
+            return datetime(
+                2000, month, day, hour, minute, second, int(milliseconds or 0) * 1000
+            )  # a leap year
+    return None

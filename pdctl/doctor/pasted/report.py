@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from pdctl.doctor.facts import BuildTarget, Facts, LogLine, Machine
-from pdctl.doctor.pasted.commands import START, find_commands
+from pdctl.doctor.facts import BuildTarget, Facts, Machine
+from pdctl.doctor.log_line import LogLine
+from pdctl.doctor.pasted.commands import START, find_commands, find_flags, find_variables
 from pdctl.doctor.targets import guess_targets, is_ascend
 from pdctl.engine.environment import Build
 
@@ -45,7 +46,6 @@ _FIELDS = {
 _GPU = re.compile(
     r"GPU \d{1,2}: ((?:NVIDIA|Tesla|Quadro|GeForce)[\w -]{1,40}?)(?= GPU \d| Nvidia|\s?\(|\n|$)"
 )
-_VARIABLE = r"\b((?:VLLM|UCX|OMP|ZE|ASCEND|TORCH|PYTORCH|CUDA|HIP|LD)_[A-Z0-9_]{1,60})="
 _PLATFORM_SIGNS: dict[Build, str] = {
     "ascend": r"torch_npu|vllm_ascend|/Ascend/|\bNPU\b",
     "xpu": r"XPU: Enabled|xpu_worker|xpu_model_runner|torch/xpu/|level_zero|oneCCL:"
@@ -60,7 +60,7 @@ WANTED = (
     *(rf"\b{name.replace('-', '[-_]')}(?:==| +)\d" for name in _NAMES),
     *("PyTorch version", "vLLM Version", r"LLM engine \(v", "CUDA used to build", "driver version"),
     *("detected platform", "Platform plugin", "Architecture:", "Model name", "Flags: +fp", "UCX_TLS="),
-    *("vllm serve ", "--kv.transfer.config"),
+    *("vllm serve ", "--kv.transfer.config", "non-default args: "),
 )
 _OURS = re.compile(
     rf"{START}|vllm|torch|triton|nixl|ucx|cuda|ccl|numa|Traceback|(?-i:INFO|WARN|ERROR)|\.py\b|Architecture:",
@@ -90,7 +90,8 @@ def read_facts(lines: Sequence[LogLine]) -> Facts:
         python_version=fields.get("python", ""),
         packages=packages,
         targets=targets,
-        env=dict(re.findall(rf"""{_VARIABLE}["']?([^\s"'`;]{{0,4000}})""", text)),
+        env=find_variables(text),
+        flags=find_flags(text),
         commands=find_commands(text),
         machine=machine,
     )

@@ -225,6 +225,7 @@ rules:
       /etc/hccn.conf, and test the links with hccn_tool.
 
   - id: npu-addresses-missing
+    degrades: true
     summary: The NPUs' own addresses are not known here
     match:
       - 'device.ip.? is not set correctly|hccn\.conf.{0,40}(?:not|No such)|No such file.{0,40}(?:hccn\.conf|ranktable)'
@@ -239,12 +240,14 @@ rules:
       - 'cat /etc/hccn.conf'
 
   - id: ascend-transfer-fails
+    involves_peer: true
+    degrades: true
     summary: Mooncake could not move KV between the NPUs
     match:
       - 'Mooncake transfer failed|ascend_direct_transport\.cpp.{0,20}(?:Failed|timeout)|Transfer slice failed|LLM_(?:LINK_FAILED|NOT_YET_LINK)'
     needs:
       - 'ascend|npu|adxl|hccl|LLM_|transfer failed, ret'
-    explains: [mooncake-fails]
+    explains: [mooncake-fails, mooncake-peer-silent]
     cause: >-
       The cards have no link to each other: /etc/hccn.conf is missing, the link timed out, the ports from
       kv_port upward collide, or Mooncake was built without Ascend's direct transport.
@@ -285,13 +288,7 @@ rules:
     kind: symptom
     summary: Doctor has no rule for this error, on Ascend
     mentions:
-      - '\bNPUs?\b|ascend|\bCANN\b|\bHCCL'
-    raised_in:
-      - 'vllm_ascend/|torch_npu/|torchair/'
-    cause: >-
-      Most such errors come from vLLM, vllm-ascend, torch_npu and CANN not being of one row of the version
-      table, or from a feature that the plugin lacks.
-    fix: Compare the versions with vllm-ascend's table, or use its image.
+      - '\bNPUs?\b|\bCANN\b|\bHCCL'
 
   - id: npu-driver-too-old
     summary: The Ascend driver is older than this CANN needs

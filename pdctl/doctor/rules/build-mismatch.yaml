@@ -90,6 +90,26 @@ rules:
       `nvidia-smi` work where vLLM runs. VLLM_LOGGING_LEVEL=DEBUG shows why each platform was passed over.
     commands:
       - '{right_vllm}'
+    cases:
+      - platforms: [ascend]
+        cause: The Ascend plugin is not installed, or did not load.
+        fix: >-
+          Install the vllm-ascend of vLLM's own number, and source CANN's set_env.sh. VLLM_LOGGING_LEVEL=DEBUG
+          shows why it was passed over.
+      - platforms: [rocm]
+        cause: >-
+          vLLM finds AMD GPUs through the package amdsmi, which is missing, is of another ROCm, or sees no
+          device. PyPI's `vllm` is the CUDA build.
+        fix: >-
+          Use vLLM's ROCm build, with the amdsmi from /opt/rocm/share/amd_smi, and give a container /dev/kfd
+          and /dev/dri.
+      - needs:
+          - 'GPU \d+: (?:NVIDIA|Tesla)'
+        platforms: [cuda]
+        cause: The host has an NVIDIA GPU, and NVML does not show it to this process.
+        fix: >-
+          Make `nvidia-smi` work where vLLM runs; a container needs `--gpus all`. VLLM_LOGGING_LEVEL=DEBUG
+          shows the reason.
 
   - id: no-device-for-build
     summary: vLLM is built for {build}, and this machine shows no such device
@@ -132,6 +152,13 @@ rules:
       13 from vLLM 0.20 and torch 2.11, and wheels.vllm.ai has the other variants.
     commands:
       - '{right_vllm}'
+    cases:
+      - platforms: [cpu, xpu, rocm, ascend]
+        summary: A package for CUDA stands in a {platform} set-up, and needs {library}
+        cause: >-
+          PyPI's default wheels of vLLM, torch and torch's companions are built for CUDA. The traceback shows
+          which one is loaded.
+        fix: Replace that package with its build for this platform.
 
   - id: mixed-cuda-packages
     severity: warning
@@ -189,6 +216,15 @@ rules:
       `--no-build-isolation`. An optional package, such as flash-attn, can just be removed.
     commands:
       - '{right_torch}'
+    cases:
+      - needs:
+          - 'flash_attn_2_cuda\S*: undefined symbol'
+        cause: >-
+          The optional package flash-attn was built for another torch. vLLM brings its own copy of those
+          kernels.
+        fix: Remove it, or rebuild it against this torch with `--no-build-isolation`.
+        commands:
+          - '{uninstall} flash-attn'
 
   - id: kernel-left-out
     summary: vLLM's extension names one of its own kernels that was not compiled
@@ -281,7 +317,7 @@ rules:
       - '{uninstall} torchcodec'
 
   - id: lazy-import-failed
-    kind: symptom
+    kind: wrapper
     summary: transformers could not import one of its parts
     match:
       - 'Could not import module ''\w+''\. Are this object''s requirements'
@@ -428,16 +464,17 @@ rules:
     fix: Use WSL 2 or a Linux container.
 
   - id: source-build-fails
-    kind: symptom
+    kind: wrapper
     summary: pip tried to build vLLM from source, and failed
     match:
-      - 'Failed (?:building wheel for|to build) .?vllm|Building wheel for vllm .{0,40}did not run|RuntimeError: Unknown runtime environment|CUDA_HOME is not set'
+      - 'Failed (?:building (?:wheel|editable) for|to build) .?vllm|Building (?:wheel|editable) for vllm\S* .{0,40}did not run'
+    explains: [subprocess-failed]
     cause: >-
-      No wheel fits this Python, glibc or architecture, so pip fell back to the source, whose default target
-      is CUDA.
+      pip only reports that the build failed. The reason is in CMake's or the compiler's own output, which is
+      not in this text.
     fix: >-
-      Install a wheel for your platform. To build on purpose, set VLLM_TARGET_DEVICE and install that
-      platform's requirements first.
+      Install again with `-v`, and give doctor the whole output. If you did not mean to build, no wheel fits
+      this Python, glibc or architecture.
     commands:
       - '{right_vllm}'
 
@@ -510,3 +547,33 @@ rules:
       There is no wheel for Windows, so pip builds one without its extension, and may replace torch with a
       CPU build.
     fix: Use WSL 2 or a Linux container.
+
+  - id: fell-back-to-v0
+    summary: >-
+      {feature|A setting} made vLLM fall back to its old V0 engine
+    match:
+      - '^(?P<feature>.{1,80}?) is (?:not supported by the V1 Engine|experimental on VLLM_USE_V1=1)\. Falling back to V0'
+      - 'Falling back to V0'
+    leads_to:
+      - 'only supports V1|\bV[01] (?:Connector|engine)|\[(?:connector-for-other-engine|engine-version-wrong|old-cpu-worker)\]|vllm/worker/|vllm/attention/backends/'
+    cause: >-
+      The V1 engine of this release lacks that feature. The later error is from the V0 engine, which this
+      platform, model or connector does not support.
+    fix: Leave that setting out, or upgrade to a release whose V1 engine has it.
+    cases:
+      - needs:
+          - 'Compute Capability < 8\.0 is not supported by the V1'
+        cause: >-
+          The V1 engine of this release does not run on this GPU. The later error is from the V0 engine.
+        fix: Upgrade vLLM, whose V1 engine now runs on older GPUs, or use a newer GPU.
+
+  - id: engine-version-wrong
+    summary: The V0 or V1 engine was chosen, and this set-up needs the other
+    match:
+      - 'backend only supports V1|VLLM_USE_V1=[01] is not supported|Using V[01] \w+, but envs\.VLLM_USE_V1|does not support V0 engine|not supported on vLLM V0|assert envs\.VLLM_USE_V1'
+    cause: VLLM_USE_V1, or a feature that one engine lacks, made the choice.
+    fix: >-
+      Unset VLLM_USE_V1, and leave out any feature that the log names; or upgrade vLLM, which has only V1 from
+      0.11.
+    commands:
+      - 'unset VLLM_USE_V1'

@@ -1,4 +1,5 @@
 source: vLLM's config/kv_transfer.py and its connectors, from 0.10 to 0.35, and public reports.
+degrades: true
 rules:
   - id: connector-unknown
     summary: This vLLM has no connector named {connector}
@@ -12,6 +13,17 @@ rules:
     fix: >-
       Name one that this release registers, such as NixlConnector, or upgrade vLLM. A connector from another
       package needs `kv_connector_module_path`.
+    cases:
+      - needs:
+          - 'Unsupported connector type: SharedStorageConnector'
+        cause: It was renamed in 0.13.
+        fix: Name ExampleConnector, which is for debugging only, or use NixlConnector.
+      - needs:
+          - 'Unsupported connector type: (?:PyNccl|Simple|LMCache|MooncakeStore)Connector$'
+        packages:
+          - 'vllm>=0.10.1,<0.19'
+        cause: It served the V0 engine, and was removed with it.
+        fix: Use NixlConnector, or the V1 class of that package, such as LMCacheConnectorV1.
 
   - id: connector-for-other-engine
     summary: The connector was written for another version of vLLM's interface
@@ -25,6 +37,18 @@ rules:
       V0 connectors don't run on the V1 engine, and the V1 interface changes: from 0.21, a connector must
       take a third argument, kv_cache_config.
     fix: Use the connector's V1 class, in the version of its package that was made for this vLLM.
+    cases:
+      - needs:
+          - 'create_connector_v0|Attempting to initialize a V0 Connector'
+        unless:
+          - 'in create_connector_v1'
+        summary: The connector and the engine are not both V0 or both V1
+        cause: >-
+          The V0 engine was asked to load the connector. A connector for V1, such as NixlConnector or
+          LMCacheConnectorV1, does not run on it.
+        fix: >-
+          Run the V1 engine: set VLLM_USE_V1=1, and leave out any flag that makes vLLM fall back to V0.
+          Otherwise name the V0 class of that connector.
 
   - id: connector-package-missing
     summary: The connector's package {module} is not installed
@@ -161,6 +185,7 @@ rules:
       - 'KeyError: ''(?:http_port|proxy_ip|proxy_port|connectors|shared_storage_path)''|Unsupported spec type|CPU Offloading is currently only supported|assert .{1,4}[dt]p_size.{1,4} in'
       - 'only (?:supports PD-mixed mode|be enabled on PD-disaggregated)|do not support recompute mode|vllm model for \S+ not found|Tensor start addr \S+ is not align'
       - 'Bidirectional KV transfer is not supported|is incompatible with \w*Connector|Multiple connectors provide a KV cache memory pool|Key clash in kv_transfer_params|kv_connector_module_path cannot be an empty|Only one \w+Connector may be configured'
+      - 'Invalid NixlConnector transfer_mode|kv_lease_duration must be|do not support bidirectional KV transfer|Only one connector can produce KV transfer params|bootstrap_server_address must specify|only (?:supported on|on) (?:prefill or PD-mixed|PD-disaggregated)|supported only on prefill'
     cause: The message names a feature that this connector does not support, or a setting that it needs.
     fix: >-
       Turn that feature off, or give the setting, which for most connectors goes in
@@ -190,6 +215,8 @@ rules:
     match:
       - 'Mooncake.{0,40}(?:initialization failed|transfer failed|registration failed)|No (?:available RNIC|RDMA devices found|matched device found)'
       - '(?:nvlink_transport|rdma_transport|rdma_context|rdma_endpoint|worker_pool|tcp_transport)\.cpp:\d+\]? .{0,100}(?:fail|not found|error)'
+      - 'TransferEngine initialization failed|No KV cache tensors were registered with Mooncake'
+    explains: [mooncake-peer-silent]
     cause: >-
       It found no usable RDMA device, could not register the cache, or can't reach its peer or its metadata
       server.
@@ -201,18 +228,13 @@ rules:
     mentions:
       - 'kv.?(?:connector|transfer|role)|(?-i:[a-z]Connector)|lmcache|mooncake'
     raised_in:
-      - 'kv_transfer/|kv_connector|/lmcache/|kv_offload/'
-    cause: >-
-      Most such errors come from two sides that differ in version or settings, a missing key in
-      kv_connector_extra_config, or a model whose KV layout the connector does not support.
-    fix: >-
-      Start both sides with the same versions and flags, and compare the config with the connector's
-      documentation.
+      - 'kv_transfer/kv_connector/'
 
   - id: kv-port-taken
     summary: Two engines use the same kv_port
     match:
       - 'Address already in use.{0,60}:145\d\d'
+      - 'KVCacheSendingThread encountered exception.{0,200}Address already in use'
     explains: [port-taken]
     cause: Every engine on a host has the same default, 14579.
     fix: Give each its own `"kv_port"`, far enough apart for one port a rank.
@@ -251,3 +273,39 @@ rules:
       - 'Failed to allocate memory (?:for tensor|block).{0,120}no memory is available'
     cause: The pool is smaller than the KV that is in flight, or entries are never released.
     fix: Raise LMCACHE_MAX_LOCAL_CPU_SIZE, and upgrade LMCache.
+
+  - id: decode-recomputes
+    severity: warning
+    summary: Decode computes every prompt again
+    cause: >-
+      Its external prefix cache hit rate stays at zero, so no KV arrives. Most often the proxy does not pass
+      prefill's kv_transfer_params on, or speaks another connector's protocol.
+    fix: Send requests through the proxy that goes with this connector, such as `pdctl proxy`.
+    cases:
+      - settings:
+          - 'kv_connector=LMCache'
+        cause: >-
+          Its external prefix cache hit rate stays at zero: it does not find prefill's entries in LMCache.
+        fix: Give both sides the same PYTHONHASHSEED, chunk size and storage backend.
+
+  - id: hybrid-manager-off
+    summary: The connector made vLLM turn its hybrid KV cache manager off
+    match:
+      - 'Turning off hybrid kv cache manager'
+    leads_to:
+      - '\[(?:connector-lacks-hybrid-support|kv-pages-do-not-fit)\]|unify_hybrid_kv_cache_specs|MambaSpec|\bHMA\b'
+    cause: >-
+      This model mixes attention with state-space or sliding-window layers, and can't be served without that
+      manager (HMA). vLLM turns it off for a connector that does not declare support.
+    fix: >-
+      Use a connector that supports it, such as a recent NixlConnector, with
+      `--no-disable-hybrid-kv-cache-manager`; or drop the connector.
+
+  - id: mooncake-peer-silent
+    kind: symptom
+    involves_peer: true
+    summary: Mooncake got no answer from the other side
+    match:
+      - 'Failed to (?:connect to|register .{1,80} with the Mooncake) bootstrap server|Error registering .{1,80} with bootstrap server|pulling kv_caches for \S+ failed|Failed to receive ACK|Failed to (?:send data to \S+|receive data) after \d+ retries|(?:Send|Receive) failed after all retries|Failed to transfer KV cache for request'
+    cause: The peer has died, or its bootstrap or handshake port can't be reached.
+    fix: Check the peer's address, and open its kv_port range or VLLM_MOONCAKE_BOOTSTRAP_PORT.

@@ -79,6 +79,18 @@ rules:
     fix: >-
       Check `nvidia-smi` or `rocm-smi` where vLLM runs, and CUDA_VISIBLE_DEVICES. Restart the container, or
       reload nvidia_uvm. ROCm needs /dev/kfd, /dev/dri, and the groups video and render.
+    cases:
+      - platforms: [rocm]
+        cause: >-
+          The container lacks the AMD devices, the user may not open them, or HIP_VISIBLE_DEVICES names none.
+        fix: >-
+          Pass /dev/kfd and /dev/dri, join the groups video and render, and check `rocm-smi` where vLLM runs.
+      - settings:
+          - 'CUDA_VISIBLE_DEVICES=(?:-1)?$'
+        cause: CUDA_VISIBLE_DEVICES hides every GPU.
+        fix: Unset it, or name a GPU.
+        commands:
+          - 'unset CUDA_VISIBLE_DEVICES'
 
   - id: kernel-image-missing
     summary: This build has no kernels for {gpu|this GPU}
@@ -93,6 +105,20 @@ rules:
     fix: >-
       Use a build that covers the card (Blackwell needs CUDA 12.8 or later), or build from source with
       TORCH_CUDA_ARCH_LIST or PYTORCH_ROCM_ARCH set for it.
+    cases:
+      - platforms: [rocm]
+        cause: The build was not compiled for this card's gfx architecture.
+        fix: Use an image that covers the card, or build with PYTORCH_ROCM_ARCH set for it.
+      - needs:
+          - 'sm_1[02]\d\w? is not compatible|RTX 50\d0|RTX PRO \d+ Blackwell|NVIDIA G?B[123]0+\b'
+        cause: The card is a Blackwell, and this torch, vLLM or add-on has no kernels for it.
+        fix: Install a current vLLM and torch, built for CUDA 12.8 or later.
+      - needs:
+          - 'sm_[567][0-2] is not compatible|Tesla (?:P\d+|V100|M\d0)|GTX 10\d0'
+        cause: The card is older than this build supports.
+        fix: >-
+          Use an older release or CUDA variant that still covers it, or build from source with
+          TORCH_CUDA_ARCH_LIST set for it.
 
   - id: gpu-too-old-for-feature
     summary: >-
@@ -110,6 +136,7 @@ rules:
     summary: No attention backend fits this model, device and settings
     match:
       - 'No valid (?:attention|(?:CPU )?MLA prefill) backend found|is not valid for this configuration|is not supported for vit attention'
+      - '--kv-cache-dtype \S+ is not supported by|does not support block.size|Head size \d+ is not supported'
     cause: >-
       The message gives each backend's reason: the head size, the KV cache's data type, the block size, the
       device, or a package that did not import.
@@ -125,6 +152,7 @@ rules:
       - 'must be less than or equal to the number of visible devices'
       - 'device >= 0 && device < num_gpus|CUDA_VISIBLE_DEVICES is set to empty|Inconsistent GPU visibility env'
       - 'is out of range for (?:\w+_VISIBLE_DEVICES|ZE_AFFINITY_MASK|assigned_physical)|for logical device \d+ is not visible|Non-integer device ID|exceeds assigned_physical_gpu_ids|Invalid device index \d+, must be in range'
+      - 'Error computing (?:assigned_physical_gpu_ids|device indices)|Error setting \w+_VISIBLE_DEVICES|Cannot provide a placement group|Current node has no \w+ available|Not enough resources to allocate|--device-ids provides \d+ devices'
     explains: [nccl-failed]
     cause: >-
       The parallel sizes multiply to more devices than this process sees, or the visible-devices variable
@@ -156,6 +184,7 @@ rules:
     match:
       - 'Could not find nvcc|CUDA_HOME environment variable is not set|nvcc: (?:command )?not found|No such file or directory: ''\S*(?:nvcc|ninja)'''
       - 'fatal error: (?:cu(?:rand|blas|da_)\w*|nvrtc|nv/target)(?:\.h)?: No such file|cannot find -lcudart'
+    explains: [header-missing]
     cause: FlashInfer and DeepGEMM build kernels at first use, with nvcc and ninja.
     fix: Install the CUDA toolkit of torch's version and set CUDA_HOME, or install flashinfer-jit-cache.
 
@@ -182,6 +211,15 @@ rules:
     fix: >-
       Run with NCCL_DEBUG=INFO to see the reason. Give the container `--ipc=host`, and try
       NCCL_P2P_DISABLE=1 and NCCL_SOCKET_IFNAME.
+    cases:
+      - needs:
+          - 'Watchdog caught collective operation timeout'
+        summary: A collective timed out
+        cause: >-
+          One rank never joined it: that rank died, hangs or took another path.
+        fix: >-
+          Read the other ranks' logs for an earlier error. On one host, try NCCL_P2P_DISABLE=1, and add
+          `--disable-custom-all-reduce`.
 
   - id: device-permission
     summary: This user may not open the accelerator
@@ -201,10 +239,11 @@ rules:
       Pass the device in: `--gpus all`, or `--device` for each node.
 
   - id: kernel-build-fails
-    kind: symptom
+    kind: wrapper
     summary: A kernel could not be compiled at run time
     match:
       - 'Ninja build failed|ninja: build stopped|NVCC compilation failed'
+    explains: [subprocess-failed]
     cause: >-
       The compiler's own message stands near this. Usually the CUDA toolkit is of another version than
       torch's, or too old for the GPU, or the compiler was killed for lack of memory.
@@ -268,12 +307,6 @@ rules:
       - '(?:CUDA|HIP)(?: driver| runtime)? (?:error|failure)|NVML|amdsmi|HSA_STATUS|cudaError|CUDA_ERROR'
     raised_in:
       - 'torch/cuda/__init__\.py|pynvml|/amdsmi/'
-    cause: >-
-      It comes from starting or querying the device. Most often the driver does not fit this build, or the
-      device is not passed in whole.
-    fix: Check `nvidia-smi` or `rocm-smi` where vLLM runs, and that torch alone can use the GPU.
-    commands:
-      - '{python} -c ''import torch; print(torch.ones(1, device="cuda"))'''
 
   - id: nvlink-multicast-fails
     survivable: true

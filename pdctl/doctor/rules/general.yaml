@@ -57,6 +57,7 @@ rules:
     summary: The model's files are damaged
     match:
       - 'SafetensorError|Error while deserializing header|PytorchStreamReader failed'
+      - 'Weight files referenced in index but missing'
     cause: A download was cut short, or the files are Git LFS pointers.
     fix: Download the model again.
 
@@ -141,10 +142,11 @@ rules:
     fix: Correct the request.
 
   - id: model-inspection-failed
-    kind: consequence
+    kind: wrapper
     summary: vLLM's trial import of the model failed, and the cause is not in this text
     match:
       - 'failed to be inspected|Error in inspecting model architecture|Error raised in subprocess|vllm\.model_executor\.models\.registry''\]'' returned non-zero'
+    explains: [subprocess-failed]
     cause: >-
       vLLM imports the model's code in a subprocess. A failure there is nearly always a broken package, and
       not the model.
@@ -155,9 +157,7 @@ rules:
     summary: A process crashed in native code
     match:
       - 'Segmentation fault|Segfault encountered|\bSIGSEGV\b|exit(?:ed with)? ?(?:code|status)[:= ]+(?:139|-11)\b'
-    cause: >-
-      Doctor can't tell why from this. Most often two compiled packages don't fit each other, or a preloaded
-      library does not fit them.
+    cause: Doctor can't tell why from this.
     fix: >-
       Run `pdctl doctor` on that machine, and start again with PYTHONFAULTHANDLER=1 to see where it happens.
 
@@ -165,8 +165,8 @@ rules:
     kind: consequence
     summary: The engine died, and the cause is not in this text
     match:
-      - 'Engine\w*DeadError|EngineCore (?:failed to start|encountered (?:a fatal error|an issue))|Engine (?:core initialization|process) failed|No heartbeat received|Engine loop (?:is not running|has died)|Background loop (?:has errored|is stopped)'
-      - 'WorkerProc (?:failed to start|initialization failed|hit an exception)|died unexpectedly|Worker \S+ pid \d+ died|RPC call to \w+ timed out|AsyncLLM output_handler failed'
+      - 'Engine\w*DeadError|Dumping (?:input data|scheduler)|Invocation of \w+ method failed|Error executing method|EngineCore (?:failed to start|hit an exception|encountered (?:a fatal error|an issue))|Engine (?:core initialization|process) failed|No heartbeat received|Engine loop (?:is not running|has died)|Background loop (?:has errored|is stopped)'
+      - 'WorkerProc (?:failed to start|initialization failed|hit an exception)|(?:died|exited) unexpectedly|Worker \S+ pid \d+ died|Executor failed\.|MQLLMEngine is already dead|Engine background task failed|AsyncLLM output_handler failed'
       - 'CancelledError|ExceptionGroup: unhandled errors|Exception in ASGI application|ERR99999|KeyboardInterrupt|Connection closed by peer|RuntimeError: cancelled'
     cause: >-
       These messages only report that another process failed. Its own error comes earlier, or it was killed
@@ -178,8 +178,6 @@ rules:
   - id: unknown-error
     kind: symptom
     summary: Doctor has no rule for this error
-    cause: It is the first real error in the text. Later ones often only follow from it.
-    fix: Search vLLM's issues for it. `pdctl doctor --report` writes a report to attach.
 
   - id: no-engine
     summary: No working vLLM environment was found
@@ -228,3 +226,139 @@ rules:
     summary: KV is moving
     cause: A canary went through prefill and decode, and the connector counted its bytes.
     fix: Nothing to do.
+
+  - id: setting-refused
+    kind: symptom
+    summary: vLLM refuses this model or setting, and its message says why
+    mentions:
+      - '(?:ValueError|NotImplementedError|AssertionError|RuntimeError|Value error,).{0,200}(?:not (?:yet |currently )?(?:supported|compatible)|(?:does not|doesn''t|only) (?:yet )?support|incompatible with|cannot be (?:used|enabled) with|is only supported)'
+    cause: >-
+      Doctor has no rule for this combination of model, platform and flags. vLLM checks for it on purpose.
+    fix: Do what the message asks, or leave out what it names. A later release may support it.
+
+  - id: shutdown-noise
+    severity: info
+    summary: Errors were logged only after the work had ended
+    cause: >-
+      The server had been told to stop, or the script had finished. Its processes end in no fixed order, and
+      each reports that another is gone.
+    fix: >-
+      Nothing to do. If nobody meant to stop it, find what sent the signal, such as a liveness probe or a
+      scheduler.
+
+  - id: engine-hangs
+    kind: symptom
+    summary: The engine holds requests, and makes no progress
+    explains: [shm-broadcast-waits]
+    cause: >-
+      No token was computed while requests were in the engine. A worker is stuck: in a collective that another
+      rank never joined, in a kernel, or in a compilation. On a CPU, one long step can look the same for a
+      minute.
+    fix: >-
+      See where each worker is with `py-spy dump --pid PID`, and restart the engine. Try `--enforce-eager`.
+    cases:
+      - needs:
+          - 'Running: 0 reqs.{0,30}(?:Waiting|Pending): [1-9]'
+        unless:
+          - 'generation throughput: 0\.0 tokens/s, Running: [1-9]'
+        summary: Requests wait, and the engine never starts them
+        cause: >-
+          Nothing runs, so the scheduler finds no room for the first waiting request, or that request waits
+          for a grammar or an adapter.
+        fix: >-
+          Restart the engine. Give the KV cache more memory, or lower `--max-model-len`, so that the longest
+          prompt fits.
+
+  - id: start-hangs
+    severity: warning
+    at_end: true
+    kind: symptom
+    summary: The log ends where the ranks first talk to each other
+    match:
+      - 'vLLM is using nccl==|reading GPU P2P access cache|generating GPU P2P access cache|Waiting for \d+ local, \d+ remote core engine|Waiting for creating a placement group|CCL_WARN.{0,40}topology recognition'
+    cause: >-
+      If it stays there, a rank has not joined, or the ranks can't reach each other. On one host, the IOMMU or
+      ACS often blocks peer access between GPUs. Between hosts, the wrong network interface is chosen.
+    fix: >-
+      Run with NCCL_DEBUG=INFO. On one host, try NCCL_P2P_DISABLE=1, and add `--disable-custom-all-reduce`.
+      Between hosts, set VLLM_HOST_IP, NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME on each.
+    cases:
+      - platforms: [cpu, xpu, ascend]
+        cause: If it stays there, a rank has not joined, or the ranks can't reach each other.
+        fix: >-
+          See where each worker is with `py-spy dump --pid PID`. Between hosts, set VLLM_HOST_IP and
+          GLOO_SOCKET_IFNAME on each.
+
+  - id: stopped-while-starting
+    kind: consequence
+    summary: The server was told to stop before it was ready
+    match:
+      - 'KeyboardInterrupt: terminated'
+    explains: [engine-died]
+    cause: >-
+      It got SIGTERM while it was starting. On Kubernetes that is nearly always a liveness or start-up probe
+      that gives the model too little time to load.
+    fix: >-
+      Give the start more time: add a startupProbe, or raise its failureThreshold.
+
+  - id: start-timed-out
+    kind: symptom
+    summary: The engine was not ready in time
+    match:
+      - 'Timed out waiting for (?:new )?engines?\b|Did not receive response from front-end process|Timed out after \d+ seconds waiting for clients|client socket has timed out|DistStoreError: '
+    cause: Loading and compiling took longer than the limit, or a rank on another host never joined.
+    fix: >-
+      Raise VLLM_ENGINE_READY_TIMEOUT_S. With several hosts, start every one, and check the address and port
+      of the first.
+
+  - id: worker-timed-out
+    kind: wrapper
+    summary: A worker did not finish a step in time
+    match:
+      - 'RPC call to \w+ timed out|Engine iteration timed out|RayChannelTimeoutError|^TimeoutError$'
+    needs:
+      - 'RPC call to \w+ timed out|Engine iteration timed out|RayChannelTimeoutError'
+    explains: [shm-broadcast-waits]
+    cause: >-
+      The worker logged no error. It hangs in a collective or a kernel, or was compiling, or the step is just
+      slower than the limit.
+    fix: >-
+      See where each worker is with `py-spy dump --pid PID` while it stalls, and try `--enforce-eager`. For
+      slow steps, raise VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS.
+    cases:
+      - platforms: [cpu]
+        cause: On a CPU, one step with a long prompt can take longer than the limit.
+        fix: >-
+          Lower `--max-num-batched-tokens`, or raise VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS
+          (VLLM_ENGINE_ITERATION_TIMEOUT_S for the V0 engine).
+
+  - id: check-failed
+    severity: warning
+    summary: Some of doctor's own checks failed
+    cause: That is a fault in pdctl. The other checks ran, and their findings hold.
+    fix: Please report it, with the output of `pdctl doctor --report`.
+
+  - id: weights-do-not-fit-model
+    kind: symptom
+    summary: The checkpoint's weights don't fit vLLM's code for this model
+    match:
+      - 'Following weights were not initialized from checkpoint|There is no module or parameter named|Attempted to load weight .{0,80} into parameter|KeyError: .(?:model\.|language_model\.|visual\.|layers\.)[\w.]*(?:weight|bias|scale|offset)\w*.$'
+    cause: >-
+      Their names or shapes are not those that it expects. The checkpoint is quantised in a form that this
+      release or platform does not read, was saved by another version of transformers, or has the wrong
+      config.json.
+    fix: Try the original checkpoint, and upgrade vLLM.
+    cases:
+      - platforms: [ascend]
+        cause: >-
+          Their names or shapes are not those that it expects. vllm-ascend reads only weights that were
+          quantised for Ascend, with a description that fits its release.
+        fix: >-
+          Use weights made for this vllm-ascend, with `--quantization ascend`; or use the unquantised model.
+
+  - id: engines-disagree
+    summary: The data-parallel engines were started differently
+    match:
+      - 'Configuration mismatch detected for engine|Remote engine \d+ must (?:not )?use --headless|unexpected data parallel rank|Every node should have a unique IP'
+    cause: All ranks of one engine need the same flags, and each host its own rank and address.
+    fix: Start every host with the same model flags, and correct what the message names.

@@ -93,6 +93,13 @@ rules:
     fix: >-
       Provide a newer libstdc++ (in conda, `conda install -c conda-forge libstdcxx-ng`; else through
       LD_PRELOAD), or rebuild the package with this system's compiler.
+    cases:
+      - needs:
+          - 'conda\S*/lib\S*libstdc\+\+\.so\S* version'
+        cause: conda's own C++ runtime is loaded, and is older than the binary needs.
+        fix: Upgrade it.
+        commands:
+          - 'conda install -c conda-forge libstdcxx-ng'
 
   - id: wrong-architecture
     summary: The binary is for another processor architecture
@@ -114,7 +121,7 @@ rules:
   - id: static-tls-exhausted
     summary: A library was loaded too late to get thread-local storage
     match:
-      - '(?:(?P<library>/[\w./+-]{1,300}): )?cannot allocate memory in static TLS block'
+      - '(?:(?:^|: )(?P<library>/[^:]{1,300}): )?cannot allocate memory in static TLS block'
     explains: [import-fails, extension-does-not-load]
     cause: On Arm, glibc keeps little room for libraries, such as libgomp, that are loaded after the start.
     fix: Preload the library that the message names.
@@ -160,6 +167,3 @@ rules:
       - 'avx|\b(?:AMX|SVE|NEON|ISA)\b|oneDNN|mkldnn'
     raised_in:
       - 'backends/cpu_attn\.py|cpu_fused_moe\.py'
-    cause: The build or the data type needs instructions that {cpu|this processor} may lack.
-    fix: >-
-      Use an unquantised model with `--dtype float32`, and a recent CPU wheel or a build made on this host.

@@ -13,6 +13,13 @@ rules:
     fix: >-
       Raise VLLM_CPU_KVCACHE_SPACE or `--kv-cache-memory-bytes` (`kv_cache` in a topology), or lower
       `--max-model-len` to {length|what you need}.
+    cases:
+      - settings:
+          - 'VLLM_CPU_KVCACHE_SPACE=\d'
+        cause: >-
+          VLLM_CPU_KVCACHE_SPACE sets the size of the cache in GiB, and its value is too small for this
+          context length.
+        fix: Raise it, or lower `--max-model-len` to {length|what you need}.
 
   - id: kv-cache-too-small
     summary: The KV cache can't hold one request of the full context length
@@ -69,6 +76,7 @@ rules:
     match:
       - 'Available memory on node \d+ .{0,60}is less than'
       - 'VLLM_CPU_KVCACHE_SPACE.{0,80}(?:exceeds|larger than|too large)'
+      - 'more than the \S+ GiB of CPU memory reserved'
     cause: >-
       A CPU worker takes its memory from one node, and without an explicit KV size it claims most of that
       node, so two on one node collide. On a CPU, `--gpu-memory-utilization` is that share.
@@ -89,6 +97,28 @@ rules:
     fix: >-
       While loading, use more devices or a quantised model. Later, lower `--gpu-memory-utilization`,
       `--max-num-seqs` or `--max-model-len`, or use `--enforce-eager`.
+    cases:
+      - needs:
+          - 'Process \d+ has (?:[2-9]|\d\d+)\.\d+ GiB memory in use.{0,200}this process has'
+        cause: Another process holds a part of the card, as the message shows.
+        fix: End that process, or use another card. To share it, lower `--gpu-memory-utilization`.
+      - needs:
+          - 'in (?:create_weights|load_model|load_weights|initialize_model)\b|Failed to load model - not enough'
+        cause: The weights alone do not fit on the card.
+        fix: >-
+          Use more devices (`--tensor-parallel-size`), a smaller or quantised model, or `--cpu-offload-gb`. A
+          lower `--gpu-memory-utilization` does not help.
+      - needs:
+          - 'when warming up (?:sampler|pooler)|in _dummy_sampler_run'
+        cause: The sampler is tried with the largest batch, and too little is left for it.
+        fix: Lower `--max-num-seqs` or `--gpu-memory-utilization`.
+      - needs:
+          - 'in capture_model'
+        cause: The KV cache has left too little for the graphs.
+        fix: Lower `--gpu-memory-utilization` or `--max-num-seqs`, or start with `--enforce-eager`.
+      - phase: serving
+        cause: A batch needed more for its activations than the KV cache had left free.
+        fix: Lower `--gpu-memory-utilization` or `--max-num-batched-tokens`.
 
   - id: host-out-of-memory
     summary: The host could not allocate memory
@@ -171,5 +201,14 @@ rules:
       - 'KV.cache|out of memory|(?:not enough|insufficient) (?:\w+ )?memory|free blocks'
     raised_in:
       - 'kv_cache_utils\.py|core/block_pool\.py|kv_cache_coordinator\.py'
-    cause: The cache's size, block size or data type does not fit this model, or memory is short.
-    fix: Lower `--max-model-len`, and leave `--block-size` and `--kv-cache-dtype` at their defaults.
+
+  - id: second-engine-on-device
+    summary: A second engine started while the first still held the device
+    leads_to:
+      - '\[(?:device-memory-taken|memory-changed-while-profiling|no-memory-for-kv|node-memory-short|(?:device|xpu|npu)-out-of-memory)\]'
+    cause: >-
+      Each engine takes most of the device's memory by default, and keeps it until its process ends. Deleting
+      an `LLM` object may not free it.
+    fix: >-
+      Give each engine a device or a process of its own. To share a device, set `--gpu-memory-utilization` so
+      that the shares add up to less than 1.

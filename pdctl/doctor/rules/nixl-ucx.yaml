@@ -1,10 +1,11 @@
 source: vLLM's NIXL connector, the messages in NIXL 1.5 and UCX 1.23, and public reports.
+degrades: true
 rules:
   - id: nixl-missing
     summary: NIXL can't be imported
     match:
       - 'Error: NIXL is not available|No module named ''(?:nixl|rixl)\w*(?:\._\w+)?''|No NIXL backend found'
-      - 'NIXL >= \S+ is required|pdctl probe: import of nixl (?:failed|crashed|hung)'
+      - 'NIXL >= \S+ is required|pdctl probe: import of nixl (?:failed|crashed)'
       - '''NoneType'' object is not callable.{0,40}Nixl|Please install NIXL'
     explains: [module-missing, import-fails]
     cause: >-
@@ -13,6 +14,18 @@ rules:
     fix: Install it. An Intel GPU needs a NIXL whose UCX was built `--with-ze`, and ROCm needs nixl_rocm.
     commands:
       - '{install} nixl=={nixl|''1.*''}'
+    cases:
+      - platforms: [rocm]
+        cause: NixlConnector needs AMD's build of NIXL on ROCm, and it does not import.
+        fix: Install it as vLLM's Dockerfile.rocm does, or use vLLM's ROCm image. PyPI's nixl is for CUDA.
+      - packages:
+          - 'nixl'
+        cause: >-
+          The package is installed, and does not import: the backend for this CUDA (nixl-cu12 or nixl-cu13) is
+          missing, or a library of it does not load.
+        fix: See the real error.
+        commands:
+          - '{python} -c ''import nixl._api'''
 
   - id: nixl-for-other-cuda
     summary: NIXL is installed for another CUDA than torch's
@@ -31,6 +44,7 @@ rules:
       - 'unsupported backend ''?(?P<backend>\w+)|backend ''(?P<backend>\w+)'' not found|No plugins available|Failed to load plugin|KeyError: ''(?P<backend>UCX)'''
       - 'lib(?:nixl\w*|uc[pstm]|plugin_\w+)\.so[\d.]*: (?:cannot open|undefined symbol)|undefined symbol: uc[pst]_'
       - 'Worker failed with error ''''(?P<backend>UCX|LIBFABRIC)'''''
+      - 'Plugin API version mismatch|Plugin directory does not exist|Failed to find nixl_plugin_init'
     needs:
       - 'nixl|ucx|libuc[pstm]'
     explains: [nixl-backend-error, nixl-peer-lost, library-missing, undefined-symbol, nixl-missing]
@@ -109,6 +123,15 @@ rules:
       Put cuda_copy,cuda_ipc (or rocm, or ze_copy) in UCX_TLS, and point UCX_MODULE_DIR at the wheel's
       nixl_cu*.libs/ucx, or install a NIXL and UCX built for this GPU. `"kv_buffer_device": "cpu"` avoids
       the need.
+    cases:
+      - settings:
+          - 'UCX_TLS=(?:(?:tcp|sm|shm|self|rc\w*|ud\w*|dc\w*|ib|posix|sysv|cma),?)+$'
+        platforms: [cuda, unknown]
+        summary: UCX_TLS leaves out the GPU transports
+        cause: UCX can't register GPU memory without them.
+        fix: Add cuda_copy and cuda_ipc to it, or let UCX choose.
+        commands:
+          - 'export UCX_TLS=all'
 
   - id: ucx-transport-unavailable
     summary: UCX_TLS names {transport}, which this UCX does not have
@@ -197,6 +220,7 @@ rules:
     summary: The KV cache could not be registered for transfer
     match:
       - 'ibv_reg_(?:dmabuf_)?mr.{0,200}failed|failed to register (?:address|memory)|Couldn''t enable GPUDirect RDMA|registerMem: registration failed|Failed to ucp_mem_map'
+      - 'registration failed for the specified or all|no available backends for mem type|requires GPUDirect RDMA support'
     explains: [nixl-backend-error, ucx-other]
     cause: >-
       The network card can't map this memory. For GPU memory it needs GPUDirect (nvidia_peermem, or dmabuf)
@@ -264,6 +288,7 @@ rules:
       - 'length mismatch at index pair|different descriptor list sizes|assert (?:num_local_blocks|len\(local_block_descs_ids\))'
       - 'assert .{0,40}nixl_agent_meta\.num_blocks'
       - 'push (?:group|block)-count mismatch|Remote is missing locally owned layers|must match between P and D|require identical P/D geometry|NIXL transfer regions must name the same|Packed MLA page sizes must match|unpairable SSM state slots|Different NIXL cache-group layouts|Decode allocated more KV pages than'
+      - 'Packed KV block rows differ|Engine \S+ (?:does not hold the KV layers|holds KV layer|did not advertise the layers)|KV layer \S+ spans \d+ NIXL regions on|decode needs \d+ blocks, prefill sent|Remote KV (?:pages do not cover|metadata does not contain layer)|P num blocks less than D|local blocks\(\d+\) < remote blocks|Producer has fewer pages'
     explains: [nixl-handshake-failed, nixl-transfer-failed, nixl-backend-error]
     cause: >-
       KV is copied byte for byte, so both sides need the same vLLM, model, dtype, KV cache dtype, layout and
@@ -276,6 +301,7 @@ rules:
       - 'block size \d+ is not divisible by (?:remote|local) block size|(?:Heterogeneous|Different local/remote) block sizes are not supported|identical P/D block sizes|matching (?:P/D )?(?:logical|physical).{0,20} block sizes'
       - 'different block size is not supported|heterogeneous physical_blocks_per_logical|HMA does not support block size|Only nP < nD supported'
       - 'Block sizes of P .{0,30} must be divisible|remote_block_size.{0,20}(?:not divisible|==)'
+      - 'P node block_size\(\d+\) > D block_size'
     explains: [nixl-handshake-failed, nixl-transfer-failed]
     cause: >-
       The connector can't pair these blocks. With a hybrid model, vLLM derives the block size from the
@@ -290,6 +316,7 @@ rules:
       - 'Nixl\w* ?connectors?.{0,40}support.{0,30}(?:pipeline_parallel|PP\b|context_parallel)|DCP sizes must divide|prefill_tp_size.{0,60}decode_tp_size'
       - 'prefill TP size.{0,10} must be|decode pp size must be 1|assert self\.block_len\w* == |nixl_agent_meta\.block_len'
       - 'NixlConnector PCP|Replicated PCP cannot be paired|require matching DCP sizes|does not support decode TP greater than|PP push with packed KV'
+      - 'requires? (?:matching TP|local TP >= remote TP)|PP stages of engine \S+ do not hold|remote.cp.size ?\(\d+\).{0,30}(?:integer multiple|divisible)|with heterogeneous TP|support heterogeneous TP'
     explains: [nixl-handshake-failed, nixl-transfer-failed]
     cause: >-
       The connector splits KV by head between ranks. That fails where the sizes don't divide, where there
@@ -301,30 +328,50 @@ rules:
 
   - id: nixl-handshake-failed
     kind: symptom
+    involves_peer: true
     summary: Decode could not shake hands with prefill
     match:
       - 'Handshake (?:with \S+ )?failed|handshake_(?:setup_)?failed|zmq\.error\.Again|loadRemoteMD.{0,60}(?:error|fail)'
+      - 'No remote agents for engine'
     needs:
       - 'nixl|loadRemoteMD|handshake_'
     explains: [nixl-transfer-failed]
     cause: >-
-      Prefill's side channel did not answer, or its answer was refused. Most often it listens on localhost,
-      or a firewall blocks its port.
+      Prefill's side channel did not answer, or its answer was refused. Prefill has died, or it listens on
+      localhost only, or a firewall blocks its port.
     fix: >-
       Set VLLM_NIXL_SIDE_CHANNEL_HOST on prefill to an address that decode can reach, and open
       VLLM_NIXL_SIDE_CHANNEL_PORT (5600).
+    cases:
+      - needs:
+          - 'remote_host''?[:=] ?''?(?:localhost|127\.0\.0\.1)'
+        cause: >-
+          Prefill gave localhost as its address, and nothing answered there. That works only where both share
+          a network namespace.
+        fix: Set VLLM_NIXL_SIDE_CHANNEL_HOST on prefill to an address that decode can reach.
+      - settings:
+          - 'VLLM_NIXL_SIDE_CHANNEL_HOST=0\.0\.0\.0'
+        cause: Prefill passes its side channel's address to decode, and 0.0.0.0 leads decode to itself.
+        fix: Set VLLM_NIXL_SIDE_CHANNEL_HOST to prefill's own routable address.
+      - settings:
+          - 'VLLM_NIXL_SIDE_CHANNEL_HOST=[^l]'
+        cause: >-
+          Prefill's side channel has an address, and did not answer there. Prefill has died or is stuck, or
+          its port is blocked.
+        fix: Check that decode can connect to VLLM_NIXL_SIDE_CHANNEL_PORT (5600) on that address.
 
   - id: nixl-peer-lost
+    involves_peer: true
     summary: The connection to the other engine was lost
     match:
       - 'NIXL_ERR_REMOTE_DISCONNECT|NIXL_ERR_NOT_FOUND|NIXL lost the connection|UCX.{0,200}(?:Endpoint timeout|Connection reset by remote peer|Connection refused)|Transport retry +count exceeded'
       - 'tcp_ep.{0,80}(?:send|recv)\(\d+\) failed|UCX.{0,100}connect\(.{0,100}failed|Unexpected UCX error'
+      - 'metadata for remote agent .{0,80} not found|remote agent was invalidated|UCX AM send failed'
     explains: [nixl-transfer-failed, nixl-backend-error, ucx-other]
     cause: >-
       The peer died or restarted, so its metadata is stale; or UCX chose an interface or an RDMA device that
       does not reach it.
-    fix: >-
-      Read the other engine's log. Name a reachable interface in UCX_NET_DEVICES, and restart both engines.
+    fix: Name an interface that reaches the peer in UCX_NET_DEVICES, and restart both engines.
 
   - id: nixl-region-not-registered
     summary: NIXL was given KV blocks outside the memory that it registered
@@ -344,9 +391,11 @@ rules:
 
   - id: kv-lease-expired
     severity: warning
+    involves_peer: true
     summary: Prefill freed KV blocks before decode read them
     match:
       - 'Releasing expired KV blocks|Potentially invalid KV blocks for unrecognized request|lease ran out before the read'
+      - 'Force freed expired request|Unrecognized request \S+ notif'
     cause: >-
       Decode was too busy to fetch them in time, or never got the request's kv_transfer_params, or can't reach
       prefill's side channel, or the client went away.
@@ -369,9 +418,17 @@ rules:
     fix: >-
       Unset both variables, take other UCX installs off LD_LIBRARY_PATH, and run again with
       UCX_LOG_LEVEL=info.
+    cases:
+      - settings:
+          - 'LD_LIBRARY_PATH=.*(?:hpcx|/ucx)'
+        cause: >-
+          The code says no more than that. LD_LIBRARY_PATH names another UCX, which may be loaded in place of
+          the one that NIXL was built with.
+        fix: Take it off LD_LIBRARY_PATH. If that does not help, run with UCX_LOG_LEVEL=info.
 
   - id: nixl-transfer-failed
     kind: symptom
+    involves_peer: true
     summary: A KV transfer failed
     match:
       - 'NIXL transfer failure|Transfer failed with state|KV load failure|Failing \d+ request\(s\) due to KV'
@@ -405,6 +462,7 @@ rules:
     fix: Take it off LD_LIBRARY_PATH, or build NIXL against it.
 
   - id: rdma-access-fails
+    involves_peer: true
     summary: The RDMA card could not read or write the KV cache
     match:
       - '(?:Local protection|Remote access|Remote invalid request|Remote operation|Remote OP) (?:error )?on \w+|IBV_WC_(?:LOC_PROT|REM_ACCESS)_ERR|No zero-copy protocol found'
@@ -473,6 +531,7 @@ rules:
     match:
       - 'All (?:non-mamba )?kv cache tensors must have the same (?:size|number of blocks)'
       - 'KV cache view cannot be partitioned into NIXL regions|KV cache tensor has too few blocks|layer spans multiple NIXL regions|NIXL host staging does not preserve|Mixed-device KV registration is only'
+      - 'which NIXL cannot split|cannot be split into kernel blocks|NIXL pull does not yet support'
     cause: >-
       This release expects every layer's cache to have one shape, and the model, or its draft model, has
       several.
@@ -485,9 +544,29 @@ rules:
       - 'nixl|\bUCX\b'
     raised_in:
       - '/nixl\w*/_api\.py'
+
+  - id: kv-wait-endless
+    kind: symptom
+    involves_peer: true
+    summary: Requests wait for a KV transfer that never ends
     cause: >-
-      Most such errors come from a NIXL that does not fit this vLLM or this GPU, a second UCX on the library
-      path, or two sides that differ in their settings.
+      The engine runs nothing, and its waiting requests hold their place until the connector reports their KV
+      as received. That report never came: the transfer was lost, or failed without saying so.
     fix: >-
-      Install the NIXL that vLLM pins, unset UCX_TLS and UCX_NET_DEVICES, start both sides with the same
-      flags, and run with NIXL_LOG_LEVEL=DEBUG.
+      Read both sides' connector messages, with VLLM_LOGGING_LEVEL=DEBUG, and restart decode to free the
+      requests. Check that decode can reach prefill's transfer ports.
+    cases:
+      - needs:
+          - 'Running: 0 reqs.{0,120}KV cache usage: (?:9\d|100)\.'
+        summary: The KV cache is held by transfers that never end
+        cause: >-
+          The cache is full while nothing runs. Its blocks are kept for transfers that have not completed, so
+          no waiting request can start.
+        fix: >-
+          Read both sides' connector messages, and restart this engine. Check that the proxy sends each
+          prefilled request on to decode, and limit the requests in flight.
+
+  - id: peer-stopped
+    summary: The other side was stopped before this transfer
+    cause: It was told to shut down, so its KV and its side channel were gone when they were asked for.
+    fix: Start it again. Take an engine out of the proxy, and let its transfers end, before you stop it.

@@ -3,6 +3,7 @@ source: >-
   public reports.
 rules:
   - id: numa-binding-forbidden
+    degrades: true
     summary: This process may not bind memory to a NUMA node
     match:
       - 'numa_(?:migrate_pages|set_membind|set_interleave_mask) failed'
@@ -15,6 +16,7 @@ rules:
       capability SYS_NICE.
 
   - id: numactl-missing
+    degrades: true
     summary: numactl is not installed
     match:
       - 'numactl is required for NUMA binding|numactl: (?:command )?not found|No such file or directory: ''numactl'''
@@ -48,6 +50,7 @@ rules:
       Write as many lists as ranks, in quotes: VLLM_CPU_OMP_THREADS_BIND='0-15|16-31'.
 
   - id: cpus-not-available
+    degrades: true
     summary: Threads are bound to CPUs or nodes that this process may not use
     match:
       - 'libnuma: Warning: (?:cpu|node) argument \S+ (?:is )?out of range|<[\d,-]+> is invalid'
@@ -95,14 +98,7 @@ rules:
     mentions:
       - '(?:\b|_)numa(?:\b|_)|OMP_THREADS|affinity|cpuset|OpenMP'
     raised_in:
-      - 'cpu_resource_utils\.py|ompmultiprocessing\.py|numa_utils\.py|vllm/platforms/cpu\.py'
-      - 'cpu_binding\.py'
-    cause: >-
-      Automatic thread binding reads lscpu and /sys/devices/system/node. Virtual machines, WSL and sandboxes
-      often show no NUMA node, or CPUs that the process may not use.
-    fix: Give the CPU lists yourself in VLLM_CPU_OMP_THREADS_BIND, or turn binding off.
-    commands:
-      - export VLLM_CPU_OMP_THREADS_BIND=nobind
+      - 'cpu_resource_utils\.py|ompmultiprocessing\.py|numa_utils\.py|cpu_binding\.py'
 
   - id: numa-layout-missing
     summary: vLLM can't read this machine's NUMA layout

@@ -10,6 +10,7 @@ rules:
       - '(?:ftruncate|mmap) in SHMManager failed|(?:exceeds|larger than) /dev/shm size'
       - 'ncclShm\w+.{0,100}(?:fail|error)|object store is using /tmp instead of /dev/shm|Timed out waiting for mmap file'
       - '(?:exceeds?|not enough|insufficient|too small).{0,40}/dev/shm|/dev/shm.{0,40}(?:too small|is full|not enough|insufficient)|EmptyDir volume .\w*shm\w*. exceeds'
+      - 'Insufficient space in \S+ for .{0,200}--shm-size'
     explains: [bus-error, nccl-failed, disk-full, ucx-other, nixl-backend-error]
     cause: >-
       vLLM's message queues, NCCL and UCX all keep their buffers there, and a container gets only 64 MiB by
@@ -19,6 +20,15 @@ rules:
       `medium: Memory` at /dev/shm. On a host, delete what dead processes left there, or enlarge it.
     commands:
       - df -h /dev/shm
+    cases:
+      - settings:
+          - '--ipc=host'
+        cause: The container uses the host's /dev/shm, which is too small or full.
+        fix: >-
+          On the host, delete what dead processes left there, or enlarge it with `mount -o remount,size=16G
+          /dev/shm`.
+        commands:
+          - 'df -h /dev/shm'
 
   - id: shm-full
     summary: Shared memory ran out of space
@@ -102,7 +112,6 @@ rules:
     summary: UCX may not use huge pages
     match:
       - 'shmget\(size=\d+ flags=0x[89a-f]\w\w\).{0,100}Operation not permitted'
-    explains: [sysv-shm-limit, ucx-other]
     cause: >-
       Huge pages in System V memory need the capability IPC_LOCK, or the group in vm.hugetlb_shm_group. UCX
       goes on with ordinary pages, unless it was told to use only huge ones.
@@ -138,8 +147,6 @@ rules:
       - '(?:\b|_)shm(?:\b|_)|shared.memory|SemLock'
     raised_in:
       - 'shared_memory\.py|shm_object_storage|multiprocessing/synchronize'
-    cause: /dev/shm is absent, too small, or not shared between the processes.
-    fix: Give the container `--ipc=host`, or a memory-backed /dev/shm of some GiB.
 
   - id: shm-cleanup-noise
     severity: info

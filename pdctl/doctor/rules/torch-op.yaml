@@ -58,10 +58,9 @@ rules:
     severity: info
     summary: This platform does not need vllm._C
     match:
-      - 'Failed to import from vllm\._C.{0,30}(?:No module named|libcudart)'
+      - 'Failed to import (?:from )?vllm\._\w*C'
     needs:
-      - 'detected platform (?:tpu|hpu|neuron|xpu|openvino)|Platform plugin \w+ is activated'
-    explains: [extension-does-not-load, cuda-runtime-missing, library-missing]
+      - 'detected platform (?:tpu|hpu|neuron|xpu|openvino)|Platform plugin \w+ is activated|vllm_ascend|vllm_xpu_kernels'
     cause: It brings its kernels in a package of its own.
     fix: Nothing to do.
 
@@ -92,7 +91,7 @@ rules:
     summary: libnuma is not installed
     match:
       - 'libnuma\.so[\d.]*: cannot open|numa\.h: No such file|cannot find -lnuma'
-    explains: [extension-does-not-load, cpu-op-missing, op-missing, library-missing]
+    explains: [extension-does-not-load, cpu-op-missing, op-missing, library-missing, header-missing]
     cause: vLLM's CPU extension links libnuma.so.1 and does not bundle it. Without it, none of its ops exist.
     fix: >-
       Install it: libnuma1 on Debian and Ubuntu, numactl-libs on RHEL. To build from source, libnuma-dev.
@@ -144,26 +143,24 @@ rules:
     fix: Uninstall the package, delete what is left of its folder, and install it again.
 
   - id: import-fails
-    kind: symptom
+    kind: wrapper
     summary: >-
       {module} can't be imported
     match:
-      - 'pdctl probe: import of (?P<module>\w+) (?:failed|crashed|hung)'
+      - 'pdctl probe: import of (?P<module>\w+) (?:failed|crashed)'
     cause: Doctor imported it in the engine's Python, and that did not succeed.
     fix: See the whole error, and reinstall the package that it names.
     commands:
       - '{python} -X faulthandler -c ''import importlib, sys; importlib.import_module(sys.argv[1])'' {module}'
 
   - id: compile-fails
-    kind: symptom
+    kind: wrapper
     summary: torch.compile could not compile the model
-    mentions:
-      - 'BackendCompilerFailed|InductorError|torch\._dynamo'
-    raised_in:
-      - 'torch/_dynamo/|torch/_inductor/|vllm/compilation/'
+    match:
+      - 'BackendCompilerFailed|InductorError|torch\._dynamo\.exc\.\w+'
     cause: >-
-      Its graph holds an op that this torch or this backend can't trace, or Triton or the compiler does not
-      work, or the compile cache is from another version.
+      Its graph holds an op that this torch or this backend can't trace, or the compile cache is from another
+      version.
     fix: >-
       Start with `--enforce-eager`. To keep compiling, install the torch that this vLLM requires, and delete
       ~/.cache/vllm/torch_compile_cache.
@@ -175,9 +172,15 @@ rules:
       - 'torch\.ops\.|\b_\w*C\w*::'
     raised_in:
       - 'vllm/_custom_ops\.py'
+
+  - id: import-slow
+    severity: warning
+    summary: Importing {module} did not end in time
+    match:
+      - 'pdctl probe: import of (?P<module>[\w.]+) did not end'
     cause: >-
-      The op's kernel does not take this data type, shape or device, or the binaries are from another version
-      than the Python code.
-    fix: >-
-      Try an unquantised model with the default dtype and block size. After an upgrade or a `git pull`,
-      reinstall vLLM.
+      That shows no fault in the package. A loaded machine or a cold network filesystem is the usual reason; a
+      device driver that hangs is a rarer one.
+    fix: Run doctor again when the machine is less busy. The command shows which import is slow.
+    commands:
+      - '{python} -X importtime -c ''import torch'''

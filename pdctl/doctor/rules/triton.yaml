@@ -15,6 +15,20 @@ rules:
     fix: >-
       On a CPU, upgrade vLLM or install triton-cpu; VLLM_USE_V2_MODEL_RUNNER=0 avoids most kernels. On an
       accelerator, install its own Triton (triton, triton-xpu or triton-ascend), and no other.
+    cases:
+      - platforms: [cpu]
+        cause: >-
+          Without triton-cpu, vLLM replaces Triton with a placeholder, and this release still launches a
+          Triton kernel for this model or feature.
+        fix: Upgrade vLLM, or install triton-cpu. Setting VLLM_USE_V2_MODEL_RUNNER=0 avoids most kernels.
+      - platforms: [xpu]
+        cause: vLLM found no working Triton for Intel GPUs, and put a placeholder in its stead.
+        fix: >-
+          Install triton-xpu from PyTorch's XPU index, in the version that torch requires, and no other
+          Triton.
+      - platforms: [ascend]
+        cause: vLLM found no working Triton for Ascend, and put a placeholder in its stead.
+        fix: Install the triton-ascend that vllm-ascend pins, after any other Triton.
 
   - id: triton-wrong-flavour
     summary: PyPI's triton stands where {flavour|the platform's own} belongs
@@ -41,6 +55,27 @@ rules:
     fix: >-
       Where there is no GPU, uninstall Triton or the GPU-only package that calls it. Otherwise check that
       torch sees the GPU, and install the Triton that this torch requires.
+    cases:
+      - platforms: [xpu]
+        summary: There is no working Triton for Intel GPUs
+        cause: Intel's build of Triton is not installed, or PyPI's has overwritten it.
+        fix: >-
+          Install triton-xpu from PyTorch's XPU index, in the version that torch requires, and no other
+          Triton. To run without torch.compile, start with `--enforce-eager`.
+      - platforms: [ascend]
+        summary: There is no working Triton for Ascend
+        cause: triton-ascend is not installed, or PyPI's triton has overwritten it.
+        fix: Remove every Triton package, and install the triton-ascend that vllm-ascend pins.
+      - platforms: [cpu]
+        cause: PyPI's triton serves GPUs only, and some code calls it because it is installed.
+        fix: Remove it.
+        commands:
+          - '{uninstall} triton'
+      - needs:
+          - 'Cannot find a working triton installation'
+        summary: torch.compile finds no working Triton
+        cause: Triton is not installed, is too old for this torch, or has no build for this system.
+        fix: Install the Triton that this torch requires, or start with `--enforce-eager`.
 
   - id: triton-cpu-missing
     summary: This vLLM needs triton-cpu on x86, and has none
@@ -149,7 +184,7 @@ rules:
   - id: no-cpp-compiler
     summary: vLLM needs a working C++ compiler
     match:
-      - 'InvalidCxxCompiler|No working C\+\+ compiler found|CppCompileError'
+      - 'InvalidCxxCompiler|No working C\+\+ compiler found|No CMAKE_CXX_COMPILER could be found'
       - 'cannot execute .cc1plus|error trying to exec .cc1plus'
       - 'No such file or directory: ''(?:g\+\+|c\+\+)'''
     explains: [triton-stub-fails]
@@ -164,11 +199,21 @@ rules:
     summary: Python's header files are not installed
     match:
       - 'Python\.h''?:? (?:No such file|file not found)'
-    explains: [triton-stub-fails, no-cpp-compiler]
+      - 'Could NOT find Python\w* \(missing:.{0,80}(?:INCLUDE_DIRS|Development)|Unable to find python matching'
+    explains: [triton-stub-fails, no-cpp-compiler, header-missing]
     cause: Triton and torch.compile build small Python extensions at run time.
     fix: Install the development package of the Python that runs vLLM.
     commands:
       - sudo apt-get install -y python3-dev
+    cases:
+      - needs:
+          - 'Could NOT find Python|Unable to find python matching'
+        cause: >-
+          CMake finds no development files for this Python. A CMake before 3.26 misses them even where they
+          are installed.
+        fix: Install the development package of this Python, and use CMake 3.26 or later.
+        commands:
+          - 'sudo apt-get install -y python3-dev'
 
   - id: triton-libcuda-missing
     summary: Triton can't link against libcuda
@@ -181,14 +226,14 @@ rules:
     fix: Run `ldconfig`, or set TRITON_LIBCUDA_PATH to the folder that holds libcuda.so.1.
 
   - id: triton-stub-fails
-    kind: symptom
+    kind: wrapper
     summary: Triton could not compile its driver stub
     match:
       - 'Command ''\[.{0,100}(?:gcc|cc|clang|icpx|g\+\+|c\+\+)\\?'',.*returned non-zero'
-      - '(?:level_zero/ze_api\.h|sycl/sycl\.hpp|cuda\.h|stdlib\.h)''?:? (?:No such file|file not found)'
+    explains: [subprocess-failed]
     cause: >-
-      The compiler's own message stands just before this. Usually Python.h is missing, or else libcuda, or
-      on an Intel GPU the Level Zero headers.
+      The compiler's own message stands just before this, and is not in this text. Usually Python.h is
+      missing, or else libcuda, or on an Intel GPU the Level Zero headers.
     fix: >-
       Install the headers: python3-dev, and on an Intel GPU libze-dev.
     commands:
@@ -249,13 +294,7 @@ rules:
     kind: symptom
     summary: Doctor has no rule for this error, about Triton
     mentions:
-      - 'triton|ptxas'
-    raised_in:
-      - '/triton/'
-    cause: >-
-      Most errors in Triton come from a version or a flavour that does not fit torch or the device, or from
-      a stale cache.
-    fix: Reinstall the Triton that torch requires, and clear ~/.triton/cache.
+      - '(?:^|[^/])\b(?:triton|ptxas)'
 
   - id: triton-sycl-missing
     summary: Triton for Intel GPUs can't find or use the SYCL toolchain
@@ -289,14 +328,25 @@ rules:
 
   - id: triton-disabled
     severity: warning
+    survivable: true
     summary: vLLM has disabled Triton on a platform that needs it
     match:
       - 'Triton is installed but \d+ active driver|`triton\.backends` could not be imported|error occurred while checking Triton|Triton not installed or not compatible'
     platforms: [cuda, xpu, rocm]
+    leads_to:
+      - '\[triton-(?:placeholder-called|broken|no-driver|required|other|op-not-registered)\]'
     cause: >-
-      Triton is missing, of the wrong flavour, or sees no device or two kinds. The first kernel that is
-      launched will fail.
+      Triton is missing, of the wrong flavour, or sees no device or two kinds. vLLM then puts a placeholder in
+      its stead, and the first kernel that is launched fails.
     fix: Check that torch sees the device, and install only this platform's Triton.
+    cases:
+      - platforms: [xpu]
+        cause: >-
+          Intel's Triton is missing, PyPI's has overwritten it, or it sees no device. The first kernel that is
+          launched fails.
+        fix: >-
+          Remove every Triton package, and install triton-xpu from PyTorch's XPU index in the version that
+          torch requires.
 
   - id: triton-required
     summary: This model or feature needs Triton, which is not available
@@ -311,7 +361,7 @@ rules:
     summary: The op `{op}` is missing, because Triton is not usable
     match:
       - '''vllm'' object has no attribute ''(?P<op>\w{0,40}triton\w{0,40})'''
-    explains: [op-missing, triton-not-needed, triton-disabled]
+    explains: [op-missing, triton-not-needed]
     cause: >-
       vLLM and its plugins register such ops only when the platform's own Triton imports and finds the
       device.

@@ -165,8 +165,4 @@ rules:
     mentions:
       - 'xpu\b|sycl|level.zero|oneCCL|oneAPI|\bipex\b'
     raised_in:
-      - 'torch/xpu/|intel_extension_for_pytorch|vllm_xpu_kernels|_xpu_ops|_ipex_ops|xpu_worker|platforms/xpu'
-    cause: >-
-      Most such errors come from packages or drivers of different releases, or a feature that the XPU build
-      lacks.
-    fix: Compare with vLLM's XPU image, and try `--enforce-eager`.
+      - 'vllm_xpu_kernels|_xpu_ops|_ipex_ops'

@@ -76,9 +76,6 @@ backend-autoload-off:
 ascend-other:
   - |
     RuntimeError: the NPU did something new
-  - |
-    File "/env/vllm_ascend/ops/layer.py", line 9, in load
-    KeyError: 'weight_scale'
 npu-driver-too-old:
   - |
     ImportError: /usr/local/Ascend/lib64/libruntime.so: undefined symbol: halMemAddressReserve

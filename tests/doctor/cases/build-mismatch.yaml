@@ -144,3 +144,10 @@ windows-lacks-extension:
 kernel-left-out:
   - |
     ImportError: /src/vllm/_moe_C.abi3.so: undefined symbol: _Z12fancy_gatherRN2at6TensorES1_
+fell-back-to-v0:
+  - |
+    WARNING --some-flag is not supported by the V1 Engine. Falling back to V0.
+    ValueError: XPU backend only supports V1.
+engine-version-wrong:
+  - |
+    NotImplementedError: VLLM_USE_V1=1 is not supported with --guided-decoding-backend.

@@ -86,3 +86,16 @@ mooncake-metadata-unreachable:
 offload-pool-full:
   - |
     Failed to allocate memory for tensor(1) because no memory is available
+decode-recomputes:
+  - |
+    INFO non-default args: {'kv_transfer_config': KVTransferConfig(kv_connector='NixlConnector', kv_role='kv_consumer')}
+    INFO 03-01 10:00:00 [loggers.py:1] Engine 000: Avg prompt throughput: 900.0 tokens/s, Avg generation throughput: 20.0 tokens/s, Running: 1 reqs, Waiting: 0 reqs, GPU KV cache usage: 3.0%, External prefix cache hit rate: 0.0%
+    INFO 03-01 10:00:10 [loggers.py:1] Engine 000: Avg prompt throughput: 900.0 tokens/s, Avg generation throughput: 20.0 tokens/s, Running: 1 reqs, Waiting: 0 reqs, GPU KV cache usage: 3.0%, External prefix cache hit rate: 0.0%
+    INFO 03-01 10:00:20 [loggers.py:1] Engine 000: Avg prompt throughput: 900.0 tokens/s, Avg generation throughput: 20.0 tokens/s, Running: 1 reqs, Waiting: 0 reqs, GPU KV cache usage: 3.0%, External prefix cache hit rate: 0.0%
+hybrid-manager-off:
+  - |
+    WARNING Turning off hybrid kv cache manager because `--kv-transfer-config` is set.
+    ValueError: Hybrid KV cache manager is disabled but failed to convert the KV cache specs to one unified type.
+mooncake-peer-silent:
+  - |
+    ERROR Failed to connect to bootstrap server http://192.0.2.1:8998 (1): refused

@@ -41,6 +41,8 @@ device-index-wrong:
     RuntimeError: device >= 0 && device < num_gpus INTERNAL ASSERT FAILED
   - |
     RuntimeError: CUDA error: invalid device ordinal
+  - |
+    ValueError: Current node has no GPU available. current_node_resource={}
 device-used-before-fork:
   - |
     RuntimeError: Cannot re-initialize XPU in forked subprocess.

@@ -55,3 +55,34 @@ engine-died:
 unknown-error:
   - |
     ZeroDivisionError: division by zero
+setting-refused:
+  - |
+    NotImplementedError: Beam pruning is not supported with pipeline stages.
+shutdown-noise:
+  - |
+    INFO:     Application startup complete.
+    INFO:     Shutting down
+    RuntimeError: Event loop is closed
+engine-hangs:
+  - |
+    INFO 03-01 10:00:00 [loggers.py:1] Engine 000: Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: 0.0 tokens/s, Running: 2 reqs, Waiting: 0 reqs, GPU KV cache usage: 4.0%
+    INFO 03-01 10:00:10 [loggers.py:1] Engine 000: Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: 0.0 tokens/s, Running: 2 reqs, Waiting: 0 reqs, GPU KV cache usage: 4.0%
+    INFO 03-01 10:00:20 [loggers.py:1] Engine 000: Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: 0.0 tokens/s, Running: 2 reqs, Waiting: 0 reqs, GPU KV cache usage: 4.0%
+start-hangs:
+  - |
+    INFO 03-01 10:00:00 [pynccl.py:1] vLLM is using nccl==2.27.5
+stopped-while-starting:
+  - |
+    KeyboardInterrupt: terminated
+start-timed-out:
+  - |
+    TimeoutError: Timed out waiting for engine core processes to start.
+worker-timed-out:
+  - |
+    TimeoutError: RPC call to execute_model timed out.
+weights-do-not-fit-model:
+  - |
+    KeyError: 'layers.0.mlp.down_proj.weight_scale'
+engines-disagree:
+  - |
+    RuntimeError: Configuration mismatch detected for engine 1.

@@ -17,6 +17,8 @@ memory-changed-while-profiling:
 node-memory-short:
   - |
     ValueError: Available memory on node 0 (9.1/31.2 GiB) on startup is less than desired CPU memory utilization (0.92, 28.7 GiB).
+  - |
+    ValueError: The worker already uses 9 GiB (model weights and runtime), more than the 8 GiB of CPU memory reserved for it on node 0
 device-out-of-memory:
   - |
     torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 448.00 MiB.
@@ -31,6 +33,10 @@ killed-for-memory:
 kv-cache-preempts:
   - |
     WARNING Sequence group 7 is preempted by PreemptionMode.RECOMPUTE mode because there is not enough KV cache space.
+  - |
+    INFO 03-01 10:00:00 [loggers.py:1] Engine 000: Avg prompt throughput: 10.0 tokens/s, Avg generation throughput: 90.0 tokens/s, Running: 40 reqs, Waiting: 9 reqs, GPU KV cache usage: 99.8%
+    INFO 03-01 10:00:10 [loggers.py:1] Engine 000: Avg prompt throughput: 10.0 tokens/s, Avg generation throughput: 90.0 tokens/s, Running: 40 reqs, Waiting: 9 reqs, GPU KV cache usage: 99.8%
+    INFO 03-01 10:00:20 [loggers.py:1] Engine 000: Avg prompt throughput: 10.0 tokens/s, Avg generation throughput: 90.0 tokens/s, Running: 40 reqs, Waiting: 9 reqs, GPU KV cache usage: 99.8%
 kv-cache-size-invalid:
   - |
     RuntimeError: Invalid environment variable VLLM_CPU_KVCACHE_SPACE -1, expect a positive integer value.
@@ -54,3 +60,9 @@ too-few-state-blocks:
 swap-space-full:
   - |
     RuntimeError: Aborted due to the lack of CPU swap space.
+second-engine-on-device:
+  - |
+    INFO Initializing a V1 LLM engine (v0.20.0)
+    INFO GPU KV cache size: 90,000 tokens
+    INFO Initializing a V1 LLM engine (v0.20.0)
+    torch.OutOfMemoryError: CUDA out of memory.

@@ -66,6 +66,8 @@ roles-disagree:
     E0101 10:00:00.0 1 nixl_agent.cpp:1] makeXferReq: length mismatch at index pair 3
   - |
     RuntimeError: NIXL compatibility hash mismatch. Local: a1, Remote: b2.
+  - |
+    RuntimeError: Packed KV block rows differ between P and D.
 block-sizes-differ:
   - |
     AssertionError: Heterogeneous block sizes are not supported with host buffer
@@ -74,6 +76,8 @@ parallel-sizes-do-not-pair:
     NotImplementedError: Replicated PCP cannot be paired with a DCP-sharded NIXL peer.
   - |
     AssertionError: Decode TP cannot be smaller than prefill TP
+  - |
+    NotImplementedError: NIXL head-sharded draft KV under an MLA target requires local TP >= remote TP
 nixl-handshake-failed:
   - |
     ERROR NIXL transfer failure: handshake_failed | Context: {}
@@ -83,6 +87,8 @@ nixl-peer-lost:
 kv-lease-expired:
   - |
     WARNING Releasing expired KV blocks for request r1 which were retrieved by 0 decode worker(s) within 480 seconds.
+  - |
+    ERROR Force freed expired request: cmpl-1. Reason: Request exceeded timeout threshold
 nixl-backend-error:
   - |
     nixl_cu12._bindings.nixlBackendError: NIXL_ERR_BACKEND
@@ -141,3 +147,8 @@ nixl-region-not-registered:
     File "/env/nixl_connector.py", line 1, in register_kv_caches
       handle = self.agent.prepXferDlist(name, descs, handles)
     nixlNotFoundError: NIXL_ERR_NOT_FOUND
+kv-wait-endless:
+  - |
+    INFO 03-01 10:00:00 [loggers.py:1] Engine 000: Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: 0.0 tokens/s, Running: 0 reqs, Waiting: 1 reqs, GPU KV cache usage: 0.4%, External prefix cache hit rate: 100.0%
+    INFO 03-01 10:00:10 [loggers.py:1] Engine 000: Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: 0.0 tokens/s, Running: 0 reqs, Waiting: 1 reqs, GPU KV cache usage: 0.4%, External prefix cache hit rate: 100.0%
+    INFO 03-01 10:00:20 [loggers.py:1] Engine 000: Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: 0.0 tokens/s, Running: 0 reqs, Waiting: 1 reqs, GPU KV cache usage: 0.4%, External prefix cache hit rate: 100.0%

@@ -18,6 +18,9 @@ extension-not-needed:
   - |
     INFO Automatically detected platform xpu.
     WARNING Failed to import from vllm._C: ModuleNotFoundError("No module named 'vllm._C'")
+  - |
+    INFO Platform plugin ascend is activated
+    WARNING Failed to import from vllm._C with ImportError('libgomp.so.1: cannot open shared object file')
 extension-does-not-load:
   - |
     WARNING Failed to import from vllm._C: ImportError('file too short')
@@ -44,7 +47,7 @@ op-registered-twice:
     RuntimeError: Only a single TORCH_LIBRARY can be used to register the namespace _C; please put all of your definitions in a single block
 import-fails:
   - |
-    pdctl probe: import of torch hung
+    pdctl probe: import of torch failed
 compile-fails:
   - |
     File "/env/torch/_dynamo/exc.py", line 1, in unimplemented
@@ -55,3 +58,6 @@ op-other:
   - |
     File "/env/vllm/_custom_ops.py", line 1, in scaled_mm
     RuntimeError: Expected b.stride(0) == 1 to be true
+import-slow:
+  - |
+    pdctl probe: import of torch did not end in 120 s

@@ -53,6 +53,9 @@ no-cpp-compiler:
 python-headers-missing:
   - |
     /tmp/x/main.c:5:10: fatal error: Python.h: No such file or directory
+  - |
+    -- Could NOT find Python (missing: Python_INCLUDE_DIRS)
+    ERROR: Failed building wheel for vllm
 triton-libcuda-missing:
   - |
     /usr/bin/ld: cannot find -lcuda: No such file or directory
@@ -76,9 +79,6 @@ triton-compile-fails:
 triton-other:
   - |
     RuntimeError: triton did something new
-  - |
-    File "/env/site-packages/triton/runtime/jit.py", line 9, in run
-    KeyError: 'signature'
 triton-sycl-missing:
   - |
     RuntimeError: Triton Error [ZE]: 0x78000011
@@ -93,6 +93,10 @@ triton-disabled:
   - |
     INFO Automatically detected platform cuda.
     INFO Triton is installed but 0 active driver(s) found (expected 1).
+  - |
+    INFO Automatically detected platform cuda.
+    INFO Triton is installed but 0 active driver(s) found (expected 1).
+    TypeError: 'function' object is not subscriptable
 triton-required:
   - |
     ValueError: Model Runner V2 requires Triton.

@@ -1,0 +1,173 @@
+"""How each run in a log went: when its processes started, served, died or were told to stop."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Literal
+
+from pdctl.doctor.log_line import LogLine
+from pdctl.doctor.statistics import EngineStatistics, read_statistics
+from pdctl.doctor.tracebacks import Tracebacks
+
+# `finished` is a script whose prompts are all answered. `unknown` is an excerpt that starts in mid-run.
+Phase = Literal["unknown", "starting", "serving", "stopping", "finished"]
+Role = Literal["prefill", "decode"]
+
+ENGINE_BEGINS = r"Initializing an? (?:V\d )?LLM engine"
+_BEGINS = rf"vLLM API server version|non-default args: |{ENGINE_BEGINS}"
+_READY = r"Application startup complete|Uvicorn running on"
+_ANSWERED = r'"POST \S{1,200} HTTP/[\d.]{1,3}" 200|^[^"]{0,100}" 200 OK'
+_WORK_BEGINS = r"Processed prompts: +\d\d?%|Adding requests: |Rendering prompts: "
+_WORK_ENDS = r"Processed prompts: 100%|Generated text: |Throughput: [\d.]+ requests/s|Avg latency: \d"
+_SIGNALLED = r"^\^C$|^KeyboardInterrupt$|Shutdown initiated|received signal=SIG(?:TERM|INT)"
+_STOPS = r"^Shutting down\.?$|Shutting down FastAPI|shutdown triggered|Application shutdown complete"
+_LAUNCHED = r"^\$ |vllm serve |detected platform|Platform plugin \w{1,30} is activated"
+_DIES = (
+    r"Engine\w{0,9}DeadError|EngineCore (?:failed to start|encountered|hit an exception)"
+    r"|Engine (?:core initialization|process) failed|WorkerProc (?:failed|initialization failed|hit an exc)"
+    r"|(?:died|exited) unexpectedly|Worker \S{1,60} pid \d{1,9} died|Engine loop (?:is not running|has died)"
+    r"|Background loop (?:has errored|is stopped)|No heartbeat received|RPC call to \w{1,60} timed out"
+    r"|MQLLMEngine is already dead|Engine background task failed|Engine iteration timed out"
+)
+_EVENTS = {
+    "begins": _BEGINS,
+    "ready": _READY,
+    "answered": _ANSWERED,
+    "work_begins": _WORK_BEGINS,
+    "work_ends": _WORK_ENDS,
+    "signalled": _SIGNALLED,
+    "stops": _STOPS,
+    "launched": _LAUNCHED,
+    "dies": _DIES,
+}
+_EVENT = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _EVENTS.items()))
+_LONGEST_SHUTDOWN = timedelta(minutes=10)
+_ROLE = re.compile(r"""kv_role\\?["']? ?[:=] ?\\?["']kv_(producer|consumer)""")
+
+# A long log's excerpt must keep every one of these lines, and samples of the others.
+MILESTONES = ("vLLM API server version", ENGINE_BEGINS, _READY, "Shutting down", "shutdown (?:init|trig)")
+WANTED = (_ANSWERED, _WORK_ENDS, "Avg generation throughput", "kv_role")
+
+
+@dataclass
+class _Run:
+    """From one start to its end."""
+
+    phase: Phase = "unknown"
+    has_died: bool = False
+    servers: set[str] = field(default_factory=set)  # API servers that came up: two may write to one log
+    stopping: set[str] = field(default_factory=set)  # those that stop while another goes on
+
+
+class Timeline:
+    """One log. A position is a line's index among those of all logs, and -1 stands for never."""
+
+    def __init__(self, name: str, lines: Mapping[int, LogLine]) -> None:
+        self.name, self.lines = name, lines
+        self.tracebacks = Tracebacks(lines)
+        self.phases: dict[int, Phase] = {}
+        self.statistics: list[EngineStatistics] = []
+        self.deaths: list[int] = []  # reports that a process failed, other than in a shutdown
+        self.last_ready = -1
+        self.last_work = -1  # the last sign that a request was served
+        self.stopped = -1  # the request to stop that ended the last run
+        self._times: dict[int, datetime | None] = {}
+        self._restarts: list[int] = []
+        self._run = _Run()
+        time = None
+        for position, line in lines.items():
+            self._times[position] = time = line.time or time
+            self._follow(position, line)
+            self.phases[position] = "stopping" if line.process in self._run.stopping else self._run.phase
+
+    def _follow(self, position: int, line: LogLine) -> None:
+        match = _EVENT.search(line.text)
+        event = match.lastgroup if match else None
+        if self._is_new_run(event, position):
+            self._run, self.stopped = _Run(), -1
+            self._restarts.append(position)
+        run = self._run
+        if event == "begins":
+            run.phase = "starting"
+        elif event == "ready":
+            run.phase, self.last_ready = "serving", position
+            run.servers.add(line.process)
+        elif run.phase == "stopping" or line.process in run.stopping:
+            return
+        elif event == "stops" or (event == "signalled" and run.phase != "starting"):
+            self._stop(position, line.process)
+        elif event == "dies" and run.phase != "finished":
+            run.has_died = True
+            self.deaths.append(position)
+        elif event in ("answered", "work_ends"):
+            run.phase = "finished" if event == "work_ends" and not run.servers else "serving"
+            self.last_work = position
+        elif statistics := read_statistics(position, line):
+            run.phase = "finished" if run.phase == "finished" else "serving"
+            self.statistics.append(statistics)
+            self.last_work = position if statistics.is_working else self.last_work
+        elif event == "work_begins" or (
+            run.phase == "finished" and self.tracebacks.interrupts_work(position)
+        ):
+            run.phase = "serving"
+
+    def _is_new_run(self, event: str | None, position: int) -> bool:
+        if self._run.phase in ("stopping", "finished"):
+            stopped, now = self._times.get(self.stopped), self._times[position]
+            is_much_later = bool(stopped and now and now - stopped > _LONGEST_SHUTDOWN)
+            return event in ("begins", "ready", "launched") or is_much_later
+        return self._run.has_died and event == "begins"
+
+    def _stop(self, position: int, process: str) -> None:
+        run = self._run
+        if run.has_died:
+            return  # a server also shuts down when its engine fails
+        if process in run.servers and run.servers - run.stopping - {process}:
+            run.stopping.add(process)
+        else:
+            run.phase, self.stopped = "stopping", position
+
+    @property
+    def end(self) -> int:
+        return next(reversed(self.phases))
+
+    @property
+    def has_served(self) -> bool:
+        return max(self.last_ready, self.last_work) >= 0
+
+    @property
+    def role(self) -> Role | None:
+        """By the connector's role, or else by the log's name."""
+        stated = {match[1] for line in self.lines.values() for match in _ROLE.finditer(line.text)}
+        if len(stated) == 1:
+            return "prefill" if "producer" in stated else "decode"
+        name = "/".join(
+            self.name.lower().split("/")[-2:]
+        )  # a file and its folder, or a pod and its container
+        return "prefill" if "prefill" in name else "decode" if "decode" in name else None
+
+    def time_of(self, position: int) -> datetime | None:
+        """A line without a time has that of the last one with."""
+        return self._times[position]
+
+    def is_same_run(self, earlier: int, later: int) -> bool:
+        """Whether one follows the other, with no shutdown or death between that a new start ended."""
+        return earlier < later and not any(earlier < restart <= later for restart in self._restarts)
+
+    def is_aftermath(self, position: int) -> bool:
+        """Whether the line belongs to an orderly end, where errors do no harm."""
+        is_over = self.phases[position] in ("stopping", "finished")
+        return is_over or (self.has_served and self.tracebacks.was_ignored(position))
+
+    def outlived(self, position: int) -> bool:
+        """Whether a server came up, or served a request, after this line, and no process failed."""
+        return max(self.last_ready, self.last_work) > position and not self.deaths
+
+
+def read_timelines(lines: Sequence[LogLine]) -> tuple[Timeline, ...]:
+    by_log: dict[str, dict[int, LogLine]] = defaultdict(dict)
+    for position, line in enumerate(lines):
+        by_log[line.log][position] = line
+    return tuple(Timeline(name, own) for name, own in by_log.items())
