@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -55,3 +56,11 @@ def test_our_results_and_vllms_stand_side_by_side(save):
 def test_other_files_are_refused(save, document, message):
     with pytest.raises(BadInputError, match=message):
         read_report(save("a.json", document))
+
+
+@pytest.mark.parametrize("kind", ["run", "sweep"])
+def test_a_result_of_the_first_release_opens_whole(kind):
+    path = Path(__file__).parent / "released" / f"{kind}.json"
+    opened = read_report(path)
+    assert json.loads(json.dumps(opened.to_json(detailed=True))) == json.loads(path.read_text())
+    assert opened.kind == kind and tables_of(opened)

@@ -1,3 +1,4 @@
+import math
 from time import perf_counter
 
 import pytest
@@ -44,14 +45,15 @@ def test_a_sweep_needs_targets_and_an_open_loop(options):
 
 
 @pytest.mark.slow
-def test_no_rate_above_a_servers_capacity_passes(monkeypatch):
+def test_the_sweep_finds_a_rate_and_none_above_a_servers_capacity(monkeypatch):
+    """At 200 a second, the last of 200 prompts waits 3 s. At 50, the server keeps up."""
     monkeypatch.setattr(sweeping, "MAX_STEPS", 4)
     monkeypatch.setattr(sweeping, "_patience", lambda *_: 60)
     lengths = {"input_len": Span(100, 100), "output_len": Span(2, 2)}
-    options = Options(**lengths, targets={"ttft": 100}, duration=0.4, request_rate=200)
-    with scripted(prefill_per_token=1e-4) as script:  # 100 requests a second
+    options = Options(**lengths, targets={"ttft": 700}, duration=1, request_rate=200, burstiness=math.inf)
+    with scripted(prefill_per_token=2e-4) as script:  # 50 requests a second
         report = sweep(BenchServer(script.url, MODEL), options)
-    assert (report.max_rate or 0) < 150
+    assert 25 <= report.max_rate < 100
     assert report.runs[0].attainment < 0.5 < report.runs[0].completed
 
 
