@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from time import perf_counter
+from time import monotonic, perf_counter
 
 from pdctl.bench.loadgen.client import StreamClient
 from pdctl.bench.loadgen.request import BenchRequest, Recording, RequestOutcome
@@ -52,7 +52,7 @@ class _Generator:
     async def run(self, requests: Sequence[BenchRequest]) -> Recording:
         started = perf_counter()
         launching = asyncio.create_task(self._launch(requests, started))
-        watching = asyncio.create_task(self._watch_own_delay())
+        watching = asyncio.create_task(self._tick())
         with self._stopping_on_ctrl_c(launching):
             await asyncio.wait([launching], timeout=self._sending.time_limit)
         duration = perf_counter() - started
@@ -63,7 +63,7 @@ class _Generator:
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
-        self._client.close()
+        self._client.pool.abort("the run is over")
 
         for outcome in unfinished.values():
             outcome.error = UNFINISHED
@@ -111,10 +111,12 @@ class _Generator:
                 outcome.error = f"could not be sent: {error}"
             self._progress.advance()
 
-    async def _watch_own_delay(self) -> None:
+    async def _tick(self) -> None:
+        """Enforces the time-outs, and measures this process's own delay."""
         while True:
-            due = perf_counter() + TICK_SECONDS
+            due, before = perf_counter() + TICK_SECONDS, monotonic()
             await asyncio.sleep(TICK_SECONDS)
+            self._client.pool.sweep(before)  # after a stall, sockets are read before any is judged silent
             if (late := perf_counter() - due) > STALL_SECONDS:
                 self._stalled += late
 

@@ -1,9 +1,11 @@
-"""The side that faces engines: a pool of kept-alive connections to one server."""
+"""A pool of kept-alive connections to one server. Its owner calls `sweep`, which enforces deadlines."""
 
 import asyncio
 import errno
-from collections.abc import Awaitable, Callable
+import ssl
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from math import inf
 from time import monotonic
 from typing import Protocol, cast
@@ -44,16 +46,29 @@ class HttpReply:
     was_streamed: bool = False
 
 
+@cache
+def _tls_context() -> ssl.SSLContext:
+    """Loading the system's certificates for each connection would stall every stream."""
+    return ssl.create_default_context()
+
+
 class ConnectionPool:
-    def __init__(self, url: str) -> None:
+    def __init__(
+        self, url: str, headers: Mapping[str, str] | None = None, connect_seconds: float = CONNECT_SECONDS
+    ) -> None:
+        """Every request carries `headers`."""
         parts = urlsplit(url)
         self.authority = parts.netloc.encode()
         self.busy: set[UpstreamConnection] = set()
         self.idle: dict[UpstreamConnection, None] = {}  # the most recently used one last
         self.heard = 0.0  # when the server last sent anything
         self._host = parts.hostname or ""
-        self._is_tls = parts.scheme == "https"
-        self._port = parts.port or (443 if self._is_tls else 80)
+        self._tls = _tls_context() if parts.scheme == "https" else None
+        self._port = parts.port or (443 if self._tls else 80)
+        self._connect_seconds = connect_seconds
+        fixed = {"host": parts.netloc, "content-type": "application/json"}
+        fixed |= {name.lower(): value for name, value in (headers or {}).items()}
+        self._headers = "".join(f"{name}: {value}\r\n" for name, value in fixed.items()).encode()
 
     async def request(
         self,
@@ -65,16 +80,8 @@ class ConnectionPool:
         progress_check: ProgressCheck | None = None,
     ) -> HttpReply:
         """Sends `line`, such as `GET /health`. After `timeout`, `progress_check` may extend the wait."""
-        message = (
-            b"%b HTTP/1.1\r\nhost: %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n%b\r\n%b"
-            % (
-                line,
-                self.authority,
-                len(body),
-                headers,
-                body,
-            )
-        )
+        head = b"%b HTTP/1.1\r\n%b%bcontent-length: %d\r\n\r\n" % (line, self._headers, headers, len(body))
+        message = head + body
         is_reused = bool(self.idle)
         connection = (
             self.idle.popitem()[0] if is_reused else await self._connect(timeout, UpstreamFault.UNREACHABLE)
@@ -112,17 +119,15 @@ class ConnectionPool:
         loop = asyncio.get_running_loop()
         connection = UpstreamConnection(self)
         try:
-            connecting = loop.create_connection(
-                lambda: connection, self._host, self._port, ssl=self._is_tls or None
-            )
-            await within(min(timeout, CONNECT_SECONDS), connecting)
+            connecting = loop.create_connection(lambda: connection, self._host, self._port, ssl=self._tls)
+            await within(min(timeout, self._connect_seconds), connecting)
         except asyncio.CancelledError:
             connection.close()
             raise
         except OSError as error:
             if error.errno in _OUR_SHORTAGES:
-                raise HttpError(503, "The proxy is out of sockets.", b"retry-after: 1\r\n") from None
-            raise UpstreamError(fault, f"cannot connect: {error}") from None
+                raise HttpError(503, "There are too many open sockets.", b"retry-after: 1\r\n") from None
+            raise UpstreamError(fault, f"could not connect: {error}") from None
         if connection.parser is None:
             raise UpstreamError(fault, "it closed the connection at once")
         return connection

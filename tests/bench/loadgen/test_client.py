@@ -1,23 +1,40 @@
+import asyncio
 from itertools import pairwise
+from unittest.mock import AsyncMock, Mock, patch
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdctl.bench.loadgen.client import EventReader
+from pdctl.bench.loadgen.client import StreamClient
 from pdctl.bench.loadgen.request import BenchRequest, RequestOutcome
-from tests.bench.scripted import LAST_TOKEN, STREAM_HEAD, TOKEN, event
+from pdctl.bench.loadgen.server import BenchServer
+from pdctl.proxy.wire.client import UpstreamConnection
+from tests.bench.scripted import LAST_TOKEN, MODEL, STREAM_HEAD, TOKEN, event
 
 END, DONE = b"0\r\n\r\n", event(b"[DONE]")
 USAGE = event({"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 3}})
 
 
 def read(*packets):
-    reply = EventReader(RequestOutcome(BenchRequest(1, 1)))
-    for second, packet in enumerate(packets):
-        reply.feed(packet, second)
-    reply.closed()
-    return reply.outcome
+    """A server sends these and closes the connection. The clock shows the number of the packet."""
+
+    async def exchange():
+        client = StreamClient(BenchServer("http://127.0.0.1:1", MODEL), 60)
+        connection = UpstreamConnection(client.pool)
+        connection.connection_made(Mock(is_closing=lambda: False))
+        outcome = RequestOutcome(BenchRequest(1, 1))
+        with patch.object(client.pool, "_connect", AsyncMock(return_value=connection)):
+            sending = asyncio.create_task(client.send(b"{}", outcome))
+            await asyncio.sleep(0)
+        for second, packet in enumerate(packets):
+            with patch("pdctl.bench.loadgen.client.perf_counter", return_value=second):
+                connection.data_received(packet)
+        connection.connection_lost(None)
+        await sending
+        return outcome
+
+    return asyncio.run(exchange())
 
 
 def test_only_chunks_with_choices_are_stamped():
@@ -30,7 +47,7 @@ def test_only_chunks_with_choices_are_stamped():
 @given(st.lists(st.integers(0, 400)))
 def test_packet_boundaries_change_nothing(cuts):
     data, cuts = STREAM_HEAD + TOKEN + LAST_TOKEN + USAGE + DONE + END, [0, *sorted(cuts), None]
-    outcome = read(*(data[start:end] for start, end in pairwise(cuts)))
+    outcome = read(*filter(None, (data[start:end] for start, end in pairwise(cuts))))
     assert (len(outcome.chunks), outcome.completion_tokens, outcome.error) == (2, 3, "")
 
 
