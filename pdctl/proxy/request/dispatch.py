@@ -1,9 +1,9 @@
 """One request's way through the engines: admission, then attempts until one gives the answer."""
 
 import asyncio
-from enum import Enum, auto
 from functools import partial
 from time import monotonic
+from typing import Literal
 
 import orjson
 
@@ -30,15 +30,14 @@ from pdctl.proxy.wire.client import HttpReply, ProgressCheck
 from pdctl.proxy.wire.errors import HttpError, UpstreamError, UpstreamFault
 from pdctl.proxy.wire.request import HttpRequest
 
-
-class AttemptOutcome(Enum):
-    """How an attempt ended. If the request can have no answer, HttpError is raised instead."""
-
-    ANSWERED = auto()  # also by an engine's 4xx
-    ENGINE_FAILED = auto()
-    NO_ENGINE = auto()
-    NO_DECODE = auto()  # the last one went while prefill worked
-    SPLIT_REJECTED = auto()  # for something that the proxy added to the request
+# How an attempt ended. If the request can have no answer, HttpError is raised instead.
+AttemptOutcome = Literal[
+    "answered",  # also by an engine's 4xx
+    "engine_failed",
+    "no_engine",
+    "no_decode",  # the last one went while prefill worked
+    "split_rejected",  # for something that the proxy added to the request
+]
 
 
 class Dispatch:
@@ -84,25 +83,25 @@ class Dispatch:
             else:
                 outcome = await self._attempt(body)
             match outcome:
-                case AttemptOutcome.ANSWERED:
+                case "answered":
                     return
-                case AttemptOutcome.ENGINE_FAILED if self.stream and self._request.is_head_sent:
+                case "engine_failed" if self.stream and self._request.is_head_sent:
                     continuation = await self._resume(self.stream)
                     if continuation is None:
                         return
                     body = continuation
-                case AttemptOutcome.NO_ENGINE:
+                case "no_engine":
                     await self._wait_for_engine()
-                case AttemptOutcome.SPLIT_REJECTED:
+                case "split_rejected":
                     body.can_split = False  # so the client gets the error that its own request earns
-                case AttemptOutcome.ENGINE_FAILED | AttemptOutcome.NO_DECODE:
+                case "engine_failed" | "no_decode":
                     pass  # the router chooses again
 
     async def _attempt_in_isolation(self, body: RequestBody) -> AttemptOutcome:
         self._attempts.is_isolated = True
         try:
             outcome = await self._attempt(body)
-            if outcome is AttemptOutcome.ENGINE_FAILED and (trial := self.record.engines[-1].trial):
+            if outcome == "engine_failed" and (trial := self.record.engines[-1].trial):
                 await asyncio.wait([trial])  # or the next in turn would be blamed for this death
             return outcome
         finally:
@@ -112,7 +111,7 @@ class Dispatch:
     async def _attempt(self, body: RequestBody) -> AttemptOutcome:
         mode, engines = self._context.router.choose_mode(body, self._attempts.avoided)
         if not engines:
-            return AttemptOutcome.NO_ENGINE
+            return "no_engine"
         self.record.mode = mode
         try:
             if mode == "split":
@@ -120,9 +119,9 @@ class Dispatch:
             return await self._decode(least_loaded(engines), body)
         except UpstreamError as error:
             if self.stream and self.stream.is_done:
-                return AttemptOutcome.ANSWERED
+                return "answered"
             self._note_failure(error)
-            return AttemptOutcome.ENGINE_FAILED
+            return "engine_failed"
 
     async def _prefill_then_decode(self, body: RequestBody, prefills: list[Upstream]) -> AttemptOutcome:
         context, began = self._context, monotonic()
@@ -140,14 +139,14 @@ class Dispatch:
         if not (handle and type(handle) is dict):
             metrics.totals["missing_handles"] += 1
             self.record.mode = "unsplittable"
-            return await self._decode(least_loaded(decodes), body) if decodes else AttemptOutcome.NO_DECODE
+            return await self._decode(least_loaded(decodes), body) if decodes else "no_decode"
         lease = PrefillLease(context, prefill, handle, self._headers)
         try:
             if not decodes:
-                return AttemptOutcome.NO_DECODE
+                return "no_decode"
             metrics.totals["handovers"] += 1
             outcome = await self._decode(least_loaded(decodes), body, prefilled, lease)
-            if outcome is AttemptOutcome.ANSWERED:  # decode frees the blocks on a rejection too
+            if outcome == "answered":  # decode frees the blocks on a rejection too
                 lease.settle()
             return outcome
         finally:
@@ -178,7 +177,7 @@ class Dispatch:
             return self._conclude(reply, was_altered=prefilled is not None)
         if not (stream and stream.is_done):
             raise UpstreamError(UpstreamFault.ERROR, "it ended a stream early")
-        return AttemptOutcome.ANSWERED
+        return "answered"
 
     async def _send(
         self,
@@ -202,9 +201,9 @@ class Dispatch:
         if self._request.is_head_sent:
             raise HttpError(502, "The engine failed, and no other would continue the stream.")
         if reply.status != 200 and was_altered and quotes_transfer(reply):
-            return AttemptOutcome.SPLIT_REJECTED
+            return "split_rejected"
         self._answer(reply)
-        return AttemptOutcome.ANSWERED
+        return "answered"
 
     def _answer(self, reply: HttpReply) -> None:
         data = clean_answer(reply) if reply.status == 200 else clean_rejection(reply, self.record.engines[-1])

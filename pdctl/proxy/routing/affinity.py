@@ -13,7 +13,7 @@ Prefixes = list[int]  # a hash for each mark that the prompt reaches
 
 
 def hash_prefixes(prompt: bytes, scope: str) -> Prefixes:
-    """`scope` parts prompts that share no cache, such as those with different salts."""
+    """`scope` separates prompts that share no cache, such as those with different salts."""
     prefixes = []
     digest, start = hash(scope), 0
     for mark in _MARKS[: bisect_right(_MARKS, len(prompt))]:

@@ -20,6 +20,7 @@ from pdctl.proxy.wire.timeouts import within
 CONNECT_SECONDS = 10
 IDLE_SECONDS = 3  # vLLM closes an idle connection after 5
 STALE_SECONDS = 2  # a connection that was already closing when we reused it fails at once
+_MESSAGE = b"%b HTTP/1.1\r\n%b%bcontent-length: %d\r\n\r\n%b"
 _OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 ProgressCheck = Callable[[], Awaitable[bool]]
@@ -80,8 +81,7 @@ class ConnectionPool:
         progress_check: ProgressCheck | None = None,
     ) -> HttpReply:
         """Sends `line`, such as `GET /health`. After `timeout`, `progress_check` may extend the wait."""
-        head = b"%b HTTP/1.1\r\n%b%bcontent-length: %d\r\n\r\n" % (line, self._headers, headers, len(body))
-        message = head + body
+        message = _MESSAGE % (line, self._headers, headers, len(body), body)
         is_reused = bool(self.idle)
         connection = (
             self.idle.popitem()[0] if is_reused else await self._connect(timeout, UpstreamFault.UNREACHABLE)
