@@ -1,0 +1,121 @@
+"""What the reconciler asks for. The supervisor carries each out, and tells it the result as an event."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pdctl.errors import PdctlError
+from pdctl.plan.result import Instance
+from pdctl.proxy.messages import EngineTable
+
+
+@dataclass(frozen=True)
+class StartEngine:
+    """Gives EngineStarted, and EngineFailed at any time."""
+
+    generation: int
+    instance: Instance
+
+
+@dataclass(frozen=True)
+class StopEngine:
+    """Gives EngineStopped. It cancels the engine's canaries, and waits until the proxy has let go of it."""
+
+    generation: int
+    diagnose: PdctlError | None = None  # a failure that the engine's log may explain
+
+
+@dataclass(frozen=True)
+class RunCanary:
+    """Gives CanaryEnded."""
+
+    generations: tuple[int, ...]  # one engine, or a prefill and a decode
+    crosses_step: bool = False  # adds a prompt that takes prefill more than one step
+    delay: float = 0
+
+
+@dataclass(frozen=True)
+class MeasureSplit:
+    """Gives SplitMeasured."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class ProxyConfig:
+    """All that a proxy is started with. It reads no file, so it can always be started again."""
+
+    settings: Mapping[str, Any]
+    cpus: tuple[int, ...]
+    api_key: str | None = field(repr=False)
+
+
+@dataclass(frozen=True)
+class StartProxy:
+    """Gives ProxyStarted, and ProxyFailed at any time."""
+
+    generation: int
+    config: ProxyConfig
+
+
+@dataclass(frozen=True)
+class DismissProxy:
+    """The proxy stops accepting, and exits after its last answer."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class StopProxy:
+    """Gives ProxyStopped."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class SendTable:
+    """To every living proxy. Gives ProxiesReported."""
+
+    table: EngineTable
+    refuses_requests: bool = False
+
+
+@dataclass(frozen=True)
+class CheckHealth:
+    """Ask the proxy as a client would. Gives HealthChecked."""
+
+
+@dataclass(frozen=True)
+class LoadPlan:
+    """Read the topology and the key again. Gives PlanLoaded or PlanRefused."""
+
+
+@dataclass(frozen=True)
+class Say:
+    """For the log, `status`, and the command that waits for a rollout."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Reply:
+    """End a restart or reload command."""
+
+    command: int
+    error: PdctlError | None = None
+
+
+Action = (
+    StartEngine
+    | StopEngine
+    | RunCanary
+    | MeasureSplit
+    | StartProxy
+    | DismissProxy
+    | StopProxy
+    | SendTable
+    | CheckHealth
+    | LoadPlan
+    | Say
+    | Reply
+)

@@ -1,0 +1,120 @@
+"""What the reconciler is told. An event about a process names its generation, so a late one is dropped."""
+
+from dataclasses import dataclass, field
+
+from pdctl.errors import PdctlError
+from pdctl.plan.result import Plan
+from pdctl.proxy.messages import ProxyReport
+from pdctl.runtime.reconciler.actions import SendTable
+
+
+@dataclass(frozen=True)
+class Event:
+    at: float = field(default=0.0, kw_only=True)  # seconds on a monotonic clock
+
+
+@dataclass(frozen=True)
+class Tick(Event):
+    """Time has passed. The totals are over all running engines."""
+
+    transfer_bytes: float = 0
+    failed_loads: float = 0
+    pools: int = 0  # files in the tmpfs connector's folder
+
+
+@dataclass(frozen=True)
+class EngineProgressed(Event):
+    generation: int
+    activity: str  # such as "loading weights"
+
+
+@dataclass(frozen=True)
+class EngineStarted(Event):
+    """It answers its health check, which proves nothing yet."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class EngineFailed(Event):
+    """It died, or is frozen."""
+
+    generation: int
+    error: PdctlError
+
+
+@dataclass(frozen=True)
+class EngineStopped(Event):
+    """Its processes, files and memory are gone."""
+
+    generation: int
+    diagnosis: PdctlError | None = None
+
+
+@dataclass(frozen=True)
+class CanaryEnded(Event):
+    generations: tuple[int, ...]
+    error: PdctlError | None = None
+
+
+@dataclass(frozen=True)
+class SplitMeasured(Event):
+    generation: int
+    min_split_tokens: int | None  # None if the measurement failed
+
+
+@dataclass(frozen=True)
+class ProxyStarted(Event):
+    generation: int
+
+
+@dataclass(frozen=True)
+class ProxyFailed(Event):
+    """It has exited, or does not answer."""
+
+    generation: int
+    error: PdctlError
+
+
+@dataclass(frozen=True)
+class ProxyStopped(Event):
+    generation: int
+
+
+@dataclass(frozen=True)
+class ProxiesReported(Event):
+    sent: SendTable  # what every living proxy had when it gave its report
+    report: ProxyReport  # their sum
+
+
+@dataclass(frozen=True)
+class HealthChecked(Event):
+    error: PdctlError | None = None
+
+
+@dataclass(frozen=True)
+class RestartRequested(Event):
+    command: int  # tells the answer's way back
+    target: str | None = None  # an instance, a role or "proxy"; None for every engine
+
+
+@dataclass(frozen=True)
+class ReloadRequested(Event):
+    command: int
+
+
+@dataclass(frozen=True)
+class PlanLoaded(Event):
+    plan: Plan
+    api_key: str | None = field(default=None, repr=False)
+    differences: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PlanRefused(Event):
+    error: PdctlError
+
+
+@dataclass(frozen=True)
+class StopRequested(Event):
+    at_once: bool = False

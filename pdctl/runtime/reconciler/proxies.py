@@ -1,0 +1,99 @@
+"""One proxy serves at a time, on a socket that outlives it. Earlier ones finish their requests beside it."""
+
+from pdctl.errors import PdctlError
+from pdctl.plan.connectors import CONNECTORS
+from pdctl.proxy.messages import EngineEntry, EngineTable
+from pdctl.runtime.reconciler.actions import DismissProxy, ProxyConfig, SendTable, StartProxy, StopProxy
+from pdctl.runtime.reconciler.events import ProxiesReported
+from pdctl.runtime.reconciler.state import Decision, Phase, ProxyState, Stage
+
+LEAVE_SECONDS = 600.0
+LONGEST_BACKOFF = 10.0
+
+
+def advance(decision: Decision, *, may_replace: bool) -> None:
+    """A proxy that can't start is tried for ever: the engines are healthy, and cost far more to start."""
+    state = decision.state
+    for proxy in state.proxies_in(Phase.DRAINING):
+        if state.now - proxy.since > LEAVE_SECONDS:
+            stop(decision, proxy)
+    if state.proxies_in(Phase.STARTING) or state.now < state.proxy_start_at:
+        return
+    if not state.proxies_in(Phase.SERVING) or (may_replace and not is_current(decision)):
+        proxy = ProxyState(state.new_number(), _config(decision), Phase.STARTING, state.now)
+        state.proxies[proxy.generation] = proxy
+        decision.do(StartProxy(proxy.generation, proxy.config))
+
+
+def is_current(decision: Decision) -> bool:
+    state = decision.state
+    return any(
+        proxy.generation >= state.proxy_min_generation and proxy.config == _config(decision)
+        for proxy in state.proxies_in(Phase.SERVING)
+    )
+
+
+def on_started(decision: Decision, proxy: ProxyState) -> None:
+    for earlier in decision.state.proxies_in(Phase.SERVING):
+        decision.say("A new proxy has taken over")
+        dismiss(decision, earlier)
+    decision.enter(proxy, Phase.SERVING)
+    decision.state.proxy_failures = 0
+
+
+def on_failed(decision: Decision, proxy: ProxyState, error: PdctlError) -> None:
+    state = decision.state
+    if proxy.phase is Phase.SERVING:
+        state.proxy_restarts += 1
+        decision.say(f"{error.message}; restarting it")
+    elif proxy.phase is Phase.STARTING:
+        state.proxy_failures += 1
+        state.proxy_start_at = state.now + min(LONGEST_BACKOFF, 0.25 * 2 ** min(state.proxy_failures, 10))
+        if state.has_served and state.proxy_failures == 1:
+            decision.say(error.message)
+    stop(decision, proxy)
+
+
+def on_reported(decision: Decision, event: ProxiesReported) -> None:
+    state = decision.state
+    state.confirmed, state.report = event.sent, event.report
+    for report in event.report.engines:
+        engine = state.engines.get(report.name)
+        if report.ejected and engine and (engine.phase, engine.epoch) == (Phase.SERVING, report.epoch):
+            decision.say(f"The proxy took {engine.name} out: {report.reason}")
+            decision.enter(engine, Phase.EJECTED)
+            engine.passed_alone = False
+
+
+def dismiss(decision: Decision, proxy: ProxyState) -> None:
+    decision.enter(proxy, Phase.DRAINING)
+    decision.do(DismissProxy(proxy.generation))
+
+
+def stop(decision: Decision, proxy: ProxyState) -> None:
+    decision.enter(proxy, Phase.STOPPING)
+    decision.do(StopProxy(proxy.generation))
+
+
+def send_table(decision: Decision) -> None:
+    """Ahead of the other actions, which may count on it."""
+    state, wanted = decision.state, decision.plan.proxy.settings.min_split_tokens
+    table = EngineTable(
+        engines=tuple(
+            EngineEntry(each.name, each.role, each.instance.url, each.epoch, each.phase is Phase.DRAINING)
+            for each in state.engines_in(Phase.SERVING, Phase.EJECTED, Phase.DRAINING)
+        ),
+        min_split_tokens=state.measured_split if wanted is None else wanted,
+        degraded=any(engine.phase is not Phase.SERVING for engine in state.engines.values()),
+    )
+    action = SendTable(table, refuses_requests=state.stage not in (Stage.STARTING, Stage.SERVING))
+    if action != state.sent:
+        state.sent = action
+        decision.actions.insert(0, action)
+
+
+def _config(decision: Decision) -> ProxyConfig:
+    plan = decision.plan
+    protocol = CONNECTORS[plan.transfer.connector].proxy_protocol
+    settings = plan.proxy.settings.model_dump() | {"connector": protocol, "api_key_file": None}
+    return ProxyConfig(settings, plan.proxy.cpus, decision.state.api_key)

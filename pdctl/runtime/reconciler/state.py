@@ -1,0 +1,183 @@
+"""What the reconciler remembers between events."""
+
+from copy import copy
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+
+from pdctl.errors import PdctlError
+from pdctl.plan.result import Instance, Plan
+from pdctl.proxy.messages import ProxyReport
+from pdctl.runtime.reconciler.actions import Action, ProxyConfig, Say, SendTable
+
+Pair = tuple[int, int]  # the generations of a prefill and a decode
+
+
+class Stage(Enum):
+    """Of the whole deployment."""
+
+    STARTING = auto()  # any failure ends it
+    SERVING = auto()
+    DRAINING = auto()  # new requests are refused
+    CLOSING = auto()  # every process is being stopped
+    ENDED = auto()
+
+
+class Phase(Enum):
+    """Of one engine or proxy."""
+
+    DOWN = auto()  # it has no process, and is waiting to start
+    STARTING = auto()
+    PROVING = auto()
+    SERVING = auto()
+    EJECTED = auto()  # the proxy took it out, and a canary will decide
+    DRAINING = auto()
+    STOPPING = auto()
+    FAILED = auto()  # it has no process, and was given up on
+
+
+@dataclass
+class EngineState:
+    instance: Instance  # as it was last started, which the plan may have left behind
+    phase: Phase = Phase.DOWN
+    since: float = 0  # when the phase began; while DOWN, when it will end
+    activity: str = ""  # while STARTING
+    generation: int = 0  # new with each start
+    min_generation: int = 0  # a restart raises it
+    epoch: int = 0  # new each time that it is let in
+    admitted_at: float | None = None
+    passed_alone: bool = False
+    crossed_step: bool = False  # it was part of a canary that did
+    in_rollout: bool = False  # the rollout has begun to replace it, and waits for it
+    may_blame_peers: bool = True
+    fault: PdctlError | None = None  # why it is draining or stopping; None if that was planned
+    failures: tuple[PdctlError, ...] = ()  # in a row
+    last_error: str = ""
+    restarts: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.instance.name
+
+    @property
+    def role(self) -> str:
+        return self.instance.role
+
+    @property
+    def has_process(self) -> bool:
+        return self.phase not in (Phase.DOWN, Phase.FAILED)
+
+
+@dataclass
+class ProxyState:
+    generation: int
+    config: ProxyConfig
+    phase: Phase  # STARTING, SERVING, DRAINING (dismissed) or STOPPING
+    since: float
+
+
+@dataclass
+class Rollout:
+    """A restart or reload under way."""
+
+    command: int
+    is_loading: bool = False
+    previous: tuple[Plan, str | None] | None = None  # the plan and API key that a failed reload returns to
+    error: PdctlError | None = None  # set while rolling back
+    waits_for: str = ""  # the engine that the user was last told about
+
+
+@dataclass
+class Audit:
+    """The running check that KV still moves."""
+
+    transfer_bytes: float = 0
+    failures: float = 0
+    has_symptom: bool = False
+    proven_at: float = 0
+    ended_at: float = float("-inf")
+    pairs: tuple[Pair, ...] = ()  # of the round under way
+    results: tuple[tuple[Pair, PdctlError | None], ...] = ()
+
+
+@dataclass
+class State:
+    api_key: str | None = field(default=None, repr=False)  # kept out of the Plan, which gets printed
+    fallback: Plan | None = None  # to try if the first canary fails
+    now: float = 0
+    last_number: int = 0  # generations and epochs all come from here
+    stage: Stage = Stage.STARTING
+    stage_since: float = 0
+    has_served: bool = False
+    error: PdctlError | None = None  # what ended the deployment
+    warnings: tuple[str, ...] = ()
+
+    engines: dict[str, EngineState] = field(default_factory=dict)
+    canaries: frozenset[tuple[int, ...]] = frozenset()  # running, by their engines' generations
+    pairs: dict[Pair, PdctlError | None] = field(default_factory=dict)  # the result of each one's canary
+    is_verified: bool = False  # the latest such result
+    measuring: int | None = None  # the generation on which the shortest split is being measured
+    is_measured: bool = False
+    measured_split: int | None = None
+    audit: Audit = field(default_factory=Audit)
+
+    proxies: dict[int, ProxyState] = field(default_factory=dict)  # by generation
+    proxy_min_generation: int = 0
+    proxy_failures: int = 0  # in a row
+    proxy_start_at: float = 0
+    proxy_restarts: int = 0
+    sent: SendTable | None = None
+    confirmed: SendTable | None = None  # what the proxies had when they gave `report`
+    report: ProxyReport = field(default_factory=ProxyReport)
+
+    rollout: Rollout | None = None
+
+    def copy(self) -> "State":
+        return replace(
+            self,
+            engines={name: copy(engine) for name, engine in self.engines.items()},
+            pairs=dict(self.pairs),
+            audit=copy(self.audit),
+            proxies={generation: copy(proxy) for generation, proxy in self.proxies.items()},
+            rollout=copy(self.rollout),
+        )
+
+    def new_number(self) -> int:
+        self.last_number += 1
+        return self.last_number
+
+    def engines_in(self, *phases: Phase) -> list[EngineState]:
+        return [engine for engine in self.engines.values() if engine.phase in phases]
+
+    def proxies_in(self, *phases: Phase) -> list[ProxyState]:
+        return [proxy for proxy in self.proxies.values() if proxy.phase in phases]
+
+    def engine_of(self, generation: int) -> EngineState | None:
+        """None once that start's process is gone."""
+        return next((e for e in self.engines.values() if e.generation == generation and e.has_process), None)
+
+    def requests_on(self, name: str) -> int:
+        return sum(engine.in_flight for engine in self.report.engines if engine.name == name)
+
+
+@dataclass
+class Decision:
+    """What `reconcile` returns. Its rules fill it in, working on a copy of the state."""
+
+    plan: Plan
+    state: State
+    actions: list[Action] = field(default_factory=list)
+
+    def do(self, action: Action) -> None:
+        self.actions.append(action)
+
+    def say(self, text: str) -> None:
+        self.do(Say(text))
+
+    def enter(self, process: EngineState | ProxyState, phase: Phase) -> None:
+        process.phase, process.since = phase, self.state.now
+
+    def planned(self, name: str) -> Instance | None:
+        return next((instance for instance in self.plan.instances if instance.name == name), None)
+
+    def is_outdated(self, engine: EngineState) -> bool:
+        return engine.generation < engine.min_generation or engine.instance != self.planned(engine.name)

@@ -1,0 +1,181 @@
+"""Random interleavings of deaths, freezes, restarts, reloads and `down`, checked at each step."""
+
+import random
+
+import pytest
+
+from pdctl.errors import PdctlError
+from pdctl.runtime.reconciler import actions, events
+from pdctl.runtime.reconciler.state import Phase, Stage
+from tests.runtime.reconciler.world import World, make_plan
+
+RUNS, STEPS, BATCHES = 2000, 60, 4
+SPLIT = [
+    f"prefill-0 {p} decode-0 {d}" for p in ("", "prefill-1") for d in ("", "decode-1", "decode-1 decode-2")
+]
+UNIFIED = ["unified-0", "unified-0 unified-1"]
+
+
+class Chaos(World):
+    """It keeps its own account of what runs and what was proven, and trusts none of the reconciler's."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.layouts = UNIFIED if seed % 5 == 0 else SPLIT
+        super().__init__(self.random_plan())
+        self.living, self.instances, self.proven, self.late = set(), {}, set(), []
+        self.faulty, self.frozen, self.told_draining = set(), set(), set()
+
+    def random_plan(self):
+        choice, names = self.random.choice, self.random.choice(self.layouts)
+        changed = " ".join(name for name in names.split() if choice([0, 1]))
+        proxy = {"routing": choice(["always", "auto"])}
+        policy = {
+            "max_restarts": choice([0, 2, 50, 50]),
+            "drain_timeout": choice([0, 5]),
+            "start_timeout": 200,
+        }
+        return make_plan(names, changed, proxy=proxy, **policy)
+
+    def send(self, event):
+        match event:
+            case events.CanaryEnded(error=None):
+                self.proven.add(event.generations)
+            case events.CanaryEnded():
+                self.faulty.update(event.generations)  # either side may now be blamed
+            case events.EngineFailed():
+                self.faulty.add(event.generation)
+            case events.EngineStopped() | events.ProxyStopped():
+                self.living.discard(event.generation)
+            case events.ProxiesReported():
+                self.told_draining |= {self.running(e.name) for e in event.sent.table.engines if e.draining}
+        self.before = self.sent.table.engines if self.sent else ()
+        labels = super().send(event)
+        self.check_table()
+        return labels
+
+    def note(self, action):
+        match action:
+            case actions.StartEngine():
+                assert self.running(action.instance.name) is None, "two processes for one port"
+                self.living.add(action.generation)
+                self.instances[action.generation] = action.instance
+            case actions.StartProxy():
+                self.living.add(action.generation)
+            case actions.StopEngine() if self.state.stage is Stage.SERVING:
+                self.check_stop(action.generation)
+        return super().note(action)
+
+    def cancel(self, generation):
+        """A task may post its event just before it is cancelled."""
+        before = dict(self.pending)
+        super().cancel(generation)
+        self.late += [action for key, (_, action) in before.items() if key not in self.pending]
+
+    def running(self, name):
+        return next((number for number in self.living if self.names[number] == name), None)
+
+    def check_table(self):
+        active = [self.running(each.name) for each in self.sent.table.engines if not each.draining]
+        roles = {number: self.instances[number].role for number in active}
+        assert all((number,) in self.proven for number in active), "an unproven engine gets traffic"
+        for pair in [(p, d) for p in active for d in active if (roles[p], roles[d]) == ("prefill", "decode")]:
+            assert pair in self.proven, "an unproven pair gets traffic"
+        was_active = [self.running(each.name) for each in self.before if not each.draining]
+        if (
+            not active
+            and self.state.stage is Stage.SERVING
+            and was_active
+            and self.faulty.isdisjoint(was_active)
+        ):
+            self.check_nobody_is_on_the_way_back(was_active)
+
+    def check_stop(self, generation):
+        name = self.names[generation]
+        assert name not in [each.name for each in self.sent.table.engines], "it is killed with traffic"
+        if name in [each.name for each in self.before] and generation not in self.faulty:
+            assert generation in self.told_draining, "the proxy would count a planned removal as a death"
+            if all(each.draining for each in self.sent.table.engines):
+                self.check_nobody_is_on_the_way_back([generation])
+
+    def check_nobody_is_on_the_way_back(self, leaving):
+        others = [each for each in self.state.engines.values() if each.generation not in leaving]
+        assert all(each.phase is Phase.FAILED for each in others), "a planned step took the last engine"
+
+    def disturb(self):
+        choice, roll = self.random.choice, self.random.random()
+        error = PdctlError("it broke") if self.random.random() < 0.1 else None
+        engines = sorted(number for number in self.living if number in self.instances)
+        ready = [key for key, (_, action) in self.pending.items() if not self.is_stuck(action)]
+        if roll < 0.5 and ready:
+            self.finish(choice(ready), error)
+        elif roll < 0.62:
+            self.report(busy=choice(["", "", choice(self.plan.instances).name]))
+        elif roll < 0.72:
+            self.totals["failed_loads"] += self.random.random() < 0.2
+            self.wait(choice([0.5, 0.5, 4, 70]))
+        elif roll < 0.77 and engines:
+            self.send(events.EngineFailed(choice(engines), PdctlError("it died")))
+        elif roll < 0.79 and engines:
+            self.frozen.add(choice(engines))  # its canaries hang, until the watchdog notices
+        elif roll < 0.81:
+            self.notice_freezes()
+        elif roll < 0.83:
+            self.eject(choice(self.plan.instances).name)
+        elif roll < 0.85:
+            self.die("proxy")
+        elif roll < 0.90:
+            instance = choice(self.plan.instances)
+            self.restart(choice([None, "proxy", instance.name, instance.role]))
+        elif roll < 0.96:
+            self.reload(self.random_plan(), choice([None, "key"]))
+        elif roll < 0.963:
+            self.down(choice(["", "at once"]))
+        elif self.late:
+            self.send(self.result_of(self.late.pop(), error))
+
+    def is_stuck(self, action):
+        return not self.frozen.isdisjoint(getattr(action, "generations", ()))
+
+    def notice_freezes(self):
+        while self.frozen:
+            self.send(events.EngineFailed(self.frozen.pop(), PdctlError("it is frozen")))
+
+    def check_converged(self):
+        state = self.state
+        assert state.rollout is None and not state.canaries
+        assert {each.name: each.instance for each in state.engines.values()} == {
+            each.name: each for each in self.plan.instances
+        }
+        serving = [each for each in state.engines.values() if each.phase is not Phase.FAILED]
+        assert {each.name for each in self.sent.table.engines if not each.draining} == {
+            e.name for e in serving
+        }
+        (proxy,) = state.proxies.values()
+        assert self.living == {proxy.generation, *(each.generation for each in serving)}
+        assert all(self.instances[each.generation] == each.instance for each in serving)
+        assert proxy.config.api_key == state.api_key
+        assert proxy.config.settings["routing"] == self.plan.proxy.settings.routing
+
+
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_whatever_overlaps_it_stays_safe_converges_and_leaves_nothing(batch):
+    converged = 0
+    for seed in range(batch, RUNS, BATCHES):
+        world = Chaos(seed)
+        try:
+            world.settle() if seed % 10 else world.wait(0)
+            for _ in range(STEPS):
+                world.disturb()
+            world.notice_freezes()
+            world.settle(61)
+            if world.state.stage is Stage.SERVING:
+                world.check_converged()
+                converged += 1
+            world.down()
+            world.settle(61)
+            assert world.state.stage is Stage.ENDED and not world.living
+            assert sorted(reply.command for reply in world.replies) == list(range(1, world.commands + 1))
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}: {error}") from error
+    assert converged > RUNS / BATCHES / 2

@@ -1,0 +1,318 @@
+"""Tables of events, and the actions that each must cause. In a table, `~` marks a draining engine."""
+
+from copy import deepcopy
+
+import pytest
+
+from pdctl.errors import PdctlError
+from pdctl.runtime.reconciler import events
+from pdctl.runtime.reconciler.state import Stage
+from tests.runtime.reconciler.world import World, make_plan, serving
+
+TWO_DECODES = "prefill-0 decode-0 decode-1"
+UNTIL_THE_PAIR_CANARY = """
+    wait 0                            -> table, start prefill-0, start decode-0, start proxy
+    ok start proxy                    ->
+    ok start decode-0                 -> canary decode-0
+    ok canary decode-0                ->
+    ok start prefill-0                -> canary prefill-0
+    ok canary prefill-0               -> long canary prefill-0 decode-0
+"""
+
+
+def test_a_start_lets_nobody_in_until_every_pair_is_proven():
+    world = World(make_plan(proxy={"routing": "auto"}))
+    world.play(UNTIL_THE_PAIR_CANARY)
+    world.play("""
+        ok long canary prefill-0 decode-0 -> measure decode-0
+        ok measure decode-0               -> table prefill-0 decode-0, health
+        ok health                         ->
+    """)
+    assert (world.state.stage, world.sent.table.min_split_tokens) == (Stage.SERVING, 77)
+
+
+def test_each_engine_sees_the_long_prompt_but_not_with_each_peer():
+    names = "prefill-0 prefill-1 prefill-2 decode-0 decode-1 decode-2"
+    pairs = [label.split() for label in World(make_plan(names)).settle() if label.count("-") == 2]
+    long = [words[2:] for words in pairs if words[0] == "long"]
+    assert len([words for words in pairs if "canary" in words]) == 9 and len(long) < 6
+    assert {name for pair in long for name in pair} == set(names.split())
+
+
+def test_a_failed_canary_ends_the_start_and_is_not_said_twice():
+    world = World(make_plan())
+    world.play(UNTIL_THE_PAIR_CANARY)
+    world.play("""
+        bad long canary prefill-0 decode-0 -> stop decode-0
+        ok stop decode-0                   -> closed, stop proxy, stop prefill-0
+    """)
+    world.settle()
+    assert (world.state.stage, world.state.error.message, world.said) == (
+        Stage.ENDED,
+        "it broke",
+        ["Stopped"],
+    )
+
+
+def test_a_failed_canary_gives_way_to_the_fallback_plan():
+    fallback = make_plan(changed="prefill-0 decode-0")
+    world = World(make_plan(), fallback)
+    world.play(UNTIL_THE_PAIR_CANARY + "bad long canary prefill-0 decode-0 -> stop decode-0, stop prefill-0")
+    world.settle()
+    assert world.plan is fallback and world.state.has_served and "host buffer" in world.state.warnings[0]
+
+
+def test_engines_on_one_device_start_in_turn():
+    World(make_plan(devices=(0,))).play("""
+        wait 0             -> table, start prefill-0, start proxy
+        ok start prefill-0 -> canary prefill-0, start decode-0
+    """)
+
+
+def test_healing_backs_off_and_gives_up_with_the_first_failure():
+    world = serving(max_restarts=2)
+    world.play("""
+        die decode-0       -> table prefill-0, stop decode-0
+        ok stop decode-0   -> start decode-0
+        bad start decode-0 -> stop decode-0
+        ok stop decode-0   ->
+        wait 0.9           ->
+        wait 0.2           -> start decode-0
+        wait 1801          -> stop decode-0
+        ok stop decode-0   ->
+        wait 100           ->
+    """)
+    assert world.state.engines["decode-0"].last_error == "decode-0 died"
+    world.play("restart decode -> start decode-0")
+
+
+def test_a_minute_of_service_forgives_earlier_failures():
+    world = serving(max_restarts=1)
+    for _ in range(3):
+        world.wait(61)
+        world.play("die decode-0 -> table prefill-0, stop decode-0\nok stop decode-0 -> start decode-0")
+        world.settle()
+
+
+def test_when_every_engine_has_failed_the_deployment_ends():
+    world = serving("unified-0", max_restarts=0)
+    world.play("die unified-0 -> table, stop unified-0\nok stop unified-0 -> closed, dismiss proxy")
+    world.settle()
+    assert (world.state.stage, world.state.error.message) == (Stage.ENDED, "unified-0 died")
+
+
+def test_a_late_event_about_an_earlier_start_is_dropped():
+    world = serving()
+    old = world.state.engines["decode-0"].generation
+    world.die("decode-0")
+    world.settle()
+    for event in (
+        events.EngineFailed(old, PdctlError("late")),
+        events.CanaryEnded((old,), PdctlError("late")),
+    ):
+        assert world.send(event) == []
+
+
+def test_a_peer_that_a_restart_poisoned_is_replaced_and_may_not_blame_back():
+    serving().play("""
+        die prefill-0                      -> table decode-0, stop prefill-0
+        ok stop prefill-0                  -> start prefill-0
+        ok start prefill-0                 -> canary prefill-0
+        ok canary prefill-0                -> long canary prefill-0 decode-0
+        bad long canary prefill-0 decode-0 -> table prefill-0 ~decode-0
+        report                             -> table prefill-0, stop decode-0
+        ok stop decode-0                   -> start decode-0
+        ok start decode-0                  -> canary decode-0
+        ok canary decode-0                 -> long canary prefill-0 decode-0
+        bad long canary prefill-0 decode-0 -> stop decode-0
+    """)
+
+
+@pytest.mark.parametrize(("verdict", "table"), [("ok", "decode-0"), ("bad", "~decode-0")])
+def test_a_canary_decides_on_an_engine_that_the_proxy_took_out(verdict, table):
+    serving().play(f"""
+        eject decode-0            -> table prefill-0 decode-0, canary decode-0
+        eject decode-0            ->
+        {verdict} canary decode-0 -> table prefill-0 {table}
+    """)
+
+
+def test_the_proxy_hears_of_a_planned_removal_first_even_with_no_time_to_drain():
+    serving(TWO_DECODES, drain_timeout=0).play("""
+        restart decode    -> table prefill-0 ~decode-0 decode-1
+        wait 5            ->
+        report decode-0   -> table prefill-0 decode-1, stop decode-0
+    """)
+
+
+def test_a_restart_takes_one_engine_at_a_time_and_waits_for_its_requests():
+    serving(TWO_DECODES).play("""
+        restart decode                    -> table prefill-0 ~decode-0 decode-1
+        restart                           -> reply a restart or reload is under way
+        report decode-0                   ->
+        report                            -> table prefill-0 decode-1, stop decode-0
+        ok stop decode-0                  -> start decode-0
+        ok start decode-0                 -> canary decode-0
+        ok canary decode-0                -> long canary prefill-0 decode-0
+        ok long canary prefill-0 decode-0 -> table prefill-0 decode-0 ~decode-1
+        report decode-1                   ->
+        wait 60                           -> table prefill-0 decode-0, stop decode-1
+        ok stop decode-1                  -> start decode-1
+        bad start decode-1                -> stop decode-1
+        ok stop decode-1                  -> reply it broke, start decode-1
+    """)
+
+
+def test_a_reload_waits_for_a_healing_engine_before_it_stops_the_last_one():
+    world = serving()
+    world.play("die decode-0 -> table prefill-0, stop decode-0\nok stop decode-0 -> start decode-0")
+    world.reload(make_plan(changed="prefill-0"))
+    world.play("""
+        ok load                           ->
+        ok start decode-0                 -> canary decode-0
+        ok canary decode-0                -> long canary prefill-0 decode-0
+        ok long canary prefill-0 decode-0 -> table ~prefill-0 decode-0
+    """)
+    assert "Waiting for decode-0 to come back before stopping prefill-0" in world.said
+
+
+def test_a_drain_is_called_off_when_the_other_engine_dies():
+    world = serving()
+    world.play("""
+        restart prefill -> table ~prefill-0 decode-0
+        die decode-0    -> table prefill-0, stop decode-0
+    """)
+    assert world.settle()[-1] == "reply ok"
+    assert [engine.restarts for engine in world.state.engines.values()] == [1, 1]
+
+
+def test_a_reload_removes_first_and_adds_last():
+    world = serving(TWO_DECODES)
+    world.reload(make_plan("prefill-0 prefill-1 decode-0", changed="decode-0"))
+    steps = [label for label in world.settle() if label.startswith(("start", "stop", "reply"))]
+    assert steps == ["stop decode-1", "stop decode-0", "start decode-0", "start prefill-1", "reply ok"]
+
+
+def test_a_reload_applies_the_supervisors_policy_to_its_own_engines():
+    world = serving()
+    world.reload(make_plan(changed="decode-0", start_timeout=7))
+    world.play("""
+        ok load          -> table prefill-0 ~decode-0
+        report           -> table prefill-0, stop decode-0
+        ok stop decode-0 -> start decode-0
+        wait 8           -> stop decode-0
+    """)
+
+
+def test_a_failed_reload_rolls_every_engine_and_the_key_back():
+    world = serving()
+    before = world.plan
+    world.reload(make_plan(changed="prefill-0 decode-0"), "new key")
+    while "start decode-0" not in [label for label, _ in world.pending.values()]:
+        world.finish(next(iter(world.pending))) if world.pending else world.report()
+    world.bad("start decode-0")
+    steps = [label for label in world.settle() if label.startswith(("start", "reply"))]
+    assert steps == ["start decode-0", "start prefill-0", "reply the reload was rolled back: it broke"]
+    assert (world.plan, world.state.api_key) == (before, None)
+    assert tuple(engine.instance for engine in world.state.engines.values()) == before.instances
+
+
+def test_a_new_key_alone_replaces_the_proxy():
+    world = serving()
+    world.reload(world.plan, "new key")
+    world.play("""
+        ok load          -> start proxy
+        ok start proxy   -> dismiss proxy
+        ok dismiss proxy -> stop proxy, reply ok
+    """)
+    assert world.said[0] == "The API key has changed"
+
+
+def test_a_proxy_that_crashes_during_a_reload_comes_back_with_the_new_settings():
+    world = serving()
+    world.reload(make_plan(changed="decode-0", proxy={"max_queue": 5}), "new key")
+    world.play("ok load -> table prefill-0 ~decode-0\ndie proxy -> stop proxy, start proxy")
+    config = world.state.proxies[max(world.state.proxies)].config
+    assert (config.api_key, config.settings["max_queue"], config.settings["api_key_file"]) == (
+        "new key",
+        5,
+        None,
+    )
+
+
+def test_a_proxy_that_cannot_start_is_tried_for_ever_and_no_engine_is_touched():
+    world = serving()
+    world.play("die proxy -> stop proxy, start proxy\nok stop proxy ->")
+    for _ in range(25):
+        world.play("bad start proxy -> stop proxy\nok stop proxy ->\nwait 10 -> start proxy")
+
+
+def test_down_waits_for_requests_and_ends_a_rollout():
+    serving().play("""
+        restart proxy   -> start proxy
+        ok start proxy  -> dismiss proxy
+        down            -> closed prefill-0 decode-0, reply the deployment was stopped meanwhile
+        report decode-0 ->
+        die prefill-0   -> closed decode-0, stop prefill-0
+        ok stop prefill-0 ->
+        report          -> closed, dismiss proxy, dismiss proxy, stop decode-0
+        wait 5          -> stop proxy, stop proxy
+    """)
+
+
+@pytest.mark.parametrize("impatience", ["down", "wait 60"])
+def test_down_does_not_wait_for_ever(impatience):
+    serving().play(f"""
+        down            -> closed prefill-0 decode-0
+        report decode-0 ->
+        {impatience}    -> closed, dismiss proxy, stop prefill-0, stop decode-0
+    """)
+
+
+def audit_times(totals_at):
+    world, times = serving(), []
+    start = world.now
+    for second in range(1, 1000):
+        world.totals |= totals_at(second)
+        if world.wait(1):
+            times.append(world.now - start)
+            world.ok("canary prefill-0 decode-0")
+    return times
+
+
+def test_an_idle_deployment_gets_a_canary_every_five_minutes():
+    first, second, third = audit_times(lambda _: {})
+    assert 295 < first <= 300 and second - first == third - second == 300
+
+
+def test_traffic_that_moves_kv_needs_no_canary():
+    assert audit_times(lambda second: {"transfer_bytes": second // 60}) == []
+
+
+def test_failed_loads_prompt_a_canary_at_once_but_not_a_flood():
+    def totals(second):
+        return {"transfer_bytes": second, "failed_loads": min(max(second - 49, 0), 5)}
+
+    assert audit_times(totals) == [50, 60]
+
+
+@pytest.mark.parametrize(
+    ("other", "table"), [("ok", "prefill-0 ~decode-0 decode-1"), ("bad", "~prefill-0 decode-0 decode-1")]
+)
+def test_a_prefill_that_works_with_another_decode_is_innocent(other, table):
+    world = serving(TWO_DECODES)
+    world.totals["pools"] = 0
+    world.play(f"""
+        wait 1                            -> canary prefill-0 decode-0
+        bad canary prefill-0 decode-0     -> canary prefill-0 decode-1
+        {other} canary prefill-0 decode-1 -> table {table}
+    """)
+
+
+def test_reconcile_changes_neither_argument():
+    world = serving()
+    state, copied = world.state, deepcopy(world.state)
+    world.die("decode-0")
+    world.restart()
+    world.settle()
+    assert state == copied

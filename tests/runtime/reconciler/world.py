@@ -1,0 +1,179 @@
+"""The reconciler on a fake clock. Its actions wait in `pending` until a test says how each one ends."""
+
+from dataclasses import replace
+
+from pdctl.errors import PdctlError
+from pdctl.plan.result import Instance, Plan, Proxy, Transfer
+from pdctl.proxy.messages import EngineReport, ProxyReport
+from pdctl.runtime.reconciler import actions, events
+from pdctl.runtime.reconciler.reconcile import initial_state, reconcile
+from pdctl.topology.schema import ProxySpec, SupervisorSpec
+
+
+def make_plan(names="prefill-0 decode-0", changed="", devices=(), proxy=None, **policy):
+    """The `changed` instances get another command line."""
+    instances = [
+        Instance(
+            *(name, name[:-2], (0,), ((0,),), (), (), (0,), devices, 8100 + port, ()),
+            *(("vllm", "--changed") if name in changed.split() else ("vllm",), {}, 1, 0, False),
+        )
+        for name in names.split()
+        for port in [100 * name.startswith("decode") + int(name[-1])]
+    ]
+    transfer = Transfer("none", "") if "unified" in names else Transfer("tmpfs", "", kv_dir="/kv")
+    front = Proxy("127.0.0.1", 8000, (0,), ProxySpec(**{"routing": "always", **(proxy or {})}))
+    plan = Plan("d", "m", "m", "cpu", "float32", 4096, 128, tuple(instances), transfer, (), front)
+    return replace(plan, supervisor=SupervisorSpec(**policy))
+
+
+class World:
+    def __init__(self, plan, fallback=None):
+        self.plan, self.state, self.now = plan, initial_state(plan, None, fallback), 0
+        self.names, self.pending, self.replies, self.said = {}, {}, [], []
+        self.sent = self.on_disk = None
+        self.totals = {"transfer_bytes": 0, "failed_loads": 0, "pools": 99}
+        self.commands = 0
+
+    def send(self, event):
+        """Returns the actions in words."""
+        decision = reconcile(self.plan, self.state, replace(event, at=self.now))
+        self.plan, self.state = decision.plan, decision.state
+        return [label for action in decision.actions if (label := self.note(action))]
+
+    def note(self, action):
+        match action:
+            case actions.Say():
+                return self.said.append(action.text)
+            case actions.SendTable():
+                self.sent = action
+                entries = [("~" if each.draining else "") + each.name for each in action.table.engines]
+                return " ".join(["closed" if action.refuses_requests else "table", *entries])
+            case actions.Reply():
+                self.replies.append(action)
+                return f"reply {action.error.message if action.error else 'ok'}"
+            case actions.StartEngine():
+                self.names[action.generation] = action.instance.name
+                label = f"start {action.instance.name}"
+            case actions.StartProxy():
+                self.names[action.generation], label = "proxy", "start proxy"
+            case actions.StopEngine() | actions.StopProxy():
+                self.cancel(action.generation)
+                label = f"stop {self.names[action.generation]}"
+            case actions.RunCanary():
+                kind = "long canary" if action.crosses_step else "canary"
+                label = " ".join([kind, *map(self.names.get, action.generations)])
+            case actions.DismissProxy():
+                label = "dismiss proxy"
+            case actions.MeasureSplit():
+                label = f"measure {self.names[action.generation]}"
+            case _:
+                label = {actions.CheckHealth: "health", actions.LoadPlan: "load"}[type(action)]
+        self.pending[object()] = label, action
+        return label
+
+    def cancel(self, generation):
+        for key, (_, action) in list(self.pending.items()):
+            if generation in getattr(action, "generations", [getattr(action, "generation", None)]):
+                del self.pending[key]
+
+    def result_of(self, action, error=None):
+        match action:
+            case actions.StartEngine():
+                return (
+                    events.EngineFailed(action.generation, error)
+                    if error
+                    else events.EngineStarted(action.generation)
+                )
+            case actions.StartProxy():
+                return (
+                    events.ProxyFailed(action.generation, error)
+                    if error
+                    else events.ProxyStarted(action.generation)
+                )
+            case actions.StopEngine():
+                return events.EngineStopped(action.generation, action.diagnose)
+            case actions.StopProxy():
+                return events.ProxyStopped(action.generation)
+            case actions.DismissProxy():
+                return events.ProxyFailed(action.generation, PdctlError("the proxy exited with status 0"))
+            case actions.RunCanary():
+                return events.CanaryEnded(action.generations, error)
+            case actions.MeasureSplit():
+                return events.SplitMeasured(action.generation, None if error else 77)
+            case actions.CheckHealth():
+                return events.HealthChecked(error)
+            case actions.LoadPlan():
+                return events.PlanRefused(error) if error else events.PlanLoaded(*self.on_disk)
+
+    def finish(self, key, error=None):
+        return self.send(self.result_of(self.pending.pop(key)[1], error))
+
+    def ok(self, label, error=None):
+        keys = [key for key, (each, _) in self.pending.items() if each == label]
+        assert keys, f"{label} is not among {[each for each, _ in self.pending.values()]}"
+        return self.finish(keys[0], error)
+
+    def bad(self, label):
+        return self.ok(label, PdctlError("it broke"))
+
+    def die(self, name):
+        generation = max(number for number, each in self.names.items() if each == name)
+        kind = events.ProxyFailed if name == "proxy" else events.EngineFailed
+        return self.send(kind(generation, PdctlError(f"{name} died")))
+
+    def wait(self, seconds):
+        self.now += float(seconds)
+        return self.send(events.Tick(**self.totals))
+
+    def report(self, busy="", ejected=""):
+        """The proxy has the latest table. The `busy` engines have a request each."""
+        engines = tuple(
+            EngineReport(
+                each.name, each.epoch, each.name in ejected.split(), "", int(each.name in busy.split())
+            )
+            for each in self.sent.table.engines
+        )
+        return self.send(events.ProxiesReported(self.sent, ProxyReport(len(busy.split()), engines=engines)))
+
+    def eject(self, name):
+        return self.report(ejected=name)
+
+    def restart(self, target=None):
+        self.commands += 1
+        return self.send(events.RestartRequested(self.commands, target))
+
+    def reload(self, plan, api_key=None):
+        self.commands += 1
+        asked = self.send(events.ReloadRequested(self.commands))
+        if "load" in asked:
+            self.on_disk = plan, api_key
+        return asked
+
+    def down(self, at_once=""):
+        return self.send(events.StopRequested(bool(at_once)))
+
+    def settle(self, seconds=1):
+        """Everything succeeds, until nothing more happens."""
+        done = []
+        for _ in range(1000):
+            step = [*self.wait(seconds), *self.report()]
+            if not step and not self.pending:
+                return done
+            done += step
+            while self.pending:
+                done += self.finish(next(iter(self.pending)))
+        raise AssertionError(f"it does not come to rest: {done[-20:]}")
+
+    def play(self, script):
+        """Each line is an event, and after `->` all the actions that must follow from it."""
+        for line in filter(str.strip, script.splitlines()):
+            event, _, expected = map(str.strip, line.partition("->"))
+            verb, _, argument = event.partition(" ")
+            assert ", ".join(getattr(self, verb)(*filter(None, [argument]))) == expected, line
+
+
+def serving(*args, **options):
+    world = World(make_plan(*args, **options))
+    world.settle()
+    assert world.state.has_served
+    return world
