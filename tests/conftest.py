@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("tests.deployment", "tests.real.pairs")
+pytest.register_assert_rewrite("tests.deployment", "tests.real.pairs", "tests.runtime.reconciler.world")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
+RELEASE = "3638bce"
 
 
 @pytest.fixture
@@ -67,3 +68,14 @@ def mounter(tmp_path):
     yield mount
     for point in points:
         subprocess.run(["umount", "--lazy", point], check=True)
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """A folder with the released package, from the repository's history."""
+    archive = subprocess.run(["git", "archive", RELEASE, "pdctl"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this copy of the project lacks commit {RELEASE}")
+    folder = tmp_path_factory.mktemp("released")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    return folder

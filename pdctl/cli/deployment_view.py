@@ -132,10 +132,10 @@ def _details(status: Status) -> list[tuple[str, str]]:
         if each.phase:
             lines.append((f"{each.name} is {each.phase}", ""))
         if each.repinned_threads:
-            lines.append((f"{each.name}: {each.repinned_threads} escaped threads were pinned back", "dim"))
-        if each.last_error:
+            lines.append((f"{each.name}: {each.repinned_threads} misplaced threads were pinned back", "dim"))
+        if each.last_error not in ("", status.error):
             lines.append((f"Last error of {each.name}: {each.last_error}", "yellow"))
-        if each.fix:
+        if each.fix not in ("", status.fix):
             lines.append((f"fix: {each.fix}", ""))
     if status.state == "degraded":
         lines += [(event, "dim") for event in status.events[-_SHOWN_EVENTS:]]

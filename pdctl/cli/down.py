@@ -29,11 +29,10 @@ def command(
     """
     require_linux("down")
     from pdctl.runtime import client
-    from pdctl.runtime.store.state_file import load_all
     from pdctl.runtime.system.cleanup import sweep_abandoned
 
     if name is None:
-        records, is_clean = load_all(), True
+        records, is_clean = client.known_records(), True
         for record in records:
             if record.has_leftovers and not record.is_running:
                 problems = sweep_abandoned(record.name, record.token)

@@ -37,7 +37,9 @@ def command(
             for status in client.follow(client.find(name), interval=1):
                 show(status)
         return
-    running = client.running_statuses() if name is None else []
+    running = (
+        [client.status_of(each) for each in client.known_records() if each.is_running] if name is None else []
+    )
     for index, status in enumerate(running or [client.status_of(client.find(name))]):
         if index:
             say()

@@ -12,6 +12,7 @@ from pdctl.errors import PdctlError
 
 if TYPE_CHECKING:
     from pdctl.runtime.launch import Launched
+    from pdctl.runtime.status import Status
 
 
 def command(
@@ -47,14 +48,7 @@ def command(
     launched = launch(wanted, source, note)
     ready = False
     try:
-        warned = list(launched.record.status.warnings)
-        for warning in warned:
-            warn(warning)
-        with view.live(stderr=True, headline=False) as show:
-            status = client.wait_until_ready(launched.record, show)
-        ready = True
-        for warning in status.warnings[len(warned) :]:
-            warn(warning)
+        status, ready = see_to_ready(launched), True
         notify("READY=1")
         if detach:
             launched.detach()
@@ -79,6 +73,22 @@ def command(
         raise
 
 
+def see_to_ready(launched: "Launched") -> "Status":
+    """Show a start and its warnings until the deployment is ready."""
+    from pdctl.cli import deployment_view as view
+    from pdctl.runtime import client
+
+    warned = list(launched.record.status.warnings)
+    for warning in warned:
+        warn(warning)
+    with view.live(stderr=True, headline=False) as show:
+        status = client.wait_until_ready(launched.record, show)
+    for warning in status.warnings:
+        if warning not in warned:
+            warn(warning)
+    return status
+
+
 def _interrupt(*_: object) -> NoReturn:
     raise KeyboardInterrupt
 
@@ -86,6 +96,6 @@ def _interrupt(*_: object) -> NoReturn:
 def _stop(launched: "Launched", *, drain: bool) -> None:
     from pdctl.cli.down import stop
 
-    with suppress(OSError):  # the terminal may be gone; then the leash stops it
+    with suppress(OSError):  # the terminal may be gone; the supervisor then stops with this process
         stop(launched.record, at_once=not drain, quiet=not launched.record.is_running)
     launched.reap()

@@ -32,4 +32,4 @@ def ensure_private(folder: Path) -> None:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     info = folder.lstat()
     if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.geteuid() or info.st_mode & 0o077:
-        raise PermissionError(f"the KV folder {folder} must be a folder of this user's, with mode 700")
+        raise PermissionError(f"{folder} must be a folder of this user's, with mode 700")

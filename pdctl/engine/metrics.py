@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
 
-COUNTING_CONNECTORS = ("tmpfs", "nixl")  # the others report no bytes and no failed loads
 _SERIES = {
     "running": ("vllm:num_requests_running",),
     "waiting": ("vllm:num_requests_waiting",),

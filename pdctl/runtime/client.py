@@ -11,23 +11,43 @@ from typing import TYPE_CHECKING, Any
 
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.runtime.status import Status
-from pdctl.runtime.store.state_file import Record, load, load_all
+from pdctl.runtime.store.state_file import (
+    Record,
+    UnreadableError,
+    folder_of,
+    load,
+    load_all,
+    lock_holders,
+    names,
+)
 
 if TYPE_CHECKING:
     from pdctl.topology.schema import Topology
 
 _ANSWER_SECONDS = 10.0
+_REPAIR_SECONDS = 3.0  # a supervisor soon puts back a state file or a socket that was taken from it
 
 
 class UnreachableError(PdctlError):
     """The supervisor does not answer."""
 
 
+def known_records() -> list[Record]:
+    """Newest first. Raises where a record can't be read although its deployment may be running."""
+    for name in names():
+        try:
+            _load_patiently(name)
+        except UnreadableError:
+            if lock_holders(name) or not os.access(folder_of(name), os.R_OK):
+                raise
+    return load_all()
+
+
 def find(name: str | None) -> Record:
     """The named deployment; else the one that runs; else the one that ran last."""
-    if name is not None and (record := load(name)):
+    if name is not None and (record := _load_patiently(name)):
         return record
-    records = load_all()
+    records = known_records()
     running = [record for record in records if record.is_running]
     if name is not None:
         known = ", ".join(record.name for record in running or records)
@@ -52,7 +72,7 @@ def find_running(name: str | None) -> Record:
 
 def find_target(target: str | None, name: str | None) -> tuple[Record, str | None]:
     """The deployment and instance that a command means by its one argument, which may name either."""
-    if name is None and target in [record.name for record in load_all()]:
+    if name is None and target in names():
         return find(target), None
     return find(name), target
 
@@ -69,7 +89,8 @@ def status_of(record: Record) -> Status:
     with suppress(UnreachableError):
         if record.is_running:
             return ask(record, "status", timeout=_ANSWER_SECONDS)
-    record = load(record.name) or record
+    with suppress(UnreadableError):
+        record = load(record.name) or record
     status = record.status
     if record.is_running:
         if status.state in ("ready", "degraded"):
@@ -91,6 +112,9 @@ def ask(
 ) -> Status:
     with suppress(OSError), socket.socket(socket.AF_UNIX) as line:
         line.settimeout(timeout)
+        deadline = time.monotonic() + _REPAIR_SECONDS
+        while not record.control_socket.exists() and record.is_running and time.monotonic() < deadline:
+            time.sleep(0.05)
         line.connect(str(record.control_socket))
         line.sendall(json.dumps({"command": command, **arguments}).encode() + b"\n")
         for message in map(json.loads, line.makefile("rb")):
@@ -159,6 +183,22 @@ def deployed(topology: "Topology") -> Iterator[Status]:
     finally:
         stop(launched.record, at_once=True)
         launched.reap()
+
+
+def _load_patiently(name: str) -> Record | None:
+    deadline = time.monotonic() + _REPAIR_SECONDS
+    while True:
+        try:
+            return load(name)
+        except UnreadableError as error:
+            if not (holders := lock_holders(name)):
+                raise
+            if time.monotonic() > deadline:
+                stopping = f"To stop it without its record, run `kill {' '.join(map(str, holders))}`."
+                raise UnreadableError(
+                    f"{error.message}, and {name} is running", f"{stopping} {error.fix}"
+                ) from None
+        time.sleep(0.1)
 
 
 def _signal_owner(record: Record, number: int) -> None:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pdctl.plan.result import Instance, Plan
 from pdctl.runtime.inputs import Inputs
@@ -42,6 +42,7 @@ class Handoff:
     source: Source | None
     listener: int  # an inherited descriptor
     reservations: ports.Reservations
+    api_key: str | None = field(repr=False)
 
 
 def describe(instance: Instance) -> InstanceStatus:

@@ -14,6 +14,7 @@ from pdctl.engine.ucx import probe_transports
 from pdctl.engine.versions import assumed_engine
 from pdctl.host.detect import detect
 from pdctl.host.machine import Host
+from pdctl.plan.connectors import CONNECTORS
 from pdctl.plan.planner import make_plan
 from pdctl.plan.result import Plan, Site
 from pdctl.runtime.store.state_file import load_all
@@ -53,7 +54,7 @@ def survey(name: str) -> Site:
 
 def with_transports(inputs: Inputs) -> Inputs:
     """Ask UCX what it offers, but only where the plan uses it: the probe takes a moment."""
-    if inputs.plan().transfer.connector != "nixl":
+    if not CONNECTORS[inputs.plan().transfer.connector].uses_nixl:
         return inputs
     return replace(
         inputs, engine=replace(inputs.engine, ucx_transports=probe_transports(inputs.engine.python))

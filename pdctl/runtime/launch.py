@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from pdctl.engine.hub import download_model, resolve_model
 from pdctl.engine.inspection import inspect_engine
 from pdctl.engine.locate import find_python
 from pdctl.engine.support import check_support
-from pdctl.errors import PdctlError
+from pdctl.errors import BadInputError, PdctlError
 from pdctl.host.detect import detect
 from pdctl.plan.result import Plan
 from pdctl.proxy.settings import API_KEY_VARIABLE, read_api_key
@@ -27,9 +27,17 @@ from pdctl.runtime.handoff import Handoff, Report, Source, describe, ports_of
 from pdctl.runtime.inputs import Inputs, survey, with_transports
 from pdctl.runtime.status import Status, TransferStatus
 from pdctl.runtime.store import logs
-from pdctl.runtime.store.state_file import Record, boot_id, folder_of, identify, load, private, take_lock
-from pdctl.runtime.system import ports
-from pdctl.runtime.system import tmpfs as storage
+from pdctl.runtime.store.state_file import (
+    Origin,
+    Record,
+    boot_id,
+    folder_of,
+    identify,
+    load,
+    private,
+    take_lock,
+)
+from pdctl.runtime.system import ports, storage
 from pdctl.runtime.system.cleanup import sweep
 from pdctl.topology.schema import Topology
 
@@ -38,7 +46,7 @@ _PORT_ATTEMPTS = 8
 
 @dataclass(frozen=True)
 class Launched:
-    """A supervisor on a leash: it stops when this process ends, unless it was detached."""
+    """A supervisor that stops when this process ends, unless it was detached."""
 
     record: Record
     plan: Plan
@@ -59,9 +67,15 @@ def launch(topology: Topology, source: Source | None = None, report: Report = la
         always.callback(os.close, lock)
         reservations = ports.Reservations()
         always.callback(reservations.hold, ())
+        api_key = read_api_key(topology.proxy.api_key_file)
         inputs, plan = _reserve(_gather(topology), reservations)
         listener = always.enter_context(ports.listen(plan.proxy.host, plan.proxy.port))
         record = _new_record(plan, inputs)
+        if source:
+            has_key_variable = bool(api_key) and topology.proxy.api_key_file is None
+            record.origin = Origin(
+                str(Path.cwd()), source.path, source.model, [*source.overrides], has_key_variable
+            )
         on_failure.callback(sweep, record)
         record.save()
         record.status.warnings += _check(inputs, plan)
@@ -72,9 +86,31 @@ def launch(topology: Topology, source: Source | None = None, report: Report = la
             report(f"Fetching {topology.model}")
             inputs = replace(inputs, model=download_model(*_model_source(topology)))
             plan = inputs.plan()
-        supervisor = _spawn(Handoff(inputs, plan, record, source, listener.fileno(), reservations), lock)
+        handoff = Handoff(inputs, plan, record, source, listener.fileno(), reservations, api_key)
+        supervisor = _spawn(handoff, lock)
         on_failure.pop_all()
     return Launched(record, plan, supervisor)
+
+
+def launch_again(record: Record, report: Report = lambda _: None) -> Launched:
+    """Start a failed deployment as `up` did, from its topology as that is now."""
+    origin = record.origin
+    if origin is None:
+        raise PdctlError(f"{record.name} has failed", "Start it with `pdctl up --topology FILE`.")
+    with suppress(OSError):  # then a relative path is reported as missing
+        os.chdir(origin.folder)
+    source = Source(origin.path, origin.model, tuple(origin.overrides))
+    topology = source.load()
+    if topology.name != record.name:
+        raise BadInputError(
+            f"the topology of {record.name} now names {topology.name}", "Start it with `pdctl up`."
+        )
+    if origin.has_key_variable and not read_api_key(topology.proxy.api_key_file):
+        raise BadInputError(
+            f"{record.name} took its API key from {API_KEY_VARIABLE}, which is not set here",
+            "Set it, and run the command again.",
+        )
+    return launch(topology, source, report)
 
 
 def access_warnings(listener: socket.socket, api_key_file: str | None) -> list[str]:
@@ -129,14 +165,18 @@ def _gather(topology: Topology) -> Inputs:
             "no vLLM environment was found",
             "Run `pdctl install`, or name your own: --python /path/to/venv/bin/python",
         )
-    read_api_key(topology.proxy.api_key_file)
     engine, model = inspect_engine(python), resolve_model(*_model_source(topology))
     return with_transports(Inputs(topology, detect(), engine, model, survey(topology.name)))
 
 
-def _model_source(topology: Topology) -> tuple[str, dict[str, str], str | None]:
-    revision = topology.engine.args.get("revision")
-    return topology.model, topology.engine.env, None if revision is None else str(revision)
+def _model_source(topology: Topology) -> tuple[str, dict[str, str], str | None, str]:
+    revision, load_format = (topology.engine.args.get(flag) for flag in ("revision", "load-format"))
+    return (
+        topology.model,
+        topology.engine.env,
+        str(revision) if revision else None,
+        str(load_format or "auto"),
+    )
 
 
 def _check(inputs: Inputs, plan: Plan) -> list[str]:

@@ -25,9 +25,12 @@ class InstanceStatus:
     waiting: int = 0
     kv_use: float = 0.0
     memory_by_node: dict[str, int] = field(default_factory=dict)
-    repinned_threads: int = 0  # found outside `cpus`, and moved back
+    repinned_threads: int = 0  # found on the wrong CPUs, and moved back
     stray_threads: int = 0  # outside `cpus` now
     log: str = ""
+    stacked_threads: int = 0  # compute threads that have no core of their own, and can't be moved
+    idle_cpus: list[int] = field(default_factory=list)  # planned for compute threads, and without one
+    misplaced_memory: dict[str, int] = field(default_factory=dict)  # by worker, the bytes off its node
 
 
 @dataclass

@@ -31,11 +31,12 @@ async def first(main: Awaitable[T], *rivals: Awaitable[T]) -> T:
         await cancel(tasks)
 
 
-async def together(jobs: Iterable[Awaitable[Any]]) -> None:
-    """Wait for all. The first error cancels the rest."""
+async def together(jobs: Iterable[Awaitable[T]]) -> list[T]:
+    """The results of all. The first error cancels the rest."""
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:
         for finished in asyncio.as_completed(tasks):
             await finished
+        return [task.result() for task in tasks]
     finally:
         await cancel(tasks)

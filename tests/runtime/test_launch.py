@@ -111,7 +111,7 @@ def test_an_engine_that_dies_stops_the_other_and_shows_its_first_error(deploy, f
     pair = deploy()
     message = refusal(pair, 1)
     assert "decode-0 exited with status 1 while loading weights" in message
-    assert "init_cpu_memory_env" in message
+    assert message.count("exited with status") == message.count(MISSING_OP) == 1
     assert pair.status()["state"] == "failed"
 
 
@@ -121,11 +121,13 @@ def test_an_engine_that_dies_stops_the_other_and_shows_its_first_error(deploy, f
         ("prefill.no-handle", "returned no KV handle"),
         ("decode.ignore-handle", "no KV moved"),
         ("decode.corrupt", "wrong answer"),
+        ("decode.stale-after-step", "wrong answer to 534 tokens"),
+        ("prefill.no-sampler", "prefill-0 answered /v1/completions with 500"),
     ],
 )
 def test_a_broken_transfer_fails_the_canary(deploy, faults, fault, complaint):
-    (faults / fault).touch()
-    assert complaint in refusal(deploy(), 1)
+    (faults / fault).write_text("512")
+    assert complaint in refusal(deploy({"prefill": {"args": {"max-num-batched-tokens": 512}}}), 1)
 
 
 def test_a_folder_with_files_is_never_mounted_over(deploy, tmp_path):
@@ -179,4 +181,7 @@ def test_a_full_disk_does_not_stop_serving_or_healing(deploy, mounter):
     pair.process("decode-0").kill()
     pair.wait_for_restart("decode-0", 1)
     assert json.loads(pair.pdctl("status", "--json").stdout)["instances"][1]["restarts"] == 1
+    with (disk / "filler").open("ab") as filler:
+        filler.write(bytes(shutil.disk_usage(disk).free))
     assert pair.down().returncode == 0
+    assert json.loads(pair.pdctl("status", "--json").stdout)["state"] == "stopped"

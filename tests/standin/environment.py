@@ -17,8 +17,11 @@ CONFIG = {
 }
 
 
-def make_engine(folder):
+def make_engine(folder, intel_openmp_from=None):
+    """It computes with GNU's OpenMP, unless it is given a real engine's Python to take Intel's from."""
     venv.create(folder, symlinks=True)
+    if intel_openmp_from:
+        (folder / "lib/libiomp5.so").symlink_to(Path(intel_openmp_from).parents[1] / "lib/libiomp5.so")
     site = Path(sysconfig.get_path("purelib", vars={"base": folder, "platbase": folder}))
     files = {
         "project.pth": str(ROOT),

@@ -14,12 +14,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from tests.standin import worker
 from tests.standin.faults import fault
 
-TOKEN_SECONDS = 0.005
+TOKEN_SECONDS = float(os.environ.get("STANDIN_TOKEN_SECONDS", 0.005))
 
 
 class Core:
-    def __init__(self, config):
-        self.process, self.lock = worker.spawn("EngineCore", config), threading.Lock()
+    def __init__(self, options):
+        self.process, self.lock = worker.spawn("EngineCore", options), threading.Lock()
         self.counts, self.running = {}, set()
         self.call(None)
 
@@ -60,6 +60,8 @@ class Handler(BaseHTTPRequestHandler):
             prompt = [zlib.crc32(word.encode()) % 1000 for word in prompt.split()]
         if self.path == "/tokenize":
             return self.reply(json.dumps({"tokens": prompt}))
+        if (sampler := fault("no-sampler")) and body.get("temperature"):
+            return self.reply(json.dumps({"error": {"message": sampler.read_text(), "code": 500}}), 500)
         if fault("refuse") and "logprobs" not in body:
             return self.reply('{"error": {"message": "refused", "code": 500}}', 500)
         id, core = uuid.uuid4().hex, self.server.core
@@ -111,13 +113,16 @@ def main():
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--port", type=int)
     parser.add_argument("--kv-transfer-config", type=json.loads)
+    parser.add_argument("--tensor-parallel-size", type=int, default=1)
+    parser.add_argument("--kv-cache-memory-bytes", type=int, default=0)
     parser.add_argument("--die", action="store_true")
     arguments, _ = parser.parse_known_args()
     config = arguments.kv_transfer_config
     roles = {"kv_producer": "prefill", "kv_consumer": "decode"}
     os.environ["STANDIN_ROLE"] = roles[config["kv_role"]] if config else "unified"
     print("non-default args: {}")
-    core = Core(config)
+    sizes = {"ranks": arguments.tensor_parallel_size, "kv_bytes": arguments.kv_cache_memory_bytes}
+    core = Core({"config": config, **sizes})
     print("Starting to load model")
     while fault("slow-start"):
         time.sleep(0.05)

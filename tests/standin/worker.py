@@ -1,4 +1,4 @@
-"""The stand-in's EngineCore, which only relays, and its Worker, which holds the KV."""
+"""The stand-in's EngineCore, which only relays, and its Workers, each of which holds the whole KV."""
 
 import ctypes
 import itertools
@@ -21,15 +21,17 @@ from pdctl.connector.holder import Holder
 from pdctl.connector.loader import Loader
 from pdctl.connector.pool import OwnPool
 from pdctl.connector.scheduler import Handovers
+from tests.standin import machine
 from tests.standin.faults import fault
 
 BLOCK_TOKENS, BLOCKS = 128, 1024
 BLOCK_BYTES = BLOCK_TOKENS * 8
 
 
-def spawn(title, config):
-    argv = [sys.executable, "-m", "tests.standin.worker", title, json.dumps(config)]
-    return subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
+def spawn(title, options, env=None):
+    argv = [sys.executable, "-m", "tests.standin.worker", title, json.dumps(options)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen(argv, env=env, text=True, bufsize=1, **pipes)
 
 
 def call(process, line):
@@ -41,28 +43,44 @@ def call(process, line):
 
 
 class Worker:
-    def __init__(self, config):
+    def __init__(self, rank, ranks, config, kv_bytes):
         self.counts, self.started, self.sequences = Counter(), time.time(), {}
         self.next_block = itertools.cycle(range(BLOCKS))
-        self.private = bytearray(b"x" * 2**24)  # so that tests can see where its memory lies
+        self.openmp = machine.OpenMp() if "VLLM_CPU_OMP_THREADS_BIND" in os.environ else None
+        extra = config["kv_connector_extra_config"] if config else {}
+        # It plays NIXL with the tmpfs protocol too. Each rank has a lease of its own.
+        folder = Path(extra.get("path") or f"{os.environ['STANDIN_FAULTS']}/kv")
+        node = machine.bind_memory()
+        self.weights = bytearray(b"x" * 2**24)  # so that tests can see where its memory lies
+        machine.check_shared_memory(machine.REPLY_QUEUE)
+        if self.openmp:
+            machine.check_shared_memory(machine.COLLECTIVE_PER_THREAD * self.openmp.threads * (ranks > 1))
+            self.openmp.compute()
+            machine.check_free_memory(node, kv_bytes, folder)
         if not config:
             return
         self.has_device_buffer = config.get("kv_buffer_device", "cpu") != "cpu"
-        # It plays NIXL with the tmpfs protocol too.
-        folder = Path(config["kv_connector_extra_config"].get("path") or f"{os.environ['STANDIN_FAULTS']}/kv")
         ensure_private(folder)
-        geometry, pools = Geometry(BLOCKS, (Layer(0, BLOCK_BYTES, BLOCK_BYTES),)), []
+        geometry, self.pool = Geometry(BLOCKS, (Layer(0, BLOCK_BYTES, BLOCK_BYTES),)), None
         if config["kv_role"] == "kv_producer":
-            self.pool = OwnPool(folder, geometry, geometry.end)
+            self.pool = OwnPool(folder, geometry, max(geometry.end, kv_bytes if self.openmp else 0))
             self.pool.publish()
-            self.address, pools = self.pool.address, [self.pool.name]
+            self.address = self.pool.address
         else:
             self.memory = mmap.mmap(-1, geometry.end)
             self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
             self.loader = Loader(folder, 0, geometry.shifted(self.address))
+        pools = [self.pool.name] if self.pool else []
         self.handovers, self.holder = Handovers(folder, BLOCK_TOKENS, 30, "stand-in", pools), Holder(folder)
+        self.rank = rank
+        if config["kv_connector"] == "NixlConnector" and self.openmp:
+            machine.start_nixl()
 
     def begin(self, id, prompt, params):
+        if (killer := fault("killer")) and prompt == json.loads(killer.read_text()):
+            os._exit(1)
+        if "leases" in params:
+            params = {**params, "lease": params["leases"][self.rank % len(params["leases"])]}
         request = SimpleNamespace(request_id=id, prompt_token_ids=prompt, kv_transfer_params=params)
         vars(request).update(lora_request=None, mm_features=[], prompt_embeds=None)
         request.skip_reading_prefix_cache = False
@@ -108,7 +126,8 @@ class Worker:
             self.counts["vllm:tmpfs_xfer_time_seconds_total"] += outcome.seconds
             data = b"".join(ctypes.string_at(self.address + n * BLOCK_BYTES, BLOCK_BYTES) for n in blocks)
             self.sequences[request.request_id][:tokens] = array("q", data)[:tokens]
-            self.sequences[request.request_id][0] += bool(fault("corrupt"))
+            is_stale = fault("stale-after-step") and tokens > int(fault("stale-after-step").read_text())
+            self.sequences[request.request_id][0] += bool(fault("corrupt") or is_stale)
 
     def step(self, id):
         if crash := fault("crash-in-step"):
@@ -119,29 +138,48 @@ class Worker:
         if escape := fault("escape"):
             os.sched_setaffinity(0, map(int, escape.read_text().split()))
             escape.unlink()
+        if self.openmp:
+            self.openmp.compute()
         self.counts["vllm:iteration_tokens_total_count"] += 1
         sequence = self.sequences[id]
         sequence.append(zlib.crc32(array("q", sequence).tobytes()) % 1000)
         return sequence[-1]
 
 
-def main(title, config):
-    Path("/proc/self/comm").write_text(f"VLLM::{title}")
-    if title == "EngineCore":
-        worker = spawn("Worker", config)
-        for line in sys.stdin:
-            print(call(worker, line) or sys.exit(1), end="", flush=True)
-    else:
-        if cpus := os.environ.get("VLLM_CPU_OMP_THREADS_BIND"):
-            os.sched_setaffinity(0, {int(cpus.replace("-", ",").split(",")[0])})
-        worker = Worker(config)
-        for line in sys.stdin:
-            method, *arguments = json.loads(line)
-            result = getattr(worker, method)(*arguments) if method else None
-            with suppress(BrokenPipeError):
-                print(json.dumps([result, worker.counts]), flush=True)
-    time.sleep(3600)  # like vLLM's, these outlive their parent
+def set_title(title):
+    """A process's name holds 15 characters, so a rank shows only in its command line, as in vLLM."""
+    Path("/proc/self/comm").write_text(title)
+    start, end = map(int, Path("/proc/self/stat").read_text().rpartition(")")[2].split()[45:47])
+    ctypes.memmove(start, title.encode().ljust(end - start, b"\0"), end - start)
+
+
+def relay(options):
+    machine.check_shared_memory(machine.INPUT_QUEUE)
+    ranks = options["ranks"]
+    workers = [
+        spawn("Worker" if ranks == 1 else f"Worker_TP{rank}", {**options, "rank": rank}, env)
+        for rank, env in enumerate(machine.worker_environments(ranks))
+    ]
+    for line in sys.stdin:
+        replies = [json.loads(call(worker, line) or sys.exit(1)) for worker in workers]
+        results = [result for result, _ in replies]
+        result = results[0]
+        if isinstance(result, dict) and ranks > 1:
+            result["leases"] = [each["lease"] for each in results]
+        print(json.dumps([result, sum((Counter(counts) for _, counts in replies), Counter())]), flush=True)
+
+
+def work(options):
+    worker = Worker(**options)
+    for line in sys.stdin:
+        method, *arguments = json.loads(line)
+        result = getattr(worker, method)(*arguments) if method else None
+        with suppress(BrokenPipeError):
+            print(json.dumps([result, worker.counts]), flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], json.loads(sys.argv[2]))
+    title = f"VLLM::{sys.argv[1]}"
+    set_title(title)
+    (relay if title.endswith("Core") else work)(json.loads(sys.argv[2]))
+    time.sleep(3600)  # like vLLM's, these outlive their parent

@@ -1,39 +1,43 @@
-"""One engine of a deployment: start it, watch it, and end it."""
+"""One start of one engine: run it, watch it, and end it. It reports what it sees, and decides nothing."""
 
 import asyncio
 import os
 import shutil
+import signal
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-import httpx
 import psutil
 
 from pdctl.engine.metrics import EngineMetrics
 from pdctl.errors import PdctlError
 from pdctl.paths import cache_dir
 from pdctl.plan.result import Instance
-from pdctl.runtime.handoff import describe
 from pdctl.runtime.instance.api import EngineApi, EngineError
-from pdctl.runtime.instance.failure import Fault, oom_kills, out_of_memory
-from pdctl.runtime.instance.pinning import memory_by_node, pin
-from pdctl.runtime.instance.process import Child
+from pdctl.runtime.instance.failure import oom_kills, out_of_memory
+from pdctl.runtime.instance.memory import MemoryPlacement, locate_memory
+from pdctl.runtime.instance.pinning import Pinning, confine, pin
+from pdctl.runtime.instance.process import ProcessTree
 from pdctl.runtime.instance.watchdog import Sample, Watchdog
 from pdctl.runtime.store.logs import Log
 from pdctl.runtime.store.state_file import Record
 from pdctl.runtime.system import processes
 from pdctl.runtime.system.ports import listens_on
+from pdctl.runtime.tasks import first
 
-TICK = 0.25
+_HEALTH_SECONDS = 0.25
+_CONFINE_SECONDS = 3.0
+_WATCH_SECONDS = 0.5
 _METRICS_BUSY, _METRICS_IDLE = 1.0, 15.0
 _PIN_SECONDS = 20.0
 _MEMORY_SECONDS = 120.0
 _PROBE_SECONDS = 5.0
-# What vLLM logs as it enters each phase of its start, in order.
-_PHASES = (
+# What vLLM logs as it enters each part of its start, in order.
+_ACTIVITIES = (
     ("non-default args", "reading the model's config"),
     ("Initializing a V1 LLM engine", "starting workers"),
     ("Starting to load model", "loading weights"),
@@ -42,145 +46,133 @@ _PHASES = (
 )
 
 
-class Member:
-    def __init__(self, instance: Instance, model: str, record: Record, http: httpx.AsyncClient) -> None:
-        self.instance, self._record = instance, record
-        self.name, self.role = instance.name, instance.role
-        self.api = EngineApi(http, instance.name, instance.url, model)
-        self._log = Log(record.name, instance.name)
-        self.status = describe(instance)
-        self.status.log = str(self._log.path)
-        self.epoch = 0  # rises with each admission to the proxy
-        self.admitted, self.admitted_at = False, 0.0
-        self.failures: list[PdctlError] = []  # in a row, the first one first
+class EngineProcess:
+    def __init__(self, instance: Instance, api: EngineApi, record: Record) -> None:
+        self.instance, self.name, self.api, self._record = instance, instance.name, api, record
         self.metrics = EngineMetrics()
         self.has_requests = False  # by the proxy's count
-        self.child: Child | None = None
-        self._vital: dict[psutil.Process, str] = {}
-        self._shared_files: set[str] = set()
+        self.pinning, self.memory = Pinning(), MemoryPlacement()
+        self.tree: ProcessTree | None = None
+        self._log = Log(record.name, instance.name)
         self._scratch = Path(record.scratch or "", instance.name)
-        self._oom_kills = 0
+        self._activity = "importing vLLM"
+        self._vital: dict[psutil.Process, str] = {}  # with their titles
+        self._shared_files: set[str] = set()
+        self._oom_kills = oom_kills()
+        self._is_answering = True
+        self._is_placed = False
 
-    @property
-    def is_serving(self) -> bool:
-        return self.admitted and self.status.state != "draining"
+    async def start(self, may_bind_memory: bool, on_activity: Callable[[str], None]) -> None:
+        """Returns when the engine is healthy."""
 
-    def succeed(self, old: "Member") -> None:
-        """Take over the history of the engine that had this name."""
-        self.epoch, self.status.restarts, self.status.state = old.epoch, old.status.restarts, old.status.state
+        def follow(line: str) -> None:
+            if not self._vital and (new := next((name for sign, name in _ACTIVITIES if sign in line), None)):
+                self._activity = new
+                on_activity(new)
 
-    async def start(self, timeout: float, may_bind_memory: bool) -> None:
-        """Returns when the engine is healthy and pinned."""
         instance = self.instance
         with suppress(OSError):
             self._scratch.mkdir(mode=0o700, exist_ok=True)
-        self.metrics, self._vital, self._oom_kills = EngineMetrics(), {}, oom_kills()
-        self.status.phase = "importing vLLM"
-        child = Child(self._record.token, self.name, self._log, self._follow_phase)
         nodes = instance.memory_nodes if may_bind_memory and not instance.binds_memory else ()
-        child.start(instance.argv, {**self._temporary_folders(), **instance.env}, instance.cpus, nodes)
-        self.child, self.status.pid = child, child.pid
+        tree = ProcessTree(self._record.token, self.name, self._log, follow)
+        tree.start(instance.argv, {**self._temporary_folders(), **instance.env}, instance.cpus, nodes)
+        self.tree = tree
+        await first(self._healthy(tree), _every(_CONFINE_SECONDS, self._confine))
 
-        deadline = time.monotonic() + timeout
-        next_pin = 0.0
-        while not await self.api.is_healthy():
-            self._check_exit()
-            if time.monotonic() > deadline:
-                raise Fault(
-                    f"{self.name} was still {self.status.phase} after {timeout:.0f} s",
-                    f"See `pdctl logs {self.name}`. If it is only slow, raise supervisor.start_timeout.",
-                )
-            if time.monotonic() > next_pin:  # an escaped worker slows its neighbour's start
-                next_pin = time.monotonic() + 3
-                self.check_pinning()
-            await asyncio.sleep(TICK)
-        self._check_exit()
-        tree = child.tree()
-        if not listens_on(instance.port, tree):
-            raise Fault(
+        living = await asyncio.to_thread(tree.processes)
+        if not await asyncio.to_thread(listens_on, instance.port, living):
+            raise PdctlError(
                 f"another program has taken {self.name}'s port, {instance.port}", "Stop that program."
             )
         self._vital = {
             process: processes.title(process) or "the API server"
-            for process in tree
-            if process.pid == child.pid or processes.title(process)
+            for process in living
+            if process.pid == tree.pid or processes.title(process)
         }
-        self._shared_files = processes.shared_files(tree)
+        self._shared_files = await asyncio.to_thread(processes.shared_files, living)
         self._record.shared_files += self._shared_files
-        self.check_pinning()
 
-    async def watch(self, freeze_timeout: float) -> NoReturn:
-        """Raises the fault when there is one."""
-        answering = True
+    async def watch(self, freeze_timeout: Callable[[], float]) -> NoReturn:
+        """Raises when the engine dies or freezes."""
+        watchdog = Watchdog(self._sample())
 
-        async def poll_metrics() -> None:
-            nonlocal answering
-            while True:
-                try:
-                    self.metrics, answering = await self.api.metrics(), True
-                except EngineError:
-                    answering = False
-                self.status.running, self.status.waiting = (
-                    int(self.metrics.running),
-                    int(self.metrics.waiting),
-                )
-                self.status.kv_use = self.metrics.kv_use
-                idle_until = time.monotonic() + _METRICS_IDLE
-                await asyncio.sleep(_METRICS_BUSY)
-                while answering and self._is_idle() and time.monotonic() < idle_until:
-                    await asyncio.sleep(_METRICS_BUSY)
+        async def judge() -> None:
+            if problem := watchdog.judge(self._sample(), freeze_timeout()):
+                raise PdctlError(f"{self.name}: {problem}")
 
         async def probe() -> None:
             # A slow reader keeps a finished request in the proxy's count, so give the engine real work.
-            if time.monotonic() - watchdog.stalled_since > min(_PROBE_SECONDS, freeze_timeout / 3):
+            if time.monotonic() - watchdog.stalled_since > min(_PROBE_SECONDS, freeze_timeout() / 3):
                 with suppress(EngineError):
                     await self.api.complete([1], 1)
 
-        watchdog = Watchdog(freeze_timeout, self._sample(answering))
-        chores = [
-            asyncio.create_task(poll_metrics()),
-            asyncio.create_task(_every(1.0, probe)),
-            asyncio.create_task(_every(_MEMORY_SECONDS, self._measure_memory)),
-        ]
-        next_pin = time.monotonic() + _PIN_SECONDS
-        try:
-            while True:
-                await asyncio.sleep(2 * TICK)
-                if problem := watchdog.judge(self._sample(answering)):
-                    raise Fault(f"{self.name}: {problem}")
-                if time.monotonic() > next_pin:
-                    next_pin = time.monotonic() + _PIN_SECONDS
-                    self._oom_kills = oom_kills()  # those so far were not of this engine
-                    self.check_pinning()
-        finally:
-            for chore in chores:
-                chore.cancel()
+        async def repin() -> None:
+            self._oom_kills = oom_kills()  # those so far were not of this engine
+            await (self._pin() if self._is_placed else self._confine())
 
-    def check_pinning(self) -> None:
-        result = pin(self.instance, self.child.tree() if self.child else ())
-        self.status.repinned_threads += result.repinned
-        self.status.stray_threads = result.stray
+        await first(
+            _every(_WATCH_SECONDS, judge),
+            _every(_METRICS_BUSY, self._poll_metrics),
+            _every(1.0, probe),
+            _every(_PIN_SECONDS, repin),
+            _every(_MEMORY_SECONDS, self._locate_memory),
+        )
+        raise AssertionError("the checks never end")
 
-    def confirm_pinning(self) -> None:
-        """After the canary, which makes an engine start its last threads."""
-        self.check_pinning()
-        if self.status.stray_threads:
-            warning = f"{self.name} has threads outside its CPUs, and this system forbids moving them"
-            if warning not in self._record.status.warnings:
-                self._record.status.warnings.append(warning)
+    async def check_placement(self) -> None:
+        """After a canary, which makes an engine start its last threads."""
+        await self._pin()
+        if not self._is_placed:
+            self._is_placed = True
+            await self._locate_memory()
 
     async def stop(self) -> None:
         """Killing is safe: an engine keeps nothing, and its requests were drained or are retried."""
-        if self.child:
-            await self.child.end()
+        if self.tree:
+            await self.tree.end()
         processes.remove_files(self._shared_files)
-        self._record.shared_files = [
-            path for path in self._record.shared_files if path not in self._shared_files
-        ]
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        record = self._record
+        record.shared_files = [path for path in record.shared_files if path not in self._shared_files]
+        await asyncio.to_thread(shutil.rmtree, self._scratch, ignore_errors=True)
         self._log.close()
-        self.status.pid, self.status.phase, self.status.memory_by_node = None, "", {}
-        self.status.running, self.status.waiting, self.status.kv_use = 0, 0, 0.0
+
+    async def _healthy(self, tree: ProcessTree) -> None:
+        while True:
+            is_healthy = await self.api.is_healthy()
+            if ending := tree.ending():
+                self._fail(f"{self.name} {ending} while {self._activity}")
+            if is_healthy:
+                return
+            await asyncio.sleep(_HEALTH_SECONDS)
+
+    async def _confine(self) -> None:
+        """An escaped worker would slow its neighbour."""
+        moved = await asyncio.to_thread(lambda: confine(self.instance, self._processes()))
+        self.pinning = replace(self.pinning, repinned=self.pinning.repinned + moved)
+
+    async def _pin(self) -> None:
+        found = await asyncio.to_thread(lambda: pin(self.instance, self._processes()))
+        # GNU OpenMP ends threads that a small operation leaves out, and binds new ones for the next.
+        idle = found.idle_cpus
+        if self._is_placed and not found.stacked:
+            idle &= self.pinning.idle_cpus
+        self.pinning = replace(found, repinned=self.pinning.repinned + found.repinned, idle_cpus=idle)
+
+    async def _locate_memory(self) -> None:
+        if self._is_placed:
+            self.memory = await asyncio.to_thread(locate_memory, self.instance, list(self._vital))
+
+    async def _poll_metrics(self) -> None:
+        try:
+            self.metrics, self._is_answering = await self.api.metrics(), True
+        except EngineError:
+            self._is_answering = False
+        idle_until = time.monotonic() + _METRICS_IDLE
+        while self._is_answering and self._is_idle() and time.monotonic() < idle_until:
+            await asyncio.sleep(_METRICS_BUSY)
+
+    def _processes(self) -> list[psutil.Process]:
+        return self.tree.processes() if self.tree else []
 
     def _temporary_folders(self) -> dict[str, str]:
         """What an engine leaves in TMPDIR goes with it, so torch must keep its compile cache elsewhere."""
@@ -190,7 +182,7 @@ class Member:
     def _is_idle(self) -> bool:
         return not (self.has_requests or self.metrics.running or self.metrics.waiting)
 
-    def _sample(self, answering: bool) -> Sample:
+    def _sample(self) -> Sample:
         stopped, cpu_seconds, dead = None, 0.0, []
         for process, title in self._vital.items():
             try:
@@ -204,32 +196,20 @@ class Member:
             cpu_seconds += times.user + times.system
             if state in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
                 stopped = title
-        if dead:
+        if dead and self.tree:
             # Deaths spread upwards, so the youngest is the likeliest cause, unless the server was killed.
-            ending = self.child and self.child.ending()
-            if ending and (dead[-1] == "the API server" or "SIGKILL" in ending):
+            ending = self.tree.ending()
+            if ending and (dead[-1] == "the API server" or self.tree.killed_by() == signal.SIGKILL):
                 self._fail(f"{self.name}: the API server {ending}")
             self._fail(f"{self.name}: {dead[-1]} died")
-        return Sample(
-            time.monotonic(), stopped, cpu_seconds, self.metrics if answering else None, self.has_requests
-        )
-
-    def _check_exit(self) -> None:
-        if self.child and (ending := self.child.ending()):
-            self._fail(f"{self.name} {ending} while {self.status.phase}")
+        metrics = self.metrics if self._is_answering else None
+        return Sample(time.monotonic(), stopped, cpu_seconds, metrics, self.has_requests)
 
     def _fail(self, what: str) -> NoReturn:
-        raise out_of_memory(what) if oom_kills() > self._oom_kills else Fault(what)
-
-    async def _measure_memory(self) -> None:
-        self.status.memory_by_node = await asyncio.to_thread(memory_by_node, self.instance, list(self._vital))
-
-    def _follow_phase(self, line: str) -> None:
-        if not self._vital:
-            self.status.phase = next((phase for sign, phase in _PHASES if sign in line), self.status.phase)
+        raise out_of_memory(what) if oom_kills() > self._oom_kills else PdctlError(what)
 
 
-async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> NoReturn:
+async def _every(seconds: float, check: Callable[[], Awaitable[None]]) -> None:
     while True:
-        await chore()
+        await check()
         await asyncio.sleep(seconds)

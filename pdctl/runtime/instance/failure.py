@@ -11,10 +11,6 @@ from pdctl.errors import PdctlError
 from pdctl.masking import mask_text
 
 
-class Fault(PdctlError):
-    """An engine died, froze, or did not come up."""
-
-
 def oom_kills() -> int:
     """How often the out-of-memory killer has struck: in our cgroup if that counts, else on the host."""
     counters = [Path("/proc/vmstat")]
@@ -28,8 +24,8 @@ def oom_kills() -> int:
     return 0
 
 
-def out_of_memory(what: str) -> Fault:
-    return Fault(
+def out_of_memory(what: str) -> PdctlError:
+    return PdctlError(
         f"{what}: the kernel's out-of-memory killer ended it",
         "Lower kv_cache or max-model-len, use a 16-bit dtype, or raise the memory limit.",
     )

@@ -1,9 +1,12 @@
-"""Check every thread of an engine against the plan, and put it back where it has left."""
+"""Give each compute thread of an engine a planned core of its own, and keep its other threads nearby.
+
+vLLM lists a worker's cores for OpenMP, which binds its own threads. That fails quietly: OpenMP drops listed
+CPUs that the worker's inherited mask lacks, and NIXL moves the main thread, which also computes.
+"""
 
 import os
 import re
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,77 +14,104 @@ from pathlib import Path
 import psutil
 
 from pdctl.plan.result import Instance
-from pdctl.runtime.system.processes import title
+from pdctl.runtime.system.processes import worker_rank
+
+# OpenMP's threads keep the name that the main thread had at their birth. Most helpers name themselves.
+_INHERITED_NAME = re.compile(r"python|pt_main|VLLM|openmp")
+# OpenMP deals work out evenly, so a thread with less than this share of the busiest one's time is a helper.
+_COMPUTE_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Thread:
+    id: int
+    name: str
+    cpus: frozenset[int]
+    ticks: int  # of CPU time
 
 
 @dataclass(frozen=True)
 class Pinning:
-    repinned: int = 0  # had left the instance's CPUs, and are back
-    stray: int = 0  # are outside them, and can't be moved
+    repinned: int = 0  # threads that were on the wrong CPUs, and are back
+    stray: int = 0  # outside the instance's CPUs, and can't be moved
+    stacked: int = 0  # compute threads that have no core of their own, and can't be moved
+    idle_cpus: frozenset[int] = frozenset()  # planned for compute threads, and without one
+
+
+def confine(instance: Instance, tree: Iterable[psutil.Process]) -> int:
+    """While an engine starts, only fetch back what has left it: its workers inherit any narrower mask."""
+    planned = set(instance.cpus)
+    threads = [thread for process in tree for thread in read_threads(process.pid)]
+    return sum(_move(thread, planned) for thread in threads if not thread.cpus <= planned)
 
 
 def pin(instance: Instance, tree: Iterable[psutil.Process]) -> Pinning:
+    """For an engine that has computed something, so that all of its threads exist."""
     planned = set(instance.cpus)
-    repinned = stray = 0
+    repinned = stray = stacked = 0
+    idle = {cpu for cores in instance.rank_cpus for cpu in cores}
     for process in tree:
-        for thread, cpus, home in _misplaced(instance, process):
-            try:
-                os.sched_setaffinity(thread, home)
-                repinned += not cpus <= planned
-            except ProcessLookupError:
-                pass
-            except OSError:
-                stray += not cpus <= planned
-    return Pinning(repinned, stray)
+        threads, rank = read_threads(process.pid), worker_rank(process)
+        own_core: dict[int, int] = {}
+        if rank is None or rank >= len(instance.rank_cpus):
+            # The API server and the scheduler keep off the compute cores, where some are set aside for them.
+            home = set(instance.service_cpus if instance.rank_cpus else ()) or planned
+        else:
+            home = set(instance.rank_cpus[rank])
+            poll_cpu = instance.rank_poll_cpus[rank] if instance.rank_poll_cpus else None
+            own_core = assign_cores(process.pid, threads, instance.rank_cpus[rank], poll_cpu)
+        for thread in threads:
+            core = own_core.get(thread.id)
+            wanted, has_left = home if core is None else {core}, not thread.cpus <= planned
+            if thread.cpus <= wanted:
+                idle.discard(core)
+            elif _move(thread, wanted):
+                idle.discard(core)
+                repinned += has_left or core is not None
+            else:
+                stray += has_left
+                stacked += core in home
+    return Pinning(repinned, stray, stacked, frozenset(idle))
 
 
-def _misplaced(instance: Instance, process: psutil.Process) -> list[tuple[int, set[int], set[int]]]:
-    """(thread, where it may run now, where it belongs) for each thread that must move."""
-    threads = _affinities(process.pid)
-    worker = re.match(r"Worker(?:.*?TP(\d+))?", title(process))
-    if not worker or not instance.rank_cpus:
-        # The API server and the scheduler keep off the OpenMP teams, where cores are set aside for them.
-        aside = instance.rank_cpus and (process.pid in threads) and _is_service(process)
-        home = set(instance.service_cpus if aside and instance.service_cpus else instance.cpus)
-        return [(thread, cpus, home) for thread, cpus in threads.items() if not cpus <= home]
-
-    rank = min(int(worker[1] or 0), len(instance.rank_cpus) - 1)
-    team = instance.rank_cpus[rank]
-    poll = set(instance.poll_cpus[rank : rank + 1] or instance.poll_cpus)
-    # NIXL moves the main thread, which also computes, to the last core of every node. The polling thread
-    # that it then starts inherits that mask.
-    main = threads.pop(process.pid, set(team))
-    moves = [] if main <= set(team) else [(process.pid, main, {team[0]})]
-    for thread, cpus in threads.items():
-        if not cpus <= set(instance.cpus) or (moves and cpus == main):
-            moves.append((thread, cpus, poll or set(team)))
-    return moves
-
-
-def _is_service(process: psutil.Process) -> bool:
-    """Not a worker that has yet to take its title: OpenMP may already have bound it."""
-    with suppress(psutil.Error):
-        return bool(title(process)) or os.getsid(process.pid) == process.pid
-    return False
+def assign_cores(
+    main_id: int, threads: Sequence[Thread], cores: Sequence[int], poll_cpu: int | None
+) -> dict[int, int]:
+    """By thread, the CPU that it should have to itself. A core stays out if no thread could be its own."""
+    main_name = next((thread.name for thread in threads if thread.id == main_id), "")
+    unplaced = [
+        thread
+        for thread in sorted(threads, key=lambda thread: -thread.ticks)
+        if thread.id != main_id and (thread.name == main_name or _INHERITED_NAME.match(thread.name))
+    ]
+    assigned, busiest = {main_id: cores[0]}, 0
+    for core in cores[1:]:
+        if bound := next((thread for thread in unplaced if thread.cpus == {core}), None):
+            unplaced.remove(bound)
+            assigned[bound.id], busiest = core, max(busiest, bound.ticks)
+    if poll_cpu is not None and unplaced:
+        assigned[unplaced.pop(0).id] = poll_cpu  # it spins, so no other thread has more time
+    busiest = max([busiest, 1, *(thread.ticks for thread in unplaced)])
+    computing = [thread.id for thread in unplaced if thread.ticks >= _COMPUTE_SHARE * busiest]
+    vacant = [core for core in cores if core not in assigned.values()]
+    return assigned | dict(zip(computing, vacant, strict=False))
 
 
-def _affinities(pid: int) -> dict[int, set[int]]:
-    threads = {}
+def read_threads(pid: int) -> list[Thread]:
+    threads = []
     with suppress(OSError):
         for task in Path(f"/proc/{pid}/task").iterdir():
-            with suppress(OSError):
-                threads[int(task.name)] = os.sched_getaffinity(int(task.name))
+            with suppress(OSError, IndexError):  # it has just ended
+                head, _, tail = (task / "stat").read_text(errors="replace").rpartition(")")
+                fields, number = tail.split(), int(task.name)
+                cpus, ticks = frozenset(os.sched_getaffinity(number)), int(fields[11]) + int(fields[12])
+                threads.append(Thread(number, head.partition("(")[2], cpus, ticks))
     return threads
 
 
-def memory_by_node(instance: Instance, tree: Iterable[psutil.Process]) -> dict[str, int]:
-    """The engine's private memory and its own KV pool, by the node that holds the pages."""
-    totals: Counter[str] = Counter()
-    for process in tree:
-        with suppress(OSError):
-            for line in Path(f"/proc/{process.pid}/numa_maps").read_text(errors="replace").splitlines():
-                ours = " anon=" in line or (instance.role == "prefill" and ".pool " in line)
-                if ours and (page := re.search(r"kernelpagesize_kB=(\d+)", line)):
-                    for node, pages in re.findall(r" N(\d+)=(\d+)", line):
-                        totals[node] += int(pages) * int(page[1]) * 1024
-    return dict(sorted(totals.items()))
+def _move(thread: Thread, cpus: set[int]) -> bool:
+    try:
+        os.sched_setaffinity(thread.id, cpus)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return True

@@ -14,7 +14,7 @@ import psutil
 
 from pdctl.errors import PdctlError
 from pdctl.runtime.store.logs import Log
-from pdctl.runtime.system import processes
+from pdctl.runtime.system.processes import end, mark, marked
 
 _KEPT_LINES = 600
 _LONGEST_LINE = 64 * 1024
@@ -22,7 +22,7 @@ _LONGEST_LINE = 64 * 1024
 _NOT_INHERITED = ("VLLM_API_KEY", "NOTIFY_SOCKET", "PDCTL_API_KEY")
 
 
-class Child:
+class ProcessTree:
     def __init__(
         self, token: str, name: str, log: Log, on_line: Callable[[str], None] = lambda _: None
     ) -> None:
@@ -44,7 +44,7 @@ class Child:
             _bind_this_thread(cpus, memory_nodes)
             return subprocess.Popen(
                 argv,
-                env={**inherited, "PYTHONUNBUFFERED": "1", **env, **processes.mark(self._token, self._name)},
+                env={**inherited, "PYTHONUNBUFFERED": "1", **env, **mark(self._token, self._name)},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -72,18 +72,21 @@ class Child:
         code = self._process.poll()
         if code is None:
             return None
-        if -code in set(signal.Signals):
-            return f"was killed by {signal.Signals(-code).name}"
-        return f"exited with status {code}"
+        killer = self.killed_by()
+        return f"was killed by {killer.name}" if killer else f"exited with status {code}"
 
-    def tree(self) -> list[psutil.Process]:
-        return processes.marked(self._token, self._name)
+    def killed_by(self) -> signal.Signals | None:
+        number = -(self._process.poll() or 0)
+        return signal.Signals(number) if number in set(signal.Signals) else None
+
+    def processes(self) -> list[psutil.Process]:
+        return marked(self._token, self._name)
 
     def ask_to_stop(self) -> None:
         self._process.terminate()
 
     async def end(self) -> None:
-        await asyncio.to_thread(processes.end, self._token, self._name)
+        await asyncio.to_thread(end, self._token, self._name)
         self._process.poll()
         while not self._output.closed and self._read():
             pass

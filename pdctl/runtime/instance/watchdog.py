@@ -20,15 +20,14 @@ class Sample:
 
 
 class Watchdog:
-    def __init__(self, freeze_timeout: float, first: Sample) -> None:
-        self._freeze_timeout = freeze_timeout
+    def __init__(self, first: Sample) -> None:
         self._ran = self._answered = self._progressed = self._computed = first
 
     @property
     def stalled_since(self) -> float:
         return self._progressed.time
 
-    def judge(self, now: Sample) -> str | None:
+    def judge(self, now: Sample, freeze_timeout: float) -> str | None:
         """What is wrong, if anything."""
         if not now.stopped:
             self._ran = now
@@ -42,13 +41,11 @@ class Watchdog:
 
         if now.time - self._ran.time > _STOPPED_SECONDS:
             return f"{now.stopped} is frozen (stopped by a signal or a debugger)"
-        if (silent := now.time - self._answered.time) > min(_SILENT_SECONDS, self._freeze_timeout):
+        if (silent := now.time - self._answered.time) > min(_SILENT_SECONDS, freeze_timeout):
             return f"the API server is frozen: it has not answered for {silent:.0f} s"
         stalled = now.time - self._progressed.time
         # A CPU prefill step can take minutes, but it uses the CPU all the while.
-        if now.metrics and (
-            stalled > self._freeze_timeout or now.time - self._computed.time > _ASLEEP_SECONDS
-        ):
+        if now.metrics and (stalled > freeze_timeout or now.time - self._computed.time > _ASLEEP_SECONDS):
             return f"it is frozen: work is pending, with no progress for {stalled:.0f} s"
         return None
 

@@ -1,9 +1,11 @@
 """A deployment's folder: its lock, its logs, and the record of all that it made."""
 
+import errno
 import fcntl
 import json
 import os
 import re
+import shlex
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -13,8 +15,25 @@ from pdctl.errors import BadInputError, PdctlError
 from pdctl.paths import state_dir
 from pdctl.runtime.status import Status
 
-VERSION = 1
+# 2 added `origin`, and keys to an instance's status. A file of version 1 gets their defaults.
+VERSION = 2
+_RESERVED_BYTES = 32 * 1024
 _NAME = re.compile(r"\w[\w.-]*")
+
+
+class UnreadableError(PdctlError):
+    """There is a state file, so there may be a deployment, but nothing is known of it."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What `up` was given, so that `restart` can start a failed deployment again."""
+
+    folder: str  # the working one
+    path: str | None
+    model: str | None
+    overrides: list[str]
+    has_key_variable: bool  # the API key came from the environment
 
 
 @dataclass
@@ -31,6 +50,10 @@ class Record:
     made_dirs: list[str] = field(default_factory=list)  # parents first
     mounts: list[str] = field(default_factory=list)
     shared_files: list[str] = field(default_factory=list)  # that vLLM made in /dev/shm
+    origin: Origin | None = None
+
+    def __post_init__(self) -> None:
+        self._saved_as: tuple[int, int] | None = None
 
     @property
     def name(self) -> str:
@@ -51,18 +74,45 @@ class Record:
     def save(self) -> None:
         path = folder_of(self.name) / "state.json"
         draft = path.with_suffix(".tmp")
-        with open(draft, "w", opener=private) as file:
-            json.dump({"version": VERSION, **asdict(self)}, file, indent=1)
-        draft.replace(path)
+        data = json.dumps({"version": VERSION, **asdict(self)}, indent=1).encode()
+        try:
+            # The padding is room for a save on a full disk, which can only overwrite what is there.
+            with open(draft, "wb", opener=private) as file:
+                file.write(data.ljust(len(data) + _RESERVED_BYTES))
+            draft.replace(path)
+        except OSError as error:
+            draft.unlink(missing_ok=True)
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or len(data) > path.stat().st_size:
+                raise
+            with open(path, "r+b", opener=private) as file:
+                file.write(data.ljust(path.stat().st_size))
+        self._saved_as = _stamp(path)
 
     def try_save(self) -> None:
         """For when a full disk must not stop the work."""
         with suppress(OSError):
             self.save()
 
+    def is_saved(self) -> bool:
+        """Whether the file is still as this process last wrote it."""
+        return self._saved_as == _stamp(folder_of(self.name) / "state.json")
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        info = path.stat()
+        return info.st_mtime_ns, info.st_size
+    return None
+
 
 def private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
+    """Opens a file for its folder's owner alone, even when root is at work there."""
+    descriptor = os.open(path, flags | os.O_NOFOLLOW, 0o600)
+    if os.geteuid() == 0 and os.fstat(descriptor).st_nlink == 1:
+        with suppress(OSError):
+            owner = Path(path).parent.stat()
+            os.fchown(descriptor, owner.st_uid, owner.st_gid)
+    return descriptor
 
 
 def boot_id() -> str:
@@ -90,31 +140,57 @@ def load(name: str) -> Record | None:
         data = json.loads(path.read_bytes())
         version = data.pop("version")
         if version > VERSION:
-            raise PdctlError(
+            raise UnreadableError(
                 f"{path} was written by a newer pdctl (format {version})", "Upgrade pdctl to manage it."
             )
-        return Record(**{**data, "status": Status.from_json(data["status"]), "owner": tuple(data["owner"])})
+        origin = Origin(**data["origin"]) if data.get("origin") else None
+        parts = {"status": Status.from_json(data["status"]), "owner": tuple(data["owner"]), "origin": origin}
+        return Record(**{**data, **parts})
     except FileNotFoundError:
         return None
+    except OSError as error:
+        raise UnreadableError(
+            f"can't read the record of {name}, {path}: {error.strerror}",
+            f"If root owns it, take it back: sudo chown -R {os.geteuid()} {shlex.quote(str(path.parent))}",
+        ) from None
     except (ValueError, TypeError, KeyError, AttributeError):
-        raise PdctlError(
+        raise UnreadableError(
             f"the record of {name} is damaged", f"If none of its engines is running, delete {path}."
         ) from None
+
+
+def names() -> list[str]:
+    return sorted(path.name for path in state_dir().glob("deployments/*") if _NAME.fullmatch(path.name))
 
 
 def load_all() -> list[Record]:
     """Newest first. One unreadable record does not hide the others."""
     records = []
-    for path in state_dir().glob("deployments/*/state.json"):
-        with suppress(PdctlError):
-            records.append(load(path.parent.name))
+    for name in names():
+        with suppress(UnreadableError):
+            records.append(load(name))
     return sorted(filter(None, records), key=lambda record: -record.status.started_at)
+
+
+def lock_holders(name: str) -> list[int]:
+    """The processes that have a deployment's lock open. That shows it running when its record can't."""
+    lock, holders = os.path.realpath(folder_of(name) / "lock"), set()
+    for descriptors in Path("/proc").glob("[0-9]*/fd"):
+        with suppress(OSError):
+            if any(os.path.realpath(link) == lock for link in descriptors.iterdir()):
+                holders.add(int(descriptors.parent.name))
+    return sorted(holders - {os.getpid()})
 
 
 def take_lock(path: Path, patience: float) -> int | None:
     """A descriptor that holds the lock until every copy of it is closed."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor = private(str(path), os.O_RDWR | os.O_CREAT)
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor = private(str(path), os.O_RDWR | os.O_CREAT)
+    except OSError as error:
+        raise PdctlError(
+            f"can't write to {path.parent}: {error.strerror}", "Set PDCTL_HOME to a folder of yours."
+        ) from None
     deadline = time.monotonic() + patience
     while True:
         with suppress(BlockingIOError):

@@ -9,28 +9,26 @@ import sys
 from contextlib import suppress
 
 from pdctl.runtime.handoff import Handoff
+from pdctl.runtime.reconciler.events import StopRequested
 from pdctl.runtime.supervisor import control
 from pdctl.runtime.supervisor.loop import Supervisor
 from pdctl.runtime.system.cleanup import sweep
+from pdctl.runtime.tasks import first
 
 
 async def _supervise(handoff: Handoff) -> None:
     supervisor = Supervisor(handoff)
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        loop.add_signal_handler(number, supervisor.stop)
+        loop.add_signal_handler(number, supervisor.post, StopRequested())
 
-    def on_leash() -> None:
+    def on_parent_gone() -> None:
         loop.remove_reader(sys.stdin)
         if not os.read(sys.stdin.fileno(), 64):
-            supervisor.stop(at_once=True)
+            supervisor.post(StopRequested(at_once=True))
 
-    loop.add_reader(sys.stdin, on_leash)
-    server = await control.serve(supervisor)
-    try:
-        await supervisor.run()
-    finally:
-        server.close()
+    loop.add_reader(sys.stdin, on_parent_gone)
+    await first(supervisor.run(), control.serve(supervisor))
 
 
 def main() -> None:

@@ -2,19 +2,29 @@
 
 import asyncio
 import json
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from pdctl.errors import PdctlError
 from pdctl.runtime.handoff import Report
-from pdctl.runtime.supervisor import rollout
-from pdctl.runtime.supervisor.loop import Supervisor
+from pdctl.runtime.reconciler.events import ReloadRequested, RestartRequested, StopRequested
+from pdctl.runtime.supervisor.loop import TICK_SECONDS, Supervisor
+from pdctl.runtime.system.storage import ensure_scratch
 
 
-async def serve(supervisor: Supervisor) -> asyncio.AbstractServer:
-    return await asyncio.start_unix_server(partial(_answer, supervisor), supervisor.record.control_socket)
+async def serve(supervisor: Supervisor) -> None:
+    """For ever. It listens again whenever a cleaner of temporary files has removed the socket."""
+    path = supervisor.record.control_socket
+    while True:
+        with suppress(OSError, PdctlError):
+            ensure_scratch(supervisor.record)
+            with closing(await asyncio.start_unix_server(partial(_answer, supervisor), path)):
+                while path.exists():
+                    await asyncio.sleep(TICK_SECONDS)
+            continue
+        await asyncio.sleep(TICK_SECONDS)
 
 
 async def _answer(supervisor: Supervisor, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -22,13 +32,9 @@ async def _answer(supervisor: Supervisor, reader: asyncio.StreamReader, writer: 
         if not writer.is_closing():
             writer.write(json.dumps(message).encode() + b"\n")
 
-    def report(line: str) -> None:
-        supervisor.say(line)
-        send(progress=line)
-
     with suppress(ConnectionError, json.JSONDecodeError, asyncio.CancelledError):
         try:
-            await _obey(supervisor, json.loads(await reader.readline()), report)
+            await _obey(supervisor, json.loads(await reader.readline()), lambda line: send(progress=line))
             send(status=asdict(supervisor.status()))
         except PdctlError as error:
             send(error=error.message, fix=error.fix, exit_code=error.exit_code)
@@ -41,12 +47,10 @@ async def _obey(supervisor: Supervisor, request: dict[str, Any], report: Report)
         case "status":
             pass
         case "stop":
-            supervisor.stop(at_once=request["at_once"])
+            supervisor.post(StopRequested(request["at_once"]))
         case "restart":
-            supervisor.check_operable()
-            await supervisor.operate(rollout.restart(supervisor.fleet, request["instance"], report))
+            await supervisor.command(RestartRequested, report, target=request["instance"])
         case "reload":
-            supervisor.check_operable()
-            await supervisor.operate(rollout.reload(supervisor.fleet, supervisor.source, report))
+            await supervisor.command(ReloadRequested, report)
         case unknown:
             raise PdctlError(f"the running supervisor is too old for `{unknown}`", "Restart the deployment.")

@@ -1,28 +1,15 @@
-"""What a reload must change, and whether it can be done under load."""
+"""What a reload changes, and whether that can be done under load."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from pdctl.errors import BadInputError
 from pdctl.masking import mask_env, mask_text
 from pdctl.plan.command.user_settings import MATCHING_FLAGS
-from pdctl.plan.result import Instance, Plan
+from pdctl.plan.connectors import CONNECTORS
+from pdctl.plan.result import Plan
 from pdctl.topology.schema import Topology
-
-
-@dataclass(frozen=True)
-class Step:
-    old: Instance | None
-    new: Instance | None
-
-    def __str__(self) -> str:
-        if self.old and self.new:
-            return f"restart {self.new.name}"
-        return f"stop {self.old.name}" if self.old else f"start {self.new and self.new.name}"
-
-    def reversed(self) -> "Step":
-        return Step(self.new, self.old)
 
 
 def differences(old: Topology, new: Topology) -> list[str]:
@@ -61,17 +48,6 @@ def check_plans(old: Plan, new: Plan) -> None:
             raise _refusal(subject, "old and new engines must agree on it", old.name)
 
 
-def steps(old: Plan, new: Plan) -> list[Step]:
-    """Stops first and starts last, so that cores, memory and ports are free before they are taken."""
-    before = {instance.name: instance for instance in old.instances}
-    after = {instance.name: instance for instance in new.instances}
-    return [
-        *(Step(instance, None) for name, instance in before.items() if name not in after),
-        *(Step(before[name], each) for name, each in after.items() if before.get(name, each) != each),
-        *(Step(None, instance) for name, instance in after.items() if name not in before),
-    ]
-
-
 def _shared(plan: Plan) -> dict[str, Any]:
     sizes = {instance.tensor_parallel for instance in plan.instances}
     return {
@@ -80,7 +56,9 @@ def _shared(plan: Plan) -> dict[str, Any]:
         "the dtype": plan.dtype,
         "the block size": plan.block_size,
         "the transfer": replace(plan.transfer, reason="", has_fallback=False),
-        "the tensor-parallel size": sizes if plan.transfer.connector in ("tmpfs", "mooncake") else None,
+        "the tensor-parallel size": sizes
+        if CONNECTORS[plan.transfer.connector].fixes_parallel_sizes
+        else None,
         "proxy.port": plan.proxy.port,
     }
 

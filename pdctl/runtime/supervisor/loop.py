@@ -1,171 +1,181 @@
-"""A deployment's life, from the first engine's start to the last one's end.
-
-All state belongs to one event loop. Children, probes and commands reach it only as that loop's events.
-"""
+"""The one loop that owns a deployment's state. Actions run as tasks, which can only post events to it."""
 
 import asyncio
+import itertools
 import time
-from collections.abc import Awaitable
-from dataclasses import replace
-from typing import NoReturn
-
-import httpx
+from collections.abc import Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from pdctl.errors import PdctlError
-from pdctl.runtime.handoff import Handoff
-from pdctl.runtime.status import DeploymentState, Status
+from pdctl.runtime.handoff import Handoff, Report, ports_of
+from pdctl.runtime.instance.proxy import check_health
+from pdctl.runtime.reconciler import actions, events
+from pdctl.runtime.reconciler.reconcile import initial_state, reconcile
+from pdctl.runtime.reconciler.state import Stage
+from pdctl.runtime.status import Status
 from pdctl.runtime.store import logs
-from pdctl.runtime.supervisor.audit import audit
-from pdctl.runtime.supervisor.fleet import Fleet
-from pdctl.runtime.tasks import cancel, first
+from pdctl.runtime.supervisor.engines import Engines
+from pdctl.runtime.supervisor.proxies import START_SECONDS, Proxies
+from pdctl.runtime.supervisor.publish import Publisher
+from pdctl.runtime.supervisor.reload import Replanner
+from pdctl.runtime.tasks import cancel
 
+TICK_SECONDS = 0.5
 _KEPT_EVENTS = 20
+
+
+@dataclass
+class _Command:
+    report: Report
+    result: "asyncio.Future[PdctlError | None]" = field(default_factory=asyncio.Future)
 
 
 class Supervisor:
     def __init__(self, handoff: Handoff) -> None:
-        self.record, self.source = handoff.record, handoff.source
+        self.record, self._reservations = handoff.record, handoff.reservations
+        self._replanner = Replanner(handoff)
+        self._plan = handoff.plan
+        self._state = initial_state(handoff.plan, handoff.api_key, self._replanner.fallback())
+        self._inbox: asyncio.Queue[events.Event | BaseException] = asyncio.Queue()
+        self._engines = Engines(self.record, handoff.inputs.engine, lambda: self._plan, self.post)
+        self._proxies = Proxies(self.record, handoff.listener, self.post)
+        self._publisher = Publisher(self.record, self._engines.processes, self._proxies.processes)
         self._log = logs.Log(self.record.name, logs.SUPERVISOR)
-        # Engines are plain HTTP on loopback. A call has no deadline: the watchdog ends a frozen engine.
-        limits = httpx.Limits(keepalive_expiry=2)
-        http = httpx.AsyncClient(timeout=None, trust_env=False, verify=False, limits=limits)
-        self.fleet = Fleet(handoff, http, self.say)
-        self._serving = False
-        self._stop, self._stop_at_once = asyncio.Event(), asyncio.Event()
-        self._jobs: set[asyncio.Future[None]] = set()
-        self._operation: asyncio.Future[None] | None = None
+        self._tasks: dict[asyncio.Task[None], tuple[int, ...]] = {}  # each with the engines that it needs
+        self._commands: dict[int, _Command] = {}
+        self._command_numbers = itertools.count()
+
+    def post(self, event: events.Event) -> None:
+        self._inbox.put_nowait(replace(event, at=time.monotonic()))
 
     async def run(self) -> None:
-        status = self.record.status
+        self._spawn(self._tick())
+        self._spawn(self._poll_proxies())
         try:
-            await first(self._live(), self._stopped())
-        except PdctlError as error:
-            self.say(error.message)
-            self.status()
-            status.state, status.error, status.fix = "failed", error.message, error.fix
+            while self._state.stage is not Stage.ENDED:
+                event = await self._inbox.get()
+                if isinstance(event, BaseException):
+                    raise event
+                self._apply(event)
         finally:
-            await cancel(self._jobs)
-            await self.fleet.stop_all()
-            self.say("Stopped")
+            await cancel(self._tasks)
+        if self._state.error:
+            self._log.write(self._state.error.message.splitlines())
 
-    def stop(self, *, at_once: bool = False) -> None:
-        """Drain, then stop. Asked twice, stop at once."""
-        if at_once or self._stop.is_set():
-            self._stop_at_once.set()
-        self._stop.set()
-
-    async def operate(self, operation: Awaitable[None]) -> None:
-        """Run one restart or reload to its end, even if the command that asked for it goes away."""
-        self._operation = self._spawn(operation)
-        await asyncio.wait([self._operation])
-        if self._operation.cancelled():
-            raise PdctlError("the deployment was stopped meanwhile")
-        self._operation.result()
-
-    def check_operable(self) -> None:
-        if not self._serving or self._stop.is_set():
-            raise PdctlError(f"{self.record.name} is starting or stopping", "See `pdctl status --watch`.")
-        if self._operation and not self._operation.done():
-            raise PdctlError("a restart or reload is under way", "Wait for it: `pdctl status --watch`.")
-
-    def say(self, event: str) -> None:
-        self._log.write(event.splitlines())
-        events = self.record.status.events
-        events[:] = [*events, f"{time.strftime('%H:%M:%S')} {event}"][-_KEPT_EVENTS:]
+    async def command(self, kind: type[events.Event], report: Report, **fields: Any) -> None:
+        """Wait for a restart or reload. It goes on even if its caller goes away."""
+        number = next(self._command_numbers)
+        command = self._commands[number] = _Command(report)
+        fields["command"] = number
+        self.post(kind(**fields))
+        if error := await asyncio.shield(command.result):
+            raise error
 
     def status(self) -> Status:
-        fleet, status = self.fleet, self.record.status
-        if status.state == "failed" or not fleet.members:
-            return status
-        members, report = fleet.members.values(), fleet.proxy.state
-        status.state = self._state()
-        status.instances = [member.status for member in members]
-        status.max_model_len = fleet.plan.max_model_len
-        transfer = status.transfer
-        transfer.verified, transfer.ucx_tls = fleet.referee.verified, fleet.plan.transfer.ucx_tls
-        transfer.bytes = int(sum(member.metrics.transfer_bytes for member in members))
-        if seconds := sum(member.metrics.transfer_seconds for member in members):
-            transfer.bytes_per_second = transfer.bytes / seconds
-        transfer.failed_loads = int(sum(member.metrics.failed_loads for member in members))
-        transfer.fallbacks = report.get("fallbacks", transfer.fallbacks)
-        status.proxy.in_flight, status.proxy.queued = report.get("in_flight", 0), report.get("queued", 0)
-        status.proxy.min_split_tokens = fleet.min_split_tokens
-        return status
+        return self._publisher.status(self._plan, self._state)
 
-    def _state(self) -> DeploymentState:
-        if not self._serving:
-            return "starting"
-        whole = all(member.status.state == "ready" for member in self.fleet.members.values())
-        return "ready" if whole and self.fleet.proxy.state and not self._stop.is_set() else "degraded"
+    def _apply(self, event: events.Event) -> None:
+        decision = reconcile(self._plan, self._state, event)
+        self._plan, self._state = decision.plan, decision.state
+        for process in self._engines.processes.values():
+            process.has_requests = self._state.requests_on(process.name) > 0
+        for action in decision.actions:
+            self._carry_out(action)
+        self._publisher.save_changes(self._plan, self._state)
 
-    async def _live(self) -> None:
-        fleet = self.fleet
-        await fleet.start_proxy(fleet.inputs.topology, fleet.plan)
-        await first(self._serve(), fleet.proxy.keep())
+    def _carry_out(self, action: actions.Action) -> None:
+        match action:
+            case actions.StartEngine():
+                self._spawn(self._engines.run(action), action.generation)
+            case actions.StopEngine():
+                self._spawn(self._stop_engine(action, self._cancel_work_on(action.generation)))
+            case actions.RunCanary():
+                self._spawn(self._engines.run_canary(action), *action.generations)
+            case actions.MeasureSplit():
+                self._spawn(self._engines.measure_split(action.generation), action.generation)
+            case actions.StartProxy():
+                self._spawn(self._proxies.start(action))
+            case actions.DismissProxy():
+                self._spawn(self._proxies.dismiss(action.generation))
+            case actions.StopProxy():
+                self._spawn(self._proxies.stop(action.generation))
+            case actions.SendTable():
+                self._proxies.wanted = action
+                self._spawn(self._proxies.sync())
+            case actions.CheckHealth():
+                self._spawn(self._check_health())
+            case actions.LoadPlan():
+                self._spawn(self._load_plan())
+            case actions.Say():
+                self._say(action.text)
+            case actions.Reply():
+                if self._state.rollout is None:
+                    self._hold_ports(ports_of(self._plan))
+                self._commands.pop(action.command).result.set_result(action.error)
 
-    async def _serve(self) -> None:
-        fleet = self.fleet
-        await fleet.start_all()
-        try:
-            await fleet.prove_all()
-        except PdctlError as error:
-            if not fleet.plan.transfer.has_fallback:
-                raise
-            await self._fall_back(error)
-        await fleet.proxy.confirm_health(self.record.status.url)
-        for member in fleet.members.values():
-            fleet.keep(member)
-        self._serving = True
-        self.say(f"Ready at {self.record.status.url}")
-        await first(self._tend(), audit(fleet))
+    def _say(self, text: str) -> None:
+        self._log.write(text.splitlines())
+        recent = self.record.status.events
+        recent[:] = [*recent, f"{time.strftime('%H:%M:%S')} {text}"][-_KEPT_EVENTS:]
+        for command in self._commands.values():
+            command.report(text)
 
-    async def _fall_back(self, error: PdctlError) -> None:
-        fleet = self.fleet
-        warning = f"the faster transfer failed the canary, so KV goes through a host buffer: {error.message}"
-        self.say(warning)
-        self.record.status.warnings.append(warning)
-        await fleet.stop_all()
-        fleet.inputs = replace(fleet.inputs, site=replace(fleet.inputs.site, host_buffer=True))
-        fleet.plan = fleet.inputs.plan()
-        fleet.hold_ports(fleet.plan)
-        await fleet.start_all()
-        await fleet.prove_all()
+    def _hold_ports(self, ports: list[int]) -> None:
+        self._reservations.hold(ports)
+        self.record.ports = ports
+        self.record.try_save()
 
-    async def _tend(self) -> NoReturn:
-        """Act on the proxy's reports, and keep the record current."""
-        fleet, saved = self.fleet, None
+    async def _tick(self) -> None:
         while True:
-            fleet.raise_crashes()
-            for member in fleet.members.values():
-                report = fleet.proxy.report_on(member.name)
-                member.has_requests = bool(report.get("in_flight"))
-                if (
-                    report.get("ejected")
-                    and report["epoch"] == member.epoch
-                    and member.status.state == "ready"
-                ):
-                    member.status.state = "proving"
-                    self._spawn(fleet.readmit(member, report["reason"]))
-            if all(member.status.state == "failed" for member in fleet.members.values()):
-                raise next(iter(fleet.members.values())).failures[0]
-            states = [(each.name, each.state, each.pid) for each in self.status().instances]
-            if states != saved:
-                saved = states
-                self.record.try_save()
-            await asyncio.sleep(0.5)
+            self.post(self._engines.tick())
+            await asyncio.sleep(TICK_SECONDS)
 
-    async def _stopped(self) -> None:
-        await self._stop.wait()
-        if self._serving and not self._stop_at_once.is_set():
-            self.say("Draining")
-            timeout = self.fleet.inputs.topology.supervisor.drain_timeout
-            await first(self.fleet.proxy.drain(), asyncio.sleep(timeout), self._told_again())
+    async def _poll_proxies(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            await self._proxies.sync()
 
-    async def _told_again(self) -> None:
-        await self._stop_at_once.wait()
+    async def _stop_engine(self, action: actions.StopEngine, cancelled: list["asyncio.Task[None]"]) -> None:
+        await cancel(cancelled)
+        # The proxy retries or resumes elsewhere whatever is still on an engine that has left the table.
+        await self._proxies.sync()
+        await self._engines.stop(action)
 
-    def _spawn(self, job: Awaitable[None]) -> "asyncio.Future[None]":
-        task = asyncio.ensure_future(job)
-        self._jobs.add(task)
-        task.add_done_callback(self._jobs.discard)
-        return task
+    async def _check_health(self) -> None:
+        await self._proxies.sync()
+        try:
+            await check_health(self.record.status.url, START_SECONDS)
+        except PdctlError as error:
+            self.post(events.HealthChecked(error))
+        else:
+            self._say(f"Ready at {self.record.status.url}")
+            self.post(events.HealthChecked())
+
+    async def _load_plan(self) -> None:
+        try:
+            loaded = await asyncio.to_thread(self._replanner.load, self._plan)
+            self._hold_ports(sorted({*ports_of(self._plan), *ports_of(loaded.plan)}))
+        except PdctlError as error:
+            self.post(events.PlanRefused(error))
+        else:
+            self.post(loaded)
+
+    def _cancel_work_on(self, generation: int) -> list["asyncio.Task[None]"]:
+        tasks = [task for task, generations in self._tasks.items() if generation in generations]
+        for task in tasks:
+            task.cancel()
+        return tasks
+
+    def _spawn(self, work: Coroutine[Any, Any, None], *generations: int) -> None:
+        task = asyncio.create_task(work)
+        self._tasks[task] = generations
+        task.add_done_callback(self._collect)
+
+    def _collect(self, task: "asyncio.Task[None]") -> None:
+        """A bug in a task must not leave the reconciler waiting for its event in silence."""
+        del self._tasks[task]
+        with suppress(asyncio.CancelledError):
+            if error := task.exception():
+                self._inbox.put_nowait(error)

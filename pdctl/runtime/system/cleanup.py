@@ -4,8 +4,7 @@ import os
 import sys
 
 from pdctl.runtime.store.state_file import Record, boot_id, folder_of, load, take_lock
-from pdctl.runtime.system import processes
-from pdctl.runtime.system import tmpfs as storage
+from pdctl.runtime.system import processes, storage
 
 
 def sweep(record: Record) -> list[str]:

@@ -20,14 +20,14 @@ _SHARED_PREFIXES = ("psm_", "sem.mp-", "vllm_dist_")
 _SHM_MAPPING = re.compile(rb" (\d+) +/dev/shm/")
 
 
-def mark(token: str, member: str) -> dict[str, str]:
+def mark(token: str, name: str) -> dict[str, str]:
     # Without SPT_NOENV, vLLM's setproctitle overwrites the environment that /proc shows.
-    return {_MARK: f"{token}/{member}/", "SPT_NOENV": "1"}
+    return {_MARK: f"{token}/{name}/", "SPT_NOENV": "1"}
 
 
-def marked(token: str, member: str | None = None) -> list[psutil.Process]:
-    """The live processes of one member, or of the whole run."""
-    needle = f"\0{_MARK}={token}/{f'{member}/' if member else ''}".encode()
+def marked(token: str, name: str | None = None) -> list[psutil.Process]:
+    """The live processes of one engine or proxy, or of the whole run."""
+    needle = f"\0{_MARK}={token}/{f'{name}/' if name else ''}".encode()
     found: set[psutil.Process] = set()
     for pid in psutil.pids():
         with suppress(OSError, psutil.Error):
@@ -60,6 +60,12 @@ def title(process: psutil.Process) -> str:
     return ""
 
 
+def worker_rank(process: psutil.Process) -> int | None:
+    """Its tensor-parallel rank, if it is one of vLLM's workers."""
+    worker = re.match(r"Worker(?:.*?TP(\d+))?", title(process))
+    return int(worker[1] or 0) if worker else None
+
+
 def shared_files(processes: Iterable[psutil.Process]) -> set[str]:
     """The files in /dev/shm that these processes would leave behind if killed."""
     inodes: set[int] = set()  # a semaphore is mapped under a temporary name
@@ -85,15 +91,15 @@ def remove_files(paths: Iterable[str]) -> None:
                 Path(path).unlink()
 
 
-def end(token: str, member: str | None = None) -> list[psutil.Process]:
+def end(token: str, name: str | None = None) -> list[psutil.Process]:
     """Kill, and wait until the memory is free. Returns the processes that would not die."""
-    processes = marked(token, member)
+    processes = marked(token, name)
     files = shared_files(processes)
     # Python's resource tracker clears shared memory when the others are gone, so it goes last.
     _kill(process for process in processes if not _is_tracker(process))
     _wait(processes, 1)
     deadline = time.monotonic() + 60
-    while (processes := [*filter(is_alive, processes), *marked(token, member)]) and (
+    while (processes := [*filter(is_alive, processes), *marked(token, name)]) and (
         time.monotonic() < deadline
     ):
         _kill(processes)

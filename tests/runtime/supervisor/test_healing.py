@@ -1,7 +1,10 @@
 """Whatever dies or freezes, the deployment heals, and no request fails."""
 
+import json
 import os
+import shutil
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -113,6 +116,58 @@ def test_a_crash_loop_ends_in_failed_with_the_first_failure(deploy, faults):
     assert up.wait(60) == 1
     assert pair.status()["state"] == "failed" and "Worker died" in pair.status()["error"]
     assert pair.leftovers() == []
+
+    for role in ("prefill", "decode"):
+        (faults / f"{role}.crash").unlink()
+    assert pair.pdctl("restart").returncode == 0
+    assert pair.status()["state"] == "ready" and pair.text("a b c")
+
+
+def test_a_failed_deployment_is_not_started_again_without_its_key(deploy, faults):
+    pair = deploy()
+    (faults / "decode.crash").write_text("ValueError: no")
+    pair.env["PDCTL_API_KEY"] = "secret"
+    assert pair.try_up().returncode == 1
+    del pair.env["PDCTL_API_KEY"]
+    assert "PDCTL_API_KEY, which is not set here" in pair.pdctl("restart").stderr
+
+
+def test_a_request_that_kills_engines_is_refused_and_the_deployment_lives(deploy, faults):
+    pair, killer = deploy().up(), [6, 6, 6]
+    for role in ("prefill", "decode"):
+        (faults / f"{role}.killer").write_text(str(killer))
+
+    def is_refused():
+        time.sleep(0.5)
+        reply = pair.http.post(pair.url + "/v1/completions", json={"prompt": killer, "max_tokens": 1})
+        return reply.status_code == 422
+
+    wait_for(is_refused)
+    pair.wait_until("ready")
+    restarts = [each["restarts"] for each in pair.status()["instances"]]
+    assert is_refused() and pair.text("a b c")
+    assert [each["restarts"] for each in pair.status()["instances"]] == restarts
+
+
+def test_a_cleaner_may_remove_the_temporary_folder(deploy):
+    pair = deploy().up()
+    shutil.rmtree(pair.record()["scratch"])
+    assert json.loads(pair.pdctl("status", "--json").stdout)["state"] == "ready"
+    assert pair.pdctl("restart", "decode").returncode == 0
+    shutil.rmtree(pair.record()["scratch"])
+    os.kill(pair.status()["proxy"]["pid"], signal.SIGKILL)
+    wait_for(lambda: pair.status()["proxy"]["restarts"])
+    assert pair.text("a b c") and pair.instance("prefill-0")["restarts"] == 0
+
+
+def test_prefill_restarts_where_there_is_no_room_for_two_pools(deploy, mounter):
+    limit = {"STANDIN_MEMORY_LIMIT": str(48 * 2**20)}
+    prefill = {"kv_cache": "32MiB", "env": limit}
+    pair = deploy({"prefill": prefill, "transfer": {"tmpfs": {"path": str(mounter("128m"))}}}).up()
+    pair.process("prefill-0", "Worker").kill()
+    pair.wait_for_restart("prefill-0", 1)
+    assert pair.pdctl("restart", "prefill").returncode == 0
+    assert pair.instance("prefill-0")["restarts"] == 2
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="a thread needs another CPU to escape to")

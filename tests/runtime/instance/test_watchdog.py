@@ -12,8 +12,8 @@ def verdict(
     def sample(second):
         return Sample(second, stopped(second), second * cpu_share, metrics(second), has_requests)
 
-    watchdog = Watchdog(300, sample(0))
-    return next((second for second in range(1, 600) if watchdog.judge(sample(second))), None)
+    watchdog = Watchdog(sample(0))
+    return next((second for second in range(1, 600) if watchdog.judge(sample(second), 300)), None)
 
 
 def test_an_idle_engine_is_never_frozen():

@@ -12,6 +12,7 @@ import time
 import psutil
 import pytest
 
+from pdctl.runtime.store.state_file import folder_of, take_lock
 from tests.deployment import wait_for
 
 pytestmark = pytest.mark.slow
@@ -138,4 +139,34 @@ def test_a_second_ctrl_c_stops_at_once(deploy):
     wait_for(lambda: pair.http.get(pair.url + "/health").status_code == 503)
     up.send_signal(signal.SIGINT)
     assert up.wait(60) == 0
+    assert pair.leftovers() == []
+
+
+@pytest.mark.parametrize("content", ["", '{"version": 99}'])
+def test_down_stops_a_deployment_whose_state_file_was_overwritten(deploy, content):
+    pair = deploy().up()
+    (pair.home / "state/deployments" / pair.name / "state.json").write_text(content)
+    assert f"{pair.name} is stopped" in pair.pdctl("down").stderr
+    assert pair.leftovers() == []
+
+
+@pytest.mark.parametrize(("content", "cause"), [("", "damaged"), ('{"version": 99}', "newer pdctl")])
+def test_a_running_deployment_that_cannot_be_read_is_never_called_absent(pdctl, home, content, cause):
+    lock = take_lock(folder_of("d") / "lock", 0)
+    (folder_of("d") / "state.json").write_text(content)
+    result = pdctl("down")
+    assert result.returncode == 1 and cause in result.stderr and f"kill {os.getpid()}" in result.stderr
+    os.close(lock)
+    assert "No deployment is running" in pdctl("down").stderr
+
+
+def test_a_deployment_of_the_released_pdctl_can_be_seen_and_stopped(deploy, released):
+    pair = deploy()
+    argv = pair.argv("up", "-t", pair.file, "--detach")
+    # The stand-in's processes must still find today's code, so only the working folder offers the old.
+    pair.change({"engine": {"env": {"PYTHONSAFEPATH": "1"}}})
+    subprocess.run(argv, cwd=released, env=pair.env, check=True, capture_output=True)
+    assert pair.record()["version"] == 1
+    assert json.loads(pair.pdctl("status", "--json").stdout)["state"] == "ready"
+    assert pair.pdctl("down").returncode == 0
     assert pair.leftovers() == []

@@ -11,8 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from pdctl.engine.inspection import inspect_engine
-from pdctl.runtime import client, launch
-from pdctl.runtime import inputs as prepare
+from pdctl.runtime import client, inputs, launch
 from pdctl.topology.load import load_topology
 from tests.deployment import wait_for
 from tests.plan.builders import cards
@@ -29,7 +28,7 @@ def test_a_device_buffer_that_fails_the_canary_gives_way_to_a_host_buffer(deploy
         launch, "inspect_engine", lambda python: replace(inspect_engine(python), build="cuda")
     )
     monkeypatch.setattr(launch, "preflight", lambda *_: [])
-    monkeypatch.setattr(prepare, "probe_transports", lambda _: offered)
+    monkeypatch.setattr(inputs, "probe_transports", lambda _: offered)
     (faults / "decode.device-buffer").touch()
     with client.deployed(load_topology(str(pair.file), None, ())) as status:
         assert status.transfer.verified and status.transfer.ucx_tls == "sm,self,tcp"

@@ -12,14 +12,13 @@ from pathlib import Path
 import psutil
 
 from pdctl.connector.folder import ensure_private
-from pdctl.connector.lease import Leases
-from pdctl.connector.pool import live_pools
+from pdctl.connector.pool import free_dead_pools, live_pools
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.plan.result import Mount, Plan
 from pdctl.runtime.store.state_file import Record
 from pdctl.units import MIB, format_size
 
-_CONNECTOR_FILE = re.compile(r"[0-9a-f]{32}\.(?:pool|lease|reserving)")
+_LEASE_FILE = re.compile(r"[0-9a-f]{32}\.lease")
 # A socket's path holds 107 bytes, of which the instance's folder and vLLM's own names take about 80.
 _LONGEST_TEMP_DIR = 24
 
@@ -29,7 +28,7 @@ def prepare(plan: Plan, record: Record) -> None:
     scratch = Path(temp if len(os.fsencode(temp)) <= _LONGEST_TEMP_DIR else "/tmp", f"pdctl-{record.token}")
     record.scratch = str(scratch)
     record.save()
-    scratch.mkdir(mode=0o700)
+    ensure_scratch(record)
     for mount in plan.mounts:
         if not mount.exists:
             _mount(mount, record)
@@ -45,6 +44,14 @@ def prepare(plan: Plan, record: Record) -> None:
                 f"can't use the KV folder: {error}",
                 "Set transfer.tmpfs.path to a tmpfs that you may write to.",
             ) from None
+
+
+def ensure_scratch(record: Record) -> None:
+    """Before each use, since cleaners of temporary files remove what has not changed for days."""
+    try:
+        ensure_private(Path(record.scratch or ""))
+    except OSError as error:
+        raise PdctlError(f"can't use a temporary folder: {error}", "Set TMPDIR to one of yours.") from None
 
 
 def grow(plan: Plan, record: Record) -> None:
@@ -79,12 +86,11 @@ def release(record: Record) -> list[str]:
 
 def _clear_kv_folder(folder: Path) -> None:
     """A deployment of the same name under another PDCTL_HOME shares the folder, and keeps its live files."""
-    live = live_pools(folder)
-    Leases(folder).end_orphans(live)
-    for path in folder.iterdir():
-        is_theirs = path.stem in live or (live and path.suffix != ".pool")
-        if _CONNECTOR_FILE.fullmatch(path.name) and not is_theirs:
-            path.unlink(missing_ok=True)
+    free_dead_pools(folder, patience=0)
+    if not live_pools(folder):
+        for path in folder.iterdir():
+            if _LEASE_FILE.fullmatch(path.name):  # one that a kill left half written
+                path.unlink(missing_ok=True)
     folder.rmdir()
 
 

@@ -1,0 +1,94 @@
+"""Carry out the reconciler's actions on engines."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+
+from pdctl.connector.pool import free_dead_pools
+from pdctl.engine.environment import Engine
+from pdctl.errors import PdctlError
+from pdctl.plan.result import Plan
+from pdctl.runtime.instance import canary
+from pdctl.runtime.instance.api import EngineApi
+from pdctl.runtime.instance.engine import EngineProcess
+from pdctl.runtime.instance.failure import diagnosed
+from pdctl.runtime.reconciler import actions, events
+from pdctl.runtime.store.state_file import Record
+from pdctl.runtime.system.storage import ensure_scratch
+
+_UNMAP_SECONDS = 30.0  # a decode drops a dead pool within a second, unless it is frozen itself
+
+
+class Engines:
+    def __init__(
+        self,
+        record: Record,
+        installed: Engine,
+        plan: Callable[[], Plan],
+        post: Callable[[events.Event], None],
+    ) -> None:
+        self._record, self._installed, self._plan, self._post = record, installed, plan, post
+        # Engines are plain HTTP on loopback. A call has no deadline: the watchdog ends a frozen engine.
+        limits = httpx.Limits(keepalive_expiry=2, max_connections=None)
+        self._http = httpx.AsyncClient(timeout=None, trust_env=False, verify=False, limits=limits)
+        self.processes: dict[int, EngineProcess] = {}  # by generation
+
+    async def run(self, action: actions.StartEngine) -> None:
+        generation, instance, plan = action.generation, action.instance, self._plan()
+        api = EngineApi(self._http, instance.name, instance.url, plan.served_model)
+        process = self.processes[generation] = EngineProcess(instance, api, self._record)
+        try:
+            ensure_scratch(self._record)
+            await process.start(
+                plan.may_bind_memory,
+                lambda activity: self._post(events.EngineProgressed(generation, activity)),
+            )
+            self._post(events.EngineStarted(generation))
+            await process.watch(lambda: self._plan().supervisor.freeze_timeout)
+        except PdctlError as error:
+            self._post(events.EngineFailed(generation, error))
+
+    async def stop(self, action: actions.StopEngine) -> None:
+        process, error = self.processes.get(action.generation), action.diagnose
+        if process:
+            await process.stop()
+            if self._record.kv_dir and process.instance.role == "prefill":
+                with suppress(OSError):  # the next start will say what is wrong with the folder
+                    await asyncio.to_thread(free_dead_pools, Path(self._record.kv_dir), _UNMAP_SECONDS)
+            if error and process.tree:
+                error = await asyncio.to_thread(diagnosed, error, process.tree.recent, self._installed)
+            del self.processes[action.generation]
+        self._post(events.EngineStopped(action.generation, error))
+
+    async def run_canary(self, action: actions.RunCanary) -> None:
+        tested = [self.processes[generation] for generation in action.generations]
+        await asyncio.sleep(action.delay)
+        try:
+            if len(tested) == 1:
+                await canary.prove_alone(tested[0].api, self._plan())
+            else:
+                await canary.prove_pair(tested[0], tested[1], self._plan(), crosses_step=action.crosses_step)
+        except PdctlError as error:
+            await asyncio.sleep(canary.VERDICT_SECONDS)
+            self._post(events.CanaryEnded(action.generations, error))
+        else:
+            for process in tested:
+                await process.check_placement()
+            self._post(events.CanaryEnded(action.generations))
+
+    async def measure_split(self, generation: int) -> None:
+        tokens = None
+        with suppress(PdctlError):  # the proxy's default then holds
+            tokens = await canary.measure_min_split_tokens(self.processes[generation].api, self._plan())
+        self._post(events.SplitMeasured(generation, tokens))
+
+    def tick(self) -> events.Tick:
+        metrics, folder = [process.metrics for process in self.processes.values()], self._record.kv_dir
+        return events.Tick(
+            transfer_bytes=sum(each.transfer_bytes for each in metrics),
+            failed_loads=sum(each.failed_loads for each in metrics),
+            pools=len(list(Path(folder).glob("*.pool"))) if folder else 0,
+        )
