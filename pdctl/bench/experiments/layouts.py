@@ -39,7 +39,7 @@ class UnitGroup:
 
 
 @dataclass(frozen=True)
-class Layout:
+class EngineLayout:
     pools: tuple[UnitGroup, ...]  # prefill and decode, or one that is unified
     unit: str  # core or device
 
@@ -47,7 +47,7 @@ class Layout:
     def is_split(self) -> bool:
         return len(self.pools) == 2
 
-    def resembles(self, planned: "Layout") -> bool:
+    def resembles(self, planned: "EngineLayout") -> bool:
         """The same, but for a core that the planner took from a large pool for the proxy."""
         return len(self.pools) == len(planned.pools) and all(
             (ours.replicas, ours.tensor_parallel) == (theirs.replicas, theirs.tensor_parallel)
@@ -74,12 +74,12 @@ def units_of(instances: Sequence[Instance], plan: Plan, testbed: Testbed) -> int
     return sum(not cpus.isdisjoint(core.cpus) for core in testbed.host.cores)
 
 
-def layout_of(plan: Plan, testbed: Testbed) -> Layout:
+def layout_of(plan: Plan, testbed: Testbed) -> EngineLayout:
     roles = [[i for i in plan.instances if i.role == role] for role in ("prefill", "decode", "unified")]
     pools = [
         UnitGroup(units_of(role, plan, testbed), len(role), role[0].tensor_parallel) for role in roles if role
     ]
-    return Layout(tuple(pools), "core" if plan.platform == "cpu" else "device")
+    return EngineLayout(tuple(pools), "core" if plan.platform == "cpu" else "device")
 
 
 def _units(topology: Topology, plan: Plan, testbed: Testbed) -> list[Unit]:
@@ -128,7 +128,9 @@ def _divisions(units: Sequence[Unit], on_cpu: bool) -> Iterator[list[Sequence[Un
         yield [units[:cut], units[cut:]]
 
 
-def _as_topology(base: Topology, plan: Plan, layout: Layout, parts: Sequence[Sequence[Unit]]) -> Topology:
+def _as_topology(
+    base: Topology, plan: Plan, layout: EngineLayout, parts: Sequence[Sequence[Unit]]
+) -> Topology:
     places = [
         (tuple(chain.from_iterable(unit.ids for unit in part)), pool.replicas, pool.tensor_parallel)
         for part, pool in zip(parts, layout.pools, strict=True)
@@ -140,7 +142,7 @@ def _as_topology(base: Topology, plan: Plan, layout: Layout, parts: Sequence[Seq
     return base.model_copy(update={"prefill": prefill, "decode": decode, "unified": None})
 
 
-def list_layouts(topology: Topology, testbed: Testbed) -> dict[Layout, Topology]:
+def list_layouts(topology: Topology, testbed: Testbed) -> dict[EngineLayout, Topology]:
     """The file's own layout first, and then every other that the planner accepts."""
     plan = testbed.plan(topology)
     on_cpu = plan.platform == "cpu"
@@ -150,7 +152,7 @@ def list_layouts(topology: Topology, testbed: Testbed) -> dict[Layout, Topology]
     layouts = {own: topology}
     for parts in _divisions(units, on_cpu):
         for pools in product(*(_pools(part, on_cpu, smallest) for part in parts)):
-            layout = Layout(pools, own.unit)
+            layout = EngineLayout(pools, own.unit)
             candidate = _as_topology(topology, plan, layout, parts)
             try:
                 planned = layout_of(testbed.plan(candidate), testbed)

@@ -16,7 +16,7 @@ TITLES = {
     "run": "Benchmark",
     "sweep": "Highest rate within the targets",
     "compare": "Split or not",
-    "tune": "Layout search",
+    "tune": "EngineLayout search",
     "report": "Saved runs",
 }
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from pdctl.bench.experiments.layouts import Layout, UnitGroup
+from pdctl.bench.experiments.layouts import EngineLayout, UnitGroup
 from pdctl.bench.loadgen.request import BenchRequest
 from pdctl.bench.metrics.costs import Costs
 from pdctl.bench.metrics.slo import REQUIRED_ATTAINMENT, Targets
@@ -23,7 +23,7 @@ class Forecast:
     targets: Targets
     scaling: float = SCALINGS[0]
 
-    def max_rate(self, layout: Layout) -> float:
+    def max_rate(self, layout: EngineLayout) -> float:
         low, high = 0.0, layout.pools[0].replicas / self._prefill_seconds(layout.pools[0])
         for _ in range(20):
             rate = (low + high) / 2
@@ -36,7 +36,7 @@ class Forecast:
     def _prefill_seconds(self, pool: UnitGroup) -> float:
         return self.costs.prefill(self.typical) / self._speed(pool)
 
-    def _attainment(self, layout: Layout, rate: float) -> float:
+    def _attainment(self, layout: EngineLayout, rate: float) -> float:
         ttft, tpot, itl, e2el = (
             self.targets.get(m, math.inf) / 1000 for m in ("ttft", "tpot", "itl", "e2el")
         )
@@ -67,7 +67,7 @@ class Forecast:
         return float(share)
 
 
-def rank_layouts(layouts: Collection[Layout], forecast: Forecast) -> list[Layout]:
+def rank_layouts(layouts: Collection[EngineLayout], forecast: Forecast) -> list[EngineLayout]:
     """In the order in which to measure: the best under each of SCALINGS, then the second best, and so on."""
     rankings = []
     for scaling in SCALINGS:
@@ -79,14 +79,14 @@ def rank_layouts(layouts: Collection[Layout], forecast: Forecast) -> list[Layout
     ranked = dict.fromkeys(layout for place in zip(*rankings, strict=True) for layout in place)
     # The forecast is rough, so a short list of variants of its favourite would bet everything on it.
     rates = {layout: forecast.max_rate(layout) for layout in ranked}
-    distinct: list[Layout] = []
+    distinct: list[EngineLayout] = []
     for layout in ranked:
         if not any(_are_twins(layout, other, rates) for other in distinct):
             distinct.append(layout)
     return list(dict.fromkeys([*distinct, *ranked]))
 
 
-def _are_twins(one: Layout, other: Layout, rates: Mapping[Layout, float]) -> bool:
+def _are_twins(one: EngineLayout, other: EngineLayout, rates: Mapping[EngineLayout, float]) -> bool:
     """They share one role's engines, and the rest is not expected to matter."""
     return (
         one.is_split == other.is_split

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from time import monotonic
 
-from pdctl.bench.experiments.layouts import Layout, list_layouts
+from pdctl.bench.experiments.layouts import EngineLayout, list_layouts
 from pdctl.bench.experiments.sweep import STEP_SECONDS, Sweep, check_sweepable, sweep_server
 from pdctl.bench.experiments.testbed import Testbed
 from pdctl.bench.progress import QUIET, BenchProgress
@@ -26,7 +26,7 @@ MIN_STEP_SECONDS = 10.0
 GROWTH = 1.4
 
 
-def short_list(ranked: Sequence[Layout], measured: Layout, size: int) -> list[Layout]:
+def short_list(ranked: Sequence[EngineLayout], measured: EngineLayout, size: int) -> list[EngineLayout]:
     """`size` layouts besides the measured one. The best split and the best unsplit are always compared."""
     others = [layout for layout in ranked if layout != measured]
     chosen = others[:size]
@@ -36,16 +36,16 @@ def short_list(ranked: Sequence[Layout], measured: Layout, size: int) -> list[La
     return chosen
 
 
-def pick_winner(sweeps: Mapping[Layout, Sweep]) -> Layout | None:
+def pick_winner(sweeps: Mapping[EngineLayout, Sweep]) -> EngineLayout | None:
     """Of equals, the one with the fewer roles and engines."""
 
-    def merit(layout: Layout) -> tuple[float, bool, int]:
+    def merit(layout: EngineLayout) -> tuple[float, bool, int]:
         return sweeps[layout].passed or 0, not layout.is_split, -sum(pool.replicas for pool in layout.pools)
 
     return max((layout for layout, sweep in sweeps.items() if sweep.passed), key=merit, default=None)
 
 
-def _verdict(sweeps: Mapping[Layout, Sweep], winner: Layout | None) -> str:
+def _verdict(sweeps: Mapping[EngineLayout, Sweep], winner: EngineLayout | None) -> str:
     if not winner:
         return "No layout met the targets at any rate that was tried."
     rate = sweeps[winner].passed or 0
@@ -66,13 +66,13 @@ class Search:
     """Spends a time budget on layouts. `measure` sweeps one from a starting rate, until a deadline."""
 
     forecast: Forecast
-    sweeps: dict[Layout, Sweep]
-    measure: Callable[[Layout, float, float], Sweep]
+    sweeps: dict[EngineLayout, Sweep]
+    measure: Callable[[EngineLayout, float, float], Sweep]
     deadline: float
     start_seconds: float
     clock: Callable[[], float] = monotonic
 
-    def run(self, layouts: Sequence[Layout]) -> list[Layout]:
+    def run(self, layouts: Sequence[EngineLayout]) -> list[EngineLayout]:
         """Returns those for which no time was left."""
         for done, layout in enumerate(layouts):
             left = self.deadline - self.clock()
@@ -89,7 +89,7 @@ class Search:
         return []
 
 
-def first_rate(forecast: Forecast, layout: Layout) -> float:
+def first_rate(forecast: Forecast, layout: EngineLayout) -> float:
     unbounded = replace(forecast, targets={}).max_rate(layout)
     return max(forecast.max_rate(layout), unbounded / 4)
 
@@ -103,7 +103,7 @@ def tune(
     progress.start("Listing layouts")
     layouts = list_layouts(topology, testbed)
     own = next(iter(layouts))
-    sweeps: dict[Layout, Sweep] = {}
+    sweeps: dict[EngineLayout, Sweep] = {}
     warnings = []
 
     progress.start(f"Starting {own.name}")
@@ -129,7 +129,7 @@ def tune(
         rate = options.request_rate or first_rate(forecast, own)
         sweeps[own] = sweep(server, sizer, rate, own.name, deadline=monotonic() + seconds_each)
 
-    def measure(layout: Layout, rate: float, until: float) -> Sweep:
+    def measure(layout: EngineLayout, rate: float, until: float) -> Sweep:
         progress.start(f"Starting {layout.name}")
         found = Sweep()
         try:

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from pdctl.bench.experiments.layouts import Layout, UnitGroup
+from pdctl.bench.experiments.layouts import EngineLayout, UnitGroup
 from pdctl.bench.experiments.sweep import Sweep, find_max_rate
 from pdctl.bench.loadgen.request import BenchRequest
 from pdctl.bench.metrics.costs import Costs
@@ -66,9 +66,9 @@ def test_the_search_finds_what_measuring_every_layout_finds(platform, simulation
     assert [layout.name for layout in layouts if simulation.run(layout, beyond).attainment >= 0.9] == []
 
 
-SPLIT = Layout((UnitGroup(1, 1, 1), UnitGroup(1, 1, 1)), "core")
+SPLIT = EngineLayout((UnitGroup(1, 1, 1), UnitGroup(1, 1, 1)), "core")
 WIDE = replace(SPLIT, pools=(UnitGroup(2, 2, 1), UnitGroup(1, 1, 1)))
-UNSPLIT = Layout((UnitGroup(2, 1, 1),), "core")
+UNSPLIT = EngineLayout((UnitGroup(2, 1, 1),), "core")
 
 
 def test_an_unsplit_layout_is_always_measured_and_wins_a_tie():
