@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import cached_property
 from typing import Literal
 
 from pdctl.doctor.log_line import LogLine
@@ -30,6 +31,7 @@ _DIES = (
     r"|(?:died|exited) unexpectedly|Worker \S{1,60} pid \d{1,9} died|Engine loop (?:is not running|has died)"
     r"|Background loop (?:has errored|is stopped)|No heartbeat received|RPC call to \w{1,60} timed out"
     r"|MQLLMEngine is already dead|Engine background task failed|Engine iteration timed out"
+    r"|Connection closed by peer|Executor failed\."
 )
 _EVENTS = {
     "begins": _BEGINS,
@@ -137,7 +139,7 @@ class Timeline:
     def has_served(self) -> bool:
         return max(self.last_ready, self.last_work) >= 0
 
-    @property
+    @cached_property
     def role(self) -> Role | None:
         """By the connector's role, or else by the log's name."""
         stated = {match[1] for line in self.lines.values() for match in _ROLE.finditer(line.text)}

@@ -84,7 +84,7 @@ class Matcher:
             return False
         if rule.at_end and position != timeline.end:
             return False
-        if rule.kind == "consequence" and timeline.outlived(position):
+        if rule.kind == "consequence" and timeline.has_served and not timeline.deaths:
             return False  # a client that went away
         return rule.severity == "info" or position not in self._harmless
 
@@ -95,8 +95,8 @@ class Matcher:
         first, last = places[0][0], max(position for position, _ in places)
         hit = Hit(rule, rule.severity, [], {}, timeline, first)
         self.cite(hit, [*places, *self.needed_lines(rule)])
-        if rule.leads_to and rule.severity == "error" and lines[first].quiet:
-            hit.severity = "warning"
+        if rule.leads_to and rule.severity == "error":
+            hit.severity = "warning"  # until an error follows from it
         elif rule.survivable and timeline.outlived(last):
             hit.severity, hit.is_harmless = "info", True
         elif rule.severity == "error":

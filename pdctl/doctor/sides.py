@@ -20,9 +20,8 @@ _ASK = (
 
 def line_up(roots: list[Hit], timelines: Sequence[Timeline]) -> list[Hit]:
     """The findings, with each transfer fault under the peer's failure that it follows from."""
-    logs = [
-        timeline for timeline in timelines if any(line.quiet or line.loud for line in timeline.lines.values())
-    ]
+    # An environment report or a command is nobody's peer.
+    logs = [log for log in timelines if log.role or log.deaths or set(log.phases.values()) != {"unknown"}]
     for fault in [hit for hit in roots if hit.rule.involves_peer and hit.timeline and not hit.is_harmless]:
         peers = [log for log in logs if _is_peer(log, fault)]
         cause = next(filter(None, (_failure(peer, fault, roots) for peer in peers)), None)

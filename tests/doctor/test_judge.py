@@ -95,6 +95,7 @@ def test_a_crash_is_not_excused_by_another_engine_that_started():
         SERVED + "INFO Received request a1: prompt: 'RuntimeError: CUDA out of memory', params: x\n",
         SERVED + "ERROR ValueError: This model's maximum context length is 8 tokens.\n",
         SERVED + "ERROR:    Exception in ASGI application\nasyncio.exceptions.CancelledError\n" + SERVED[40:],
+        SERVED + "ERROR:    Exception in ASGI application\nasyncio.exceptions.CancelledError\n",
         SERVED + "INFO:     Shutting down\nKeyboardInterrupt\n" + DEAD,
         SERVED
         + "Exception ignored in: <function X.__del__>\nTraceback (most recent call last):\nTypeError: x\n",

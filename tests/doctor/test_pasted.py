@@ -71,6 +71,12 @@ def test_nor_for_any_rule(paste):
     assert [rule_id for rule_id, text in CASES if ids(diagnose_log(paste(text)))[:1] != [rule_id]] == []
 
 
+@pytest.mark.parametrize("width", [80, 100])
+def test_lines_that_a_terminal_broke_are_joined(width):
+    broken = [line[at : at + width] for line in CRASH.splitlines() for at in range(0, len(line), width)]
+    assert diagnose_log("\n".join(broken)) == diagnose_log(CRASH)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252", "gzip"])
 def test_encodings(tmp_path, encoding):
     text = f"café\n{CRASH}"
@@ -115,6 +121,12 @@ CONFIG = "model: org/m\nport: 8100\nkv-transfer-config:\n  kv_connector: NixlCon
 def test_a_config_file_is_read_as_its_command_line(tmp_path, text):
     (tmp_path / "serve.yaml").write_text(text)
     assert judge(read_files([str(tmp_path / "serve.yaml")])) == diagnose_log(COMMAND)
+
+
+@pytest.mark.parametrize("text", [CONFIG.replace("  ", "\t"), CONFIG.replace("port: ", "port:\xa0")])
+def test_a_config_file_that_is_not_yaml_is_named(text):
+    (finding,) = diagnose_log(text)
+    assert (finding.id, "line " in finding.evidence) == ("config-unreadable", True)
 
 
 def test_a_config_file_gives_switches_and_values(tmp_path):

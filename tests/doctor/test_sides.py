@@ -49,6 +49,13 @@ def test_one_side_alone_asks_for_the_other():
     assert diagnose_log(DECODE_FAULT)[0].fix.startswith("The other side may have died: read its log")
 
 
+def test_an_environment_report_is_not_taken_for_the_peer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a").write_text(DECODE_FAULT)
+    (tmp_path / "b").write_text("INFO 03-01 09:00:00 Automatically detected platform cuda.\ntorch==2.13.0\n")
+    assert judge(read_files(["a", "b"]))[0].fix.startswith("The other side may have died")
+
+
 def test_the_shutdown_of_one_side_does_not_silence_the_other(both):
     stopped = "INFO:     Application startup complete.\nINFO:     Shutting down\n"
     assert ids(both(PREFILL_CRASH, stopped), "error") == ["device-out-of-memory"]

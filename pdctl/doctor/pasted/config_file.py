@@ -12,26 +12,25 @@ _OWN_KEYS = re.compile(
     r"|gpu.memory.utilization|enforce.eager|served.model.name|block.size|port|host)[\"']? ?:",
     re.MULTILINE,
 )
+_YAML_LINE = re.compile(r"\s{0,80}(?:#.*|- .*|[\"']?[a-z][\w.-]{0,60}[\"']?:.*)?")
 
 
-def config_commands(text: str) -> Iterator[str]:
-    """For the text as a whole, or for each of its fenced blocks."""
-    for part in re.split(r"^```.*$", text, flags=re.MULTILINE):
-        config = _mapping(part) if _OWN_KEYS.search(part) else None
-        if config and all(isinstance(key, str) and _KEY.fullmatch(key) for key in config):
-            flags = (_flag(str(key), value) for key, value in config.items() if value not in (False, None))
+def config_lines(text: str) -> Iterator[str]:
+    """For the text as a whole, or for each of its fenced blocks: the command, or the error that vLLM logs."""
+    for part in filter(_OWN_KEYS.search, re.split(r"^```.*$", text, flags=re.MULTILINE)):
+        try:
+            # An alias can stand for more than fits in memory.
+            has_alias = any(isinstance(token, yaml.AliasToken) for token in yaml.scan(part))
+            config = None if has_alias else yaml.safe_load(part)
+        except (yaml.YAMLError, RecursionError, ValueError) as error:
+            if all(map(_YAML_LINE.fullmatch, part.splitlines())):
+                yield f"ERROR Unable to read the config file: {' '.join(str(error).split())}"
+            continue
+        if isinstance(config, dict) and all(isinstance(key, str) and _KEY.fullmatch(key) for key in config):
+            flags = (
+                _flag(key, value) for key, value in config.items() if value is not False and value is not None
+            )
             yield " ".join(["vllm serve", *flags])
-
-
-def _mapping(text: str) -> dict[object, object] | None:
-    try:
-        # An alias can stand for more than fits in memory.
-        if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
-            return None
-        document = yaml.safe_load(text)
-    except (yaml.YAMLError, RecursionError, ValueError):
-        return None
-    return document if isinstance(document, dict) else None
 
 
 def _flag(key: str, value: object) -> str:

@@ -8,8 +8,8 @@ from itertools import groupby
 
 from pdctl.doctor.log_line import LogLine
 from pdctl.doctor.log_timeline import MILESTONES
-from pdctl.doctor.pasted.config_file import config_commands
-from pdctl.doctor.pasted.records import records
+from pdctl.doctor.pasted.config_file import config_lines
+from pdctl.doctor.pasted.records import records, rejoined
 from pdctl.doctor.patterns import PatternSet
 
 WHOLE = 2**19  # this many characters from the start are kept as they are
@@ -19,7 +19,7 @@ _SAMPLES = 12  # of the lines between, this many for each pattern
 _CONTEXT = 4  # each with the lines before it, which name the frame that raised it
 _MILESTONES = 1000  # and this many starts and stops, which say what the other lines belong to
 _HEADING = re.compile(
-    r"[#*= >-]{0,9}(?:the |on )?((?:prefill|decode)[\w.-]{0,30})(?:'s)?"
+    r"[#*= >-]{0,9}(?:the |on )?((?:prefill(?:er)?|decoder?)(?:[-_]?\d{1,3})?(?:\.\w{3})?)(?:'s)?"
     r"(?: (?:node|instance|side|worker|server|pod|logs?|output|error)){0,3}[:*= <]{0,9}",
     re.IGNORECASE,
 )
@@ -28,11 +28,12 @@ _HEADING = re.compile(
 def read_log(name: str, blocks: Iterable[str], patterns: PatternSet) -> list[LogLine]:
     """Its lines, each with the name of its log. Prefixes and headings divide a text that holds several."""
     lines = _excerpt(blocks, patterns)
-    has_prefixes = len({line.log for line in lines} - {""}) > 1
+    # Code such as `a | b` looks like a prefix too, but not before a log's record.
+    prefixes = {line.log for line in lines if line.quiet or line.loud or line.process} - {""}
     named = []
     for line in lines:
-        if has_prefixes:
-            name = line.log or name
+        if len(prefixes) > 1:
+            name = line.log if line.log in prefixes else name
         elif not (line.quiet or line.loud or line.process) and (heading := _HEADING.fullmatch(line.text)):
             name = heading[1].lower()
         named.append(replace(line, log=name))
@@ -49,14 +50,14 @@ def _excerpt(blocks: Iterable[str], patterns: PatternSet) -> list[LogLine]:
         if size < WHOLE:
             size += len(block)
             head += f"{block}\n" if size < _CONFIG else ""
-            lines += _records(block.split("\n"))
+            lines += _records(rejoined(block.split("\n")))
         elif block:
             held.append(block)
             if len(held) > 2:
                 lines += sampler.sample(held.popleft())
     ending = "\n".join(held).split("\n")
     return [
-        *_records(config_commands(head)),
+        *_records(config_lines(head)),
         *lines,
         *sampler.sample("\n".join(ending[:-_TAIL])),
         *_records(ending[-_TAIL:]),

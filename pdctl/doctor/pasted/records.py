@@ -6,15 +6,17 @@ Every repetition here is bounded, so that no line is slow.
 import html
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
+from itertools import pairwise
 
 from pdctl.doctor.log_line import LogLine
 from pdctl.doctor.pasted.reading import without_colour
 from pdctl.text import printable
 
 _LONGEST, _OVERLAP = 8000, 400
+_NARROWEST = 78  # of terminals
 _LEVEL = r"DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL"
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
 _PROCESS = (
@@ -70,6 +72,22 @@ def records(raw: str) -> Iterator[LogLine]:
         if "&quot;" in text or "&#" in text or "&gt;" in text:
             text = html.unescape(re.sub(r"&#\d{8,}", "", text))
         yield from _split(text)
+
+
+def rejoined(raw_lines: Sequence[str]) -> Sequence[str]:
+    """The lines as they were written, where a terminal broke them at its width."""
+    width = max(map(len, raw_lines), default=0)
+    rests = {
+        index
+        for index, (line, rest) in enumerate(pairwise(raw_lines), 1)
+        if len(line) >= width - 1 >= _NARROWEST and not _PREFIX.match(rest) and line[:8] != rest[:8]
+    }
+    # One such line may be chance. Several that end in mid-sentence are not.
+    if sum(bool(re.match(" ?[a-z_]", raw_lines[index])) for index in rests) < 2:
+        return raw_lines
+    return "".join(("" if index in rests else "\n") + line for index, line in enumerate(raw_lines)).split(
+        "\n"
+    )
 
 
 def _unwrapped(raw: str) -> str:

@@ -50,7 +50,7 @@ _PLATFORM_SIGNS: dict[Build, str] = {
     "ascend": r"torch_npu|vllm_ascend|/Ascend/|\bNPU\b",
     "xpu": r"XPU: Enabled|xpu_worker|xpu_model_runner|torch/xpu/|level_zero|oneCCL:"
     r"|ze_ipc|ze_copy|\bXPU (?:dev|out)",
-    "cpu": r"cpu_worker|cpu_model_runner|init_cpu_|VLLM_CPU_|VLLM_TARGET_DEVICE=cpu|_C_AVX",
+    "cpu": r"cpu_worker|cpu_model_runner|\n# CPU blocks|init_cpu_|VLLM_CPU_|VLLM_TARGET_DEVICE=cpu|_C_AVX",
     "rocm": r"HIP error|HIP out of|ROCm: Enabled",
 }
 _PLATFORM_NAMES: dict[str, Build] = {"cpu": "cpu", "cuda": "cuda", "xpu": "xpu", "rocm": "rocm"}

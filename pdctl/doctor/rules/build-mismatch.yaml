@@ -173,7 +173,6 @@ rules:
     match:
       - 'undefined symbol: (?:__nvJitLink|nccl[A-Z]|cublas|cupti|cudnn|cuda[A-Z]|cusparse|nvshmem)\w*'
       - 'cuDNN version incompatibility|CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH'
-      - 'detected CUDA version .{0,20} mismatches the version that was used to compile'
     explains: [extension-abi, extension-does-not-load, op-missing]
     cause: >-
       A system CUDA on LD_LIBRARY_PATH, or an nvidia-* package of another version, hides the library that

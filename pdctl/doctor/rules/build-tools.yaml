@@ -87,3 +87,14 @@ rules:
     fix: >-
       Point CUDA_HOME at a toolkit of torch's own CUDA version. For FlashInfer's kernels, flashinfer-jit-cache
       needs no compiler.
+
+  - id: toolkit-differs-from-torch
+    summary: The CUDA toolkit is of another version than torch's
+    match:
+      - 'detected CUDA version .{0,20} mismatches the version that was used to compile'
+    cause: >-
+      An extension must be compiled with the CUDA major version that torch was built for. pip builds in an
+      environment of its own, whose torch may not be yours.
+    fix: >-
+      Point CUDA_HOME at a toolkit of torch's version, or install a torch for this toolkit and build with
+      `--no-build-isolation`. A released wheel needs no build.

@@ -54,7 +54,7 @@ rules:
     summary: The connector's package {module} is not installed
     match:
       - 'No module named ''(?P<module>lmcache|mooncake|mori|flexkv|kvbm|llmd_\w+|\w*connector)[\w.]*''|Please install (?P<module>mooncake)'
-      - 'Error: Mooncake is not available'
+      - '(?P<module>Mooncake) (?:is )?not available'
     explains: [module-missing]
     cause: >-
       vLLM registers the connector, and does not bring the library behind it; or kv_connector_module_path is

@@ -99,6 +99,12 @@ rules:
       Flags come and go between releases, and this one is misspelt, has a wrong value, or is not in vLLM
       {vllm|as installed}.
     fix: Correct or remove it (`args` in a topology). `vllm serve --help=all` lists this release's flags.
+    cases:
+      - needs:
+          - 'unrecognized arguments: .{0,200}--kv-transfer-config'
+        summary: This vLLM is too old for --kv-transfer-config
+        cause: Releases up to 0.6.4 do not have it.
+        fix: Upgrade vLLM.
 
   - id: context-longer-than-model
     summary: --max-model-len is longer than the model allows
@@ -362,3 +368,12 @@ rules:
       - 'Configuration mismatch detected for engine|Remote engine \d+ must (?:not )?use --headless|unexpected data parallel rank|Every node should have a unique IP'
     cause: All ranks of one engine need the same flags, and each host its own rank and address.
     fix: Start every host with the same model flags, and correct what the message names.
+
+  - id: config-unreadable
+    summary: vLLM can't read its --config file
+    match:
+      - 'Unable to read the config file|Config file must be of a yaml'
+    cause: >-
+      The file is not there, is not named .yaml, or is not valid YAML. Tabs and non-breaking spaces are not
+      allowed between its parts.
+    fix: Correct the path, or the line that the message names.

@@ -21,13 +21,18 @@ rules:
     match:
       - 'CPU backend requires AVX|CPU does not support x86-64-v\d|CPU ISA level is lower than required|built with baseline optimizations'
       - 'Required CPU features? .{0,40}not (?:detected|found)|compiled to use (?:AVX|SSE)\w* instructions, but'
-    explains: [illegal-instruction]
+    explains: [illegal-instruction, dtype-unsupported-on-cpu]
     cause: >-
       On x86 it needs AVX2 at least. A virtual machine with a generic CPU model, or emulation on an Arm
       host, hides it.
     fix: >-
       Pass the host's CPU model through, use an image for the host's own architecture, or use another
       machine.
+    cases:
+      - needs:
+          - 'CPU backend requires AVX512 ISA'
+        cause: This old release builds only for CPUs with AVX-512.
+        fix: Use a current vLLM, which also runs on AVX2, or a machine with AVX-512.
 
   - id: dtype-unsupported-on-cpu
     summary: This CPU has no kernels for the model's data type

@@ -5,6 +5,7 @@ rules:
     summary: The KV cache can't hold one request of the full context length
     match:
       - 'KV cache is needed, which is larger than|larger than the maximum number of tokens that can be stored in KV cache|No available memory for the cache blocks'
+      - 'To serve at least one request with the model'
     platforms: [cpu]
     explains: [kv-cache-too-small, no-memory-for-kv]
     cause: >-
@@ -26,6 +27,7 @@ rules:
     match:
       - 'KV cache is needed, which is larger than(?:.*estimated maximum model length is (?P<length>\d+))?'
       - 'larger than the maximum number of tokens that can be stored in KV cache(?: \((?P<length>\d+))?'
+      - 'To serve at least one request with the model'
     cause: >-
       The context length defaults to the model's longest, and what is left after the weights is too little
       for it.

@@ -416,8 +416,8 @@ rules:
       without support for this GPU, a second UCX on the library path, one built without `--enable-mt`, or a
       UCX_TLS or UCX_NET_DEVICES that does not fit the machine.
     fix: >-
-      Unset both variables, take other UCX installs off LD_LIBRARY_PATH, and run again with
-      UCX_LOG_LEVEL=info.
+      Run again with UCX_LOG_LEVEL=info. Unset UCX_TLS and UCX_NET_DEVICES, and take other UCX installs off
+      LD_LIBRARY_PATH. Build a UCX of your own with `--enable-mt` and support for this GPU.
     cases:
       - settings:
           - 'LD_LIBRARY_PATH=.*(?:hpcx|/ucx)'
@@ -480,7 +480,7 @@ rules:
     match:
       - 'UCX +ERROR.{0,60}(?:ibv_(?:create_ah|open_device|create_qp|create_cq|query_gid|modify_qp)|mlx5dv_\w+|rdma_create_event_channel|uct_iface_open)'
       - 'UCX +ERROR.{0,60}(?:failed to open mlx|bind\(.{0,80}Cannot assign)'
-    explains: [nixl-backend-error, ucx-other, nixl-peer-lost]
+    explains: [nixl-backend-error, ucx-other, nixl-peer-lost, segmentation-fault]
     cause: >-
       UCX uses every device that it finds, including those that are not passed into the container, have no
       address, or lie on another fabric than the peer's.
@@ -493,7 +493,7 @@ rules:
     summary: The RDMA card's driver refuses UCX's queues
     match:
       - 'UCX +ERROR.{0,80}(?:failed to create \w+ QP|create_(?:qp|cq|srq)\w*\().{0,160}(?:Invalid argument|not supported|not implemented|Remote I/O)'
-    explains: [rdma-device-unusable, ucx-other, ucx-nothing-usable, nixl-backend-error]
+    explains: [rdma-device-unusable, ucx-other, ucx-nothing-usable, nixl-backend-error, segmentation-fault]
     cause: >-
       Either rdma-core's libraries don't fit the kernel's driver, as with an image's own beside the host's
       OFED; or the card lacks something that UCX asks for, such as inline data or shared receive queues.

@@ -65,6 +65,15 @@ rules:
     fix: List only CPUs that the command shows, or set VLLM_CPU_OMP_THREADS_BIND=nobind.
     commands:
       - grep -E 'Cpus_allowed_list|Mems_allowed_list' /proc/self/status
+    cases:
+      - needs:
+          - 'sched_setaffinity\(0, rsv_cores'
+        cause: >-
+          NixlConnector on a CPU moves its thread to the last core of each NUMA node, and this cpuset holds
+          none of them.
+        fix: >-
+          Put a node's last core in the container's cpuset, or use pdctl's tmpfs connector, which moves no
+          thread.
 
   - id: openmp-binding-ignored
     severity: warning

@@ -34,10 +34,13 @@ rules:
     summary: Shared memory ran out of space
     match:
       - 'No space left on device'
+      - '\[Errno 14\] Bad address'
     needs:
       - 'SemLock|shared_memory\.py|shm_broadcast|shm_open|shared_offload|_share_f'
     explains: [disk-full]
-    cause: Python's semaphores and shared buffers are files in /dev/shm, which is full.
+    cause: >-
+      Python's semaphores, shared buffers and offloaded KV are files in /dev/shm, which is full. An engine
+      that crashed leaves its files there.
     fix: >-
       Enlarge it (`--shm-size`, `--ipc=host`, or a memory-backed emptyDir), and delete what dead processes
       left there.

@@ -36,6 +36,16 @@ rules:
       binaries match the code, or avoid the quantisation or the feature that calls the op.
     commands:
       - '{python} -c ''import torch; print(torch.__version__); import vllm._C'''
+    cases:
+      - platforms: [cpu]
+        cause: >-
+          The op comes from vLLM's CPU extension. Either this is not the CPU build, or the extension did not
+          load, or it has no such op for this model or quantisation.
+        fix: >-
+          The command shows whether it loads. If it does not, install the CPU build (`pdctl install`). If it
+          does, avoid the quantisation or the feature that calls the op.
+        commands:
+          - '{python} -c ''import torch; print(torch.__version__); import vllm._C'''
 
   - id: extension-absent
     summary: vLLM's native extension {extension|_C} is not there
@@ -97,6 +107,15 @@ rules:
       Install it: libnuma1 on Debian and Ubuntu, numactl-libs on RHEL. To build from source, libnuma-dev.
     commands:
       - sudo apt-get install -y libnuma1
+    cases:
+      - needs:
+          - 'numa\.h: No such file|cannot find -lnuma'
+        summary: libnuma's development files are not installed
+        cause: >-
+          vLLM's CPU extension is compiled against them. A conda compiler does not look in /usr/include.
+        fix: Install libnuma-dev (numactl-devel on RHEL, libnuma in conda).
+        commands:
+          - 'sudo apt-get install -y libnuma-dev'
 
   - id: openmp-symbol-missing
     summary: vLLM's extension does not find its OpenMP runtime

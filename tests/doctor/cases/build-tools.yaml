@@ -29,3 +29,6 @@ toolkit-too-old-for-gpu:
   - |
     nvcc fatal   : Unsupported gpu architecture 'compute_120a'
     RuntimeError: Ninja build failed.
+toolkit-differs-from-torch:
+  - |
+    RuntimeError: The detected CUDA version (13.0) mismatches the version that was used to compile PyTorch (12.8).

@@ -13,6 +13,8 @@ connector-for-other-engine:
 connector-package-missing:
   - |
     ModuleNotFoundError: No module named 'lmcache'
+  - |
+    ERROR Failed to create a connector: Mooncake not available
 kv-config-not-json:
   - |
     vllm serve: error: argument --kv-transfer-config: Value {kv_connector:NixlConnector} cannot be converted to <function loads>.

@@ -86,3 +86,6 @@ weights-do-not-fit-model:
 engines-disagree:
   - |
     RuntimeError: Configuration mismatch detected for engine 1.
+config-unreadable:
+  - |
+    ERROR Unable to read the config file at a.yaml. Check path correctness

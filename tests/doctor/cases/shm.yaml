@@ -7,6 +7,9 @@ shm-full:
   - |
     sl = self._semlock = _multiprocessing.SemLock(
     OSError: [Errno 28] No space left on device
+  - |
+    File "/env/vllm/shared_offload_region.py", line 1, in __init__
+    OSError: [Errno 14] Bad address
 bus-error:
   - |
     Fatal Python error: Bus error
