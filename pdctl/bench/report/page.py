@@ -16,7 +16,7 @@ TITLES = {
     "run": "Benchmark",
     "sweep": "Highest rate within the targets",
     "compare": "Split or not",
-    "tune": "EngineLayout search",
+    "tune": "Layout search",
     "report": "Saved runs",
 }
 
