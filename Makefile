@@ -15,7 +15,7 @@ LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.10 --genera
 
 .PHONY: help demo test test-fast test-pythons lint engine wheelhouse docs lock
 .PHONY: test-layouts test-faults test-soak test-old-vllm test-doctor
-.PHONY: test-numa test-kubernetes test-manifests test-installed
+.PHONY: test-numa test-numa-vllm test-kubernetes test-manifests test-installed
 .PHONY: bench bench-levers bench-proxy bench-generator
 
 help: ## List the targets
@@ -59,8 +59,11 @@ test-old-vllm: .venv/dev.stamp ## The equality tests on vLLM 0.27.1
 test-doctor: engine ## Real vLLM: doctor names each broken environment, and its fix mends it
 	$(BIN)/pytest -m long tests/doctor/test_broken_engines.py
 
-test-numa: .venv/dev.stamp ## Placement in a two-socket QEMU guest
-	$(BIN)/pytest -m long tests/numa
+test-numa: engine ## Placement through healing and reloads in a two-socket QEMU guest, with the stand-in
+	$(BIN)/pytest -m long tests/numa/test_standin.py
+
+test-numa-vllm: engine ## Real vLLM serves two-socket in that guest
+	$(BIN)/pytest -m long tests/numa/test_vllm.py
 
 test-kubernetes: .venv/dev.stamp ## Exports against a real kube-apiserver (needs micromamba)
 	$(BIN)/pytest -m long tests/export

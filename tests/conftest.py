@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("tests.deployment", "tests.real.pairs", "tests.runtime.reconciler.world")
+pytest.register_assert_rewrite(
+    "tests.deployment", "tests.real.pairs", "tests.numa.placement", "tests.runtime.reconciler.world"
+)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("seeded")

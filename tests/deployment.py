@@ -39,7 +39,8 @@ def merged(base, change):
 
 
 class Deployment:
-    def __init__(self, folder, python, topology, home=None):
+    def __init__(self, folder, python, topology, home=None, patience=850):
+        self._patience = patience
         self.name = f"test-{secrets.token_hex(3)}"
         self.home = home or folder / "home"
         self.file = folder / f"{self.name}.yaml"
@@ -59,7 +60,8 @@ class Deployment:
         return [sys.executable, "-m", "pdctl", *map(str, args)]
 
     def pdctl(self, *args):
-        return subprocess.run(self.argv(*args), env=self.env, capture_output=True, text=True, timeout=850)
+        argv = self.argv(*args)
+        return subprocess.run(argv, env=self.env, capture_output=True, text=True, timeout=self._patience)
 
     def foreground(self, **options):
         """`pdctl up`, with its output in `self.output`."""

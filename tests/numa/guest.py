@@ -1,5 +1,6 @@
 """A two-socket Linux guest under QEMU's software emulation. It runs this machine's programs, read-only."""
 
+import compileall
 import json
 import platform
 import shlex
@@ -12,10 +13,9 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = "qemu-system-x86 linux-image-amd64 tiny-initramfs busybox-static numactl"
-NODE_CPUS = {0: {0, 1}, 1: {2, 3}}
-_NODE_GIB = 3  # what the planner wants for an engine; the guest touches little of it
+_NODE_GIB = 6  # what the planner wants for two ranks; the guest touches far less
 _MODULES = ("virtio_pci", "9pnet_virtio", "9p")
-_SECONDS = 3000
+_SECONDS = 7000
 
 _INIT = """#!/busybox sh
 export PATH=/usr/sbin:/usr/bin HOME=/root LANG=C.UTF-8
@@ -38,24 +38,30 @@ $b poweroff -f
 """
 
 
-def run_in_guest(arguments, folder):
-    """Runs Python there, which can read `folder`. Returns the JSON that it prints."""
+def observe_in_guest(cases, folder, engine_python, cores):
+    """What `observe.py` sees of each case there, with `cores` on each socket. The guest can read `folder`."""
+    (folder / "cases.json").write_text(json.dumps(cases))
+    _compile_bytecode()
+    arguments = ["-m", "tests.numa.observe", folder / "cases.json"]
     kernels = [path for path in sorted(Path("/boot").glob("vmlinuz-*")) if "cloud" not in path.name]
     tools = map(shutil.which, ("qemu-system-x86_64", "busybox", "numactl"))
     if platform.machine() != "x86_64" or not kernels or not all(tools):
         pytest.fail(f"this test needs Debian on x86-64, with: apt-get install {PACKAGES}")
-    shares = _outermost(["/usr", sys.base_prefix, sys.prefix, ROOT, folder])
+    shares = _outermost(
+        ["/usr", sys.base_prefix, sys.prefix, ROOT, folder, Path(engine_python).parents[1].resolve()]
+    )
     initrd = _pack_initrd(folder / "initrd", kernels[-1], shares, [sys.executable, *arguments])
     console, output = folder / "console.log", folder / "output.json"
     argv = [
         *("qemu-system-x86_64", "-nodefaults", "-display", "none", "-nic", "none", "-no-reboot"),
-        *("-accel", "tcg", "-cpu", "Haswell-noTSX,-erms"),
-        *("-smp", "4,sockets=2,cores=2", "-m", f"{2 * _NODE_GIB}G"),
+        *("-accel", "tcg,thread=multi", "-cpu", "Haswell-noTSX,-erms"),
+        *("-smp", f"{2 * cores},sockets=2,cores={cores}", "-m", f"{2 * _NODE_GIB}G"),
         *("-kernel", kernels[-1], "-initrd", initrd),
         *("-append", "console=ttyS0 panic=-1 mitigations=off cryptomgr.notests numa_balancing=disable"),
         *("-serial", f"file:{console}", "-serial", f"file:{output}"),
     ]
-    for node, cpus in NODE_CPUS.items():
+    for node in (0, 1):
+        cpus = range(node * cores, (node + 1) * cores)
         argv += ["-object", f"memory-backend-ram,id=memory{node},size={_NODE_GIB}G"]
         argv += ["-numa", f"node,nodeid={node},cpus={min(cpus)}-{max(cpus)},memdev=memory{node}"]
     for tag, path in enumerate(shares):
@@ -65,6 +71,15 @@ def run_in_guest(arguments, folder):
     assert done.returncode == 0, done.stderr
     assert output.read_text().strip(), console.read_text(errors="replace")[-8000:]
     return json.loads(output.read_text())
+
+
+def _compile_bytecode():
+    """The guest can't save any, so each of its processes would compile every import again."""
+    for folder in ("pdctl", "tests/standin"):
+        compileall.compile_dir(ROOT / folder, quiet=1)
+    modules = "tests.numa.observe, pdctl.cli.main, pdctl.cli.deployment_view, pdctl.runtime.supervisor.loop"
+    script = f"import sys; sys.dont_write_bytecode = False; import {modules}, pdctl.proxy.__main__, httpcore"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 
 def _outermost(folders):
@@ -80,6 +95,7 @@ def _pack_initrd(tree, kernel, shares, command):
     shutil.copy(shutil.which("busybox"), tree)
     shutil.copy("/etc/ld.so.cache", tree / "etc")
     (tree / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\n")
+    (tree / "etc/hosts").write_text("127.0.0.1 localhost\n")
     modules = _modules(Path("/lib/modules", kernel.name.removeprefix("vmlinuz-")))
     for module in modules:
         shutil.copy(module, tree / "modules")

@@ -1,4 +1,4 @@
-"""Runs in the guest: brings each case up, and prints where the kernel has put everything.
+"""Runs in the guest: brings each case up, disturbs it, and prints where the kernel has put everything.
 
 python -m tests.numa.observe CASES_FILE
 """
@@ -8,32 +8,87 @@ import os
 import shutil
 import sys
 import tempfile
+import time
+import traceback
+from dataclasses import asdict
 from pathlib import Path
 
+import psutil
+
+from pdctl.runtime.inputs import preview
+from pdctl.topology.load import load_topology
 from tests.deployment import Deployment
 
+PATIENCE = 3000
 
-def look_at(process):
+
+def look_at(process, seconds_before):
+    threads = [
+        {
+            "is_main": thread.id == process.pid,
+            "name": Path(f"/proc/{process.pid}/task/{thread.id}/comm").read_text().strip(),
+            "cpus": sorted(os.sched_getaffinity(thread.id)),
+            "seconds": thread.user_time + thread.system_time - seconds_before.get(thread.id, 0),
+        }
+        for thread in process.threads()
+    ]
+    numa_maps = Path(f"/proc/{process.pid}/numa_maps").read_text().splitlines()
+    return {"title": process.cmdline()[0].strip(), "threads": threads, "numa_maps": numa_maps}
+
+
+def snapshot(deployment, prompt):
+    """Each thread's `seconds` are those that it spent on one request."""
+    trees = {}
+    for instance in deployment.status()["instances"]:
+        server = psutil.Process(instance["pid"])
+        trees[instance["name"]] = [server, *server.children(recursive=True)]
+    threads = [thread for tree in trees.values() for process in tree for thread in process.threads()]
+    before = {thread.id: thread.user_time + thread.system_time for thread in threads}
+    answer = deployment.complete(prompt, logprobs=1)["choices"][0]
     return {
-        "name": process.name(),
-        "threads": [sorted(os.sched_getaffinity(thread.id)) for thread in process.threads()],
-        "numa_maps": Path(f"/proc/{process.pid}/numa_maps").read_text().splitlines(),
+        "answer": answer,
+        "processes": {name: [look_at(process, before) for process in tree] for name, tree in trees.items()},
+        "status": deployment.status(),
+        "proxy_cpus": psutil.Process(deployment.status()["proxy"]["pid"]).cpu_affinity(),
+        "mounts": Path("/proc/mounts").read_text(),
     }
 
 
-def observe(python, topology, tools):
+def heal(deployment):
+    for name in ("prefill-0", "decode-0"):
+        deployment.process(name).kill()
+        deployment.wait_for_restart(name, 1, PATIENCE)
+
+
+def restart(deployment):
+    assert deployment.pdctl("restart", "prefill").returncode == 0
+
+
+def reload(deployment):
+    deployment.change({"decode": {"args": {"max-num-seqs": 7}}})
+    assert deployment.pdctl("reload").returncode == 0
+
+
+def observe(python, topology, tools, prompt, then=()):
     folder = Path(tempfile.mkdtemp())
     for tool in tools:
         (folder / tool).symlink_to(shutil.which(tool))
-    deployment = Deployment(folder, python, topology)
+    deployment = Deployment(folder, python, topology, patience=PATIENCE)
     deployment.env["PATH"] = str(folder)
-    print(deployment.up().up_output, file=sys.stderr)
-    deployment.text(list(range(1000)))
-    seen = {"status": deployment.status(), "mounts": Path("/proc/mounts").read_text(), "processes": {}}
-    for instance in seen["status"]["instances"]:
-        server = deployment.process(instance["name"])
-        seen["processes"][instance["role"]] = list(map(look_at, (server, *server.children(recursive=True))))
+    plan = preview(load_topology(str(deployment.file)))[0]
+    seen = {"instances": list(map(asdict, plan.instances)), "proxy_cpus": plan.proxy.cpus, "moments": {}}
+    try:
+        print(deployment.up().up_output, file=sys.stderr)
+        seen["moments"]["start"] = snapshot(deployment, prompt)
+        for name in then:
+            globals()[name](deployment)
+            seen["moments"][name] = snapshot(deployment, prompt)
+    except Exception:
+        seen["error"] = traceback.format_exc()
+    logs = (deployment.home / "state").glob("deployments/*/logs/*.log")
+    seen["logs"] = {path.stem: path.read_text() for path in logs}
     deployment.down()
+    print(f"done at {time.monotonic():.0f} s", seen.get("error", ""), file=sys.stderr)
     return {**seen, "leftovers": deployment.leftovers(), "mounts_after": Path("/proc/mounts").read_text()}
 
 

@@ -32,6 +32,7 @@ def make_engine(folder, intel_openmp_from=None):
         "vllm/entrypoints/launchers/api_server/entry.py": "from tests.standin.server import main\nmain()\n",
         "vllm/model_executor/models/registry.py": '_MODELS = {\n    "LlamaForCausalLM": ("llama",),\n}\n',
         "vllm-0.32.0+cpu.dist-info/METADATA": "Name: vllm\nVersion: 0.32.0+cpu\n",
+        "nixl-1.5.0.dist-info/METADATA": "Name: nixl\nVersion: 1.5.0\n",
         "torch-2.13.0+cpu.dist-info/METADATA": "Name: torch\nVersion: 2.13.0+cpu\n",
     }
     for name, text in files.items():

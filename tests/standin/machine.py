@@ -30,7 +30,6 @@ def worker_environments(ranks):
         if "libiomp" in preload:
             own = {
                 "KMP_AFFINITY": f"granularity=fine,explicit,proclist=[{','.join(cpus)}]",
-                "KMP_BLOCKTIME": "5",
             }
         else:
             own = {"GOMP_CPU_AFFINITY": " ".join(cpus), "LD_PRELOAD": GNU_OPENMP}
