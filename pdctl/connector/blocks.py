@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .folder import HandoverError
+from .folder import TransferError
 
 
 class Layer(NamedTuple):
@@ -33,7 +33,7 @@ class Geometry:
 
     def check(self, blocks: Sequence[int]) -> None:
         if not all(type(block) is int and 0 <= block < self.blocks for block in blocks):
-            raise HandoverError("a block lies outside the pool")
+            raise TransferError("a block lies outside the pool")
 
 
 def plan_copies(
@@ -43,9 +43,9 @@ def plan_copies(
     source.check(source_blocks)
     target.check(target_blocks)
     if len(source_blocks) != len(target_blocks):
-        raise HandoverError("the lease holds too few blocks")
+        raise TransferError("the lease holds too few blocks")
     if [layer.size for layer in source.layers] != [layer.size for layer in target.layers]:
-        raise HandoverError("the pool has another layout")
+        raise TransferError("the pool has another layout")
     pairs = sorted(zip(source_blocks, target_blocks, strict=True))
     singles = [(first, into, 1) for first, into in pairs]
     runs = _merge(pairs)

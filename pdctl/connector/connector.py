@@ -15,13 +15,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.logger import init_logger
 from vllm.v1.request import RequestStatus
 
-from .folder import HandoverError, ensure_private
+from .folder import TransferError, ensure_private
 from .holder import Holder
 from .loader import Loader
 from .pool import OwnPool
-from .scheduler import Handovers, Request, Work, wants
 from .stats import TmpfsMetrics, TmpfsStats
 from .tensors import geometry_of, move_to_pool
+from .transfers import Request, Transfers, Work, wants
 
 logger = init_logger("vllm.tmpfs_connector")
 
@@ -76,35 +76,35 @@ class TmpfsConnector(KVConnectorBase_V1):
         ranks = [info for _, info in sorted(metadata.items())]
         pools = [info.pool for info in ranks if info.pool]
         lease_seconds = float(self._settings.get("lease_seconds", 120))
-        self._handovers = Handovers(self._folder, self._block_size, lease_seconds, ranks[0].layout, pools)
+        self._transfers = Transfers(self._folder, self._block_size, lease_seconds, ranks[0].layout, pools)
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int, bool]:
         if not self._kv_transfer_config.is_kv_consumer:
-            self._handovers.forget(request)
+            self._transfers.forget(request)
             return 0, False
         try:
-            tokens = self._handovers.claim(request, num_computed_tokens)
-        except HandoverError as error:
+            tokens = self._transfers.claim(request, num_computed_tokens)
+        except TransferError as error:
             self._count_failure(request.request_id, str(error))
             return 0, False
         # Never synchronous: such a load enters the prefix cache before it is proven.
         return tokens, tokens > 0
 
     def update_state_after_alloc(self, request: Request, blocks: Any, num_external_tokens: int) -> None:
-        self._handovers.load(request, blocks.get_block_ids()[0], num_external_tokens)
+        self._transfers.load(request, blocks.get_block_ids()[0], num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
-        return Step(self._handovers.take_work(), idle=not scheduler_output.total_num_scheduled_tokens)
+        return Step(self._transfers.take_work(), idle=not scheduler_output.total_num_scheduled_tokens)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        self._handovers.loaded(connector_output.finished_recving or ())
+        self._transfers.loaded(connector_output.finished_recving or ())
 
     def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
-        self._handovers.forget(request)
+        self._transfers.forget(request)
         if not wants(request, "do_remote_decode") or request.status not in _FINISHED_NORMALLY:
             return False, None
         try:
-            handle = self._handovers.grant(request, block_ids)
+            handle = self._transfers.grant(request, block_ids)
         except OSError as error:
             logger.warning("Can't write a lease, so decode will compute %s: %s", request.request_id, error)
             return False, None

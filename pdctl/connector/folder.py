@@ -9,7 +9,7 @@ from pathlib import Path
 _NAME = re.compile(r"[0-9a-f]{32}")
 
 
-class HandoverError(Exception):
+class TransferError(Exception):
     """This KV can't be loaded safely, so decode must compute it."""
 
 
@@ -20,7 +20,7 @@ def new_name() -> str:
 def file_in(folder: Path, name: object, suffix: str) -> Path:
     """Names come from requests, so nothing but our own random ones may become a path."""
     if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise HandoverError("the handle is malformed")
+        raise TransferError("the handle is malformed")
     return folder / f"{name}{suffix}"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from .lease import Leases
-from .scheduler import Hold
+from .transfers import Hold
 
 
 class Holder:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from .folder import HandoverError, file_in, open_private
+from .folder import TransferError, file_in, open_private
 
 SUFFIX = ".lease"
 VERSION = 1
@@ -42,21 +42,21 @@ class Leases:
             if lease.version == VERSION and lease.name == name:
                 return lease
         except FileNotFoundError:
-            raise HandoverError("the lease has ended") from None
+            raise TransferError("the lease has ended") from None
         except (OSError, ValueError, TypeError) as error:
-            raise HandoverError(f"the lease is unreadable: {error}") from None
-        raise HandoverError("the lease was written by another release of the connector")
+            raise TransferError(f"the lease is unreadable: {error}") from None
+        raise TransferError("the lease was written by another release of the connector")
 
     def exists(self, name: str) -> bool:
         return file_in(self._folder, name, SUFFIX).exists()
 
     def end(self, name: object) -> None:
-        with suppress(HandoverError, OSError):
+        with suppress(TransferError, OSError):
             file_in(self._folder, name, SUFFIX).unlink()
 
     def end_orphans(self, live_pools: set[str]) -> None:
         """End the leases of prefills that died, which nobody else would."""
         for path in self._folder.glob(f"*{SUFFIX}"):
-            with suppress(HandoverError):
+            with suppress(TransferError):
                 if not live_pools.issuperset(self.read(path.stem).pools):
                     self.end(path.stem)

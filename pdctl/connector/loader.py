@@ -12,7 +12,7 @@ from pathlib import Path
 
 from . import memory
 from .blocks import Geometry, plan_copies
-from .folder import HandoverError
+from .folder import TransferError
 from .lease import Leases
 from .pool import PeerPool, is_live, live_pools
 
@@ -83,15 +83,15 @@ class Loader:
             for future in helped:
                 future.result()
             self._check_promise(load.lease, name)
-        except (HandoverError, OSError) as error:
+        except (TransferError, OSError) as error:
             return Outcome(load, error=str(error))
         return Outcome(load, sum(copy.size for copy in copies), time.perf_counter() - started)
 
     def _check_promise(self, lease: str, pool: str) -> None:
         if not self._leases.exists(lease):
-            raise HandoverError("the lease has ended")
+            raise TransferError("the lease has ended")
         if not is_live(self._folder, pool):
-            raise HandoverError("the prefill that made it has stopped, or its pool file is gone")
+            raise TransferError("the prefill that made it has stopped, or its pool file is gone")
 
     def _pool(self, name: str) -> PeerPool:
         with self._pools_lock:
@@ -109,7 +109,7 @@ class Loader:
                 with self._pools_lock:
                     self._pools = {name: pool for name, pool in self._pools.items() if name in live}
                 for name in live - warm:
-                    with suppress(HandoverError):
+                    with suppress(TransferError):
                         self._pool(name).fault_in()
                 warm = live
             if self._closed.wait(_WATCH_SECONDS):

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from . import memory
 from .blocks import Geometry, Layer
-from .folder import HandoverError, file_in, new_name, open_private
+from .folder import TransferError, file_in, new_name, open_private
 from .lease import Leases
 
 SUFFIX = ".pool"
@@ -76,7 +76,7 @@ class PeerPool:
                 fcntl.fcntl(file, _OFD_SETLK, _whole_file(fcntl.F_RDLCK))
                 self._base = memory.map_file(file.fileno(), self._size, writable=False)
         except (OSError, ValueError, TypeError, KeyError) as error:
-            raise HandoverError(f"the pool is unreadable: {error}") from None
+            raise TransferError(f"the pool is unreadable: {error}") from None
         weakref.finalize(self, memory.unmap, self._base, self._size).atexit = False
         self.geometry = geometry.shifted(self._base + HEADER_BYTES)
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdctl.connector.blocks import Geometry, Layer, plan_copies
-from pdctl.connector.folder import HandoverError
+from pdctl.connector.folder import TransferError
 
 SIZE = 4
 
@@ -34,10 +34,10 @@ def test_neighbours_are_merged_even_when_they_run_downwards():
 
 @pytest.mark.parametrize("blocks", [[8], [-1], ["1"], [1.0], [True], [], [1, 2]])
 def test_blocks_outside_the_pool_are_refused(blocks):
-    with pytest.raises(HandoverError):
+    with pytest.raises(TransferError):
         plan_copies(geometry(8), blocks, geometry(8), [0])
 
 
 def test_another_block_size_is_refused():
-    with pytest.raises(HandoverError, match="layout"):
+    with pytest.raises(TransferError, match="layout"):
         plan_copies(Geometry(8, (Layer(0, 8, 8),) * 2), [0], geometry(8), [0])

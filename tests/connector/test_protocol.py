@@ -13,11 +13,11 @@ import pytest
 from pdctl.connector import loader as loader_module
 from pdctl.connector import memory
 from pdctl.connector.blocks import Geometry, Layer
-from pdctl.connector.folder import HandoverError, ensure_private
+from pdctl.connector.folder import TransferError, ensure_private
 from pdctl.connector.holder import Holder
 from pdctl.connector.loader import Loader
 from pdctl.connector.pool import OwnPool, PeerPool, free_dead_pools
-from pdctl.connector.scheduler import SKIP_FLAGS, Handovers
+from pdctl.connector.transfers import SKIP_FLAGS, Transfers
 
 BLOCK_TOKENS, BLOCK_BYTES = 4, 16
 GEOMETRY = Geometry(8, (Layer(0, BLOCK_BYTES, BLOCK_BYTES),))
@@ -35,8 +35,8 @@ class Pair:
         self.pool.publish()
         for block in range(8):
             ctypes.memset(self.pool.address + block * BLOCK_BYTES, block + 1, BLOCK_BYTES)
-        self.prefill = Handovers(folder, BLOCK_TOKENS, lease_seconds, "layout", [self.pool.name])
-        self.decode, self.holder = Handovers(folder, BLOCK_TOKENS, 60, "layout", []), Holder(folder)
+        self.prefill = Transfers(folder, BLOCK_TOKENS, lease_seconds, "layout", [self.pool.name])
+        self.decode, self.holder = Transfers(folder, BLOCK_TOKENS, 60, "layout", []), Holder(folder)
         self.target = ctypes.create_string_buffer(GEOMETRY.end)
         self.loader = Loader(folder, 0, GEOMETRY.shifted(ctypes.addressof(self.target)))
 
@@ -124,7 +124,7 @@ def test_prompt_logprobs_load_nothing_and_free_prefill(pair, flag):
     ],
 )
 def test_a_lease_serves_only_its_own_prompt(pair, other):
-    with pytest.raises(HandoverError, match="another prompt"):
+    with pytest.raises(TransferError, match="another prompt"):
         pair.decode.claim(request(handle=pair.grant(), **other), 0)
 
 
@@ -133,15 +133,15 @@ def test_a_prompt_may_be_an_array_as_in_vllm_0_35(pair):
 
 
 def test_another_layout_is_refused(pair):
-    with pytest.raises(HandoverError, match="another model"):
-        Handovers(pair.folder, BLOCK_TOKENS, 60, "float16", []).claim(request(handle=pair.grant()), 0)
+    with pytest.raises(TransferError, match="another model"):
+        Transfers(pair.folder, BLOCK_TOKENS, 60, "float16", []).claim(request(handle=pair.grant()), 0)
 
 
 @pytest.mark.parametrize("name", ["../victim", "/etc/passwd", "", None, 5, ["a"], "a" * 32 + "\n"])
 def test_a_handle_is_never_a_path(pair, name):
     victim = pair.folder.parent / "victim.lease"
     victim.touch()
-    with pytest.raises(HandoverError, match="malformed"):
+    with pytest.raises(TransferError, match="malformed"):
         pair.decode.claim(request(handle={"do_remote_prefill": True, "lease": name}), 0)
     assert victim.exists()
 

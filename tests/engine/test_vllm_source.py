@@ -9,7 +9,7 @@ import pytest
 from packaging.version import Version
 
 import pdctl
-from pdctl.connector.scheduler import SKIP_FLAGS
+from pdctl.connector.transfers import SKIP_FLAGS
 from pdctl.engine import metrics, versions
 from pdctl.engine.inspection import inspect_engine
 from pdctl.engine.versions import OLD_SERVER_MODULE, SERVER_MODULE, Feature, supports

@@ -16,11 +16,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from pdctl.connector.blocks import Geometry, Layer
-from pdctl.connector.folder import HandoverError, ensure_private
+from pdctl.connector.folder import TransferError, ensure_private
 from pdctl.connector.holder import Holder
 from pdctl.connector.loader import Loader
 from pdctl.connector.pool import OwnPool
-from pdctl.connector.scheduler import Handovers
+from pdctl.connector.transfers import Transfers
 from tests.standin import machine
 from tests.standin.faults import fault
 
@@ -71,7 +71,7 @@ class Worker:
             self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
             self.loader = Loader(folder, 0, geometry.shifted(self.address))
         pools = [self.pool.name] if self.pool else []
-        self.handovers, self.holder = Handovers(folder, BLOCK_TOKENS, 30, "stand-in", pools), Holder(folder)
+        self.transfers, self.holder = Transfers(folder, BLOCK_TOKENS, 30, "stand-in", pools), Holder(folder)
         self.rank = rank
         if config["kv_connector"] == "NixlConnector" and self.openmp:
             machine.start_nixl()
@@ -97,8 +97,8 @@ class Worker:
         for index, block in enumerate(blocks):
             part = data[index * BLOCK_BYTES :][:BLOCK_BYTES]
             ctypes.memmove(self.address + block * BLOCK_BYTES, part, len(part))
-        handle = self.handovers.grant(request, blocks)
-        self.holder.hold(self.handovers.take_work().holds)
+        handle = self.transfers.grant(request, blocks)
+        self.holder.hold(self.transfers.take_work().holds)
         self.holder.release()
         return handle
 
@@ -106,18 +106,18 @@ class Worker:
         poison = fault("poisoned")
         try:
             if poison and poison.stat().st_mtime > self.started:
-                raise HandoverError("stale state")
+                raise TransferError("stale state")
             if fault("ignore-handle") or (self.has_device_buffer and fault("device-buffer")):
                 return
-            tokens = self.handovers.claim(request, 0)
-        except HandoverError:
+            tokens = self.transfers.claim(request, 0)
+        except TransferError:
             self.counts["vllm:tmpfs_num_failed_transfers_total"] += 1
             return
-        self.handovers.load(request, blocks, tokens)
-        for load in self.handovers.take_work().loads:
+        self.transfers.load(request, blocks, tokens)
+        for load in self.transfers.take_work().loads:
             self.loader.start(load)
         for outcome in self.loader.collect(30):
-            self.handovers.loaded([request.request_id])
+            self.transfers.loaded([request.request_id])
             if outcome.error:
                 self.counts["vllm:tmpfs_num_failed_transfers_total"] += 1
                 continue

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .folder import HandoverError, new_name
+from .folder import TransferError, new_name
 from .lease import Lease, Leases
 from .loader import Load
 
@@ -40,7 +40,7 @@ def prompt_digest(request: Request) -> str:
     return digest.hexdigest()
 
 
-class Handovers:
+class Transfers:
     def __init__(
         self, folder: Path, block_size: int, lease_seconds: float, layout: str, pools: Sequence[str]
     ) -> None:
@@ -57,7 +57,7 @@ class Handovers:
 
     def grant(self, request: Request, blocks: Sequence[int]) -> dict[str, Any] | None:
         """Hold a finished prompt's blocks, and return the handle for decode."""
-        if not self._pools or not _can_hand_over(request):
+        if not self._pools or not _can_transfer(request):
             return None
         held = list(blocks[: self._blocks_for(len(request.prompt_token_ids) - 1)])
         lease = Lease(new_name(), self._layout, prompt_digest(request), self._pools, held)
@@ -70,7 +70,7 @@ class Handovers:
         if (name := _take_handle(request)) is not None:
             try:
                 self._claims[request.request_id] = self._checked(name, request)
-            except HandoverError:
+            except TransferError:
                 self._leases.end(name)
                 raise
         if request.request_id not in self._claims or any(getattr(request, flag, 0) for flag in SKIP_FLAGS):
@@ -105,9 +105,9 @@ class Handovers:
     def _checked(self, name: object, request: Request) -> Lease:
         lease = self._leases.read(name)
         if lease.layout != self._layout:
-            raise HandoverError("prefill has another model, dtype, block size or tensor-parallel size")
-        if not _can_hand_over(request) or lease.prompt != prompt_digest(request):
-            raise HandoverError("the lease is for another prompt")
+            raise TransferError("prefill has another model, dtype, block size or tensor-parallel size")
+        if not _can_transfer(request) or lease.prompt != prompt_digest(request):
+            raise TransferError("the lease is for another prompt")
         return lease
 
     def _blocks_for(self, tokens: int) -> int:
@@ -119,7 +119,7 @@ def wants(request: Request, flag: str) -> bool:
     return isinstance(params, dict) and bool(params.get(flag))
 
 
-def _can_hand_over(request: Request) -> bool:
+def _can_transfer(request: Request) -> bool:
     return request.prompt_embeds is None and len(request.prompt_token_ids or ()) > 1
 
 
