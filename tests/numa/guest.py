@@ -16,6 +16,8 @@ PACKAGES = "qemu-system-x86 linux-image-amd64 tiny-initramfs busybox-static numa
 _NODE_GIB = 6  # what the planner wants for two ranks; the guest touches far less
 _MODULES = ("virtio_pci", "9pnet_virtio", "9p")
 _SECONDS = 7000
+# With fixed addresses, QEMU translates a library once, and not again for each process.
+_KERNEL_OPTIONS = "console=ttyS0 panic=-1 mitigations=off cryptomgr.notests numa_balancing=disable norandmaps"
 
 _INIT = """#!/busybox sh
 export PATH=/usr/sbin:/usr/bin HOME=/root LANG=C.UTF-8
@@ -54,10 +56,10 @@ def observe_in_guest(cases, folder, engine_python, cores):
     console, output = folder / "console.log", folder / "output.json"
     argv = [
         *("qemu-system-x86_64", "-nodefaults", "-display", "none", "-nic", "none", "-no-reboot"),
-        *("-accel", "tcg,thread=multi", "-cpu", "Haswell-noTSX,-erms"),
+        *("-accel", "tcg,thread=multi,tb-size=2048", "-cpu", "Haswell-noTSX,-erms"),
         *("-smp", f"{2 * cores},sockets=2,cores={cores}", "-m", f"{2 * _NODE_GIB}G"),
         *("-kernel", kernels[-1], "-initrd", initrd),
-        *("-append", "console=ttyS0 panic=-1 mitigations=off cryptomgr.notests numa_balancing=disable"),
+        *("-append", _KERNEL_OPTIONS),
         *("-serial", f"file:{console}", "-serial", f"file:{output}"),
     ]
     for node in (0, 1):

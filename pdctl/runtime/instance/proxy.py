@@ -36,6 +36,10 @@ class ProxyProcess:
         env = {API_KEY_VARIABLE: config.api_key} if config.api_key else {}
         self.tree.start(argv, env, config.cpus, pass_fds=[listener])
 
+    @property
+    def is_listening(self) -> bool:
+        return self._socket.exists()
+
     async def exchange(self, table: EngineTable, refuses_requests: bool) -> ProxyReport:
         """Tell it what it has not heard yet, and fetch its report."""
         if refuses_requests and not self._refuses_requests:

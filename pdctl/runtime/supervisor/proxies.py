@@ -15,7 +15,7 @@ from pdctl.runtime.store.logs import Log
 from pdctl.runtime.store.state_file import Record
 from pdctl.runtime.system.storage import ensure_scratch
 
-START_SECONDS = 60.0
+START_SECONDS = 300.0  # it takes under a second, unless engines' imports have the disk
 
 
 class Proxies:
@@ -38,7 +38,8 @@ class Proxies:
         self.processes[generation], self._heard_at[generation] = process, time.monotonic()
         while generation in self._heard_at and process.table is None:
             await asyncio.sleep(0.05)
-            await self.sync()
+            if process.is_listening:  # else the regular poll finds out why not
+                await self.sync()
         if generation in self._heard_at:
             self._post(events.ProxyStarted(generation))
 
