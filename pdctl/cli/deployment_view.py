@@ -4,6 +4,7 @@ import json
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 
 from rich.console import Group
@@ -128,6 +129,10 @@ def _cells(instance: InstanceStatus) -> dict[str, str]:
 
 def _details(status: Status) -> list[tuple[str, str]]:
     lines = [(f"Model: {status.model}", ""), (_transfer_line(status), "")]
+    sources = asdict(status.prompt_tokens)
+    if total := sum(sources.values()):
+        shares = ", ".join(f"{count / total:.0%} {source}" for source, count in sources.items())
+        lines.append((f"Prompt tokens: {shares}", ""))
     for each in status.instances:
         if each.phase:
             lines.append((f"{each.name} is {each.phase}", ""))

@@ -17,8 +17,10 @@ from vllm.v1.request import RequestStatus
 
 from .folder import TransferError, ensure_private
 from .holder import Holder
-from .loader import Loader
-from .pool import OwnPool
+from .index import OwnIndex
+from .loader import Loader, SharedLoad
+from .pool import CACHE, POOL, OwnPool
+from .sharing import SharedCache
 from .stats import TmpfsMetrics, TmpfsStats
 from .tensors import geometry_of, move_to_pool
 from .transfers import Request, Transfers, Work, wants
@@ -35,7 +37,7 @@ _BUSY_PATIENCE = 0.02
 @dataclass
 class RankInfo(KVConnectorHandshakeMetadata):
     layout: str
-    pool: str | None
+    pool: str | None  # its file's name
 
 
 @dataclass
@@ -69,38 +71,64 @@ class TmpfsConnector(KVConnectorBase_V1):
         self._loader: Loader | None = None
         self._patience = 0.0
         self._failed_blocks: set[int] = set()
+        self._shared: SharedCache | None = None
+        self._shared_loads: list[SharedLoad] = []
+        self._shares = vllm_config.cache_config.enable_prefix_caching and not (
+            vllm_config.scheduler_config.async_scheduling
+        )
 
     # In the scheduler.
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, RankInfo]) -> None:
         ranks = [info for _, info in sorted(metadata.items())]
-        pools = [info.pool for info in ranks if info.pool]
+        layout, pools = ranks[0].layout, [info.pool for info in ranks if info.pool]
+        leased = [pool.removesuffix(POOL) for pool in pools if pool.endswith(POOL)]
         lease_seconds = float(self._settings.get("lease_seconds", 120))
-        self._transfers = Transfers(self._folder, self._block_size, lease_seconds, ranks[0].layout, pools)
+        self._transfers = Transfers(self._folder, self._block_size, lease_seconds, layout, leased)
+        if self._shares:
+            index = OwnIndex(self._folder, layout, pools, self._kv_cache_config.num_blocks) if pools else None
+            self._shared = SharedCache(self._folder, self._block_size, layout, index)
+
+    def held_tokens(self, request: Request) -> int:
+        """For ShortestFirstScheduler."""
+        return self._shared.held_tokens(request) if self._shared else 0
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int, bool]:
-        if not self._kv_transfer_config.is_kv_consumer:
-            self._transfers.forget(request)
-            return 0, False
+        tokens = 0
         try:
-            tokens = self._transfers.claim(request, num_computed_tokens)
+            if self._kv_transfer_config.is_kv_consumer:
+                tokens = self._transfers.claim(request, num_computed_tokens)
+            else:
+                self._transfers.forget(request)
         except TransferError as error:
             self._count_failure(request.request_id, str(error))
-            return 0, False
+        if self._shared:
+            self._shared.begin(request, num_computed_tokens)
+            tokens = tokens or self._shared.find(request)
         # Never synchronous: such a load enters the prefix cache before it is proven.
         return tokens, tokens > 0
 
     def update_state_after_alloc(self, request: Request, blocks: Any, num_external_tokens: int) -> None:
-        self._transfers.load(request, blocks.get_block_ids()[0], num_external_tokens)
+        ids = blocks.get_block_ids()[0]
+        self._transfers.load(request, ids, num_external_tokens)
+        if self._shared and (load := self._shared.allocated(request, ids, num_external_tokens)):
+            self._shared_loads.append(load)
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
-        return Step(self._transfers.take_work(), idle=not scheduler_output.total_num_scheduled_tokens)
+        work = self._transfers.take_work()
+        if self._shared:
+            self._shared.step(*_progress(scheduler_output))
+            work.loads += self._shared_loads
+            self._shared_loads = []
+        return Step(work, idle=not scheduler_output.total_num_scheduled_tokens)
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._transfers.loaded(connector_output.finished_recving or ())
 
     def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
         self._transfers.forget(request)
+        if self._shared:
+            self._shared.finished(request)
         if not wants(request, "do_remote_decode") or request.status not in _FINISHED_NORMALLY:
             return False, None
         try:
@@ -115,14 +143,15 @@ class TmpfsConnector(KVConnectorBase_V1):
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         layers = [kv_caches[name] for name in sorted(kv_caches)]
         blocks = self._kv_cache_config.num_blocks
-        if self._kv_transfer_config.is_kv_producer:
-            self._pool = move_to_pool(layers, blocks, self._folder)
-        if self._kv_transfer_config.is_kv_consumer:
-            self._loader = Loader(self._folder, get_tensor_model_parallel_rank(), geometry_of(layers, blocks))
+        roles = self._kv_transfer_config
+        if roles.is_kv_producer or self._settings.get("share_cache"):
+            self._pool = move_to_pool(layers, blocks, self._folder, POOL if roles.is_kv_producer else CACHE)
+        rank, geometry = get_tensor_model_parallel_rank(), geometry_of(layers, blocks)
+        self._loader = Loader(self._folder, rank, geometry, takes_leases=roles.is_kv_consumer)
         self._layout = _layout_digest(self._vllm_config, layers)
 
     def get_handshake_metadata(self) -> RankInfo:
-        return RankInfo(self._layout, self._pool.name if self._pool else None)
+        return RankInfo(self._layout, self._pool.file if self._pool else None)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         step = self._get_connector_metadata()
@@ -135,13 +164,15 @@ class TmpfsConnector(KVConnectorBase_V1):
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
         outcomes = self._loader.collect(self._patience) if self._loader else []
         for outcome in outcomes:
-            if outcome.error is None:
+            self._failed_blocks.update(outcome.load.target_blocks[outcome.valid_blocks :])
+            if isinstance(outcome.load, SharedLoad):
+                self._stats.add(shared_bytes=outcome.bytes, shared_discards=bool(outcome.error))
+            elif outcome.error:
+                self._count_failure(outcome.load.request_id, outcome.error)
+            else:
                 self._stats.add(
                     bytes_transferred=outcome.bytes, xfer_time_seconds=outcome.seconds, num_transfers=1
                 )
-            else:
-                self._failed_blocks.update(outcome.load.target_blocks)
-                self._count_failure(outcome.load.request_id, outcome.error)
         return self._holder.release(), {outcome.load.request_id for outcome in outcomes}
 
     def get_block_ids_with_load_errors(self) -> set[int]:
@@ -184,6 +215,19 @@ class TmpfsConnector(KVConnectorBase_V1):
     def _count_failure(self, request_id: str, reason: str) -> None:
         logger.warning("Computing the prompt of %s here instead of loading it: %s", request_id, reason)
         self._stats.add(num_failed_transfers=1)
+
+
+def _progress(output: Any) -> tuple[dict[str, tuple[int, int]], dict[str, list[int]]]:
+    """By request: its computed tokens before and after this step, and the blocks that it has gained."""
+    cached = output.scheduled_cached_reqs
+    before = {new.req_id: new.num_computed_tokens for new in output.scheduled_new_reqs}
+    before |= zip(cached.req_ids, cached.num_computed_tokens, strict=True)
+    spans = {
+        name: (before[name], before[name] + count) for name, count in output.num_scheduled_tokens.items()
+    }
+    # A resumed request lists all of its blocks, which update_state_after_alloc has seen.
+    gains = zip(cached.req_ids, cached.new_block_ids, strict=True)
+    return spans, {name: ids[0] for name, ids in gains if ids and name not in cached.resumed_req_ids}
 
 
 def _layout_digest(config: Any, layers: list[Any]) -> str:

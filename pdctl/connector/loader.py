@@ -1,4 +1,4 @@
-"""Decode's side of a worker: copy leased blocks out of prefills' pools, off the step's thread."""
+"""A worker's copying of blocks out of other engines' pools, off the step's thread."""
 
 import os
 import re
@@ -12,9 +12,10 @@ from pathlib import Path
 
 from . import memory
 from .blocks import Geometry, plan_copies
-from .folder import TransferError
+from .folder import TransferError, file_in
+from .index import Listing
 from .lease import Leases
-from .pool import PeerPool, is_live, live_pools
+from .pool import CACHE, POOL, PeerPool, is_live, live_files
 
 _WATCH_SECONDS = 1.0
 # A few threads fill the memory bus or the socket link; more only take cores from the step.
@@ -24,6 +25,8 @@ _CPUS_PER_COPY_THREAD = 4
 
 @dataclass(frozen=True)
 class Load:
+    """Of a prompt that prefill holds under a lease."""
+
     request_id: str
     lease: str
     pools: Sequence[str]  # by rank
@@ -32,18 +35,29 @@ class Load:
 
 
 @dataclass(frozen=True)
+class SharedLoad:
+    """Of blocks that peers have listed, and may reuse at any moment."""
+
+    request_id: str
+    listings: Sequence[Listing]
+    target_blocks: Sequence[int]
+
+
+@dataclass(frozen=True)
 class Outcome:
-    load: Load
+    load: Load | SharedLoad
     bytes: int = 0
     seconds: float = 0
     error: str | None = None
+    valid_blocks: int = 0  # the targets, from the first on, that hold what they should
 
 
 class Loader:
-    def __init__(self, folder: Path, rank: int, geometry: Geometry) -> None:
+    def __init__(self, folder: Path, rank: int, geometry: Geometry, *, takes_leases: bool = True) -> None:
+        self._takes_leases = takes_leases
         self._folder, self._rank, self._geometry = folder, rank, geometry
         self._leases = Leases(folder)
-        self._pools: dict[str, PeerPool] = {}
+        self._pools: dict[Path, PeerPool] = {}
         self._pools_lock = threading.Lock()
         self._pending: list[Future[Outcome]] = []
         self._closed = threading.Event()
@@ -54,8 +68,11 @@ class Loader:
         self._helpers = ThreadPoolExecutor(_MAX_COPY_THREADS - 1, "kv-copy", _set_up_thread, (cpus,))
         threading.Thread(target=self._watch_pools, args=(cpus,), name="kv-pools", daemon=True).start()
 
-    def start(self, load: Load) -> None:
-        self._pending.append(self._queue.submit(self._load, load))
+    def start(self, load: Load | SharedLoad) -> None:
+        if isinstance(load, Load):
+            self._pending.append(self._queue.submit(self._load_leased, load))
+        else:
+            self._pending.append(self._queue.submit(self._load_shared, load))
 
     def collect(self, patience: float) -> list[Outcome]:
         """The loads that have stopped writing, each exactly once."""
@@ -70,47 +87,70 @@ class Loader:
         self._queue.shutdown(cancel_futures=True)
         self._helpers.shutdown()
 
-    def _load(self, load: Load) -> Outcome:
+    def _load_leased(self, load: Load) -> Outcome:
         started = time.perf_counter()
         try:
-            name = load.pools[self._rank]
-            self._check_promise(load.lease, name)
-            pool = self._pool(name)
-            copies = plan_copies(pool.geometry, load.source_blocks, self._geometry, load.target_blocks)
-            shares = [copies[index :: self._width] for index in range(self._width)]
-            helped = [self._helpers.submit(memory.copy, share) for share in shares[1:]]
-            memory.copy(shares[0])
-            for future in helped:
-                future.result()
-            self._check_promise(load.lease, name)
+            pool = file_in(self._folder, load.pools[self._rank], POOL)
+            self._check_promise(load.lease, pool)
+            size = self._copy(pool, load.source_blocks, load.target_blocks)
+            self._check_promise(load.lease, pool)
         except (TransferError, OSError) as error:
             return Outcome(load, error=str(error))
-        return Outcome(load, sum(copy.size for copy in copies), time.perf_counter() - started)
+        return Outcome(load, size, time.perf_counter() - started, valid_blocks=len(load.target_blocks))
 
-    def _check_promise(self, lease: str, pool: str) -> None:
+    def _load_shared(self, load: SharedLoad) -> Outcome:
+        """What came before a lost block is kept."""
+        started, done, size, error = time.perf_counter(), 0, 0, None
+        for listing in load.listings:
+            count = len(listing.blocks)
+            try:
+                name, _, kind = listing.pools[self._rank].partition(".")
+                pool = file_in(self._folder, name, CACHE if f".{kind}" == CACHE else POOL)
+                copied = self._copy(pool, listing.blocks, load.target_blocks[done : done + count])
+            except (TransferError, OSError) as failure:
+                error = str(failure)
+                break
+            valid = listing.still_valid(self._folder)
+            done, size = done + valid, size + copied * valid // count
+            if valid < count:
+                error = "a block was reused, or its engine stopped, during the copy"
+                break
+        return Outcome(load, size, time.perf_counter() - started, error, done)
+
+    def _copy(self, path: Path, source_blocks: Sequence[int], target_blocks: Sequence[int]) -> int:
+        pool = self._pool(path)
+        copies = plan_copies(pool.geometry, source_blocks, self._geometry, target_blocks)
+        shares = [copies[index :: self._width] for index in range(self._width)]
+        helped = [self._helpers.submit(memory.copy, share) for share in shares[1:]]
+        memory.copy(shares[0])
+        for future in helped:
+            future.result()
+        return sum(copy.size for copy in copies)
+
+    def _check_promise(self, lease: str, pool: Path) -> None:
         if not self._leases.exists(lease):
             raise TransferError("the lease has ended")
-        if not is_live(self._folder, pool):
+        if not is_live(pool):
             raise TransferError("the prefill that made it has stopped, or its pool file is gone")
 
-    def _pool(self, name: str) -> PeerPool:
+    def _pool(self, path: Path) -> PeerPool:
         with self._pools_lock:
-            if name not in self._pools:
-                self._pools[name] = PeerPool(self._folder, name)
-            return self._pools[name]
+            if path not in self._pools:
+                self._pools[path] = PeerPool(path)
+            return self._pools[path]
 
     def _watch_pools(self, cpus: set[int]) -> None:
-        """Map pools ahead of use, and drop dead ones: a mapping would keep their memory."""
+        """Drop dead pools, whose memory a mapping would keep. A decode also maps prefills' ahead of use."""
         _set_up_thread(cpus)
-        warm: set[str] = set()
+        warm: set[Path] = set()
         while True:
             with suppress(OSError):
-                live = live_pools(self._folder)
                 with self._pools_lock:
-                    self._pools = {name: pool for name, pool in self._pools.items() if name in live}
-                for name in live - warm:
+                    self._pools = {path: pool for path, pool in self._pools.items() if is_live(path)}
+                live = set(live_files(self._folder, POOL) if self._takes_leases else ())
+                for path in live - warm:
                     with suppress(TransferError):
-                        self._pool(name).fault_in()
+                        self._pool(path).fault_in()
                 warm = live
             if self._closed.wait(_WATCH_SECONDS):
                 return

@@ -1,4 +1,4 @@
-"""Pool files. Each prefill rank makes one, and keeps it locked for as long as it lives.
+"""Pool files. Each holds one rank's KV cache, and its owner keeps it locked for as long as it lives.
 
 Readers hold a lock of another kind, which does not conflict with the owner's. It belongs to the open file,
 and so lasts exactly as long as their mapping.
@@ -19,7 +19,9 @@ from .blocks import Geometry, Layer
 from .folder import TransferError, file_in, new_name, open_private
 from .lease import Leases
 
-SUFFIX = ".pool"
+POOL = ".pool"  # prefill's, on which it grants leases
+CACHE = ".cache"  # decode's, which is read only through its index
+INDEX = ".index"
 _UNFINISHED = ".reserving"
 HEADER_BYTES = 2 * 2**20  # keeps the blocks aligned to huge pages
 _OFD_GETLK, _OFD_SETLK = 36, 37  # not every build of Python names them
@@ -29,15 +31,12 @@ _RANGE_LOCK = struct.Struct("hhqqi0q")  # struct flock
 class OwnPool:
     """A new pool. Its memory may be touched only after `publish`, which makes sure that it exists."""
 
-    def __init__(self, folder: Path, geometry: Geometry, size: int) -> None:
-        self.name = new_name()
-        self._path = file_in(folder, self.name, _UNFINISHED)
+    def __init__(self, folder: Path, geometry: Geometry, size: int, suffix: str = POOL) -> None:
+        free_dead_pools(folder, patience=0)
+        self._path, self._descriptor = create_locked(folder, _UNFINISHED)
+        self.name, self.file = self._path.stem, self._path.stem + suffix
         self._geometry = geometry
         self._size = HEADER_BYTES + size
-        free_dead_pools(folder, patience=0)
-        with _listing_lock(folder):
-            self._descriptor = open_private(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX)
         os.ftruncate(self._descriptor, self._size)
         self._base = memory.map_file(self._descriptor, self._size, writable=True)
         self.address = self._base + HEADER_BYTES
@@ -52,22 +51,22 @@ class OwnPool:
             self._path.unlink()
             raise RuntimeError(
                 f"The tmpfs at {self._path.parent} has no room for a KV pool of {self._size >> 20} MiB "
-                f"({error.strerror}). Enlarge it, or lower prefill's kv_cache."
+                f"({error.strerror}). Enlarge it, or lower kv_cache."
             ) from None
         header = {"blocks": self._geometry.blocks, "layers": self._geometry.layers}
         os.pwrite(self._descriptor, json.dumps(header).encode(), 0)
-        self._path = self._path.rename(self._path.with_suffix(SUFFIX))
+        self._path = self._path.rename(self._path.with_name(self.file))
 
     def retire(self) -> None:
         self._path.unlink(missing_ok=True)
 
 
 class PeerPool:
-    """A prefill's pool, mapped to read. It is unmapped with the last reference, so never during a copy."""
+    """Another engine's pool, mapped to read. The last reference unmaps it, so never during a copy."""
 
-    def __init__(self, folder: Path, name: str) -> None:
+    def __init__(self, path: Path) -> None:
         try:
-            with os.fdopen(open_private(file_in(folder, name, SUFFIX), os.O_RDONLY), "rb") as file:
+            with os.fdopen(open_private(path, os.O_RDONLY), "rb") as file:
                 header = json.loads(file.read(HEADER_BYTES).partition(b"\0")[0])
                 geometry = Geometry(header["blocks"], tuple(Layer(*layer) for layer in header["layers"]))
                 self._size = os.fstat(file.fileno()).st_size
@@ -85,15 +84,20 @@ class PeerPool:
         memory.advise(self._base, self._size, memory.POPULATE_READ)
 
 
-def is_live(folder: Path, name: str) -> bool:
-    return _is_locked(file_in(folder, name, SUFFIX))
+def create_locked(folder: Path, suffix: str) -> tuple[Path, int]:
+    """A new file, and the descriptor that marks it as a living engine's."""
+    path = file_in(folder, new_name(), suffix)
+    with _listing_lock(folder):
+        descriptor = open_private(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    return path, descriptor
 
 
-def live_pools(folder: Path) -> set[str]:
-    return {path.stem for path in folder.glob(f"*{SUFFIX}") if _is_locked(path)}
+def live_files(folder: Path, *suffixes: str) -> list[Path]:
+    return [path for suffix in suffixes for path in sorted(folder.glob(f"*{suffix}")) if is_live(path)]
 
 
-def _is_locked(path: Path) -> bool:
+def is_live(path: Path) -> bool:
     try:
         with os.fdopen(open_private(path, os.O_RDONLY), "rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -103,16 +107,16 @@ def _is_locked(path: Path) -> bool:
 
 
 def free_dead_pools(folder: Path, patience: float) -> bool:
-    """Delete the pools of prefills that have ended, and wait for their memory. False if a reader keeps some.
+    """Delete the files of engines that have ended, and wait for their memory. False if a reader keeps some.
 
     vLLM checks its node's free memory before it makes a connector, so this must run before the engine does.
     """
     if not folder.is_dir():
         return True
     with _listing_lock(folder):
-        pools = [*folder.glob(f"*{SUFFIX}"), *folder.glob(f"*{_UNFINISHED}")]
-        dead = [path for path in pools if not _is_locked(path)]
-        Leases(folder).end_orphans(live_pools(folder))
+        files = [path for suffix in (POOL, CACHE, INDEX, _UNFINISHED) for path in folder.glob(f"*{suffix}")]
+        dead = [path for path in files if not is_live(path)]
+        Leases(folder).end_orphans({path.stem for path in live_files(folder, POOL)})
     deadline = time.monotonic() + patience
     while (is_mapped := any(map(_has_reader, dead))) and time.monotonic() < deadline:
         time.sleep(0.05)

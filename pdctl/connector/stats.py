@@ -9,7 +9,9 @@ COUNTERS = {
     "bytes_transferred": "Bytes of KV that were copied and then proven valid.",
     "xfer_time_seconds": "Time spent on those copies, summed over ranks.",
     "num_transfers": "Completed loads, summed over ranks.",
-    "num_failed_transfers": "Hand-overs that were refused or found stale, and so computed again.",
+    "num_failed_transfers": "Transfers that were refused or found stale, and so computed again.",
+    "shared_bytes": "Bytes of KV that were loaded from other engines' prefix caches, without a lease.",
+    "shared_discards": "Such loads that a reused block cut short, summed over ranks.",
 }
 
 

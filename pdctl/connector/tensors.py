@@ -26,7 +26,7 @@ def geometry_of(layers: Sequence[torch.Tensor], blocks: int) -> Geometry:
     )
 
 
-def move_to_pool(layers: Sequence[torch.Tensor], blocks: int, folder: Path) -> OwnPool:
+def move_to_pool(layers: Sequence[torch.Tensor], blocks: int, folder: Path, suffix: str) -> OwnPool:
     """Point the still empty tensors at a new pool file, in place."""
     storages = {layer.untyped_storage().data_ptr(): layer.untyped_storage() for layer in layers}
     offsets, size = {}, 0
@@ -38,7 +38,8 @@ def move_to_pool(layers: Sequence[torch.Tensor], blocks: int, folder: Path) -> O
         for layer in layers
     ]
     placed = zip(geometry_of(layers, blocks).layers, starts, strict=True)
-    pool = OwnPool(folder, Geometry(blocks, tuple(at._replace(start=start) for at, start in placed)), size)
+    geometry = Geometry(blocks, tuple(at._replace(start=start) for at, start in placed))
+    pool = OwnPool(folder, geometry, size, suffix)
 
     shared = torch.frombuffer((ctypes.c_char * size).from_address(pool.address), dtype=torch.uint8)
     with torch.inference_mode():

@@ -10,7 +10,7 @@ from typing import Any
 
 from .folder import TransferError, new_name
 from .lease import Lease, Leases
-from .loader import Load
+from .loader import Load, SharedLoad
 
 Request = Any  # vLLM's
 
@@ -30,7 +30,7 @@ class Work:
     """What the workers must start on in the next step."""
 
     holds: list[Hold] = field(default_factory=list)
-    loads: list[Load] = field(default_factory=list)
+    loads: list[Load | SharedLoad] = field(default_factory=list)
 
 
 def prompt_digest(request: Request) -> str:

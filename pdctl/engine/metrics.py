@@ -16,13 +16,21 @@ _SERIES = {
     "transfer_bytes": ("vllm:tmpfs_bytes_transferred_total", "vllm:nixl_bytes_transferred_sum"),
     "transfer_seconds": ("vllm:tmpfs_xfer_time_seconds_total", "vllm:nixl_xfer_time_seconds_sum"),
     "transfers": ("vllm:tmpfs_num_transfers_total", "vllm:nixl_bytes_transferred_count"),
+    "shared_bytes": ("vllm:tmpfs_shared_bytes_total",),
+    "shared_discards": ("vllm:tmpfs_shared_discards_total",),
     "failed_loads": (
         "vllm:tmpfs_num_failed_transfers_total",
         "vllm:nixl_num_failed_transfers_total",
         "vllm:nixl_num_declined_expired_reads_total",  # vLLM 0.35 counts a lease that ran out apart
     ),
 }
-_NAMES = tuple(name for names in _SERIES.values() for name in names)
+_BY_SOURCE = "vllm:prompt_tokens_by_source_total"
+_SOURCES = {
+    "computed_tokens": "local_compute",
+    "cached_tokens": "local_cache_hit",
+    "loaded_tokens": "external_kv_transfer",
+}
+_NAMES = (_BY_SOURCE, *(name for names in _SERIES.values() for name in names))
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,12 @@ class EngineMetrics:
     transfer_seconds: float = 0
     transfers: float = 0
     failed_loads: float = 0
+    shared_bytes: float = 0  # loaded from other engines' prefix caches
+    shared_discards: float = 0
+    # Prompt tokens, by where their KV came from.
+    computed_tokens: float = 0
+    cached_tokens: float = 0
+    loaded_tokens: float = 0
 
 
 def parse_metrics(text: str) -> EngineMetrics:
@@ -46,5 +60,7 @@ def parse_metrics(text: str) -> EngineMetrics:
     totals: dict[str, float] = defaultdict(float)
     for family in text_string_to_metric_families(wanted):
         for sample in family.samples:
-            totals[sample.name] += sample.value
-    return EngineMetrics(**{key: sum(totals[name] for name in names) for key, names in _SERIES.items()})
+            key = sample.labels.get("source", "") if sample.name == _BY_SOURCE else sample.name
+            totals[key] += sample.value
+    values = {key: sum(totals[name] for name in names) for key, names in _SERIES.items()}
+    return EngineMetrics(**values, **{key: totals[source] for key, source in _SOURCES.items()})

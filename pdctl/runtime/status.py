@@ -42,6 +42,17 @@ class TransferStatus:
     bytes_per_second: float | None = None
     failed_loads: int = 0
     fallbacks: int = 0
+    shared_bytes: int = 0  # that engines loaded from each other's prefix caches
+    shared_discards: int = 0  # such copies that raced with an eviction
+
+
+@dataclass
+class PromptTokens:
+    """Over the running engines, by where their KV came from. A split prompt counts on both of its engines."""
+
+    cached: int = 0
+    loaded: int = 0
+    computed: int = 0
 
 
 @dataclass
@@ -71,11 +82,13 @@ class Status:
     events: list[str] = field(default_factory=list)  # the latest, each with its time
     error: str = ""
     fix: str = ""
+    prompt_tokens: PromptTokens = field(default_factory=PromptTokens)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Status":
         parts = {
             "transfer": TransferStatus(**data["transfer"]),
+            "prompt_tokens": PromptTokens(**data.get("prompt_tokens", {})),
             "proxy": ProxyStatus(**data["proxy"]),
             "instances": [InstanceStatus(**instance) for instance in data["instances"]],
         }

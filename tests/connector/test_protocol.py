@@ -184,14 +184,14 @@ def leave_dead_pool(folder):
 
 def test_freeing_a_dead_pool_waits_for_its_reader_to_unmap_it(mounter):
     folder = mounter("8m")
-    readers = [PeerPool(folder, leave_dead_pool(folder).stem)]
+    readers = [PeerPool(leave_dead_pool(folder))]
     threading.Timer(0.3, readers.clear).start()
     assert free_dead_pools(folder, patience=30)
     assert shutil.disk_usage(folder).used == 0
 
 
 def test_a_reader_that_never_lets_go_is_reported_and_a_live_pool_stays(tmp_path):
-    reader = PeerPool(tmp_path, leave_dead_pool(tmp_path).stem)
+    reader = PeerPool(leave_dead_pool(tmp_path))
     assert not free_dead_pools(tmp_path, patience=0.1) and reader
     living = Pair(tmp_path)
     assert free_dead_pools(tmp_path, patience=0)

@@ -104,7 +104,7 @@ def test_the_launcher_frees_a_dead_pool_once_its_reader_lets_go(files, tmp_path)
     folder.mkdir(mode=0o700)
     leave_dead_pool(folder)
     (pool,) = folder.glob("*.pool")
-    readers = [PeerPool(folder, pool.stem)]
+    readers = [PeerPool(pool)]
     show = f"import os; print(os.listdir({str(folder)!r}))"
     command = [sys.executable, "-S", files / LAUNCHER, f"--kv-dir={folder}", "--", "-c", show]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as launcher:

@@ -28,7 +28,8 @@ def locate_memory(instance: Instance, tree: Iterable[psutil.Process]) -> MemoryP
     for process in tree:
         with suppress(OSError):
             numa_maps = Path(f"/proc/{process.pid}/numa_maps").read_text(errors="replace")
-            held, rank = bytes_by_node(numa_maps, owns_pool=instance.role == "prefill"), worker_rank(process)
+            maps = Path(f"/proc/{process.pid}/maps").read_text(errors="replace")
+            held, rank = bytes_by_node(numa_maps, maps), worker_rank(process)
             totals += held
             if rank is not None and rank < len(instance.rank_cpus):
                 elsewhere = held.total() - held[str(instance.rank_nodes[rank])]
@@ -37,11 +38,12 @@ def locate_memory(instance: Instance, tree: Iterable[psutil.Process]) -> MemoryP
     return MemoryPlacement(dict(sorted(totals.items())), misplaced)
 
 
-def bytes_by_node(numa_maps: str, *, owns_pool: bool) -> Counter[str]:
-    """Of a process's private memory, and of its own KV pool."""
+def bytes_by_node(numa_maps: str, maps: str) -> Counter[str]:
+    """Of a process's private memory, and of its own KV pool: it maps its peers' only to read."""
+    own_pools = set(re.findall(r"^(\w+)-\w+ rw-s .*\.(?:pool|cache)$", maps, re.MULTILINE))
     held: Counter[str] = Counter()
     for line in numa_maps.splitlines():
-        is_own = " anon=" in line or (owns_pool and re.search(r"\.(?:pool|reserving) ", line))
+        is_own = " anon=" in line or line.partition(" ")[0] in own_pools
         if is_own and (page := re.search(r"kernelpagesize_kB=(\d+)", line)):
             for node, pages in re.findall(r" N(\d+)=(\d+)", line):
                 held[node] += int(pages) * int(page[1]) * 1024

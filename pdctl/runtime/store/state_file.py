@@ -15,7 +15,7 @@ from pdctl.errors import BadInputError, PdctlError
 from pdctl.paths import state_dir
 from pdctl.runtime.status import Status
 
-# 2 added `origin`, and keys to an instance's status. A file of version 1 gets their defaults.
+# 2 added `origin`, and keys to the status. A file of version 1 gets their defaults.
 VERSION = 2
 _RESERVED_BYTES = 32 * 1024
 _NAME = re.compile(r"\w[\w.-]*")

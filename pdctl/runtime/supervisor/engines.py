@@ -19,7 +19,7 @@ from pdctl.runtime.reconciler import actions, events
 from pdctl.runtime.store.state_file import Record
 from pdctl.runtime.system.storage import ensure_scratch
 
-_UNMAP_SECONDS = 30.0  # a decode drops a dead pool within a second, unless it is frozen itself
+_UNMAP_SECONDS = 30.0  # an engine drops a dead pool within a second, unless it is frozen itself
 
 
 class Engines:
@@ -55,7 +55,7 @@ class Engines:
         process, error = self.processes.get(action.generation), action.diagnose
         if process:
             await process.stop()
-            if self._record.kv_dir and process.instance.role == "prefill":
+            if self._record.kv_dir:
                 with suppress(OSError):  # the next start will say what is wrong with the folder
                     await asyncio.to_thread(free_dead_pools, Path(self._record.kv_dir), _UNMAP_SECONDS)
             if error and process.tree:

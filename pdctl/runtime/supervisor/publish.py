@@ -8,7 +8,14 @@ from pdctl.runtime.handoff import describe
 from pdctl.runtime.instance.engine import EngineProcess
 from pdctl.runtime.instance.proxy import ProxyProcess
 from pdctl.runtime.reconciler.state import EngineState, Phase, Stage, State
-from pdctl.runtime.status import DeploymentState, InstanceState, InstanceStatus, ProxyStatus, Status
+from pdctl.runtime.status import (
+    DeploymentState,
+    InstanceState,
+    InstanceStatus,
+    PromptTokens,
+    ProxyStatus,
+    Status,
+)
 from pdctl.runtime.store import logs
 from pdctl.runtime.store.state_file import Record
 from pdctl.units import format_cpu_list, format_size
@@ -74,6 +81,13 @@ class Publisher:
             transfer.bytes_per_second = transfer.bytes / seconds
         transfer.failed_loads = int(sum(each.failed_loads for each in metrics))
         transfer.fallbacks = state.report.fallbacks
+        transfer.shared_bytes = int(sum(each.shared_bytes for each in metrics))
+        transfer.shared_discards = int(sum(each.shared_discards for each in metrics))
+        self._record.status.prompt_tokens = PromptTokens(
+            cached=int(sum(each.cached_tokens for each in metrics)),
+            loaded=int(sum(each.loaded_tokens for each in metrics)),
+            computed=int(sum(each.computed_tokens for each in metrics)),
+        )
 
     def _instance(self, state: State, engine: EngineState) -> InstanceStatus:
         between: InstanceState = "restarting" if state.has_served and engine.generation else "starting"

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from pdctl.connector.folder import ensure_private
-from pdctl.connector.pool import free_dead_pools, live_pools
+from pdctl.connector.pool import POOL, free_dead_pools, live_files
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.plan.result import Mount, Plan
 from pdctl.runtime.store.state_file import Record
@@ -87,7 +87,7 @@ def release(record: Record) -> list[str]:
 def _clear_kv_folder(folder: Path) -> None:
     """A deployment of the same name under another PDCTL_HOME shares the folder, and keeps its live files."""
     free_dead_pools(folder, patience=0)
-    if not live_pools(folder):
+    if not live_files(folder, POOL):
         for path in folder.iterdir():
             if _LEASE_FILE.fullmatch(path.name):  # one that a kill left half written
                 path.unlink(missing_ok=True)

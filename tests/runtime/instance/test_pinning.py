@@ -39,14 +39,15 @@ def test_which_thread_gets_which_core(rows, poll_cpu, expected):
     assert assign_cores(0, threads(*rows, *HELPERS), CORES, poll_cpu) == {0: 8, **expected}
 
 
-def test_only_private_memory_and_a_prefills_own_pool_count():
-    numa_maps = """
-        7f0 bind:1 anon=3 dirty=3 N0=1 N1=2 kernelpagesize_kB=4
-        7f1 bind:1 file=/usr/lib/libc.so mapped=9 N0=9 kernelpagesize_kB=4
-        7f2 bind:1 file=/dev/shm/kv/ab.pool dirty=5 N0=5 kernelpagesize_kB=4
-    """
-    assert bytes_by_node(numa_maps, owns_pool=False) == {"0": 4096, "1": 2 * 4096}
-    assert bytes_by_node(numa_maps, owns_pool=True) == {"0": 6 * 4096, "1": 2 * 4096}
+def test_only_private_memory_and_an_engines_own_pool_count():
+    numa_maps = """\
+7f0 bind:1 anon=3 dirty=3 N0=1 N1=2 kernelpagesize_kB=4
+7f1 bind:1 file=/usr/lib/libc.so mapped=9 N0=9 kernelpagesize_kB=4
+7f2 bind:1 file=/dev/shm/kv/ab.pool dirty=5 N0=5 kernelpagesize_kB=4
+7f3 bind:1 file=/dev/shm/kv/cd.cache dirty=7 N1=7 kernelpagesize_kB=4
+"""
+    maps = "7f2-7f3 r--s 0 00:1a 8 /dev/shm/kv/ab.pool\n7f3-7f4 rw-s 0 00:1a 9 /dev/shm/kv/cd.cache\n"
+    assert bytes_by_node(numa_maps, maps) == {"0": 4096, "1": 9 * 4096}
 
 
 @pytest.fixture

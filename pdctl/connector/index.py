@@ -1,0 +1,112 @@
+"""Each engine's list of the whole blocks that it holds, by content, for its peers to read.
+
+A record has a block's hash and a serial number. The owner clears it before the block is written, and
+sets it only once the block is complete. So a reader that finds the same record before and after its copy
+has copied what the hash names. Nothing is held for a reader, and a miss only costs computing the block.
+"""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from .folder import open_private
+from .pool import INDEX, create_locked, live_files
+
+VERSION = 1
+_HEADER_BYTES = 4096
+_HASH_BYTES, _RECORD_BYTES = 24, 32
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Where some blocks lie, and their records at the time."""
+
+    index: str  # a file's name
+    pools: Sequence[str]  # their files' names, by rank
+    blocks: Sequence[int]
+    records: Sequence[bytes]
+
+    def still_valid(self, folder: Path) -> int:
+        """How many of the blocks, from the first on, have kept their records."""
+        valid = 0
+        with suppress(OSError), os.fdopen(open_private(folder / self.index, os.O_RDONLY), "rb") as file:
+            for block, record in zip(self.blocks, self.records, strict=True):
+                if os.pread(file.fileno(), _RECORD_BYTES, _offset(block)) != record:
+                    break
+                valid += 1
+        return valid
+
+
+class OwnIndex:
+    def __init__(self, folder: Path, layout: str, pools: Sequence[str], blocks: int) -> None:
+        self.path, self._descriptor = create_locked(folder, INDEX)
+        self._serial = 0
+        self._listed: set[int] = set()
+        # With its space reserved, no later write can fail and leave a stale record.
+        os.posix_fallocate(self._descriptor, 0, _offset(blocks))
+        header = {"version": VERSION, "layout": layout, "pools": list(pools)}
+        os.pwrite(self._descriptor, json.dumps(header).encode(), 0)
+
+    def publish(self, block: int, block_hash: bytes) -> None:
+        self._serial += 1
+        os.pwrite(self._descriptor, _key(block_hash) + self._serial.to_bytes(8, "little"), _offset(block))
+        self._listed.add(block)
+
+    def withdraw(self, blocks: Iterable[int]) -> None:
+        for block in self._listed.intersection(blocks):
+            os.pwrite(self._descriptor, bytes(_RECORD_BYTES), _offset(block))
+            self._listed.remove(block)
+
+
+def locate(folder: Path, layout: str, hashes: Sequence[bytes], skip: Path | None = None) -> list[Listing]:
+    """The blocks for the longest start of `hashes` that living engines hold between them."""
+    tables = {
+        path.name: table
+        for path in live_files(folder, INDEX)
+        if path != skip and (table := _read(path, layout))
+    }
+    listings: list[Listing] = []
+    while hashes and tables:
+        runs = [_run_in(name, *table, hashes) for name, table in tables.items()]
+        longest = max(runs, key=lambda run: len(run.blocks))
+        if not longest.blocks:
+            break
+        listings.append(longest)
+        hashes = hashes[len(longest.blocks) :]
+    return listings
+
+
+def _read(path: Path, layout: str) -> tuple[list[str], bytes] | None:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        with os.fdopen(open_private(path, os.O_RDONLY), "rb") as file:
+            data = file.read()
+        header = json.loads(data[:_HEADER_BYTES].partition(b"\0")[0])
+        has_pools = all((path.parent / pool).exists() for pool in header["pools"])
+        if (header["version"], header["layout"]) == (VERSION, layout) and has_pools:
+            return header["pools"], data
+    return None
+
+
+def _run_in(index: str, pools: list[str], data: bytes, hashes: Sequence[bytes]) -> Listing:
+    blocks, records, at = [], [], _HEADER_BYTES
+    for key in map(_key, hashes):
+        # A prompt's blocks mostly lie in a row, so the search starts at the last one.
+        after = data.find(key, at)
+        at = after if after >= 0 else data.rfind(key, _HEADER_BYTES, at)
+        record = data[at : at + _RECORD_BYTES]
+        if at < 0 or at % _RECORD_BYTES or not any(record[_HASH_BYTES:]):  # the last: read while written
+            break
+        blocks.append((at - _HEADER_BYTES) // _RECORD_BYTES)
+        records.append(record)
+    return Listing(index, pools, blocks, records)
+
+
+def _key(block_hash: bytes) -> bytes:
+    return bytes(block_hash[:_HASH_BYTES]).ljust(_HASH_BYTES, b"\xff")
+
+
+def _offset(block: int) -> int:
+    return _HEADER_BYTES + block * _RECORD_BYTES

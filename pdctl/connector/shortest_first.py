@@ -1,0 +1,68 @@
+"""The scheduler class that vLLM loads for a prefill, so that a short prompt need not wait out a long one.
+
+vLLM serves running prompts before waiting ones, whatever their priority. So this sorts both, and hides
+from one step the running prompts that rank below a waiting one. They keep their blocks meanwhile.
+"""
+
+from typing import Any
+
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from .ordering import Turns
+from .transfers import Request
+
+# An empty step may have started a load. After two, the waiting prompt can't run, so nobody yields to it.
+_MOST_EMPTY_STEPS = 2
+
+
+class ShortestFirstScheduler(Scheduler):
+    running: list[Request]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._turns = Turns()
+        self._held_tokens: dict[str, int] = {}  # by request, what the host's caches had when it came
+        self._empty_steps = 0
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        remaining = self._remaining()
+        ranks = {name: rank for rank, name in enumerate(self._turns.order(remaining))}
+
+        def rank(request: Request) -> int:
+            return ranks.get(request.request_id, -1)  # a stream's one token goes ahead of every prompt
+
+        waiting = sorted(self.waiting, key=rank)
+        self.waiting.clear()
+        self.waiting.extend(waiting)
+        self.running.sort(key=rank)
+
+        running = {request.request_id for request in self.running}
+        best_waiting = min((rank for name, rank in ranks.items() if name not in running), default=len(ranks))
+        # Hidden prompts are not counted against max-num-seqs.
+        has_room = len(running | ranks.keys()) <= self.max_num_running_reqs
+        may_yield = has_room and self._empty_steps < _MOST_EMPTY_STEPS
+        yielding = [request for request in self.running if may_yield and rank(request) > best_waiting]
+        del self.running[len(self.running) - len(yielding) :]
+        output = super().schedule(*args, **kwargs)
+        self.running += yielding
+
+        self._empty_steps = self._empty_steps + 1 if yielding and not output.total_num_scheduled_tokens else 0
+        self._turns.record({name: n for name, n in output.num_scheduled_tokens.items() if name in ranks})
+        return output
+
+    def _remaining(self) -> dict[str, int]:
+        prompts = {
+            name: request
+            for name, request in self.requests.items()
+            if not request.is_finished() and not request.num_output_tokens
+        }
+        self._held_tokens = {
+            name: self._held_tokens[name]
+            if name in self._held_tokens
+            else self.connector.held_tokens(request)
+            for name, request in prompts.items()
+        }
+        return {
+            name: request.num_tokens - (request.num_computed_tokens or self._held_tokens[name])
+            for name, request in prompts.items()
+        }
