@@ -11,9 +11,11 @@ from pdctl.host.machine import Host
 from pdctl.plan.command.config import DeploymentConfig, EngineConfig, configure
 from pdctl.plan.command.defaults import proxy_settings
 from pdctl.plan.command.scheduling import step_tokens
+from pdctl.plan.command.shared_cache import can_share, share_if_free
 from pdctl.plan.command.user_settings import OWNED_VARIABLES, device_fraction
 from pdctl.plan.inputs import PlanInputs, gather_inputs
 from pdctl.plan.memory.budgets import DEVICE_SHARE, device_shares, tmpfs_mount
+from pdctl.plan.memory.fit import tmpfs_shortage
 from pdctl.plan.memory.sizes import check_parallel_sizes
 from pdctl.plan.notes import Notes
 from pdctl.plan.placement.checks import review, shared_cpus
@@ -48,14 +50,14 @@ def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site
         for role in topology.roles
     }
     config = configure(inputs, layout.sizes, layout.connector, cores, notes)
+    if can_share(config):
+        config = share_if_free(config, _decode_pools_shortage(layout, host, config), notes)
     ports = Ports(site, topology.proxy.port)
     configs = _engine_configs(inputs, host, placements, config, notes)
     instances = [
         _instance(inputs, host, placement, configs[placement.name], ports, notes) for placement in placements
     ]
-    mounts = []
-    if config.connector.keeps_pools:
-        mounts.append(tmpfs_mount(inputs, host, placements, config.roles["prefill"].kv_cache_bytes))
+    pool_bytes = sum(role.replicas * role.pool_bytes for role in config.roles.values())
     proxy = Proxy(
         topology.proxy.host, ports.proxy, _proxy_cpus(layout, site, notes), proxy_settings(topology)
     )
@@ -69,7 +71,7 @@ def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site
         block_size=config.block_size,
         instances=tuple(instances),
         transfer=config.connector.transfer,
-        mounts=tuple(mounts),
+        mounts=(tmpfs_mount(inputs, host, pool_bytes),) if pool_bytes else (),
         proxy=proxy,
         choices=tuple(dict.fromkeys(notes.choices)),
         assumptions=tuple(notes.assumptions),
@@ -87,6 +89,17 @@ def _check_scale(topology: Topology, host: Host) -> None:
     ranks = sum(spec.fewest_ranks for spec in topology.roles.values())
     if ranks > MAX_RANKS:
         raise BadInputError(f"the topology has {ranks:,} ranks", f"One host takes {MAX_RANKS:,} at most.")
+
+
+def _decode_pools_shortage(layout: Layout, host: Host, config: DeploymentConfig) -> str | None:
+    decode = replace(config.roles["decode"], has_pool=True)
+    mount = tmpfs_mount(layout.inputs, host, decode.replicas * decode.pool_bytes)
+    # A mount of pdctl's own is sized to fit.
+    return (
+        tmpfs_shortage(layout.inputs, layout.budgets, layout.sizes, mount.size_bytes)
+        if mount.exists
+        else None
+    )
 
 
 def _engine_configs(
@@ -142,6 +155,7 @@ def _instance(
         rank_nodes=tuple(rank.memory_node for rank in placement.ranks),
         rank_poll_cpus=tuple(core.cpus[0] for core in placement.poll_cores),
         step_tokens=step_tokens(inputs, config.args),
+        has_pool=config.has_pool,
     )
 
 

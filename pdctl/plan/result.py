@@ -48,6 +48,7 @@ class Instance:
     rank_nodes: tuple[int, ...] = ()  # the node that holds each rank's memory
     step_tokens: int | None = None  # a longer prompt takes several steps; None if unknown, or never
     rank_poll_cpus: tuple[int, ...] = ()  # of `poll_cpus`, the one for each rank's polling thread
+    has_pool: bool = False  # each rank's KV cache is a file on the tmpfs, which other engines read
 
     @property
     def url(self) -> str:

@@ -42,9 +42,28 @@ def test_one_pod_shares_memory_and_processes():
     shm = exported.volumes()["shm"]["emptyDir"]
     assert shm["medium"] == "Memory" and parse_size(shm["sizeLimit"]) > 8 * GIB
     frees_pools = [n for n in engines if "--kv-dir=/dev/shm/pdctl-kv" in exported.containers[n]["command"]]
-    assert frees_pools == ["prefill-0", "prefill-1"]
+    assert frees_pools == engines
     # The pool is charged to the container that first touches it.
     assert parse_size(exported.containers["prefill-0"]["resources"]["limits"]["memory"]) > 6 * GIB
+
+
+@pytest.mark.parametrize(
+    ("setting", "is_shared", "is_warned"),
+    [
+        ("kubernetes.replicas=1", True, False),
+        ("kubernetes.shm=17GiB", True, False),
+        ("kubernetes.shm=16GiB", False, True),
+        ("decode.args.enable-prefix-caching=false", False, False),
+    ],
+)
+def test_decode_shares_its_cache_where_dev_shm_has_room(setting, is_shared, is_warned):
+    sizes = ("prefill.kv_cache=4GiB", "decode.kv_cache=4GiB")
+    exported, usual = export("2p2d", "pod", *sizes, setting), export("2p2d", "pod", *sizes)
+    assert ("share_cache" in exported.kv_config("decode-1")["kv_connector_extra_config"]) == is_shared
+    assert "share_cache" not in exported.kv_config("prefill-0")["kv_connector_extra_config"]
+    assert (parse_size(exported.volumes()["shm"]["emptyDir"]["sizeLimit"]) > 16 * GIB) == is_shared
+    assert ("set it to 17Gi" in exported.warnings) == is_warned
+    assert exported.containers["decode-1"]["resources"] == usual.containers["decode-1"]["resources"]
 
 
 def test_a_cpu_engines_limit_holds_the_checkpoints_page_cache_too():

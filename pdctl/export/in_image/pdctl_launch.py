@@ -72,10 +72,10 @@ def closed_device(root: Path) -> Path | None:
 
 
 def free_old_pools(folder: Path) -> None:
-    """A killed prefill's pool outlives its container, and stays charged to the pod while decode maps it."""
+    """A killed engine's pool outlives its container, and stays charged to the pod while another maps it."""
     pool = importlib.import_module("pdctl_connector.pool")
     if not pool.free_dead_pools(folder, _UNMAP_SECONDS):
-        print("pdctl: warning: a decode still maps an old KV pool, so memory may run short.", file=sys.stderr)
+        print("pdctl: warning: an engine still maps an old pool, so memory may run short.", file=sys.stderr)
 
 
 def main() -> None:
@@ -84,7 +84,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--nixl", action="store_true", help="the engine uses NIXL")
     parser.add_argument("--render-node", action="store_true", help="the engine opens /dev/dri")
-    parser.add_argument("--kv-dir", type=Path, help="free the pools that dead prefills left here")
+    parser.add_argument("--kv-dir", type=Path, help="free the pools that dead engines left here")
     parser.add_argument("arguments", nargs="+")
     options = parser.parse_args()
 

@@ -138,8 +138,8 @@ def engine_container(
 
 def _launcher_options(blueprint: Blueprint, role: EngineConfig) -> list[str]:
     options = ["--nixl"] if blueprint.connector.uses_nixl else []
-    if role.role == "prefill" and (folder := blueprint.connector.transfer.kv_dir):
-        options.append(f"--kv-dir={folder}")
+    if role.has_pool:
+        options.append(f"--kv-dir={blueprint.connector.transfer.kv_dir}")
     if blueprint.on_cpu:
         options += [f"--cpus={engine_cpus(blueprint, role)}", f"--ranks={role.tensor_parallel}"]
     return options + (["--render-node"] if blueprint.vendor.render_groups else [])

@@ -6,7 +6,7 @@ from pdctl.engine.model import Model
 from pdctl.export.kubernetes import network, workloads
 from pdctl.export.kubernetes.blueprint import Blueprint, draw_blueprint
 from pdctl.export.kubernetes.containers import engine_user
-from pdctl.export.kubernetes.resources import engine_cpus, engine_memory, review_memory
+from pdctl.export.kubernetes.resources import engine_cpus, engine_memory, review_memory, with_shared_cache
 from pdctl.export.kubernetes.text import dump
 from pdctl.export.result import Export
 from pdctl.masking import mask_text
@@ -18,7 +18,7 @@ from pdctl.units import format_size
 def export_kubernetes(topology: Topology, model: Model) -> Export:
     """Pure: nothing of this machine goes in."""
     notes = Notes()
-    blueprint = draw_blueprint(topology, model, notes)
+    blueprint = with_shared_cache(draw_blueprint(topology, model, notes), notes)
     # What pods depend on comes before them, so that none starts unprotected.
     objects = [
         *network.policies(blueprint),

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pdctl.errors import BadInputError
 from pdctl.export.kubernetes.blueprint import Blueprint
 from pdctl.export.kubernetes.text import Object, present, quantity
 from pdctl.plan.command.config import EngineConfig
+from pdctl.plan.command.shared_cache import PRIVATE_COST, can_share, shared
 from pdctl.plan.memory.shm import LARGEST_QUEUE_BYTES, collective_bytes, touched_queue_bytes
-from pdctl.plan.memory.sizes import POOL_HEADER_BYTES, checkpoint_bytes
+from pdctl.plan.memory.sizes import checkpoint_bytes
 from pdctl.plan.notes import Notes
 from pdctl.topology.kubernetes import ContainerSpec
 from pdctl.units import GIB, format_size
@@ -64,23 +66,20 @@ def _unsized_buffer(blueprint: Blueprint, role: EngineConfig) -> int:
     return max(blueprint.vendor.device_bytes - weights, blueprint.vendor.device_bytes // 4)
 
 
-def _pool_bytes(blueprint: Blueprint, engines: Sequence[EngineConfig]) -> int:
-    if not blueprint.connector.keeps_pools:
-        return 0
-    prefills = (role for role in engines if role.role == "prefill")
-    return sum(role.tensor_parallel * (role.kv_cache_bytes + POOL_HEADER_BYTES) for role in prefills)
+def _all_engines(blueprint: Blueprint) -> list[EngineConfig]:
+    return [role for role in blueprint.config.roles.values() for _ in range(role.replicas)]
 
 
 def _least_shm(blueprint: Blueprint, engines: Sequence[EngineConfig]) -> int:
     used = sum(_used_shm(blueprint, role) for role in engines)
-    return _pool_bytes(blueprint, engines) + used + (LARGEST_QUEUE_BYTES if used else 0)
+    return sum(role.pool_bytes for role in engines) + used + (LARGEST_QUEUE_BYTES if used else 0)
 
 
 def shm_bytes(blueprint: Blueprint, engines: Sequence[EngineConfig]) -> int:
     """The size of /dev/shm in a pod with these engines."""
     segments = sum(role.tensor_parallel for role in engines) * _SEGMENT_BYTES
     needed = math.ceil((_least_shm(blueprint, engines) + segments) / GIB) * GIB
-    given, pools = blueprint.spec.shm, _pool_bytes(blueprint, engines)
+    given, pools = blueprint.spec.shm, sum(role.pool_bytes for role in engines)
     if given and given <= pools:
         raise BadInputError(
             f"kubernetes.shm is {format_size(given)}, and prefill's KV cache takes {format_size(pools)}",
@@ -89,8 +88,23 @@ def shm_bytes(blueprint: Blueprint, engines: Sequence[EngineConfig]) -> int:
     return given or needed
 
 
+def with_shared_cache(blueprint: Blueprint, notes: Notes) -> Blueprint:
+    """With decode's KV cache in /dev/shm too, unless the topology makes that too small."""
+    if not can_share(blueprint.config):
+        return blueprint
+    sharing = replace(blueprint, config=shared(blueprint.config))
+    least = _least_shm(sharing, _all_engines(sharing))
+    if blueprint.spec.shm and blueprint.spec.shm < least:
+        notes.warn(
+            f"kubernetes.shm has no room for decode's KV cache, so {PRIVATE_COST}: "
+            f"set it to {quantity(math.ceil(least / GIB) * GIB)}, or remove it"
+        )
+        return blueprint
+    return sharing
+
+
 def _review_shm(blueprint: Blueprint, notes: Notes) -> None:
-    engines = [role for role in blueprint.config.roles.values() for _ in range(role.replicas)]
+    engines = _all_engines(blueprint)
     pods = [[role] for role in engines] if blueprint.is_split else [engines]
     least = max(_least_shm(blueprint, pod) for pod in pods)
     if blueprint.spec.shm and blueprint.spec.shm < least:

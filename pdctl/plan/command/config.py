@@ -14,6 +14,7 @@ from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.inputs import PlanInputs, gather_inputs
 from pdctl.plan.memory.fit import shapes_without_host, size_without_host
 from pdctl.plan.memory.sizes import (
+    POOL_HEADER_BYTES,
     SERVICE_BYTES,
     WORKER_BYTES,
     Sizes,
@@ -38,10 +39,17 @@ class EngineConfig:
     args: Mapping[str, Any]
     env: Mapping[str, str]
     connector: KvConnector
+    has_pool: bool  # its KV cache is a file on the tmpfs
+
+    @property
+    def pool_bytes(self) -> int:
+        """What one instance takes of the tmpfs."""
+        return self.tensor_parallel * (self.kv_cache_bytes + POOL_HEADER_BYTES) if self.has_pool else 0
 
     def command(self, port: int, side_ports: Sequence[int] = ()) -> tuple[tuple[str, ...], dict[str, str]]:
         """One instance's argv and environment."""
-        kv_config = self.connector.instance_config(self.role, side_ports)
+        connector = self.connector.with_pool(self.role) if self.has_pool else self.connector
+        kv_config = connector.instance_config(self.role, side_ports)
         args = {**self.args, "port": port, "kv-transfer-config": kv_config}
         env = {**self.env, **self.connector.instance_env(side_ports)}
         return (*self.launcher, *(word for item in args.items() for word in _words(*item))), env
@@ -96,9 +104,10 @@ def configure(
             memory_bytes=SERVICE_BYTES + shape.tensor_parallel * (WORKER_BYTES + rank_bytes),
             side_port_count=connector.side_port_count(shape.tensor_parallel),
             launcher=(inputs.engine.python, "-m", inputs.engine.server_module),
-            args=role_args(inputs, role, sizes, cores.get(role), notes),
+            args=role_args(inputs, role, sizes, connector, cores.get(role), notes),
             env=role_env(inputs, role, connector, addresses, notes),
             connector=connector,
+            has_pool=connector.keeps_pools and role == "prefill",
         )
     return DeploymentConfig(
         platform=inputs.platform.name,

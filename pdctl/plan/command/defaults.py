@@ -26,11 +26,12 @@ COLON_LISTS = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "GLIBC_TUNABLES") 
 
 
 def role_args(
-    inputs: PlanInputs, role: Role, sizes: Sizes, cores: int | None, notes: Notes
+    inputs: PlanInputs, role: Role, sizes: Sizes, connector: KvConnector, cores: int | None, notes: Notes
 ) -> dict[str, Any]:
     user, model = inputs.user, inputs.model
     args: dict[str, Any] = {"model": model.path or model.name, "disable-uvicorn-access-log": True}
-    for default in (*inputs.platform.args(role), *scheduler_defaults(inputs, role, cores)):
+    scheduling = scheduler_defaults(inputs, role, connector, sizes.max_model_len, cores)
+    for default in (*inputs.platform.args(role), *scheduling):
         if default.name not in user.args[role]:
             args[default.name] = default.value
             shown = json.dumps(default.value) if isinstance(default.value, dict) else default.value

@@ -1,44 +1,98 @@
-"""How many tokens and sequences an engine takes in one step."""
+"""How many tokens and sequences an engine takes in one step, and in which order prefill takes prompts."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
+from packaging.version import Version
+
+from pdctl.engine.versions import check_version
 from pdctl.plan.command.user_settings import token_count
+from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.notes import count
 from pdctl.plan.platforms.base import Default
 from pdctl.topology.schema import Role
 
 DECODE_SEQUENCES = 256
+_BUDGET = "max-num-batched-tokens"
 _TOKENS_PER_CORE = 64
 _SMALLEST_STEP = 512
-_STEP_LIMITS = ("max-num-batched-tokens", "max-num-scheduled-tokens", "long-prefill-token-threshold")
+_SMALLEST_ORDERED_STEP = 256  # with shortest first, a step is all that a short prompt waits for
+_OLDEST_KNOWN_SCHEDULER = (0, 32)
 
 
-def scheduler_defaults(inputs: PlanInputs, role: Role, cores: int | None) -> list[Default]:
+def scheduler_defaults(
+    inputs: PlanInputs, role: Role, connector: KvConnector, context: int, cores: int | None
+) -> list[Default]:
     """None where the topology's own flags would clash with them. An engine computes on `cores`."""
     args = inputs.user.args[role]
-    budget, sequences = token_count(args, "max-num-batched-tokens"), token_count(args, "max-num-seqs")
     if role == "prefill" and args.get("enable-chunked-prefill") is not False:
-        steps = (*_step_for_cores(inputs, cores), _large_step(inputs))
-        return [step for step in steps if step.value >= (sequences or 0)][:1]
-    if role == "decode" and (budget or DECODE_SEQUENCES) >= DECODE_SEQUENCES:
+        return _prefill_defaults(inputs, connector, context, cores)
+    if role == "decode" and (token_count(args, _BUDGET) or DECODE_SEQUENCES) >= DECODE_SEQUENCES:
         return [
             Default("max-num-seqs", DECODE_SEQUENCES, "decode reads the weights once for all its streams")
         ]
     return []
 
 
-def _large_step(inputs: PlanInputs) -> Default:
-    reason = "prefill has no streams to stall: it takes large steps"
-    return Default("max-num-batched-tokens", inputs.platform.prefill_tokens, reason)
+def _prefill_defaults(
+    inputs: PlanInputs, connector: KvConnector, context: int, cores: int | None
+) -> list[Default]:
+    args = inputs.user.args["prefill"]
+    has_own_order = args.get("scheduler-cls") or args.get("scheduling-policy")
+    # The class extends vLLM's synchronous scheduler, whose interface is not public.
+    may_replace = _has_known_scheduler(inputs) and not args.get("async-scheduling")
+    if connector.prefill_scheduler and may_replace and not has_own_order:
+        reason = "a short prompt overtakes a long one after one step at most"
+        order = Default("scheduler-cls", connector.prefill_scheduler, reason)
+        return [*_step(inputs, cores, (_SMALLEST_ORDERED_STEP, _SMALLEST_STEP)), order]
+    step = _step(inputs, cores, (_SMALLEST_STEP,))
+    if has_own_order or not (step and connector.handles_chunked_prefill):
+        return step
+    return [*step, *_long_prompt_share(inputs, step[0].value, context)]
 
 
-def _step_for_cores(inputs: PlanInputs, cores: int | None) -> list[Default]:
-    """A smaller step for few cores, unless a step must hold a whole image, state block or draft."""
+def _has_known_scheduler(inputs: PlanInputs) -> bool:
+    """Whether pdctl was checked against this release's scheduler."""
+    version = inputs.engine.version
+    return not check_version(version) and Version(version).release >= _OLDEST_KNOWN_SCHEDULER
+
+
+def _step(inputs: PlanInputs, cores: int | None, floors: tuple[int, ...]) -> list[Default]:
+    """The smallest useful step that has a token for each of max-num-seqs, as vLLM demands."""
+    steps, largest = [], inputs.platform.prefill_tokens
+    if cores and inputs.on_cpu and not _needs_room(inputs):
+        sizes = (max(floor, 1 << round(math.log2(_TOKENS_PER_CORE * cores))) for floor in floors)
+        reason = f"sized for {count(cores, 'core')}, since a new prompt waits for the running step"
+        steps = [Default(_BUDGET, tokens, reason) for tokens in sizes if tokens < largest]
+    steps.append(Default(_BUDGET, largest, "prefill has no streams to stall: it takes large steps"))
+    sequences = token_count(inputs.user.args["prefill"], "max-num-seqs") or 0
+    return [step for step in steps if step.value >= sequences][:1]
+
+
+def _long_prompt_share(inputs: PlanInputs, usual_budget: int, context: int) -> list[Default]:
+    """vLLM serves running prompts first, so without a limit a long one fills every step until it ends."""
+    args = inputs.user.args["prefill"]
+    budget = token_count(args, _BUDGET) or usual_budget
+    if _has_known_scheduler(inputs):  # it lifts the limit for a lone prompt
+        tokens = budget // 2
+    elif budget >= usual_budget:  # a lone prompt may take a third more steps, which is cheap for large ones
+        tokens = budget * 3 // 4
+    else:
+        return []
+    # vLLM refuses a limit above the context.
+    fits_context = 0 < tokens < context and not inputs.leaves_length_to_vllm
+    if not fits_context or _needs_room(inputs) or token_count(args, "max-num-seqs") == 1:
+        return []
+    reason = f"a long prompt leaves {budget - tokens:,} tokens of each step to short ones"
+    return [Default("long-prefill-token-threshold", tokens, reason)]
+
+
+def _needs_room(inputs: PlanInputs) -> bool:
+    """Whether a step must hold a whole prompt, image, state block or draft."""
     model, args = inputs.model, inputs.user.args["prefill"]
-    needs_room = (
+    return bool(
         model.has_state_layers
         or model.is_multimodal
         or not _chunks_prompts(inputs, args)
@@ -46,11 +100,6 @@ def _step_for_cores(inputs: PlanInputs, cores: int | None) -> list[Default]:
         or args.get("disable-chunked-mm-input")
         or args.get("max-num-scheduled-tokens")
     )
-    if not cores or needs_room:
-        return []
-    tokens = max(_SMALLEST_STEP, 1 << round(math.log2(_TOKENS_PER_CORE * cores)))
-    reason = f"sized for {count(cores, 'core')}, since vLLM ends a step that takes too long"
-    return [Default("max-num-batched-tokens", tokens, reason)] * (tokens < inputs.platform.prefill_tokens)
 
 
 def _chunks_prompts(inputs: PlanInputs, args: Mapping[str, Any]) -> bool:
@@ -62,7 +111,8 @@ def _chunks_prompts(inputs: PlanInputs, args: Mapping[str, Any]) -> bool:
 def step_tokens(inputs: PlanInputs, args: Mapping[str, Any]) -> int | None:
     """The most tokens of a prompt that one step takes. None if prompts stay whole, or vLLM decides.
 
-    vLLM holds to long-prefill-token-threshold only while it has more than one request.
+    long-prefill-token-threshold does not count, since vLLM may lift it for a lone prompt.
     """
-    limits = [token_count(args, flag) for flag in _STEP_LIMITS if str(args.get(flag)) != "0"]
+    flags = (_BUDGET, "max-num-scheduled-tokens")
+    limits = [token_count(args, flag) for flag in flags if str(args.get(flag)) != "0"]
     return min(filter(None, limits), default=None) if _chunks_prompts(inputs, args) else None

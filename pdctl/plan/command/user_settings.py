@@ -54,6 +54,7 @@ MATCHING_FLAGS = (
 _SCHEDULER_FLAGS = (
     *("max-num-batched-tokens", "max-num-scheduled-tokens", "max-num-seqs", "enable-chunked-prefill"),
     *("long-prefill-token-threshold", "prefix-match-unit", "speculative-config"),
+    *("scheduler-cls", "scheduling-policy", "async-scheduling", "enable-prefix-caching"),
 )
 
 

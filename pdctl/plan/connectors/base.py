@@ -32,7 +32,9 @@ class KvConnector:
     counts_transfers: ClassVar[bool] = False  # its metrics have bytes and failed loads
     fixes_parallel_sizes: ClassVar[bool] = False  # old and new engines can't pair once a size has changed
     uses_nixl: ClassVar[bool] = False  # so it needs that package, a probe of UCX, and a polling thread
-    keeps_pools: ClassVar[bool] = False  # prefill's KV cache is a file on a tmpfs, so it can't span hosts
+    keeps_pools: ClassVar[bool] = False  # KV caches are files on a tmpfs, so it can't span hosts
+    prefill_scheduler: ClassVar[str] = ""  # a class for vLLM's --scheduler-cls that comes with the connector
+    handles_chunked_prefill: ClassVar[bool] = True  # known to, so that a default may cut prompts further
     proxy_protocol: ClassVar[str] = "nixl"  # the proxy's `connector` setting
     side_ports: ClassVar[Mapping[Role, int]] = {"prefill": 5600, "decode": 5700}  # each role's first
     pod_side_port: ClassVar[int] = 5600  # the first in a pod
@@ -63,6 +65,10 @@ class KvConnector:
     def copies_blocks_once(self) -> bool:
         """Whether prefill copies a block to the host buffer only in the step that allocates it."""
         return False
+
+    def with_pool(self, role: Role) -> "KvConnector":
+        """As an engine uses it whose KV cache is a file on the tmpfs."""
+        return self
 
     def side_port_count(self, tensor_parallel: int) -> int:
         return 0

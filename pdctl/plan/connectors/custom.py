@@ -16,6 +16,7 @@ class Custom(Nixl):
     name = "custom"
     vllm_name = ""
     is_selectable = False
+    handles_chunked_prefill = False
     counts_transfers = False
     uses_nixl = False
 

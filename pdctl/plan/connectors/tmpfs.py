@@ -1,6 +1,7 @@
 """pdctl's own connector for CPU engines on one host. Its code is in pdctl/connector."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pdctl.engine.versions import Feature, supports
@@ -17,6 +18,7 @@ class Tmpfs(KvConnector):
     counts_transfers = True
     fixes_parallel_sizes = True
     keeps_pools = True
+    prefill_scheduler = "pdctl_connector.shortest_first.ShortestFirstScheduler"
     proxy_protocol = "tmpfs"
 
     @classmethod
@@ -37,6 +39,12 @@ class Tmpfs(KvConnector):
         }
         reason = "decode copies each block once from prefill's shared pool, with no polling thread"
         return cls(Transfer(cls.name, reason, kv_dir=inputs.site.kv_dir), config)
+
+    def with_pool(self, role: Role) -> KvConnector:
+        if role == "prefill":  # it always has one
+            return self
+        extra = {**self.config["kv_connector_extra_config"], "share_cache": True}
+        return replace(self, config={**self.config, "kv_connector_extra_config": extra})
 
     def role_env(self, inputs: PlanInputs, role: Role) -> dict[str, str]:
         return {"PYTHONPATH": inputs.site.connector_dir}

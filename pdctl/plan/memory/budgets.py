@@ -37,6 +37,7 @@ class Budget:
     caches: Counter[Role] = field(default_factory=Counter)  # the KV caches in it, by role
     is_device: bool = False
     is_tmpfs: bool = False
+    taken: int = 0  # of a tmpfs, what other files hold; `capacity` leaves it out
     # vLLM may refuse to start unless this much stays free. Default caches leave it; else, a warning.
     reserve: int = 0
     reserved_for: str = ""
@@ -129,7 +130,8 @@ def _tmpfs_budgets(
             return None
         if (capacity := holder.size_bytes if holder.free_bytes is None else holder.free_bytes) is None:
             return None
-        return budgets.setdefault(holder.path, Budget(holder.path, capacity, "", is_tmpfs=True))
+        taken = (holder.size_bytes or capacity) - capacity
+        return budgets.setdefault(holder.path, Budget(holder.path, capacity, "", is_tmpfs=True, taken=taken))
 
     touched = sum(touched_queue_bytes(inputs.on_cpu, len(each.ranks)) for each in placements)
     if touched and (shm := holding(DEFAULT_TMPFS)):
@@ -138,19 +140,14 @@ def _tmpfs_budgets(
         if shm.capacity < LARGEST_QUEUE_BYTES and supports(inputs.engine.version, Feature.SHM_SPACE_CHECK):
             shm.overhead, shm.reserve = shm.overhead + shm.reserve, 0  # no engine could start
     if has_pools and (pools := holding(tmpfs_path(inputs))):
-        for _ in range(_prefill_ranks(placements)):
+        for _ in range(sum(len(each.ranks) for each in placements if each.role == "prefill")):
             pools.add_rank("prefill", 0, POOL_HEADER_BYTES)
     return list(budgets.values())
 
 
-def tmpfs_mount(inputs: PlanInputs, host: Host, placements: Sequence[Placement], pool_bytes: int) -> Mount:
+def tmpfs_mount(inputs: PlanInputs, host: Host, pool_bytes: int) -> Mount:
     path = tmpfs_path(inputs)
     holder = host.filesystem_of(path)
     exists = path == DEFAULT_TMPFS or (holder is not None and holder.type == "tmpfs")
-    size = _prefill_ranks(placements) * (pool_bytes + POOL_HEADER_BYTES)
-    # A decode that hangs may still map the pool of a prefill that has been replaced. Unused room is free.
-    return Mount(path, size if exists else math.ceil(2 * size / MIB) * MIB, exists)
-
-
-def _prefill_ranks(placements: Sequence[Placement]) -> int:
-    return sum(len(placement.ranks) for placement in placements if placement.role == "prefill")
+    # An engine that hangs may still map the pool of one that has been replaced. Unused room is free.
+    return Mount(path, pool_bytes if exists else math.ceil(2 * pool_bytes / MIB) * MIB, exists)

@@ -85,6 +85,24 @@ def fit(
     return Sizes(dtype, context, shapes, caches)
 
 
+def tmpfs_shortage(
+    inputs: PlanInputs, budgets: Sequence[Budget], sizes: Sizes, more_bytes: int
+) -> str | None:
+    """Why the tmpfs can't take this much beside prefill's pools, and the fix. None if it can."""
+    budget = next((each for each in budgets if each.is_tmpfs and each.caches["prefill"]), None)
+    if budget is None:
+        return "the size of the tmpfs is not known; set transfer.tmpfs.path to a folder for `up` to mount"
+    short = more_bytes + budget.reserve - _room(budget, sizes.kv_cache_bytes)
+    if short <= 0:
+        return None
+    # Given more room, a prefill cache that the tmpfs has capped would take it first.
+    needs = footprint(inputs, sizes.dtype, sizes.shapes["prefill"].tensor_parallel)
+    wanted = inputs.topology.roles["prefill"].kv_cache or needs.wanted_kv(longest_context(inputs))
+    growth = budget.caches["prefill"] * max(0, wanted - sizes.kv_cache_bytes["prefill"])
+    fixes = ", or ".join(_ways_to_resize(budget, budget.capacity + short + growth))
+    return f"{budget.name} is {format_size(short)} short of room for it; {fixes}"
+
+
 def _room(budget: Budget, caches: Mapping[Role, int]) -> int:
     kv_bytes = sum(caches[role] * number for role, number in budget.caches.items())
     return budget.capacity - budget.weights - budget.overhead - kv_bytes
@@ -190,7 +208,11 @@ def _ways_to_enlarge(
     wanted = {
         role: max(least[role], footprints[role].wanted_kv(longest_context(inputs))) for role in footprints
     }
-    size = math.ceil((budget.capacity - _room(budget, wanted) + budget.reserve) / GIB)
+    return _ways_to_resize(budget, budget.capacity - _room(budget, wanted) + budget.reserve)
+
+
+def _ways_to_resize(budget: Budget, size_bytes: int) -> list[str]:
+    size = math.ceil((budget.taken + size_bytes) / GIB)
     return [
         f"run `sudo mount -o remount,size={size}G {shlex.quote(budget.name)}`",
         f"start the container with `--shm-size={size}g`",

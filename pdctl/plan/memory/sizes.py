@@ -14,7 +14,7 @@ from pdctl.units import GIB, MIB
 # Python and torch in each process, apart from the model.
 SERVICE_BYTES = 5 * GIB // 4  # an instance's API server and scheduler
 WORKER_BYTES = 5 * GIB // 8
-POOL_HEADER_BYTES = 16 * MIB  # on the tmpfs, beside each prefill rank's pool
+POOL_HEADER_BYTES = 16 * MIB  # on the tmpfs, beside each rank's pool
 KV_STEP = 64 * MIB
 VLLM_BLOCK_SIZE = 16
 SHORTEST_CONTEXT = 2048  # an unset max-model-len is never capped below this

@@ -9,7 +9,7 @@ from pdctl.plan.command.host_buffer import guard_host_buffer
 from pdctl.plan.connectors import choose_connector
 from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.inputs import PlanInputs
-from pdctl.plan.memory.budgets import list_budgets
+from pdctl.plan.memory.budgets import Budget, list_budgets
 from pdctl.plan.memory.fit import fit
 from pdctl.plan.memory.sizes import RoleShape, Sizes, accelerator_dtype, footprint
 from pdctl.plan.notes import Notes, count
@@ -29,6 +29,7 @@ class Layout:
     inputs: PlanInputs  # with the flags that the connector demands
     placements: list[Placement]
     proxy: Cores  # empty where the machine can't afford it one
+    budgets: list[Budget]
     sizes: Sizes
     connector: KvConnector
     notes: Notes
@@ -50,7 +51,7 @@ def place(inputs: PlanInputs, host: Host, notes: Notes) -> Layout:
         footprints = {role: footprint(guarded, dtype, s.tensor_parallel) for role, s in shapes.items()}
         budgets = list_budgets(guarded, host, placements, footprints, connector)
         sizes = fit(guarded, dtype, shapes, budgets, own, overdraw=overdraw)
-        return Layout(guarded, placements, proxy, sizes, connector, own)
+        return Layout(guarded, placements, proxy, budgets, sizes, connector, own)
 
     errors: list[DoesNotFitError] = []
     for dtype in dtypes:

@@ -37,7 +37,7 @@ def test_a_guessed_context_is_left_to_a_vllm_that_can_fit_it(version, length):
 
 def test_each_role_has_its_own_defaults_which_yield_to_the_topology():
     prefill, decode = plan(HOST).instances
-    assert (flag(prefill, "max-num-batched-tokens"), flag(decode, "max-num-seqs")) == ("512", "256")
+    assert (flag(prefill, "max-num-batched-tokens"), flag(decode, "max-num-seqs")) == ("256", "256")
     args = {"max-num-batched-tokens": 64, "enforce-eager": False}
     prefill, decode = plan(HOST, engine={"args": args}).instances
     assert (flag(prefill, "max-num-batched-tokens"), flag(decode, "max-num-seqs")) == ("64", None)

@@ -17,7 +17,11 @@ def test_the_tmpfs_connector_is_the_default_on_cpus():
         "kv_connector_module_path": "pdctl_connector.connector",
         "kv_role": "kv_consumer",
         "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": {"path": "/dev/shm/pdctl-1000-t", "lease_seconds": 120},
+        "kv_connector_extra_config": {
+            "path": "/dev/shm/pdctl-1000-t",
+            "lease_seconds": 120,
+            "share_cache": True,
+        },
     }
     assert kv_config(prefill)["kv_role"] == "kv_producer"
     assert [flag(prefill, name) for name in ("model", "served-model-name", "host")] == [
