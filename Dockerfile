@@ -3,7 +3,11 @@
 # vLLM's CPU image with NIXL, which the official one lacks and the split layout needs:
 #   docker build --target engine-cpu -t REGISTRY/vllm-cpu-nixl:TAG .
 
-FROM docker.io/vllm/vllm-openai-cpu:v0.32.0 AS engine-cpu
+# vLLM 0.32.0 fails on Arm.
+FROM docker.io/vllm/vllm-openai-cpu:v0.32.0 AS vllm-cpu-amd64
+FROM docker.io/vllm/vllm-openai-cpu:v0.33.0 AS vllm-cpu-arm64
+
+FROM vllm-cpu-${TARGETARCH:-amd64} AS engine-cpu
 # Without --no-deps, NIXL would ask for torch and could replace the image's CPU build.
 RUN uv pip install --no-cache --no-deps nixl==1.5.0 nixl-cu13==1.5.0
 

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdctl.connector.pool import PeerPool
-from pdctl.engine.versions import TESTED, nixl_for
+from pdctl.engine.versions import default_release, nixl_for
 from pdctl.export.in_image import pdctl_hooks
 from pdctl.export.in_image.pdctl_launch import POLL_CPUS, closed_device, thread_env
 from pdctl.export.stage import HOOKS, LAUNCHER, stage
@@ -221,7 +221,9 @@ def test_an_idle_engine_stays_for_its_pods_proxy(engine, clock):
     assert clock.now == 9
 
 
-def test_the_dockerfile_pins_the_tested_engine():
+@pytest.mark.parametrize(("arch", "docker_arch"), [("x86_64", "amd64"), ("aarch64", "arm64")])
+def test_the_dockerfile_pins_the_release_that_suits_each_architecture(arch, docker_arch):
+    release = default_release("cpu", arch)
     text = (Path(__file__).parents[2] / "Dockerfile").read_text()
-    assert re.findall(r"vllm-openai-cpu:v(\S+)", text) == [TESTED]
-    assert set(re.findall(r"nixl[\w-]*==(\S+)", text)) == {nixl_for(TESTED)}
+    assert re.findall(rf"vllm-openai-cpu:v(\S+) AS vllm-cpu-{docker_arch}", text) == [release]
+    assert set(re.findall(r"nixl[\w-]*==(\S+)", text)) == {nixl_for(release)}
