@@ -57,7 +57,10 @@ def snapshot(deployment, prompt):
 def heal(deployment):
     for name in ("prefill-0", "decode-0"):
         deployment.process(name).kill()
-        deployment.wait_for_restart(name, 1, PATIENCE)
+        # Asked often, the supervisor would take most of the emulator's time.
+        while (deployment.instance(name)["restarts"], deployment.status()["state"]) != (1, "ready"):
+            assert deployment.instance(name)["restarts"] <= 1 and deployment.status()["state"] != "failed"
+            time.sleep(3)
 
 
 def restart(deployment):

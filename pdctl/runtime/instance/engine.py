@@ -30,7 +30,7 @@ from pdctl.runtime.system.ports import listens_on
 from pdctl.runtime.tasks import first
 
 _HEALTH_SECONDS = 0.25
-_CONFINE_SECONDS = 3.0
+_CONFINE_SECONDS = 5.0
 _WATCH_SECONDS = 0.5
 _METRICS_BUSY, _METRICS_IDLE = 1.0, 15.0
 _PIN_SECONDS = 20.0

@@ -29,15 +29,16 @@ def marked(token: str, name: str | None = None) -> list[psutil.Process]:
     """The live processes of one engine or proxy, or of the whole run."""
     needle = f"\0{_MARK}={token}/{f'{name}/' if name else ''}".encode()
     found: set[psutil.Process] = set()
-    for pid in psutil.pids():
+    for pid in psutil.pids():  # thousands on a large host, so each costs only this one read
         with suppress(OSError, psutil.Error):
-            process = psutil.Process(pid)
             if needle in b"\0" + Path(f"/proc/{pid}/environ").read_bytes():
-                found.add(process)
+                found.add(psutil.Process(pid))
     # A child may have been given an environment of its own.
+    pids = {process.pid for process in found}
     for process in list(found):
         with suppress(psutil.Error):
-            found.update(process.children(recursive=True))
+            if process.ppid() not in pids:
+                found.update(process.children(recursive=True))
     return sorted(filter(is_alive, found), key=lambda process: process.pid)
 
 
