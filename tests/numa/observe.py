@@ -57,10 +57,13 @@ def snapshot(deployment, prompt):
 def heal(deployment):
     for name in ("prefill-0", "decode-0"):
         deployment.process(name).kill()
-        # Asked often, the supervisor would take most of the emulator's time.
-        while (deployment.instance(name)["restarts"], deployment.status()["state"]) != (1, "ready"):
-            assert deployment.instance(name)["restarts"] <= 1 and deployment.status()["state"] != "failed"
-            time.sleep(3)
+    while True:
+        time.sleep(3)  # asked often, the supervisor would take most of the emulator's time
+        status = deployment.status()
+        restarts = [each["restarts"] for each in status["instances"]]
+        assert max(restarts) <= 1 and status["state"] != "failed"
+        if (restarts, status["state"]) == ([1, 1], "ready"):
+            return
 
 
 def restart(deployment):

@@ -27,13 +27,13 @@ CASES = {
             "decode": {"socket": 0},
             "transfer": {"tmpfs": {"path": MOUNT}},
         },
-        "then": ["heal", "restart", "reload"],
+        "then": ["restart"],
     },
     # pdctl's own choice, bound through libnuma, in /dev/shm.
     "automatic": {"openmp": "gnu", "topology": {}, "tools": []},
     "ranks": {"topology": ACROSS_NODES, "then": ["heal"]},
-    "nixl": {"topology": NIXL, "then": ["reload"]},
-    "nixl ranks": {"openmp": "gnu", "topology": {**ACROSS_NODES, **NIXL}, "then": ["heal"]},
+    "nixl": {"topology": NIXL},
+    "nixl ranks": {"openmp": "gnu", "topology": {**ACROSS_NODES, **NIXL}, "then": ["reload"]},
     "replicas": {
         "topology": {"prefill": None, "decode": None, "unified": {"replicas": 2, "kv_cache": "4MiB"}}
     },

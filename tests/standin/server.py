@@ -130,6 +130,7 @@ def main():
         sys.exit(crash.read_text())
     if arguments.die:
         sys.exit("ValueError: this flag is fatal")
+    print("init engine took 0 s")
     server = Server(("127.0.0.1", arguments.port), Handler)
     server.core = core
     server.serve_forever()

@@ -29,7 +29,8 @@ from pdctl.runtime.system import processes
 from pdctl.runtime.system.ports import listens_on
 from pdctl.runtime.tasks import first
 
-_HEALTH_SECONDS = 0.25
+_EXIT_SECONDS = 0.25
+_HEALTH_SECONDS = 2.0  # until its log says that it is nearly up
 _CONFINE_SECONDS = 5.0
 _WATCH_SECONDS = 0.5
 _METRICS_BUSY, _METRICS_IDLE = 1.0, 15.0
@@ -137,13 +138,13 @@ class EngineProcess:
         self._log.close()
 
     async def _healthy(self, tree: ProcessTree) -> None:
-        while True:
-            is_healthy = await self.api.is_healthy()
+        is_healthy, ask_at = False, 0.0
+        while not is_healthy:
+            await asyncio.sleep(_EXIT_SECONDS)
+            if time.monotonic() >= ask_at or self._activity == _ACTIVITIES[-1][1]:
+                is_healthy, ask_at = await self.api.is_healthy(), time.monotonic() + _HEALTH_SECONDS
             if ending := tree.ending():
                 self._fail(f"{self.name} {ending} while {self._activity}")
-            if is_healthy:
-                return
-            await asyncio.sleep(_HEALTH_SECONDS)
 
     async def _confine(self) -> None:
         """An escaped worker would slow its neighbour."""
