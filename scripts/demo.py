@@ -62,7 +62,7 @@ def show_proof(before: EngineMetrics, after: EngineMetrics) -> None:
     moved, failed = after.transfer_bytes - before.transfer_bytes, after.failed_loads - before.failed_loads
     if not moved or failed:
         sys.exit(
-            f"error: that answer's KV was not handed over ({moved:.0f} bytes, {failed:.0f} failed loads)"
+            f"error: that answer's KV was not transferred ({moved:.0f} bytes, {failed:.0f} failed loads)"
         )
     seconds = after.transfer_seconds - before.transfer_seconds
     print("\n== The proof, from decode's own counters\n")

@@ -1,4 +1,4 @@
-"""Everything before the first engine starts: check, claim, fetch, and hand over to a supervisor."""
+"""Everything before the first engine starts: check, claim, fetch, and start a supervisor."""
 
 import ipaddress
 import os
