@@ -242,6 +242,6 @@ def test_the_clients_get_answers_through_the_proxy(program, client, requests):
                 stdout=asyncio.subprocess.PIPE,
             )
             output, _ = await process.communicate()
-            return process.returncode, bool(output.strip()), await proxy.metric("pdctl_transfers_total")
+            return process.returncode, bool(output.strip()), await proxy.metric("pdctl_handovers_total")
 
     assert uvloop.run(run()) == (0, True, requests)

@@ -21,7 +21,7 @@ _HASH_BYTES, _RECORD_BYTES = 24, 32
 
 
 @dataclass(frozen=True)
-class Listing:
+class BlockRun:
     """Where some blocks lie, and their records at the time."""
 
     index: str  # a file's name
@@ -61,22 +61,22 @@ class OwnIndex:
             self._listed.remove(block)
 
 
-def locate(folder: Path, layout: str, hashes: Sequence[bytes], skip: Path | None = None) -> list[Listing]:
+def locate(folder: Path, layout: str, hashes: Sequence[bytes], skip: Path | None = None) -> list[BlockRun]:
     """The blocks for the longest start of `hashes` that living engines hold between them."""
     tables = {
         path.name: table
         for path in live_files(folder, INDEX)
         if path != skip and (table := _read(path, layout))
     }
-    listings: list[Listing] = []
+    runs: list[BlockRun] = []
     while hashes and tables:
-        runs = [_run_in(name, *table, hashes) for name, table in tables.items()]
-        longest = max(runs, key=lambda run: len(run.blocks))
+        offers = (_run_in(name, *table, hashes) for name, table in tables.items())
+        longest = max(offers, key=lambda run: len(run.blocks))
         if not longest.blocks:
             break
-        listings.append(longest)
+        runs.append(longest)
         hashes = hashes[len(longest.blocks) :]
-    return listings
+    return runs
 
 
 def _read(path: Path, layout: str) -> tuple[list[str], bytes] | None:
@@ -90,7 +90,7 @@ def _read(path: Path, layout: str) -> tuple[list[str], bytes] | None:
     return None
 
 
-def _run_in(index: str, pools: list[str], data: bytes, hashes: Sequence[bytes]) -> Listing:
+def _run_in(index: str, pools: list[str], data: bytes, hashes: Sequence[bytes]) -> BlockRun:
     blocks, records, at = [], [], _HEADER_BYTES
     for key in map(_key, hashes):
         # A prompt's blocks mostly lie in a row, so the search starts at the last one.
@@ -101,7 +101,7 @@ def _run_in(index: str, pools: list[str], data: bytes, hashes: Sequence[bytes]) 
             break
         blocks.append((at - _HEADER_BYTES) // _RECORD_BYTES)
         records.append(record)
-    return Listing(index, pools, blocks, records)
+    return BlockRun(index, pools, blocks, records)
 
 
 def _key(block_hash: bytes) -> bytes:

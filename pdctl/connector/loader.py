@@ -13,7 +13,7 @@ from pathlib import Path
 from . import memory
 from .blocks import Geometry, plan_copies
 from .folder import TransferError, file_in
-from .index import Listing
+from .index import BlockRun
 from .lease import Leases
 from .pool import CACHE, POOL, PeerPool, is_live, live_files
 
@@ -39,7 +39,7 @@ class SharedLoad:
     """Of blocks that peers have listed, and may reuse at any moment."""
 
     request_id: str
-    listings: Sequence[Listing]
+    runs: Sequence[BlockRun]
     target_blocks: Sequence[int]
 
 
@@ -101,16 +101,16 @@ class Loader:
     def _load_shared(self, load: SharedLoad) -> Outcome:
         """What came before a lost block is kept."""
         started, done, size, error = time.perf_counter(), 0, 0, None
-        for listing in load.listings:
-            count = len(listing.blocks)
+        for run in load.runs:
+            count = len(run.blocks)
             try:
-                name, _, kind = listing.pools[self._rank].partition(".")
+                name, _, kind = run.pools[self._rank].partition(".")
                 pool = file_in(self._folder, name, CACHE if f".{kind}" == CACHE else POOL)
-                copied = self._copy(pool, listing.blocks, load.target_blocks[done : done + count])
+                copied = self._copy(pool, run.blocks, load.target_blocks[done : done + count])
             except (TransferError, OSError) as failure:
                 error = str(failure)
                 break
-            valid = listing.still_valid(self._folder)
+            valid = run.still_valid(self._folder)
             done, size = done + valid, size + copied * valid // count
             if valid < count:
                 error = "a block was reused, or its engine stopped, during the copy"

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .index import Listing, OwnIndex, locate
+from .index import BlockRun, OwnIndex, locate
 from .loader import SharedLoad
 from .transfers import SKIP_FLAGS, Request
 
@@ -26,7 +26,7 @@ class SharedCache:
         self._sequences: dict[str, _Sequence] = {}
         self._running: list[_Sequence] = []
         self._cached_blocks: dict[str, int] = {}  # of requests that wait for their first blocks
-        self._found: dict[str, list[Listing]] = {}
+        self._found: dict[str, list[BlockRun]] = {}
         self._tried: set[str] = set()
         self._load_targets: list[int] = []
 
@@ -106,5 +106,5 @@ class SharedCache:
         """vLLM can be set to hash in finer steps than blocks."""
         return bool(len(request.block_hashes) == request.num_tokens // self._block_size)
 
-    def _tokens(self, listings: Iterable[Listing]) -> int:
-        return sum(len(listing.blocks) for listing in listings) * self._block_size
+    def _tokens(self, runs: Iterable[BlockRun]) -> int:
+        return sum(len(run.blocks) for run in runs) * self._block_size

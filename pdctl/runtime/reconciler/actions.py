@@ -98,7 +98,7 @@ class Say:
 
 
 @dataclass(frozen=True)
-class Reply:
+class EndCommand:
     """End a restart or reload command."""
 
     command: int
@@ -117,5 +117,5 @@ Action = (
     | CheckHealth
     | LoadPlan
     | Say
-    | Reply
+    | EndCommand
 )

@@ -2,7 +2,7 @@
 
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.runtime.reconciler import engines, proofs, proxies
-from pdctl.runtime.reconciler.actions import LoadPlan, Reply
+from pdctl.runtime.reconciler.actions import EndCommand, LoadPlan
 from pdctl.runtime.reconciler.events import PlanLoaded, ReloadRequested, RestartRequested
 from pdctl.runtime.reconciler.state import Decision, EngineState, Phase, Rollout, Stage, State
 
@@ -31,7 +31,7 @@ def on_request(decision: Decision, event: RestartRequested | ReloadRequested) ->
             f"Choose one of: {', '.join(state.engines)}, proxy.",
         )
     if refusal:
-        decision.do(Reply(event.command, refusal))
+        decision.do(EndCommand(event.command, refusal))
     else:
         state.rollout = Rollout(event.command, is_loading=isinstance(event, ReloadRequested))
 
@@ -75,8 +75,7 @@ def advance(decision: Decision) -> None:
     outdated = [engine for engine in state.engines.values() if decision.is_outdated(engine)]
     missing = [instance for instance in decision.plan.instances if instance.name not in state.engines]
     if outdated:
-        # One that serves nobody goes first, and may then stand in for the others.
-        engine = min(outdated, key=lambda e: (e.phase is Phase.SERVING, bool(decision.planned(e.name))))
+        engine = min(outdated, key=lambda each: _turn(decision, each))
         if engine.phase is Phase.SERVING:
             _drain_when_safe(decision, rollout, engine)
     elif missing:
@@ -105,10 +104,17 @@ def finish_when_done(decision: Decision) -> None:
 def finish(decision: Decision, error: PdctlError | None) -> None:
     state = decision.state
     if state.rollout:
-        decision.do(Reply(state.rollout.command, error))
+        decision.do(EndCommand(state.rollout.command, error))
     state.rollout, state.proxy_min_generation = None, 0
     for engine in state.engines.values():
         engine.min_generation, engine.in_rollout = 0, False
+
+
+def _turn(decision: Decision, engine: EngineState) -> tuple[bool, bool, bool]:
+    """One that serves nobody goes first, since it may then stand in. Next come those that give room back."""
+    old, new = engine.instance, decision.planned(engine.name)
+    shrinks = new is None or new.kv_cache_bytes < old.kv_cache_bytes or new.has_pool < old.has_pool
+    return engine.phase is Phase.SERVING, new is not None, not shrinks
 
 
 def _drain_when_safe(decision: Decision, rollout: Rollout, engine: EngineState) -> None:

@@ -110,7 +110,7 @@ class Supervisor:
                 self._spawn(self._load_plan())
             case actions.Say():
                 self._say(action.text)
-            case actions.Reply():
+            case actions.EndCommand():
                 if self._state.rollout is None:
                     self._hold_ports(ports_of(self._plan))
                 self._commands.pop(action.command).result.set_result(action.error)

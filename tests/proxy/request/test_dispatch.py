@@ -140,7 +140,7 @@ async def test_a_missing_handle_is_counted():
         proxy["prefill-0"].gives_handles = False
         assert await proxy.answer() == expected_text()
         state = await proxy.control("GET", "/state")
-        assert (state["missing_handles"], await proxy.metric("pdctl_transfers_total")) == (1, 0)
+        assert (state["missing_handles"], await proxy.metric("pdctl_handovers_total")) == (1, 0)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -1,6 +1,7 @@
 """Tables of events, and the actions that each must cause. In a table, `~` marks a draining engine."""
 
 from copy import deepcopy
+from dataclasses import replace
 
 import pytest
 
@@ -316,3 +317,15 @@ def test_reconcile_changes_neither_argument():
     world.restart()
     world.settle()
     assert state == copied
+
+
+def test_a_cache_that_shrinks_goes_before_one_that_grows():
+    def sized(*sizes):
+        plan = make_plan()
+        pairs = zip(plan.instances, sizes, strict=True)
+        return replace(plan, instances=tuple(replace(each, kv_cache_bytes=size) for each, size in pairs))
+
+    world = World(sized(2, 2))
+    world.settle()
+    world.reload(sized(3, 1))
+    world.play("ok load -> table prefill-0 ~decode-0")

@@ -48,7 +48,7 @@ class World:
                 self.sent = action
                 entries = [("~" if each.draining else "") + each.name for each in action.table.engines]
                 return " ".join(["closed" if action.refuses_requests else "table", *entries])
-            case actions.Reply():
+            case actions.EndCommand():
                 self.replies.append(action)
                 return f"reply {action.error.message if action.error else 'ok'}"
             case actions.StartEngine():
