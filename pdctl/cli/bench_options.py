@@ -79,6 +79,10 @@ def seconds(text: str) -> float:
     return float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1)
 
 
+def _seconds_or_zero(text: str) -> float:
+    return 0.0 if re.fullmatch(r"0(\.0+)? ?s?", text.strip()) else seconds(text)
+
+
 def _percentiles(text: str | None) -> tuple[float, ...]:
     parts = [part.strip() for part in text.split(",")] if text else []
     if not all(re.fullmatch(r"100|\d\d?(\.\d{1,4})?", part) for part in parts):
@@ -124,7 +128,7 @@ class WorkloadFlags:
             "--workload",
             "--dataset-name",
             metavar="NAME",
-            help="chat (default), rag, shared-prefix, disturbed or random.",
+            help="chat (default), rag, shared-prefix, multi-turn, agent, disturbed or random.",
         ),
     ] = None
     dataset: Annotated[
@@ -148,6 +152,16 @@ class WorkloadFlags:
         int | None, count("--random-prefix-len", help="Shared tokens in front of each prompt.", least=0)
     ] = None
     length_scale: Annotated[float, _number("--length-scale", "Multiply all lengths.")] = 1
+    turns: Annotated[
+        str | None,
+        _option("--turns", metavar="N[-M]", help="Turns of a `multi-turn` or `agent` conversation."),
+    ] = None
+    think_time: Annotated[
+        float | None,
+        _option(
+            "--think-time", metavar="TIME", help="The mean pause between turns.", parser=_seconds_or_zero
+        ),
+    ] = None
     prefix_cache: Annotated[
         bool, typer.Option("--prefix-cache", help="Let a file's prompts hit the prefix cache.")
     ] = False
@@ -164,7 +178,7 @@ class WorkloadFlags:
         from pdctl.bench.loadgen.generator import Sending
         from pdctl.bench.metrics.slo import parse_targets
         from pdctl.bench.workloads.datasets import read_dataset
-        from pdctl.bench.workloads.presets import parse_span
+        from pdctl.bench.workloads.presets import MAX_TURNS, parse_span
         from pdctl.bench.workloads.sizing import Options
 
         flags = vars(self)
@@ -181,6 +195,7 @@ class WorkloadFlags:
             "percentiles": _percentiles(flags.get("percentiles")),
             "sending": Sending(**given(Sending)),
             **{key: parse_span(flags[key]) for key in ("input_len", "output_len") if flags[key] is not None},
+            "turns": None if self.turns is None else parse_span(self.turns, MAX_TURNS, "turns", "4, or 3-7"),
             "dataset": read_dataset(self.dataset) if self.dataset else None,
         }
         return Options(**(given(Options) | parsed))

@@ -21,7 +21,14 @@ def event(document):
 
 
 TOKEN = event({"choices": [{"index": 0, "text": " a", "finish_reason": None}]})
-LAST_TOKEN = event({"choices": [{"index": 0, "text": " a", "finish_reason": "length"}]})
+
+
+def last_token(text, is_chat):
+    content = {"delta": {"content": text}} if is_chat else {"text": text}
+    return event({"choices": [{"index": 0, **content, "finish_reason": "length"}]})
+
+
+LAST_TOKEN = last_token(" a", is_chat=False)
 
 
 @dataclass
@@ -77,15 +84,17 @@ class Connection(asyncio.Protocol):
         if self.path not in script.paths:
             return self.reply(404, "no such route")
         body = orjson.loads(self.body)
-        prompt = body["prompt"] if "prompt" in body else body["messages"][0]["content"]
+        prompt = body["prompt"] if "prompt" in body else " ".join(m["content"] for m in body["messages"])
         if body["model"] != MODEL:
             return self.reply(404, "no such model")
         if script.strict and ("ignore_eos" in body or not isinstance(prompt, str)):
             return self.reply(400, "unknown field")
         # A start token goes in front of a text, and a template around a chat.
-        length = (
-            len(prompt.split()) + (1 if "prompt" in body else 7) if isinstance(prompt, str) else len(prompt)
-        )
+        added = 1 if "prompt" in body else 7 * len(body["messages"])
+        length = len(prompt.split()) + added if isinstance(prompt, str) else len(prompt)
+        if length + (body.get("max_tokens") or 1) > script.max_model_len:
+            return self.reply(400, "too long")
+        self.last_token = last_token(f" answer{len(script.bodies)}", "messages" in body)
         fault = script.faults.get(len(script.bodies))
         script.bodies.append(body)
         if fault == "500":
@@ -114,7 +123,7 @@ class Connection(asyncio.Protocol):
         else:
             self.script.streams -= 1
             end = event({"choices": [], "usage": usage}) + event(b"[DONE]")
-            self.transport.write(LAST_TOKEN + end + b"0\r\n\r\n")
+            self.transport.write(self.last_token + end + b"0\r\n\r\n")
 
 
 @contextmanager

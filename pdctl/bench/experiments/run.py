@@ -84,7 +84,7 @@ def measure(
     pace = f"{load.rate:.3g}/s" if math.isfinite(load.rate) else "once"
     date = datetime.now().strftime("%Y%m%d-%H%M%S")
     before = read_counters(server)
-    progress.start(f"{label or 'Measuring'}: {len(load.requests)} requests at {pace}", len(load.requests))
+    progress.start(f"{label or 'Measuring'}: {load.count} requests at {pace}", load.count)
     recording = generate(server, load.requests, replace(options.sending, time_limit=time_limit), progress)
     change = before and change_since(before, server)
 
@@ -106,7 +106,7 @@ def measure(
         model_id=server.model,
         tokenizer_id=None,
         workload=load.workload.name,
-        num_prompts=len(load.requests),
+        num_prompts=load.count,
         request_rate=load.rate if math.isfinite(load.rate) else "inf",
         burstiness=options.burstiness if math.isfinite(options.burstiness) else "inf",
         max_concurrency=options.sending.max_concurrency,
@@ -123,8 +123,7 @@ def bench(
     if isinstance(server, str):
         server = connect(server)
     load = Sizer(server, options, progress).load()
-    progress.note(
-        f"Workload {load.workload.name}; the last request leaves after {load.requests[-1].at:,.0f} s"
-    )
+    last = "conversation starts" if load.count > len(load.requests) else "request leaves"
+    progress.note(f"Workload {load.workload.name}; the last {last} after {load.requests[-1].at:,.0f} s")
     warm_up(server, load, progress)
     return measure(server, load, label, progress)

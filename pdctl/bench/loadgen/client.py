@@ -29,6 +29,12 @@ def _count(value: Any) -> int | None:
     return value if isinstance(value, int) and value >= 0 else None
 
 
+def _text(choice: dict[str, Any]) -> str:
+    """A model's reasoning is left out, as chat clients leave it out of the history."""
+    text = choice.get("text") or (choice.get("delta") or {}).get("content")
+    return text if isinstance(text, str) else ""
+
+
 class EventReader:
     """Reads one reply into its outcome, as the connection pool's StreamSink."""
 
@@ -118,6 +124,8 @@ class EventReader:
             return
         if choices := event.get("choices"):
             self.outcome.chunks.append(self._now)
+            if self.outcome.answer is not None:
+                self.outcome.answer.append(_text(choices[0]))
             if reason := choices[0].get("finish_reason"):
                 self._finished = True
                 if reason in ("abort", "error"):

@@ -1,4 +1,7 @@
-"""The open-loop load generator: each request leaves at its time, whatever became of the earlier ones."""
+"""The open-loop load generator: each request leaves at its time, whatever became of the earlier ones.
+
+Only a conversation's later turns wait, each for the answer before it.
+"""
 
 import asyncio
 import gc
@@ -10,6 +13,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain, repeat
 from time import monotonic, perf_counter
 
 from pdctl.bench.loadgen.client import StreamClient
@@ -21,6 +25,7 @@ TICK_SECONDS = 0.02
 STALL_SECONDS = 0.01  # a tick that is later than this counts as a stall
 BURST_SECONDS = 0.002
 UNFINISHED = "not finished when the run's time was up"
+CUT_OFF = "not sent, because an earlier turn of its conversation failed"
 
 
 @dataclass(frozen=True)
@@ -42,8 +47,8 @@ class _Generator:
         self._client = StreamClient(server, sending.timeout)
         self._bodies = BodyMaker(server, ignore_eos=sending.ignore_eos, prefix_cache=sending.prefix_cache)
         self._slots = asyncio.Semaphore(sending.max_concurrency or sys.maxsize)
-        self._outcomes: list[RequestOutcome] = []
-        self._in_flight: dict[asyncio.Task[None], RequestOutcome] = {}
+        self._conversations: list[list[RequestOutcome]] = []  # a lone request is a conversation of one turn
+        self._in_flight: set[asyncio.Task[None]] = set()
         self._send_lags: list[float] = []
         self._stalled = 0.0
         self._held_until = -1.0  # when the concurrency cap last let go, in seconds into the run
@@ -58,20 +63,22 @@ class _Generator:
         duration = perf_counter() - started
         if launching.done() and not launching.cancelled():
             launching.result()
-        unfinished = {task: outcome for task, outcome in self._in_flight.items() if not task.done()}
-        tasks = [launching, watching, *unfinished]
+        tasks = [launching, watching, *self._in_flight]
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
         self._client.pool.abort("the run is over")
 
-        for outcome in unfinished.values():
-            outcome.error = UNFINISHED
-        outcomes = [o for o in self._outcomes if not (self._interrupted and o.error == UNFINISHED)]
-        abandoned = len(self._outcomes) - len(outcomes)
-        if not self._interrupted:
-            unsent = requests[len(outcomes) :]
-            outcomes += [RequestOutcome(request, started + duration, error=UNFINISHED) for request in unsent]
+        outcomes: list[RequestOutcome] = []
+        for request, sent in zip(requests, chain(self._conversations, repeat([])), strict=False):
+            # Unsent turns count as failures, or a server would gain by ending conversations early.
+            error = CUT_OFF if sent and sent[-1].error not in ("", UNFINISHED) else UNFINISHED
+            unsent = request.turns[len(sent) :]
+            outcomes += [*sent, *(RequestOutcome(turn, started + duration, error=error) for turn in unsent)]
+        abandoned = 0
+        if self._interrupted:
+            abandoned = sum(sent[-1].error == UNFINISHED for sent in self._conversations if sent)
+            outcomes = [outcome for outcome in outcomes if outcome.error != UNFINISHED]
         lags = tuple(self._send_lags)
         return Recording(
             tuple(outcomes), started, duration, lags, self._stalled, self._interrupted, abandoned
@@ -95,21 +102,42 @@ class _Generator:
             if held:
                 self._held_until = perf_counter() - started
             waited = perf_counter() - due if request.at <= self._held_until else 0.0
-            outcome = RequestOutcome(request, perf_counter(), waited, array("d"))
-            self._outcomes.append(outcome)
-            task = asyncio.create_task(self._client.send(self._bodies.body(request), outcome))
-            self._in_flight[task] = outcome
+            self._conversations.append([])
+            task = asyncio.create_task(self._converse(request, waited, self._conversations[-1]))
+            self._in_flight.add(task)
             task.add_done_callback(self._ended)
         if self._in_flight:
             await asyncio.wait(self._in_flight)
 
-    def _ended(self, task: "asyncio.Task[None]") -> None:
-        outcome = self._in_flight.pop(task)
-        self._slots.release()
-        if not task.cancelled():
-            if error := task.exception():
+    async def _converse(self, first: BenchRequest, waited: float, sent: list[RequestOutcome]) -> None:
+        """Later turns are text, as a client's are: few servers tell the token ids of their answers."""
+        transcript: list[str] = []
+        for turn in first.turns:
+            if sent:
+                await asyncio.sleep(turn.think_time)
+            outcome = RequestOutcome(turn, perf_counter(), 0.0 if sent else waited, array("d"))
+            sent.append(outcome)
+            try:
+                if first.later_turns:
+                    outcome.answer = []
+                    transcript.append(self._bodies.message(turn))
+                    await self._client.send(self._bodies.turn_body(turn, transcript), outcome)
+                    transcript.append("".join(outcome.answer))
+                else:
+                    await self._client.send(self._bodies.body(turn), outcome)
+            except asyncio.CancelledError:
+                outcome.error = UNFINISHED
+                raise
+            except Exception as error:
                 outcome.error = f"could not be sent: {error}"
+            outcome.answer = None
             self._progress.advance()
+            if outcome.error:
+                return
+
+    def _ended(self, task: "asyncio.Task[None]") -> None:
+        self._in_flight.remove(task)
+        self._slots.release()
 
     async def _tick(self) -> None:
         """Enforces the time-outs, and measures this process's own delay."""

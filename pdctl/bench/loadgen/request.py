@@ -15,6 +15,18 @@ class BenchRequest:
     text: str | None = None  # else a random prompt is made
     prefix: tuple[tuple[int, int], ...] = ()  # (id, tokens) of each leading block that others may share
     group: str = ""  # a group is also reported on its own
+    later_turns: tuple["BenchRequest", ...] = ()  # of the conversation that this request opens
+    # These two are for a later turn, which has no time of its own.
+    history_len: int = 0  # the part of `input_len` that repeats the earlier turns and their answers
+    think_time: float = 0.0  # seconds after the answer before it
+
+    @property
+    def turns(self) -> tuple["BenchRequest", ...]:
+        return (self, *self.later_turns)
+
+    @property
+    def new_len(self) -> int:
+        return self.input_len - self.history_len
 
 
 @dataclass
@@ -30,6 +42,7 @@ class RequestOutcome:
     cached_tokens: int = 0
     http_status: int | None = None
     error: str = ""
+    answer: list[str] | None = None  # each chunk's text, kept only until the next turn has taken it
 
     @property
     def input_len(self) -> int:

@@ -1,8 +1,9 @@
 """The server under test, and the request bodies that it takes."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import cycle
 from typing import Any
 
 import httpx
@@ -66,29 +67,46 @@ class BodyMaker:
         self._random = np.random.default_rng(self._nonce)
 
     def body(self, request: BenchRequest) -> bytes:
+        if request.text is None and self._server.takes_token_ids:
+            return self._encode(request, {"prompt": TOKEN_IDS[self._picks(request, len(TOKEN_IDS))]})
+        return self.turn_body(request, [self.message(request)])
+
+    def message(self, request: BenchRequest) -> str:
+        """What the user says in this turn."""
+        if request.text is not None:
+            return request.text
+        return " ".join(WORDS[self._picks(request, len(WORDS))].tolist())
+
+    def turn_body(self, request: BenchRequest, transcript: Sequence[str]) -> bytes:
+        """`transcript` has the user's messages and the server's answers in turns, up to this message."""
+        if self._server.is_chat:
+            messages = zip(cycle(("user", "assistant")), transcript)
+            return self._encode(request, {"messages": [{"role": r, "content": text} for r, text in messages]})
+        # An answer goes on from its prompt as it is. A message needs a space before its first word.
+        rest = (gap + text for gap, text in zip(cycle(("", " ")), transcript[1:]))
+        return self._encode(request, {"prompt": "".join([transcript[0], *rest])})
+
+    def _encode(self, request: BenchRequest, prompt: Mapping[str, Any]) -> bytes:
         server = self._server
-        prompt = self._random_prompt(request) if request.text is None else request.text
         body: dict[str, Any] = {
             "model": server.model,
             "max_tokens": request.output_len,
             "temperature": 0,
             "stream": True,
             "stream_options": {"include_usage": True},
+            **prompt,
         }
-        body |= {"messages": [{"role": "user", "content": prompt}]} if server.is_chat else {"prompt": prompt}
         if server.takes_vllm_fields:
             body["ignore_eos"] = self._ignore_eos
             if request.text is not None:
                 body["cache_salt"] = f"{self._nonce:x}" if self._prefix_cache else secrets.token_hex(8)
         return orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
 
-    def _random_prompt(self, request: BenchRequest) -> str | NDArray[np.int64]:
-        length = max(1, request.input_len - self._server.added_tokens)
-        choices = len(TOKEN_IDS if self._server.takes_token_ids else WORDS)
+    def _picks(self, request: BenchRequest, choices: int) -> NDArray[np.int64]:
+        length = max(1, request.new_len - (0 if request.history_len else self._server.added_tokens))
         shared = [
             np.random.default_rng([self._nonce, 1, block]).integers(choices, size=tokens)
             for block, tokens in request.prefix
         ]
         own = self._random.integers(choices, size=max(0, length - sum(map(len, shared))))
-        picks = np.concatenate([*shared, own])[:length]
-        return TOKEN_IDS[picks] if self._server.takes_token_ids else " ".join(WORDS[picks].tolist())
+        return np.concatenate([*shared, own])[:length]

@@ -81,12 +81,16 @@ def _sample_warnings(samples: Samples) -> list[str]:
 
 def _prompt_warnings(good: Sequence[RequestOutcome]) -> list[str]:
     made = [outcome for outcome in good if outcome.request.text is None]
+    # Only the server can count a conversation's tokens, and its prefix cache is meant to serve them.
+    lone = [o for o in good if not (o.request.later_turns or o.request.history_len)]
     counts = {
         "had no token counts, so their chunks were counted": [o.completion_tokens is None for o in good],
-        "had prompts of another length than planned": [o.input_len != o.request.input_len for o in made],
+        "had prompts of another length than planned": [
+            o.input_len != o.request.input_len for o in lone if o.request.text is None
+        ],
         "ended before their planned output length": [o.output_len < o.request.output_len for o in made],
         "were served mostly from the prefix cache": [
-            o.cached_tokens > o.input_len / 2 and not o.request.prefix for o in good
+            o.cached_tokens > o.input_len / 2 and not o.request.prefix for o in lone
         ],
     }
     return [f"{sum(hits)} of {len(good)} requests {what}" for what, hits in counts.items() if any(hits)]

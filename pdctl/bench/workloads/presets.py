@@ -1,5 +1,7 @@
 """Workloads of random tokens."""
 
+import math
+import random
 import re
 from dataclasses import dataclass, replace
 
@@ -16,6 +18,11 @@ STREAM_PROMPT = 32
 MIN_STREAM_TOKENS = 64
 LONG_PROMPT_SPACING = 1.5  # in times that prefill takes for one, so that no backlog builds
 STREAMS, LONG_PROMPTS = "streams", "long prompts"  # the groups of the disturbed preset
+FIRST_TURNS, LATER_TURNS = "first turns", "later turns"  # the groups of conversations
+MAX_TURNS = 200
+# A conversation leaves room in the context for what only the server can count.
+TEMPLATE_TOKENS = 16  # around each turn's message and answer
+ANSWER_GROWTH = 1.25  # an answer's text may be cut into more tokens than it was generated as
 
 
 @dataclass(frozen=True)
@@ -31,13 +38,33 @@ class Span:
     def widened(self, ratio: float) -> "Span":
         return Span(max(1, int(self.low * (1 - ratio))), int(np.ceil(self.high * (1 + ratio))))
 
+    def scaled(self, factor: float) -> "Span":
+        return Span(max(1, int(self.low * factor)), max(1, int(self.high * factor)))
 
-def parse_span(text: str) -> Span:
+
+def parse_span(
+    text: str, most: int = MAX_TOKENS, unit: str = "tokens", like: str = "512, or 256-1024"
+) -> Span:
     if match := re.fullmatch(r"(\d{1,9})(?:\s*(?:-|:|\.\.)\s*(\d{1,9}))?", text.strip()):
         span = Span(int(match[1]), int(match[2] or match[1]))
-        if 1 <= span.low <= span.high <= MAX_TOKENS:
+        if 1 <= span.low <= span.high <= most:
             return span
-    raise BadInputError(f"{text!r} is not a length from 1 to {MAX_TOKENS:,} tokens", "write 512, or 256-1024")
+    raise BadInputError(f"{text!r} is not a length from 1 to {most:,} {unit}", f"write {like}")
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """How a preset goes on after its first answer."""
+
+    turns: Span  # the first one included
+    short: Span  # the new tokens of a later turn
+    long: Span
+    long_every: int  # one later turn in so many is long
+    think_time: float  # the mean, in seconds; each is from a half to one and a half of it
+
+    def __str__(self) -> str:
+        sizes = self.long if self.long_every == 1 else f"{self.short} or {self.long}"
+        return f"{self.turns} turns, each adding {sizes} after about {self.think_time:g} s"
 
 
 @dataclass(frozen=True)
@@ -46,17 +73,38 @@ class PresetLengths:
     output: Span
     prefix_len: int = 0
     prefixes: int = 1
+    conversation: Conversation | None = None
 
     @property
     def longest(self) -> int:
-        return self.prefix_len + self.input.high + self.output.high
+        """The most context that a request can need."""
+        tokens = self.prefix_len + self.input.high + self.output.high
+        if talk := self.conversation:
+            later = talk.turns.high - 1
+            long = math.ceil(later / talk.long_every)
+            tokens += long * talk.long.high + (later - long) * talk.short.high
+            tokens += math.ceil(later * ANSWER_GROWTH * self.output.high)
+        return tokens + self._template_tokens
+
+    @property
+    def _template_tokens(self) -> int:
+        return TEMPLATE_TOKENS * self.conversation.turns.high if self.conversation else 0
 
     def scaled(self, factor: float) -> "PresetLengths":
-        def scale(span: Span) -> Span:
-            return Span(max(1, int(span.low * factor)), max(1, int(span.high * factor)))
+        talk = self.conversation
+        return replace(
+            self,
+            input=self.input.scaled(factor),
+            output=self.output.scaled(factor),
+            prefix_len=int(self.prefix_len * factor),
+            conversation=talk
+            and replace(talk, short=talk.short.scaled(factor), long=talk.long.scaled(factor)),
+        )
 
-        prefix_len = int(self.prefix_len * factor)
-        return replace(self, input=scale(self.input), output=scale(self.output), prefix_len=prefix_len)
+    def fitted(self, limit: int | None) -> "PresetLengths":
+        if not limit or self.longest <= limit:
+            return self
+        return self.scaled(max(0, limit - self._template_tokens) / (self.longest - self._template_tokens))
 
 
 PRESETS = {
@@ -65,21 +113,55 @@ PRESETS = {
     "shared-prefix": PresetLengths(Span(64, 256), Span(32, 128), prefix_len=1536, prefixes=4),
     "disturbed": PresetLengths(Span(2500, 2500), Span(1, 1)),  # of its long prompts
     "random": PresetLengths(Span(1024, 1024), Span(128, 128)),  # vLLM's defaults
+    "multi-turn": PresetLengths(
+        Span(128, 768),
+        Span(32, 128),
+        conversation=Conversation(Span(3, 7), Span(8, 48), Span(256, 768), long_every=3, think_time=3),
+    ),
+    # All agents share their instructions, and every later turn is a tool's result.
+    "agent": PresetLengths(
+        Span(64, 256),
+        Span(32, 96),
+        prefix_len=1024,
+        conversation=Conversation(Span(4, 8), Span(400, 1600), Span(400, 1600), long_every=1, think_time=0.5),
+    ),
 }
 
 
+def _continued(first: BenchRequest, talk: Conversation, output: Span, chance: random.Random) -> BenchRequest:
+    turns, phase = [first], chance.randrange(talk.long_every)
+    for number in range(chance.randint(talk.turns.low, talk.turns.high) - 1):
+        new = talk.long if number % talk.long_every == phase else talk.short
+        history = turns[-1].input_len + turns[-1].output_len
+        turns.append(
+            BenchRequest(
+                history + chance.randint(new.low, new.high),
+                chance.randint(output.low, output.high),
+                group=LATER_TURNS,
+                history_len=history,
+                think_time=talk.think_time * chance.uniform(0.5, 1.5),
+            )
+        )
+    return replace(first, group=FIRST_TURNS, later_turns=tuple(turns[1:]))
+
+
 def random_workload(name: str, shape: PresetLengths, seed: int) -> Workload:
-    random = np.random.default_rng([seed, 1])
-    inputs = random.integers(shape.input.low, shape.input.high + 1, POOL).tolist()
-    outputs = random.integers(shape.output.low, shape.output.high + 1, POOL).tolist()
-    blocks = random.integers(shape.prefixes, size=POOL).tolist()
+    draw = np.random.default_rng([seed, 1])
+    inputs = draw.integers(shape.input.low, shape.input.high + 1, POOL).tolist()
+    outputs = draw.integers(shape.output.low, shape.output.high + 1, POOL).tolist()
+    blocks = draw.integers(shape.prefixes, size=POOL).tolist()
     shared = shape.prefix_len
     requests = tuple(
         BenchRequest(shared + input_len, output_len, prefix=((block, shared),) if shared else ())
         for input_len, output_len, block in zip(inputs, outputs, blocks, strict=True)
     )
     prefix = f"{shared} shared + " if shared else ""
-    return Workload(f"{name}: {prefix}{shape.input} in, {shape.output} out", requests)
+    name = f"{name}: {prefix}{shape.input} in, {shape.output} out"
+    if talk := shape.conversation:
+        chance = random.Random(seed)
+        requests = tuple(_continued(request, talk, shape.output, chance) for request in requests)
+        name += f", {talk}"
+    return Workload(name, requests)
 
 
 def disturbed_workload(

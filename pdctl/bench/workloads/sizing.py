@@ -13,7 +13,7 @@ from pdctl.bench.metrics.slo import Targets
 from pdctl.bench.progress import QUIET, BenchProgress
 from pdctl.bench.workloads import presets
 from pdctl.bench.workloads.presets import PRESETS, PresetLengths, Span
-from pdctl.bench.workloads.workload import MAX_REQUESTS, Workload
+from pdctl.bench.workloads.workload import MAX_REQUESTS, Workload, all_turns
 from pdctl.errors import BadInputError
 
 DEFAULT_SECONDS = 45.0  # with sizing and the last replies, about a minute
@@ -34,7 +34,9 @@ class Options:
     time_scale: float = 1
     streams: int = 2  # these two are for each round of the disturbed preset
     long_prompts: int = 3
-    num_prompts: int | None = None
+    turns: Span | None = None  # these two are for the presets of conversations
+    think_time: float | None = None
+    num_prompts: int | None = None  # this and the rate count each turn of a conversation
     request_rate: float | None = None
     burstiness: float = 1
     duration: float | None = None
@@ -51,6 +53,11 @@ class Options:
             raise BadInputError(
                 "a file brings its own prompts", "drop --workload and the input lengths, or --dataset-path"
             )
+        is_conversation = self.preset and PRESETS[self.preset].conversation
+        if (self.turns or self.think_time is not None) and not is_conversation:
+            raise BadInputError(
+                "--turns and --think-time are for conversations", "add --workload multi-turn, or agent"
+            )
         if self.time_scale != 1 and not (self.dataset and self.dataset.is_timed):
             raise BadInputError("--time-scale is for traces", "set the pace with --request-rate")
 
@@ -63,6 +70,10 @@ class OfferedLoad:
     requests: tuple[BenchRequest, ...]
     rate: float
     options: Options
+
+    @property
+    def count(self) -> int:
+        return len(all_turns(self.requests))
 
 
 class Sizer:
@@ -95,6 +106,13 @@ class Sizer:
                 return self._from_shape(self._shape.scaled(factor))
         return self._unsized
 
+    @cached_property
+    def conversation_seconds(self) -> float:
+        """How long the mean conversation, or lone request, lasts on an idle server."""
+        workload = self.workload
+        thinking = sum(turn.think_time for turn in all_turns(workload.requests)) / len(workload.requests)
+        return thinking + workload.mean_turns * self.costs.latency(workload.typical)
+
     def load(self) -> OfferedLoad:
         options, workload = self.options, self.workload
         rate, count = options.request_rate, options.num_prompts
@@ -106,11 +124,12 @@ class Sizer:
         if rate and math.isfinite(rate):
             count = round(rate * self._seconds)
         else:
-            latency = self.costs.latency(workload.typical)
-            pace = min(self.costs.capacity(workload.typical), (cap or math.inf) / latency, MAX_SIZED_RATE)
+            latency, turns = self.conversation_seconds, workload.mean_turns
+            capped = turns * (cap or math.inf) / latency
+            pace = min(self.costs.capacity(workload.typical), capped, MAX_SIZED_RATE)
             if not rate and not cap:
                 rate = pace = float(f"{DEFAULT_UTILISATION * pace:.2g}")
-            count = max(MIN_REQUESTS, cap or 0, round(pace * (self._seconds - latency)))
+            count = round(max(turns * max(MIN_REQUESTS, cap or 0), pace * (self._seconds - latency)))
         if workload.source == "prompts" and not options.duration:
             count = min(count, len(workload.requests))
         return self.at_rate(rate or math.inf, count)
@@ -146,8 +165,12 @@ class Sizer:
     def _shape(self) -> PresetLengths:
         options, limit = self.options, self._server.max_model_len
         preset = PRESETS[self._preset]
-        if limit and preset.longest > limit:
-            preset = preset.scaled(limit / preset.longest)
+        if talk := preset.conversation:
+            think_time = talk.think_time if options.think_time is None else options.think_time
+            talk = replace(talk, turns=options.turns or talk.turns, think_time=think_time)
+            preset = replace(preset, conversation=talk)
+            limit = limit and max(1, limit - self._server.added_tokens)
+        preset = preset.fitted(limit)
         shape = replace(
             preset,
             input=(options.input_len or preset.input).widened(options.range_ratio),
@@ -157,9 +180,10 @@ class Sizer:
         if options.length_scale != 1:
             shape = shape.scaled(options.length_scale)
         if limit and shape.longest > limit:
+            lengths = f"{'--turns, ' if talk else ''}--random-input-len or --random-output-len"
             raise BadInputError(
                 f"requests of up to {shape.longest} tokens exceed the model's {limit}",
-                "lower --random-input-len or --random-output-len, or raise max-model-len",
+                f"lower {lengths}, or raise max-model-len",
             )
         return shape
 

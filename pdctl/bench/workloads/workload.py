@@ -1,8 +1,9 @@
 """A workload: the requests to draw from, and how they are spread over time."""
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import cycle, islice
+from itertools import cycle
 from statistics import fmean
 from typing import Literal
 
@@ -29,10 +30,15 @@ class Workload:
 
     @property
     def typical(self) -> BenchRequest:
+        """The mean request. A turn's history is left out, since a prefix cache should hold it."""
+        turns = all_turns(self.requests)
         return BenchRequest(
-            round(fmean(request.input_len for request in self.requests)),
-            round(fmean(request.output_len for request in self.requests)),
+            round(fmean(turn.new_len for turn in turns)), round(fmean(turn.output_len for turn in turns))
         )
+
+    @property
+    def mean_turns(self) -> float:
+        return fmean(len(request.turns) for request in self.requests)
 
     def scaled(self, *, lengths: float = 1, times: float = 1) -> "Workload":
         """Shared blocks scale with their prompts. The user's own texts stay whole."""
@@ -84,7 +90,10 @@ class Workload:
     def schedule(
         self, count: int, rate: float | None, burstiness: float = 1, seed: int = 0
     ) -> list[BenchRequest]:
-        """`count` requests at a mean `rate`. A trace keeps its pattern, and without a rate its pace."""
+        """`count` requests at a mean `rate`. A trace keeps its pattern, and without a rate its pace.
+
+        Every turn of a conversation counts as a request, towards both.
+        """
         if self.is_timed:
             requests = self.requests[:count]
             times = np.array([request.at for request in requests])
@@ -93,9 +102,23 @@ class Workload:
             elif rate is not None:  # rows of one instant have no pattern to keep
                 times = arrival_times(len(requests), rate, burstiness, seed)
         else:
-            requests = tuple(islice(cycle(self.requests), count))
-            times = arrival_times(count, rate or math.inf, burstiness, seed)
+            requests = tuple(self._take(count))
+            times = arrival_times(
+                len(requests), (rate or math.inf) * (len(requests) / count), burstiness, seed
+            )
         return [replace(request, at=at) for request, at in zip(requests, times.tolist(), strict=True)]
+
+    def _take(self, count: int) -> Iterator[BenchRequest]:
+        for request in cycle(self.requests):
+            if count <= len(request.turns):
+                yield replace(request, later_turns=request.later_turns[: count - 1])
+                return
+            yield request
+            count -= len(request.turns)
+
+
+def all_turns(requests: Iterable[BenchRequest]) -> list[BenchRequest]:
+    return [turn for request in requests for turn in request.turns]
 
 
 def _span(count: int, rate: float) -> float:
