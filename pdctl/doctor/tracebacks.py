@@ -11,7 +11,7 @@ from pdctl.doctor.log_line import LogLine
 _EXCEPTION = re.compile(
     r"(?<![\w`'\"(])(?<!raise )(?<!except )[A-Za-z][\w.]{0,80}"
     r"(?:Error(?:_\w{1,40})?|Exception|Exceeded|Failed|Unsupported)(?::(?!:)|$|\()|^Exception: |what\(\): "
-    r"|^zmq\.error\.\w|^_?queue\.Empty$"
+    r"|^[a-z_][\w.]{0,60}\.(?:[A-Z]\w{1,60}|\w{0,9}error|timeout): |^_?queue\.Empty$"
 )
 # What CMake, a compiler, a linker or the loader says. The exception that follows only reports its status.
 _TOOL_ERROR = re.compile(
@@ -21,6 +21,7 @@ _TOOL_ERROR = re.compile(
 )
 _COMPLAINT = re.compile(
     r"\b(?:error|fatal|Error|Fatal|FATAL)\b ?:|\bERROR\b|_ERROR|^\[?[EF]\d{4,8} |core dumped"
+    r"|^(?:free|malloc|munmap_chunk)\(\): |^double free|^corrupted (?:size|double)"
     r"|panicked at|Assertion .{1,200} failed|command not found|\b(?:[Ff]ailed|FAILED)\b|Permission denied"
     r"|NCCL WARN.{0,80}failure|^Unable to (?:allocate|load|open|initialize)"
     r"|\bis not set correctly|could not be (?:initiali[sz]ed|loaded|opened)"

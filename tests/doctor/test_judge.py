@@ -61,7 +61,13 @@ def test_a_traceback_that_was_cut_short_is_still_a_failure():
 
 
 @pytest.mark.parametrize(
-    "log", ["library.LibraryError_Odd: Odd", "ERROR 01-01 10:00:00 [a.py:1] assert a < b"]
+    "log",
+    [
+        "library.LibraryError_Odd: Odd",
+        "socket.timeout: x",
+        "free(): invalid pointer",
+        "ERROR 01-01 10:00:00 [a.py:1] assert a < b",
+    ],
 )
 def test_an_error_in_an_unusual_form_is_not_taken_for_health(log):
     assert ids(diagnose_log(log), "error") == ["unknown-error"]

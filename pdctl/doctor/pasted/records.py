@@ -42,7 +42,7 @@ _NATIVE_TIME = re.compile(r"\[?[IWEF]\d{4,8} [\d:.]{8,12}")  # NIXL, Mooncake an
 # Where a new record starts, in text that lost its line breaks.
 _NEXT_RECORD = re.compile(
     rf"(?<!\w)(?:{_PROCESS})|(?:{_LEVEL})(?: \d\d-\d\d \d\d:| \[\w{{1,40}}\.py|:  )"
-    r"|(?<= )(?:INFO|ERROR|WARNING) (?=[A-Z][a-zI])"
+    r"|(?<= )(?<!UCX )(?<!UCX  )(?:INFO|ERROR|WARNING) (?=[A-Z][a-zI])"
     r'|Traceback \(most recent|File "[^"]{1,300}", (?:line|in) |\[(?:pip3?|conda)\] |(?<= )\$ (?=[a-z])'
     r"|\[\d{10}\.\d{6}\] |(?<= )(?:\[W|[EWI])\d{3,8} \d\d:\d\d:|(?<= )\w{1,30}\.c:\d{1,5} {1,9}UCX "
     r"|(?<=[^:`(]\s)(?<!with )(?<!rror )(?<! to )(?<!like )[\w.]{1,80}(?:Error|Exception): "

@@ -91,6 +91,14 @@ rules:
       release.
     commands:
       - '{install} vllm=={matching}''.*'''
+    cases:
+      - needs:
+          - 'cannot import name ''\w+'' from ''vllm_ascend|No module named ''vllm_ascend\.'
+        summary: Something expects another release of vllm-ascend
+        cause: >-
+          The package in the traceback, or a connector path in the command, names a part that this vllm-ascend
+          does not have; or files of two releases are mixed.
+        fix: Install the releases of that package, vllm-ascend and vLLM that were made for each other.
 
   - id: vllm-ascend-missing
     summary: vllm-ascend is not installed
@@ -261,12 +269,13 @@ rules:
     match:
       - 'NPU function error|ERR00100|call aclnn\w+ failed|\bE[ZEHL]\d{4}\b|ACL stream synchronize failed|current working operator name is|aicore (?:error|exception)|\w+Operation (?:setup|execute) failed'
       - '\brt[A-Z]\w+ (?:execute )?failed|\bacl(?:rt|nn)\w+.{0,40}(?:failed|error code)|ERR0[0-3]\d{3} (?:PTA|OPS|DIST|GRAPH)|Rectify the fault based on'
+      - 'The Inner error is reported as above'
     cause: >-
-      Doctor has no rule for this code. Most often the driver, CANN, torch_npu and vllm-ascend are not of
-      one row of the version table, or the operator does not support this shape or data type on this chip.
+      Doctor has no rule for this code. CANN's own log gives the reason. Calls are asynchronous, so the
+      traceback may name a later one.
     fix: >-
-      Compare the versions with vllm-ascend's table. Run with ASCEND_LAUNCH_BLOCKING=1 and `--enforce-eager`
-      to find the operator, and read ~/ascend/log.
+      Read ~/ascend/log, and run with ASCEND_LAUNCH_BLOCKING=1 and `--enforce-eager` to find the operator.
+      Check that the driver, CANN and torch_npu are those of vllm-ascend's version table.
 
   - id: cann-versions-mixed
     severity: info
@@ -314,6 +323,7 @@ rules:
     summary: An NPU timed out waiting for another rank
     match:
       - 'error code(?: is|:)? ?(?:507048|507046|107020)|fftsplus timeout|wait for compute device to finish failed.{0,40}507048|notify wait.{0,40}timeout'
+      - 'SUSPECT REMOTE ERROR'
     explains: [npu-call-failed]
     cause: >-
       A collective never completed: another rank died, ran out of memory or took another path, or the link
@@ -347,3 +357,13 @@ rules:
     fix: Unset it, or start with `--enforce-eager`.
     commands:
       - 'unset ASCEND_LAUNCH_BLOCKING'
+
+  - id: ascend-sleep-mode-off
+    severity: info
+    summary: vllm-ascend's allocator for sleep mode is not built
+    match:
+      - 'Failed to import vllm_ascend_C'
+    unless:
+      - '''_C_ascend'' object has no attribute|enable.sleep.mode.{1,3}True|--enable-sleep-mode'
+    cause: Only sleep mode needs it, and this set-up shows no use of that.
+    fix: Nothing to do.

@@ -65,6 +65,7 @@ rules:
     match:
       - 'Torch not compiled with CUDA enabled|PyTorch was compiled without CUDA support'
       - 'module ''torch\._C'' has no attribute ''_cuda_\w+'''
+      - 'Distributed package doesn''t have NCCL built in'
     cause: >-
       Either torch is a CPU build on a GPU host (PyPI's was on Arm before 2.11), or vLLM is the CUDA build
       on a host without an NVIDIA GPU, or this model or feature calls CUDA directly.
@@ -346,8 +347,15 @@ rules:
       - 'cannot import name ''\w+'' from ''(?:transformers|huggingface_hub|tokenizers)[.'']|No module named ''transformers\.'
       - 'is already used by a Transformers config'
       - 'Tokenizer\w* has no attribute all_special_tokens_extended'
+      - 'data did not match any variant of untagged enum|`rope_scaling` must be a dictionary'
     cause: vLLM, or the model's own code, uses an interface that this release of transformers does not have.
     fix: Install the transformers that this vLLM's requirements name, or upgrade vLLM.
+    cases:
+      - needs:
+          - 'untagged enum|`rope_scaling` must be'
+        summary: The model's files are newer than transformers or tokenizers
+        cause: They use a format that the installed release does not read.
+        fix: Upgrade vLLM, with its transformers and tokenizers.
 
   - id: numpy-mismatch
     summary: A package was compiled for another NumPy
@@ -364,6 +372,7 @@ rules:
       - 'xFormers can''t load C\+\+/CUDA extensions|xFormers wasn''t build with CUDA'
       - 'Extension for PyTorch.{0,5} needs to work with PyTorch'
       - 'No operator found for .memory_efficient_attention|flashinfer\S* (?:version )?.{0,60}(?:is required|is incompatible)|cannot import name .\w+. from .(?:flashinfer|flash_attn|deep_gemm|cutlass|xformers)|module .(?:flashinfer|cutlass|deep_gemm|xformers)[\w.]*. has no attribute'
+      - 'Failed to load the backend extension: (?:intel_ext|oneccl)\w+'
     cause: Compiled add-ons fit exactly one release of what they extend.
     fix: Install the add-on in the version that vLLM's requirements name, or remove it.
 
@@ -374,6 +383,7 @@ rules:
       - 'cannot import name ''\w+'' from ''vllm[.'']'
       - 'No module named ''vllm\.[a-z][\w.]*'''
       - 'module ''vllm[\w.]*'' has no attribute'
+      - '(?:EngineArgs|SamplingParams|LLM|ModelConfig)\.__init__\(\) got an unexpected keyword'
     unless:
       - 'No module named ''vllm\.(?:vllm_flash_attn|commit_id)'
     cause: >-
@@ -576,3 +586,22 @@ rules:
       0.11.
     commands:
       - 'unset VLLM_USE_V1'
+
+  - id: wheel-does-not-fit
+    kind: symptom
+    summary: The wheel is for another Python, glibc or architecture
+    match:
+      - 'is not a supported wheel on this platform'
+    cause: The tags in its file name must all fit this Python and this system.
+    fix: Take the wheel whose tags the command lists.
+    commands:
+      - '{python} -m pip debug --verbose'
+
+  - id: optional-package-missing
+    kind: symptom
+    summary: This model or feature needs a package that is not installed
+    mentions:
+      - 'Error: .{0,160}(?:Please install|pip install|not found\. Please follow)'
+    cause: >-
+      Doctor has no rule for this package. The message names it: it is absent, or its version does not fit.
+    fix: Install what the message names into vLLM's environment, or turn that feature off.

@@ -98,3 +98,23 @@ rules:
     fix: >-
       Point CUDA_HOME at a toolkit of torch's version, or install a torch for this toolkit and build with
       `--no-build-isolation`. A released wheel needs no build.
+
+  - id: link-library-missing
+    kind: symptom
+    summary: The linker does not find {library}
+    match:
+      - 'ld(?:\.\w+)?: (?:error: )?(?:cannot find|cannot open|unable to find library|library not found for) (?:-l:?)?(?P<library>[\w.+-]{1,80})'
+    cause: >-
+      Its development package is not installed, or it lies outside the linker's path. The linker reads
+      LIBRARY_PATH, and not LD_LIBRARY_PATH.
+    fix: Install the development package of {library}, or add its folder to LIBRARY_PATH.
+
+  - id: source-tree-unusable
+    summary: The build can't read vLLM's project files
+    match:
+      - 'setuptools.scm was unable to detect version|`project\.license` must be valid|invalid pyproject\.toml config'
+    cause: >-
+      The source has no git tags to take a version from, or setuptools is too old for its pyproject.toml.
+    fix: >-
+      Build from a git clone, or set SETUPTOOLS_SCM_PRETEND_VERSION; and install vLLM's build requirements
+      first.

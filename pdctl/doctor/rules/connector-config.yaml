@@ -226,7 +226,7 @@ rules:
     kind: symptom
     summary: Doctor has no rule for this error, from the KV connector
     mentions:
-      - 'kv.?(?:connector|transfer|role)|(?-i:[a-z]Connector)|lmcache|mooncake'
+      - 'kv.?(?:connector|transfer|role)|(?-i:[a-z]Connector(?:V1)?\b)|lmcache|mooncake'
     raised_in:
       - 'kv_transfer/kv_connector/'
 
@@ -309,3 +309,26 @@ rules:
       - 'Failed to (?:connect to|register .{1,80} with the Mooncake) bootstrap server|Error registering .{1,80} with bootstrap server|pulling kv_caches for \S+ failed|Failed to receive ACK|Failed to (?:send data to \S+|receive data) after \d+ retries|(?:Send|Receive) failed after all retries|Failed to transfer KV cache for request'
     cause: The peer has died, or its bootstrap or handshake port can't be reached.
     fix: Check the peer's address, and open its kv_port range or VLLM_MOONCAKE_BOOTSTRAP_PORT.
+
+  - id: proxy-drops-handle
+    severity: warning
+    summary: This example proxy does not pass prefill's handle to decode
+    match:
+      - 'disagg_(?:proxy_demo|proxy_server|prefill_proxy_server)\.py'
+    settings:
+      - 'kv_connector=Nixl'
+    cause: >-
+      It was written for other connectors. NixlConnector needs kv_transfer_params from prefill's answer, so
+      decode computes every prompt again.
+    fix: Use `pdctl proxy`, or vLLM's toy_proxy_server.py for NIXL.
+
+  - id: proxy-cannot-reach-engine
+    kind: symptom
+    involves_peer: true
+    summary: A proxy or a client lost its connection to an engine
+    match:
+      - 'ClientConnectorError|ServerDisconnectedError|httpx\.(?:ConnectError|RemoteProtocolError|ReadError)'
+    unless:
+      - 'huggingface|modelscope'
+    cause: The engine is not ready yet, has died, or listens on another address.
+    fix: Wait for its /health to answer, check the address and port, and put the engine's host in no_proxy.

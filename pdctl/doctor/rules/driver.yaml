@@ -71,6 +71,7 @@ rules:
       - 'device\(s\) is/are busy or unavailable|pdctl probe: torch sees no (?:cuda|rocm) device|Unable to open /dev/kfd|AMDSMI_STATUS_(?:DRIVER_NOT_LOADED|NO_PERM)'
       - 'Error (?:500|304|101|100|999): |CUDA error: initialization error|HSA_STATUS_ERROR_OUT_OF_RESOURCES'
       - 'CUDA (?:driver )?error: unknown error'
+      - 'no GPUs found!'
     explains: [no-platform]
     cause: >-
       The visible-devices variable is empty or wrong, the container lacks the device or lost it at a cgroup
@@ -137,6 +138,7 @@ rules:
     match:
       - 'No valid (?:attention|(?:CPU )?MLA prefill) backend found|is not valid for this configuration|is not supported for vit attention'
       - '--kv-cache-dtype \S+ is not supported by|does not support block.size|Head size \d+ is not supported'
+      - 'Unsupported head.?(?:size|dim)|Sinks are only supported in|CPU attention configuration: head_dim'
     cause: >-
       The message gives each backend's reason: the head size, the KV cache's data type, the block size, the
       device, or a package that did not import.
@@ -149,7 +151,7 @@ rules:
     match:
       - 'invalid device ordinal|World size \(\d+\) is larger than the number of available|number of required \w+ exceeds the total|local.rank \d+ is out of bounds|exceeds the number of visible|NVMLError_InvalidArgument|Duplicate GPU detected'
       - 'invalid literal for int\(\) with base 10: ''(?:GPU|MIG)-'
-      - 'must be less than or equal to the number of visible devices'
+      - 'must be less than or equal to the number of visible devices|local_world_size \(\d+\) must be less'
       - 'device >= 0 && device < num_gpus|CUDA_VISIBLE_DEVICES is set to empty|Inconsistent GPU visibility env'
       - 'is out of range for (?:\w+_VISIBLE_DEVICES|ZE_AFFINITY_MASK|assigned_physical)|for logical device \d+ is not visible|Non-integer device ID|exceeds assigned_physical_gpu_ids|Invalid device index \d+, must be in range'
       - 'Error computing (?:assigned_physical_gpu_ids|device indices)|Error setting \w+_VISIBLE_DEVICES|Cannot provide a placement group|Current node has no \w+ available|Not enough resources to allocate|--device-ids provides \d+ devices'
@@ -159,6 +161,15 @@ rules:
       names one that is not there, or names it in a form that this release can't read, such as a MIG slice's
       UUID. One process can use only one MIG slice.
     fix: Lower the parallel sizes, or make more devices visible, by their numbers.
+    cases:
+      - needs:
+          - 'visible devices \(0\)|available \w+ \(0\)'
+        summary: No device is visible
+        cause: >-
+          The driver is not loaded, the device nodes are not passed in, or the visible-devices variable names
+          none.
+        fix: >-
+          Make the vendor's tool (nvidia-smi, npu-smi, rocm-smi or sycl-ls) show the devices where vLLM runs.
 
   - id: device-used-before-fork
     summary: The device was initialised before the workers were forked
@@ -184,7 +195,8 @@ rules:
     match:
       - 'Could not find nvcc|CUDA_HOME environment variable is not set|nvcc: (?:command )?not found|No such file or directory: ''\S*(?:nvcc|ninja)'''
       - 'fatal error: (?:cu(?:rand|blas|da_)\w*|nvrtc|nv/target)(?:\.h)?: No such file|cannot find -lcudart'
-    explains: [header-missing]
+      - '(?:Unable to|Cannot|Failed to) find nvcc'
+    explains: [header-missing, link-library-missing]
     cause: FlashInfer and DeepGEMM build kernels at first use, with nvcc and ninja.
     fix: Install the CUDA toolkit of torch's version and set CUDA_HOME, or install flashinfer-jit-cache.
 
@@ -193,12 +205,21 @@ rules:
     summary: The GPU faulted
     match:
       - 'illegal memory access|illegal instruction was encountered|unspecified launch failure|uncorrectable (?:ECC|NVLink) error|fallen off the bus|NVRM: Xid|Memory access fault by GPU'
+      - 'device-side assert triggered'
     cause: >-
       A kernel has a bug for this model, shape or card; or, where the kernel's log shows ECC or bus errors,
       the hardware is failing.
     fix: >-
       Look for Xid lines in `dmesg`. Try `--enforce-eager` and another attention backend;
       CUDA_LAUNCH_BLOCKING=1 finds the kernel.
+    cases:
+      - needs:
+          - 'device-side assert triggered'
+        summary: A kernel was given an index that is out of range
+        cause: Most often a token id is outside the vocabulary, or a position is beyond the model's limit.
+        fix: >-
+          Use the model's own tokenizer, and keep `--max-model-len` within its limit. CUDA_LAUNCH_BLOCKING=1
+          finds the kernel.
 
   - id: nccl-failed
     kind: symptom
@@ -320,3 +341,19 @@ rules:
     fix: Reset the GPUs and restart the fabric manager, or turn NVLS off.
     commands:
       - 'export NCCL_NVLS_ENABLE=0'
+
+  - id: graph-capture-fails
+    kind: symptom
+    summary: An operation can't be recorded in a CUDA graph
+    match:
+      - 'operation not permitted when stream is capturing|previous error during capture|(?:cuda|hip)ErrorStreamCapture\w+'
+    cause: A kernel, a collective or a plugin waits for the device while a graph is being captured.
+    fix: Start with `--enforce-eager`, or with `-cc.cudagraph_mode=PIECEWISE`.
+
+  - id: rocm-kernel-files-unreadable
+    summary: hipBLASLt can't load its kernel files
+    match:
+      - 'rocblaslt error: (?:Could not load|Cannot read)'
+    explains: [kernel-image-missing]
+    cause: This build has none for the card, or the ranks have reached the limit on open files.
+    fix: If the file exists, raise `ulimit -n`. Otherwise set TORCH_BLAS_PREFER_HIPBLASLT=0.

@@ -13,6 +13,8 @@ rules:
     summary: vLLM is told to use an address or an interface that this host lacks
     match:
       - 'Cannot assign requested address \(addr|\[Errno 99\] Cannot assign|Unable to find address for: \w+|Gloo connectFullMesh failed'
+      - 'ss1\.ss_family == ss2\.ss_family|no socket interface found'
+    explains: [nccl-failed]
     cause: >-
       VLLM_HOST_IP, `--host` or GLOO_SOCKET_IFNAME names another machine's, or the host name resolves to an
       address that peers can't use.
@@ -40,14 +42,31 @@ rules:
     summary: The model is not in the cache, and the hub can't be reached
     match:
       - 'couldn''t connect to ''https?://|LocalEntryNotFoundError|OfflineModeIsEnabled|host=''huggingface\.co''.{0,100}Max retries'
-    explains: [model-not-found]
+      - 'CERTIFICATE_VERIFY_FAILED.{0,300}huggingface|huggingface.{0,300}CERTIFICATE_VERIFY_FAILED|Too Many Requests for url|error downloading or loading vocab file'
+    explains: [model-not-found, host-name-unknown]
     cause: There is no network, a proxy is needed, or HF_HUB_OFFLINE is set.
     fix: Download the model elsewhere and give its folder, or set HTTPS_PROXY or HF_ENDPOINT.
+    cases:
+      - needs:
+          - 'Too Many Requests for url'
+        summary: The hub limits the rate of requests
+        cause: Too many came from this address.
+        fix: Set HF_TOKEN, or download once and set HF_HUB_OFFLINE=1.
+      - needs:
+          - 'loading vocab file'
+        summary: gpt-oss's tokenizer files can't be downloaded
+        cause: openai_harmony fetches them at start, apart from the model.
+        fix: Download them elsewhere, and name their folder in TIKTOKEN_ENCODINGS_BASE.
+      - needs:
+          - 'CERTIFICATE_VERIFY_FAILED'
+        cause: A proxy presents a certificate that this Python does not trust.
+        fix: Name its CA file in SSL_CERT_FILE and REQUESTS_CA_BUNDLE.
 
   - id: model-not-found
     summary: The model can't be found
     match:
       - 'RepositoryNotFoundError|is not a local folder and is not a valid model identifier|Invalid repository ID or local directory|Error: Repo id must be in the form|does not appear to have a file named|Cannot find any model weights|Could not detect config format|RevisionNotFoundError'
+      - 'Can''t load (?:tokenizer|the configuration|image processor) (?:for|of) ''|No supported config format found|Should have a .model_type. key'
     cause: >-
       The name is misspelt or private, or the folder is not mounted here, or lacks config.json or the
       weights.
@@ -95,6 +114,7 @@ rules:
     summary: vLLM rejects a flag
     match:
       - 'error: (?:unrecognized arguments|argument \S+|ambiguous option|the following arguments are required)[: ]'
+      - 'invalid (?:tool call|reasoning) parser|TypeError: Error: --\S+ requires'
     cause: >-
       Flags come and go between releases, and this one is misspelt, has a wrong value, or is not in vLLM
       {vllm|as installed}.
@@ -117,8 +137,11 @@ rules:
     summary: The model can't be split over this many ranks
     match:
       - 'attention heads \(\d+\) must be divisible by tensor parallel size'
-    cause: Each rank takes a whole number of attention heads.
-    fix: Choose a tensor-parallel size that divides them, or use replicas.
+      - 'size is not aligned with the quantized|is not divisible by (?:min_thread_[kn]|weight quantization block|group_size)|AssertionError: \d+ is not divisible by \d+'
+    cause: Each rank takes a whole number of attention heads, and of a quantised weight's groups or blocks.
+    fix: >-
+      Choose a smaller tensor-parallel size that divides them, or use pipeline stages, expert parallelism or
+      replicas.
 
   - id: too-many-open-files
     summary: The process may not open more files
@@ -238,6 +261,7 @@ rules:
     summary: vLLM refuses this model or setting, and its message says why
     mentions:
       - '(?:ValueError|NotImplementedError|AssertionError|RuntimeError|Value error,).{0,200}(?:not (?:yet |currently )?(?:supported|compatible)|(?:does not|doesn''t|only) (?:yet )?support|incompatible with|cannot be (?:used|enabled) with|is only supported)'
+      - '(?:ValueError:|Value error,).{0,80}(?:--[a-z]+-|max_\w+).{0,120}(?:must be|is (?:larger|greater|smaller) than|requires)'
     cause: >-
       Doctor has no rule for this combination of model, platform and flags. vLLM checks for it on purpose.
     fix: Do what the message asks, or leave out what it names. A later release may support it.
@@ -377,3 +401,60 @@ rules:
       The file is not there, is not named .yaml, or is not valid YAML. Tabs and non-breaking spaces are not
       allowed between its parts.
     fix: Correct the path, or the line that the message names.
+
+  - id: main-guard-missing
+    summary: The script starts vLLM again in each worker
+    match:
+      - 'before the current process has finished its bootstrapping|An attempt has been made to start a new process before'
+    cause: vLLM spawns its workers, and each imports the main module.
+    fix: Move the code that creates `LLM` under `if __name__ == "__main__":`.
+
+  - id: service-variable-clash
+    summary: Kubernetes has set one of vLLM's variables to an address
+    match:
+      - 'VLLM_\w*PORT .{0,80}appears to be a URI|invalid literal for int\(\) with base 10: ''tcp://'
+    cause: A Service named vllm gives every pod VLLM_PORT=tcp://..., which vLLM reads as its own setting.
+    fix: >-
+      Rename the Service, or set `enableServiceLinks: false` on the pod.
+
+  - id: folder-not-writable
+    kind: symptom
+    summary: vLLM may not write {path|its cache}
+    match:
+      - '(?:Permission denied|Read-only file system): ''(?P<path>[^'']{0,200}/\.?(?:cache|config|nv|flashinfer)[^'']{0,200})'''
+    cause: Its caches lie under the home folder, which this user or this container may not write.
+    fix: Set HOME, or HF_HOME and VLLM_CACHE_ROOT, to a folder that it may write.
+
+  - id: user-unknown
+    summary: The container runs as a user id that has no name
+    match:
+      - 'getpwuid\(\): uid not found|No username set in the environment'
+    cause: torch names its cache folder after the user.
+    fix: Give it a name.
+    commands:
+      - 'export USER=vllm'
+
+  - id: host-name-unknown
+    kind: symptom
+    summary: A host name does not resolve
+    match:
+      - 'gaierror: \[Errno|Temporary failure in name resolution'
+    cause: The name is misspelt, or this container has no DNS or no entry for its own host name.
+    fix: Correct the name or /etc/hosts, or give an address, as in VLLM_HOST_IP.
+
+  - id: quantisation-flag-wrong
+    summary: --quantization does not fit this checkpoint
+    match:
+      - 'does not match the quantization method specified|Cannot find the config file for (?:awq|gptq|\w*marlin|fp8|compressed)'
+    cause: >-
+      The flag says how the checkpoint is already quantised, and this one is quantised otherwise, or not at
+      all.
+    fix: >-
+      Leave the flag out: vLLM reads the method from the checkpoint.
+
+  - id: ray-not-running
+    summary: vLLM can't reach a Ray cluster
+    match:
+      - 'Could not find any running Ray instance|Failed to connect to GCS|Ray is not initialized although'
+    cause: Ray was asked for, and no head node runs at that address.
+    fix: Start Ray on every host first. On one host, use `--distributed-executor-backend mp`.

@@ -40,7 +40,7 @@ rules:
       - 'could not create a primitive(?: descriptor)?'
       - '(?:BF16|FP16) weight prepack needs the cpu support|(?:bf16|fp16) path needs the cpu support'
       - 'not implemented for ''(?:Half|BFloat16)'''
-      - 'Unsupported CPU attention configuration|Unsupported ISA|requires (?:AVX-?512|AMX)|(?:AMX|AVX-?512)\w* (?:is )?not (?:supported|available)'
+      - 'Unsupported CPU attention configuration(?:$|[^:]|: [^h])|Unsupported ISA|requires (?:AVX-?512|AMX)|(?:AMX|AVX-?512)\w* (?:is )?not (?:supported|available)'
       - 'Invalid CPU ISA type|NEON BFMMLA|Unsupported CPU attention ISA|Failed to (?:initialize|enable) AMX|does not support (?:AVX|AMX|bf16)|bf16.{0,40}not support(?:ed)? on (?:this )?(?:ARM|CPU)'
       - 'Unable to get JIT kernel for|Failed to create oneDNN|dnnl.{0,40}(?:unimplemented|isa)\b'
     platforms: [cpu, unknown]
@@ -79,7 +79,7 @@ rules:
     match:
       - 'version .(?P<needed>GLIBC_[\d.]+)'' not found'
       - 'manylinux_2_\d+\w*\.whl is not a supported wheel|no wheels with a matching platform tag|wheel.{0,200}(?:is incompatible with|for) the current platform'
-    explains: [extension-does-not-load, cpu-op-missing, op-missing, import-fails]
+    explains: [extension-does-not-load, cpu-op-missing, op-missing, import-fails, wheel-does-not-fit]
     cause: >-
       The wheel was built on a newer distribution, or for another architecture. vLLM's CPU wheel needs glibc
       2.34. glibc can't be upgraded by itself.

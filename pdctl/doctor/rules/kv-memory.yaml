@@ -182,12 +182,22 @@ rules:
     match:
       - 'page size of the layer is not divisible|in unify_kv_cache_spec_page_size|block_size \(\d+\) must be <= max_num_batched_tokens'
       - 'page size is not divisible by the maximum page size|cannot express this model''s mixed page sizes|share no supported KV cache block size|KV cache block size \d+ is not supported by|No common block size|Invalid prefix_match_unit'
+      - '(?:divisible by|multiple of) hash_block_size'
     cause: >-
       A hybrid model, or a model with its draft model, needs one page size for all layers. That fixes the
       block size, and some KV data types and batch limits don't fit it.
     fix: >-
       Leave `--block-size` and `--kv-cache-dtype` at their defaults, keep `--max-num-batched-tokens` above
       the block size, or drop the draft model.
+    cases:
+      - needs:
+          - 'hash_block_size'
+        cause: >-
+          Prefix caching and KV connectors hash blocks of one size, which must divide the block size of every
+          cache group of this hybrid model.
+        fix: >-
+          Set `--prefix-match-unit` to a divisor of them all, leave `--block-size` at its default, or drop the
+          connector.
 
   - id: batch-smaller-than-context
     summary: A batch is too small for the longest prompt
@@ -200,7 +210,7 @@ rules:
     kind: symptom
     summary: Doctor has no rule for this error, about memory or the KV cache
     mentions:
-      - 'KV.cache|out of memory|(?:not enough|insufficient) (?:\w+ )?memory|free blocks'
+      - 'KV cache|out of memory|(?:not enough|insufficient) (?:\w+ )?memory|free blocks'
     raised_in:
       - 'kv_cache_utils\.py|core/block_pool\.py|kv_cache_coordinator\.py'
 

@@ -444,11 +444,8 @@ rules:
       - 'UCX +(?:ERROR|FATAL)'
     explains: [nixl-backend-error, nixl-transfer-failed]
     cause: >-
-      Doctor has no rule for this message. Most come from a device or a transport that UCX picked by itself,
-      and that does not work here.
-    fix: >-
-      Narrow UCX_TLS and UCX_NET_DEVICES to what is known to work, starting from tcp, and run with
-      UCX_LOG_LEVEL=info.
+      Doctor has no rule for this message. It is UCX's own reason, and NIXL's errors after it only pass it on.
+    fix: Run with UCX_LOG_LEVEL=info, which shows the devices and transports that UCX chose.
 
   - id: ucx-versions-mixed
     summary: Another UCX is loaded than the one NIXL was built with
@@ -570,3 +567,13 @@ rules:
     summary: The other side was stopped before this transfer
     cause: It was told to shut down, so its KV and its side channel were gone when they were asked for.
     fix: Start it again. Take an engine out of the proxy, and let its transfers end, before you stop it.
+
+  - id: ucx-setting-invalid
+    summary: UCX rejects the value of one of its variables
+    match:
+      - 'UCX +ERROR.{0,20}(?:Invalid value for|UCX_\w+ .{0,40}(?:must|invalid|cannot))'
+    explains: [ucx-other, ucx-nothing-usable, nixl-backend-error]
+    cause: UCX reads every UCX_ variable as it starts, and stops at one that it cannot use.
+    fix: Unset or correct the variable that the message names.
+    commands:
+      - 'env | grep ^UCX_'

@@ -101,7 +101,13 @@ rules:
     summary: libnuma is not installed
     match:
       - 'libnuma\.so[\d.]*: cannot open|numa\.h: No such file|cannot find -lnuma'
-    explains: [extension-does-not-load, cpu-op-missing, op-missing, library-missing, header-missing]
+    explains:
+      - extension-does-not-load
+      - cpu-op-missing
+      - op-missing
+      - library-missing
+      - header-missing
+      - link-library-missing
     cause: vLLM's CPU extension links libnuma.so.1 and does not bundle it. Without it, none of its ops exist.
     fix: >-
       Install it: libnuma1 on Debian and Ubuntu, numactl-libs on RHEL. To build from source, libnuma-dev.
@@ -203,3 +209,12 @@ rules:
     fix: Run doctor again when the machine is less busy. The command shows which import is slow.
     commands:
       - '{python} -X importtime -c ''import torch'''
+
+  - id: compile-cache-damaged
+    summary: torch.compile's cache is damaged, or is another version's
+    match:
+      - 'pickle data was truncated|Bytes object is corrupted|EOFError: Ran out of input|UnpicklingError'
+    needs:
+      - 'torch_compile_cache|_inductor/|vllm/compilation/|Bytes object is corrupted'
+    cause: A start was cut short while it wrote there, or several engines wrote at once.
+    fix: Delete ~/.cache/vllm/torch_compile_cache, and give each engine a VLLM_CACHE_ROOT of its own.

@@ -218,12 +218,12 @@ rules:
   - id: triton-libcuda-missing
     summary: Triton can't link against libcuda
     match:
-      - 'cannot find -lcuda\b|libcuda\.so cannot (?:be )?found|No such file or directory: ''/sbin/ldconfig'''
-    explains: [triton-stub-fails]
+      - 'cannot find -l(?:cuda\b|:libcuda\.)|libcuda\.so cannot (?:be )?found|No such file or directory: ''/sbin/ldconfig'''
+    explains: [triton-stub-fails, link-library-missing]
     cause: >-
       Triton finds the driver's library through ldconfig, and here it is not listed, or lacks the libcuda.so
       link.
-    fix: Run `ldconfig`, or set TRITON_LIBCUDA_PATH to the folder that holds libcuda.so.1.
+    fix: Run `ldconfig`, or name the folder that holds libcuda.so.1 in TRITON_LIBCUDA_PATH and LIBRARY_PATH.
 
   - id: triton-stub-fails
     kind: wrapper
@@ -244,7 +244,7 @@ rules:
     match:
       - '(?:No such file or directory|Permission denied|Read-only file system|Stale file handle|File exists|Directory not empty|Disk quota exceeded).{0,200}(?:\.triton|triton_cache|/triton/[A-Z0-9]{20}|torchinductor)'
       - '(?:cuda_utils|__triton_launcher|hip_utils)[\w.-]*\.so: (?:failed to map|cannot open|undefined symbol|file too short|invalid ELF)'
-    explains: [library-missing, undefined-symbol]
+    explains: [library-missing, undefined-symbol, folder-not-writable]
     cause: >-
       It is not writable, is mounted noexec, holds another version's files, or is shared by processes that
       race in it.

@@ -94,3 +94,6 @@ npu-sync-in-capture:
 npu-addresses-missing:
   - |
     FileNotFoundError: [Errno 2] No such file or directory: '/etc/hccn.conf'
+ascend-sleep-mode-off:
+  - |
+    WARNING Failed to import vllm_ascend_C: not built. Sleep mode will be disabled.

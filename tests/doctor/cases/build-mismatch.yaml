@@ -89,6 +89,8 @@ addon-mismatch:
 plugin-mismatch:
   - |
     ImportError: cannot import name 'cdiv' from 'vllm.utils' (/env/vllm/utils/__init__.py)
+  - |
+    TypeError: EngineArgs.__init__() got an unexpected keyword argument 'old'
 vllm-metadata-missing:
   - |
     importlib.metadata.PackageNotFoundError: No package metadata was found for vllm
@@ -151,3 +153,9 @@ fell-back-to-v0:
 engine-version-wrong:
   - |
     NotImplementedError: VLLM_USE_V1=1 is not supported with --guided-decoding-backend.
+wheel-does-not-fit:
+  - |
+    ERROR: a-1-cp38-cp38-linux_x86_64.whl is not a supported wheel on this platform.
+optional-package-missing:
+  - |
+    ImportError: Please install vllm[video] for video support

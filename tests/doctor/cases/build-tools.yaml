@@ -32,3 +32,9 @@ toolkit-too-old-for-gpu:
 toolkit-differs-from-torch:
   - |
     RuntimeError: The detected CUDA version (13.0) mismatches the version that was used to compile PyTorch (12.8).
+link-library-missing:
+  - |
+    /usr/bin/ld: cannot find -lze_loader
+source-tree-unusable:
+  - |
+    LookupError: setuptools-scm was unable to detect version for /src.

@@ -101,3 +101,10 @@ hybrid-manager-off:
 mooncake-peer-silent:
   - |
     ERROR Failed to connect to bootstrap server http://192.0.2.1:8998 (1): refused
+proxy-drops-handle:
+  - |
+    vllm serve m --kv-transfer-config '{"kv_connector":"NixlConnector","kv_role":"kv_consumer"}'
+    python disagg_proxy_demo.py --prefill a --decode b
+proxy-cannot-reach-engine:
+  - |
+    httpx.ConnectError: All connection attempts failed

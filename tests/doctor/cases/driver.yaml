@@ -90,3 +90,9 @@ nvlink-multicast-fails:
 attention-backend-unfit:
   - |
     ValueError: Selected backend FLASH_ATTN is not valid for this configuration. Reason: ['kv_cache_dtype not supported']
+graph-capture-fails:
+  - |
+    RuntimeError: CUDA error: operation not permitted when stream is capturing
+rocm-kernel-files-unreadable:
+  - |
+    rocblaslt error: Could not load /opt/rocm/lib/library/kernels.dat

@@ -13,6 +13,8 @@ hub-unreachable:
 model-not-found:
   - |
     huggingface_hub.errors.HFValidationError: Repo id must be in the form 'repo_name' or 'namespace/repo_name': '/models/x'.
+  - |
+    OSError: Can't load tokenizer for '/models/a'.
 model-files-damaged:
   - |
     safetensors_rust.SafetensorError: Error while deserializing header: HeaderTooLarge
@@ -34,6 +36,8 @@ context-longer-than-model:
 heads-do-not-divide:
   - |
     ValueError: Total number of attention heads (9) must be divisible by tensor parallel size (2).
+  - |
+    AssertionError: 30 is not divisible by 4
 too-many-open-files:
   - |
     OSError: [Errno 24] Too many open files
@@ -53,6 +57,8 @@ engine-died:
   - |
     vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue.
 unknown-error:
+  - |
+    socket.herror: [Errno 1] Unknown host
   - |
     ZeroDivisionError: division by zero
 setting-refused:
@@ -89,3 +95,24 @@ engines-disagree:
 config-unreadable:
   - |
     ERROR Unable to read the config file at a.yaml. Check path correctness
+main-guard-missing:
+  - |
+    RuntimeError: An attempt has been made to start a new process before the
+service-variable-clash:
+  - |
+    ValueError: invalid literal for int() with base 10: 'tcp://192.0.2.1:80'
+folder-not-writable:
+  - |
+    PermissionError: [Errno 13] Permission denied: '/.config'
+user-unknown:
+  - |
+    KeyError: 'getpwuid(): uid not found: 1234'
+host-name-unknown:
+  - |
+    socket.gaierror: [Errno -2] Name or service not known
+quantisation-flag-wrong:
+  - |
+    ValueError: Cannot find the config file for gptq
+ray-not-running:
+  - |
+    ConnectionError: Could not find any running Ray instance.

@@ -98,6 +98,8 @@ nixl-transfer-failed:
 ucx-other:
   - |
     mpool.c:1 UCX  ERROR object 0x7f was not returned to mpool
+  - |
+    ucp_ep.c:1 UCX  ERROR Something new went wrong
 ucx-versions-mixed:
   - |
     ucp_context.c:1 UCX  WARN  UCP version is incompatible, required: 1.20, actual: 1.14
@@ -152,3 +154,6 @@ kv-wait-endless:
     INFO 03-01 10:00:00 [loggers.py:1] Engine 000: Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: 0.0 tokens/s, Running: 0 reqs, Waiting: 1 reqs, GPU KV cache usage: 0.4%, External prefix cache hit rate: 100.0%
     INFO 03-01 10:00:10 [loggers.py:1] Engine 000: Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: 0.0 tokens/s, Running: 0 reqs, Waiting: 1 reqs, GPU KV cache usage: 0.4%, External prefix cache hit rate: 100.0%
     INFO 03-01 10:00:20 [loggers.py:1] Engine 000: Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: 0.0 tokens/s, Running: 0 reqs, Waiting: 1 reqs, GPU KV cache usage: 0.4%, External prefix cache hit rate: 100.0%
+ucx-setting-invalid:
+  - |
+    parser.c:1 UCX  ERROR Invalid value for RNDV_THRESH: 'x'. Expected: memory units

@@ -61,3 +61,6 @@ op-other:
 import-slow:
   - |
     pdctl probe: import of torch did not end in 120 s
+compile-cache-damaged:
+  - |
+    RuntimeError: Bytes object is corrupted, checksum does not match.
