@@ -48,6 +48,8 @@ def _failure(peer: Timeline, fault: Hit, roots: Sequence[Hit]) -> Hit | None:
     candidates = [hit for hit in roots if hit.timeline is peer and hit.severity == "error"]
     candidates = [hit for hit in candidates if not hit.rule.involves_peer]
     seen = _time(fault)
+    if seen and peer.last_ready >= 0 and (peer.time_of(peer.last_ready) or seen) < seen:
+        candidates = [hit for hit in candidates if hit.position > peer.last_ready]  # it has come back since
     if peer.stopped >= 0 and seen and peer.time_of(peer.stopped):
         evidence = [peer.lines[peer.stopped].text]
         candidates.append(Hit(find_rule("peer-stopped"), fault.severity, evidence, {}, peer, peer.stopped))
@@ -73,12 +75,15 @@ def _sequence(cause: Hit, fault: Hit) -> str:
 
 def _state(peer: Timeline, fault: Hit, roots: Sequence[Hit]) -> str:
     """What the peer's log shows, where it holds no cause."""
-    name, last, seen = _name(peer), peer.time_of(peer.end), _time(fault)
+    name, seen = _name(peer), _time(fault)
     request = _shared_request(peer, fault)
     got = f"The request {request} reached {name}. " if request else ""
     if any(hit.timeline is peer and hit.rule.involves_peer for hit in roots):
         return f"{got}Both sides report a transfer fault, so both were running."
-    if last and seen and last > seen:
+    following = next((at for at in peer.lines if seen and (peer.time_of(at) or seen) > seen), None)
+    if following is not None and peer.phases[following] == "starting":
+        return f"{got}The log of {name} shows it starting after this, so it was down. If it fails again:"
+    if following is not None:
         return f"{got}The log of {name} goes on after this, so it was running."
     return (
         f"{got}The log of {name} ends before this with no error, so it may have been killed: see whether it "

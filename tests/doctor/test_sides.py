@@ -45,6 +45,15 @@ def test_a_peer_without_an_error_is_judged_by_where_its_log_ends(both, time, wor
     assert words in both(f"INFO 03-01 {time} [a.py:1] all is well\n")[0].fix
 
 
+def test_a_peer_that_starts_afterwards_was_down(both):
+    assert "it was down" in both("INFO 03-01 10:00:30 [a.py:1] vLLM API server version 0.32.0\n")[0].fix
+
+
+def test_a_crash_that_the_peer_has_recovered_from_is_not_the_cause(both):
+    findings = both(PREFILL_CRASH + "INFO 03-01 10:00:10 [a.py:1] Application startup complete.\n")
+    assert "nixl-handshake-failed" in ids(findings)
+
+
 def test_one_side_alone_asks_for_the_other():
     assert diagnose_log(DECODE_FAULT)[0].fix.startswith("The other side may have died: read its log")
 
