@@ -12,6 +12,7 @@ from pdctl.errors import BadInputError
 
 FORMAT, VERSION = "pdctl-bench", 1
 STATISTICS = ("mean", "median", "std", "p90", "p99", "max")
+TOKEN_SOURCES = ("cached", "loaded", "computed")
 DETAIL_KEYS = ("input_lens", "output_lens", "ttfts", "itls", "start_times", "errors")
 
 Amount = Annotated[float, Field(ge=0, le=1e15)]
@@ -55,6 +56,18 @@ class Breakdown(ResultModel):
     routed: dict[str, Count]  # the proxy's decisions
 
 
+class TokenSources(ResultModel):
+    """Prompt tokens over all engines, by where their KV came from. A split prompt counts twice."""
+
+    cached: Count
+    loaded: Count
+    computed: Count
+
+    def share(self, source: str) -> float:
+        count: int = getattr(self, source)
+        return count / (self.cached + self.loaded + self.computed or 1)
+
+
 class Run(Latencies):
     label: str | None = None
     date: str = ""
@@ -72,6 +85,7 @@ class Run(Latencies):
     failures: dict[str, Count] = {}  # by error
     groups: dict[str, Latencies] = {}
     breakdown: Breakdown | None = None
+    prompt_tokens: TokenSources | None = None
     curves: dict[str, list[tuple[Amount, Amount]]] = {}  # metric: (percentile, ms)
     timeline: list[tuple[Amount, Amount, Amount]] = []  # (second, median gap in ms, longest gap in ms)
     environment: dict[str, str] = {}

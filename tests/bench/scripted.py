@@ -3,8 +3,10 @@
 import asyncio
 import sys
 import threading
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import takewhile
 from time import perf_counter
 
 import httptools
@@ -31,6 +33,10 @@ def last_token(text, is_chat):
 LAST_TOKEN = last_token(" a", is_chat=False)
 
 
+def common_length(one, other):
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))))
+
+
 @dataclass
 class Script:
     ttft: float = 0.0
@@ -41,6 +47,9 @@ class Script:
     paths: tuple = ("/v1/completions", "/v1/chat/completions")
     strict: bool = False  # refuses token ids, and fields that OpenAI does not have
     faults: dict = field(default_factory=dict)  # by the request's number: cut, error, hang or 500
+    counts_tokens: bool = False  # it serves vLLM's counters, and keeps text prompts in a prefix cache
+    tokens: Counter = field(default_factory=Counter)  # by vLLM's name for their source
+    cache: list = field(default_factory=list)
     bodies: list = field(default_factory=list)
     url: str = ""
     connections: int = 0
@@ -81,6 +90,12 @@ class Connection(asyncio.Protocol):
         if self.path == "/v1/models":
             entry = {"id": MODEL, "root": MODEL, "max_model_len": script.max_model_len}
             return self.reply(200, {"data": [entry]})
+        if self.path == "/metrics" and script.counts_tokens:
+            series = 'vllm:prompt_tokens_by_source_total{source="%s"} %d\n'
+            text = "".join(series % count for count in script.tokens.items()).encode()
+            return self.transport.write(
+                b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(text), text)
+            )
         if self.path not in script.paths:
             return self.reply(404, "no such route")
         body = orjson.loads(self.body)
@@ -99,7 +114,15 @@ class Connection(asyncio.Protocol):
         script.bodies.append(body)
         if fault == "500":
             return self.reply(500, "it <b>broke</b>")
-        script.busy_until = max(script.busy_until, self.arrived) + length * script.prefill_per_token
+        cached = 0
+        if script.counts_tokens and isinstance(prompt, str):
+            cached = max((common_length(prompt.split(), old) for old in script.cache), default=0)
+            cached -= cached % 8
+            script.cache.append(prompt.split())
+        script.tokens.update(local_cache_hit=cached, local_compute=length - cached)
+        script.busy_until = (
+            max(script.busy_until, self.arrived) + (length - cached) * script.prefill_per_token
+        )
         script.streams += 1
         script.most_streams = max(script.most_streams, script.streams)
         self.transport.write(STREAM_HEAD)

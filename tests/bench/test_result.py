@@ -62,5 +62,7 @@ def test_other_files_are_refused(save, document, message):
 def test_a_result_of_the_first_release_opens_whole(kind):
     path = Path(__file__).parent / "released" / f"{kind}.json"
     opened = read_report(path)
-    assert json.loads(json.dumps(opened.to_json(detailed=True))) == json.loads(path.read_text())
+    saved = json.loads(json.dumps(opened.to_json(detailed=True)))
+    assert all(run.pop("prompt_tokens") is None for run in saved.get("runs", [saved]))
+    assert saved == json.loads(path.read_text())
     assert opened.kind == kind and tables_of(opened)

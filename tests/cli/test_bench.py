@@ -40,6 +40,10 @@ def json_of(result):
         ["--num-prompts", "999999999"],
         ["--duration", "soon"],
         ["--time-scale", "2"],
+        ["--turns", "3"],
+        ["--workload", "agent", "--turns", "0"],
+        ["--workload", "agent", "--turns", "201"],
+        ["--workload", "agent", "--think-time", "-1"],
         ["--html", "no/such/folder/a.html"],
         ["--dataset-path", "absent.csv"],
         ["report", "absent.json"],
@@ -56,6 +60,14 @@ def test_bad_input_is_refused_before_anything_is_sent(args):
         address = {"URL": script.url, "PORT": script.url.rpartition(":")[2]}
         result = pdctl("bench", *(address.get(word, word) for word in args))
     assert (result.returncode, script.connections) == (2, 0)
+
+
+def test_conversations_take_their_turns_and_think_time_from_flags():
+    flags = ["--workload", "multi-turn", "--turns", 2, "--think-time", 0, "--num-prompts", 4, "--json"]
+    with scripted() as script:
+        run = json_of(pdctl("bench", "--url", script.url, "--backend", "openai-chat", *flags))
+    assert [group["completed"] for group in run["groups"].values()] == [2, 2]
+    assert (run["version"], len(script.bodies[-1]["messages"])) == (1, 3)
 
 
 @pytest.mark.slow

@@ -29,12 +29,14 @@ def test_it_needs_targets_and_replaces_no_file_unasked(tmp_path, flags, message)
 
 
 @pytest.mark.slow
-def test_the_winner_is_written_as_a_topology(monkeypatch):
+@pytest.mark.parametrize("workload", [[], ["--workload", "agent", "--turns", 2, "--think-time", 0]])
+def test_the_winner_is_written_as_a_topology(monkeypatch, workload):
     """The targets are loose, so that a busy machine meets them. test_bench.py starts real variants."""
     testbed = ScriptedTestbed(machine(cores=2), SMOL)
     monkeypatch.setattr("pdctl.bench.experiments.deployments.idle_machine", lambda _: testbed)
     monkeypatch.setattr("pdctl.bench.experiments.sweep.MAX_STEPS", 2)
     flags = ["--random-input-len", 64, "--random-output-len", 2, "--goodput", "ttft:60000", "itl:60000"]
+    flags += workload
 
     result = pdctl("tune", "-t", "a.yaml", *flags, "--duration", 0.001, "-o", "best.yaml", "--json")
 
@@ -44,5 +46,6 @@ def test_the_winner_is_written_as_a_topology(monkeypatch):
     assert report["runs"][0]["targets"] == {"ttft": 60000, "itl": 60000}
     assert report["max_rate"] == max(layout["max_rate"] for layout in report["layouts"])
     assert (load_topology("best.yaml").unified is not None) == ("unsplit" in report["winner"])
+    assert all(("later turns" in run["groups"]) == bool(workload) for run in report["runs"])
     # Costs are probed once, on an engine and not through the proxy.
     assert [bool(engine.bodies) for engine in testbed.engines] == [True, False, False]

@@ -10,9 +10,10 @@ from functools import cache
 from pdctl import __version__
 from pdctl.bench.loadgen.connect import connect
 from pdctl.bench.loadgen.generator import generate, try_out
-from pdctl.bench.loadgen.request import BenchRequest
+from pdctl.bench.loadgen.request import BenchRequest, Recording
 from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.metrics.breakdown import break_down, change_since, read_counters
+from pdctl.bench.metrics.prompt_tokens import read_engines, tokens_since
 from pdctl.bench.metrics.summary import summarize
 from pdctl.bench.progress import QUIET, BenchProgress
 from pdctl.bench.result import Run
@@ -72,6 +73,19 @@ def warm_up(server: BenchServer, load: OfferedLoad, progress: BenchProgress = QU
         try_out(server, [request] * count, load.options.sending)
 
 
+def _ramp_warnings(load: OfferedLoad, recording: Recording) -> list[str]:
+    """Turns come at the full rate only once the first conversations end, and while new ones still start."""
+    if load.count == len(load.requests) or not (starting := load.requests[-1].at):
+        return []
+    lasted = sum(o.e2el + o.request.think_time for o in recording.outcomes) / len(load.requests)
+    if lasted <= starting:
+        return []
+    return [
+        f"conversations started for {starting:.0f} s but lasted about {lasted:.0f} s, so turns never came at"
+        " the full rate: raise --duration or --num-prompts"
+    ]
+
+
 def measure(
     server: BenchServer,
     load: OfferedLoad,
@@ -83,12 +97,12 @@ def measure(
     options = load.options
     pace = f"{load.rate:.3g}/s" if math.isfinite(load.rate) else "once"
     date = datetime.now().strftime("%Y%m%d-%H%M%S")
-    before = read_counters(server)
+    before, engines = read_counters(server), read_engines(server)
     progress.start(f"{label or 'Measuring'}: {load.count} requests at {pace}", load.count)
     recording = generate(server, load.requests, replace(options.sending, time_limit=time_limit), progress)
     change = before and change_since(before, server)
 
-    warnings = list(load.workload.notes)
+    warnings = [*load.workload.notes, *_ramp_warnings(load, recording)]
     if before and not change:
         warnings.append("a process restarted during the run, so the first token can't be broken down")
     if change and change.answered > len(recording.outcomes) + recording.abandoned:
@@ -112,6 +126,7 @@ def measure(
         max_concurrency=options.sending.max_concurrency,
         seed=options.seed,
         breakdown=break_down(change) if change else None,
+        prompt_tokens=tokens_since(engines, server),
         environment=_environment(server),
     )
 

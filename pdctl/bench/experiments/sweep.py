@@ -13,12 +13,14 @@ from pdctl.bench.progress import QUIET, BenchProgress
 from pdctl.bench.report.figures import percent
 from pdctl.bench.result import Report, Run
 from pdctl.bench.workloads.sizing import MAX_SIZED_RATE, Options, Sizer
+from pdctl.bench.workloads.workload import all_turns
 from pdctl.errors import BadInputError
 
 PRECISION = 1.05  # the search ends when a failing rate is within this factor of a passing one
 MAX_STEPS = 10
 STEP_SECONDS = 30.0
 MIN_REQUESTS = 10  # with fewer, 90% means all of them
+MIN_CONVERSATIONS = 4
 IDLE_LOAD = 0.1  # with so few requests in flight, a lower rate would change nothing
 
 
@@ -87,10 +89,18 @@ def check_sweepable(options: Options) -> None:
 def _patience(sizer: Sizer, lengths: Sequence[int]) -> float:
     """How long after it was sent a request is given up: by then it has missed a target, or nearly stopped."""
     seconds = {metric: limit / 1000 for metric, limit in sizer.options.targets.items()}
-    lone = max(sizer.costs.latency(request) for request in sizer.workload.requests)
+    lone = max(sizer.costs.latency(request) for request in all_turns(sizer.workload.requests))
     first = seconds.get("ttft", max(STEP_SECONDS, 10 * lone))
     gap = min(seconds.get("tpot", math.inf), seconds.get("itl", math.inf))
     return 1 + seconds.get("e2el", first + max(lengths) * (gap if gap < math.inf else 20 * sizer.costs.step))
+
+
+def _step_count(sizer: Sizer, rate: float, seconds: float) -> int:
+    """A step outlasts its conversations, or their turns would be spread thinner than the rate says."""
+    if (turns := sizer.workload.mean_turns) == 1:
+        return max(MIN_REQUESTS, round(rate * seconds))
+    seconds = max(seconds, 2 * sizer.conversation_seconds)
+    return round(max(MIN_REQUESTS, MIN_CONVERSATIONS * turns, rate * seconds))
 
 
 def _wait_out_backlog(server: BenchServer, sizer: Sizer, progress: BenchProgress) -> None:
@@ -116,15 +126,16 @@ def sweep_server(
     runs: list[Run] = []
 
     def run_at(rate: float) -> Run | None:
-        load = sizer.at_rate(rate, sizer.options.num_prompts or max(MIN_REQUESTS, round(rate * step_seconds)))
+        load = sizer.at_rate(rate, sizer.options.num_prompts or _step_count(sizer, rate, step_seconds))
         last = load.requests[-1].at
         if not runs:
             warm_up(server, load, progress)
-        elif monotonic() + last + latency > deadline:
+        elif monotonic() + last + sizer.conversation_seconds > deadline:
             return None
         elif UNFINISHED in runs[-1].failures:
             _wait_out_backlog(server, sizer, progress)
-        limit = last + _patience(sizer, [request.output_len for request in load.requests])
+        patience = _patience(sizer, [turn.output_len for turn in all_turns(load.requests)])
+        limit = max(r.at + sum(turn.think_time + patience for turn in r.turns) for r in load.requests)
         runs.append(measure(server, load, label, progress, limit))
         progress.note(f"  {rate:.3g} requests/s: {percent(runs[-1].attainment)} met the targets")
         return runs[-1]

@@ -9,7 +9,7 @@ from statistics import median
 from pdctl.bench.experiments.kv import KvReport
 from pdctl.bench.metrics.slo import METRICS
 from pdctl.bench.report.figures import MISSING, number, percent
-from pdctl.bench.result import Latencies, Report, Run
+from pdctl.bench.result import TOKEN_SOURCES, Latencies, Report, Run
 from pdctl.units import format_size
 
 COLUMNS = ("median", "p90", "p99", "max")
@@ -33,6 +33,7 @@ def _single(run: Run) -> list[Table]:
     totals = [
         ["completed", f"{run.completed:,}"],
         ["failed", f"{run.failed:,}"],
+        *([f"failed {name}", f"{group.failed:,}"] for name, group in run.groups.items() if group.failed),
         ["duration, s", number(run.duration)],
         ["requests/s", number(run.request_throughput)],
         ["output tokens/s", number(run.output_throughput)],
@@ -50,7 +51,19 @@ def _single(run: Run) -> list[Table]:
     if parts := run.breakdown:
         means = [number(getattr(parts, f"{stage}_ms")) for stage in STAGES]
         tables.append(Table(["First token, ms", *STAGES], [["mean", *means]]))
+    if tokens := run.prompt_tokens:
+        counts = ["all engines", *(f"{getattr(tokens, source):,}" for source in TOKEN_SOURCES)]
+        shares = ["share", *(percent(tokens.share(source)) for source in TOKEN_SOURCES)]
+        tables.append(Table(["Prompt tokens", *TOKEN_SOURCES], [counts, shares]))
     return [table for table in tables if table.rows]
+
+
+def _token_share(source: str, run: Run) -> float | None:
+    return run.prompt_tokens.share(source) if run.prompt_tokens else None
+
+
+def _group_names(runs: Sequence[Run]) -> list[str]:
+    return list(dict.fromkeys(group for run in runs for group in run.groups))
 
 
 def _stage(stage: str, run: Run) -> float | None:
@@ -91,8 +104,15 @@ def _side_by_side(report: Report) -> Table:
         *(row(f"{m.upper()} {c}, ms", partial(_latency, c, m)) for m in METRICS for c in COLUMNS),
         *(
             row(f"{group}: {m.upper()} {c}, ms", partial(_group_latency, group, c, m))
-            for group in dict.fromkeys(group for run in report.runs for group in run.groups)
-            for c, m in (("median", "ttft"), ("max", "itl"))
+            for group in _group_names(report.runs)
+            for c, m in (("median", "ttft"), ("p90", "ttft"), ("max", "itl"))
+        ),
+        *(row(f"prompt tokens {source}", partial(_token_share, source), percent) for source in TOKEN_SOURCES),
+        # Shares flatter a split layout, where a prompt counts twice.
+        row(
+            "tokens computed",
+            lambda run: run.prompt_tokens.computed if run.prompt_tokens else None,
+            "{:,.0f}".format,
         ),
         row("really split", lambda run: run.breakdown.split_share if run.breakdown else None, percent),
         *(row(f"first token: {stage}, ms", partial(_stage, stage)) for stage in STAGES),
@@ -104,7 +124,8 @@ def rate_of(run: Run) -> float:
     return float(run.request_rate)
 
 
-def _by_rate(label: str, runs: Sequence[Run]) -> Table:
+def _by_rate(label: str, runs: Sequence[Run]) -> list[Table]:
+    runs = sorted(runs, key=rate_of)
     rows = [
         [
             f"{number(rate_of(run))}/s" + (" (cut short)" if run.interrupted else ""),
@@ -112,9 +133,22 @@ def _by_rate(label: str, runs: Sequence[Run]) -> Table:
             f"{run.failed}/{run.completed + run.failed}",
             *(number(run.ms(*key)) for key in (("p90", "ttft"), ("p90", "tpot"), ("max", "itl"))),
         ]
-        for run in sorted(runs, key=rate_of)
+        for run in runs
     ]
-    return Table([label, "on target", "failed", "TTFT p90", "TPOT p90", "ITL max"], rows)
+    tables = [Table([label, "on target", "failed", "TTFT p90", "TPOT p90", "ITL max"], rows)]
+    groups = _group_names(runs)
+    sources = TOKEN_SOURCES if any(run.prompt_tokens for run in runs) else ()
+    if groups or sources:
+        details = [
+            [
+                row[0],
+                *(number(_group_latency(group, "p90", "ttft", run)) for group in groups),
+                *(percent(_token_share(source, run)) for source in sources),
+            ]
+            for row, run in zip(rows, runs, strict=True)
+        ]
+        tables.append(Table([label, *(f"{group}: TTFT p90" for group in groups), *sources], details))
+    return tables
 
 
 def has_rates(report: Report) -> bool:
@@ -126,7 +160,7 @@ def tables_of(report: Report) -> list[Table]:
         return _single(report.runs[0])
     if report.kind not in ("sweep", "tune") and not has_rates(report):
         return [_side_by_side(report)]
-    return [_by_rate(label, runs) for label, runs in report.by_label().items()]
+    return [table for label, runs in report.by_label().items() for table in _by_rate(label, runs)]
 
 
 def facts_of(report: Report) -> list[tuple[str, str]]:

@@ -117,7 +117,9 @@ def tune(
         forecast = Forecast(sizer.costs, own.pools[-1].engine_units, sizer.workload.typical, options.targets)
 
         left = deadline - monotonic()
-        least = STEPS * (options.duration or MIN_STEP_SECONDS)
+        # Conversations start for twice as long as one lasts, and then the last one has to end.
+        talking = 3 * sizer.conversation_seconds if sizer.workload.mean_turns > 1 else 0
+        least = STEPS * max(talking, options.duration or MIN_STEP_SECONDS)
         size = min(SHORT_LIST - 1, max(1, int((left - least) / (start_seconds + least))))
         chosen = short_list(rank_layouts(layouts, forecast), own, size)
         seconds_each = (left - len(chosen) * start_seconds) / (len(chosen) + 1)
