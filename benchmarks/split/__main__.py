@@ -1,4 +1,4 @@
-"""python -m benchmarks.split --python ENGINE: prints docs/performance.md's main table."""
+"""python -m benchmarks.split --python ENGINE: prints the main table, and that of conversations."""
 
 import argparse
 import sys
@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks.proxy.contenders import PEERS
 from benchmarks.split import probes
+from benchmarks.split.conversations import Conversations
 from benchmarks.split.report import print_report
 from benchmarks.split.setups import NAME, Rig
 from pdctl.bench.experiments.kv import memcpy_speed
@@ -116,6 +117,9 @@ def main() -> None:
     for _ in range(arguments.repeats):
         run.round(arguments.peers)
     print_report(run.plan, run.figures)
+    conversations = Conversations()
+    conversations.measure(run.rig)
+    print(f"\n{conversations.table()}")
 
 
 if __name__ == "__main__":

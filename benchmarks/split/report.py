@@ -8,7 +8,7 @@ from pdctl.bench.experiments.run import describe_machine
 from pdctl.plan.result import Plan
 from pdctl.units import format_size
 
-UNITS = {"GB/s": 1e-9, "s": 1, "ms": 1e3, "tokens/s": 1, "%": 100}
+UNITS = {"GB/s": 1e-9, "s": 1, "ms": 1e3, "tokens": 1, "tokens/s": 1, "%": 100}
 
 
 class Goal(NamedTuple):
