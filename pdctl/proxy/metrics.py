@@ -69,10 +69,15 @@ class ProxyMetrics:
             routed.add_metric((mode,), count)
         usable = GaugeMetricFamily("pdctl_engine_up", "1 if it takes new work.", labels=("engine", "role"))
         load = GaugeMetricFamily("pdctl_engine_in_flight", "Requests on it.", labels=("engine", "role"))
+        tokens = CounterMetricFamily(
+            "pdctl_prompt_tokens", "By where their KV came from.", labels=("engine", "role", "source")
+        )
         for engine in self._upstreams.engines.values():
+            for source, amount in engine.monitor.prompt_tokens.items():
+                tokens.add_metric((engine.name, engine.role, source), amount)
             usable.add_metric((engine.name, engine.role), engine.is_usable)
             load.add_metric((engine.name, engine.role), engine.in_flight)
-        yield from (requests, routed, usable, load)
+        yield from (requests, routed, usable, load, tokens)
         for durations in (self.queue_seconds, self.prefill_seconds, self.first_token_seconds):
             yield durations.family()
         for name, meaning in _TOTALS.items():

@@ -47,16 +47,16 @@ class Settings:
     routing: str = _setting(
         "auto",
         "choice",
-        "`auto` sends short prompts straight to decode; `always` splits every request.",
+        "`auto` skips prefill where little is left to compute; `always` splits every request.",
         choices=("auto", "always"),
     )
-    min_split_tokens: int = _setting(
-        256,
+    min_split_tokens: int | None = _setting(
+        None,
         "count",
-        "The shortest prompt that `auto` routing splits.",
+        "Makes `auto` routing go by length alone: the shortest prompt that it splits.",
         may_be_zero=True,
         key_limit=2**31,
-        key_unset="measured at start",
+        key_unset="it weighs caches, queues and measured speeds",
     )
     fallback: bool = _setting(
         True, "switch", "While one role has no engine, let the other serve whole requests."
@@ -92,7 +92,7 @@ class Settings:
             raise BadInputError(f"there is no port {self.port}", "Use 1 to 65535, or 0 for any free one.")
         for name, declared in DECLARATIONS.items():
             value = getattr(self, name)
-            is_number = declared.kind in ("count", "seconds", "size")
+            is_number = declared.kind in ("count", "seconds", "size") and value is not None
             if is_number and not (0 < value < inf or (value == 0 and declared.may_be_zero)):
                 fix = "Use 0 or more." if declared.may_be_zero else "Use a number above 0."
                 raise BadInputError(f"{name} cannot be {value}", fix)

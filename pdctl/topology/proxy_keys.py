@@ -38,7 +38,6 @@ if TYPE_CHECKING:
         """Type checkers can't follow `create_model`."""
 
         port: int | None = None  # type: ignore[assignment]
-        min_split_tokens: int | None = None  # type: ignore[assignment]
 
 else:
     _keys = {name: _key(declared) for name, declared in DECLARATIONS.items() if declared.is_key}

@@ -55,10 +55,11 @@ class MockEngine:
         self.health = 200  # or "hang"
         self.gives_handles = True
         self.counter_moves = False
+        self.metrics = ""  # more of them
+        self.scrapes = 0
         self.padding = ""
         self.go = asyncio.Event()  # cleared, requests wait
         self.go.set()
-        self._scrapes = 0
         self._transports = set()
 
     async def start(self, host="127.0.0.1", port=0):
@@ -86,8 +87,9 @@ class MockEngine:
                 await asyncio.Event().wait()
             return web.Response(status=self.health)
         if request.path == "/metrics":
-            self._scrapes += self.counter_moves
-            return web.Response(text=f'vllm:generation_tokens_total{{engine="0"}} {self._scrapes}\n')
+            self.scrapes += 1
+            count = self.scrapes * self.counter_moves
+            return web.Response(text=f'vllm:generation_tokens_total{{engine="0"}} {count}\n{self.metrics}')
         if request.path == "/v1/models":
             return web.json_response({"data": [{"id": MODEL, "max_model_len": CONTEXT}]})
         body = json.loads(await request.content.read())
@@ -130,6 +132,7 @@ class MockEngine:
             return await self._stream(request, body, prompt, tokens)
         self.leases.discard(handle.get("lease"))
         answer = {"choices": [{"text": bytes(tokens).decode(errors="ignore")}], "kv_transfer_params": None}
+        answer["usage"] = {"prompt_tokens": len(prompt), "completion_tokens": len(tokens)}
         if body.get("return_token_ids") and "messages" in body:
             answer["prompt_token_ids"] = prompt
         if handle.get("do_remote_decode") and self.gives_handles:

@@ -40,6 +40,10 @@ def expected_text(path=COMPLETIONS, **fields):
     return bytes(generate(prompt_ids(body), body["max_tokens"])).decode(errors="ignore")
 
 
+def cache_metrics(block, blocks):
+    return f'vllm:cache_config_info{{block_size="{block}",engine="0",num_gpu_blocks="{blocks}"}} 1.0\n'
+
+
 def chunks_of(text):
     lines = [line[6:] for line in text.split("\n") if line.startswith("data: ")]
     return [json.loads(line) for line in lines if line != "[DONE]"]
@@ -106,6 +110,13 @@ class Rig:
         """As if the engine had stayed silent for an hour."""
         self.context.upstreams.engines[name].pool.sweep(monotonic() + 3600)
 
+    async def read_metrics(self):
+        for _ in range(2):  # the first may have begun earlier
+            await asyncio.gather(
+                *(each.monitor.refresh() for each in self.context.upstreams.engines.values())
+            )
+        self.context.admission.resize()
+
     def ejected(self):
         return {engine.name for engine in self.context.upstreams.engines.values() if engine.ejection}
 
@@ -141,6 +152,6 @@ async def rig(
         yield this
     assert not [line for line in this.log if line.startswith("error")]
     assert this.context.in_flight == this.context.admission.active == 0
-    assert not any(
-        engine.in_flight or engine.queued_tokens for engine in this.context.upstreams.engines.values()
-    )
+    assert this.context.admission.queued == 0
+    for engine in this.context.upstreams.engines.values():
+        assert not (engine.in_flight or engine.kv_tokens or engine.backlog.tokens or engine.backlog.held)

@@ -32,6 +32,7 @@ class Attempts:
         self._body: RequestBody | None = None  # what a death counts against
         self._began = 0.0
         self._failures = self._deaths = 0
+        self._was_overdue = False
 
     def begin(self, body: RequestBody) -> None:
         self._body, self._began = body, monotonic()
@@ -39,6 +40,11 @@ class Attempts:
     def note_failure(self, engine: Upstream, error: UpstreamError) -> None:
         """Raises if the request should not be tried again."""
         fault, upstreams = error.fault, self._context.upstreams
+        if fault is UpstreamFault.OVERDUE:
+            if self._was_overdue:
+                raise HttpError(error.status, "The engines are working, but did not get to this request.")
+            self._was_overdue = True
+            return
         if engine.draining:  # it was to be stopped anyway, so this counts against nobody
             if fault is not UpstreamFault.ERROR:
                 upstreams.eject(engine, str(error), needs_trial=fault is UpstreamFault.SILENT)

@@ -4,12 +4,12 @@ from typing import Any
 
 import orjson
 
+from pdctl.proxy.request.prompt import BYTES_PER_TOKEN, Prompt
 from pdctl.proxy.request.routes import CHAT, COMPLETIONS, RESPONSES, ApiRoute
 from pdctl.proxy.wire.errors import HttpError
 
 Document = dict[str, Any]
 
-BYTES_PER_TOKEN = 4
 MAX_VALUES = 2_000_000  # parsed, each takes many times the bytes that it was written in
 # These tell an engine where to connect and what to read. vLLM takes them from `vllm_xargs` too.
 TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
@@ -59,7 +59,17 @@ def parse_body(body: bytes) -> tuple[Document, bytes]:
 
 
 class RequestBody:
-    __slots__ = ("_fingerprint", "can_split", "document", "is_stream", "route", "size", "tokens")
+    __slots__ = (
+        "_fingerprint",
+        "can_split",
+        "document",
+        "is_stream",
+        "kv_tokens",
+        "prompt",
+        "route",
+        "size",
+        "tokens",
+    )
 
     def __init__(self, route: ApiRoute, data: bytes) -> None:
         self.route = route
@@ -76,10 +86,8 @@ class RequestBody:
                 is_batch, prompt = len(prompt) > 1, prompt[0]
             self.tokens = len(prompt) if type(prompt) is list else self.size // BYTES_PER_TOKEN
         self.can_split = bool(prompt) and not is_batch and self._allows_split()
-
-    @property
-    def cache_scope(self) -> str:
-        return f"{self.document.get('model')} {self.document.get('cache_salt')}"
+        self.prompt = Prompt(self.document, prompt, is_chat=route is not COMPLETIONS)
+        self.kv_tokens = 0  # the space that admission keeps for it
 
     @property
     def fingerprint(self) -> int:
@@ -96,11 +104,6 @@ class RequestBody:
             return True
         messages = self.document.get("messages")
         return type(messages) is list and all(map(_is_text_message, messages))
-
-    def prompt_bytes(self) -> bytes:
-        document = self.document
-        preamble = document.get("system") or document.get("instructions")
-        return orjson.dumps((preamble, document[self.route.prompt_field]))
 
     def prefill_body(self, connector: str) -> bytes:
         document = self.document.copy()

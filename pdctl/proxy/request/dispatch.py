@@ -1,7 +1,7 @@
 """One request's way through the engines: admission, then attempts until one gives the answer."""
 
 import asyncio
-from functools import partial
+from math import inf
 from time import monotonic
 from typing import Literal
 
@@ -10,6 +10,7 @@ import orjson
 from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.request.attempts import Attempts
 from pdctl.proxy.request.body import Document, RequestBody, parse_body
+from pdctl.proxy.request.generation import Generation
 from pdctl.proxy.request.lease import PrefillLease
 from pdctl.proxy.request.record import RequestRecord
 from pdctl.proxy.request.relay import StreamRelay
@@ -23,12 +24,15 @@ from pdctl.proxy.request.replies import (
 from pdctl.proxy.request.resume import CannotResumeError
 from pdctl.proxy.request.routes import ApiRoute
 from pdctl.proxy.request.stream import ClientStream
+from pdctl.proxy.routing.admission import overloaded, too_late
 from pdctl.proxy.routing.router import least_loaded, without
-from pdctl.proxy.upstreams import probes
+from pdctl.proxy.upstreams.backlog import PromptJob
 from pdctl.proxy.upstreams.table import Upstream
-from pdctl.proxy.wire.client import HttpReply, ProgressCheck
+from pdctl.proxy.wire.client import HttpReply
 from pdctl.proxy.wire.errors import HttpError, UpstreamError, UpstreamFault
 from pdctl.proxy.wire.request import HttpRequest
+
+OVERDUE_TIMEOUTS = 5  # so many of its timeouts, a request may wait on an engine that works on others
 
 # How an attempt ended. If the request can have no answer, HttpError is raised instead.
 AttemptOutcome = Literal[
@@ -36,6 +40,7 @@ AttemptOutcome = Literal[
     "engine_failed",
     "no_engine",
     "no_decode",  # the last one went while prefill worked
+    "turned_away",  # from a prefill's backlog, before it was sent
     "split_rejected",  # for something that the proxy added to the request
 ]
 
@@ -48,6 +53,7 @@ class Dispatch:
         self._context = context
         self._request = request
         self._headers = headers
+        self._was_held = False
 
     async def pass_through(self, route: ApiRoute) -> None:
         data = parse_body(self._request.body)[1] if route.method == b"POST" else b""
@@ -61,9 +67,9 @@ class Dispatch:
             context.quarantine.check(body)
         if body.is_stream:
             self.stream = ClientStream(request, body, record)
-        if not context.admission.try_enter():
-            await context.admission.wait(body.size)
         try:
+            if not context.admission.try_enter(body):
+                await context.admission.wait(body, record.began)
             context.metrics.queue_seconds.observe(monotonic() - record.began)
             self._attempts.begin(body)
             await self._attempt_until_answered(body)
@@ -71,7 +77,7 @@ class Dispatch:
                 record.first_token_at = record.first_token_at or monotonic()
                 self._attempts.note_success()
         finally:
-            context.admission.leave()
+            context.admission.leave(body)
             record.count()
 
     async def _attempt_until_answered(self, original: RequestBody) -> None:
@@ -94,7 +100,7 @@ class Dispatch:
                     await self._wait_for_engine()
                 case "split_rejected":
                     body.can_split = False  # so the client gets the error that its own request earns
-                case "engine_failed" | "no_decode":
+                case "engine_failed" | "no_decode" | "turned_away":
                     pass  # the router chooses again
 
     async def _attempt_in_isolation(self, body: RequestBody) -> AttemptOutcome:
@@ -109,43 +115,93 @@ class Dispatch:
             self._context.quarantine.end_isolation()
 
     async def _attempt(self, body: RequestBody) -> AttemptOutcome:
-        mode, engines = self._context.router.choose_mode(body, self._attempts.avoided)
-        if not engines:
+        context, record, now = self._context, self.record, monotonic()
+        choice = context.router.choose(body, self._attempts.avoided, record.began, now)
+        if choice is None:
             return "no_engine"
-        self.record.mode = mode
+        mode, engine, tokens = choice
+        if engine.backlog.tokens and not record.mode:
+            self._refuse_if_late(engine, tokens, now, may_overtake=mode == "split")
+        record.mode = mode
         try:
             if mode == "split":
-                return await self._prefill_then_decode(body, engines)
-            return await self._decode(least_loaded(engines), body)
+                return await self._prefill_then_decode(engine, body, tokens, now)
+            return await self._decode(engine, body, tokens)
         except UpstreamError as error:
             if self.stream and self.stream.is_done:
                 return "answered"
             self._note_failure(error)
             return "engine_failed"
 
-    async def _prefill_then_decode(self, body: RequestBody, prefills: list[Upstream]) -> AttemptOutcome:
-        context, began = self._context, monotonic()
-        settings, metrics = context.settings, context.metrics
-        prefill, tokens = context.router.pick_prefill(prefills, body)
-        reply = await self._send(
-            prefill, body.route, body.prefill_body(settings.connector), settings.first_token_timeout, tokens
+    def _refuse_if_late(self, engine: Upstream, tokens: int, now: float, *, may_overtake: bool) -> None:
+        backlog, timeout, arrived = (
+            engine.backlog,
+            self._context.settings.first_token_timeout,
+            self.record.began,
         )
-        if reply.status != 200:
+        if not backlog.held and (backlog.tokens + tokens) * backlog.token_seconds <= timeout:
+            return
+        wait = backlog.least_wait(tokens, arrived, now, may_overtake=may_overtake)
+        seconds = wait + tokens * backlog.token_seconds
+        if wait and seconds > timeout:  # with nothing ahead of it, coming back later would not help
+            raise too_late(seconds, timeout, min(wait, seconds - timeout))
+
+    async def _wait_for_prefill(self, prefill: Upstream, job: PromptJob, body: RequestBody) -> bool:
+        """Whether the job may go to this engine now. Either way, the request then holds its place."""
+        admission, timeout = self._context.admission, self._context.settings.first_token_timeout
+        arrived, is_first = self.record.began, not self.record.engines
+        # Only once, or it could go back and forth between the two queues for ever.
+        steps_aside, self._was_held = is_first and not self._was_held, True
+        prefill.backlog.hold(job, arrived)
+        if steps_aside:
+            admission.step_aside(body)
+        await asyncio.wait([job.turn], timeout=arrived + timeout - monotonic() if is_first else timeout)
+        if not job.turn.done():
+            wait = prefill.backlog.remaining(monotonic()) * prefill.backlog.token_seconds
+            raise overloaded(f"No prefill engine had room within {timeout:g} s.", wait)
+        if steps_aside and not admission.step_back(body):
+            prefill.backlog.finish(job)
+            await admission.wait(body, arrived)
+            return False
+        return job.turn.result() and prefill.is_usable
+
+    async def _prefill_then_decode(
+        self, prefill: Upstream, body: RequestBody, tokens: int, began: float
+    ) -> AttemptOutcome:
+        context, backlog, job = self._context, prefill.backlog, PromptJob(body.prompt, tokens)
+        settings, metrics = context.settings, context.metrics
+        is_computed = False
+        try:
+            if not backlog.must_hold(tokens, began):
+                backlog.start(job, began)
+            elif not await self._wait_for_prefill(prefill, job, body):
+                return "turned_away"
+            data, timeout = body.prefill_body(settings.connector), settings.first_token_timeout
+            reply = await self._send(prefill, body.route, data, timeout, None, OVERDUE_TIMEOUTS)
+            is_computed = reply.status == 200
+        finally:
+            backlog.finish(job, is_timed=is_computed)
+        if not is_computed:
             return self._conclude(reply, was_altered=True)
-        metrics.prefill_seconds.observe(monotonic() - began)
+        prefill.pool.progressed_at = now = monotonic()
+        prefill.cache.add(body.prompt)
+        metrics.prefill_seconds.observe(now - began)
         prefilled = read_object(reply)
         handle = prefilled.get("kv_transfer_params")
         decodes = without(self._attempts.avoided, context.upstreams.decodes)
         if not (handle and type(handle) is dict):
             metrics.totals["missing_handles"] += 1
             self.record.mode = "unsplittable"
-            return await self._decode(least_loaded(decodes), body) if decodes else "no_decode"
+            if not decodes:
+                return "no_decode"
+            return await self._decode(context.router.pick_decode(decodes, body, now), body, tokens)
         lease = PrefillLease(context, prefill, handle, self._headers)
         try:
             if not decodes:
                 return "no_decode"
             metrics.totals["handovers"] += 1
-            outcome = await self._decode(least_loaded(decodes), body, prefilled, lease)
+            decode = context.router.pick_decode(decodes, body, now)
+            outcome = await self._decode(decode, body, 0, prefilled, lease)
             if outcome == "answered":  # decode frees the blocks on a rejection too
                 lease.settle()
             return outcome
@@ -156,10 +212,11 @@ class Dispatch:
         self,
         engine: Upstream,
         body: RequestBody,
+        uncached: int,
         prefilled: Document | None = None,
         lease: PrefillLease | None = None,
     ) -> AttemptOutcome:
-        """Has one engine generate the answer. Without prefill's reply, it computes the prompt too."""
+        """Has one engine generate the answer. Without prefill's reply, it computes `uncached` tokens too."""
         settings, stream = self._context.settings, self.stream
         # Given token ids, vLLM skips its check on length, so it gets them only for lengths it has passed.
         total = body.total_tokens(prefilled) if prefilled else 0
@@ -168,9 +225,16 @@ class Dispatch:
             reuse_tokens=0 < total <= engine.proven_tokens,
             with_token_ids=bool(stream and stream.asks_for_ids),
         )
-        relay = StreamRelay(stream, settings.token_gap_timeout, lease) if stream else None
-        check = None if stream else partial(probes.is_generating, engine, settings.token_gap_timeout)
-        reply = await self._send(engine, body.route, data, settings.first_token_timeout, 0, relay, check)
+        generation = Generation(engine, body, uncached, lease)
+        relay = StreamRelay(stream, settings.token_gap_timeout, generation) if stream else None
+        patience = OVERDUE_TIMEOUTS if stream else inf  # an unstreamed answer is silent until it is whole
+        try:
+            reply = await self._send(engine, body.route, data, settings.first_token_timeout, relay, patience)
+            if reply.status == 200 and not reply.was_streamed:
+                engine.pool.progressed_at = engine.pool.heard
+                generation.note_whole_answer(reply.body)
+        finally:
+            generation.end()
         if total > engine.proven_tokens and reply.status == 200:
             engine.proven_tokens = total
         if not reply.was_streamed:
@@ -185,16 +249,16 @@ class Dispatch:
         route: ApiRoute,
         data: bytes,
         timeout: float,
-        prompt_tokens: int = 0,
         relay: StreamRelay | None = None,
-        progress_check: ProgressCheck | None = None,
+        patience: float = 0,
     ) -> HttpReply:
         self.record.engines.append(engine)
-        engine.add_work(prompt_tokens)
+        engine.in_flight += 1
         try:
-            return await engine.pool.request(route.line, self._headers, data, timeout, relay, progress_check)
+            return await engine.pool.request(route.line, self._headers, data, timeout, relay, patience)
         finally:
-            engine.remove_work(prompt_tokens)
+            engine.in_flight -= 1
+            engine.monitor.is_stale = True
 
     def _conclude(self, reply: HttpReply, *, was_altered: bool) -> AttemptOutcome:
         check_status(reply)

@@ -27,12 +27,12 @@ class PrefillLease:
         self._holder: Upstream | None = prefill
         self._handle = handle
         self._headers = headers
-        prefill.add_work()
+        prefill.in_flight += 1
 
     def settle(self) -> None:
         """Decode has shown that it is done with the blocks."""
         if self._holder:
-            self._holder.remove_work()
+            self._holder.in_flight -= 1
             self._holder = None
 
     def release(self, last_asked: Upstream) -> None:

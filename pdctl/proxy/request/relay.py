@@ -6,7 +6,7 @@ from time import monotonic
 import orjson
 
 from pdctl.proxy.request.body import Document
-from pdctl.proxy.request.lease import PrefillLease
+from pdctl.proxy.request.generation import Generation
 from pdctl.proxy.request.replies import ENGINE_DEAD, hide_transfer_fields
 from pdctl.proxy.request.routes import CHAT, MESSAGES
 from pdctl.proxy.request.stream import ClientStream
@@ -33,14 +33,14 @@ _CHAT_ENDING = _token_ending(b'"finish_reason":null,')
 class StreamRelay:
     """Events that only carry a token are recognised by their bytes. Only the others are parsed."""
 
-    def __init__(self, stream: ClientStream, gap_timeout: float, lease: PrefillLease | None = None) -> None:
+    def __init__(self, stream: ClientStream, gap_timeout: float, generation: Generation) -> None:
         stream.begin_attempt()
         self._stream = stream
         self._request = stream.request
         self._transcript = stream.transcript
         self._route = route = stream.body.route
         self._gap_timeout = gap_timeout
-        self._lease = lease  # the first token shows that decode has read its blocks
+        self._generation = generation
         self._with_ids, self._without_ids = _CHAT_ENDING if route is CHAT else _COMPLETION_ENDING
         self._shows_ids = bool(stream.body.document.get("return_token_ids"))
         self._partial = bytearray()
@@ -75,6 +75,8 @@ class StreamRelay:
                     break
         finally:  # what came before an error is in the transcript, so the client must get it
             if record.first_token_at and ready:
+                if self._has_ended:  # now, since the next turn may come before the engine ends its reply
+                    self._generation.end()
                 send = self._stream.end if self._has_ended else self._request.send_events
                 send(b"".join(ready))
                 ready.clear()
@@ -86,19 +88,22 @@ class StreamRelay:
         count = events.count(b"\n\n")
         if transcript is None or not self._stream.can_resume:
             is_plain = events.endswith(b"\n\n") and events.count(self._route.token_mark) == count
-            return events if is_plain and not (transcript and b'ids":[' in events) else b""
+            if not is_plain or (transcript and b'ids":[' in events):
+                return b""
+            self._generation.answer_tokens += count
+            return events
         parts = self._with_ids.split(events)
         if not events.endswith(b"\n\n") or len(parts) != 2 * count + 1:
             return b""
         transcript.generated += b",".join(parts[1::2]) + b","
         transcript.last = events
+        self._generation.answer_tokens += count
         return events if self._shows_ids else self._without_ids.join(parts[::2])
 
     def _note_first_token(self) -> None:
         record = self._stream.record
         record.first_token_at = record.first_token_at or monotonic()
-        if self._lease:
-            self._lease.settle()
+        self._generation.note_first_token()
 
     def _whole_events(self, data: bytes) -> list[bytes]:
         pending = self._partial
@@ -148,11 +153,16 @@ class StreamRelay:
         if not self._is_flowing and not _is_opening(chunk):
             self._note_first_token()
             self._is_flowing = not is_resumed
+        self._generation.answer_tokens += self._is_flowing and chunk.get("choices") != []
+        self._generation.note_usage(event)
         if transcript and "choices" in chunk:
             if is_resumed:
                 transcript.relabel(chunk)
                 event = orjson.dumps(chunk)
+            had_prompt = bool(transcript.prompt)
             self._stream.can_resume &= transcript.note(chunk, event)
+            if transcript.prompt and not had_prompt:
+                self._generation.prompt_tokens = transcript.prompt.count(b",") + 1
             return True
         is_changed = hide_transfer_fields(chunk.get("response") or chunk)
         if kind in _ENDINGS:

@@ -1,71 +1,132 @@
 """The queue. It stands before prefill, so that no KV is computed until decode has room for it."""
 
 import asyncio
+from math import ceil, inf
+from time import monotonic
 
+from pdctl.proxy.request.body import RequestBody
+from pdctl.proxy.request.prompt import PromptOverlap
 from pdctl.proxy.settings import Settings
 from pdctl.proxy.upstreams.table import UpstreamTable
 from pdctl.proxy.wire.errors import HttpError
 
 QUEUED_BODIES = 8  # the queue's bytes, in bodies of the largest size
+ANSWER_TOKENS = 128  # of KV space, kept for each request beside its prompt's
+OVERTAKING_SECONDS = 10  # how long a request that waits for KV space lets smaller ones pass
+MIN_TURNS = 16  # before the queue's pace counts as measured
 
 
 class AdmissionQueue:
     def __init__(self, upstreams: UpstreamTable, settings: Settings) -> None:
-        self.active = 0
         self._upstreams = upstreams
         self._settings = settings
         self._capacity = settings.max_active
-        self._turns: dict[asyncio.Future[None], None] = {}  # in order of arrival
+        self._kv_capacity = inf
+        self._places: dict[RequestBody, int] = {}  # with the KV space of each
+        self._kv_tokens = 0
+        self._overlap = PromptOverlap()
+        self._turns: dict[RequestBody, tuple[asyncio.Future[None], float]] = {}  # in order of arrival
+        self._aside: set[RequestBody] = set()
         self._queued_bytes = 0
-        upstreams.listeners.append(self._resize)
+        self._busy_since, self._turns_given = 0.0, 0  # since the queue was last empty
+        upstreams.listeners.append(self.resize)
+
+    @property
+    def active(self) -> int:
+        return len(self._places)
 
     @property
     def queued(self) -> int:
-        return len(self._turns)
+        return len(self._turns) + len(self._aside)
 
-    def try_enter(self) -> bool:
-        if self._turns or self.active >= self._capacity:
+    def try_enter(self, body: RequestBody) -> bool:
+        if self._turns and monotonic() - next(iter(self._turns.values()))[1] > OVERTAKING_SECONDS:
             return False
-        self.active += 1
-        return True
+        return self._take_place(body)
 
-    async def wait(self, size: int) -> None:
-        """Queues a request of `size` bytes until it holds a place."""
-        settings = self._settings
-        if self.queued >= settings.max_queue or self._queued_bytes + size > QUEUED_BODIES * settings.max_body:
-            raise overloaded("The queue is full.")
+    async def wait(self, body: RequestBody, arrived: float) -> None:
+        """Queues a request until it holds a place. `leave` must follow, whatever happens."""
+        timeout, now = self._settings.first_token_timeout, monotonic()
+        if not self._turns:
+            self._busy_since, self._turns_given = now, 0
+        is_measured = self._turns_given >= max(MIN_TURNS, self.active)  # places come free in bursts
+        pace = (now - self._busy_since) / self._turns_given if is_measured else 0
+        if not self._has_room(body):
+            raise overloaded("The queue is full.", pace)
+        if (wait := pace * (len(self._turns) + 1)) > timeout:
+            raise too_late(wait, timeout, wait - timeout)
         turn = asyncio.get_running_loop().create_future()
-        self._turns[turn] = None
-        self._queued_bytes += size
+        self._turns[body] = turn, now
+        self._queued_bytes += body.size
         try:
-            await asyncio.wait([turn], timeout=settings.first_token_timeout)
-        except asyncio.CancelledError:
-            if turn.done():
-                self.leave()
-            raise
+            await asyncio.wait([turn], timeout=max(arrived + timeout - now, 0))
         finally:
-            self._turns.pop(turn, None)
-            self._queued_bytes -= size
+            self._turns.pop(body, None)
+            self._queued_bytes -= body.size
         if not turn.done():
-            raise overloaded(f"No engine had room within {settings.first_token_timeout:g} s.")
+            raise overloaded(f"No engine had room within {timeout:g} s.", pace)
 
-    def leave(self) -> None:
-        self.active -= 1
+    def step_aside(self, body: RequestBody) -> None:
+        """A request that waits for prefill lends its place to others, if the queue has room for it."""
+        if self._has_room(body):
+            self.leave(body)
+            self._aside.add(body)
+            self._queued_bytes += body.size
+
+    def step_back(self, body: RequestBody) -> bool:
+        """Whether it holds a place again. If not, it has to `wait`."""
+        if body in self._places:
+            return True
+        self.leave(body)
+        return self._take_place(body)
+
+    def leave(self, body: RequestBody) -> None:
+        if body in self._places:
+            self._kv_tokens -= self._places.pop(body)
+            self._overlap.remove(body.prompt)
+        elif body in self._aside:
+            self._aside.remove(body)
+            self._queued_bytes -= body.size
         if self._turns:
             self._let_in()
 
-    def _resize(self) -> None:
+    def resize(self) -> None:
         # With no engine at all, requests still pass, and learn so at once.
-        self._capacity = self._settings.max_active * max(self._upstreams.generator_count, 1)
+        engines = self._upstreams.generators
+        self._capacity = self._settings.max_active * max(len(engines), 1)
+        self._kv_capacity = sum(engine.cache.capacity or inf for engine in engines) or inf
         self._let_in()
 
+    def _has_room(self, body: RequestBody) -> bool:
+        settings = self._settings
+        is_within_bytes = self._queued_bytes + body.size <= QUEUED_BODIES * settings.max_body
+        return self.queued < settings.max_queue and is_within_bytes
+
+    def _take_place(self, body: RequestBody) -> bool:
+        if len(self._places) >= self._capacity:
+            return False
+        tokens = 0
+        if self._kv_capacity < inf:
+            tokens = body.prompt.tokens - self._overlap.shared_tokens(body.prompt) + ANSWER_TOKENS
+            # Each engine may have one request whatever its size, which is only an estimate.
+            is_crowded = len(self._places) * self._settings.max_active >= self._capacity
+            if is_crowded and self._kv_tokens + tokens > self._kv_capacity:
+                return False
+            self._overlap.add(body.prompt)
+        self._places[body] = body.kv_tokens = tokens
+        self._kv_tokens += tokens
+        return True
+
     def _let_in(self) -> None:
-        while self._turns and self.active < self._capacity:
-            turn = next(iter(self._turns))
-            del self._turns[turn]
-            self.active += 1
-            turn.set_result(None)
+        while self._turns and self._take_place(body := next(iter(self._turns))):
+            self._turns.pop(body)[0].set_result(None)
+            self._turns_given += 1
 
 
-def overloaded(reason: str) -> HttpError:
-    return HttpError(429, f"{reason} Try again later.", b"retry-after: 1\r\n")
+def overloaded(reason: str, retry_after: float = 1) -> HttpError:
+    return HttpError(429, f"{reason} Try again later.", b"retry-after: %d\r\n" % max(ceil(retry_after), 1))
+
+
+def too_late(seconds: float, timeout: float, retry_after: float) -> HttpError:
+    reason = f"The first token would take about {seconds:.0f} s, and the limit is {timeout:g} s."
+    return overloaded(reason, retry_after)

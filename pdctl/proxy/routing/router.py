@@ -1,68 +1,157 @@
-"""Which way a request takes, and on which engines."""
+"""Which way a request takes, and on which engines: where its first token comes soonest, stalling nobody."""
 
 from collections.abc import Container
+from math import inf
 from operator import attrgetter
 
 from pdctl.proxy.request.body import RequestBody
-from pdctl.proxy.routing.affinity import PrefixIndex, hash_prefixes
+from pdctl.proxy.request.prompt import Prompt
 from pdctl.proxy.settings import Settings
+from pdctl.proxy.upstreams.backlog import GUESSED_TOKEN_SECONDS, SHORT_TOKENS
 from pdctl.proxy.upstreams.table import Upstream, UpstreamTable
 
+DEFAULT_GAP_TOKENS = 256
+ANSWER_COST = 256  # in prompt tokens: with nothing to compute, load still counts
+CONVERSATION_SLACK = 8  # requests added to every engine's load, so that a small difference moves no chat
+FULL_PENALTY = 100  # for an engine whose KV cache has no room
+LOAD_COST = 0.05  # of loading a token's KV from a peer, against computing it
+IDLE_STALL_SECONDS = 2.0  # the longest that an idle decode may keep the next request waiting
+MIN_SAVING_SECONDS = 0.05
+
 _load = attrgetter("in_flight")
-_queue = attrgetter("queued_tokens")
 
 
 class Router:
     def __init__(self, upstreams: UpstreamTable, settings: Settings) -> None:
-        self.min_split_tokens = settings.min_split_tokens
+        # The setting if there is one, else the prompt tokens that decode computes in one token gap.
+        self.min_split_tokens = 0
         self._upstreams = upstreams
         self._settings = settings
-        self._prefixes = PrefixIndex()
+        self._shares_cache = settings.connector == "tmpfs"
+        self._weighs_cost = settings.routing == "auto" and settings.min_split_tokens is None
+        self.set_threshold(None)
 
-    def choose_mode(self, body: RequestBody, avoid: Container[Upstream]) -> tuple[str, list[Upstream]]:
-        """The mode, and the engines that could take its first step. There are none if it cannot be served."""
+    def set_threshold(self, tokens: int | None) -> None:
+        choices = (tokens, self._settings.min_split_tokens, DEFAULT_GAP_TOKENS)
+        self.min_split_tokens = next(choice for choice in choices if choice is not None)
+
+    def choose(
+        self, body: RequestBody, avoid: Container[Upstream], arrived: float, now: float
+    ) -> tuple[str, Upstream, int] | None:
+        """The mode, the engine for its first step, and the tokens that this has to compute."""
         upstreams = self._upstreams
         prefills, decodes, unified = upstreams.prefills, upstreams.decodes, upstreams.unified
         if avoid:
             prefills, decodes, unified = (without(avoid, engines) for engines in (prefills, decodes, unified))
         if unified and not (prefills and decodes and min(map(_load, decodes)) < min(map(_load, unified))):
-            return "unified", unified
-        if decodes:
-            if not body.can_split:
-                return "unsplittable", decodes
-            if self._settings.routing == "auto" and body.tokens < self.min_split_tokens:
-                return "short", decodes
-            if prefills:
-                return "split", prefills
-        return "fallback", (decodes or prefills) if self._settings.fallback else []
-
-    def pick_prefill(self, engines: list[Upstream], body: RequestBody) -> tuple[Upstream, int]:
-        """The engine that would finish this prompt first, and how many tokens it has to compute for it."""
-        if len(engines) == 1:
-            return engines[0], body.tokens
-        prompt = body.prompt_bytes()
-        prefixes = hash_prefixes(prompt, body.cache_scope)
-        seen = self._prefixes.match(prefixes)
-        if seen:
-            cached = {engine: length * body.tokens // len(prompt) for engine, length in seen.items()}
-            engine = min(engines, key=lambda engine: engine.queued_tokens - cached.get(engine, 0))
-            tokens = body.tokens - cached.get(engine, 0)
+            mode, engines = "unified", unified
+        elif decodes and not body.can_split:
+            mode, engines = "unsplittable", decodes
+        elif decodes and self._settings.routing == "auto" and body.tokens < self.min_split_tokens:
+            mode, engines = "short", decodes
+        elif decodes and prefills:
+            return self._split_or_not(body, prefills, decodes, arrived, now)
+        elif decodes and self._weighs_cost and self._is_brief(body, *self._weigh(decodes, body, now)):
+            mode, engines = "short", decodes
+        elif self._settings.fallback and (decodes or prefills):
+            mode, engines = "fallback", decodes or prefills
         else:
-            engine, tokens = min(engines, key=_queue), body.tokens
-        self._prefixes.record(prefixes, engine)
-        return _to_back(engines, engine), tokens
+            return None
+        engine, tokens = self._weigh(engines, body, now)
+        return mode, _to_back(engines, engine), tokens
+
+    def pick_decode(self, decodes: list[Upstream], body: RequestBody, now: float) -> Upstream:
+        return decodes[0] if len(decodes) == 1 else _to_back(decodes, self._weigh(decodes, body, now)[0])
+
+    def _split_or_not(
+        self, body: RequestBody, prefills: list[Upstream], decodes: list[Upstream], arrived: float, now: float
+    ) -> tuple[str, Upstream, int]:
+        prefill, tokens, ahead = self._weigh_prefills(prefills, body.prompt, arrived, now)
+        if self._weighs_cost:
+            decode, uncached = self._weigh(decodes, body, now)
+            is_brief = self._is_brief(body, decode, uncached)
+            if is_brief or not decode.in_flight:
+                measured = decode.backlog.token_seconds
+                pace = prefill.backlog.token_seconds or measured or GUESSED_TOKEN_SECONDS
+                direct = (decode.backlog.remaining(now) + uncached) * (measured or pace)
+                saving = (ahead + tokens) * pace - direct
+                if is_brief:  # unless it would wait there for long
+                    is_direct = not (measured and decode.backlog.tokens) or saving > -direct / 2
+                else:  # it stalls nobody now, but it would those who come next
+                    is_bounded = direct <= IDLE_STALL_SECONDS and bool(measured or uncached <= SHORT_TOKENS)
+                    is_direct = is_bounded and saving > max(direct / 4, MIN_SAVING_SECONDS)
+                if is_direct:
+                    return "short", _to_back(decodes, decode), uncached
+        return "split", _to_back(prefills, prefill), tokens
+
+    def _is_brief(self, body: RequestBody, decode: Upstream, uncached: int) -> bool:
+        """Whether running streams can bear it. Only whole blocks are cached, so a hit leaves part of one."""
+        is_hit = uncached != body.prompt.tokens
+        return uncached < self.min_split_tokens + is_hit * decode.cache.block_tokens
+
+    def _weigh(self, engines: list[Upstream], body: RequestBody, now: float) -> tuple[Upstream, int]:
+        """The best engine to generate on, and the tokens that it would compute if it had no handle.
+
+        The cost is the work before the first token, times the requests that share the engine. So a cached
+        prefix attracts requests only until computing it elsewhere is the smaller harm.
+        """
+        prompt, slack, options = body.prompt, 1, []
+        # Not from other decodes, whose caches are private if the tmpfs lacked room.
+        is_shared = self._shares_cache and engines[0].role == "decode"
+        unshared = _least_uncached(self._upstreams.prefills, prompt) if is_shared else inf
+        for engine in engines:
+            uncached, is_continued = engine.cache.look_up(prompt)
+            if is_continued:
+                slack = CONVERSATION_SLACK
+            work = uncached + ANSWER_COST
+            if engine.backlog.tokens:
+                work += int(engine.backlog.remaining(now))
+            if 0 < engine.cache.capacity < engine.kv_tokens + uncached:
+                work *= FULL_PENALTY
+            options.append((work * engine.slowness, engine, uncached))
+        least = inf
+        for work_left, engine, uncached in options:
+            if (cost := work_left * (engine.in_flight + slack)) < least:
+                least, best = cost, (engine, uncached if uncached <= unshared else int(unshared))
+        return best
+
+    def _weigh_prefills(
+        self, engines: list[Upstream], prompt: Prompt, arrived: float, now: float
+    ) -> tuple[Upstream, int, float]:
+        """The best prefill, the tokens that it would compute, and those that come before them."""
+        upstreams, least = self._upstreams, inf
+        unshared = (
+            _least_uncached(upstreams.prefills + upstreams.decodes, prompt) if self._shares_cache else inf
+        )
+        for engine in engines:
+            backlog, ahead = engine.backlog, 0.0
+            own = engine.cache.look_up(prompt)[0]
+            if backlog.tokens:
+                own = min(own, max(prompt.tokens - backlog.overlap.shared_tokens(prompt), 1))
+            tokens = own if own <= unshared else int(unshared)
+            if backlog.tokens:
+                ahead = backlog.ahead_of(tokens, arrived, now)
+            # Its own tokens count twice, since they also delay whatever comes after it.
+            cost = (ahead + 2 * tokens + LOAD_COST * (own - tokens)) * engine.slowness
+            if cost < least:
+                least, best = cost, (engine, tokens, ahead)
+        return best
 
 
 def least_loaded(engines: list[Upstream]) -> Upstream:
-    return engines[0] if len(engines) == 1 else _to_back(engines, min(engines, key=_load))
+    return min(engines, key=_load)
 
 
 def without(avoid: Container[Upstream], engines: list[Upstream]) -> list[Upstream]:
     return [engine for engine in engines if engine not in avoid] if avoid else engines
 
 
+def _least_uncached(engines: list[Upstream], prompt: Prompt) -> float:
+    return min([engine.cache.look_up(prompt)[0] for engine in engines], default=inf)
+
+
 def _to_back(engines: list[Upstream], chosen: Upstream) -> Upstream:
-    """`min` takes the first of equals, so this makes equals take turns."""
+    """The first of equals is chosen, so this makes equals take turns."""
     engines.remove(chosen)
     engines.append(chosen)
     return chosen

@@ -17,6 +17,7 @@ from pdctl.proxy.request.stream import ClientStream
 from pdctl.proxy.wire.errors import HttpError, QuarantinedError
 from pdctl.proxy.wire.request import HttpRequest
 
+METRICS_SECONDS = 0.5  # that a scrape waits for the engines' own counters
 _OWN_PATHS = (b"/health", b"/livez", b"/metrics")  # open to probes and scrapers, as vLLM's are
 _FORWARDED = frozenset(
     (b"authorization", b"x-api-key", b"anthropic-version", b"anthropic-beta", b"traceparent", b"tracestate")
@@ -51,6 +52,8 @@ class PublicApi:
     async def handle(self, request: HttpRequest) -> None:
         path = request.path
         if path in _OWN_PATHS and request.method in (b"GET", b"HEAD") and not request.refusal:
+            if path == b"/metrics":
+                await self._context.upstreams.read_metrics(METRICS_SECONDS)
             self._answer_own(request, path)
             return
         context = self._context

@@ -48,10 +48,7 @@ class ControlApi:
             if engine.epoch != entry.epoch:
                 engine.epoch = entry.epoch
                 upstreams.admit(engine)
-        threshold = table.min_split_tokens
-        context.router.min_split_tokens = (
-            context.settings.min_split_tokens if threshold is None else threshold
-        )
+        context.router.set_threshold(table.min_split_tokens)
         upstreams.reported_degraded = table.degraded
         upstreams.refresh()
         self.has_table.set()

@@ -73,6 +73,7 @@ async def serving(
         clock.cancel()
         for engine in context.upstreams.engines.values():
             engine.pool.abort("the proxy stopped")
+            engine.monitor.stop()
 
 
 @asynccontextmanager
@@ -115,8 +116,7 @@ async def _sweep_forever(context: ProxyContext, server: HttpServer) -> None:
         now = monotonic()
         await asyncio.sleep(SWEEP_SECONDS)
         server.sweep(now)
-        for engine in context.upstreams.engines.values():
-            engine.pool.sweep(now)
+        context.upstreams.sweep(now)
 
 
 def _allow_many_sockets() -> None:

@@ -3,9 +3,9 @@
 import asyncio
 import errno
 import ssl
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from math import inf
 from time import monotonic
 from typing import Protocol, cast
@@ -22,8 +22,6 @@ IDLE_SECONDS = 3  # vLLM closes an idle connection after 5
 STALE_SECONDS = 2  # a connection that was already closing when we reused it fails at once
 _MESSAGE = b"%b HTTP/1.1\r\n%b%bcontent-length: %d\r\n\r\n%b"
 _OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
-
-ProgressCheck = Callable[[], Awaitable[bool]]
 
 
 class StreamSink(Protocol):
@@ -63,6 +61,9 @@ class ConnectionPool:
         self.busy: set[UpstreamConnection] = set()
         self.idle: dict[UpstreamConnection, None] = {}  # the most recently used one last
         self.heard = 0.0  # when the server last sent anything
+        self.progressed_at = 0.0  # when it last showed that it computes: by a stream, or as the owner found
+        # Brings that up to date. With it, a request's timeout runs from the server's last progress.
+        self.check_progress: Callable[[], asyncio.Task[None]] | None = None
         self._host = parts.hostname or ""
         self._tls = _tls_context() if parts.scheme == "https" else None
         self._port = parts.port or (443 if self._tls else 80)
@@ -78,16 +79,16 @@ class ConnectionPool:
         body: bytes,
         timeout: float,
         sink: StreamSink | None = None,
-        progress_check: ProgressCheck | None = None,
+        patience: float = 0,
     ) -> HttpReply:
-        """Sends `line`, such as `GET /health`. After `timeout`, `progress_check` may extend the wait."""
+        """Sends `line`, such as `GET /health`. The server's progress buys up to `patience` timeouts."""
         message = _MESSAGE % (line, self._headers, headers, len(body), body)
         is_reused = bool(self.idle)
         connection = (
             self.idle.popitem()[0] if is_reused else await self._connect(timeout, UpstreamFault.UNREACHABLE)
         )
         while True:
-            answer = connection.send(message, timeout, sink, progress_check)
+            answer = connection.send(message, timeout, sink, patience)
             try:
                 return await answer
             except UpstreamError:
@@ -147,19 +148,17 @@ class UpstreamConnection(asyncio.Protocol):
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append  # the parser's callback, with no Python frame
         self._sink: StreamSink | None = None
-        self._progress_check: ProgressCheck | None = None
-        self._checking: asyncio.Task[None] | None = None
-        self._sent = self._timeout = 0.0
+        self._sent = self._heard = self._timeout = self._patience = 0.0
         self._is_complete = self._is_framed = self._is_reusable = self._is_paused = False
 
     def send(
-        self, message: bytes, timeout: float, sink: StreamSink | None, progress_check: ProgressCheck | None
+        self, message: bytes, timeout: float, sink: StreamSink | None, patience: float
     ) -> "asyncio.Future[HttpReply]":
         self.answer = answer = self._loop.create_future()
         self._reply = HttpReply()
-        self._sink, self._progress_check, self._timeout = sink, progress_check, timeout
+        self._sink, self._patience, self._timeout = sink, patience, timeout
         self._is_complete = self._is_framed = self._is_reusable = False
-        self._sent = monotonic()
+        self._sent = self._heard = monotonic()
         self.deadline = self._sent + timeout
         self._pool.busy.add(self)
         if self._transport.is_closing():
@@ -187,11 +186,11 @@ class UpstreamConnection(asyncio.Protocol):
         try:
             self.parser.feed_data(data)
             if self._reply.was_streamed and self._pieces and self._sink:
-                patience = self._sink.feed(b"".join(self._pieces))
+                timeout = self._sink.feed(b"".join(self._pieces))
                 self._pieces.clear()
-                if patience:
-                    self._timeout = patience
-                    self.deadline = now + patience
+                if timeout:
+                    self._timeout, self.deadline = timeout, now + timeout
+                    self._heard = self._pool.progressed_at = now
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.fail(UpstreamError(UpstreamFault.ERROR, f"it sent malformed HTTP: {error}"))
         except UpstreamError as error:
@@ -228,17 +227,19 @@ class UpstreamConnection(asyncio.Protocol):
 
     def resume(self) -> None:
         self._is_paused = False
-        self.deadline = monotonic() + self._timeout
+        self._heard = monotonic()
+        self.deadline = self._heard + self._timeout
         self._transport.resume_reading()
 
     def expire(self) -> None:
         if self._is_paused:  # the silence is the reader's doing
             return
-        if self._progress_check:
+        if self._patience and self._pool.check_progress:
+            judge = partial(self._judge_silence, self.answer, self.deadline)
             self.deadline = inf
-            self._checking = self._loop.create_task(self._check_progress(self._progress_check))
+            self._pool.check_progress().add_done_callback(judge)
         else:
-            self.fail(UpstreamError(UpstreamFault.SILENT, f"it sent nothing for {self._timeout:g} s", 504))
+            self._time_out(UpstreamFault.SILENT)
 
     def fail(self, error: UpstreamError) -> None:
         if self.answer and not self.answer.done():
@@ -252,11 +253,17 @@ class UpstreamConnection(asyncio.Protocol):
             self.parser = None
             self._transport.abort()
 
-    async def _check_progress(self, progress_check: ProgressCheck) -> None:
-        if not await progress_check():
-            self._progress_check = None
-        self._checking = None
-        self.deadline = monotonic() + self._timeout if self._progress_check else 0
+    def _judge_silence(self, answer: object, deadline: float, _: object) -> None:
+        if self.answer is not answer or self.deadline != inf:  # it has spoken meanwhile
+            return
+        self.deadline = self._pool.progressed_at + self._timeout
+        if self.deadline <= deadline:
+            self._time_out(UpstreamFault.SILENT)
+        elif self._pool.progressed_at - self._heard > self._patience * self._timeout:
+            self._time_out(UpstreamFault.OVERDUE)
+
+    def _time_out(self, fault: UpstreamFault) -> None:
+        self.fail(UpstreamError(fault, f"it sent nothing for {self._timeout:g} s", 504))
 
     def _complete(self) -> None:
         if self.answer and not self.answer.done():
@@ -274,8 +281,6 @@ class UpstreamConnection(asyncio.Protocol):
     def _release(self) -> None:
         if self._sink:
             self._sink.attach(None)
-        if self._checking:
-            self._checking.cancel()
-        self.answer = self._sink = self._progress_check = self._checking = None
+        self.answer = self._sink = None
         self._pieces.clear()
         self._pool.busy.discard(self)

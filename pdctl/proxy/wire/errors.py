@@ -42,6 +42,7 @@ class UpstreamFault(Enum):
     UNREACHABLE = "unreachable"  # the request was never sent
     LOST = "lost"  # the connection broke with the request in flight
     SILENT = "silent"  # a deadline passed
+    OVERDUE = "overdue"  # the server makes progress, but not on this request
     ERROR = "error"  # it answered, with a 5xx or with nonsense
 
 

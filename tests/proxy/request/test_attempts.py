@@ -28,9 +28,7 @@ async def test_a_failed_engine_is_taken_out_and_the_request_retried(name, fault,
 
 @pytest.mark.parametrize(("name", "stream"), [("prefill-0", False), ("decode-0", False), ("decode-0", True)])
 async def test_a_hung_engine_is_taken_out(name, stream):
-    async with rig(
-        2, 2, token_gap_timeout=60 if stream else 0.1
-    ) as proxy:  # how long its counters may stand still
+    async with rig(2, 2) as proxy:
         proxy[name].fault = "hang"
         request = asyncio.create_task(proxy.answer(stream=stream))
         await until(lambda: proxy[name].running)
@@ -48,6 +46,7 @@ async def test_a_long_unstreamed_answer_may_outlast_the_deadline_while_the_engin
         decode.go.clear()
         request = asyncio.create_task(proxy.answer())
         await until(lambda: decode.running)
+        await proxy.context.upstreams.engines["decode-0"].monitor.refresh()
         (connection,) = proxy.context.upstreams.engines["decode-0"].pool.busy
         proxy.pass_deadline("decode-0")
         await until(lambda: monotonic() + 60 < connection.deadline < math.inf)

@@ -8,11 +8,13 @@ from hypothesis import strategies as st
 
 from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.request.body import RequestBody
+from pdctl.proxy.request.generation import Generation
 from pdctl.proxy.request.record import RequestRecord
 from pdctl.proxy.request.relay import StreamRelay
 from pdctl.proxy.request.routes import ROUTES
 from pdctl.proxy.request.stream import ClientStream
 from pdctl.proxy.settings import Settings
+from pdctl.proxy.upstreams.table import Upstream
 from pdctl.proxy.wire.errors import UpstreamError
 from tests.proxy.mock_engine import _EVENTS, event, generate
 from tests.proxy.rig import BODIES, CHAT, COMPLETIONS, MemoryLog, chunks_of, text_of
@@ -32,7 +34,8 @@ def open_relay(path):
     request = SimpleNamespace(is_head_sent=False, send_events=lambda events, last=False: sent.append(events))
     body = RequestBody(ROUTES[path.encode()], json.dumps(BODIES[path]).encode())
     stream = ClientStream(request, body, RequestRecord(ProxyContext(Settings(), MemoryLog()).metrics))
-    return StreamRelay(stream, 5), stream, sent
+    generation = Generation(Upstream("decode-0", "decode", "http://127.0.0.1:1"), body, 0, None)
+    return StreamRelay(stream, 5, generation), stream, sent
 
 
 @given(st.sampled_from(list(BODIES)), CUTS, st.booleans())

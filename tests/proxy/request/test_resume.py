@@ -35,7 +35,7 @@ async def test_every_kind_of_break_is_resumed_through_a_new_kv_transfer(fault):
         proxy["decode-0"].fault, proxy["decode-0"].fault_after = fault, 7
         async with proxy.client.post(CHAT, json=BODIES[CHAT] | STREAM) as response:
             if fault == "hang":
-                proxy.pass_deadline("decode-0")
+                await until(lambda: proxy.pass_deadline("decode-0") or proxy.ejected())
             assert text_of(chunks_of(await response.text())) == expected_text(CHAT)
         assert proxy["decode-1"].bodies[0]["kv_transfer_params"]["do_remote_prefill"]
         await until(lambda: proxy.ejected() == {"decode-0"})

@@ -4,7 +4,12 @@ import socket
 
 import pytest
 
-from tests.proxy.rig import expected_text, rig, until
+from pdctl.proxy.context import ProxyContext
+from pdctl.proxy.routing import admission
+from pdctl.proxy.settings import Settings
+from pdctl.proxy.wire.errors import HttpError
+from tests.proxy.rig import MemoryLog, cache_metrics, expected_text, rig, until
+from tests.proxy.routing.test_router import body
 
 
 async def fill(proxy, count):
@@ -65,8 +70,8 @@ async def test_a_slow_reader_holds_the_engine_back(reads_in_the_end):
         decode.padding = "x" * 100_000
         proxy.server.idle_timeout = 60 if reads_in_the_end else 2
         client = socket.create_connection(("127.0.0.1", proxy.port))
-        body = json.dumps({"prompt": "a", "max_tokens": 600, "stream": True}).encode()
-        client.sendall(b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+        data = json.dumps({"prompt": "a", "max_tokens": 600, "stream": True}).encode()
+        client.sendall(b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data))
         await until(lambda: any(connection.is_congested for connection in proxy.server.connections))
         (connection,) = proxy.server.connections
         await asyncio.sleep(1.5)  # longer than the gap deadline, which must not blame the engine
@@ -79,3 +84,91 @@ async def test_a_slow_reader_holds_the_engine_back(reads_in_the_end):
         await until(lambda: not decode.running)
         assert not proxy.ejected()
         client.close()
+
+
+async def send_long(proxy, count, tokens=5000):
+    requests, before = [], proxy.context.in_flight
+    for index in range(count):
+        requests.append(asyncio.create_task(proxy.post(prompt=[before + index] * tokens, max_tokens=1)))
+        await until(lambda: proxy.context.in_flight == before + len(requests))
+    return requests
+
+
+async def statuses(requests):
+    return {response.status for response in await asyncio.gather(*requests)}
+
+
+async def test_thirty_long_prompts_wait_in_the_proxy_and_leave_their_places_to_a_short_one():
+    async with rig(2, 1, max_active=4) as proxy:
+        for name in ("prefill-0", "prefill-1"):
+            proxy[name].go.clear()
+        requests = await send_long(proxy, 30)
+        assert await proxy.metric("pdctl_queue_depth") == 28
+        requests.pop().cancel()
+        requests.append(asyncio.create_task(proxy.post()))
+        await until(lambda: proxy["prefill-0"].running + proxy["prefill-1"].running == 3)
+        for name in ("prefill-0", "prefill-1"):
+            proxy[name].go.set()
+        assert await statuses(requests) == {200}
+        assert not proxy.ejected()
+
+
+@pytest.mark.parametrize("event", ["death", "newcomer"])
+async def test_held_prompts_move_to_another_prefill(event):
+    async with rig(2, 1) as proxy:
+        await proxy.put_table(["prefill-0", "decode-0"])
+        proxy["prefill-0"].go.clear()
+        first, *held = await send_long(proxy, 3)
+        if event == "death":
+            await proxy["prefill-0"].kill()
+        else:
+            await proxy.put_table()
+        assert await statuses(held) == {200}
+        proxy["prefill-0"].go.set()
+        assert await statuses([first]) == {200}
+
+
+async def test_what_cannot_get_its_first_token_in_time_is_refused_at_once():
+    async with rig(first_token_timeout=1200) as proxy:
+        proxy.context.upstreams.engines["prefill-0"].backlog.token_seconds = 0.1
+        proxy["prefill-0"].go.clear()
+        requests = await send_long(proxy, 2)
+        refused = await proxy.post(prompt=[9] * 5000)
+        assert refused.status == 429
+        assert 240 < int(refused.headers["Retry-After"]) <= 300  # 1,500 s of work, less what has passed
+        requests += await send_long(proxy, 1, tokens=100)
+        proxy["prefill-0"].go.set()
+        assert await statuses(requests) == {200}
+
+
+async def test_a_request_waits_for_kv_space_unless_it_is_small_or_shares_a_prefix():
+    async with rig() as proxy:
+        decode = proxy["decode-0"]
+        decode.metrics = cache_metrics(16, 250)
+        await proxy.read_metrics()
+        decode.go.clear()
+        requests = await send_long(proxy, 2, tokens=3000)
+        assert proxy.context.admission.queued == 1
+        requests += [asyncio.create_task(proxy.post(prompt=[0] * size)) for size in (3001, 20)]
+        await until(lambda: decode.running == 3)
+        assert len(proxy["prefill-0"].bodies) == 3
+        decode.go.set()
+        assert await statuses(requests) == {200}
+
+
+async def test_a_queue_whose_pace_is_known_refuses_what_it_cannot_reach(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(admission, "monotonic", lambda: now[0])
+    queue = ProxyContext(Settings(max_active=1), MemoryLog()).admission
+    bodies = [body(10) for _ in range(41)]
+    assert queue.try_enter(bodies[0])
+    waits = [asyncio.create_task(queue.wait(each, 0)) for each in bodies[1:40]]
+    await until(lambda: queue.queued == 39)
+    for each in bodies[:16]:
+        now[0] += 30
+        queue.leave(each)
+    with pytest.raises(HttpError) as refusal:
+        await queue.wait(bodies[40], now[0])
+    assert refusal.value.headers == b"retry-after: 120\r\n"  # 24 turns of 30 s, against 600 s
+    for wait in waits:
+        wait.cancel()

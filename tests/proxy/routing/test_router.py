@@ -1,8 +1,16 @@
 import asyncio
+import json
+from time import monotonic
 
-from pdctl.proxy.routing import affinity
+import pytest
+
+from pdctl.proxy.context import ProxyContext
+from pdctl.proxy.request.body import RequestBody
+from pdctl.proxy.request.routes import COMPLETIONS
+from pdctl.proxy.settings import Settings
+from pdctl.proxy.upstreams.backlog import PromptJob
 from pdctl.proxy.upstreams.table import Upstream
-from tests.proxy.rig import expected_text, rig, until
+from tests.proxy.rig import CHAT, MemoryLog, cache_metrics, expected_text, rig, until
 
 
 def served(proxy, role):
@@ -73,12 +81,128 @@ async def test_unified_engines_share_whole_requests_and_are_not_degraded():
         assert await proxy.metric("pdctl_degraded") == 0
 
 
-def test_the_prefix_index_forgets_only_what_goes_unused(monkeypatch):
-    monkeypatch.setattr(affinity, "GENERATION_SIZE", 8)
-    index, engine = affinity.PrefixIndex(), Upstream("prefill-0", "prefill", "http://127.0.0.1:1")
-    prompts = [affinity.hash_prefixes(bytes([number]) * 300, "") for number in range(50)]
-    for prefixes in prompts:
-        index.record(prefixes, engine)
-        index.record(prompts[0], engine)
-    assert index.match(prompts[0]) == index.match(prompts[-1]) == {engine: 256}
-    assert index.match(prompts[1]) == {}
+def body(count, start=0):
+    return RequestBody(COMPLETIONS, json.dumps({"prompt": list(range(start, start + count))}).encode())
+
+
+class Fleet:
+    """Engines with blocks of 128, which compute 500 tokens a second, and 40 in a token gap."""
+
+    def __init__(self, *names, **settings):
+        self.context = ProxyContext(Settings(**settings), MemoryLog())
+        self.engines = self.context.upstreams.engines
+        for name in names:
+            self.engines[name] = engine = Upstream(name, name.split("-")[0], "http://127.0.0.1:1")
+            engine.cache.resize(128, 50_000, is_enabled=True)
+            engine.backlog.token_seconds = 0.002
+        self.context.upstreams.refresh()
+        self.context.router.set_threshold(settings.get("min_split_tokens", 40))
+
+    def queue(self, name, tokens):
+        self.engines[name].in_flight += 1
+        self.engines[name].backlog.start(PromptJob(body(tokens, 90_000).prompt, tokens), 0)
+
+    def converse(self, name, streams=1):
+        self.engines[name].cache.add_turn(body(1000).prompt, 1000, 150)
+        self.engines[name].in_flight = streams
+
+    def route(self, tokens):
+        mode, engine, uncached = self.context.router.choose(body(tokens), (), 0, 0)
+        return mode, engine.name, uncached
+
+
+@pytest.mark.parametrize("connector", ["nixl", "tmpfs", "mooncake"])
+def test_a_small_follow_up_goes_straight_to_the_decode_that_holds_it(connector):
+    fleet = Fleet("prefill-0", "decode-0", "decode-1", connector=connector)
+    fleet.converse("decode-1", streams=5)
+    assert fleet.route(1160) == ("short", "decode-1", 136)
+
+
+@pytest.mark.parametrize(("connector", "tokens"), [("nixl", 1600), ("tmpfs", 576)])
+def test_a_large_follow_up_is_split_and_returns_to_its_decode(connector, tokens):
+    fleet = Fleet("prefill-0", "decode-0", "decode-1", connector=connector)
+    fleet.converse("decode-1")
+    assert fleet.route(1600) == ("split", "prefill-0", tokens)
+    assert fleet.context.router.pick_decode(fleet.context.upstreams.decodes, body(1600), 0).name == "decode-1"
+
+
+@pytest.mark.parametrize(("connector", "mode"), [("nixl", "split"), ("tmpfs", "short")])
+def test_over_tmpfs_decode_loads_what_prefill_holds(connector, mode):
+    fleet = Fleet("prefill-0", "decode-0", connector=connector)
+    fleet.engines["prefill-0"].cache.add(body(2048).prompt)
+    fleet.engines["decode-0"].in_flight = 1
+    assert fleet.route(2060)[::2] == (mode, 12)
+
+
+@pytest.mark.parametrize("settings", [{"routing": "always"}, {"min_split_tokens": 1000}])
+def test_explicit_settings_go_by_length_alone(settings):
+    fleet = Fleet("prefill-0", "decode-0", **settings)
+    fleet.converse("decode-0")
+    assert fleet.route(1160)[0] == "split"
+
+
+def test_an_idle_decode_takes_a_modest_prompt_only_from_a_busy_prefill():
+    fleet = Fleet("prefill-0", "decode-0")
+    assert fleet.route(200)[0] == "split"
+    fleet.queue("prefill-0", 3000)
+    assert [fleet.route(tokens)[0] for tokens in (200, 3000)] == ["short", "split"]
+    fleet.engines["decode-0"].in_flight = 1
+    assert fleet.route(200)[0] == "split"
+
+
+def test_a_follow_up_is_not_a_fallback_when_prefill_is_gone():
+    fleet = Fleet("decode-0", fallback=False)
+    fleet.converse("decode-0")
+    assert fleet.route(1160)[0] == "short"
+    assert fleet.context.router.choose(body(3000), (), 0, 0) is None
+
+
+@pytest.mark.parametrize("trouble", ["queue", "crowd", "full"])
+def test_a_conversation_leaves_its_replica_only_for_a_good_reason(trouble):
+    fleet = Fleet("unified-0", "unified-1")
+    fleet.converse("unified-1", streams=6)
+    assert fleet.route(1160)[1] == "unified-1"
+    if trouble == "queue":
+        fleet.queue("unified-1", 3000)
+    elif trouble == "crowd":
+        fleet.engines["unified-1"].in_flight = 40
+    else:
+        fleet.engines["unified-1"].kv_tokens = 50_000
+    assert fleet.route(1160)[1] == "unified-0"
+
+
+async def test_a_slow_prefill_gets_work_only_when_the_fast_one_is_far_behind():
+    fleet = Fleet("prefill-0", "prefill-1", "decode-0", routing="always")
+    fleet.engines["prefill-0"].backlog.token_seconds = 0.008
+    for engine in fleet.engines.values():
+        engine.backlog.measured_at = monotonic()
+    fleet.context.upstreams.compare_speeds(monotonic())
+    fleet.queue("prefill-1", 2000)
+    assert fleet.route(1000)[1] == "prefill-1"
+    fleet.queue("prefill-1", 8000)
+    assert fleet.route(1000)[1] == "prefill-0"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("restart", ["epoch", "counters"])
+async def test_a_chat_stays_on_its_decode_until_that_restarts(stream, restart):
+    async with rig(1, 2, routing="auto") as proxy:
+        await proxy.put_table(min_split_tokens=100)
+        proxy["decode-0"].metrics = cache_metrics(128, 100) + "vllm:iteration_tokens_total_count 9\n"
+        await proxy.read_metrics()
+        messages = [{"role": "user", "content": "word " * 300}]
+
+        async def turn():
+            answer = await proxy.answer(CHAT, messages=messages, max_tokens=300, stream=stream)
+            messages.extend([{"role": "assistant", "content": answer}, {"role": "user", "content": "More."}])
+
+        for _ in range(3):
+            await turn()
+        assert (served(proxy, "prefill"), served(proxy, "decode")) == ([1], [3, 0])
+        if restart == "epoch":
+            await proxy.put_table(changes={"decode-0": {"epoch": 2}}, min_split_tokens=100)
+        else:
+            proxy["decode-0"].metrics = ""
+            await proxy.read_metrics()
+        await turn()
+        assert served(proxy, "prefill") == [2]

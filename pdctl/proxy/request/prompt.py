@@ -1,0 +1,90 @@
+"""A prompt in a form whose start stays the same when a turn is appended, and hashes of its prefixes."""
+
+import re
+from array import array
+from bisect import bisect_left
+from contextlib import suppress
+from itertools import accumulate, takewhile
+from struct import Struct
+from typing import Any
+
+import orjson
+
+BYTES_PER_TOKEN = 4
+CHUNK_TOKENS = 64
+CHUNK_BYTES = CHUNK_TOKENS * BYTES_PER_TOKEN
+MAX_CHUNKS = 16_384
+MEDIA_BYTES = 2048  # what an inline image or sound counts as, whatever its size
+
+_chunks = Struct(f"{CHUNK_BYTES}s").iter_unpack
+_PREAMBLE = ("chat_template", "chat_template_kwargs", "tools", "documents", "system", "instructions")
+_MEDIA = re.compile(rb'(?:;base64,|"data":")[A-Za-z0-9+/=]{%d,}' % MEDIA_BYTES)
+_ANSWER_ITEMS = ("reasoning", "function_call")  # of /v1/responses, which have no role
+
+
+class Prompt:
+    __slots__ = ("data", "keys", "messages", "tokens")
+
+    def __init__(self, document: dict[str, Any], content: object, *, is_chat: bool) -> None:
+        """`content` is the document's text, token ids or messages."""
+        self.messages: list[Any] = []
+        if is_chat:
+            self.messages = content if type(content) is list else [{"role": "user", "content": content}]
+            data = _chat_bytes(document, self.messages)
+        else:
+            data = content.encode() if type(content) is str else _id_bytes(content)
+        self.data = data
+        self.tokens = len(data) // BYTES_PER_TOKEN + (type(content) is not list)
+        whole = min(len(data) // CHUNK_BYTES, MAX_CHUNKS) * CHUNK_BYTES
+        # Models, adapters and salts share no cache.
+        scope = hash(f"{document.get('model')} {document.get('cache_salt')}")
+        # keys[n] stands for the first n chunks. Running sums chain the hashes without a loop in Python.
+        self.keys = list(accumulate(map(hash, _chunks(data[:whole])), initial=scope))
+
+    def answer_bytes(self, position: int) -> int:
+        """The size of the assistant's messages that start at this position."""
+        answer = list(takewhile(_is_answer, self.messages[position:]))
+        return len(orjson.dumps(answer)) - 1 if answer else 0
+
+
+class PromptOverlap:
+    """Prompts that are under way together, so that a start which they share is counted once."""
+
+    def __init__(self) -> None:
+        self._latest: dict[int, list[int]] = {}  # the keys of the newest prompt with each first chunk
+
+    def shared_tokens(self, prompt: Prompt) -> int:
+        keys = prompt.keys
+        other = self._latest.get(keys[1]) if len(keys) > 1 else None
+        if other is None or other is keys:
+            return 0
+        depths = range(1, min(len(keys), len(other)))
+        return bisect_left(depths, True, key=lambda depth: keys[depth] != other[depth]) * CHUNK_TOKENS
+
+    def add(self, prompt: Prompt) -> None:
+        if len(keys := prompt.keys) > 1:
+            self._latest[keys[1]] = keys
+
+    def remove(self, prompt: Prompt) -> None:
+        if len(keys := prompt.keys) > 1 and self._latest.get(keys[1]) is keys:
+            del self._latest[keys[1]]
+
+
+def _chat_bytes(document: dict[str, Any], messages: list[Any]) -> bytes:
+    preamble = [document[name] for name in _PREAMBLE if name in document]
+    data = orjson.dumps(preamble) + orjson.dumps(messages)[:-1]  # the list stays open for the next turn
+    if b"base64" in data or b"input_audio" in data:
+        return _MEDIA.sub(lambda media: (b"%d" % hash(media[0])).ljust(MEDIA_BYTES), data)
+    return data
+
+
+def _id_bytes(ids: Any) -> bytes:
+    with suppress(TypeError, OverflowError):  # the engine will say what is wrong with them
+        return array("I", ids).tobytes()
+    return b""
+
+
+def _is_answer(message: object) -> bool:
+    return type(message) is dict and (
+        message.get("role") == "assistant" or message.get("type") in _ANSWER_ITEMS
+    )

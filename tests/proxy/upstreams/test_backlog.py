@@ -1,0 +1,102 @@
+from types import SimpleNamespace
+
+import pytest
+
+from pdctl.proxy.upstreams import backlog
+from tests.proxy.request.test_prompt import prompt
+
+
+class Prefill:
+    """A backlog on a fake clock, measured at 1,000 tokens a second."""
+
+    def __init__(self, clock):
+        self.clock, self.backlog = clock, backlog.Backlog()
+        self.complete(self.offer(1000), 1)
+
+    def offer(self, tokens):
+        job = backlog.PromptJob(prompt(prompt="a"), tokens)
+        if self.backlog.must_hold(tokens, self.clock.now):
+            self.backlog.hold(job, self.clock.now)
+        else:
+            self.backlog.start(job, self.clock.now)
+        return job
+
+    def complete(self, job, seconds):
+        self.clock.now += seconds
+        self.backlog.finish(job, is_timed=True)
+
+    def held(self):
+        return [job.tokens for job in self.backlog.held]
+
+
+@pytest.fixture
+def prefill(monkeypatch):
+    clock = SimpleNamespace(now=100.0)
+    monkeypatch.setattr(backlog, "monotonic", lambda: clock.now)
+    return Prefill(clock)
+
+
+async def test_long_prompts_wait_shortest_first_and_short_ones_pass(prefill):
+    first = prefill.offer(3000)
+    for tokens in (5000, 2000, 200, 4000):
+        prefill.offer(tokens)
+    assert prefill.held() == [5000, 2000, 4000]
+    prefill.complete(first, 3)
+    assert prefill.held() == [5000, 4000]
+
+
+async def test_a_prompt_of_half_the_length_passes_too(prefill):
+    for tokens in (8000, 4000, 3000, 1500):
+        prefill.offer(tokens)
+    assert prefill.held() == [3000]
+
+
+async def test_the_next_prompt_is_sent_before_the_engine_runs_dry(prefill):
+    prefill.offer(3000)
+    second = prefill.offer(3000)
+    prefill.backlog.sweep(prefill.clock.now + 2.4)
+    assert not second.turn.done()
+    prefill.backlog.sweep(prefill.clock.now + 2.6)
+    assert second.turn.result()
+
+
+async def test_a_fast_engine_gets_enough_to_fill_its_batches(prefill):
+    prefill.backlog.forget_speed()
+    prefill.complete(prefill.offer(100_000), 1)
+    for _ in range(5):
+        prefill.offer(20_000)
+    assert prefill.backlog.tokens == 60_000
+
+
+async def test_a_long_prompt_is_not_starved_by_a_stream_of_shorter_ones(prefill):
+    running, long = prefill.offer(1000), prefill.offer(3000)
+    for _ in range(25):
+        prefill.offer(100)  # never completed, so that the engine is always busy
+        following = prefill.offer(1000)
+        prefill.complete(running, 1)
+        running = following
+        if long.turn.done():
+            break
+    assert long.turn.result()
+    assert prefill.clock.now > 110
+
+
+async def test_speed_is_not_taken_from_overtakers_tiny_prompts_or_failures(prefill):
+    prefill.complete(prefill.offer(10), 5)
+    failed = prefill.offer(1000)
+    prefill.clock.now += 50
+    prefill.backlog.finish(failed)
+    long = prefill.offer(3000)
+    prefill.complete(prefill.offer(300), 2)
+    assert prefill.backlog.token_seconds == pytest.approx(0.001)
+    prefill.complete(long, 1.3)
+    assert prefill.backlog.token_seconds == pytest.approx(0.001)
+
+
+async def test_an_unstreamed_prompt_leaves_the_backlog_by_the_estimate(prefill):
+    now = prefill.clock.now
+    prefill.backlog.start(backlog.PromptJob(prompt(prompt="a"), 2000), now, is_observed=False)
+    prefill.backlog.sweep(now + 1.9)
+    assert prefill.backlog.tokens == 2000
+    prefill.backlog.sweep(now + 2.1)
+    assert prefill.backlog.tokens == 0

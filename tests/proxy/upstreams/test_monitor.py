@@ -1,0 +1,88 @@
+import asyncio
+from time import monotonic
+
+import pytest
+
+from pdctl.proxy.upstreams.monitor import Reading, parse_reading
+from tests.proxy.rig import cache_metrics, expected_text, rig, until
+
+
+def by_source(computed, cached, loaded):
+    counts = {"local_compute": computed, "local_cache_hit": cached, "external_kv_transfer": loaded}
+    series = 'vllm:prompt_tokens_by_source_total{{engine="0",model_name="a }} b",source="{}"}} {}.0\n'
+    return "".join(series.format(*item) for item in counts.items())
+
+
+def test_a_reading_sums_ranks_and_skips_what_it_cannot_use():
+    reading = parse_reading(
+        cache_metrics(128, 10) * 2 + by_source(1, 2, 3) + "vllm:kv_cache_usage_perc NaN\n"
+    )
+    assert (reading.block_tokens, reading.capacity) == (128, 2560)
+    assert reading.values == {"computed": 1, "cached": 2, "loaded": 3}
+    assert parse_reading(cache_metrics(16, None)).capacity == 0
+    assert parse_reading("<html>no such page</html>") == Reading()
+
+
+async def test_prompt_tokens_are_shown_by_source_and_survive_a_restart():
+    async with rig() as proxy:
+        for counts in ((100, 100, 100), (110, 120, 130), (1, 1, 1)):
+            proxy["decode-0"].metrics = by_source(*counts)
+            await proxy.answer()
+            await proxy.read_metrics()
+            if counts[0] == 100:
+                base = await proxy.metric("pdctl_prompt_tokens_total", source="cached")
+        shown = [
+            await proxy.metric("pdctl_prompt_tokens_total", engine="decode-0", source=source) - base
+            for source in ("computed", "cached", "loaded")
+        ]
+        assert shown == [11, 21, 31]
+
+
+async def test_an_idle_engine_is_not_read_again():
+    async with rig() as proxy:
+        await proxy.read_metrics()
+        before = proxy["decode-0"].scrapes
+        proxy.context.upstreams.sweep(monotonic() + 3600)
+        await proxy.get("/metrics")
+        assert proxy["decode-0"].scrapes == before
+        await proxy.answer()
+        proxy.context.upstreams.sweep(monotonic() + 3600)
+        await until(lambda: proxy["decode-0"].scrapes > before)
+
+
+@pytest.mark.parametrize(("name", "stream"), [("prefill-0", False), ("decode-0", True)])
+async def test_an_engine_that_takes_blocks_is_not_hung_until_it_stops(name, stream):
+    async with rig(2, 2) as proxy:
+        engine, monitor = proxy[name], proxy.context.upstreams.engines[name].monitor
+        engine.go.clear()
+        request = asyncio.create_task(proxy.answer(stream=stream))
+        await until(lambda: engine.running)
+        await proxy.read_metrics()
+        for use in (0.1, 0.2, 0.3):
+            engine.metrics = f"vllm:kv_cache_usage_perc {use}\n"
+            proxy.pass_deadline(name)
+            await monitor.refresh()
+            assert not proxy.ejected()
+        await until(lambda: proxy.pass_deadline(name) or proxy.ejected())
+        assert await request == expected_text()
+        assert proxy.ejected() == {name}
+
+
+async def test_answers_to_others_are_progress_too():
+    async with rig(0, 0, 1) as proxy:
+        engine = proxy["unified-0"]
+        engine.fault = "hang"
+        request = asyncio.create_task(proxy.answer(stream=True))
+        await until(lambda: engine.running)
+        engine.fault = None
+        await proxy.answer()
+        proxy.pass_deadline("unified-0")
+        await proxy.read_metrics()
+        await proxy.answer()
+        assert not (proxy.ejected() or request.done())
+
+        # The request is lost in an engine that works, so it is sent again, and nobody is blamed.
+        proxy.context.upstreams.engines["unified-0"].pool.progressed_at += 3500
+        proxy.pass_deadline("unified-0")
+        assert await request == expected_text()
+        assert not proxy.ejected()
