@@ -16,7 +16,7 @@ LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.10 --genera
 .PHONY: help demo test test-fast test-pythons lint engine wheelhouse docs lock
 .PHONY: test-layouts test-faults test-soak test-old-vllm test-doctor
 .PHONY: test-numa test-numa-vllm test-kubernetes test-manifests test-installed
-.PHONY: bench bench-levers bench-proxy bench-generator
+.PHONY: bench bench-levers bench-proxy bench-routing bench-generator
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -82,6 +82,9 @@ bench-levers: engine ## Measure what each tuning setting does to one engine
 
 bench-proxy: .venv/dev.stamp ## The proxy beside vllm-router and vLLM's toy proxy
 	$(BIN)/python -m benchmarks.proxy
+
+bench-routing: .venv/dev.stamp ## Conversations on mock engines, beside vllm-router's cache-aware policy
+	$(BIN)/python -m benchmarks.routing
 
 bench-generator: .venv/dev.stamp ## The load generator against a server of known timings
 	$(BIN)/python -m benchmarks.generator

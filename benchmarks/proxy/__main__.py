@@ -8,22 +8,25 @@ import asyncio
 import json
 import os
 import resource
-import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from statistics import median
 
 import uvloop
 
-from benchmarks.proxy.contenders import PEERS, Running, command, install_peers, started
+from benchmarks.proxy.contenders import PEERS, Running, command, install_peers, mock_engines, started
 from benchmarks.proxy.engines import CROWD
 from benchmarks.proxy.load import drive, lasting, request
 from tests.deployment import free_port
 
 NAMES = ("pdctl", "vllm-router", "toy")
+FLAGS = {
+    # Room for every stream of the largest check. The mocks refuse a request that skips prefill.
+    "pdctl": ["--max-active", "1024", "--min-split-tokens", "256"],
+    "vllm-router": ["--policy", "round_robin"],
+}
 STREAM_TOKENS = 100
 CROWD_TOKENS = 50
 
@@ -72,25 +75,13 @@ async def soak(proxy: Running, requests: int) -> tuple[list[float], int]:
     return memory, failed
 
 
-@contextmanager
-def mock_engines() -> Iterator[list[int]]:
-    with subprocess.Popen(
-        [sys.executable, "-m", "benchmarks.proxy.engines"], stdout=subprocess.PIPE
-    ) as process:
-        try:
-            assert process.stdout
-            yield [int(port) for port in process.stdout.readline().split()]
-        finally:
-            process.terminate()
-
-
 async def compare(options: argparse.Namespace, proxy_cpu: int) -> dict[str, bool]:
     with ExitStack() as stack:
-        ports = stack.enter_context(mock_engines())
+        ports = stack.enter_context(mock_engines("benchmarks.proxy.engines"))
         proxies = {}
         for name in NAMES:
             port = free_port()
-            argv = command(name, options.peers, port, ports[:2], ports[2:])
+            argv = command(name, options.peers, port, ports[:2], ports[2:]) + FLAGS.get(name, [])
             proxies[name] = stack.enter_context(started(argv, port, proxy_cpu))
         runs: dict[str, list[Figures]] = {name: [] for name in NAMES}
         for _ in range(options.rounds):  # in turns, so that a noisy moment hits all alike

@@ -36,7 +36,7 @@ class Running:
         return float(self.process.memory_info().rss / 2**20)
 
 
-def install_peers(folder: Path) -> None:
+def install_router(folder: Path) -> None:
     python = folder / "bin/python"
     if not (folder / "bin/vllm-router").exists():
         subprocess.run(
@@ -44,6 +44,11 @@ def install_peers(folder: Path) -> None:
         )
         packages = [ROUTER, "fastapi", "httpx", "uvicorn[standard]", "pip"]
         subprocess.run([find_uv_bin(), "pip", "install", "-q", "-p", python, *packages], check=True)
+
+
+def install_peers(folder: Path) -> None:
+    install_router(folder)
+    python = folder / "bin/python"
     if not (folder / "toy.py").exists():
         # Only the source release has the toy proxy. pip unpacks it, and then fails for want of build tools.
         with tempfile.TemporaryDirectory() as scratch:
@@ -74,12 +79,12 @@ def command(name: str, peers: Path, port: int, prefills: Sequence[int], decodes:
         for argument in (f"--{role}", f"http://127.0.0.1:{number}")
     ]
     listen = ["--host", "127.0.0.1", "--port", str(port)]
-    if name == "pdctl":  # room for every stream of the largest check to flow at once
-        return [sys.executable, "-m", "pdctl", "proxy", *listen, *engines, "--max-active", "1024"]
+    if name == "pdctl":
+        return [sys.executable, "-m", "pdctl", "proxy", *listen, *engines]
     if name == "vllm-router":
         return [
             *(str(peers / "bin/vllm-router"), *listen, *engines, "--vllm-pd-disaggregation"),
-            *("--policy", "round_robin", "--log-level", "error", "--worker-startup-check-interval", "1"),
+            *("--log-level", "error", "--worker-startup-check-interval", "1"),
             *("--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())),
         ]
     return [
@@ -87,6 +92,16 @@ def command(name: str, peers: Path, port: int, prefills: Sequence[int], decodes:
         *("--prefiller-hosts", *["127.0.0.1"] * len(prefills), "--prefiller-ports", *map(str, prefills)),
         *("--decoder-hosts", *["127.0.0.1"] * len(decodes), "--decoder-ports", *map(str, decodes)),
     ]
+
+
+@contextmanager
+def mock_engines(module: str) -> Iterator[list[int]]:
+    with subprocess.Popen([sys.executable, "-m", module], stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout
+            yield [int(port) for port in process.stdout.readline().split()]
+        finally:
+            process.terminate()
 
 
 @contextmanager
