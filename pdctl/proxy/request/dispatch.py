@@ -32,7 +32,7 @@ from pdctl.proxy.wire.client import HttpReply
 from pdctl.proxy.wire.errors import HttpError, UpstreamError, UpstreamFault
 from pdctl.proxy.wire.request import HttpRequest
 
-OVERDUE_TIMEOUTS = 5  # so many of its timeouts, a request may wait on an engine that works on others
+PATIENCE = 5  # so many of its timeouts, a request may wait on an engine that works on others
 
 # How an attempt ended. If the request can have no answer, HttpError is raised instead.
 AttemptOutcome = Literal[
@@ -72,7 +72,12 @@ class Dispatch:
                 await context.admission.wait(body, record.began)
             context.metrics.queue_seconds.observe(monotonic() - record.began)
             self._attempts.begin(body)
-            await self._attempt_until_answered(body)
+            if not context.quarantine.suspects:  # nearly every request ends here
+                outcome = await self._attempt(body)
+            else:
+                outcome = await self._attempt_under_suspicion(body, body)
+            if outcome != "answered":
+                await self._retry_until_answered(body, outcome)
             if request.status == 200:
                 record.first_token_at = record.first_token_at or monotonic()
                 self._attempts.note_success()
@@ -80,14 +85,9 @@ class Dispatch:
             context.admission.leave(body)
             record.count()
 
-    async def _attempt_until_answered(self, original: RequestBody) -> None:
-        context, body = self._context, original
-        quarantine, timeout = context.quarantine, context.settings.first_token_timeout
+    async def _retry_until_answered(self, original: RequestBody, outcome: AttemptOutcome) -> None:
+        body = original
         while True:
-            if quarantine.suspects and await quarantine.isolate(original, timeout):
-                outcome = await self._attempt_in_isolation(body)
-            else:
-                outcome = await self._attempt(body)
             match outcome:
                 case "answered":
                     return
@@ -102,8 +102,12 @@ class Dispatch:
                     body.can_split = False  # so the client gets the error that its own request earns
                 case "engine_failed" | "no_decode" | "turned_away":
                     pass  # the router chooses again
+            outcome = await self._attempt_under_suspicion(body, original)
 
-    async def _attempt_in_isolation(self, body: RequestBody) -> AttemptOutcome:
+    async def _attempt_under_suspicion(self, body: RequestBody, original: RequestBody) -> AttemptOutcome:
+        quarantine, timeout = self._context.quarantine, self._context.settings.first_token_timeout
+        if not (quarantine.suspects and await quarantine.isolate(original, timeout)):
+            return await self._attempt(body)
         self._attempts.is_isolated = True
         try:
             outcome = await self._attempt(body)
@@ -112,7 +116,7 @@ class Dispatch:
             return outcome
         finally:
             self._attempts.is_isolated = False
-            self._context.quarantine.end_isolation()
+            quarantine.end_isolation()
 
     async def _attempt(self, body: RequestBody) -> AttemptOutcome:
         context, record, now = self._context, self.record, monotonic()
@@ -170,16 +174,20 @@ class Dispatch:
     ) -> AttemptOutcome:
         context, backlog, job = self._context, prefill.backlog, PromptJob(body.prompt, tokens)
         settings, metrics = context.settings, context.metrics
-        is_computed = False
+        is_sent = is_computed = False
         try:
             if not backlog.must_hold(tokens, began):
                 backlog.start(job, began)
             elif not await self._wait_for_prefill(prefill, job, body):
                 return "turned_away"
             data, timeout = body.prefill_body(settings.connector), settings.first_token_timeout
-            reply = await self._send(prefill, body.route, data, timeout, None, OVERDUE_TIMEOUTS)
+            self.record.engines.append(prefill)
+            prefill.in_flight, is_sent = prefill.in_flight + 1, True
+            reply = await prefill.pool.request(body.route.line, self._headers, data, timeout, None, PATIENCE)
             is_computed = reply.status == 200
         finally:
+            prefill.in_flight -= is_sent
+            prefill.monitor.is_stale = True
             backlog.finish(job, is_timed=is_computed)
         if not is_computed:
             return self._conclude(reply, was_altered=True)
@@ -227,13 +235,18 @@ class Dispatch:
         )
         generation = Generation(engine, body, uncached, lease)
         relay = StreamRelay(stream, settings.token_gap_timeout, generation) if stream else None
-        patience = OVERDUE_TIMEOUTS if stream else inf  # an unstreamed answer is silent until it is whole
+        patience = PATIENCE if stream else inf  # an unstreamed answer is silent until it is whole
+        self.record.engines.append(engine)
+        engine.in_flight += 1
         try:
-            reply = await self._send(engine, body.route, data, settings.first_token_timeout, relay, patience)
+            reply = await engine.pool.request(
+                body.route.line, self._headers, data, settings.first_token_timeout, relay, patience
+            )
             if reply.status == 200 and not reply.was_streamed:
                 engine.pool.progressed_at = engine.pool.heard
                 generation.note_whole_answer(reply.body)
         finally:
+            engine.in_flight -= 1
             generation.end()
         if total > engine.proven_tokens and reply.status == 200:
             engine.proven_tokens = total
@@ -242,23 +255,6 @@ class Dispatch:
         if not (stream and stream.is_done):
             raise UpstreamError(UpstreamFault.ERROR, "it ended a stream early")
         return "answered"
-
-    async def _send(
-        self,
-        engine: Upstream,
-        route: ApiRoute,
-        data: bytes,
-        timeout: float,
-        relay: StreamRelay | None = None,
-        patience: float = 0,
-    ) -> HttpReply:
-        self.record.engines.append(engine)
-        engine.in_flight += 1
-        try:
-            return await engine.pool.request(route.line, self._headers, data, timeout, relay, patience)
-        finally:
-            engine.in_flight -= 1
-            engine.monitor.is_stale = True
 
     def _conclude(self, reply: HttpReply, *, was_altered: bool) -> AttemptOutcome:
         check_status(reply)
@@ -304,8 +300,13 @@ class Dispatch:
             if not engines:
                 await self._wait_for_engine()
                 continue
+            self.record.engines.append(engine := least_loaded(engines))
+            engine.in_flight += 1
             try:
-                reply = await self._send(least_loaded(engines), route, data, timeout)
+                try:
+                    reply = await engine.pool.request(route.line, self._headers, data, timeout)
+                finally:  # before a failure is judged, which asks what else was on the engine
+                    engine.in_flight -= 1
                 check_status(reply)
                 return reply
             except UpstreamError as error:

@@ -8,7 +8,7 @@ from pdctl.proxy.request.lease import PrefillLease
 from pdctl.proxy.upstreams.backlog import PromptJob
 from pdctl.proxy.upstreams.table import Upstream
 
-_PROMPT_TOKENS = re.compile(rb'"prompt_tokens": ?(\d{1,9})')
+_PROMPT_TOKENS = re.compile(rb'"prompt_tokens": ?(\d{1,9})')  # `input_tokens` may leave out cached ones
 _ANSWER_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d{1,9})')
 
 
@@ -59,7 +59,8 @@ class Generation:
         if engine is None:
             return
         engine.kv_tokens -= self._body.kv_tokens
+        engine.monitor.is_stale = True
         if self._job:
             engine.backlog.finish(self._job)
         if self._has_begun:
-            engine.cache.add_turn(self._body.prompt, self.prompt_tokens, self.answer_tokens)
+            engine.cache.add(self._body.prompt, (self.prompt_tokens, self.answer_tokens))

@@ -23,7 +23,7 @@ _ANSWER_ITEMS = ("reasoning", "function_call")  # of /v1/responses, which have n
 
 
 class Prompt:
-    __slots__ = ("data", "keys", "messages", "tokens")
+    __slots__ = ("_keys", "data", "head", "messages", "scope", "tokens")
 
     def __init__(self, document: dict[str, Any], content: object, *, is_chat: bool) -> None:
         """`content` is the document's text, token ids or messages."""
@@ -35,11 +35,16 @@ class Prompt:
             data = content.encode() if type(content) is str else _id_bytes(content)
         self.data = data
         self.tokens = len(data) // BYTES_PER_TOKEN + (type(content) is not list)
-        whole = min(len(data) // CHUNK_BYTES, MAX_CHUNKS) * CHUNK_BYTES
         # Models, adapters and salts share no cache.
-        scope = hash(f"{document.get('model')} {document.get('cache_salt')}")
-        # keys[n] stands for the first n chunks. Running sums chain the hashes without a loop in Python.
-        self.keys = list(accumulate(map(hash, _chunks(data[:whole])), initial=scope))
+        self.scope = hash(f"{document.get('model')} {document.get('cache_salt')}")
+        self.head = self.scope + hash((data[:CHUNK_BYTES],))  # keys[1], which is all that most lookups need
+        self._keys: list[int] = []
+
+    @property
+    def keys(self) -> list[int]:
+        if not self._keys:
+            self._keys = prefix_keys(self.scope, self.data)
+        return self._keys
 
     def answer_bytes(self, position: int) -> int:
         """The size of the assistant's messages that start at this position."""
@@ -51,23 +56,28 @@ class PromptOverlap:
     """Prompts that are under way together, so that a start which they share is counted once."""
 
     def __init__(self) -> None:
-        self._latest: dict[int, list[int]] = {}  # the keys of the newest prompt with each first chunk
+        self._latest: dict[int, Prompt] = {}  # by head
 
     def shared_tokens(self, prompt: Prompt) -> int:
-        keys = prompt.keys
-        other = self._latest.get(keys[1]) if len(keys) > 1 else None
-        if other is None or other is keys:
+        other = self._latest.get(prompt.head, prompt)
+        if other is prompt:
             return 0
-        depths = range(1, min(len(keys), len(other)))
-        return bisect_left(depths, True, key=lambda depth: keys[depth] != other[depth]) * CHUNK_TOKENS
+        ours, theirs = prompt.keys, other.keys
+        depths = range(1, min(len(ours), len(theirs)))
+        return bisect_left(depths, True, key=lambda depth: ours[depth] != theirs[depth]) * CHUNK_TOKENS
 
     def add(self, prompt: Prompt) -> None:
-        if len(keys := prompt.keys) > 1:
-            self._latest[keys[1]] = keys
+        self._latest[prompt.head] = prompt
 
     def remove(self, prompt: Prompt) -> None:
-        if len(keys := prompt.keys) > 1 and self._latest.get(keys[1]) is keys:
-            del self._latest[keys[1]]
+        if self._latest.get(prompt.head) is prompt:
+            del self._latest[prompt.head]
+
+
+def prefix_keys(scope: int, data: bytes) -> list[int]:
+    """Item n stands for the first n chunks. Running sums chain the hashes without a loop in Python."""
+    whole = min(len(data) // CHUNK_BYTES, MAX_CHUNKS) * CHUNK_BYTES
+    return list(accumulate(map(hash, _chunks(data[:whole])), initial=scope))
 
 
 def _chat_bytes(document: dict[str, Any], messages: list[Any]) -> bytes:

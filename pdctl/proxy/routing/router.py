@@ -1,5 +1,6 @@
 """Which way a request takes, and on which engines: where its first token comes soonest, stalling nobody."""
 
+import sys
 from collections.abc import Container
 from math import inf
 from operator import attrgetter
@@ -95,40 +96,39 @@ class Router:
         The cost is the work before the first token, times the requests that share the engine. So a cached
         prefix attracts requests only until computing it elsewhere is the smaller harm.
         """
-        prompt, slack, options = body.prompt, 1, []
-        # Not from other decodes, whose caches are private if the tmpfs lacked room.
-        is_shared = self._shares_cache and engines[0].role == "decode"
-        unshared = _least_uncached(self._upstreams.prefills, prompt) if is_shared else inf
+        prompt, least, least_if_continued = body.prompt, inf, inf
+        is_conversation = False
         for engine in engines:
             uncached, is_continued = engine.cache.look_up(prompt)
-            if is_continued:
-                slack = CONVERSATION_SLACK
-            work = uncached + ANSWER_COST
+            is_conversation |= is_continued
+            work = engine.slowness * (uncached + ANSWER_COST)
             if engine.backlog.tokens:
-                work += int(engine.backlog.remaining(now))
+                work += engine.slowness * engine.backlog.remaining(now)
             if 0 < engine.cache.capacity < engine.kv_tokens + uncached:
                 work *= FULL_PENALTY
-            options.append((work * engine.slowness, engine, uncached))
-        least = inf
-        for work_left, engine, uncached in options:
-            if (cost := work_left * (engine.in_flight + slack)) < least:
-                least, best = cost, (engine, uncached if uncached <= unshared else int(unshared))
-        return best
+            if (cost := work * (engine.in_flight + 1)) < least:
+                least, best = cost, (engine, uncached)
+            if (cost := work * (engine.in_flight + CONVERSATION_SLACK)) < least_if_continued:
+                least_if_continued, best_if_continued = cost, (engine, uncached)
+        engine, uncached = best_if_continued if is_conversation else best
+        # Not from other decodes, whose caches are private if the tmpfs lacked room.
+        if self._shares_cache and engine.role == "decode":
+            uncached = min(uncached, _least_uncached(self._upstreams.prefills, prompt))
+        return engine, uncached
 
     def _weigh_prefills(
         self, engines: list[Upstream], prompt: Prompt, arrived: float, now: float
     ) -> tuple[Upstream, int, float]:
         """The best prefill, the tokens that it would compute, and those that come before them."""
-        upstreams, least = self._upstreams, inf
-        unshared = (
-            _least_uncached(upstreams.prefills + upstreams.decodes, prompt) if self._shares_cache else inf
-        )
+        least, unshared = inf, None
+        if self._shares_cache:
+            unshared = _least_uncached(self._upstreams.prefills + self._upstreams.decodes, prompt)
         for engine in engines:
             backlog, ahead = engine.backlog, 0.0
             own = engine.cache.look_up(prompt)[0]
             if backlog.tokens:
                 own = min(own, max(prompt.tokens - backlog.overlap.shared_tokens(prompt), 1))
-            tokens = own if own <= unshared else int(unshared)
+            tokens = own if unshared is None else min(own, unshared)
             if backlog.tokens:
                 ahead = backlog.ahead_of(tokens, arrived, now)
             # Its own tokens count twice, since they also delay whatever comes after it.
@@ -146,8 +146,8 @@ def without(avoid: Container[Upstream], engines: list[Upstream]) -> list[Upstrea
     return [engine for engine in engines if engine not in avoid] if avoid else engines
 
 
-def _least_uncached(engines: list[Upstream], prompt: Prompt) -> float:
-    return min([engine.cache.look_up(prompt)[0] for engine in engines], default=inf)
+def _least_uncached(engines: list[Upstream], prompt: Prompt) -> int:
+    return min([engine.cache.look_up(prompt)[0] for engine in engines], default=sys.maxsize)
 
 
 def _to_back(engines: list[Upstream], chosen: Upstream) -> Upstream:

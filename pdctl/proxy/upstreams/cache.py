@@ -1,17 +1,21 @@
 """What an engine probably has in its prefix cache. A wrong guess costs time, and never a wrong answer."""
 
 from bisect import bisect_left
-from itertools import islice, repeat
+from dataclasses import dataclass
+from itertools import repeat
 from math import ceil
 from typing import Any, NamedTuple
 
-from pdctl.proxy.request.prompt import CHUNK_BYTES, CHUNK_TOKENS, Prompt
+from pdctl.proxy.request.prompt import CHUNK_BYTES, CHUNK_TOKENS, Prompt, prefix_keys
 
 # For an engine that does not say.
 DEFAULT_BLOCK_TOKENS = 16
 DEFAULT_CAPACITY = 131_072
-MAX_SLOTS = 32_768  # about 3 MiB
+MAX_SLOTS = 32_768  # 3 to 8 MiB
 MAX_TURNS = 32  # that end after the same chunk, as first turns do after a system prompt
+
+
+TokenCounts = tuple[int, int]  # of a prompt and of its answer
 
 
 class Turn(NamedTuple):
@@ -21,6 +25,16 @@ class Turn(NamedTuple):
     messages: int
     prompt_tokens: int
     answer_tokens: int
+
+
+@dataclass(slots=True)
+class UnhashedPrompt:
+    """A prompt that starts like no other is kept whole in its first chunk's slot, which costs far less."""
+
+    data: bytes
+    messages: int
+    counts: TokenCounts | None
+    size: int  # the further slots that it stands for
 
 
 class PrefixCache:
@@ -33,18 +47,21 @@ class PrefixCache:
         # The oldest first. A chunk's slot has the keys of the turns that end after it. A turn has a slot
         # of its own, and empty ones for its answer.
         self._slots: dict[int, Any] = {}
+        self._unhashed = 0  # slots that unhashed prompts stand for, beyond their own
 
     def resize(self, block_tokens: int, capacity: int, *, is_enabled: bool) -> None:
         self.block_tokens, self.capacity = block_tokens, capacity
         self._limit = min(capacity // CHUNK_TOKENS, MAX_SLOTS) if is_enabled else 0
-        if len(self._slots) > self._limit:
-            self._evict()
+        self._evict()
 
     def clear(self) -> None:
         self._slots.clear()
+        self._unhashed = 0
 
     def look_up(self, prompt: Prompt) -> tuple[int, bool]:
         """The tokens that are not cached, and whether the prompt continues a conversation held here."""
+        if prompt.head not in self._slots and not self._slots.get(prompt.scope):
+            return prompt.tokens, False
         depth, key = self._match(prompt)
         held, total = depth * CHUNK_TOKENS, prompt.tokens
         if key:
@@ -54,34 +71,53 @@ class PrefixCache:
         cached = min(held, total - 1) // self.block_tokens * self.block_tokens
         return total - cached, bool(key and cached)
 
-    def add(self, prompt: Prompt) -> None:
-        slots, keys = self._slots, prompt.keys[::-1]
-        slots.update(zip(keys, map(slots.pop, keys, repeat(())), strict=False))
-        if len(slots) > self._limit:
-            self._evict()
-
-    def add_turn(self, prompt: Prompt, prompt_tokens: int, answer_tokens: int) -> None:
-        slots, keys = self._slots, prompt.keys
-        if earlier := self._match(prompt)[1]:  # its answer is now part of the prompt
+    def add(self, prompt: Prompt, counts: TokenCounts | None = None) -> None:
+        """With `counts`, the engine holds the prompt's answer too."""
+        slots, data = self._slots, prompt.data
+        found = slots.get(prompt.head)
+        if type(found) is UnhashedPrompt and found.data is data:  # added at its first token
+            self._unhashed -= slots.pop(prompt.head).size
+            found = None
+        if (found is not None or slots.get(prompt.scope)) and (earlier := self._match(prompt)[1]):
+            # The last answer is now part of the prompt.
             for slot in range(earlier, earlier + 1 + slots[earlier].answer_tokens // CHUNK_TOKENS):
                 slots.pop(slot, None)
-        tail = prompt.data[(len(keys) - 1) * CHUNK_BYTES :]
-        if len(tail) < CHUNK_BYTES:  # else it is too long to follow
+        size = len(data) // CHUNK_BYTES + (counts[1] // CHUNK_TOKENS if counts else 0)
+        if found is None and len(data) >= CHUNK_BYTES and size < self._limit // 2:
+            slots[prompt.head] = UnhashedPrompt(data, len(prompt.messages), counts, size)
+            self._unhashed += size
+        else:
+            self._expand(prompt)
+            self._insert(prompt.keys, data, len(prompt.messages), counts)
+        if len(slots) + self._unhashed > self._limit:
+            self._evict()
+
+    def _insert(self, keys: list[int], data: bytes, messages: int, counts: TokenCounts | None) -> None:
+        slots = self._slots
+        tail = data[(len(keys) - 1) * CHUNK_BYTES :]
+        if counts and len(tail) < CHUNK_BYTES:  # else it is too long to follow
             key = keys[-1] + hash(tail) + 1
-            if answer_tokens >= CHUNK_TOKENS:
-                filled = min(answer_tokens // CHUNK_TOKENS, MAX_SLOTS)
-                slots.update(dict.fromkeys(range(key + 1, key + 1 + filled)))
+            slots.update(dict.fromkeys(range(key + 1, key + 1 + min(counts[1] // CHUNK_TOKENS, MAX_SLOTS))))
             slots.pop(key, None)
-            slots[key] = Turn(tail, len(prompt.messages), prompt_tokens, answer_tokens)
+            slots[key] = Turn(tail, messages, *counts)
             slots[keys[-1]] = (key, *slots.get(keys[-1], ())[: MAX_TURNS - 1])
-        self.add(prompt)
+        keys = keys[::-1]
+        slots.update(zip(keys, map(slots.pop, keys, repeat(())), strict=False))
+
+    def _expand(self, prompt: Prompt) -> None:
+        """Gives slots to the unhashed prompt that starts like this one, if there is one."""
+        if type(found := self._slots.get(prompt.head)) is UnhashedPrompt:
+            self._unhashed -= self._slots.pop(prompt.head).size
+            self._insert(prefix_keys(prompt.scope, found.data), found.data, found.messages, found.counts)
 
     def _match(self, prompt: Prompt) -> tuple[int, int]:
         """How many of its chunks are held, and the key of a turn that it continues, or 0."""
-        slots, keys, depth = self._slots, prompt.keys, 0
-        if len(keys) > 1 and keys[1] in slots:
-            depth = bisect_left(keys, True, 2, key=lambda key: key not in slots) - 1
-        for key in slots.get(keys[depth], ()):
+        slots, depth, deepest = self._slots, 0, prompt.scope
+        if prompt.head in slots:
+            self._expand(prompt)
+            depth = bisect_left(prompt.keys, True, 2, key=lambda key: key not in slots) - 1
+            deepest = prompt.keys[depth]
+        for key in slots.get(deepest, ()):
             turn, start = slots.get(key), depth * CHUNK_BYTES
             if turn and prompt.data.startswith(turn.tail, start, -1):
                 return depth, key
@@ -89,8 +125,15 @@ class PrefixCache:
 
     def _evict(self) -> None:
         """Some more than needed, since finding a dict's oldest key gets slow after deletions."""
-        slots = self._slots
-        for key in list(islice(slots, len(slots) - self._limit * 15 // 16)):
+        slots, room = self._slots, self._limit * 15 // 16
+        doomed: list[int] = []
+        for key, value in slots.items():
+            if len(slots) - len(doomed) + self._unhashed <= room:
+                break
+            doomed.append(key)
+            if type(value) is UnhashedPrompt:
+                self._unhashed -= value.size
+        for key in doomed:
             del slots[key]
 
 

@@ -103,7 +103,7 @@ class Fleet:
         self.engines[name].backlog.start(PromptJob(body(tokens, 90_000).prompt, tokens), 0)
 
     def converse(self, name, streams=1):
-        self.engines[name].cache.add_turn(body(1000).prompt, 1000, 150)
+        self.engines[name].cache.add(body(1000).prompt, (1000, 150))
         self.engines[name].in_flight = streams
 
     def route(self, tokens):
