@@ -20,7 +20,7 @@ from .holder import Holder
 from .index import OwnIndex
 from .loader import Loader, SharedLoad
 from .pool import CACHE, POOL, OwnPool
-from .sharing import SharedCache
+from .sharing import SharedCache, weights_stamp
 from .stats import TmpfsMetrics, TmpfsStats
 from .tensors import geometry_of, move_to_pool
 from .transfers import Request, Transfers, Work, wants
@@ -86,6 +86,7 @@ class TmpfsConnector(KVConnectorBase_V1):
         lease_seconds = float(self._settings.get("lease_seconds", 120))
         self._transfers = Transfers(self._folder, self._block_size, lease_seconds, layout, leased)
         if self._shares:
+            layout += weights_stamp(self._vllm_config.model_config.model)
             index = OwnIndex(self._folder, layout, pools, self._kv_cache_config.num_blocks) if pools else None
             self._shared = SharedCache(self._folder, self._block_size, layout, index)
 

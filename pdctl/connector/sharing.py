@@ -1,12 +1,29 @@
 """The scheduler's side of the host's shared cache: publish this engine's blocks, and find its peers'."""
 
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from .index import BlockRun, OwnIndex, locate
 from .loader import SharedLoad
 from .transfers import SKIP_FLAGS, Request
+
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf", ".json")
+
+
+@cache
+def weights_stamp(folder: str) -> str:
+    """Of a local model or adapter, as it was when first asked for. vLLM's hashes cover only its name.
+
+    Without it, KV of the old weights would outlive a rolling restart, passed on from engine to engine.
+    """
+    files = [
+        path for path in sorted(Path(folder).glob("*")) if path.suffix in _WEIGHT_SUFFIXES and path.exists()
+    ]
+    facts = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 @dataclass
@@ -92,15 +109,15 @@ class SharedCache:
         complete = min(sequence.computed // self._block_size, len(hashes))
         if self._index and self._has_block_hashes(sequence.request):
             for position in range(sequence.published, complete):
-                self._index.publish(sequence.blocks[position], hashes[position])
+                self._index.publish(sequence.blocks[position], _key(sequence.request, hashes[position]))
         sequence.published = max(sequence.published, complete)
 
     def _hashes(self, request: Request) -> Sequence[bytes]:
         """Of the blocks that need not be computed. The last token must be, for sampling."""
         if any(getattr(request, flag, 0) for flag in SKIP_FLAGS) or not self._has_block_hashes(request):
             return ()
-        hashes: Sequence[bytes] = request.block_hashes[: (request.num_tokens - 1) // self._block_size]
-        return hashes
+        wanted = request.block_hashes[: (request.num_tokens - 1) // self._block_size]
+        return [_key(request, block_hash) for block_hash in wanted]
 
     def _has_block_hashes(self, request: Request) -> bool:
         """vLLM can be set to hash in finer steps than blocks."""
@@ -108,3 +125,9 @@ class SharedCache:
 
     def _tokens(self, runs: Iterable[BlockRun]) -> int:
         return sum(len(run.blocks) for run in runs) * self._block_size
+
+
+def _key(request: Request, block_hash: bytes) -> bytes:
+    if adapter := request.lora_request:
+        return hashlib.sha256(block_hash + weights_stamp(adapter.lora_path).encode()).digest()
+    return block_hash

@@ -11,7 +11,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from .ordering import Turns
 from .transfers import Request
 
-# An empty step may have started a load. After two, the waiting prompt can't run, so nobody yields to it.
+# A step that serves no prompt may have started a load. After two, the waiting one is taken to be stuck.
 _MOST_EMPTY_STEPS = 2
 
 
@@ -38,16 +38,19 @@ class ShortestFirstScheduler(Scheduler):
 
         running = {request.request_id for request in self.running}
         best_waiting = min((rank for name, rank in ranks.items() if name not in running), default=len(ranks))
-        # Hidden prompts are not counted against max-num-seqs.
-        has_room = len(running | ranks.keys()) <= self.max_num_running_reqs
+        # vLLM would not count hidden prompts against max-num-seqs or max-loras.
+        has_room = len(self.requests) <= self.max_num_running_reqs
+        adapters = {each.lora_request.lora_int_id for each in self.requests.values() if each.lora_request}
+        has_room &= not adapters or len(adapters) <= self.lora_config.max_loras
         may_yield = has_room and self._empty_steps < _MOST_EMPTY_STEPS
         yielding = [request for request in self.running if may_yield and rank(request) > best_waiting]
         del self.running[len(self.running) - len(yielding) :]
         output = super().schedule(*args, **kwargs)
         self.running += yielding
 
-        self._empty_steps = self._empty_steps + 1 if yielding and not output.total_num_scheduled_tokens else 0
-        self._turns.record({name: n for name, n in output.num_scheduled_tokens.items() if name in ranks})
+        served = {name: count for name, count in output.num_scheduled_tokens.items() if name in ranks}
+        self._empty_steps = self._empty_steps + 1 if yielding and not served else 0
+        self._turns.record(served)
         return output
 
     def _remaining(self) -> dict[str, int]:

@@ -14,13 +14,14 @@ from pdctl.connector.blocks import Geometry, Layer
 from pdctl.connector.index import OwnIndex
 from pdctl.connector.loader import Loader
 from pdctl.connector.pool import CACHE, OwnPool, free_dead_pools
-from pdctl.connector.sharing import SharedCache
+from pdctl.connector.sharing import SharedCache, weights_stamp
 
 BLOCK, BLOCKS, BYTES, LAYERS = 4, 6, 32, 2
 GEOMETRY = Geometry(BLOCKS, tuple(Layer(n * BLOCKS * BYTES, BYTES, BYTES) for n in range(LAYERS)))
 
 
 def request(tokens, salt="", **fields):
+    fields = {"lora_request": None, **fields}
     ends = range(BLOCK, len(tokens) + 1, BLOCK)
     hashes = [hashlib.sha256(repr((salt, tokens[:end])).encode()).digest() for end in ends]
     return SimpleNamespace(
@@ -123,6 +124,18 @@ HISTORY = list(range(17))
 def test_an_engine_loads_just_the_blocks_with_the_same_content(start, wanted, loaded):
     start().run(request(HISTORY))
     assert start().run(wanted) == (loaded, wanted.num_tokens - loaded)
+
+
+def test_an_adapters_kv_is_shared_only_until_its_files_change(start, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapter")
+    (folder / "adapter_model.safetensors").write_text("old")
+    adapter = {"lora_request": SimpleNamespace(lora_path=str(folder))}
+    start().run(request(HISTORY, **adapter))
+    assert start().run(request(HISTORY, **adapter)) == (16, 1)
+    assert start().run(request(HISTORY)) == (0, 17)
+    (folder / "adapter_model.safetensors").write_text("retrained")
+    weights_stamp.cache_clear()  # as in a restarted engine
+    assert start().run(request(HISTORY, **adapter)) == (0, 17)
 
 
 def test_another_layout_is_never_read(start):

@@ -42,7 +42,9 @@ class EngineApi:
         return True
 
     async def metrics(self) -> EngineMetrics:
-        return parse_metrics((await self._call("GET", "/metrics", timeout=_QUICK)).text)
+        reply = await self._call("GET", "/metrics", timeout=_QUICK)
+        with self._reading(reply):
+            return parse_metrics(reply.text)
 
     async def tokenize(self, text: str) -> list[int]:
         reply = await self._call("POST", "/tokenize", json={"model": self.model, "prompt": text})

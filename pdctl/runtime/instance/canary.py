@@ -32,7 +32,11 @@ class CanaryError(PdctlError):
     """The engines answer, but the KV transfer between them does not work."""
 
 
-class UnclearError(CanaryError):
+class NotLoadedError(CanaryError):
+    """Decode computed a prompt itself."""
+
+
+class UnclearError(NotLoadedError):
     """One load failed and another worked, so the failure may be a client's."""
 
 
@@ -57,7 +61,7 @@ async def prove_pair(
         except PdctlError as error:
             # A canary that queued behind clients until its lease ended says nothing about the pair.
             was_late = time.monotonic() - began > plan.lease_seconds
-            if not (was_late and decode.has_requests):
+            if not (was_late and decode.has_requests and isinstance(error, NotLoadedError)):
                 attempts -= _UNCLEAR_WEIGHT if isinstance(error, UnclearError) else 1
             if attempts <= 0:
                 raise
@@ -103,11 +107,11 @@ async def transfer_and_compare(
 
     route = f"from {prefill.name} to {decode.name}"
     if has_failed:
-        error = UnclearError if loads else CanaryError
+        error = UnclearError if loads else NotLoadedError
         raise error(f"the KV load {route} failed, and the prompt was computed again")
     if loads < len(prompts):
         which = f"{len(prompts) - loads} of {len(prompts)} prompts" if loads else "the prompt"
-        raise CanaryError(f"no KV moved {route}: decode computed {which} again")
+        raise NotLoadedError(f"no KV moved {route}: decode computed {which} again")
     for prompt, (split, unsplit) in zip(prompts, answers, strict=True):
         if difference := disagreement(split, unsplit, plan.dtype):
             raise CanaryError(

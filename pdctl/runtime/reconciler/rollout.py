@@ -41,6 +41,9 @@ def on_plan_loaded(decision: Decision, rollout: Rollout, event: PlanLoaded) -> N
     new_key = ["The API key has changed"] if event.api_key != state.api_key else []
     for line in [*event.differences, *new_key] or ["Nothing has changed"]:
         decision.say(line)
+    if event.plan.supervisor != decision.plan.supervisor:  # the new limits may be the cure
+        for engine in state.engines_in(Phase.FAILED):
+            engine.phase, engine.since, engine.failures = Phase.DOWN, state.now, ()
     rollout.is_loading, rollout.previous = False, (decision.plan, state.api_key)
     decision.plan, state.api_key = event.plan, event.api_key
 

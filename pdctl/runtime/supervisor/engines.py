@@ -1,9 +1,10 @@
 """Carry out the reconciler's actions on engines."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import httpx
 
@@ -11,6 +12,7 @@ from pdctl.connector.pool import free_dead_pools
 from pdctl.engine.environment import Engine
 from pdctl.errors import PdctlError
 from pdctl.plan.result import Plan
+from pdctl.proxy.wire.timeouts import within
 from pdctl.runtime.instance import canary
 from pdctl.runtime.instance.api import EngineApi
 from pdctl.runtime.instance.engine import EngineProcess
@@ -19,6 +21,7 @@ from pdctl.runtime.reconciler import actions, events
 from pdctl.runtime.store.state_file import Record
 from pdctl.runtime.system.storage import ensure_scratch
 
+T = TypeVar("T")
 _UNMAP_SECONDS = 30.0  # an engine drops a dead pool within a second, unless it is frozen itself
 
 
@@ -59,18 +62,20 @@ class Engines:
                 with suppress(OSError):  # the next start will say what is wrong with the folder
                     await asyncio.to_thread(free_dead_pools, Path(self._record.kv_dir), _UNMAP_SECONDS)
             if error and process.tree:
-                error = await asyncio.to_thread(diagnosed, error, process.tree.recent, self._installed)
+                with suppress(Exception):  # a fault in doctor must not stop the healing
+                    error = await asyncio.to_thread(diagnosed, error, process.tree.recent, self._installed)
             del self.processes[action.generation]
         self._post(events.EngineStopped(action.generation, error))
 
     async def run_canary(self, action: actions.RunCanary) -> None:
         tested = [self.processes[generation] for generation in action.generations]
         await asyncio.sleep(action.delay)
+        if len(tested) == 1:
+            proof = canary.prove_alone(tested[0].api, self._plan())
+        else:
+            proof = canary.prove_pair(tested[0], tested[1], self._plan(), crosses_step=action.crosses_step)
         try:
-            if len(tested) == 1:
-                await canary.prove_alone(tested[0].api, self._plan())
-            else:
-                await canary.prove_pair(tested[0], tested[1], self._plan(), crosses_step=action.crosses_step)
+            await self._in_time(proof, " and ".join(process.name for process in tested))
         except PdctlError as error:
             await asyncio.sleep(canary.VERDICT_SECONDS)
             self._post(events.CanaryEnded(action.generations, error))
@@ -82,8 +87,21 @@ class Engines:
     async def measure_split(self, generation: int) -> None:
         tokens = None
         with suppress(PdctlError):  # the proxy's default then holds
-            tokens = await canary.measure_min_split_tokens(self.processes[generation].api, self._plan())
+            api = self.processes[generation].api
+            tokens = await self._in_time(canary.measure_min_split_tokens(api, self._plan()), api.name)
         self._post(events.SplitMeasured(generation, tokens))
+
+    async def _in_time(self, proof: Awaitable[T], who: str) -> T:
+        """The watchdog sees no work pending before an engine's first step, so it can't end a hang there."""
+        policy = self._plan().supervisor
+        seconds = max(policy.start_timeout, policy.freeze_timeout)
+        try:
+            return await within(seconds, proof)
+        except TimeoutError:
+            raise PdctlError(
+                f"{who} did not answer the canary within {seconds:.0f} s",
+                "See `pdctl logs`. If it is only slow, raise supervisor.start_timeout.",
+            ) from None
 
     def tick(self) -> events.Tick:
         metrics, folder = [process.metrics for process in self.processes.values()], self._record.kv_dir

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+import traceback
 from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -159,6 +160,10 @@ class Supervisor:
             self._hold_ports(sorted({*ports_of(self._plan), *ports_of(loaded.plan)}))
         except PdctlError as error:
             self.post(events.PlanRefused(error))
+        except Exception as error:  # it must not end a deployment that serves
+            self._log.write(traceback.format_exc().splitlines())
+            fix = "Nothing was changed. Please report this, with the output of `pdctl logs pdctl`."
+            self.post(events.PlanRefused(PdctlError(f"planning crashed: {error!r}", fix)))
         else:
             self.post(loaded)
 

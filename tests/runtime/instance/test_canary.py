@@ -113,13 +113,18 @@ def test_a_failed_load_beside_a_good_one_may_be_a_clients(moved, is_unclear):
 
 
 @pytest.mark.parametrize(
-    ("lease_seconds", "busy", "is_blamed"),
-    [(-1, "decode", False), (-1, "prefill", True), (-1, None, True), (60, "decode", True)],
+    ("lease_seconds", "busy", "error", "is_blamed"),
+    [
+        (-1, "decode", canary.NotLoadedError, False),
+        (-1, "decode", canary.CanaryError, True),
+        (-1, "prefill", canary.NotLoadedError, True),
+        (60, "decode", canary.NotLoadedError, True),
+    ],
 )
 def test_a_lease_that_ends_in_a_busy_decodes_queue_is_not_held_against_the_pair(
-    monkeypatch, lease_seconds, busy, is_blamed
+    monkeypatch, lease_seconds, busy, error, is_blamed
 ):
-    attempts = AsyncMock(side_effect=[*[canary.CanaryError("failed")] * 3, EngineMetrics()])
+    attempts = AsyncMock(side_effect=[*[error("failed")] * 3, EngineMetrics()])
     monkeypatch.setattr(canary, "transfer_and_compare", attempts)
     monkeypatch.setattr(canary, "VERDICT_SECONDS", 0)
     pair = [SimpleNamespace(api=role, has_requests=role == busy) for role in ("prefill", "decode")]

@@ -329,3 +329,10 @@ def test_a_cache_that_shrinks_goes_before_one_that_grows():
     world.settle()
     world.reload(sized(3, 1))
     world.play("ok load -> table prefill-0 ~decode-0")
+
+
+def test_new_limits_give_a_failed_engine_another_try():
+    world = serving(max_restarts=0)
+    world.play("die decode-0 -> table prefill-0, stop decode-0\nok stop decode-0 ->")
+    world.reload(make_plan(start_timeout=9000))
+    assert "start decode-0" in world.ok("load")

@@ -193,3 +193,9 @@ def test_an_engine_that_dies_on_its_first_prompt_is_diagnosed(deploy, faults):
     (faults / "unified.crash-in-step").write_text(missing)
     result = deploy({"prefill": None, "decode": None, "unified": {"kv_cache": "4MiB"}}).try_up()
     assert result.returncode == 1 and "init_cpu_memory_env" in result.stderr
+
+
+def test_an_engine_that_hangs_in_its_first_step_fails_the_start(deploy, faults):
+    (faults / "decode.hang").touch()
+    result = deploy({"supervisor": {"start_timeout": 15, "freeze_timeout": 15}}).try_up()
+    assert result.returncode == 1 and "decode-0" in result.stderr
