@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from pdctl.doctor.catalog import Rule
 from pdctl.doctor.facts import Facts
 
 _SETTING = re.compile(
@@ -11,7 +12,7 @@ _SETTING = re.compile(
     r'|"(kv_\w+)": "(\w+)"'
 )
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z`])")
-_ALTERNATIVE = re.compile(r"([;,] (?:or|and) |; )")
+_ALTERNATIVE = re.compile(r"([;,] (?:or|and) |; )(?![^(]*\))")  # but not between parentheses
 _UNDOES = re.compile(r"\b(?:remove|drop|unset|without|leave)\b", re.IGNORECASE)
 _PIN = re.compile(r"([\w-]+)==([\w.+]+)(?:\s|$)")
 
@@ -35,7 +36,8 @@ def remaining_advice(fix: str, settings: Mapping[str, str]) -> str:
             sentences.append(f"{rest[0].upper()}{rest[1:]}.")
     if not done:
         return fix
-    return " ".join([*sentences, f"Already set, and not enough: {', '.join(dict.fromkeys(done))}."])
+    already = f"Already set, and not enough: {', '.join(dict.fromkeys(done))}."
+    return " ".join([*sentences, already] if sentences else [already, Rule.fix])
 
 
 def remaining_commands(commands: Sequence[str], facts: Facts) -> tuple[str, ...]:

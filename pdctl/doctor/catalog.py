@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 import yaml
 
 from pdctl.doctor.finding import Severity
-from pdctl.doctor.log_timeline import Phase
+from pdctl.doctor.log_timeline import DIES, Phase
 from pdctl.errors import BadInputError
 
 _FOLDER = Path(__file__).parent / "rules"
@@ -81,6 +81,8 @@ def all_rules() -> tuple[Rule, ...]:
         shared = yaml.load(path.read_text(encoding="utf-8"), _LOADER)
         for entry in shared.pop("rules"):
             cases = [RuleCase(**_frozen(case)) for case in entry.get("cases", ())]
+            if entry.pop("reports_death", False):
+                entry["match"] = [DIES, *entry["match"]]
             rules.append(Rule(**_frozen({"family": path.stem, **shared, **entry, "cases": cases})))
     return tuple(rules)
 

@@ -100,6 +100,7 @@ def _led_to(link: Hit, effect: Hit) -> bool:
         return False
     if not timeline.is_same_run(link.position, effect.position):
         return False
-    error = timeline.tracebacks.errors.get(effect.position)
+    # Where a rule knows the error, the file that raised it adds nothing.
+    error = timeline.tracebacks.errors.get(effect.position) if effect.rule.is_fallback else None
     texts = [f"[{effect.rule.id}]", *effect.evidence, *map(str, error.frames[:1] if error else ())]
     return any(captures(pattern, text) is not None for pattern in link.rule.leads_to for text in texts)

@@ -1,6 +1,8 @@
 """How each run in a log went: when its processes started, served, died or were told to stop."""
 
+import math
 import re
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,15 +19,17 @@ Phase = Literal["unknown", "starting", "serving", "stopping", "finished"]
 Role = Literal["prefill", "decode"]
 
 ENGINE_BEGINS = r"Initializing an? (?:V\d )?LLM engine"
-_BEGINS = rf"vLLM API server version|non-default args: |{ENGINE_BEGINS}"
+_BANNER = r"vLLM API server version|non-default args: "  # a server logs each once
+_BEGINS = rf"{_BANNER}|{ENGINE_BEGINS}"
 _READY = r"Application startup complete|Uvicorn running on"
 _ANSWERED = r'"POST \S{1,200} HTTP/[\d.]{1,3}" 200|^[^"]{0,100}" 200 OK'
+_REFUSED = re.compile(r'"POST \S{1,200} HTTP/[\d.]{1,3}" 4\d\d')
 _WORK_BEGINS = r"Processed prompts: +\d\d?%|Adding requests: |Rendering prompts: "
 _WORK_ENDS = r"Processed prompts: 100%|Generated text: |Throughput: [\d.]+ requests/s|Avg latency: \d"
 _SIGNALLED = r"^\^C$|^KeyboardInterrupt$|Shutdown initiated|received signal=SIG(?:TERM|INT)"
 _STOPS = r"^Shutting down\.?$|Shutting down FastAPI|shutdown triggered|Application shutdown complete"
 _LAUNCHED = r"^\$ |vllm serve |detected platform|Platform plugin \w{1,30} is activated"
-_DIES = (
+DIES = (
     r"Engine\w{0,9}DeadError|EngineCore (?:failed to start|encountered|hit an exception)"
     r"|Engine (?:core initialization|process) failed|WorkerProc (?:failed|initialization failed|hit an exc)"
     r"|(?:died|exited) unexpectedly|Worker \S{1,60} pid \d{1,9} died|Engine loop (?:is not running|has died)"
@@ -42,14 +46,15 @@ _EVENTS = {
     "signalled": _SIGNALLED,
     "stops": _STOPS,
     "launched": _LAUNCHED,
-    "dies": _DIES,
+    "dies": DIES,
 }
 _EVENT = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _EVENTS.items()))
+_LAUNCH = re.compile(_BANNER)
 _LONGEST_SHUTDOWN = timedelta(minutes=10)
 _ROLE = re.compile(r"""kv_role\\?["']? ?[:=] ?\\?["']kv_(producer|consumer)""")
 
 # A long log's excerpt must keep every one of these lines, and samples of the others.
-MILESTONES = ("vLLM API server version", ENGINE_BEGINS, _READY, "Shutting down", "shutdown (?:init|trig)")
+MILESTONES = (_BANNER, ENGINE_BEGINS, _READY, "Shutting down", "shutdown (?:init|trig)")
 WANTED = (_ANSWERED, _WORK_ENDS, "Avg generation throughput", "kv_role")
 
 
@@ -59,6 +64,8 @@ class _Run:
 
     phase: Phase = "unknown"
     has_died: bool = False
+    has_raised: bool = False  # an exception, and no server has come up since
+    banners: set[tuple[str, str]] = field(default_factory=set)  # each with its process
     servers: set[str] = field(default_factory=set)  # API servers that came up: two may write to one log
     stopping: set[str] = field(default_factory=set)  # those that stop while another goes on
 
@@ -76,7 +83,10 @@ class Timeline:
         self.last_work = -1  # the last sign that a request was served
         self.stopped = -1  # the request to stop that ended the last run
         self._times: dict[int, datetime | None] = {}
+        self.relaunches: list[int] = []  # new runs after one that logged no end
         self._restarts: list[int] = []
+        self._launches: list[int] = []
+        self._readies: list[int] = []
         self._run = _Run()
         time = None
         for position, line in lines.items():
@@ -87,15 +97,24 @@ class Timeline:
     def _follow(self, position: int, line: LogLine) -> None:
         match = _EVENT.search(line.text)
         event = match.lastgroup if match else None
-        if self._is_new_run(event, position):
+        banner = _LAUNCH.search(line.text) if event == "begins" else None
+        if is_relaunch := bool(banner and self._is_relaunch(banner[0], line.process)):
+            self.relaunches.append(position)
+        if is_relaunch or self._is_new_run(event, position):
             self._run, self.stopped = _Run(), -1
             self._restarts.append(position)
         run = self._run
+        run.has_raised |= run.phase == "starting" and position in self.tracebacks.errors
+        if banner:
+            run.banners.add((banner[0], line.process))
+            self._launches.append(position)
         if event == "begins":
             run.phase = "starting"
         elif event == "ready":
             run.phase, self.last_ready = "serving", position
             run.servers.add(line.process)
+            run.has_raised = False
+            self._readies.append(position)
         elif run.phase == "stopping" or line.process in run.stopping:
             return
         elif event == "stops" or (event == "signalled" and run.phase != "starting"):
@@ -114,6 +133,13 @@ class Timeline:
             run.phase == "finished" and self.tracebacks.interrupts_work(position)
         ):
             run.phase = "serving"
+
+    def _is_relaunch(self, banner: str, process: str) -> bool:
+        """The same banner again: after a start that raised, or with the same pid, as in a container."""
+        run = self._run
+        if run.has_raised and run.phase == "starting":
+            return any(banner == seen for seen, _ in run.banners)
+        return "APIServer" in process and (banner, process) in run.banners
 
     def _is_new_run(self, event: str | None, position: int) -> bool:
         if self._run.phase in ("stopping", "finished"):
@@ -163,9 +189,36 @@ class Timeline:
         is_over = self.phases[position] in ("stopping", "finished")
         return is_over or (self.has_served and self.tracebacks.was_ignored(position))
 
+    def got_past(self, position: int) -> bool:
+        """Whether it is from a start, and that start came up, or a later one came up or failed anew."""
+        if self.phases[position] != "starting":
+            return False
+        death = _next(self.deaths, position)
+        restart = _next(self._restarts, position)
+        if _next(self._readies, position) < min(death, restart):
+            return True
+        # Without a banner, an engine that begins late may be a rank of the same start, and fail with it.
+        launch = _next(self._launches, position)
+        return max(self.last_ready, self.last_work) > restart or self._last_error > max(restart, launch)
+
+    @cached_property
+    def _last_error(self) -> int:
+        return max(self.tracebacks.errors.keys() - set(self.deaths), default=-1)
+
+    def refused_request(self, position: int) -> bool:
+        """Whether the API server answered this exception with a 4xx status."""
+        error, process = self.tracebacks.errors.get(position), self.lines[position].process
+        answer = self.lines.get(error.chain[-1] + 1) if error else None
+        return bool(answer and answer.process == process and _REFUSED.search(answer.text))
+
     def outlived(self, position: int) -> bool:
         """Whether a server came up, or served a request, after this line, and no process failed."""
         return max(self.last_ready, self.last_work) > position and not self.deaths
+
+
+def _next(positions: Sequence[int], after: int) -> float:
+    index = bisect_right(positions, after)
+    return positions[index] if index < len(positions) else math.inf
 
 
 def read_timelines(lines: Sequence[LogLine]) -> tuple[Timeline, ...]:

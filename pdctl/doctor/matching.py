@@ -16,6 +16,7 @@ from pdctl.doctor.patterns import PatternSet, captures, match_start
 from pdctl.doctor.targets import is_final
 
 _EVIDENCE_LINES, _EVIDENCE_WIDTH = 3, 400
+GOT_PAST = "the log goes on past this: a server came up, or a later start failed in another way"
 
 
 @cache
@@ -86,10 +87,13 @@ class Matcher:
             return False
         if rule.kind == "consequence" and timeline.has_served and not timeline.deaths:
             return False  # a client that went away
+        if rule.kind == "consequence" and timeline.got_past(position):
+            return False
         return rule.severity == "info" or position not in self._harmless
 
     def _hit(self, rule: Rule, timeline: Timeline, places: list[tuple[int, str]]) -> Hit:
         lines = timeline.lines
+        places = [place for place in places if not timeline.got_past(place[0])] or places
         # An error says more than a warning, and both say more than the `raise` statement in a traceback.
         places.sort(key=lambda at: (lines[at[0]].text.startswith("raise "), lines[at[0]].quiet, at))
         first, last = places[0][0], max(position for position, _ in places)
@@ -104,6 +108,9 @@ class Matcher:
             if is_warning or (timeline.last_ready > last and timeline.outlived(last)):
                 hit.is_harmless = timeline.last_work > last and timeline.outlived(last) and not rule.degrades
                 hit.severity = "info" if hit.is_harmless else "warning"
+            elif timeline.got_past(last) and not (rule.degrades and timeline.is_same_run(last, timeline.end)):
+                hit.severity = "warning"
+                hit.evidence.append(GOT_PAST)
         return hit
 
     def cite(self, hit: Hit, places: list[tuple[int, str]]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pdctl.doctor.catalog import Rule, all_rules, find_rule
 from pdctl.doctor.hits import Hit
 from pdctl.doctor.log_timeline import Timeline
-from pdctl.doctor.matching import Matcher, excerpt_at
+from pdctl.doctor.matching import GOT_PAST, Matcher, excerpt_at
 from pdctl.doctor.patterns import captures
 from pdctl.doctor.tracebacks import LoggedError
 
@@ -23,6 +23,11 @@ def unknown_error(timeline: Timeline, hits: Sequence[Hit], matcher: Matcher) -> 
         errors = _complaints(timeline, hits, matcher, only_logged=bool(named))
     if not errors:
         return None
+    refused = [error for error in errors if timeline.refused_request(error.position)]
+    if len(refused) == len(errors):
+        words = [*map(excerpt_at, refused[0].words)]
+        return Hit(find_rule("request-rejected"), "info", words, {}, timeline, refused[0].position)
+    errors = [error for error in errors if not timeline.refused_request(error.position)]
     fatal = [error for error in errors if not _was_survived(timeline, error.position)]
     error = next(
         (error for error in fatal if error.from_tool and _is_wrapped(error, fatal)), (fatal or errors)[0]
@@ -33,7 +38,8 @@ def unknown_error(timeline: Timeline, hits: Sequence[Hit], matcher: Matcher) -> 
         excerpt_at(timeline.lines[later].text) for later in error.chain if later > error.position
     ]
     if not fatal:
-        hit.is_harmless = timeline.last_work > error.position
+        hit.is_harmless = timeline.last_work > error.position and timeline.outlived(error.position)
+        hit.evidence += [] if hit.is_harmless else [GOT_PAST]
         hit.severity = "info" if hit.is_harmless else "warning"
     return hit
 
@@ -84,7 +90,9 @@ def _is_wrapped(error: LoggedError, errors: Sequence[LoggedError]) -> bool:
 
 def _was_survived(timeline: Timeline, position: int) -> bool:
     """An error before the server came up did no harm. One after it failed a request."""
-    return timeline.outlived(position) and timeline.phases[position] != "serving"
+    return timeline.got_past(position) or (
+        timeline.outlived(position) and timeline.phases[position] != "serving"
+    )
 
 
 def _nearest_rule(error: LoggedError) -> Rule:

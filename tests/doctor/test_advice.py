@@ -21,6 +21,8 @@ FAULT = "RuntimeError: CUDA error: an illegal memory access was encountered\n"
         ("INFO Automatically detected platform xpu.\n" + NO_TRITON, "Install triton-xpu"),
         ("vllm==0.11.0\nValueError: Unsupported connector type: PyNcclConnector", "LMCacheConnectorV1"),
         ("docker run --ipc=host image\nRuntimeError: insufficient shared memory", "On the host"),
+        ("docker run --ipc=host image\nBus error (core dumped)", "download the model again"),
+        (SERVED + "socket.gaierror: [Errno -2] Name or service not known", "DNS server"),
         ("LD_LIBRARY_PATH=/opt/hpcx/ucx/lib\nnixlBackendError: NIXL_ERR_BACKEND", "Take it off"),
     ],
 )
@@ -62,6 +64,8 @@ def test_a_command_that_was_run_is_not_printed():
         ("Use `--dtype half`, or use a newer card.", {"--dtype": "auto"}, "Use `--dtype half`, or"),
         ("Lower `--max-model-len`.", {"--max-model-len": "9"}, "Lower `--max-model-len`."),
         ("Remove `--enforce-eager`.", {"--enforce-eager": ""}, "Remove `--enforce-eager`."),
+        ("Grow it (`--ipc=host`, or a volume). Wait.", {"--ipc": "host"}, "Wait. Already"),
+        ("Set A_B=1.", {"A_B": "1"}, "Already set, and not enough: A_B=1. Search"),
         ("Set A_B=1 and A_C=2.", {"A_B": "1"}, "Set A_B=1 and A_C=2."),
         ('Wait. Set `"kv_buffer_device": "cpu"`.', {"kv_buffer_device": "cpu"}, "Wait. Already"),
     ],

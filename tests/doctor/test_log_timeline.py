@@ -141,3 +141,53 @@ def test_an_earlier_notice_is_the_first_link():
 )
 def test_a_notice_counts_only_with_its_own_kind_of_error_later_in_the_run(log, expected):
     assert ids(diagnose_log(log)) == expected
+
+
+LAUNCH = "(APIServer pid=1) INFO non-default args: {'model': 'm'}\n"
+OOM = traceback("torch.OutOfMemoryError: CUDA out of memory.", "f", file="/env/vllm/worker/model_runner.py")
+PORT = "OSError: [Errno 98] Address already in use\n"
+UNKNOWN = traceback("KeyError: 'z'", "step")
+OUT_OF_MEMORY = ("device-out-of-memory", "error")
+
+
+@pytest.mark.parametrize(
+    ("log", "expected"),
+    [
+        (LAUNCH + OOM + DEAD + LAUNCH + SERVED, [("device-out-of-memory", "warning")]),
+        (LAUNCH + UNKNOWN + DEAD + LAUNCH + SERVED, [("unknown-error", "warning")]),
+        (LAUNCH + PORT + LAUNCH.replace("=1", "=2") + OOM, [OUT_OF_MEMORY, ("port-taken", "warning")]),
+        (LAUNCH + PORT + LAUNCH + UNKNOWN + DEAD, [("unknown-error", "error"), ("port-taken", "warning")]),
+        (LAUNCH + PORT + SERVED + UNKNOWN + DEAD, [("unknown-error", "error"), ("port-taken", "warning")]),
+        ((LAUNCH + OOM + DEAD) * 3 + LAUNCH, [OUT_OF_MEMORY]),
+        (LAUNCH + OOM + DEAD + LAUNCH + DEAD, [OUT_OF_MEMORY]),
+        (LAUNCH + SERVED + OOM + DEAD + LAUNCH + SERVED, [OUT_OF_MEMORY]),
+        (LAUNCH + ENGINE + SERVED + LAUNCH + ENGINE + OOM, [OUT_OF_MEMORY]),
+        (LAUNCH + OOM + DEAD + ENGINE + UNKNOWN, [OUT_OF_MEMORY]),
+        (LAUNCH + "RuntimeError: NIXL is not available\n" + SERVED + DEAD, [("nixl-missing", "error")]),
+    ],
+    ids=[
+        *("mended", "unknown and mended", "another error", "another without a rule", "crash long after"),
+        *("crash loop", "later cause not shown", "crash while serving", "container restarted"),
+        *("a late rank", "a transfer fault from the start"),
+    ],
+)
+def test_a_start_up_error_that_the_log_got_past_is_not_the_cause(log, expected):
+    assert verdict(log) == expected
+
+
+def test_a_fall_back_does_not_explain_a_known_error_by_its_file():
+    assert verdict(FALLBACK + OOM) == [OUT_OF_MEMORY]
+
+
+@pytest.mark.parametrize(
+    ("status", "expected"), [(400, ("request-rejected", "info")), (500, ("unknown-error", "error"))]
+)
+def test_an_exception_for_a_bad_request_is_no_fault_of_the_server(status, expected):
+    answer = f'INFO:     127.0.0.1:1 - "POST /v1/chat/completions HTTP/1.1" {status}\n'
+    assert verdict(SERVED + UNKNOWN + answer) == [expected]
+
+
+def test_ctrl_c_at_start_is_no_dead_engine_unless_it_died_first():
+    interrupt = traceback("KeyboardInterrupt", "load")
+    assert ids(diagnose_log(LAUNCH + interrupt + DEAD)) == ["interrupted-while-starting"]
+    assert ids(diagnose_log(LAUNCH + DEAD + interrupt)) == ["engine-died"]

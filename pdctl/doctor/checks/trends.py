@@ -98,9 +98,9 @@ def second_engine_on_device(facts: Facts) -> Seen | None:
     if len({line.text for line in facts.lines if re.search(r"_VISIBLE_DEVICES=\d", line.text)}) > 1:
         return None
     for timeline in facts.timelines:
-        holder = -1
+        holder, ends = -1, {*timeline.deaths, *timeline.relaunches}
         for position, line in timeline.lines.items():
-            if timeline.phases[position] == "stopping" or position in timeline.deaths:
+            if timeline.phases[position] == "stopping" or position in ends:
                 holder = -1
             elif _CACHE_IS_MADE.search(line.text):
                 holder = position

@@ -193,10 +193,10 @@ rules:
   - id: engine-died
     kind: consequence
     summary: The engine died, and the cause is not in this text
+    reports_death: true
     match:
-      - 'Engine\w*DeadError|Dumping (?:input data|scheduler)|Invocation of \w+ method failed|Error executing method|EngineCore (?:failed to start|hit an exception|encountered (?:a fatal error|an issue))|Engine (?:core initialization|process) failed|No heartbeat received|Engine loop (?:is not running|has died)|Background loop (?:has errored|is stopped)'
-      - 'WorkerProc (?:failed to start|initialization failed|hit an exception)|(?:died|exited) unexpectedly|Worker \S+ pid \d+ died|Executor failed\.|MQLLMEngine is already dead|Engine background task failed|AsyncLLM output_handler failed'
-      - 'CancelledError|ExceptionGroup: unhandled errors|Exception in ASGI application|ERR99999|KeyboardInterrupt|Connection closed by peer|RuntimeError: cancelled'
+      - 'Dumping (?:input data|scheduler)|Invocation of \w+ method failed|Error executing method|AsyncLLM output_handler failed'
+      - 'CancelledError|ExceptionGroup: unhandled errors|Exception in ASGI application|ERR99999|KeyboardInterrupt: |RuntimeError: cancelled'
     cause: >-
       These messages only report that another process failed. Its own error comes earlier, or it was killed
       without one, as for lack of memory.
@@ -331,6 +331,16 @@ rules:
     fix: >-
       Give the start more time: add a startupProbe, or raise its failureThreshold.
 
+  - id: interrupted-while-starting
+    kind: consequence
+    summary: The start was interrupted from the keyboard
+    match:
+      - '^\^C$|^KeyboardInterrupt$'
+    cause: It got Ctrl-C or SIGINT before it was ready, and had logged no error.
+    fix: >-
+      Start it again, and wait: loading and compiling can take minutes. If it stays silent, see where it is
+      with `py-spy dump --pid PID`.
+
   - id: start-timed-out
     kind: symptom
     summary: The engine was not ready in time
@@ -441,6 +451,12 @@ rules:
       - 'gaierror: \[Errno|Temporary failure in name resolution'
     cause: The name is misspelt, or this container has no DNS or no entry for its own host name.
     fix: Correct the name or /etc/hosts, or give an address, as in VLLM_HOST_IP.
+    cases:
+      - phase: serving
+        cause: >-
+          The server was already up, so the name came with a request: in the URL of an image or another file,
+          or as the address of a KV transfer's peer.
+        fix: Correct that name, or give this host a DNS server that knows it.
 
   - id: quantisation-flag-wrong
     summary: --quantization does not fit this checkpoint

@@ -58,6 +58,14 @@ rules:
     fix: Enlarge /dev/shm (`--shm-size 16g`, `--ipc=host`, or a memory-backed emptyDir).
     commands:
       - df -h /dev/shm
+    cases:
+      - settings:
+          - '--ipc=host'
+        summary: A process died of a bus error
+        cause: The host's /dev/shm, which the container uses, is full. Or a mapped model file was cut short.
+        fix: If /dev/shm is full, delete what dead processes left there. If not, download the model again.
+        commands:
+          - df -h /dev/shm
 
   - id: shm-segment-gone
     summary: A shared-memory segment can't be found

@@ -80,6 +80,10 @@ start-hangs:
 stopped-while-starting:
   - |
     KeyboardInterrupt: terminated
+interrupted-while-starting:
+  - |
+    INFO Initializing a V1 LLM engine (v0.20.0)
+    KeyboardInterrupt
 start-timed-out:
   - |
     TimeoutError: Timed out waiting for engine core processes to start.
