@@ -55,7 +55,7 @@ def measure(name: str, peers: Path, requests: list[BenchRequest]) -> RoutingFigu
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.routing", description=__doc__)
-    parser.add_argument("--seconds", type=float, default=15, help="in which conversations start")
+    parser.add_argument("--seconds", type=float, default=10, help="in which conversations start")
     parser.add_argument("--workload", choices=RATES, action="append", help="only this one; repeats")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--peers", type=Path, default=PEERS, help="where to install vllm-router")
