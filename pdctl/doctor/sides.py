@@ -31,7 +31,8 @@ def line_up(roots: list[Hit], timelines: Sequence[Timeline]) -> list[Hit]:
             roots = [*(hit for hit in roots if hit not in (fault, cause)), cause]
         else:
             fault.about_peer = " ".join([*(_state(peer, fault, roots) for peer in peers)]) or _ASK
-    return _earliest_first(sorted(roots, key=order))
+    minor = {hit for hit in roots if len(logs) > 1 and hit.is_logged_error and _was_served_past(hit)}
+    return _earliest_first(sorted(roots, key=lambda hit: (order(hit)[0], hit in minor, order(hit))))
 
 
 def _is_peer(log: Timeline, fault: Hit) -> bool:
@@ -46,7 +47,7 @@ def _time(hit: Hit) -> datetime | None:
 def _failure(peer: Timeline, fault: Hit, roots: Sequence[Hit]) -> Hit | None:
     """The peer's own error or shutdown, unless the times show that it came after the fault."""
     candidates = [hit for hit in roots if hit.timeline is peer and hit.severity == "error"]
-    candidates = [hit for hit in candidates if not hit.rule.involves_peer]
+    candidates = [hit for hit in candidates if not hit.rule.involves_peer and not _was_served_past(hit)]
     seen = _time(fault)
     if seen and peer.last_ready >= 0 and (peer.time_of(peer.last_ready) or seen) < seen:
         candidates = [hit for hit in candidates if hit.position > peer.last_ready]  # it has come back since
@@ -59,6 +60,12 @@ def _failure(peer: Timeline, fault: Hit, roots: Sequence[Hit]) -> Hit | None:
         if not (failed and seen) or failed <= seen + delay:
             return hit
     return None
+
+
+def _was_served_past(hit: Hit) -> bool:
+    """An error that failed one request, in a server that went on, is no failure of that side."""
+    assert hit.timeline
+    return hit.timeline.outlived(hit.position) and not hit.rule.degrades
 
 
 def _sequence(cause: Hit, fault: Hit) -> str:
@@ -99,7 +106,8 @@ def _shared_request(peer: Timeline, fault: Hit) -> str:
 
 def _earliest_first(roots: list[Hit]) -> list[Hit]:
     """Of several logs with errors of their own, the one that failed first leads."""
-    firsts = {hit.timeline: hit for hit in reversed(roots) if hit.is_logged_error}
+    failures = [hit for hit in roots if hit.is_logged_error and not _was_served_past(hit)]
+    firsts = {hit.timeline: hit for hit in reversed(failures)}
     timed = sorted(((time, hit) for hit in firsts.values() if (time := _time(hit))), key=lambda each: each[0])
     if len(timed) < 2 or timed[0][0] == timed[1][0]:
         return roots

@@ -26,6 +26,7 @@ _COMPLAINT = re.compile(
     r"|NCCL WARN.{0,80}failure|^Unable to (?:allocate|load|open|initialize)"
     r"|\bis not set correctly|could not be (?:initiali[sz]ed|loaded|opened)"
 )
+_NONE_FAILED = re.compile(r"\b[Ff]ailed(?: \w{1,20})?[:=] {0,40}0(?![\w.])|(?<![\w.] )\b0 failed\b")
 _CONTINUES = re.compile(r":$|validation errors? for \w{1,80}$")
 _FRAME = re.compile(r'File "([^"]{1,300})"(?:, line (\d{1,9}))?(?:, in (\S{1,100}))?')
 _CODE = ("raise ", "except ", "return ", "assert ", "with ", "if ", "class ", "#", "^", "~")
@@ -109,7 +110,7 @@ class Tracebacks:
             self._end_traceback(position, text, stream)
         elif is_continued and stream.last:
             stream.last.words.append(text)
-        elif not follows_frame and (line.loud or _COMPLAINT.search(text)):
+        elif not follows_frame and (line.loud or _COMPLAINT.search(_NONE_FAILED.sub("", text))):
             self.complaints.append(position)
 
     def _end_traceback(self, position: int, text: str, stream: _Stream) -> None:

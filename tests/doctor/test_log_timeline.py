@@ -191,3 +191,9 @@ def test_ctrl_c_at_start_is_no_dead_engine_unless_it_died_first():
     interrupt = traceback("KeyboardInterrupt", "load")
     assert ids(diagnose_log(LAUNCH + interrupt + DEAD)) == ["interrupted-while-starting"]
     assert ids(diagnose_log(LAUNCH + DEAD + interrupt)) == ["engine-died"]
+
+
+@pytest.mark.parametrize(("count", "expected"), [(0, []), (10, ["unknown-error"])])
+@pytest.mark.parametrize("line", ["Failed requests:        {}", "Requests: 90 passed, {} failed"])
+def test_a_count_of_no_failures_is_no_error(line, count, expected):
+    assert ids(diagnose_log(line.format(count))) == expected

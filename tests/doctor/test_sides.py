@@ -4,7 +4,7 @@ import pytest
 
 from pdctl.doctor.api import diagnose_log, read_files
 from pdctl.doctor.judge import judge
-from tests.doctor.samples import DECODE_FAULT, PREFILL_CRASH, ids
+from tests.doctor.samples import DECODE_FAULT, PREFILL_CRASH, SERVED, ids
 
 
 @pytest.fixture
@@ -89,3 +89,11 @@ def prefixed(prefix, text):
 def test_both_logs_can_be_in_one_text(text):
     (finding,) = diagnose_log(text)
     assert "went first" in finding.evidence
+
+
+def test_an_error_that_the_peer_served_past_did_not_cause_the_fault():
+    prefill = f"INFO 03-01 09:00:00 [a.py:1] up\n{SERVED}KeyError: 'a'\n"
+    prefill += f"INFO 03-01 11:00:00 [a.py:1] on\n{SERVED.splitlines()[1]}\n"
+    findings = diagnose_log(f"Prefill log:\n{prefill}Decode log:\n{DECODE_FAULT}")
+    assert ids(findings) == ["nixl-handshake-failed", "unknown-error"]
+    assert "so it was running" in findings[0].fix
