@@ -3,6 +3,7 @@ from time import monotonic
 
 import pytest
 
+from pdctl.proxy.upstreams import probes
 from pdctl.proxy.upstreams.monitor import Reading, parse_reading
 from tests.proxy.rig import cache_metrics, expected_text, rig, until
 
@@ -86,3 +87,14 @@ async def test_answers_to_others_are_progress_too():
         proxy.pass_deadline("unified-0")
         assert await request == expected_text()
         assert not proxy.ejected()
+
+
+@pytest.mark.parametrize("is_working", [True, False])
+async def test_a_trial_that_waits_behind_other_work_is_no_sign_of_a_hang(is_working):
+    async with rig(0, 0, 1) as proxy:
+        engine, upstream = proxy["unified-0"], proxy.context.upstreams.engines["unified-0"]
+        await proxy.read_metrics()
+        engine.go.clear()
+        engine.counter_moves = is_working
+        engine.metrics = "vllm:kv_cache_usage_perc 0.5\n"  # a change from before the trial
+        assert await probes.passes_trial(upstream, 0.2) == is_working
