@@ -14,6 +14,7 @@ from pdctl.proxy.request.prompt import Prompt, PromptOverlap
 BUSY_SECONDS = 0.5  # of work in the engine: enough to fill its batches, and to cover the next one's way there
 SHORT_TOKENS = 512
 AGEING = 10  # a held prompt yields to later ones for so many times its own duration, at most
+MAX_YIELD_SECONDS = 120  # or a very long one would yield until its request timed out
 # Until the speed is measured.
 BUSY_TOKENS = 4096
 GUESSED_TOKEN_SECONDS = 0.001
@@ -87,8 +88,8 @@ class Backlog:
         self.overlap.add(job.prompt)
         if job.tokens > self._short_tokens:
             self._long.add(job)
-        if not is_observed and self.token_seconds:
-            self._unobserved[job] = now + self.remaining(now) * self.token_seconds
+        if not is_observed:
+            self._unobserved[job] = now + (self.remaining(now) * self.token_seconds or inf)
 
     def finish(self, job: PromptJob, *, is_timed: bool = False) -> None:
         """Takes a job out, wherever it is. `is_timed` says that the engine has just completed it."""
@@ -126,7 +127,8 @@ class Backlog:
         self.measured_at, self._short_tokens = -inf, SHORT_TOKENS
 
     def _end_sample(self, now: float) -> None:
-        if self._is_sample_valid and now > self._sample_began:
+        # An unobserved job may have been done long ago, and the time since then is not a prompt's.
+        if self._is_sample_valid and not self._unobserved and now > self._sample_began:
             self._total_seconds = self._total_seconds * SAMPLE_DECAY + now - self._sample_began
             self._total_tokens = self._total_tokens * SAMPLE_DECAY + self._sample_tokens
             self.token_seconds, self.measured_at = self._total_seconds / self._total_tokens, now
@@ -152,4 +154,6 @@ class Backlog:
         return bool(self._long) and all(2 * tokens <= job.tokens for job in self._long)
 
     def _rank(self, tokens: int, arrived: float) -> float:
-        return arrived + AGEING * tokens * (self.token_seconds or GUESSED_TOKEN_SECONDS)
+        return arrived + min(
+            AGEING * tokens * (self.token_seconds or GUESSED_TOKEN_SECONDS), MAX_YIELD_SECONDS
+        )

@@ -68,15 +68,17 @@ async def test_a_fast_engine_gets_enough_to_fill_its_batches(prefill):
     assert prefill.backlog.tokens == 60_000
 
 
-async def test_a_long_prompt_is_not_starved_by_a_stream_of_shorter_ones(prefill):
-    running, long = prefill.offer(1000), prefill.offer(3000)
-    for _ in range(25):
+@pytest.mark.parametrize(("tokens", "seconds"), [(3000, 25), (100_000, 125)])
+async def test_a_long_prompt_is_not_starved_by_a_stream_of_shorter_ones(prefill, tokens, seconds):
+    running, long = prefill.offer(1000), prefill.offer(tokens)
+    for _ in range(seconds):
         prefill.offer(100)  # never completed, so that the engine is always busy
         following = prefill.offer(1000)
         prefill.complete(running, 1)
         running = following
         if long.turn.done():
             break
+    assert long.turn.done()
     assert long.turn.result()
     assert prefill.clock.now > 110
 
@@ -100,3 +102,14 @@ async def test_an_unstreamed_prompt_leaves_the_backlog_by_the_estimate(prefill):
     assert prefill.backlog.tokens == 2000
     prefill.backlog.sweep(now + 2.1)
     assert prefill.backlog.tokens == 0
+
+
+async def test_speed_is_not_taken_from_the_time_of_an_unstreamed_answer(prefill):
+    prefill.backlog.forget_speed()
+    answering = backlog.PromptJob(prompt(prompt="a"), 10)
+    prefill.backlog.start(answering, prefill.clock.now, is_observed=False)
+    prefill.clock.now += 60
+    prefill.complete(prefill.offer(300), 0.3)
+    prefill.backlog.finish(answering)
+    prefill.complete(prefill.offer(300), 0.3)
+    assert prefill.backlog.token_seconds == pytest.approx(0.001)
