@@ -1,6 +1,7 @@
 """The queue. It stands before prefill, so that no KV is computed until decode has room for it."""
 
 import asyncio
+from itertools import takewhile
 from math import ceil, inf
 from time import monotonic
 
@@ -21,7 +22,7 @@ class AdmissionQueue:
         self._upstreams = upstreams
         self._settings = settings
         self._capacity = settings.max_active
-        self._kv_capacity = inf
+        self._kv_capacity = self._largest_kv_capacity = inf
         self._places: dict[RequestBody, int] = {}  # with the KV space of each
         self._kv_tokens = 0
         self._overlap = PromptOverlap()
@@ -53,10 +54,14 @@ class AdmissionQueue:
         pace = (now - self._busy_since) / self._turns_given if is_measured else 0
         if not self._has_room(body):
             raise overloaded("The queue is full.", pace)
-        if (wait := pace * (len(self._turns) + 1)) > timeout:
+        # One that was held for prefill comes back, and belongs before those that arrived meanwhile.
+        later = list(takewhile(lambda other: self._turns[other][1] > arrived, reversed(self._turns)))
+        if (wait := pace * (len(self._turns) - len(later) + 1)) > timeout:
             raise too_late(wait, timeout, wait - timeout)
         turn = asyncio.get_running_loop().create_future()
-        self._turns[body] = turn, now
+        self._turns[body] = turn, arrived
+        for other in reversed(later):
+            self._turns[other] = self._turns.pop(other)
         self._queued_bytes += body.size
         try:
             await asyncio.wait([turn], timeout=max(arrived + timeout - now, 0))
@@ -94,7 +99,8 @@ class AdmissionQueue:
         # With no engine at all, requests still pass, and learn so at once.
         engines = self._upstreams.generators
         self._capacity = self._settings.max_active * max(len(engines), 1)
-        self._kv_capacity = sum(engine.cache.capacity or inf for engine in engines) or inf
+        capacities = [engine.cache.capacity or inf for engine in engines] or [inf]
+        self._kv_capacity, self._largest_kv_capacity = sum(capacities), max(capacities)
         self._let_in()
 
     def _has_room(self, body: RequestBody) -> bool:
@@ -106,7 +112,8 @@ class AdmissionQueue:
         if len(self._places) >= self._capacity:
             return False
         tokens = 0
-        if self._kv_capacity < inf:
+        # No wait makes room for a prompt that fits no engine, and all others would wait behind it.
+        if body.prompt.tokens <= self._largest_kv_capacity < inf:
             tokens = body.prompt.tokens - self._overlap.shared_tokens(body.prompt) + ANSWER_TOKENS
             # Each engine may have one request whatever its size, which is only an estimate.
             is_crowded = len(self._places) * self._settings.max_active >= self._capacity

@@ -172,3 +172,34 @@ async def test_a_queue_whose_pace_is_known_refuses_what_it_cannot_reach(monkeypa
     assert refusal.value.headers == b"retry-after: 120\r\n"  # 24 turns of 30 s, against 600 s
     for wait in waits:
         wait.cancel()
+
+
+async def test_a_prompt_that_fits_no_engine_does_not_wait_for_kv_space():
+    async with rig() as proxy:
+        decode = proxy["decode-0"]
+        decode.metrics = cache_metrics(16, 250)
+        await proxy.read_metrics()
+        (running,) = await fill(proxy, 1)
+        proxy["prefill-0"].fault = 400
+        oversized = asyncio.create_task(proxy.post(prompt=[1] * 5000))
+        await until(lambda: oversized.done() or proxy.context.admission.queued)
+        assert not proxy.context.admission.queued
+        assert (await oversized).status == 400
+        decode.go.set()
+        await running
+
+
+async def test_a_prompt_that_lent_its_place_goes_before_later_arrivals():
+    async with rig(max_active=2) as proxy:
+        prefill, queue = proxy["prefill-0"], proxy.context.admission
+        prefill.go.clear()
+        proxy["decode-0"].go.clear()
+        requests = await send_long(proxy, 2) + await send_long(proxy, 3, tokens=10)
+        await until(lambda: (queue.active, queue.queued) == (2, 3))
+        prefill.go.set()
+        await until(lambda: proxy["decode-0"].running == 2)
+        requests.pop(0).cancel()
+        await until(lambda: len(prefill.bodies) == 3)
+        assert [each["prompt"][0] for each in prefill.bodies] == [0, 2, 1]
+        proxy["decode-0"].go.set()
+        assert await statuses(requests) == {200}
