@@ -1,6 +1,7 @@
 import asyncio
 import json
 import socket
+from random import Random
 
 import pytest
 
@@ -203,3 +204,35 @@ async def test_a_prompt_that_lent_its_place_goes_before_later_arrivals():
         assert [each["prompt"][0] for each in prefill.bodies] == [0, 2, 1]
         proxy["decode-0"].go.set()
         assert await statuses(requests) == {200}
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_nothing_hangs_or_leaks_when_clients_leave_and_engines_are_replaced(seed):
+    rng, requests = Random(seed), []
+    async with rig(2, 2, routing="auto", max_active=2) as proxy:
+        for engine in proxy.engines.values():
+            engine.metrics = cache_metrics(16, 1000)
+        await proxy.read_metrics()
+        for _ in range(80):
+            prompt = [rng.randrange(65, 70)] * rng.choice([10, 600, 5000, 9000])
+            requests.append(
+                asyncio.create_task(proxy.post(prompt=prompt, max_tokens=2, stream=rng.random() < 0.5))
+            )
+            name, event = rng.choice(list(proxy.engines)), rng.random()
+            if event < 0.3:
+                rng.choice(requests[-10:]).cancel()
+            elif event < 0.5:
+                proxy[name].go.clear()
+            elif event < 0.7:
+                proxy[name].go.set()
+            elif event < 0.8:
+                await proxy.put_table(changes={name: {"draining": True}})
+                await proxy.put_table(set(proxy.engines) - {name})
+                await proxy.put_table()
+            await asyncio.sleep(0.002)
+        for engine in proxy.engines.values():
+            engine.go.set()
+        await asyncio.wait(requests)
+        assert await statuses([request for request in requests if not request.cancelled()]) == {200}
+        await until(lambda: not proxy.context.in_flight)
+        assert not proxy.ejected()
