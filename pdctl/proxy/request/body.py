@@ -131,13 +131,15 @@ class RequestBody:
 
     def decode_body(self, prefilled: Document | None, *, reuse_tokens: bool, with_token_ids: bool) -> bytes:
         """The original request, with the handle in prefill's reply if there is one."""
-        added: Document = {"return_token_ids": True} if with_token_ids else {}
+        document = self.document.copy()
+        if with_token_ids:
+            document["return_token_ids"] = True
         if prefilled:
             handle = prefilled["kv_transfer_params"]
             if reuse_tokens:
                 handle = {**handle, "prompt_token_ids": prefilled["prompt_token_ids"]}
-            added["kv_transfer_params"] = handle
-        return orjson.dumps(self.document | added)
+            document["kv_transfer_params"] = handle
+        return orjson.dumps(document)
 
     def _can_reuse_tokens(self) -> bool:
         """vLLM's chat route takes prefill's token ids in place of templating and tokenizing again."""

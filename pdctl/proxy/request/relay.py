@@ -154,7 +154,8 @@ class StreamRelay:
             self._note_first_token()
             self._is_flowing = not is_resumed
         self._generation.answer_tokens += self._is_flowing and chunk.get("choices") != []
-        self._generation.note_usage(event)
+        if chunk.get("usage") or "choices" not in chunk:
+            self._generation.note_usage(event)
         if transcript and "choices" in chunk:
             if is_resumed:
                 transcript.relabel(chunk)

@@ -68,7 +68,7 @@ class Router:
         self, body: RequestBody, prefills: list[Upstream], decodes: list[Upstream], arrived: float, now: float
     ) -> tuple[str, Upstream, int]:
         prefill, tokens, ahead = self._weigh_prefills(prefills, body.prompt, arrived, now)
-        if self._weighs_cost:
+        if self._weighs_cost and self._may_skip_prefill(body.prompt, prefill, tokens, ahead, decodes):
             decode, uncached = self._weigh(decodes, body, now)
             is_brief = self._is_brief(body, decode, uncached)
             if is_brief or not decode.in_flight:
@@ -84,6 +84,18 @@ class Router:
                 if is_direct:
                     return "short", _to_back(decodes, decode), uncached
         return "split", _to_back(prefills, prefill), tokens
+
+    def _may_skip_prefill(
+        self, prompt: Prompt, prefill: Upstream, tokens: int, ahead: float, decodes: list[Upstream]
+    ) -> bool:
+        """False for most new prompts, which saves weighing the decodes for them."""
+        if prompt.tokens < self.min_split_tokens or (self._shares_cache and tokens < prompt.tokens):
+            return True
+        is_quick = 0 < (ahead + tokens) * prefill.backlog.token_seconds <= MIN_SAVING_SECONDS
+        for decode in decodes:  # noqa: SIM110 (a generator would cost much of what this saves)
+            if decode.cache.may_hold(prompt) or not (is_quick or decode.in_flight):
+                return True
+        return False
 
     def _is_brief(self, body: RequestBody, decode: Upstream, uncached: int) -> bool:
         """Whether running streams can bear it. Only whole blocks are cached, so a hit leaves part of one."""
@@ -101,9 +113,8 @@ class Router:
         for engine in engines:
             uncached, is_continued = engine.cache.look_up(prompt)
             is_conversation |= is_continued
-            work = engine.slowness * (uncached + ANSWER_COST)
-            if engine.backlog.tokens:
-                work += engine.slowness * engine.backlog.remaining(now)
+            ahead = engine.backlog.remaining(now) if engine.backlog.tokens else 0
+            work = engine.slowness * (ahead + uncached + ANSWER_COST)
             if 0 < engine.cache.capacity < engine.kv_tokens + uncached:
                 work *= FULL_PENALTY
             if (cost := work * (engine.in_flight + 1)) < least:

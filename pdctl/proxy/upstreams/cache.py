@@ -58,6 +58,9 @@ class PrefixCache:
         self._slots.clear()
         self._unhashed = 0
 
+    def may_hold(self, prompt: Prompt) -> bool:
+        return prompt.head in self._slots or bool(self._slots.get(prompt.scope))
+
     def look_up(self, prompt: Prompt) -> tuple[int, bool]:
         """The tokens that are not cached, and whether the prompt continues a conversation held here."""
         if prompt.head not in self._slots and not self._slots.get(prompt.scope):

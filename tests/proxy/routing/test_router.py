@@ -1,5 +1,6 @@
 import asyncio
 import json
+from random import Random
 from time import monotonic
 
 import pytest
@@ -206,3 +207,20 @@ async def test_a_chat_stays_on_its_decode_until_that_restarts(stream, restart):
             await proxy.read_metrics()
         await turn()
         assert served(proxy, "prefill") == [2]
+
+
+@pytest.mark.parametrize("connector", ["nixl", "tmpfs"])
+def test_not_weighing_the_decodes_changes_no_route(connector):
+    def route(seed, always_weighs):
+        rng, fleet = Random(seed), Fleet("prefill-0", "decode-0", "decode-1", connector=connector)
+        if always_weighs:
+            fleet.context.router._may_skip_prefill = lambda *_: True
+        for name, engine in fleet.engines.items():
+            engine.backlog.token_seconds = rng.choice([0, 1e-5, 0.002])
+            if rng.random() < 0.3:
+                fleet.converse(name, streams=rng.randrange(2))
+            if rng.random() < 0.4:
+                fleet.queue(name, rng.choice([100, 3000]))
+        return fleet.route(rng.choice([39, 200, 1010, 1160, 3000]))
+
+    assert [route(seed, False) for seed in range(200)] == [route(seed, True) for seed in range(200)]
