@@ -44,7 +44,7 @@ lint: .venv/dev.stamp ## ruff, mypy and import-linter
 
 test-layouts: engine ## Real vLLM: 2P2D, tensor parallelism, GPT-2, preemption, leases, a broken NIXL, vLLM's own bench
 	$(BIN)/pytest -m long tests/real/test_layouts.py tests/real/test_canary.py tests/real/test_bench.py \
-		tests/real/test_tmpfs.py
+		tests/real/test_tmpfs.py tests/real/test_conversations.py
 
 test-faults: engine ## Real vLLM: every fault in turn, under load; prints the table
 	$(BIN)/pytest -m long -s tests/real/test_faults.py

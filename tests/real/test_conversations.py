@@ -164,6 +164,7 @@ def test_an_engine_restarts_on_a_full_node_and_warms_itself_from_its_peer(
     )
 
 
+@pytest.mark.long
 def test_two_prefills_and_two_decodes_with_small_caches(stage, tiny, lone_chats):
     role = {"replicas": 2, **SMALL_CACHE}
     four = stage.shared(merged(tiny, {"oversubscribe": True, "prefill": role, "decode": role}))
