@@ -91,7 +91,7 @@ def _read(path: Path, layout: str) -> tuple[list[str], bytes] | None:
 
 
 def _run_in(index: str, pools: list[str], data: bytes, hashes: Sequence[bytes]) -> BlockRun:
-    blocks, records, at = [], [], _HEADER_BYTES
+    numbers, records, at = [], [], _HEADER_BYTES
     for key in map(_key, hashes):
         # A prompt's blocks mostly lie in a row, so the search starts at the last one.
         after = data.find(key, at)
@@ -99,9 +99,9 @@ def _run_in(index: str, pools: list[str], data: bytes, hashes: Sequence[bytes]) 
         record = data[at : at + _RECORD_BYTES]
         if at < 0 or at % _RECORD_BYTES or not any(record[_HASH_BYTES:]):  # the last: read while written
             break
-        blocks.append((at - _HEADER_BYTES) // _RECORD_BYTES)
+        numbers.append((at - _HEADER_BYTES) // _RECORD_BYTES)
         records.append(record)
-    return BlockRun(index, pools, blocks, records)
+    return BlockRun(index, pools, numbers, records)
 
 
 def _key(block_hash: bytes) -> bytes:

@@ -45,7 +45,9 @@ OBJECTS = {
     "RequestStatus": ("v1/request.py", "RequestStatus"),
     "LoRARequest": ("lora/request.py", "lora_request"),
     "MultiModalFeatureSpec": ("multimodal/inputs.py", "item"),
-    "SchedulerOutput": ("v1/core/sched/output.py", "scheduler_output"),
+    "SchedulerOutput": ("v1/core/sched/output.py", "(scheduler_)?output"),
+    "CachedRequestData": ("v1/core/sched/output.py", "cached"),
+    "NewRequestData": ("v1/core/sched/output.py", "new"),
     "KVConnectorOutput": ("v1/outputs.py", "connector_output"),
     "KVCacheBlocks": ("v1/core/kv_cache_manager.py", "blocks"),
     "KVCacheConfig": ("v1/kv_cache_interface.py", "_?kv_cache_config"),
@@ -97,6 +99,7 @@ def test_every_planned_flag_exists(source, instances):
     text = source.text("engine/arg_utils.py", "entrypoints/**/cli_args.py")
     known = {*re.findall(r'"--([\w-]+)"', text), *re.findall(r"(?m)^    (\w+): ", text.replace("-", "_"))}
     flags = {word[2:] for i in instances for word in i.argv[i.argv.index("-m") :] if word.startswith("--")}
+    flags = {flag.removeprefix("no-") for flag in flags}
     assert {flag for flag in flags if known.isdisjoint((flag, flag.replace("-", "_")))} == set()
 
 
@@ -155,7 +158,9 @@ def signature(method):
 def test_every_hook_overrides_one_with_its_signature(source, name):
     ours, theirs = methods(subclass(name)), methods(source.find_class(*SUBCLASSES[name]))
     hooks = [
-        hook for hook in ours if not re.fullmatch("_[a-z_]*[a-z]|add", hook) and not ours[hook].args.vararg
+        hook
+        for hook in ours
+        if not re.fullmatch("_[a-z_]*[a-z]|add|held_tokens", hook) and not ours[hook].args.vararg
     ]
     assert {hook: signature(ours[hook]) for hook in hooks} == {
         hook: signature(theirs[hook]) for hook in hooks if hook in theirs
@@ -189,7 +194,7 @@ def test_vllm_calls_every_hook(source):
             "model_executor/**/kv_transfer_utils.py",
         ),
     )
-    hooks = [hook for hook in methods(subclass("TmpfsConnector")) if not hook.startswith("_")]
+    hooks = [hook for hook in methods(subclass("TmpfsConnector")) if not re.match("_|held_tokens", hook)]
     assert [hook for hook in hooks if f".{hook}(" not in callers] == []
 
 
@@ -210,3 +215,12 @@ def test_what_differs_between_releases_has_a_known_form(source):
 
 def test_nixl_asks_for_its_cores_where_the_plugin_answers(source):
     assert "current_platform.discover_numa_topology()" in source.text(f"{CONNECTORS}/v1/nixl/*.py")
+
+
+def test_the_scheduler_has_what_shortest_first_reorders(source, instances):
+    if not any("--scheduler-cls" in instance.argv for instance in instances):
+        pytest.skip("this release keeps vLLM's own scheduler")
+    ours = subclass("ShortestFirstScheduler")
+    used = {node.attr for node in attributes(ours) if last_name(node.value) == "self"}
+    theirs = source.text("v1/core/sched/scheduler.py")
+    assert {name for name in used if not name.startswith("_") and f"self.{name}" not in theirs} == set()
