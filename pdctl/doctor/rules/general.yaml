@@ -335,7 +335,7 @@ rules:
     kind: consequence
     summary: The start was interrupted from the keyboard
     match:
-      - '^\^C$|^KeyboardInterrupt$'
+      - '^\^C$|(?:^|[^\s\w] )KeyboardInterrupt$'
     cause: It got Ctrl-C or SIGINT before it was ready, and had logged no error.
     fix: >-
       Start it again, and wait: loading and compiling can take minutes. If it stays silent, see where it is
