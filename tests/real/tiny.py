@@ -1,14 +1,97 @@
-"""A tiny Llama with random weights, which starts like a real one. The engine's Python runs this file."""
+"""Tiny models with random weights, which start like real ones. The engine's Python runs this file."""
 
 import json
 import subprocess
 import sys
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WINDOW = 300  # ends inside a block
+
+_COMMON = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": True,
+    "initializer_range": 0.2,  # with the usual 0.02, the answer would hardly depend on the KV
+}
+_SLIDING, _FULL, _STATE = "sliding_attention", "full_attention", "linear_attention"
+# Each kind's type in Transformers, and what its config adds.
+KINDS = {
+    "llama": ("llama", {"num_hidden_layers": 2}),
+    "window": ("mistral", {"sliding_window": WINDOW}),
+    "gemma3": (
+        "gemma3_text",
+        {
+            "sliding_window": WINDOW,
+            "layer_types": [_SLIDING, _SLIDING, _SLIDING, _FULL],
+            "head_dim": 64,
+            "query_pre_attn_scalar": 64,
+        },
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        {
+            "sliding_window": 128,
+            "layer_types": [_SLIDING, _FULL] * 2,
+            "head_dim": 64,
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+            "tie_word_embeddings": False,
+        },
+    ),
+    "latent": (
+        "deepseek_v2",
+        {
+            "num_hidden_layers": 2,
+            "first_k_dense_replace": 2,
+            # vLLM's CPU kernel takes these two sizes only.
+            "kv_lora_rank": 512,
+            "qk_rope_head_dim": 64,
+            "q_lora_rank": None,
+            "num_experts_per_tok": 2,
+            "tie_word_embeddings": False,
+            "initializer_range": 0.08,
+        },
+    ),
+    "mamba2": (
+        "granitemoehybrid",
+        {
+            "layer_types": [_STATE, _FULL, _STATE, _STATE],
+            "mamba_n_heads": 4,
+            "mamba_d_state": 256,  # makes a block of attention longer than the usual one
+            "num_local_experts": 0,
+            "num_experts_per_tok": 0,
+            "shared_intermediate_size": 256,
+            "attention_multiplier": 0.125,
+        },
+    ),
+    "delta-net": (
+        "qwen3_next",
+        {
+            "layer_types": [_STATE, _STATE, _STATE, _FULL],
+            "head_dim": 64,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 2,
+            "mlp_only_layers": [0, 1, 2],  # vLLM wants one layer with experts
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 128,
+            "shared_expert_intermediate_size": 128,
+            "tie_word_embeddings": False,
+        },
+    ),
+    "short-conv": (
+        "lfm2",
+        {"layer_types": ["conv", _FULL, "conv", _FULL], "block_auto_adjust_ff_dim": False},
+    ),
+}
 
 
-def make_tiny_model(python, folder):
-    _in_engine(python, "_save", str(folder))
+def make_tiny_model(python, folder, kind="llama"):
+    _in_engine(python, "_save", str(folder), kind)
     return str(folder)
 
 
@@ -21,21 +104,13 @@ def _in_engine(python, *call):
     return json.loads(subprocess.check_output([python, "-I", __file__, json.dumps(call)]).splitlines()[-1])
 
 
-def _save(folder):
+def _save(folder, kind):
     import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
-    config = LlamaConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=128,
-        intermediate_size=256,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        max_position_embeddings=4096,
-        tie_word_embeddings=True,
-        initializer_range=0.2,  # with the usual 0.02, the answer would hardly depend on the KV
-    )
+    model_type, own = KINDS[kind]
+    config = AutoConfig.for_model(model_type, vocab_size=len(tokenizer), **{**_COMMON, **own})
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)

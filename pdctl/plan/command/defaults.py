@@ -31,7 +31,7 @@ def role_args(
     user, model = inputs.user, inputs.model
     args: dict[str, Any] = {"model": model.path or model.name, "disable-uvicorn-access-log": True}
     scheduling = scheduler_defaults(inputs, role, connector, sizes.max_model_len, cores)
-    for default in (*inputs.platform.args(role), *scheduling):
+    for default in (*inputs.platform.args(role), *inputs.platform.model_args(model), *scheduling):
         if default.name not in user.args[role]:
             args[default.name] = default.value
             shown = json.dumps(default.value) if isinstance(default.value, dict) else default.value

@@ -56,14 +56,16 @@ class Tmpfs(KvConnector):
 def _obstacle(inputs: PlanInputs, ranks: Ranks) -> str | None:
     model, user = inputs.model, inputs.user
     is_recent = supports(inputs.engine.version, Feature.TMPFS_CONNECTOR)
+    is_auto = inputs.topology.transfer.connector == "auto"
     obstacles = {
         "it serves CPU engines only": not inputs.on_cpu,
         "the roles don't share a host's memory": not inputs.site.same_host,
         f"it needs vLLM {Feature.TMPFS_CONNECTOR.first} or later": not is_recent,
-        "the model has state-space or linear-attention layers": model.has_state_layers,
-        "the model has sliding-window attention": model.sliding_window
+        "the model has state-space or linear-attention layers": is_auto and model.has_state_layers,
+        "the model has sliding-window attention": is_auto
+        and model.sliding_window
         and not user.common("disable-sliding-window"),
-        "the model has latent attention": model.latent_size,
+        "the model has latent attention": is_auto and model.latent_size,
         "the model is an encoder-decoder": model.is_encoder_decoder,
         "speculative decoding is on": user.speculates,
         "the roles' tensor-parallel sizes differ": len(set(ranks.values())) > 1,

@@ -49,6 +49,10 @@ class Platform:
     def args(self, role: Role) -> list[Default]:
         return []
 
+    def model_args(self, model: Model) -> list[Default]:
+        """What this kind of model needs here, in every role."""
+        return []
+
     def env(self, engine: Engine, inherited: Mapping[str, str]) -> list[Default]:
         return []
 

@@ -40,6 +40,11 @@ class CpuPlatform(Platform):
     def args(self, role: Role) -> list[Default]:
         return [Default("enforce-eager", True, "compiling measured three times the start, for no clear gain")]
 
+    def model_args(self, model: Model) -> list[Default]:
+        if not model.has_state_layers:
+            return []
+        return [Default("enable-prefix-caching", False, "vLLM's CPU code can't save a state in mid-prompt")]
+
     def env(self, engine: Engine, inherited: Mapping[str, str]) -> list[Default]:
         defaults = []
         if supports(engine.version, Feature.MODEL_RUNNER_CHOICE):

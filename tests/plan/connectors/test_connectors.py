@@ -32,9 +32,6 @@ def test_the_tmpfs_connector_is_the_default_on_cpus():
 @pytest.mark.parametrize(
     ("model", "settings", "reason"),
     [
-        (replace(SMOL, sliding_window=512), {}, "sliding-window"),
-        (replace(SMOL, has_state_layers=True), {}, "state-space"),
-        (replace(SMOL, latent_size=576), {}, "latent"),
         (replace(SMOL, is_encoder_decoder=True), {}, "encoder-decoder"),
         (SMOL, {"using": engine(version="0.20.0")}, "0.27.1 or later"),
         (SMOL, {"prefill": {"tensor_parallel": 1}, "decode": {"tensor_parallel": 3}}, "sizes differ"),
