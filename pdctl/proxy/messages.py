@@ -10,6 +10,7 @@ class EngineEntry:
     url: str
     epoch: int = 0  # rises each time that the engine is let in
     draining: bool = False  # it takes no new work, and its removal will be a planned one
+    adapters: tuple[str, ...] = ()  # when these change, the proxy asks the engine for its models again
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ _TOTALS = {
     "handovers": "Requests sent to decode with a handle to prefill's KV.",
     "missing_handles": "Prefill replies without a handle, after which decode computed the prompt again.",
     "releases": "Handles given back unread.",
+    "canaries": "Canaries that ended.",
+    "failed_canaries": "Canaries that failed.",
 }
 
 
@@ -72,12 +74,17 @@ class ProxyMetrics:
         tokens = CounterMetricFamily(
             "pdctl_prompt_tokens", "By where their KV came from.", labels=("engine", "role", "source")
         )
+        partners = GaugeMetricFamily(
+            "pdctl_engine_partners", "Engines that it has passed a canary with.", labels=("engine", "role")
+        )
         for engine in self._upstreams.engines.values():
+            if engine.partners is not None:
+                partners.add_metric((engine.name, engine.role), len(engine.partners))
             for source, amount in engine.monitor.prompt_tokens.items():
                 tokens.add_metric((engine.name, engine.role, source), amount)
             usable.add_metric((engine.name, engine.role), engine.is_usable)
             load.add_metric((engine.name, engine.role), engine.in_flight)
-        yield from (requests, routed, usable, load, tokens)
+        yield from (requests, routed, usable, load, tokens, partners)
         for durations in (self.queue_seconds, self.prefill_seconds, self.first_token_seconds):
             yield durations.family()
         for name, meaning in _TOTALS.items():

@@ -84,6 +84,31 @@ class Settings:
     max_queue: int = _setting(
         4096, "count", "Requests that may wait; more get 429.", may_be_zero=True, key_default=1024
     )
+    prove: bool = _setting(
+        False,
+        "switch",
+        "Split requests only between engines that have passed a canary together.",
+        is_key=False,
+    )
+    prove_interval: float = _setting(
+        300, "seconds", "The longest that an engine goes without a canary.", is_key=False
+    )
+    prove_dtype: str = _setting(
+        "bfloat16",
+        "choice",
+        "The engines' dtype, which sets how closely a canary's answers must agree.",
+        choices=("float32", "bfloat16", "float16"),
+        is_key=False,
+    )
+    prove_step_tokens: int | None = _setting(
+        None,
+        "count",
+        "The tokens in a step of prefill, which an engine's first canary then crosses.",
+        is_key=False,
+    )
+    prove_ranks: int = _setting(
+        1, "count", "Decode's tensor-parallel size: each rank counts a load.", is_key=False
+    )
 
     def __post_init__(self) -> None:
         if self.routing not in (choices := DECLARATIONS["routing"].choices):

@@ -25,7 +25,7 @@ from pdctl.proxy.request.resume import CannotResumeError
 from pdctl.proxy.request.routes import ApiRoute
 from pdctl.proxy.request.stream import ClientStream
 from pdctl.proxy.routing.admission import overloaded, too_late
-from pdctl.proxy.routing.router import least_loaded, without
+from pdctl.proxy.routing.router import least_loaded, partners_of, without
 from pdctl.proxy.upstreams.backlog import PromptJob
 from pdctl.proxy.upstreams.table import Upstream
 from pdctl.proxy.wire.client import HttpReply
@@ -203,6 +203,8 @@ class Dispatch:
             if not decodes:
                 return "no_decode"
             return await self._decode(context.router.pick_decode(decodes, body, now), body, tokens)
+        if prefill.partners is not None:
+            decodes = partners_of(prefill, decodes)
         lease = PrefillLease(context, prefill, handle, self._headers)
         try:
             if not decodes:

@@ -44,6 +44,8 @@ class Router:
         prefills, decodes, unified = upstreams.prefills, upstreams.decodes, upstreams.unified
         if avoid:
             prefills, decodes, unified = (without(avoid, engines) for engines in (prefills, decodes, unified))
+        if self._settings.prove and decodes:
+            prefills = [each for each in prefills if partners_of(each, decodes)]
         if unified and not (prefills and decodes and min(map(_load, decodes)) < min(map(_load, unified))):
             mode, engines = "unified", unified
         elif decodes and not body.can_split:
@@ -151,6 +153,11 @@ class Router:
 
 def least_loaded(engines: list[Upstream]) -> Upstream:
     return min(engines, key=_load)
+
+
+def partners_of(prefill: Upstream, decodes: list[Upstream]) -> list[Upstream]:
+    partners = prefill.partners
+    return decodes if partners is None else [decode for decode in decodes if decode in partners]
 
 
 def without(avoid: Container[Upstream], engines: list[Upstream]) -> list[Upstream]:

@@ -103,6 +103,8 @@ class PublicApi:
         else:
             if context.is_draining or not upstreams.can_serve:
                 status, state = 503, "draining" if context.is_draining else "unavailable"
+            elif upstreams.is_unproven:
+                status, state = 503, "proving"
             else:
                 status, state = 200, "degraded" if upstreams.is_degraded else "ok"
             usable = {

@@ -40,6 +40,7 @@ class Upstream:
     kv_tokens: int = 0  # the space that its running requests take
     slowness: float = 1  # its time for a prompt token, against the fastest of its role
     proven_tokens: int = 0  # the longest prompt plus limit that it has accepted
+    partners: "set[Upstream] | None" = None  # the engines that it may split requests with; None for all
     cache: PrefixCache = field(default_factory=PrefixCache)
     backlog: Backlog = field(default_factory=Backlog)
     pool: ConnectionPool = field(init=False)
@@ -65,6 +66,7 @@ class UpstreamTable:
         self.listeners: list[Callable[[], None]] = []
         self.ejections = 0
         self.reported_degraded = False  # by the supervisor, which knows of more than missing roles
+        self.is_unproven = False  # no pair has passed a canary yet
         self._settings = settings
         self._log = log
         self._is_split = False
