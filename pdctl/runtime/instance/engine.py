@@ -17,7 +17,7 @@ from pdctl.engine.metrics import EngineMetrics
 from pdctl.errors import PdctlError
 from pdctl.paths import cache_dir
 from pdctl.plan.result import Instance
-from pdctl.runtime.instance.api import EngineApi, EngineError
+from pdctl.proxy.proof.api import EngineApi, EngineError
 from pdctl.runtime.instance.failure import oom_kills, out_of_memory
 from pdctl.runtime.instance.memory import MemoryPlacement, locate_memory
 from pdctl.runtime.instance.pinning import Pinning, confine, pin
@@ -27,7 +27,7 @@ from pdctl.runtime.store.logs import Log
 from pdctl.runtime.store.state_file import Record
 from pdctl.runtime.system import processes
 from pdctl.runtime.system.ports import listens_on
-from pdctl.runtime.tasks import first
+from pdctl.tasks import first
 
 _EXIT_SECONDS = 0.25
 _HEALTH_SECONDS = 2.0  # until its log says that it is nearly up

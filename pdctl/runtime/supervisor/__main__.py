@@ -13,7 +13,7 @@ from pdctl.runtime.reconciler.events import StopRequested
 from pdctl.runtime.supervisor import control
 from pdctl.runtime.supervisor.loop import Supervisor
 from pdctl.runtime.system.cleanup import sweep
-from pdctl.runtime.tasks import first
+from pdctl.tasks import first
 
 
 async def _supervise(handoff: Handoff) -> None:

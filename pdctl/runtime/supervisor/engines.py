@@ -6,15 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-import httpx
-
 from pdctl.connector.pool import free_dead_pools
 from pdctl.engine.environment import Engine
 from pdctl.errors import PdctlError
+from pdctl.plan.command.canary import canary_facts, step_to_cross
 from pdctl.plan.result import Plan
+from pdctl.proxy.proof import canary
+from pdctl.proxy.proof.api import EngineApi
+from pdctl.proxy.wire.client import ConnectionPool
 from pdctl.proxy.wire.timeouts import within
-from pdctl.runtime.instance import canary
-from pdctl.runtime.instance.api import EngineApi
 from pdctl.runtime.instance.engine import EngineProcess
 from pdctl.runtime.instance.failure import diagnosed
 from pdctl.runtime.reconciler import actions, events
@@ -34,14 +34,11 @@ class Engines:
         post: Callable[[events.Event], None],
     ) -> None:
         self._record, self._installed, self._plan, self._post = record, installed, plan, post
-        # Engines are plain HTTP on loopback. A call has no deadline: the watchdog ends a frozen engine.
-        limits = httpx.Limits(keepalive_expiry=2, max_connections=None)
-        self._http = httpx.AsyncClient(timeout=None, trust_env=False, verify=False, limits=limits)
         self.processes: dict[int, EngineProcess] = {}  # by generation
 
     async def run(self, action: actions.StartEngine) -> None:
         generation, instance, plan = action.generation, action.instance, self._plan()
-        api = EngineApi(self._http, instance.name, instance.url, plan.served_model)
+        api = EngineApi(ConnectionPool(instance.url), instance.name, plan.served_model)
         process = self.processes[generation] = EngineProcess(instance, api, self._record)
         try:
             ensure_scratch(self._record)
@@ -58,6 +55,7 @@ class Engines:
         process, error = self.processes.get(action.generation), action.diagnose
         if process:
             await process.stop()
+            process.api.pool.abort("it was stopped")
             if self._record.kv_dir:
                 with suppress(OSError):  # the next start will say what is wrong with the folder
                     await asyncio.to_thread(free_dead_pools, Path(self._record.kv_dir), _UNMAP_SECONDS)
@@ -71,9 +69,9 @@ class Engines:
         tested = [self.processes[generation] for generation in action.generations]
         await asyncio.sleep(action.delay)
         if len(tested) == 1:
-            proof = canary.prove_alone(tested[0].api, self._plan())
+            proof = canary.prove_alone(tested[0].api, canary_facts(self._plan()))
         else:
-            proof = canary.prove_pair(tested[0], tested[1], self._plan(), crosses_step=action.crosses_step)
+            proof = self._prove_pair(tested[0], tested[1], crosses_step=action.crosses_step)
         try:
             await self._in_time(proof, " and ".join(process.name for process in tested))
         except PdctlError as error:
@@ -84,11 +82,18 @@ class Engines:
                 await process.check_placement()
             self._post(events.CanaryEnded(action.generations))
 
+    async def _prove_pair(self, prefill: EngineProcess, decode: EngineProcess, *, crosses_step: bool) -> None:
+        plan = self._plan()
+        step = step_to_cross(prefill.instance.step_tokens, plan.platform) if crosses_step else None
+        decode.metrics = await canary.prove_pair(
+            prefill.api, decode.api, canary_facts(plan), step, lambda: decode.has_requests
+        )
+
     async def measure_split(self, generation: int) -> None:
         tokens = None
         with suppress(PdctlError):  # the proxy's default then holds
-            api = self.processes[generation].api
-            tokens = await self._in_time(canary.measure_min_split_tokens(api, self._plan()), api.name)
+            api, facts = self.processes[generation].api, canary_facts(self._plan())
+            tokens = await self._in_time(canary.measure_min_split_tokens(api, facts), api.name)
         self._post(events.SplitMeasured(generation, tokens))
 
     async def _in_time(self, proof: Awaitable[T], who: str) -> T:

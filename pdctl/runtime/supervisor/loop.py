@@ -21,7 +21,7 @@ from pdctl.runtime.supervisor.engines import Engines
 from pdctl.runtime.supervisor.proxies import START_SECONDS, Proxies
 from pdctl.runtime.supervisor.publish import Publisher
 from pdctl.runtime.supervisor.reload import Replanner
-from pdctl.runtime.tasks import cancel
+from pdctl.tasks import cancel
 
 TICK_SECONDS = 0.5
 _KEPT_EVENTS = 20

@@ -4,13 +4,14 @@ from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
-import httpx
 import pytest
 
 from pdctl.engine.metrics import EngineMetrics
-from pdctl.runtime.instance import canary
-from pdctl.runtime.instance.api import Answer, EngineApi, EngineError
-from pdctl.runtime.instance.canary import disagreement
+from pdctl.plan.command.canary import canary_facts, step_to_cross
+from pdctl.proxy.proof import canary
+from pdctl.proxy.proof.api import Answer, EngineApi, EngineError
+from pdctl.proxy.proof.canary import disagreement
+from pdctl.proxy.wire.client import HttpReply
 from tests.runtime.reconciler.world import make_plan
 
 
@@ -41,15 +42,15 @@ def test_what_counts_as_the_same_answer(split, in_float32, in_bfloat16):
 
 @pytest.mark.parametrize("text", ["<html>", "{}", '{"choices": [{"logprobs": null}]}'])
 def test_an_odd_answer_is_the_engines_failure(text):
-    transport = httpx.MockTransport(lambda _: httpx.Response(200, text=text))
-    engine = EngineApi(httpx.AsyncClient(transport=transport), "decode-0", "http://engine", "m")
+    pool = SimpleNamespace(request=AsyncMock(return_value=HttpReply(200, body=text.encode())))
+    engine = EngineApi(pool, "decode-0", "m")
     for call in (engine.tokenize("a"), engine.complete([1], 1)):
         with pytest.raises(EngineError, match="decode-0 gave an unreadable answer"):
             asyncio.run(call)
 
 
-def plan_of(**fields):
-    return replace(make_plan(), **fields)
+def facts_of(**fields):
+    return canary_facts(replace(make_plan(), **fields))
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,8 @@ def plan_of(**fields):
     ],
 )
 def test_the_prompts_cross_a_block_and_a_step_that_is_cheap_enough(fields, step, lengths):
-    assert canary.prompt_lengths(plan_of(**fields), step) == lengths
+    crossed = step_to_cross(step, fields.get("platform", "cpu"))
+    assert canary.prompt_lengths(facts_of(**fields), crossed) == lengths
 
 
 class ScriptedApi:
@@ -91,7 +93,7 @@ def transfer(**after):
         ScriptedApi("prefill-0"),
         ScriptedApi("decode-0", EngineMetrics(), EngineMetrics(**after)),
     )
-    asyncio.run(canary.transfer_and_compare(prefill, decode, make_plan(), [534, 150]))
+    asyncio.run(canary.transfer_and_compare(prefill, decode, facts_of(), [534, 150]))
     return prefill, decode
 
 
@@ -127,7 +129,7 @@ def test_a_lease_that_ends_in_a_busy_decodes_queue_is_not_held_against_the_pair(
     attempts = AsyncMock(side_effect=[*[error("failed")] * 3, EngineMetrics()])
     monkeypatch.setattr(canary, "transfer_and_compare", attempts)
     monkeypatch.setattr(canary, "VERDICT_SECONDS", 0)
-    pair = [SimpleNamespace(api=role, has_requests=role == busy) for role in ("prefill", "decode")]
+    facts = facts_of(lease_seconds=lease_seconds)
     with pytest.raises(canary.CanaryError) if is_blamed else nullcontext():
-        asyncio.run(canary.prove_pair(*pair, plan_of(lease_seconds=lease_seconds), crosses_step=False))
+        asyncio.run(canary.prove_pair("prefill", "decode", facts, None, lambda: busy == "decode"))
     assert attempts.await_count == (2 if is_blamed else 4)

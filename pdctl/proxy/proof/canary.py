@@ -4,28 +4,38 @@ import asyncio
 import random
 import secrets
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from pdctl.engine.metrics import EngineMetrics
 from pdctl.errors import PdctlError
-from pdctl.plan.connectors import CONNECTORS
-from pdctl.plan.result import Plan
+from pdctl.proxy.proof.api import Answer, EngineApi
 from pdctl.proxy.request.body import prefill_fields
-from pdctl.runtime.instance.api import Answer, EngineApi
-from pdctl.runtime.instance.engine import EngineProcess
-from pdctl.runtime.tasks import together
+from pdctl.tasks import together
 
 _SHORT_TOKENS = 150
 _PAST_BOUNDARY = 22  # tokens; so few that the answer leans on those just before the boundary too
 _ANSWER_TOKENS = 6
 _WORDS = ("red", "oak", "sea", "fox", "map", "ice", "sun", "key", "bell", "corn", "milk", "road", "ship")
 _SAMPLING = {"temperature": 0.8, "top_p": 0.9, "top_k": 20}
-# A step that the topology makes larger than this is not crossed, since it would delay each start by minutes.
-_LONGEST_CPU_STEP, _LONGEST_DEVICE_STEP = 4096, 32768
 _MOST_PROMPTS = 8
 _METRICS_PATIENCE = 5.0
 _ATTEMPTS = 2  # under load, another request's failed load can be taken for the canary's
 _UNCLEAR_WEIGHT = 0.25  # of an attempt
 VERDICT_SECONDS = 1.0  # for an engine's watch to find that it died, which says more than a failed call
+
+
+@dataclass(frozen=True)
+class CanaryFacts:
+    """What the canary has to know of the engines."""
+
+    max_model_len: int
+    block_size: int
+    dtype: str
+    protocol: str  # the proxy's `connector` setting
+    counts_transfers: bool  # the connector's metrics have bytes and failed loads
+    decode_ranks: int  # each of them counts a load
+    lease_seconds: float
 
 
 class CanaryError(PdctlError):
@@ -40,65 +50,66 @@ class UnclearError(NotLoadedError):
     """One load failed and another worked, so the failure may be a client's."""
 
 
-async def prove_alone(engine: EngineApi, plan: Plan) -> None:
+async def prove_alone(engine: EngineApi, facts: CanaryFacts) -> None:
     """Sampling has kernels of its own, which may be compiled, or found missing, only at first use."""
-    answer = await engine.complete(await _make_prompt(engine, plan, 32), _ANSWER_TOKENS, **_SAMPLING)
+    answer = await engine.complete(await _make_prompt(engine, facts, 32), _ANSWER_TOKENS, **_SAMPLING)
     if len(answer.tokens) != _ANSWER_TOKENS:
         raise CanaryError(f"{engine.name} gave {len(answer.tokens)} tokens of {_ANSWER_TOKENS}")
 
 
 async def prove_pair(
-    prefill: EngineProcess, decode: EngineProcess, plan: Plan, *, crosses_step: bool
-) -> None:
-    """Tries again where clients may have caused the failure."""
-    lengths = prompt_lengths(plan, prefill.instance.step_tokens if crosses_step else None)
+    prefill: EngineApi,
+    decode: EngineApi,
+    facts: CanaryFacts,
+    step_tokens: int | None,
+    has_clients: Callable[[], bool],
+) -> EngineMetrics:
+    """Returns decode's metrics. It tries again where decode's clients may have caused a failure."""
+    lengths = prompt_lengths(facts, step_tokens)
     attempts: float = _ATTEMPTS
     while True:
         began = time.monotonic()
         try:
-            decode.metrics = await transfer_and_compare(prefill.api, decode.api, plan, lengths)
-            return
+            return await transfer_and_compare(prefill, decode, facts, lengths)
         except PdctlError as error:
             # A canary that queued behind clients until its lease ended says nothing about the pair.
-            was_late = time.monotonic() - began > plan.lease_seconds
-            if not (was_late and decode.has_requests and isinstance(error, NotLoadedError)):
+            was_late = time.monotonic() - began > facts.lease_seconds
+            if not (was_late and has_clients() and isinstance(error, NotLoadedError)):
                 attempts -= _UNCLEAR_WEIGHT if isinstance(error, UnclearError) else 1
             if attempts <= 0:
                 raise
         await asyncio.sleep(VERDICT_SECONDS)
 
 
-def prompt_lengths(plan: Plan, step_tokens: int | None) -> list[int]:
+def prompt_lengths(facts: CanaryFacts, step_tokens: int | None) -> list[int]:
     """Two or more prompts, the longest first. The last crosses a block, and the others a step, if given."""
-    short = max(_SHORT_TOKENS, plan.block_size + _PAST_BOUNDARY)
-    if not step_tokens or step_tokens > (
-        _LONGEST_CPU_STEP if plan.platform == "cpu" else _LONGEST_DEVICE_STEP
-    ):
+    short = max(_SHORT_TOKENS, facts.block_size + _PAST_BOUNDARY)
+    if not step_tokens:
         lengths = [short, short]
-    elif step_tokens + _PAST_BOUNDARY <= _longest_prompt(plan):
+    elif step_tokens + _PAST_BOUNDARY <= _longest_prompt(facts):
         lengths = [step_tokens + _PAST_BOUNDARY, short]
     else:
         # Only a crowd overflows such a step. The first of it may get a step to itself.
-        crowd = min(_MOST_PROMPTS, step_tokens // _longest_prompt(plan) + 2)
-        lengths = [*[_longest_prompt(plan)] * crowd, short]
-    return [min(length, _longest_prompt(plan)) for length in lengths]
+        crowd = min(_MOST_PROMPTS, step_tokens // _longest_prompt(facts) + 2)
+        lengths = [*[_longest_prompt(facts)] * crowd, short]
+    return [min(length, _longest_prompt(facts)) for length in lengths]
 
 
 async def transfer_and_compare(
-    prefill: EngineApi, decode: EngineApi, plan: Plan, lengths: list[int]
+    prefill: EngineApi, decode: EngineApi, facts: CanaryFacts, lengths: list[int]
 ) -> EngineMetrics:
     """Sends the prompts at once. Returns decode's metrics afterwards."""
-    prompts = [await _make_prompt(prefill, plan, length) for length in lengths]
+    prompts = [await _make_prompt(prefill, facts, length) for length in lengths]
     before = await decode.metrics()
     answers = await together(
-        _split_and_unsplit(prefill, decode, plan, prompt, is_recomputed=prompt is prompts[-1])
+        _split_and_unsplit(prefill, decode, facts, prompt, is_recomputed=prompt is prompts[-1])
         for prompt in prompts
     )
     # A step's counters may be recorded a little after its tokens were sent.
     for _ in range(round(_METRICS_PATIENCE / 0.25)):
         after = await decode.metrics()
         loads, has_failed = (
-            _loads(before, after, plan, len(prompts)),
+            _loads(before, after, facts, len(prompts)),
             after.failed_loads > before.failed_loads,
         )
         if loads >= len(prompts) or has_failed:
@@ -113,7 +124,7 @@ async def transfer_and_compare(
         which = f"{len(prompts) - loads} of {len(prompts)} prompts" if loads else "the prompt"
         raise NotLoadedError(f"no KV moved {route}: decode computed {which} again")
     for prompt, (split, unsplit) in zip(prompts, answers, strict=True):
-        if difference := disagreement(split, unsplit, plan.dtype):
+        if difference := disagreement(split, unsplit, facts.dtype):
             raise CanaryError(
                 f"the KV that moved {route} gave a wrong answer to {len(prompt)} tokens: {difference}"
             )
@@ -135,10 +146,10 @@ def disagreement(split: Answer, unsplit: Answer, dtype: str) -> str | None:
     return None
 
 
-async def measure_min_split_tokens(decode: EngineApi, plan: Plan) -> int:
+async def measure_min_split_tokens(decode: EngineApi, facts: CanaryFacts) -> int:
     """The prompt length that decode computes in the time of one token gap."""
-    prompt = await _make_prompt(decode, plan, 133)
-    steps = min(8, plan.max_model_len - 3)
+    prompt = await _make_prompt(decode, facts, 133)
+    steps = min(8, facts.max_model_len - 3)
     base = min([(await decode.complete(prompt[:2], 1)).seconds for _ in range(2)])
     gap = ((await decode.complete(prompt[:2], 1 + steps)).seconds - base) / steps
     token = ((await decode.complete(prompt, 1)).seconds - base) / max(1, len(prompt) - 2)
@@ -147,14 +158,14 @@ async def measure_min_split_tokens(decode: EngineApi, plan: Plan) -> int:
 
 
 async def _split_and_unsplit(
-    prefill: EngineApi, decode: EngineApi, plan: Plan, prompt: list[int], *, is_recomputed: bool
+    prefill: EngineApi, decode: EngineApi, facts: CanaryFacts, prompt: list[int], *, is_recomputed: bool
 ) -> list[Answer]:
     """Prefill gives the unsplit answer, which keeps a long step off decode and shows weights that differ.
 
     It may take that from the blocks that it sent, which halves the cost. One prompt is computed afresh.
     """
-    salt, protocol = secrets.token_hex(16), CONNECTORS[plan.transfer.connector].proxy_protocol
-    handle = (await prefill.complete(prompt, 1, cache_salt=salt, **prefill_fields(protocol))).handle
+    salt = secrets.token_hex(16)
+    handle = (await prefill.complete(prompt, 1, cache_salt=salt, **prefill_fields(facts.protocol))).handle
     if not handle:
         raise CanaryError(f"{prefill.name} returned no KV handle, so nothing can be transferred")
     split = decode.complete(prompt, _ANSWER_TOKENS, kv_transfer_params=handle)
@@ -162,25 +173,21 @@ async def _split_and_unsplit(
     return await together([split, unsplit])
 
 
-async def _make_prompt(engine: EngineApi, plan: Plan, length: int) -> list[int]:
+async def _make_prompt(engine: EngineApi, facts: CanaryFacts, length: int) -> list[int]:
     """Random words, then their start again: the answer must come from the KV, and no old KV will do."""
-    length = min(length, _longest_prompt(plan))
+    length = min(length, _longest_prompt(facts))
     tokens = await engine.tokenize(" ".join(random.choices(_WORDS, k=length)))
     repeated = min(_ANSWER_TOKENS, length // 2)
     return tokens[: length - repeated] + tokens[1 : 1 + repeated]
 
 
-def _longest_prompt(plan: Plan) -> int:
-    return max(2, plan.max_model_len - _ANSWER_TOKENS - 1)
+def _longest_prompt(facts: CanaryFacts) -> int:
+    return max(2, facts.max_model_len - _ANSWER_TOKENS - 1)
 
 
-def _loads(before: EngineMetrics, after: EngineMetrics, plan: Plan, sent: int) -> int:
+def _loads(before: EngineMetrics, after: EngineMetrics, facts: CanaryFacts, sent: int) -> int:
     """How many prompts' KV arrived. Some connectors show only whether any did."""
-    if not CONNECTORS[plan.transfer.connector].counts_transfers:
+    if not facts.counts_transfers:
         return sent if after.external_tokens > before.external_tokens else 0
-    ranks = min(each.tensor_parallel for each in plan.instances if each.role == "decode")
-    return (
-        int(after.transfers - before.transfers) // ranks
-        if after.transfer_bytes > before.transfer_bytes
-        else 0
-    )
+    has_moved = after.transfer_bytes > before.transfer_bytes
+    return int(after.transfers - before.transfers) // facts.decode_ranks if has_moved else 0
