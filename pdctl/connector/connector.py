@@ -227,8 +227,10 @@ def _progress(output: Any) -> tuple[dict[str, tuple[int, int]], dict[str, list[i
         name: (before[name], before[name] + count) for name, count in output.num_scheduled_tokens.items()
     }
     # A resumed request lists all of its blocks, which update_state_after_alloc has seen.
+    # From vLLM 0.34 on, it is among the new ones.
+    resumed = getattr(cached, "resumed_req_ids", ())
     gains = zip(cached.req_ids, cached.new_block_ids, strict=True)
-    return spans, {name: ids[0] for name, ids in gains if ids and name not in cached.resumed_req_ids}
+    return spans, {name: ids[0] for name, ids in gains if ids and name not in resumed}
 
 
 def _layout_digest(config: Any, layers: list[Any]) -> str:

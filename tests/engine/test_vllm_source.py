@@ -224,3 +224,10 @@ def test_the_scheduler_has_what_shortest_first_reorders(source, instances):
     used = {node.attr for node in attributes(ours) if last_name(node.value) == "self"}
     theirs = source.text("v1/core/sched/scheduler.py")
     assert {name for name in used if not name.startswith("_") and f"self.{name}" not in theirs} == set()
+
+
+def test_a_resumed_request_is_named_or_is_sent_as_a_new_one(source):
+    is_named = "resumed_req_ids" in members(
+        source.find_class(OBJECTS["CachedRequestData"][0], "CachedRequestData")
+    )
+    assert is_named == ("scheduled_resumed_reqs" in source.text("v1/core/sched/scheduler.py"))
