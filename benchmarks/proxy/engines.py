@@ -47,6 +47,7 @@ def _token(reason: bytes, prompt_ids: bytes, ids: bytes) -> bytes:
 
 _ANSWER = _HEAD + _CHOICE % (b'"length"', b"null", b"null") + _USAGE
 _PREFILLED, _DECODED = _whole(_ANSWER % _HANDLE), _whole(_ANSWER % b"null")
+_MODELS = _whole(b'{"object":"list","data":[{"id":"mock"},{"id":"crowd"}]}')
 _STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 # A stream's first, middle and last writes, without and with token ids.
 _WRITES = [
@@ -83,7 +84,9 @@ class Connection(asyncio.Protocol):
         self._pieces.clear()
         if b'"do_remote_decode":true' in body or b'"do_remote_decode": true' in body:
             self.transport.write(_PREFILLED)
-        elif body and b"remote_block_ids" not in body and b'"direct"' not in body:
+        elif not body:  # the list of models, which also does for a health check
+            self.transport.write(_MODELS)
+        elif b"remote_block_ids" not in body and b'"direct"' not in body:
             # A proxy that skips the KV transfer must not look fast.
             self.transport.write(b"HTTP/1.1 400 No Handle\r\ncontent-length: 0\r\n\r\n")
         elif b'"stream":true' in body or b'"stream": true' in body:

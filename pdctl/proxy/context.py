@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pdctl.proxy.log import LogWriter
 from pdctl.proxy.metrics import ProxyMetrics
-from pdctl.proxy.routing.admission import AdmissionQueue
+from pdctl.proxy.routing.admission import Admission
 from pdctl.proxy.routing.quarantine import Quarantine
 from pdctl.proxy.routing.router import Router
 from pdctl.proxy.settings import Settings
@@ -21,7 +21,7 @@ class ProxyContext:
         self.log = log
         self.upstreams = UpstreamTable(settings, log)
         self.router = Router(self.upstreams, settings)
-        self.admission = AdmissionQueue(self.upstreams, settings)
+        self.admission = Admission(self.upstreams, settings)
         self.quarantine = Quarantine(log)
         self.metrics = ProxyMetrics(self.upstreams, self.admission, self.quarantine)
         self.in_flight = 0  # with those that are queued

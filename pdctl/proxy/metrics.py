@@ -8,7 +8,7 @@ from itertools import accumulate
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from pdctl.proxy.routing.admission import AdmissionQueue
+from pdctl.proxy.routing.admission import Admission
 from pdctl.proxy.routing.quarantine import Quarantine
 from pdctl.proxy.upstreams.table import UpstreamTable
 
@@ -45,7 +45,7 @@ class Histogram:
 class ProxyMetrics:
     """Counts are plain integers, read at a scrape: the library's take a lock for each increment."""
 
-    def __init__(self, upstreams: UpstreamTable, admission: AdmissionQueue, quarantine: Quarantine) -> None:
+    def __init__(self, upstreams: UpstreamTable, admission: Admission, quarantine: Quarantine) -> None:
         self.requests: Counter[tuple[str, str]] = Counter()  # by route and outcome
         self.routed = dict.fromkeys(MODES, 0)
         self.totals = dict.fromkeys(_TOTALS, 0)

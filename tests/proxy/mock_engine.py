@@ -40,6 +40,10 @@ def event(document, name=None):
     return (f"event: {name}\n" * bool(name) + f"data: {data}\n\n").encode()
 
 
+def not_found(message):
+    return web.json_response({"error": {"message": message}}, status=404)
+
+
 class MockEngine:
     def __init__(self, name, leases):
         self.name = name
@@ -58,6 +62,11 @@ class MockEngine:
         self.metrics = ""  # more of them
         self.scrapes = 0
         self.padding = ""
+        self.models = [MODEL]  # the base model, and then its adapters
+        self.is_pooling = False
+        self.api_key = None
+        self.stored = None  # responses by id, if it keeps them
+        self.page = None  # a content type and a body, sent with status 200 in place of any answer
         self.go = asyncio.Event()  # cleared, requests wait
         self.go.set()
         self._transports = set()
@@ -90,15 +99,31 @@ class MockEngine:
             self.scrapes += 1
             count = self.scrapes * self.counter_moves
             return web.Response(text=f'vllm:generation_tokens_total{{engine="0"}} {count}\n{self.metrics}')
+        if request.path == "/version":
+            return web.json_response({"version": "0.32.0"})
+        if self.api_key and request.headers.get("authorization") != f"Bearer {self.api_key}":
+            return web.json_response({"error": "Unauthorized"}, status=401)
         if request.path == "/v1/models":
-            return web.json_response({"data": [{"id": MODEL, "max_model_len": CONTEXT}]})
+            base, *adapters = self.models
+            cards = [{"id": base, "max_model_len": CONTEXT}, *({"id": a, "parent": base} for a in adapters)]
+            return web.json_response({"object": "list", "data": cards})
+        if request.path.startswith("/v1/responses/"):
+            if not (response := (self.stored or {}).get(request.path.split("/")[3])):
+                return not_found("no such response")
+            if request.path.endswith("/cancel"):
+                response["status"] = "cancelled"
+            return web.json_response(response)
         body = json.loads(await request.content.read())
+        if "tokenize" not in request.path and self.is_pooling == (request.path in _EVENTS):
+            return web.Response(status=404, body=b'{"detail":"Not Found"}')
+        handle = body.get("kv_transfer_params") or {}
+        if (body.get("model") or self.models[0]) not in self.models:
+            self.leases.discard(handle.get("lease"))
+            return not_found("no such model")
+        if (earlier := body.get("previous_response_id")) and earlier not in (self.stored or {}):
+            return not_found("no such response")
         if request.path == "/detokenize":
             return web.json_response({"prompt": bytes(body["tokens"]).decode(errors="replace")})
-        handle = body.get("kv_transfer_params") or {}
-        if body.get("model", MODEL) != MODEL:
-            self.leases.discard(handle.get("lease"))
-            return web.json_response({"error": {"message": "no such model"}}, status=404)
         self.bodies.append(body)
         self.headers.append(request.headers)
         if request.path == "/tokenize":
@@ -113,9 +138,15 @@ class MockEngine:
     async def _generate(self, request, body, handle):
         if isinstance(self.fault, int):
             return web.json_response(self.error_body, status=self.fault)
+        if self.page:
+            return web.Response(content_type=self.page[0], body=self.page[1])
         if self.fault and not body.get("stream"):
             await self._break_down(request)
             return web.json_response(DEAD, status=500)
+        if self.is_pooling:
+            if body.get("encoding_format") == "bytes":
+                return web.Response(body=b"\0\0\x80?", headers={"metadata": '{"shape": [1]}'})
+            return web.json_response({"model": self.models[0], "data": [{"index": 0, "embedding": [1.0]}]})
         prompt = handle.get("prompt_token_ids") or prompt_ids(body)
         default = 16 if "prompt" in body else CONTEXT - len(prompt)
         count = (
@@ -143,6 +174,9 @@ class MockEngine:
                 "lease": lease,
                 "remote_host": self.host,
             }
+        if self.stored is not None and request.path == "/v1/responses" and body.get("store", True):
+            answer["id"] = f"resp_{self.name}_{len(self.stored)}"
+            self.stored[answer["id"]] = answer
         return web.json_response(answer)
 
     async def _break_down(self, request):

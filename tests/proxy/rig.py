@@ -123,14 +123,27 @@ class Rig:
 
 @asynccontextmanager
 async def rig(
-    prefill=1, decode=1, unified=0, *, alone=False, targets=(), resolver=resolve, api_key=None, **settings
+    prefill=1,
+    decode=1,
+    unified=0,
+    *,
+    alone=False,
+    targets=(),
+    resolver=resolve,
+    api_key=None,
+    engines=None,
+    **settings,
 ):
-    """Under a supervisor, which the test plays, unless it is `alone` or has `targets`."""
+    """Under a supervisor, which the test plays, unless it is `alone` or has `targets`.
+
+    `engines` has attributes for the mocks, by their names.
+    """
     this = Rig(settings)
     async with AsyncExitStack() as stack:
         for role, count in (("prefill", prefill), ("decode", decode), ("unified", unified)):
             for index in range(count):
                 engine = await MockEngine(f"{role}-{index}", this.leases).start()
+                vars(engine).update((engines or {}).get(engine.name, {}))
                 this.engines[engine.name] = engine
                 stack.push_async_callback(engine.kill)
         listener = socket.create_server(("127.0.0.1", 0))

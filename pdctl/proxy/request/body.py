@@ -1,5 +1,7 @@
 """A request's JSON: what routing needs to know of it, and the bodies that engines get."""
 
+import json
+import re
 from typing import Any
 
 import orjson
@@ -13,6 +15,10 @@ Document = dict[str, Any]
 MAX_VALUES = 2_000_000  # parsed, each takes many times the bytes that it was written in
 # These tell an engine where to connect and what to read. vLLM takes them from `vllm_xargs` too.
 TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
+
+# orjson reads an integer of over 64 bits as a float, and writes that with such an exponent.
+_HUGE_NUMBER = re.compile(rb"e\+\d{2,3}[,\]}]")
+_PLUS = ord("+")
 
 _PREFILL_PARAMS = {"do_remote_decode": True}
 _MOONCAKE_PARAMS = {
@@ -37,13 +43,28 @@ _INCIDENTAL_FIELDS = frozenset(
 )
 
 
-def parse_body(body: bytes) -> tuple[Document, bytes]:
+def _exact_integer(text: str) -> int | orjson.Fragment:
+    number = int(text)
+    return number if -(2**63) <= number < 2**64 else orjson.Fragment(text)
+
+
+def load_exactly(data: bytes) -> Any:
+    """Slower than orjson, which then writes integers of any size back as they were."""
+    return json.loads(data, parse_int=_exact_integer)
+
+
+def model_of(document: Document) -> str:
+    model = document.get("model")
+    return model if type(model) is str else ""
+
+
+def parse_body(body: bytes, *, is_exact: bool = False) -> tuple[Document, bytes]:
     """The document without transfer fields, and its JSON. Engines never see a client's own bytes."""
     if len(body) > MAX_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise HttpError(413, f"The body holds over {MAX_VALUES:,} JSON values.")
     try:
-        document = orjson.loads(body.removeprefix(b"\xef\xbb\xbf"))
-    except orjson.JSONDecodeError as error:
+        document = load_exactly(body) if is_exact else orjson.loads(body.removeprefix(b"\xef\xbb\xbf"))
+    except (ValueError, RecursionError) as error:
         raise HttpError(400, f"The body is not valid JSON: {error}.") from None
     if type(document) is not dict:
         raise HttpError(400, "The body must be a JSON object.")
@@ -53,9 +74,12 @@ def parse_body(body: bytes) -> tuple[Document, bytes]:
         if type(extra) is dict:
             extra.pop(name, None)
     try:
-        return document, orjson.dumps(document)
+        data = orjson.dumps(document)
     except orjson.JSONEncodeError:
         raise HttpError(400, "The body is nested over 254 levels deep.") from None
+    if _PLUS in data and not is_exact and _HUGE_NUMBER.search(data):
+        return parse_body(body, is_exact=True)
+    return document, data
 
 
 class RequestBody:
@@ -65,6 +89,7 @@ class RequestBody:
         "document",
         "is_stream",
         "kv_tokens",
+        "model",
         "prompt",
         "route",
         "size",
@@ -79,6 +104,11 @@ class RequestBody:
         self.is_stream = bool(self.document.get("stream"))
         prompt = self.document.get(route.prompt_field)
         is_batch = False
+        self.model = model_of(self.document)
+        if route.is_pooling:  # as an empty prompt, it counts against no cache and is never split
+            self.is_stream, self.tokens, self.can_split, self.kv_tokens = False, 0, False, 0
+            self.prompt = Prompt({}, [], is_chat=False)
+            return
         if route is not COMPLETIONS:
             self.tokens = self.size // BYTES_PER_TOKEN  # tools and instructions are prompt too
         else:

@@ -1,36 +1,34 @@
 """One request's way through the engines: admission, then attempts until one gives the answer."""
 
 import asyncio
+from collections.abc import Container
+from functools import partial
 from math import inf
 from time import monotonic
 from typing import Literal
 
 import orjson
 
-from pdctl.proxy.context import ProxyContext
-from pdctl.proxy.request.attempts import Attempts
-from pdctl.proxy.request.body import Document, RequestBody, parse_body
+from pdctl.proxy.request.body import Document, RequestBody
+from pdctl.proxy.request.exchange import Exchange
 from pdctl.proxy.request.generation import Generation
 from pdctl.proxy.request.lease import PrefillLease
-from pdctl.proxy.request.record import RequestRecord
+from pdctl.proxy.request.lookups import find_response
 from pdctl.proxy.request.relay import StreamRelay
 from pdctl.proxy.request.replies import (
+    check_answer,
     check_status,
-    clean_answer,
-    clean_rejection,
     quotes_transfer,
     read_object,
 )
 from pdctl.proxy.request.resume import CannotResumeError
-from pdctl.proxy.request.routes import ApiRoute
+from pdctl.proxy.request.routes import RESPONSES, ApiRoute
 from pdctl.proxy.request.stream import ClientStream
-from pdctl.proxy.routing.admission import overloaded, too_late
-from pdctl.proxy.routing.router import least_loaded, partners_of, without
+from pdctl.proxy.routing.admission import AdmissionQueue, overloaded, too_late
 from pdctl.proxy.upstreams.backlog import PromptJob
 from pdctl.proxy.upstreams.table import Upstream
 from pdctl.proxy.wire.client import HttpReply
 from pdctl.proxy.wire.errors import HttpError, UpstreamError, UpstreamFault
-from pdctl.proxy.wire.request import HttpRequest
 
 PATIENCE = 5  # so many of its timeouts, a request may wait on an engine that works on others
 
@@ -38,6 +36,7 @@ PATIENCE = 5  # so many of its timeouts, a request may wait on an engine that wo
 AttemptOutcome = Literal[
     "answered",  # also by an engine's 4xx
     "engine_failed",
+    "not_found",  # a 404, perhaps because the engine has just dropped an adapter
     "no_engine",
     "no_decode",  # the last one went while prefill worked
     "turned_away",  # from a prefill's backlog, before it was sent
@@ -45,31 +44,28 @@ AttemptOutcome = Literal[
 ]
 
 
-class Dispatch:
-    def __init__(self, context: ProxyContext, request: HttpRequest, request_id: str, headers: bytes) -> None:
-        self.record = RequestRecord(context.metrics)
-        self.stream: ClientStream | None = None
-        self._attempts = Attempts(context, request_id, headers)
-        self._context = context
-        self._request = request
-        self._headers = headers
-        self._was_held = False
-
-    async def pass_through(self, route: ApiRoute) -> None:
-        data = parse_body(self._request.body)[1] if route.method == b"POST" else b""
-        self._answer(await self._ask_any(route, data))
+class Dispatch(Exchange):
+    stream: ClientStream | None = None
+    _queue: AdmissionQueue
+    _not_found: HttpReply
+    _was_held = False
+    _holder: Upstream | None = None  # of the stored response that the request continues
 
     async def generate(self, route: ApiRoute) -> None:
-        context, request, record = self._context, self._request, self.record
+        context, request, record = self.context, self.request, self.record
         body = RequestBody(route, request.body)
         request.body = b""
         if context.quarantine.suspects:
             context.quarantine.check(body)
+        group = context.upstreams.groups.by_model.get(body.model) or await self.find_model(body.model)
+        if route is RESPONSES and (earlier := body.document.get("previous_response_id")):
+            self._holder = (await find_response(self, earlier, group.usable))[0]
+        queue = self._queue = context.admission[group.deployment]
         if body.is_stream:
             self.stream = ClientStream(request, body, record)
         try:
-            if not context.admission.try_enter(body):
-                await context.admission.wait(body, record.began)
+            if not queue.try_enter(body):
+                await queue.wait(body, record.began)
             context.metrics.queue_seconds.observe(monotonic() - record.began)
             self._attempts.begin(body)
             if not context.quarantine.suspects:  # nearly every request ends here
@@ -79,10 +75,11 @@ class Dispatch:
             if outcome != "answered":
                 await self._retry_until_answered(body, outcome)
             if request.status == 200:
-                record.first_token_at = record.first_token_at or monotonic()
+                if not (record.first_token_at or route.is_pooling):
+                    record.first_token_at = monotonic()
                 self._attempts.note_success()
         finally:
-            context.admission.leave(body)
+            queue.leave(body)
             record.count()
 
     async def _retry_until_answered(self, original: RequestBody, outcome: AttemptOutcome) -> None:
@@ -91,13 +88,17 @@ class Dispatch:
             match outcome:
                 case "answered":
                     return
-                case "engine_failed" if self.stream and self._request.is_head_sent:
+                case "engine_failed" if self.stream and self.request.is_head_sent:
                     continuation = await self._resume(self.stream)
                     if continuation is None:
                         return
                     body = continuation
                 case "no_engine":
                     await self._wait_for_engine()
+                case "not_found":
+                    if not await self._is_model_elsewhere(body.model):
+                        self.answer(self._not_found)
+                        return
                 case "split_rejected":
                     body.can_split = False  # so the client gets the error that its own request earns
                 case "engine_failed" | "no_decode" | "turned_away":
@@ -105,7 +106,7 @@ class Dispatch:
             outcome = await self._attempt_under_suspicion(body, original)
 
     async def _attempt_under_suspicion(self, body: RequestBody, original: RequestBody) -> AttemptOutcome:
-        quarantine, timeout = self._context.quarantine, self._context.settings.first_token_timeout
+        quarantine, timeout = self.context.quarantine, self.context.settings.first_token_timeout
         if not (quarantine.suspects and await quarantine.isolate(original, timeout)):
             return await self._attempt(body)
         self._attempts.is_isolated = True
@@ -119,8 +120,11 @@ class Dispatch:
             quarantine.end_isolation()
 
     async def _attempt(self, body: RequestBody) -> AttemptOutcome:
-        context, record, now = self._context, self.record, monotonic()
-        choice = context.router.choose(body, self._attempts.avoided, record.began, now)
+        context, record, now = self.context, self.record, monotonic()
+        avoid: Container[Upstream] = self._attempts.avoided
+        if self._holder:
+            avoid = {*self._attempts.avoided, *(set(context.upstreams.engines.values()) - {self._holder})}
+        choice = context.router.choose(body, avoid, record.began, now)
         if choice is None:
             return "no_engine"
         mode, engine, tokens = choice
@@ -140,7 +144,7 @@ class Dispatch:
     def _refuse_if_late(self, engine: Upstream, tokens: int, now: float, *, may_overtake: bool) -> None:
         backlog, timeout, arrived = (
             engine.backlog,
-            self._context.settings.first_token_timeout,
+            self.context.settings.first_token_timeout,
             self.record.began,
         )
         if not backlog.held and (backlog.tokens + tokens) * backlog.token_seconds <= timeout:
@@ -152,7 +156,7 @@ class Dispatch:
 
     async def _wait_for_prefill(self, prefill: Upstream, job: PromptJob, body: RequestBody) -> bool:
         """Whether the job may go to this engine now. Either way, the request then holds its place."""
-        admission, timeout = self._context.admission, self._context.settings.first_token_timeout
+        admission, timeout = self._queue, self.context.settings.first_token_timeout
         arrived, is_first = self.record.began, not self.record.engines
         # Only once, or it could go back and forth between the two queues for ever.
         steps_aside, self._was_held = is_first and not self._was_held, True
@@ -172,7 +176,7 @@ class Dispatch:
     async def _prefill_then_decode(
         self, prefill: Upstream, body: RequestBody, tokens: int, began: float
     ) -> AttemptOutcome:
-        context, backlog, job = self._context, prefill.backlog, PromptJob(body.prompt, tokens)
+        context, backlog, job = self.context, prefill.backlog, PromptJob(body.prompt, tokens)
         settings, metrics = context.settings, context.metrics
         is_sent = is_computed = False
         try:
@@ -183,7 +187,7 @@ class Dispatch:
             data, timeout = body.prefill_body(settings.connector), settings.first_token_timeout
             self.record.engines.append(prefill)
             prefill.in_flight, is_sent = prefill.in_flight + 1, True
-            reply = await prefill.pool.request(body.route.line, self._headers, data, timeout, None, PATIENCE)
+            reply = await prefill.pool.request(body.route.line, self.headers, data, timeout, None, PATIENCE)
             is_computed = reply.status == 200
         finally:
             prefill.in_flight -= is_sent
@@ -196,23 +200,21 @@ class Dispatch:
         metrics.prefill_seconds.observe(now - began)
         prefilled = read_object(reply)
         handle = prefilled.get("kv_transfer_params")
-        decodes = without(self._attempts.avoided, context.upstreams.decodes)
-        if not (handle and type(handle) is dict):
+        has_handle = bool(handle) and type(handle) is dict
+        decode = context.router.pick_decode(
+            body, prefill if has_handle else None, self._attempts.avoided, now
+        )
+        if not has_handle:
             metrics.totals["missing_handles"] += 1
             self.record.mode = "unsplittable"
-            if not decodes:
-                return "no_decode"
-            return await self._decode(context.router.pick_decode(decodes, body, now), body, tokens)
-        if prefill.partners is not None:
-            decodes = partners_of(prefill, decodes)
-        lease = PrefillLease(context, prefill, handle, self._headers)
+            return await self._decode(decode, body, tokens) if decode else "no_decode"
+        lease = PrefillLease(context, prefill, prefilled["kv_transfer_params"], self.headers)
         try:
-            if not decodes:
+            if not decode:
                 return "no_decode"
             metrics.totals["handovers"] += 1
-            decode = context.router.pick_decode(decodes, body, now)
             outcome = await self._decode(decode, body, 0, prefilled, lease)
-            if outcome == "answered":  # decode frees the blocks on a rejection too
+            if outcome in ("answered", "not_found"):  # decode frees the blocks on a rejection too
                 lease.settle()
             return outcome
         finally:
@@ -227,7 +229,7 @@ class Dispatch:
         lease: PrefillLease | None = None,
     ) -> AttemptOutcome:
         """Has one engine generate the answer. Without prefill's reply, it computes `uncached` tokens too."""
-        settings, stream = self._context.settings, self.stream
+        settings, stream = self.context.settings, self.stream
         # Given token ids, vLLM skips its check on length, so it gets them only for lengths it has passed.
         total = body.total_tokens(prefilled) if prefilled else 0
         data = body.decode_body(
@@ -242,11 +244,13 @@ class Dispatch:
         engine.in_flight += 1
         try:
             reply = await engine.pool.request(
-                body.route.line, self._headers, data, settings.first_token_timeout, relay, patience
+                body.route.line, self.headers, data, settings.first_token_timeout, relay, patience
             )
             if reply.status == 200 and not reply.was_streamed:
+                check_answer(reply)
                 engine.pool.progressed_at = engine.pool.heard
-                generation.note_whole_answer(reply.body)
+                if not body.route.is_pooling:
+                    generation.note_whole_answer(reply.body)
         finally:
             engine.in_flight -= 1
             generation.end()
@@ -259,18 +263,24 @@ class Dispatch:
         return "answered"
 
     def _conclude(self, reply: HttpReply, *, was_altered: bool) -> AttemptOutcome:
-        check_status(reply)
-        if self._request.is_head_sent:
-            raise HttpError(502, "The engine failed, and no other would continue the stream.")
-        if reply.status != 200 and was_altered and quotes_transfer(reply):
-            return "split_rejected"
-        self._answer(reply)
+        if reply.status != 200:
+            check_status(reply)
+            if reply.status == 404:
+                self._not_found = reply
+                return "not_found"
+            if was_altered and not self.request.is_head_sent and quotes_transfer(reply):
+                return "split_rejected"
+        self.answer(reply)
         return "answered"
 
-    def _answer(self, reply: HttpReply) -> None:
-        data = clean_answer(reply) if reply.status == 200 else clean_rejection(reply, self.record.engines[-1])
-        headers = b"retry-after: %b\r\n" % reply.retry_after if reply.retry_after else b""
-        self._request.respond(reply.status, data, reply.content_type, headers)
+    async def _is_model_elsewhere(self, model: str) -> bool:
+        """After a 404: whether that engine has dropped a model which others still have."""
+        upstreams, engine = self.context.upstreams, self.record.engines[-1]
+        if not model or model not in upstreams.groups.by_model or self._holder:
+            return False
+        await upstreams.read_listing_anew(engine)
+        group = upstreams.groups.by_model.get(model)
+        return group is not None and engine not in group.usable
 
     async def _resume(self, stream: ClientStream) -> RequestBody | None:
         """The request that continues a broken stream, or None if the stream lacked only its end."""
@@ -282,43 +292,15 @@ class Dispatch:
                 stream.end(transcript.closing_events())
                 return None
             was_resumed = transcript.resumed_at is not None
-            continuation = await transcript.continuation(self._ask_for_object)
+            continuation = await transcript.continuation(partial(self._ask_for_object, stream.body.model))
         except CannotResumeError as reason:
             raise HttpError(502, f"The engine failed, and this stream cannot be resumed: {reason}.") from None
-        self._context.metrics.totals["resumes"] += not was_resumed
+        self.context.metrics.totals["resumes"] += not was_resumed
         return continuation
 
-    async def _ask_for_object(self, route: ApiRoute, document: Document | None) -> Document:
-        reply = await self._ask_any(route, orjson.dumps(document) if document else b"")
+    async def _ask_for_object(self, model: str, route: ApiRoute, document: Document | None) -> Document:
+        reply = await self.ask_any(route.line, orjson.dumps(document) if document else b"", model)
         try:
             return read_object(reply)
         except UpstreamError as error:
             raise CannotResumeError(f"{route.path} failed") from error
-
-    async def _ask_any(self, route: ApiRoute, data: bytes) -> HttpReply:
-        table, timeout = self._context.upstreams, self._context.settings.token_gap_timeout
-        while True:
-            engines = without(self._attempts.avoided, table.decodes + table.unified + table.prefills)
-            if not engines:
-                await self._wait_for_engine()
-                continue
-            self.record.engines.append(engine := least_loaded(engines))
-            engine.in_flight += 1
-            try:
-                try:
-                    reply = await engine.pool.request(route.line, self._headers, data, timeout)
-                finally:  # before a failure is judged, which asks what else was on the engine
-                    engine.in_flight -= 1
-                check_status(reply)
-                return reply
-            except UpstreamError as error:
-                self._note_failure(error)
-
-    async def _wait_for_engine(self) -> None:
-        if not await self._context.upstreams.wait_for_comeback():
-            raise self._attempts.no_engine_left()
-
-    def _note_failure(self, error: UpstreamError) -> None:
-        self.record.retries += 1
-        self._attempts.note_failure(self.record.engines[-1], error)
-        self._context.metrics.totals["retries"] += 1

@@ -39,8 +39,8 @@ class PrefillLease:
         """Frees the blocks unless that is settled. With no decode engine, the lease has to run out."""
         if self._holder is None:
             return
+        decodes = self._context.upstreams.groups.of_engine(self._holder).decodes
         self.settle()
-        decodes = self._context.upstreams.decodes
         if decodes:
             self._context.metrics.totals["releases"] += 1
             decode = min(decodes, key=lambda decode: decode is last_asked)

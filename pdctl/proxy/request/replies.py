@@ -1,8 +1,11 @@
 """Judging an engine's whole reply, and taking out what a client must not see."""
 
+import re
+from contextlib import suppress
+
 import orjson
 
-from pdctl.proxy.request.body import TRANSFER_FIELDS, Document
+from pdctl.proxy.request.body import TRANSFER_FIELDS, Document, load_exactly
 from pdctl.proxy.upstreams.table import Upstream
 from pdctl.proxy.wire.client import HttpReply
 from pdctl.proxy.wire.errors import UpstreamError, UpstreamFault
@@ -17,11 +20,14 @@ _TRANSFER_TRACES = (
     b" validation error",
     b"output token",
 )
+_OPENING_BRACE = ord("{")
+_BREAK = re.compile(rb'finish_reason": ?"(?:abort|error)"')
+_TRANSFER_VALUE = re.compile(rb'_transfer_params"(?!:null)')
 
 
 def check_status(reply: HttpReply) -> None:
     """A 4xx is an answer. A redirect is not, since it would show the engine's address."""
-    if not (200 <= reply.status < 300 or 400 <= reply.status < 500):
+    if not (reply.status == 200 or 400 <= reply.status < 500):
         status = reply.status if 500 <= reply.status < 600 else 502
         if ENGINE_DEAD in reply.body:
             raise UpstreamError(UpstreamFault.LOST, "its core died", status)
@@ -43,14 +49,33 @@ def quotes_transfer(reply: HttpReply) -> bool:
     return any(trace in reply.body for trace in _TRANSFER_TRACES)
 
 
-def clean_answer(reply: HttpReply) -> bytes:
+def check_answer(reply: HttpReply) -> None:
+    """A 200 may hold no answer: a gateway's page, nothing at all, or a generation that broke off."""
     body = reply.body
-    if b'"finish_reason":"abort"' in body:
+    if (
+        body[-1:] == b"}"
+        and body[0] == _OPENING_BRACE
+        and not (_BREAK.search(body) or body[2:8] == b'error"')
+    ):
+        return  # nearly every answer, which is spared the parsing
+    if body and reply.content_type == b"application/octet-stream":  # embeddings as bytes
+        return
+    document = read_object(reply)
+    choices = document.get("choices")
+    reasons = (
+        [each.get("finish_reason") for each in choices if type(each) is dict] if type(choices) is list else []
+    )
+    if "abort" in reasons:
         raise UpstreamError(UpstreamFault.ERROR, "it aborted the request")
-    if body.count(b'_transfer_params"') != body.count(b'_transfer_params":null'):
-        document = read_object(reply)
-        if hide_transfer_fields(document):
-            return orjson.dumps(document)
+    if "error" in reasons or (document.get("error") and "id" not in document):
+        raise UpstreamError(UpstreamFault.ERROR, "it reported an error with status 200")
+
+
+def clean_answer(body: bytes) -> bytes:
+    if _TRANSFER_VALUE.search(body):
+        with suppress(ValueError, AttributeError):
+            if hide_transfer_fields(document := load_exactly(body)):
+                return orjson.dumps(document)
     return body
 
 

@@ -30,18 +30,21 @@ _SPENT = frozenset(
         *("add_special_tokens", "add_generation_prompt", "continue_final_message", "chat_template"),
         *("chat_template_kwargs", "documents", "reasoning_effort", "truncate_prompt_tokens"),
         *("truncation_side", "parallel_tool_calls", "metadata", "store", "service_tier"),
-        "prompt_cache_key",
+        *("prompt_cache_key", "prompt_cache_retention", "safety_identifier"),
     )
 )
 _STATELESS = _CARRIED | _SPENT
-# Any other field may carry state, unless it is null or has the value that turns it off.
+# Any other field may carry state, unless it is null or empty, or has the value that turns it off.
+_EMPTY: tuple[object, ...] = (None, "", [], {})
 _OFF: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("n", "best_of", "repetition_penalty", "length_penalty"), (1,)),
     **dict.fromkeys(
         ("frequency_penalty", "presence_penalty", "top_logprobs", "echo", "use_beam_search"), (0,)
     ),
-    **dict.fromkeys(("stop", "tools", "bad_words"), ([],)),
-    "tool_choice": ("none", "auto"),
+    **dict.fromkeys(("return_tokens_as_token_ids", "return_prompt_text"), (False,)),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    "include_reasoning": (True,),
+    "modalities": (["text"],),
     "response_format": ({"type": "text"},),
 }
 _COMPLETION_LIMIT = 16  # the API's default; chat's is the rest of the context
@@ -62,8 +65,8 @@ def is_resumable(body: RequestBody) -> bool:
         return False
     for name in document.keys() - _STATELESS:
         value = document[name]
-        is_off = value is None or value in _OFF.get(name, ()) or (name == "logprobs" and value is False)
-        if not is_off:
+        is_off = value in _EMPTY or value in _OFF.get(name, ()) or (name == "logprobs" and value is False)
+        if not is_off and not (name == "seed" and document.get("temperature") == 0):  # greedy draws nothing
             return False
     return True
 

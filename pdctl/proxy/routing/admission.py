@@ -17,8 +17,33 @@ OVERTAKING_SECONDS = 10  # how long a request that waits for KV space lets small
 MIN_TURNS = 16  # before the queue's pace counts as measured
 
 
-class AdmissionQueue:
+class Admission(dict[str, "AdmissionQueue"]):
+    """A queue for each deployment, so that a busy model keeps no other waiting."""
+
     def __init__(self, upstreams: UpstreamTable, settings: Settings) -> None:
+        self._upstreams, self._settings = upstreams, settings
+        upstreams.listeners.append(self.resize)
+
+    def __missing__(self, deployment: str) -> "AdmissionQueue":
+        queue = self[deployment] = AdmissionQueue(self._upstreams, self._settings, deployment)
+        return queue
+
+    @property
+    def active(self) -> int:
+        return sum(queue.active for queue in self.values())
+
+    @property
+    def queued(self) -> int:
+        return sum(queue.queued for queue in self.values())
+
+    def resize(self) -> None:
+        for queue in self.values():
+            queue.resize()
+
+
+class AdmissionQueue:
+    def __init__(self, upstreams: UpstreamTable, settings: Settings, deployment: str) -> None:
+        self._deployment = deployment
         self._upstreams = upstreams
         self._settings = settings
         self._capacity = settings.max_active
@@ -30,7 +55,7 @@ class AdmissionQueue:
         self._aside: set[RequestBody] = set()
         self._queued_bytes = 0
         self._busy_since, self._turns_given = 0.0, 0  # since the queue was last empty
-        upstreams.listeners.append(self.resize)
+        self.resize()
 
     @property
     def active(self) -> int:
@@ -97,7 +122,8 @@ class AdmissionQueue:
 
     def resize(self) -> None:
         # With no engine at all, requests still pass, and learn so at once.
-        engines = self._upstreams.generators
+        groups = self._upstreams.groups
+        engines = groups.deployments.get(self._deployment, groups.others).generators
         self._capacity = self._settings.max_active * max(len(engines), 1)
         capacities = [engine.cache.capacity or inf for engine in engines] or [inf]
         self._kv_capacity, self._largest_kv_capacity = sum(capacities), max(capacities)
@@ -113,7 +139,7 @@ class AdmissionQueue:
             return False
         tokens = 0
         # No wait makes room for a prompt that fits no engine, and all others would wait behind it.
-        if body.prompt.tokens <= self._largest_kv_capacity < inf:
+        if 0 < body.prompt.tokens <= self._largest_kv_capacity < inf:
             tokens = body.prompt.tokens - self._overlap.shared_tokens(body.prompt) + ANSWER_TOKENS
             # Each engine may have one request whatever its size, which is only an estimate.
             is_crowded = len(self._places) * self._settings.max_active >= self._capacity

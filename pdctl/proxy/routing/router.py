@@ -9,6 +9,7 @@ from pdctl.proxy.request.body import RequestBody
 from pdctl.proxy.request.prompt import Prompt
 from pdctl.proxy.settings import Settings
 from pdctl.proxy.upstreams.backlog import GUESSED_TOKEN_SECONDS, SHORT_TOKENS
+from pdctl.proxy.upstreams.groups import EngineGroup
 from pdctl.proxy.upstreams.table import Upstream, UpstreamTable
 
 DEFAULT_GAP_TOKENS = 256
@@ -40,12 +41,13 @@ class Router:
         self, body: RequestBody, avoid: Container[Upstream], arrived: float, now: float
     ) -> tuple[str, Upstream, int] | None:
         """The mode, the engine for its first step, and the tokens that this has to compute."""
-        upstreams = self._upstreams
-        prefills, decodes, unified = upstreams.prefills, upstreams.decodes, upstreams.unified
+        groups = self._upstreams.groups
+        group = groups.by_model.get(body.model) or groups.others
+        prefills, decodes, unified = group.prefills, group.decodes, group.unified
         if avoid:
             prefills, decodes, unified = (without(avoid, engines) for engines in (prefills, decodes, unified))
         if self._settings.prove and decodes:
-            prefills = [each for each in prefills if partners_of(each, decodes)]
+            prefills = [each for each in prefills if _partners_of(each, decodes)]
         if unified and not (prefills and decodes and min(map(_load, decodes)) < min(map(_load, unified))):
             mode, engines = "unified", unified
         elif decodes and not body.can_split:
@@ -53,7 +55,7 @@ class Router:
         elif decodes and self._settings.routing == "auto" and body.tokens < self.min_split_tokens:
             mode, engines = "short", decodes
         elif decodes and prefills:
-            return self._split_or_not(body, prefills, decodes, arrived, now)
+            return self._split_or_not(body, group, prefills, decodes, arrived, now)
         elif decodes and self._weighs_cost and self._is_brief(body, *self._weigh(decodes, body, now)):
             mode, engines = "short", decodes
         elif self._settings.fallback and (decodes or prefills):
@@ -63,11 +65,28 @@ class Router:
         engine, tokens = self._weigh(engines, body, now)
         return mode, _to_back(engines, engine), tokens
 
-    def pick_decode(self, decodes: list[Upstream], body: RequestBody, now: float) -> Upstream:
-        return decodes[0] if len(decodes) == 1 else _to_back(decodes, self._weigh(decodes, body, now)[0])
+    def pick_decode(
+        self, body: RequestBody, prefill: Upstream | None, avoid: Container[Upstream], now: float
+    ) -> Upstream | None:
+        """The decode that is to read this prefill's KV, if there is any to read."""
+        groups = self._upstreams.groups
+        decodes = everyone = (groups.by_model.get(body.model) or groups.others).decodes
+        if avoid:
+            decodes = without(avoid, decodes)
+        if prefill and prefill.partners is not None:
+            decodes = _partners_of(prefill, decodes)
+        if len(decodes) > 1:
+            return _to_back(everyone, self._weigh(decodes, body, now)[0])
+        return decodes[0] if decodes else None
 
     def _split_or_not(
-        self, body: RequestBody, prefills: list[Upstream], decodes: list[Upstream], arrived: float, now: float
+        self,
+        body: RequestBody,
+        group: EngineGroup,
+        prefills: list[Upstream],
+        decodes: list[Upstream],
+        arrived: float,
+        now: float,
     ) -> tuple[str, Upstream, int]:
         prefill, tokens, ahead = self._weigh_prefills(prefills, body.prompt, arrived, now)
         if self._weighs_cost and self._may_skip_prefill(body.prompt, prefill, tokens, ahead, decodes):
@@ -85,7 +104,7 @@ class Router:
                     is_direct = is_bounded and saving > max(direct / 4, MIN_SAVING_SECONDS)
                 if is_direct:
                     return "short", _to_back(decodes, decode), uncached
-        return "split", _to_back(prefills, prefill), tokens
+        return "split", _to_back(group.prefills, prefill), tokens
 
     def _may_skip_prefill(
         self, prompt: Prompt, prefill: Upstream, tokens: int, ahead: float, decodes: list[Upstream]
@@ -126,7 +145,7 @@ class Router:
         engine, uncached = best_if_continued if is_conversation else best
         # Not from other decodes, whose caches are private if the tmpfs lacked room.
         if self._shares_cache and engine.role == "decode":
-            uncached = min(uncached, _least_uncached(self._upstreams.prefills, prompt))
+            uncached = min(uncached, _least_uncached(self._upstreams.groups.everyone.prefills, prompt))
         return engine, uncached
 
     def _weigh_prefills(
@@ -135,7 +154,8 @@ class Router:
         """The best prefill, the tokens that it would compute, and those that come before them."""
         least, unshared = inf, None
         if self._shares_cache:
-            unshared = _least_uncached(self._upstreams.prefills + self._upstreams.decodes, prompt)
+            everyone = self._upstreams.groups.everyone
+            unshared = _least_uncached(everyone.prefills + everyone.decodes, prompt)
         for engine in engines:
             backlog, ahead = engine.backlog, 0.0
             own = engine.cache.look_up(prompt)[0]
@@ -155,7 +175,7 @@ def least_loaded(engines: list[Upstream]) -> Upstream:
     return min(engines, key=_load)
 
 
-def partners_of(prefill: Upstream, decodes: list[Upstream]) -> list[Upstream]:
+def _partners_of(prefill: Upstream, decodes: list[Upstream]) -> list[Upstream]:
     partners = prefill.partners
     return decodes if partners is None else [decode for decode in decodes if decode in partners]
 

@@ -12,7 +12,8 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.request.dispatch import Dispatch
-from pdctl.proxy.request.routes import ROUTES, ApiRoute
+from pdctl.proxy.request.lookups import look_up
+from pdctl.proxy.request.routes import ROUTES, ApiRoute, route_with_id
 from pdctl.proxy.request.stream import ClientStream
 from pdctl.proxy.wire.errors import HttpError, QuarantinedError
 from pdctl.proxy.wire.request import HttpRequest
@@ -20,7 +21,17 @@ from pdctl.proxy.wire.request import HttpRequest
 METRICS_SECONDS = 0.5  # that a scrape waits for the engines' own counters
 _OWN_PATHS = (b"/health", b"/livez", b"/metrics")  # open to probes and scrapers, as vLLM's are
 _FORWARDED = frozenset(
-    (b"authorization", b"x-api-key", b"anthropic-version", b"anthropic-beta", b"traceparent", b"tracestate")
+    (
+        *(
+            b"authorization",
+            b"x-api-key",
+            b"anthropic-version",
+            b"anthropic-beta",
+            b"traceparent",
+            b"tracestate",
+        ),
+        *(b"x-session-id", b"x-vllm-priority"),
+    )
 )
 _REQUEST_ID = re.compile(rb"[!-~]{1,200}")
 _OUTCOMES = {200: "ok", 429: "overloaded", 503: "unavailable"}
@@ -37,7 +48,7 @@ class PublicApi:
         """The request's route, if it may go to an engine. This needs only its head."""
         if self._api_key and not _presents(request, self._api_key):
             raise HttpError(401, "The API key is missing or wrong.", b"www-authenticate: Bearer\r\n")
-        route = ROUTES.get(request.path)
+        route = ROUTES.get(request.path) or route_with_id(request.path)
         if route is None:
             raise HttpError(404, "The proxy does not serve this path.")
         if request.method != route.method:
@@ -64,7 +75,7 @@ class PublicApi:
             if request.refusal:
                 raise request.refusal
             route = self.screen(request)
-            await (dispatch.generate(route) if route.prompt_field else dispatch.pass_through(route))
+            await (dispatch.generate(route) if route.prompt_field else look_up(dispatch, route))
             outcome = _outcome_of(request.status)
         except HttpError as error:
             outcome = _fail(request, dispatch.stream, error)
@@ -77,7 +88,8 @@ class PublicApi:
             outcome = _fail(request, dispatch.stream, HttpError(500, "The proxy failed. Its log says why."))
         finally:
             context.in_flight -= 1
-        label = path.decode() if path in ROUTES else "other"
+        known = ROUTES.get(path) or route_with_id(path)
+        label = known.path if known else "other"
         context.metrics.requests[label, outcome] += 1
         context.log.write(
             f"id={request_id} route={label} status={request.status} outcome={outcome} "
@@ -107,10 +119,11 @@ class PublicApi:
                 status, state = 503, "proving"
             else:
                 status, state = 200, "degraded" if upstreams.is_degraded else "ok"
+            everyone = upstreams.groups.everyone
             usable = {
-                "prefill": len(upstreams.prefills),
-                "decode": len(upstreams.decodes),
-                "unified": len(upstreams.unified),
+                "prefill": len(everyone.prefills),
+                "decode": len(everyone.decodes),
+                "unified": len(everyone.unified),
             }
             request.respond(status, orjson.dumps({"status": state, "engines": usable}))
 

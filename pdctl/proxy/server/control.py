@@ -7,15 +7,19 @@ import orjson
 
 from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.messages import EngineEntry, EngineReport, EngineTable, ProxyReport
-from pdctl.proxy.upstreams.table import ROLES, Upstream
+from pdctl.proxy.upstreams.groups import ROLES
+from pdctl.proxy.upstreams.table import Upstream
 from pdctl.proxy.wire.errors import HttpError
 from pdctl.proxy.wire.request import HttpRequest
+
+LISTING_SECONDS = 1.0  # well within the time after which the supervisor takes the proxy for frozen
 
 
 class ControlApi:
     def __init__(self, context: ProxyContext) -> None:
         self._context = context
         self.has_table = asyncio.Event()
+        self._entries: dict[str, EngineEntry] = {}
 
     async def handle(self, request: HttpRequest) -> None:
         try:
@@ -23,7 +27,7 @@ class ControlApi:
                 raise request.refusal
             action = (request.method, request.path)
             if action == (b"PUT", b"/engines"):
-                self._replace_table(_read_table(request.body))
+                await self._replace_table(_read_table(request.body))
             elif action == (b"POST", b"/drain"):
                 self._context.is_draining = True
             elif action != (b"GET", b"/state"):
@@ -33,7 +37,7 @@ class ControlApi:
         else:
             request.respond(200, orjson.dumps(self._report()))
 
-    def _replace_table(self, table: EngineTable) -> None:
+    async def _replace_table(self, table: EngineTable) -> None:
         context, upstreams = self._context, self._context.upstreams
         wanted = {entry.name: entry for entry in table.engines}
         for engine in list(upstreams.engines.values()):
@@ -51,6 +55,13 @@ class ControlApi:
         context.router.set_threshold(table.min_split_tokens)
         upstreams.reported_degraded = table.degraded
         upstreams.refresh()
+        changed = [name for name in wanted if wanted[name] != self._entries.get(name)]
+        self._entries = wanted
+        # The reply tells the supervisor that a new adapter can be asked for.
+        if readings := [
+            context.spawn(upstreams.read_listing_anew(upstreams.engines[name])) for name in changed
+        ]:
+            await asyncio.wait(readings, timeout=LISTING_SECONDS)
         self.has_table.set()
 
     def _report(self) -> ProxyReport:
@@ -87,4 +98,5 @@ def _read_entry(entry: dict[str, Any]) -> EngineEntry:
     if entry["role"] not in ROLES:
         raise ValueError(f"unknown role {entry['role']}")
     epoch, draining = int(entry.get("epoch", 0)), bool(entry.get("draining"))
-    return EngineEntry(str(entry["name"]), entry["role"], str(entry["url"]), epoch, draining)
+    adapters = tuple(map(str, entry.get("adapters", ())))
+    return EngineEntry(str(entry["name"]), entry["role"], str(entry["url"]), epoch, draining, adapters)

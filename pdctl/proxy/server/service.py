@@ -72,8 +72,7 @@ async def serving(
             await asyncio.wait(context.background_tasks, timeout=HEAD_START + 1)
         clock.cancel()
         for engine in context.upstreams.engines.values():
-            engine.pool.abort("the proxy stopped")
-            engine.monitor.stop()
+            engine.disconnect("the proxy stopped")
 
 
 @asynccontextmanager

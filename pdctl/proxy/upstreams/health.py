@@ -79,7 +79,7 @@ class HealthChecker:
         return Upstream(f"{role}-{self._serials[role] - 1}", role, url)
 
     async def _welcome(self, engines: list[Upstream]) -> None:
-        checks = asyncio.gather(*map(self._check, engines))
+        checks = asyncio.gather(*map(self._meet, engines))
         # The table's sweep enforces deadlines, and these engines are not in the table yet.
         while not (await asyncio.wait([checks], timeout=0.1))[0]:
             for engine in engines:
@@ -116,7 +116,14 @@ class HealthChecker:
             elif engine.ejection:
                 timeout = min(self._context.settings.first_token_timeout, TRIAL_SECONDS)
                 if not engine.needs_trial or await probes.passes_trial(engine, timeout):
+                    await self._upstreams.read_listing_anew(engine)  # it may have restarted with others
                     self._upstreams.admit(engine)
+
+    async def _meet(self, engine: Upstream) -> UpstreamError | None:
+        problem = await self._check(engine)
+        if not problem:
+            await self._upstreams.read_listing_anew(engine)
+        return problem
 
     async def _check(self, engine: Upstream) -> UpstreamError | None:
         with suppress(HttpError):  # our own shortage of sockets says nothing about the engine

@@ -9,9 +9,7 @@ from math import inf, isfinite
 from time import monotonic
 
 from pdctl.proxy.upstreams.cache import PrefixCache
-from pdctl.proxy.wire.client import ConnectionPool
-from pdctl.proxy.wire.errors import HttpError, UpstreamError
-from pdctl.proxy.wire.timeouts import within
+from pdctl.proxy.wire.client import ConnectionPool, fetch
 
 INTERVAL_SECONDS = 5.0
 READ_SECONDS = 3.0
@@ -91,12 +89,5 @@ class EngineMonitor:
             self.prompt_tokens[source] += values[source] - last.values[source]
 
     async def _read(self) -> None:
-        pool = ConnectionPool(self._url)  # its own, which an ejection leaves alone
-        try:
-            reply = await within(READ_SECONDS, pool.request(b"GET /metrics", b"", b"", READ_SECONDS))
-            if reply.status == 200:
-                self.take(parse_reading(reply.body.decode(errors="replace")))
-        except (UpstreamError, HttpError, TimeoutError):
-            pass  # routing does without
-        finally:
-            pool.abort("the reading is over")
+        if text := await fetch(self._url, b"GET /metrics", b"", READ_SECONDS):  # else routing does without
+            self.take(parse_reading(text.decode(errors="replace")))

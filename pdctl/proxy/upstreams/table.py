@@ -7,15 +7,17 @@ from time import monotonic
 
 from pdctl.proxy.log import LogWriter
 from pdctl.proxy.settings import Settings
-from pdctl.proxy.upstreams import monitor
+from pdctl.proxy.upstreams import listing, monitor
 from pdctl.proxy.upstreams.backlog import Backlog
 from pdctl.proxy.upstreams.cache import PrefixCache
+from pdctl.proxy.upstreams.groups import Groups
+from pdctl.proxy.upstreams.listing import Cards, ModelListing
 from pdctl.proxy.upstreams.monitor import EngineMonitor
 from pdctl.proxy.wire.client import ConnectionPool
 from pdctl.proxy.wire.timeouts import within
 
-ROLES = ("prefill", "decode", "unified")
 COMEBACK_SECONDS = 3
+LISTING_AGE_SECONDS = 1.0  # the oldest that a list of models may be, when a request depends on it
 # An engine counts as slower than its peers only on a recent measurement that is clearly beyond noise.
 SLOW_RATIO = 1.5
 SLOW_TOKEN_SECONDS = 20e-6
@@ -45,59 +47,71 @@ class Upstream:
     backlog: Backlog = field(default_factory=Backlog)
     pool: ConnectionPool = field(init=False)
     monitor: EngineMonitor = field(init=False)
+    listing: ModelListing = field(init=False)
 
     def __post_init__(self) -> None:
         self.pool = ConnectionPool(self.url)
         self.monitor = EngineMonitor(self.url, self.pool, self.cache)
         self.pool.check_progress = self.monitor.refresh
+        self.listing = ModelListing(self.url)
+
+    @property
+    def deployment(self) -> str:
+        """Its base model; empty until it has said."""
+        return self.listing.base_model
 
     @property
     def is_usable(self) -> bool:
         return not (self.ejection or self.draining)
 
+    def disconnect(self, reason: str) -> None:
+        self.pool.abort(reason)
+        self.monitor.stop()
+        self.listing.stop()
+
 
 class UpstreamTable:
     def __init__(self, settings: Settings, log: LogWriter) -> None:
         self.engines: dict[str, Upstream] = {}
-        # The usable engines of each role, the one that was chosen longest ago first.
-        self.prefills: list[Upstream] = []
-        self.decodes: list[Upstream] = []
-        self.unified: list[Upstream] = []
+        self.groups = Groups(())
+        self.own_headers = b""  # for what the proxy asks on its own account: an API key
         self.listeners: list[Callable[[], None]] = []
         self.ejections = 0
         self.reported_degraded = False  # by the supervisor, which knows of more than missing roles
         self.is_unproven = False  # no pair has passed a canary yet
         self._settings = settings
         self._log = log
-        self._is_split = False
-        self._was_falling_back = False
+        self._falling_back: set[str] = set()  # deployments
         self._changed = asyncio.Event()
 
     @property
     def can_serve(self) -> bool:
-        if self._settings.fallback:
-            return bool(self.unified or self.prefills or self.decodes)
-        return bool(self.unified or (self.prefills and self.decodes))
-
-    @property
-    def lacks_role(self) -> bool:
-        return self._is_split and not (self.prefills and self.decodes)
+        fallback = self._settings.fallback
+        return any(group.can_serve(may_fall_back=fallback) for group in self.groups.deployments.values())
 
     @property
     def is_degraded(self) -> bool:
-        return self.lacks_role or self.reported_degraded
+        groups = self.groups
+        return self.reported_degraded or any(
+            group.lacks_role or (groups.has_several and not group.usable)
+            for group in groups.deployments.values()
+        )
 
     @property
-    def generators(self) -> list[Upstream]:
-        return self.decodes + self.unified or self.prefills
+    def cards(self) -> Cards:
+        """The models of the engines that take work."""
+        cards: Cards = {}
+        for name, group in self.groups.by_model.items():
+            if card := next(filter(None, (engine.listing.cards.get(name) for engine in group.usable)), None):
+                cards[name] = card
+        return cards
 
     def remove(self, engine: Upstream) -> None:
         """Requests in flight on it fail at once, and so move elsewhere. Call `refresh` afterwards."""
         del self.engines[engine.name]
         engine.ejection = "it was removed"
-        engine.pool.abort(engine.ejection)
+        engine.disconnect(engine.ejection)
         engine.backlog.turn_away()
-        engine.monitor.stop()
 
     def eject(
         self, engine: Upstream, reason: str, *, needs_trial: bool = False, may_return: bool = False
@@ -125,25 +139,36 @@ class UpstreamTable:
 
     def refresh(self) -> None:
         """Takes in any change to `engines`."""
-        engines = self.engines.values()
-        self.prefills, self.decodes, self.unified = (
-            [engine for engine in engines if engine.role == role and engine.is_usable] for role in ROLES
-        )
-        for engine in engines:
+        earlier, self.groups = self.groups, Groups(self.engines.values())
+        for engine in self.engines.values():
             if not engine.is_usable:
                 engine.backlog.turn_away()
-        self._is_split = any(engine.role != "unified" for engine in engines)
-        is_falling_back = self.lacks_role and self.can_serve
-        if is_falling_back and not self._was_falling_back:
-            self._log.write(
-                f"warning: degraded: no {'decode' if self.prefills else 'prefill'} engine is usable"
-            )
-        elif self._was_falling_back and not self.lacks_role:
-            self._log.write("no longer degraded")
-        self._was_falling_back = is_falling_back
+        for name in self.groups.ambiguous - earlier.ambiguous:
+            base = self.groups.by_model[name].deployment
+            self._log.write(f"warning: several base models have the name {name!r}; it now means {base!r}'s")
+        self._log_fallbacks()
         self._notify()
         self._changed.set()
         self._changed = asyncio.Event()
+
+    def read_listing(self, engine: Upstream) -> "asyncio.Task[None]":
+        return engine.listing.refresh(self.own_headers, self.refresh)
+
+    async def read_listing_anew(self, engine: Upstream) -> None:
+        """A reading that is under way may date from before what the caller has just learnt."""
+        for _ in range(1 + engine.listing.is_being_read):
+            await asyncio.wait([self.read_listing(engine)])
+
+    async def update_listings(self) -> None:
+        due = monotonic() - LISTING_AGE_SECONDS
+        readings = [
+            self.read_listing(engine)
+            for engine in self.groups.everyone.usable
+            if not engine.listing.has_failed
+            and (engine.listing.read_at < due or engine.listing.is_being_read)
+        ]
+        if readings:
+            await asyncio.wait(readings)
 
     def sweep(self, now: float) -> None:
         """Does what is due by the clock."""
@@ -159,13 +184,17 @@ class UpstreamTable:
             if engine.monitor.is_stale and not engine.ejection and now >= engine.monitor.read_at + interval:
                 engine.monitor.refresh().add_done_callback(lambda _: self._notify())
                 self.compare_speeds(now)
-        if any(engine.backlog.held for engine in self.prefills):
-            idle = sum(not engine.backlog.tokens for engine in self.prefills)
-            max(self.prefills, key=lambda engine: len(engine.backlog.held)).backlog.turn_away(idle)
+            if not engine.ejection and now >= engine.listing.read_at + listing.INTERVAL_SECONDS:
+                self.read_listing(engine)
+        for group in self.groups.deployments.values():
+            if any(engine.backlog.held for engine in group.prefills):
+                idle = sum(not engine.backlog.tokens for engine in group.prefills)
+                max(group.prefills, key=lambda engine: len(engine.backlog.held)).backlog.turn_away(idle)
 
     def compare_speeds(self, now: float) -> None:
         """An old measurement lapses, or an engine that was slow once would get no work to disprove it."""
-        for peers in (self.prefills, self.decodes, self.unified):
+        groups = self.groups.deployments.values()
+        for peers in [role for group in groups for role in (group.prefills, group.decodes, group.unified)]:
             recent = [each for each in peers if now - each.backlog.measured_at < SPEED_MEMORY_SECONDS]
             fastest = min((engine.backlog.token_seconds for engine in recent), default=0)
             for engine in peers:
@@ -181,6 +210,21 @@ class UpstreamTable:
         if stale:
             await asyncio.wait([engine.monitor.refresh() for engine in stale], timeout=seconds)
             self._notify()
+
+    def _log_fallbacks(self) -> None:
+        deployments = self.groups.deployments
+        self._falling_back.intersection_update(deployments)
+        for name, group in deployments.items():
+            which = f" for {name!r}" if name else ""
+            if group.lacks_role and group.can_serve(may_fall_back=self._settings.fallback):
+                if name not in self._falling_back:
+                    role = "decode" if group.prefills else "prefill"
+                    self._log.write(f"warning: degraded: no {role} engine is usable{which}")
+                self._falling_back.add(name)
+            elif name in self._falling_back:
+                self._falling_back.remove(name)
+                if not group.lacks_role:
+                    self._log.write(f"no longer degraded{which}")
 
     def _notify(self) -> None:
         for listener in self.listeners:

@@ -40,20 +40,40 @@ class StreamSink(Protocol):
 class HttpReply:
     status: int = 0
     content_type: bytes = b"application/json"
-    retry_after: bytes = b""
+    headers: bytes = b""  # those that a client should see too
     body: bytes = b""
     was_streamed: bool = False
 
 
 @cache
-def _tls_context() -> ssl.SSLContext:
+def _tls_context(verify: bool) -> ssl.SSLContext:
     """Loading the system's certificates for each connection would stall every stream."""
-    return ssl.create_default_context()
+    context = ssl.create_default_context()
+    if not verify:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
+
+async def fetch(url: str, line: bytes, headers: bytes, seconds: float) -> bytes | None:
+    """The body of a 200, on a connection of its own, which an engine's ejection leaves alone."""
+    pool = ConnectionPool(url)
+    try:
+        reply = await within(seconds, pool.request(line, headers, b"", seconds))
+    except (UpstreamError, HttpError, TimeoutError):
+        return None
+    finally:
+        pool.abort("the reading is over")
+    return reply.body if reply.status == 200 else None
 
 
 class ConnectionPool:
     def __init__(
-        self, url: str, headers: Mapping[str, str] | None = None, connect_seconds: float = CONNECT_SECONDS
+        self,
+        url: str,
+        headers: Mapping[str, str] | None = None,
+        connect_seconds: float = CONNECT_SECONDS,
+        *,
+        verify: bool = True,
     ) -> None:
         """Every request carries `headers`."""
         parts = urlsplit(url)
@@ -65,7 +85,7 @@ class ConnectionPool:
         # Brings that up to date. With it, a request's timeout runs from the server's last progress.
         self.check_progress: Callable[[], asyncio.Task[None]] | None = None
         self._host = parts.hostname or ""
-        self._tls = _tls_context() if parts.scheme == "https" else None
+        self._tls = _tls_context(verify) if parts.scheme == "https" else None
         self._port = parts.port or (443 if self._tls else 80)
         self._connect_seconds = connect_seconds
         fixed = {"host": parts.netloc, "content-type": "application/json"}
@@ -205,8 +225,8 @@ class UpstreamConnection(asyncio.Protocol):
             self._reply.content_type = value
         elif name in (b"content-length", b"transfer-encoding"):
             self._is_framed = True
-        elif name == b"retry-after":
-            self._reply.retry_after = value
+        elif name in (b"retry-after", b"metadata"):  # the second describes embeddings sent as bytes
+            self._reply.headers += b"%b: %b\r\n" % (name, value)
 
     def on_headers_complete(self) -> None:
         assert self.parser

@@ -148,7 +148,7 @@ async def test_a_stale_connection_is_not_held_against_the_engine():
 async def test_idle_connections_are_closed_before_vllm_closes_them():
     async with rig(0, 0, 1) as proxy:
         await proxy.answer()
-        pool = proxy.context.upstreams.unified[0].pool
+        pool = proxy.context.upstreams.engines["unified-0"].pool
         pool.sweep(pool.heard + 4)  # vLLM waits 5 s
         assert not pool.idle
 
@@ -195,7 +195,10 @@ async def test_a_handle_that_arrives_just_as_the_client_leaves_is_given_back():
         proxy["decode-0"].go.clear()
         request = asyncio.create_task(proxy.post())
         await until(lambda: proxy["prefill-0"].running)
-        (client,), (upstream,) = proxy.server.connections, proxy.context.upstreams.prefills[0].pool.busy
+        (client,), (upstream,) = (
+            proxy.server.connections,
+            proxy.context.upstreams.engines["prefill-0"].pool.busy,
+        )
         complete = upstream._complete
 
         def complete_and_leave():

@@ -160,7 +160,7 @@ async def test_a_request_waits_for_kv_space_unless_it_is_small_or_shares_a_prefi
 async def test_a_queue_whose_pace_is_known_refuses_what_it_cannot_reach(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(admission, "monotonic", lambda: now[0])
-    queue = ProxyContext(Settings(max_active=1), MemoryLog()).admission
+    queue = ProxyContext(Settings(max_active=1), MemoryLog()).admission[""]
     bodies = [body(10) for _ in range(41)]
     assert queue.try_enter(bodies[0])
     waits = [asyncio.create_task(queue.wait(each, 0)) for each in bodies[1:40]]

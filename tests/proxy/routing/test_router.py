@@ -124,7 +124,7 @@ def test_a_large_follow_up_is_split_and_returns_to_its_decode(connector, tokens)
     fleet = Fleet("prefill-0", "decode-0", "decode-1", connector=connector)
     fleet.converse("decode-1")
     assert fleet.route(1600) == ("split", "prefill-0", tokens)
-    assert fleet.context.router.pick_decode(fleet.context.upstreams.decodes, body(1600), 0).name == "decode-1"
+    assert fleet.context.router.pick_decode(body(1600), None, (), 0).name == "decode-1"
 
 
 @pytest.mark.parametrize(("connector", "mode"), [("nixl", "split"), ("tmpfs", "short")])

@@ -92,7 +92,7 @@ async def test_a_hundred_engines_share_the_load_as_they_come_and_go(monkeypatch)
             await asyncio.gather(*(client() for _ in range(16)))
 
         listed = dict(engines)
-        await load_until(lambda: len(upstreams.prefills) == len(upstreams.decodes) == 50)
+        await load_until(lambda: len(upstreams.groups.everyone.usable) == 100)
         for engine in everyone:
             engine.bodies.clear()
         await load_until(lambda: sum(len(engine.bodies) for engine in engines["decode"]) >= 500)
