@@ -97,4 +97,4 @@ async def test_a_trial_that_waits_behind_other_work_is_no_sign_of_a_hang(is_work
         engine.go.clear()
         engine.counter_moves = is_working
         engine.metrics = "vllm:kv_cache_usage_perc 0.5\n"  # a change from before the trial
-        assert await probes.passes_trial(upstream, 0.2) == is_working
+        assert await probes.passes_trial(upstream, 0.6) == is_working  # long beside a sweep
