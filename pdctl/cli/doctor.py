@@ -104,8 +104,8 @@ def _examine(
 
 def _plan(topology: "Topology", host: "Host", engine: "Engine") -> tuple["Plan", frozenset[int]]:
     from pdctl.engine.hub import read_model
-    from pdctl.runtime.inputs import Inputs, survey
+    from pdctl.runtime.inputs import Inputs, survey, with_drafts
 
     site = survey(topology.name)
-    model = read_model(topology.model, topology.engine.env)
+    model = with_drafts(read_model(topology.model, topology.engine.env), topology)
     return Inputs(topology, host, engine, model, site).plan(), site.busy_ports

@@ -9,6 +9,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from pdctl.engine.config_keys import number
 from pdctl.engine.model import Model
 from pdctl.engine.model_config import model_from_config, parse_config
 from pdctl.errors import BadInputError
@@ -28,6 +29,10 @@ _FORMATS = (
 _READ_CONSOLIDATED = ("auto", "mistral")  # values of vLLM's --load-format
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.jinja", "*.py")
 _TOKENIZERS = ("tokenizer.json", "vocab.*", "*.model", "*.model.v*", "*.tiktoken", "tekken.json")
+# Sentence Transformers keeps the steps after the model in folders, such as 1_Pooling and 2_Dense.
+_STEP_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
+_POOLING_STEP = re.compile(r"\d+_Pooling/config\.json")
+_SENTENCE_CONFIG = "sentence_bert_config.json"
 _SHARD = re.compile(r"-\d+-of-(\d+)\.\w+$")
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
@@ -83,15 +88,24 @@ def small_files(files: Collection[str]) -> list[str]:
     return sorted(
         file
         for file in files
-        if "/" not in file
-        and any(fnmatchcase(file, pattern) for pattern in _SMALL_FILES)
-        and (file == index or not file.endswith(".index.json"))
-        and (is_mistral or file != "params.json")
+        if _STEP_FILE.fullmatch(file)
+        or (
+            "/" not in file
+            and any(fnmatchcase(file, pattern) for pattern in _SMALL_FILES)
+            and (file == index or not file.endswith(".index.json"))
+            and (is_mistral or file != "params.json")
+        )
     )
 
 
+def has_pooling_step(files: Collection[str]) -> bool:
+    """vLLM then serves embeddings, whatever the architecture."""
+    return "modules.json" in files and any(map(_POOLING_STEP.fullmatch, files))
+
+
 def list_folder(folder: Path) -> list[str]:
-    return [path.name for path in folder.iterdir() if path.is_file()]
+    paths = (*folder.iterdir(), *folder.glob("[0-9]*_*/*"))
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
 
 def missing_weights(folder: Path) -> str | None:
@@ -112,6 +126,12 @@ def missing_weights(folder: Path) -> str | None:
 def is_complete(folder: Path) -> bool:
     files = list_folder(folder)
     has_tokenizer = any(fnmatchcase(file, pattern) for file in files for pattern in _TOKENIZERS)
+    if (
+        "modules.json" in files
+        and b"_Pooling" in _head(folder / "modules.json")
+        and not has_pooling_step(files)
+    ):
+        return False
     return has_tokenizer and any(config in files for config in CONFIGS) and not missing_weights(folder)
 
 
@@ -119,6 +139,11 @@ def read_folder(name: str, folder: Path) -> Model:
     """`path` is set only if the weights are all there."""
     files = list_folder(folder)
     model = model_from_config(name, parse_config(name, _head(folder / config_file(name, files))))
+    if has_pooling_step(files):
+        model = replace(model, is_pooling=True)
+    if model.is_pooling and _SENTENCE_CONFIG in files:
+        own = parse_config(name, _head(folder / _SENTENCE_CONFIG))
+        model = replace(model, max_positions=number(own, "max_seq_length") or model.max_positions)
     if missing_weights(folder):
         return model
     weights = [folder / file for file in weight_files(files)]

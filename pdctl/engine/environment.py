@@ -21,3 +21,4 @@ class Engine:
     library_dirs: tuple[str, ...] = ()  # for LD_LIBRARY_PATH, such as a private libnuma
     libiomp: str | None = None
     tcmalloc: str | None = None
+    model_modules: Mapping[str, str] = field(default_factory=dict)  # the code of each of `architectures`

@@ -6,7 +6,7 @@
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -44,6 +44,17 @@ def read_model(name: str, env: Mapping[str, str] = {}) -> Model:
         guess = guess_model(name)
         return replace(guess, parameters=listing.parameters or guess.parameters)
     return _listed_model(name, listing)
+
+
+def read_drafts(names: Iterable[str], env: Mapping[str, str] = {}) -> tuple[Model, ...]:
+    """vLLM takes kinds of draft whose configs pdctl can't read, so none is refused."""
+    drafts = []
+    for name in names:
+        try:
+            drafts.append(read_model(name, env))
+        except PdctlError:
+            drafts.append(guess_model(name))
+    return tuple(drafts)
 
 
 def resolve_model(
@@ -120,6 +131,7 @@ def _listed_model(name: str, listing: Listing) -> Model:
     if isinstance(listing.config, PdctlError):
         raise listing.config
     model = model_from_config(name, parse_config(name, listing.config))
+    model = replace(model, is_pooling=model.is_pooling or checkpoint.has_pooling_step(listing.sizes))
     if model.quantized_bytes:
         size = sum(listing.sizes[file] for file in checkpoint.weight_files(listing.sizes))
         return replace(model, quantized_bytes=size or model.quantized_bytes)

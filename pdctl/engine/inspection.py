@@ -18,7 +18,7 @@ PRIVATE_LIBRARIES = "lib/pdctl"  # under an environment: what `pdctl install` fe
 _FIX = "Run `pdctl install`, or name a vLLM environment's bin/python with --python."
 _METADATA_FOLDER = re.compile(r"(.+?)-(\d[^-]*)(?:-py[\d.]+)?\.(?:dist|egg)-info")
 _VERSION_LINE = re.compile(r"""^__version__ = (?:version = )?["']([^"']+)""", re.MULTILINE)
-_REGISTRY_ENTRY = re.compile(r'^    "(\w+)": \(', re.MULTILINE)
+_REGISTRY_ENTRY = re.compile(r'^    "(\w+)": \(\s*(?:"([\w.]+)")?', re.MULTILINE)
 _LOCAL_PARTS: dict[str, Build] = {"cpu": "cpu", "xpu": "xpu", "rocm": "rocm", "cu": "cuda"}
 
 
@@ -38,6 +38,7 @@ def inspect_engine(python: str, *, ucx: bool = False) -> Engine:
     has_launcher = (vllm.parent / f"{SERVER_MODULE.replace('.', '/')}.py").exists()
     private = prefix / PRIVATE_LIBRARIES
     libraries = [prefix / "lib", *(folder.parent.parent for folder in folders if _is_site(folder))]
+    registry = dict(_REGISTRY_ENTRY.findall(_text(vllm / "model_executor/models/registry.py")))
     return Engine(
         python=python,
         version=version.partition("+")[0],
@@ -46,7 +47,7 @@ def inspect_engine(python: str, *, ucx: bool = False) -> Engine:
         python_version=reply.answers["python_version"],
         site_dirs=tuple(dict.fromkeys(map(str, [*filter(_is_site, folders), vllm.parent]))),
         packages=packages,
-        architectures=frozenset(_REGISTRY_ENTRY.findall(_text(vllm / "model_executor/models/registry.py"))),
+        architectures=frozenset(registry),
         ucx_transports=probe_transports(python) if ucx else None,
         library_dirs=(str(private),) if private.is_dir() else (),
         libiomp=_first(libraries, "libiomp5.so"),
@@ -54,6 +55,10 @@ def inspect_engine(python: str, *, ucx: bool = False) -> Engine:
             [vllm / "libs", *libraries, *Path("/usr/lib").glob("*-linux-gnu"), Path("/usr/lib64")],
             "libtcmalloc_minimal.so*",
         ),
+        model_modules={
+            name: module if module.startswith("vllm.") else f"vllm.model_executor.models.{module}"
+            for name, module in registry.items()
+        },
     )
 
 

@@ -2,21 +2,25 @@
 
 import json
 import re
-from typing import Any
 
-from pdctl.engine.model import Model
+from pdctl.engine.config_keys import Config, items, number, section
+from pdctl.engine.layers import has_state_layers, read_layers, sliding_window
+from pdctl.engine.model import Attention, Encoder, Model
 from pdctl.errors import BadInputError
 from pdctl.text import decode
 
-Config = dict[str, Any]
-
-_FIX = "Choose a model that generates text, and that vLLM supports."
-_NOT_GENERATIVE = re.compile(
-    r"For(MaskedLM|\w+Classification|QuestionAnswering|CTC)$|(Bert|Roberta|MPNet)Model$"
+_FIX = "Choose a model that generates text, embeds or reranks, and that vLLM supports."
+_UNSERVED = re.compile(r"For(QuestionAnswering|CTC)$")
+_BIDIRECTIONAL = re.compile(r"(?i:bert|mpnet)|^(Gte|New)")  # these keep no KV
+# Many models that generate text also end in `Model`.
+_POOLING = re.compile(
+    r"For(MaskedLM|\w+Classification|TextEncoding|Ranking|RewardModeling)$"
+    r"|(Bert|Roberta|MPNet|Embedding|Reward|Classification|Bidirectional)Model$"
+    r"|^(Gte|GteNew|New|Llama|Mistral|Qwen2|Qwen3|Gemma2|Gemma3Text)Model$"
 )
-_STATE_KEY = re.compile(r"mamba_|ssm_|linear_(attn|conv|key)|state_size|conv_L_cache|hybrid_override_pattern")
 _MEDIA_KEY = re.compile(r"vision|visual|image_|img_|audio|video_|mm_|multimodal|thinker_config")
-_STATE_LAYER = re.compile(r"mamba|linear|conv|recurrent")
+_LARGEST_IMAGE_TOKENS = 16384  # in Qwen's models, which don't scale images down
+_INDEX_SCALE_BYTES = 4  # the indexer's keys are bytes, with one scale
 # The language model inside a larger one may list only what differs from its type's defaults in Transformers.
 _LLAMA = {
     "hidden_size": 4096,
@@ -56,32 +60,45 @@ def parse_config(name: str, data: bytes) -> Config:
 
 def model_from_config(name: str, config: Config) -> Model:
     """The sizes are estimates: the checkpoint itself gives better."""
-    nested = _section(config, "text_config", "llm_config", "language_config")
+    nested = section(config, "text_config", "llm_config", "language_config")
     text = {**config, **_NESTED_DEFAULTS.get(str(nested.get("model_type")), {}), **nested}
     architecture = _architecture(config)
-    if _NOT_GENERATIVE.search(architecture):
-        raise BadInputError(f"{name} is a {architecture}, which does not generate text", _FIX)
-    has_state_layers = _has_state_layers(text)
-    hidden = _number(text, "hidden_size", "n_embd", "n_embed", "d_model", "dim")
-    layers = _number(text, "num_hidden_layers", "n_layer", "n_layers", "decoder_layers", "num_layers")
-    heads = _number(text, "num_attention_heads", "n_head", "n_heads", "decoder_attention_heads", "num_heads")
-    heads = heads or int(has_state_layers)
+    if _UNSERVED.search(architecture):
+        raise BadInputError(f"{name} is a {architecture}, which vLLM does not serve", _FIX)
+    has_state = has_state_layers(text)
+    hidden = number(text, "hidden_size", "n_embd", "n_embed", "d_model", "dim")
+    layers = number(text, "num_hidden_layers", "n_layer", "n_layers", "decoder_layers", "num_layers")
+    layers = layers or len(items(text, "layers_block_type"))
+    heads = number(text, "num_attention_heads", "n_head", "n_heads", "decoder_attention_heads", "num_heads")
+    heads = heads or int(has_state)
     if not (hidden and layers and heads):
         raise BadInputError(
             f"the config of {name} gives no layers, heads and width of a language model", _FIX
         )
-    kv_heads = _number(text, "num_key_value_heads", "n_kv_heads", "num_kv_heads", "multi_query_group_num")
+    kv_heads = number(text, "num_key_value_heads", "n_kv_heads", "num_kv_heads", "multi_query_group_num")
     if text.get("multi_query") and not text.get("new_decoder_architecture"):
         kv_heads = 1
     kv_heads = kv_heads or heads
-    head_size = _number(text, "head_dim", "kv_channels", "d_kv") or max(1, hidden // heads)
-    vocab = _number(text, "vocab_size", "padded_vocab_size")
-    attention = 2 * hidden * head_size * (heads + kv_heads)
+    head_size = number(text, "head_dim", "attention_head_dim", "kv_channels", "d_kv") or max(
+        1, hidden // heads
+    )
+    vocab = number(text, "vocab_size", "padded_vocab_size")
+    projections = 2 * hidden * head_size * (heads + kv_heads)
     embeddings = vocab * hidden * (1 if text.get("tie_word_embeddings", True) else 2)
-    parameters = embeddings + layers * (attention + _feed_forward_parameters(text, hidden))
-    quantization = _section(text, "quantization_config")
-    bits = _number(quantization, "bits", "w_bit") or (4 if "fp4" in str(quantization).lower() else 8)
-    latent = _number(text, "kv_lora_rank")
+    encoders = _encoders(config)
+    unquantized = embeddings + sum(encoder.parameters for encoder in encoders)
+    parameters = unquantized + layers * projections + _feed_forward_parameters(text, hidden, layers)
+    quantization = section(text, "quantization_config")
+    bits = number(quantization, "bits", "w_bit") or (4 if "fp4" in str(quantization).lower() else 8)
+    rank, index = number(text, "kv_lora_rank"), number(text, "index_head_dim")
+    latent = rank + number(text, "qk_rope_head_dim") if rank else None
+    every = Attention(layers, kv_heads, head_size, None, latent, index and index + _INDEX_SCALE_BYTES)
+    attention, state = read_layers(text, every, hidden)
+    is_pooling = bool(_POOLING.search(architecture))
+    # 2048 is what vLLM takes where the config is silent.
+    positions = number(text, "max_position_embeddings", "n_positions", "max_seq_len", "seq_length") or 2048
+    if "Roberta" in architecture and text.get("position_embedding_type", "absolute") == "absolute":
+        positions = max(1, positions - 2)  # it counts from after the padding token
     return Model(
         name=name,
         path=None,
@@ -92,18 +109,26 @@ def model_from_config(name: str, config: Config) -> Model:
         attention_heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        # 2048 is what vLLM takes where the config is silent.
-        max_positions=_number(text, "max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-        or 2048,
+        max_positions=positions,
         hidden_size=hidden,
         vocab_size=vocab,
-        quantized_bytes=2 * embeddings + (parameters - embeddings) * bits // 8 if quantization else None,
-        latent_size=latent + _number(text, "qk_rope_head_dim") if latent else None,
-        sliding_window=_sliding_window(text),
-        has_state_layers=has_state_layers,
-        is_encoder_decoder=bool(config.get("is_encoder_decoder")),
+        quantized_bytes=2 * unquantized + (parameters - unquantized) * bits // 8 if quantization else None,
+        latent_size=latent,
+        sliding_window=sliding_window(text),
+        has_state_layers=has_state,
+        is_encoder_decoder=bool(config.get("is_encoder_decoder") or items(text, "cross_attention_layers")),
         has_own_code="auto_map" in config,
         is_multimodal=bool(nested) or any(_MEDIA_KEY.match(key) and config[key] for key in config),
+        attention=() if is_pooling and _BIDIRECTIONAL.search(architecture) else attention,
+        state=state,
+        encoders=encoders,
+        has_chunked_attention=bool(number(text, "attention_chunk_size")),
+        has_sparse_attention=bool(number(text, "index_topk")),
+        is_pooling=is_pooling,
+        embedding_parameters=embeddings,
+        expert_width=number(text, "num_experts_per_tok", "experts_per_token")
+        * (number(text, "moe_intermediate_size") or _dense_width(text, hidden)),
+        prediction_layers=number(text, "num_nextn_predict_layers", "mtp_num_hidden_layers"),
     )
 
 
@@ -129,15 +154,6 @@ def guess_model(name: str) -> Model:
     )
 
 
-def _number(config: Config, *keys: str) -> int:
-    """The first of `keys` that holds a positive whole number, else 0."""
-    return next((config[key] for key in keys if type(config.get(key)) is int and 0 < config[key] < 2**40), 0)
-
-
-def _section(config: Config, *keys: str) -> Config:
-    return next((config[key] for key in keys if isinstance(config.get(key), dict)), {})
-
-
 def _architecture(config: Config) -> str:
     names = config.get("architectures")
     if isinstance(names, list) and names:
@@ -145,27 +161,42 @@ def _architecture(config: Config) -> str:
     return "MistralForCausalLM" if "dim" in config and "model_type" not in config else ""
 
 
-def _feed_forward_parameters(text: Config, hidden: int) -> int:
-    width = _number(text, "intermediate_size", "ffn_hidden_size", "hidden_dim", "ffn_dim", "n_inner", "d_ff")
+def _feed_forward_parameters(text: Config, hidden: int, layers: int) -> int:
+    """Of all layers. Every expert is in memory, however few a token uses."""
+    dense = _dense_width(text, hidden)
     # Models with RMS norms have a gate, and so a third matrix.
     matrices = 3 if "rms_norm_eps" in text or "norm_eps" in text else 2
-    if experts := _number(text, "num_local_experts", "n_routed_experts", "num_experts"):
-        width = (_number(text, "moe_intermediate_size") or width) * (
-            experts + _number(text, "n_shared_experts")
-        )
-    return matrices * hidden * (width or 4 * hidden)
+    if not (experts := number(text, "num_local_experts", "n_routed_experts", "num_experts")):
+        return matrices * hidden * dense * layers
+    each = number(text, "moe_intermediate_size") or dense
+    shared = number(text, "shared_expert_intermediate_size", "shared_intermediate_size")
+    sparse = each * (experts + number(text, "n_shared_experts", "num_shared_experts")) + shared
+    period = number(text, "decoder_sparse_step", "interleave_moe_layer_step", "expert_layer_period") or 1
+    plain = number(text, "first_k_dense_replace", "num_dense_layers") + len(items(text, "mlp_only_layers"))
+    with_experts = max(0, layers // period - plain)
+    if isinstance(pattern := text.get("hybrid_override_pattern"), str):  # its other layers have no MLP
+        return matrices * hidden * (sparse * pattern.count("E") + dense * pattern.count("-"))
+    return matrices * hidden * (sparse * with_experts + dense * (layers - with_experts))
 
 
-def _sliding_window(text: Config) -> int | None:
-    if chunk := _number(text, "attention_chunk_size"):
-        return chunk
-    kinds = text.get("layer_types")
-    if text.get("use_sliding_window") is False or (kinds and "sliding" not in str(kinds)):
-        return None
-    return _number(text, "sliding_window") or None
+def _dense_width(text: Config, hidden: int) -> int:
+    keys = ("intermediate_size", "ffn_hidden_size", "hidden_dim", "ffn_dim", "n_inner", "d_ff")
+    return number(text, *keys) or 4 * hidden
 
 
-def _has_state_layers(text: Config) -> bool:
-    if kinds := text.get("layer_types") or text.get("layers_block_type"):
-        return bool(_STATE_LAYER.search(str(kinds)))
-    return any(_STATE_KEY.match(key) for key in text)
+def _encoders(config: Config) -> tuple[Encoder, ...]:
+    parts = (section(config, "vision_config", "visual"), section(config, "audio_config"))
+    return tuple(_encoder(config, part) for part in parts if part)
+
+
+def _encoder(config: Config, own: Config) -> Encoder:
+    """What the config leaves out is taken from SigLIP, the most common one."""
+    hidden = number(own, "embed_dim", "hidden_size", "d_model", "width") or 1152
+    layers = number(own, "num_hidden_layers", "depth", "encoder_layers", "layers") or 27
+    parameters = layers * hidden * (4 * hidden + 2 * _dense_width(own, hidden))
+    patches = (number(own, "image_size") // (number(own, "patch_size") or 14)) ** 2
+    if tokens := number(config, "mm_tokens_per_image"):
+        return Encoder(parameters, hidden, max(1, patches // tokens), 0)
+    side = number(own, "spatial_merge_size") or number(config, "scale_factor", "spatial_merge_size") or 1
+    is_unbounded = "spatial_merge_size" in own
+    return Encoder(parameters, hidden, side**2, _LARGEST_IMAGE_TOKENS * is_unbounded)

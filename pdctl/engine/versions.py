@@ -1,5 +1,6 @@
 """The one table of what differs between vLLM releases."""
 
+import re
 from enum import Enum
 
 from packaging.version import InvalidVersion, Version
@@ -25,8 +26,9 @@ class Feature(Enum):
     XPU_KV_BUFFER = ("kv_buffer_device: xpu", "0.17.0")
     P2P_NCCL_CONNECTOR = ("P2pNcclConnector", "0", "0.24.0")
     NIXL_PULL_AND_PUSH = ("NixlPullConnector and NixlPushConnector", "0.24.0")
-    # The next two may well be older: 0.27.1 is the oldest source that they were checked against.
+    # The next three may well be older: 0.27.1 is the oldest source that they were checked against.
     TMPFS_CONNECTOR = ("pdctl's tmpfs connector", "0.27.1")
+    WINDOWED_TRANSFER = ("window-sized caches beside a connector", "0.27.1")
     MODEL_RUNNER_CHOICE = ("VLLM_USE_V2_MODEL_RUNNER=0", "0.27.1", "0.34.0")
     LEGACY_KV_KEYS = ("kv_rank, kv_parallel_size, kv_ip and kv_buffer_size", "0", "0.32.0")
     LAUNCHER_MODULE = (SERVER_MODULE, "0.32.0")
@@ -34,6 +36,8 @@ class Feature(Enum):
     NEEDS_TRITON_CPU = ("the need for triton-cpu on x86", "0.34.0")
     BROKEN_CPU_FALLBACK = ("a slot-mapping fallback that fails where there is no Triton", "0.32.0", "0.33.0")
     SHM_SPACE_CHECK = ("the check for room in /dev/shm", "0.32.0")  # may be older
+    TRANSFER_RESULTS = ("reporting a failed load by request", "0.32.0")  # may be older
+    FLOAT16_DELTA_NET = ("gated delta nets in float16 on CPUs, through Triton", "0.33.0")
     NEEDS_PYTHON_3_11 = ("the need for Python 3.11", "0.32.0")
 
     def __init__(self, title: str, first: str, removed: str | None = None) -> None:
@@ -76,6 +80,22 @@ _NIXL: dict[str, str | None] = {
     "0.34.0": "1.5.2",
 }
 
+# The last release of each family of models that vLLM has dropped, by the start of its architectures' names.
+_DROPPED = {
+    "0.9.2": "Phi3Small",
+    "0.10.2": "Donut Mllama Motif Phi4Flash",
+    "0.12.0": "Phi4Multimodal",
+    "0.22.0": "JAIS",
+    "0.23.0": "BaiChuan Baichuan Bamba Dots1 Ernie InternLM InternLM2VE MiniMax MiniMaxM1 MiniMaxText01 "
+    "MiniMaxVL01 QWen QwenVL Tarsier2 Xverse",
+    "0.24.0": "Aquila AyaVision Grok1 Mantis MusicFlamingo Tarsier",
+    "0.25.0": "Fuyu Persimmon TeleChat",
+    "0.26.0": "Ouro Plamo2",
+    "0.28.0": "Arctic Chameleon Cheers Fairseq2Llama FireRedLID GritLM HCXVision MPT Mpt RW StableLMEpoch",
+    "0.33.0": "Keye KeyeVL1_5",
+    "0.34.0": "Dbrx FalconMamba Jamba Mamba TeleChat2 TeleChat3 TeleFLM",
+}
+
 
 def _release(version: str) -> Version | None:
     """`0.32.0rc1.dev5+cpu` counts as 0.32.0. None if the version says nothing."""
@@ -104,6 +124,16 @@ def supports(version: str, feature: Feature) -> bool:
     """A version that says nothing is taken for the newest known."""
     release = _release(version) or Version(NEWEST)
     return Version(feature.first) <= release and not (feature.removed and release >= Version(feature.removed))
+
+
+def is_after(version: str, release: str) -> bool:
+    return (_release(version) or Version(NEWEST)) > Version(release)
+
+
+def last_release_with(architecture: str) -> str | None:
+    """None unless vLLM has dropped it."""
+    family = re.sub(r"(LMHeadModel|Model)?(For[A-Z]\w+)?$", "", architecture)
+    return next((release for release, families in _DROPPED.items() if family in families.split()), None)
 
 
 def check_version(version: str) -> str | None:

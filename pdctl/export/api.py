@@ -13,13 +13,14 @@ from pdctl.export.kubernetes.blueprint import require_image
 from pdctl.export.kubernetes.render import export_kubernetes
 from pdctl.export.result import Export
 from pdctl.export.systemd import Invocation, export_systemd
+from pdctl.runtime.inputs import with_drafts
 from pdctl.topology.load import load_topology, locate
 
 
 def kubernetes_manifests(reference: str | None, model: str | None, overrides: Sequence[str]) -> Export:
     topology = load_topology(reference, model, overrides)
     require_image(topology)  # before the wait for the model's config
-    return export_kubernetes(topology, read_model(topology.model, topology.engine.env))
+    return export_kubernetes(topology, with_drafts(read_model(topology.model, topology.engine.env), topology))
 
 
 def systemd_unit(

@@ -23,6 +23,16 @@ class PlanInputs:
     site: Site
     arch: str
     whole_prompt_tokens: int | None = None  # where no prompt may be cut: the longest that a step takes
+    cpu_flags: frozenset[str] = frozenset()  # empty where the host is not known
+    tmpfs_shortage: str | None = None  # an earlier attempt found the tmpfs too small
+
+    @property
+    def is_pooling(self) -> bool:
+        """Whether the engines give embeddings or scores, and no text."""
+        args = next(iter(self.user.args.values()))
+        if (runner := args.get("runner")) not in (None, "auto"):
+            return bool(runner == "pooling")
+        return self.model.is_pooling or args.get("convert") not in (None, "auto", "none")
 
     @property
     def on_cpu(self) -> bool:

@@ -8,6 +8,7 @@ from pdctl.engine.environment import Engine
 from pdctl.engine.model import Model
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
+from pdctl.plan.advice import with_tried_advice
 from pdctl.plan.command.config import DeploymentConfig, EngineConfig, configure
 from pdctl.plan.command.defaults import proxy_settings
 from pdctl.plan.command.scheduling import step_tokens
@@ -15,8 +16,9 @@ from pdctl.plan.command.shared_cache import can_share, share_if_free
 from pdctl.plan.command.user_settings import OWNED_VARIABLES, device_fraction
 from pdctl.plan.inputs import PlanInputs, gather_inputs
 from pdctl.plan.memory.budgets import DEVICE_SHARE, device_shares, tmpfs_mount
-from pdctl.plan.memory.fit import tmpfs_shortage
+from pdctl.plan.memory.shortfall import tmpfs_shortage
 from pdctl.plan.memory.sizes import check_parallel_sizes
+from pdctl.plan.model_checks import check_model
 from pdctl.plan.notes import Notes
 from pdctl.plan.placement.checks import review, shared_cpus
 from pdctl.plan.placement.layout import Placement, cpus_of
@@ -32,6 +34,10 @@ MAX_RANKS = 1024
 
 
 def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site: Site) -> Plan:
+    return with_tried_advice(lambda tried: _make_plan(tried, host, engine, model, site), topology)
+
+
+def _make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site: Site) -> Plan:
     _check_scale(topology, host)
     notes = Notes(assumptions=[*host.notes])
     platform, reason = choose_platform(topology, host, engine.build)
@@ -41,6 +47,7 @@ def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site
     )
     site = replace(site, kv_dir=site.kv_dir or str(kv_dir))
     inputs = gather_inputs(topology, platform, engine, model, site, host.arch, notes)
+    check_model(inputs, notes)
     check_parallel_sizes(inputs)
     layout = place(inputs, host, notes)
     inputs, placements, notes = layout.inputs, layout.placements, layout.notes
@@ -80,6 +87,7 @@ def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site
         supervisor=topology.supervisor,
         lease_seconds=topology.transfer.lease_seconds,
         may_bind_memory=host.may_bind_memory,
+        is_pooling=config.is_pooling,
     )
 
 

@@ -108,3 +108,4 @@ class Plan:
     supervisor: SupervisorSpec = field(default_factory=SupervisorSpec)
     lease_seconds: int = 120
     may_bind_memory: bool = True
+    is_pooling: bool = False  # an embedding or reranking model, which generates nothing

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pdctl.engine.connector_copy import connector_dir
 from pdctl.engine.environment import Engine
-from pdctl.engine.hub import read_model
+from pdctl.engine.hub import read_drafts, read_model
 from pdctl.engine.inspection import inspect_engine
 from pdctl.engine.locate import find_python
 from pdctl.engine.model import Model
@@ -17,6 +17,7 @@ from pdctl.host.machine import Host
 from pdctl.plan.connectors import CONNECTORS
 from pdctl.plan.planner import make_plan
 from pdctl.plan.result import Plan, Site
+from pdctl.plan.speculation import draft_names
 from pdctl.runtime.store.state_file import load_all
 from pdctl.runtime.system.ports import busy_ports, reserved_ports
 from pdctl.topology.schema import Topology
@@ -52,6 +53,10 @@ def survey(name: str) -> Site:
     )
 
 
+def with_drafts(model: Model, topology: Topology) -> Model:
+    return replace(model, drafts=read_drafts(draft_names(topology), topology.engine.env))
+
+
 def with_transports(inputs: Inputs) -> Inputs:
     """Ask UCX what it offers, but only where the plan uses it: the probe takes a moment."""
     if not CONNECTORS[inputs.plan().transfer.connector].uses_nixl:
@@ -68,5 +73,6 @@ def preview(topology: Topology, *, sysroot: Path | None = None) -> tuple[Plan, H
     python = find_python(topology.engine.python) if topology.engine.python or not sysroot else None
     engine = inspect_engine(python) if python else assumed_engine(None)
     site = Site(str(connector_dir()), os.geteuid()) if sysroot else survey(topology.name)
-    inputs = Inputs(topology, host, engine, read_model(topology.model, topology.engine.env), site)
+    model = with_drafts(read_model(topology.model, topology.engine.env), topology)
+    inputs = Inputs(topology, host, engine, model, site)
     return (with_transports(inputs) if python else inputs).plan(), host

@@ -18,13 +18,14 @@ from pdctl.engine.connector_copy import install_connector
 from pdctl.engine.hub import download_model, resolve_model
 from pdctl.engine.inspection import inspect_engine
 from pdctl.engine.locate import find_python
-from pdctl.engine.support import check_support
+from pdctl.engine.support import missing_package_error
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.host.detect import detect
+from pdctl.plan.model_checks import may_load_other_code
 from pdctl.plan.result import Plan
 from pdctl.proxy.settings import API_KEY_VARIABLE, read_api_key
 from pdctl.runtime.handoff import Handoff, Report, Source, describe, ports_of
-from pdctl.runtime.inputs import Inputs, survey, with_transports
+from pdctl.runtime.inputs import Inputs, survey, with_drafts, with_transports
 from pdctl.runtime.status import Status, TransferStatus
 from pdctl.runtime.store import logs
 from pdctl.runtime.store.state_file import (
@@ -84,7 +85,8 @@ def launch(topology: Topology, source: Source | None = None, report: Report = la
         install_connector()
         if inputs.model.path is None:
             report(f"Fetching {topology.model}")
-            inputs = replace(inputs, model=download_model(*_model_source(topology)))
+            model = replace(download_model(*_model_source(topology)), drafts=inputs.model.drafts)
+            inputs = replace(inputs, model=model)
             plan = inputs.plan()
         handoff = Handoff(inputs, plan, record, source, listener.fileno(), reservations, api_key)
         supervisor = _spawn(handoff, lock)
@@ -165,7 +167,7 @@ def _gather(topology: Topology) -> Inputs:
             "no vLLM environment was found",
             "Run `pdctl install`, or name your own: --python /path/to/venv/bin/python",
         )
-    engine, model = inspect_engine(python), resolve_model(*_model_source(topology))
+    engine, model = inspect_engine(python), with_drafts(resolve_model(*_model_source(topology)), topology)
     return with_transports(Inputs(topology, detect(), engine, model, survey(topology.name)))
 
 
@@ -181,16 +183,19 @@ def _model_source(topology: Topology) -> tuple[str, dict[str, str], str | None, 
 
 def _check(inputs: Inputs, plan: Plan) -> list[str]:
     """Doctor's quick checks. Raises the first error, and returns the warnings."""
+    if (missing := missing_package_error(inputs.model, inputs.engine)) and not may_load_other_code(
+        inputs.topology
+    ):
+        raise missing
     findings = preflight(inputs.topology, inputs.host, inputs.engine, plan)
     for finding in findings:
         if finding.severity == "error":
             raise PdctlError(f"{finding.summary}\n{finding.cause}", finding.fix)
-    warnings = [
+    return [
         f"{each.summary} (pdctl doctor --explain {each.id})"
         for each in findings
         if each.severity == "warning"
     ]
-    return [*filter(None, [check_support(inputs.model, inputs.engine)]), *warnings]
 
 
 def _new_record(plan: Plan, inputs: Inputs) -> Record:

@@ -90,6 +90,8 @@ class RoleSpec(Section):
 class TmpfsSpec(Section):
     path: Text | None = None
     """Where prefill's KV cache lives; mounted if it is no tmpfs. Unset: a private folder in /dev/shm."""
+    staging: Size | None = None
+    """Each prefill rank's file for the prompts in flight. Devices always have one; CPUs only if it is set."""
 
     @field_validator("path")
     @classmethod

@@ -67,8 +67,10 @@ def test_a_nested_config_may_leave_its_defaults_out(nested, shape):
     ) == shape
 
 
-@pytest.mark.parametrize("config", [{"depths": [3, 4]}, LLAMA_8B | {"architectures": ["BertForMaskedLM"]}])
-def test_what_generates_no_text_is_refused(config):
+@pytest.mark.parametrize(
+    "config", [{"depths": [3, 4]}, LLAMA_8B | {"architectures": ["BertForQuestionAnswering"]}]
+)
+def test_what_vllm_has_no_use_for_is_refused(config):
     with pytest.raises(BadInputError):
         model_from_config("m", config)
 

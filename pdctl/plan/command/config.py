@@ -7,6 +7,7 @@ from typing import Any
 
 from pdctl.engine.environment import Engine
 from pdctl.engine.model import Model
+from pdctl.plan.advice import with_tried_advice
 from pdctl.plan.command.defaults import role_args, role_env
 from pdctl.plan.command.host_buffer import guard_host_buffer
 from pdctl.plan.connectors import choose_connector
@@ -18,10 +19,9 @@ from pdctl.plan.memory.sizes import (
     SERVICE_BYTES,
     WORKER_BYTES,
     Sizes,
-    block_size,
     check_parallel_sizes,
-    footprint,
 )
+from pdctl.plan.model_checks import check_model
 from pdctl.plan.notes import Notes
 from pdctl.plan.result import Choice, Site
 from pdctl.topology.schema import PlatformName, Role, Topology
@@ -39,12 +39,14 @@ class EngineConfig:
     args: Mapping[str, Any]
     env: Mapping[str, str]
     connector: KvConnector
-    has_pool: bool  # its KV cache is a file on the tmpfs
+    has_pool: bool  # its KV cache is a file on the tmpfs, or its staging file is
+    staging_bytes: int = 0  # for each rank
 
     @property
     def pool_bytes(self) -> int:
         """What one instance takes of the tmpfs."""
-        return self.tensor_parallel * (self.kv_cache_bytes + POOL_HEADER_BYTES) if self.has_pool else 0
+        size = self.staging_bytes or self.kv_cache_bytes
+        return self.tensor_parallel * (size + POOL_HEADER_BYTES) if self.has_pool else 0
 
     def command(self, port: int, side_ports: Sequence[int] = ()) -> tuple[tuple[str, ...], dict[str, str]]:
         """One instance's argv and environment."""
@@ -68,19 +70,29 @@ class DeploymentConfig:
     choices: tuple[Choice, ...]
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
+    is_pooling: bool = False
 
 
 def configure_without_host(
     topology: Topology, platform: PlatformName, engine: Engine, model: Model, site: Site, arch: str = "x86_64"
 ) -> DeploymentConfig:
     """A config for a host that is not known, so with no CPU ids, device masks or check of what fits."""
+    return with_tried_advice(
+        lambda tried: _configure_without_host(tried, platform, engine, model, site, arch), topology
+    )
+
+
+def _configure_without_host(
+    topology: Topology, platform: PlatformName, engine: Engine, model: Model, site: Site, arch: str
+) -> DeploymentConfig:
     notes = Notes()
     inputs = gather_inputs(topology, platform, engine, model, site, arch, notes)
+    check_model(inputs, notes)
     check_parallel_sizes(inputs)
     shapes = shapes_without_host(inputs)
     connector = choose_connector(inputs, shapes, notes)
     inputs = guard_host_buffer(inputs, connector, notes)
-    sizes = size_without_host(inputs, shapes, notes)
+    sizes = size_without_host(inputs, shapes, connector, notes)
     return configure(inputs, sizes, connector, {}, notes)
 
 
@@ -89,11 +101,13 @@ def configure(
 ) -> DeploymentConfig:
     """`cores`: the fewest that an engine of each role computes on, where that is known."""
     addresses = ("VLLM_HOST_IP", *inputs.platform.address_variables, *connector.address_variables)
+    connector = connector.with_staging(sizes.staging_bytes)
     roles = {}
     for role, shape in sizes.shapes.items():
-        kv_cache, rank = sizes.kv_cache_bytes[role], footprint(inputs, sizes.dtype, shape.tensor_parallel)
+        kv_cache, rank = sizes.kv_cache_bytes[role], sizes.footprints[role]
+        staging = sizes.staging_bytes if role == "prefill" else 0
         if inputs.on_cpu:
-            rank_bytes = rank.weights + rank.activations + kv_cache
+            rank_bytes = rank.weights + rank.activations + sum(rank.headroom.values()) + kv_cache
         else:
             rank_bytes = kv_cache if connector.has_host_buffer else 0
         roles[role] = EngineConfig(
@@ -101,26 +115,28 @@ def configure(
             replicas=shape.replicas,
             tensor_parallel=shape.tensor_parallel,
             kv_cache_bytes=kv_cache,
-            memory_bytes=SERVICE_BYTES + shape.tensor_parallel * (WORKER_BYTES + rank_bytes),
+            memory_bytes=SERVICE_BYTES + shape.tensor_parallel * (WORKER_BYTES + rank_bytes + staging),
             side_port_count=connector.side_port_count(shape.tensor_parallel),
             launcher=(inputs.engine.python, "-m", inputs.engine.server_module),
             args=role_args(inputs, role, sizes, connector, cores.get(role), notes),
             env=role_env(inputs, role, connector, addresses, notes),
             connector=connector,
             has_pool=connector.keeps_pools and role == "prefill",
+            staging_bytes=staging,
         )
     return DeploymentConfig(
         platform=inputs.platform.name,
         served_model=inputs.user.served_model,
         dtype=sizes.dtype,
         max_model_len=sizes.max_model_len,
-        block_size=block_size(inputs),
+        block_size=max(needs.cache.block_size for needs in sizes.footprints.values()),
         connector=connector,
         roles=roles,
         address_variables=addresses,
         choices=tuple(dict.fromkeys(notes.choices)),
         assumptions=tuple(notes.assumptions),
         warnings=tuple(notes.warnings),
+        is_pooling=inputs.is_pooling,
     )
 
 

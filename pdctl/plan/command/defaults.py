@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pdctl.plan.command.model_defaults import model_args, model_env
 from pdctl.plan.command.scheduling import scheduler_defaults
 from pdctl.plan.command.user_settings import token_count
 from pdctl.plan.connectors import CONNECTORS
@@ -31,11 +32,14 @@ def role_args(
     user, model = inputs.user, inputs.model
     args: dict[str, Any] = {"model": model.path or model.name, "disable-uvicorn-access-log": True}
     scheduling = scheduler_defaults(inputs, role, connector, sizes.max_model_len, cores)
-    for default in (*inputs.platform.args(role), *inputs.platform.model_args(model), *scheduling):
+    defaults = (*inputs.platform.args(role), *scheduling, *model_args(inputs, role, sizes, notes))
+    for default in {default.name: default for default in defaults}.values():
         if default.name not in user.args[role]:
             args[default.name] = default.value
             shown = json.dumps(default.value) if isinstance(default.value, dict) else default.value
-            notes.choose(default.name, "on" if shown is True else shown, default.reason)
+            notes.choose(
+                default.name, "on" if shown is True else "off" if shown is False else shown, default.reason
+            )
         elif isinstance(default.value, dict):
             args[default.name] = default.value
     for flag, value in user.args[role].items():
@@ -45,12 +49,23 @@ def role_args(
         "served-model-name": user.common("served-model-name") or user.served_model,
         # On a device, vLLM's own choice also allows for cards that lack bfloat16.
         "dtype": sizes.dtype if inputs.on_cpu else user.dtype,
-        "max-model-len": "auto" if inputs.leaves_length_to_vllm else sizes.max_model_len,
+        "max-model-len": _max_model_len(inputs, sizes),
         "block-size": user.block_size or inputs.platform.block_size(model),
         "tensor-parallel-size": sizes.shapes[role].tensor_parallel,
         "kv-cache-memory-bytes": sizes.kv_cache_bytes[role] or None,
         "host": inputs.site.listen_host,
     }
+
+
+def _max_model_len(inputs: PlanInputs, sizes: Sizes) -> int | str | None:
+    # A pooling model's tokenizer may allow less than its config does, and vLLM refuses more.
+    if (
+        inputs.is_pooling
+        and not inputs.user.max_model_len
+        and sizes.max_model_len == inputs.model.max_positions
+    ):
+        return None
+    return "auto" if inputs.leaves_length_to_vllm else sizes.max_model_len
 
 
 def proxy_settings(topology: Topology) -> ProxySpec:
@@ -66,7 +81,11 @@ def proxy_flags(settings: ProxySpec, connector: str, drain_timeout: float) -> li
     """For `pdctl proxy`. Every setting is spelled out, since that command has defaults of its own."""
     values = settings.model_dump(exclude_none=True, exclude={"fallback"})
     values |= {"connector": CONNECTORS[connector].proxy_protocol, "drain_timeout": drain_timeout}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
+    flags = [
+        f"--{name.replace('_', '-')}={item}"
+        for name, value in values.items()
+        for item in (value if isinstance(value, tuple) else [value])
+    ]
     return flags if settings.fallback else [*flags, "--no-fallback"]
 
 
@@ -88,6 +107,7 @@ def role_env(
         *inputs.platform.env(inputs.engine, inherited),
         *(inputs.platform.eager_env if eager else ()),
         *connector.env_defaults(inputs, role),
+        *model_env(inputs, connector, own),
         *_step_timeout(inputs, inherited),
     ):
         if default.name not in own:

@@ -1,7 +1,7 @@
 """How many tokens and sequences an engine takes in one step, and in which order prefill takes prompts."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from packaging.version import Version
@@ -13,6 +13,7 @@ from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.notes import count
 from pdctl.plan.platforms.base import Default
 from pdctl.topology.schema import Role
+from pdctl.units import GIB
 
 DECODE_SEQUENCES = 256
 _BUDGET = "max-num-batched-tokens"
@@ -20,6 +21,8 @@ _TOKENS_PER_CORE = 64
 _SMALLEST_STEP = 512
 _SMALLEST_ORDERED_STEP = 256  # with shortest first, a step is all that a short prompt waits for
 _OLDEST_KNOWN_SCHEDULER = (0, 32)
+_VLLM_STEP = 2048  # vLLM's default; on CPUs, for each rank
+_VLLM_STEPS_BY_CARD = {160 * GIB: 16384, 70 * GIB: 8192, 0: _VLLM_STEP}  # by the least memory
 
 
 def scheduler_defaults(
@@ -41,8 +44,8 @@ def _prefill_defaults(
 ) -> list[Default]:
     args = inputs.user.args["prefill"]
     has_own_order = args.get("scheduler-cls") or args.get("scheduling-policy")
-    # The class extends vLLM's synchronous scheduler, whose interface is not public.
-    may_replace = _has_known_scheduler(inputs) and not args.get("async-scheduling")
+    # The class extends vLLM's synchronous scheduler, whose interface is not public. Devices run another.
+    may_replace = inputs.on_cpu and _has_known_scheduler(inputs) and not args.get("async-scheduling")
     if connector.prefill_scheduler and may_replace and not has_own_order:
         reason = "a short prompt overtakes a long one after one step at most"
         order = Default("scheduler-cls", connector.prefill_scheduler, reason)
@@ -106,6 +109,29 @@ def _chunks_prompts(inputs: PlanInputs, args: Mapping[str, Any]) -> bool:
     """vLLM turns chunked prefill off for an encoder-decoder, and for latent attention on most CPUs."""
     is_forced_off = inputs.model.is_encoder_decoder or (inputs.on_cpu and inputs.model.latent_size)
     return args.get("enable-chunked-prefill") is not False and not is_forced_off
+
+
+def tokens_in_flight(
+    inputs: PlanInputs,
+    role: Role,
+    connector: KvConnector,
+    ranks: int,
+    cores: int | None,
+    card_bytes: Sequence[int | None],
+) -> int:
+    """The most tokens that an engine computes at once."""
+    ours = {each.name: each.value for each in scheduler_defaults(inputs, role, connector, 0, cores)}
+    args = {**ours, **inputs.user.args[role]}
+    if inputs.on_cpu:
+        usual, steps = _VLLM_STEP * ranks, 1
+    else:
+        largest = max((size or math.inf for size in card_bytes), default=math.inf)
+        usual = next(tokens for least, tokens in _VLLM_STEPS_BY_CARD.items() if largest >= least)
+        steps = 1 if args.get("async-scheduling") is False else 2
+    if not _chunks_prompts(inputs, args):
+        usual = max(inputs.model.max_positions, inputs.user.max_model_len or 0)
+    usual *= 2 if args.get("performance-mode") == "throughput" else 1
+    return steps * (token_count(args, _BUDGET) or usual)
 
 
 def step_tokens(inputs: PlanInputs, args: Mapping[str, Any]) -> int | None:

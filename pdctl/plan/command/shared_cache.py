@@ -12,7 +12,8 @@ _SUBJECT = "decode's prefix cache"
 def can_share(config: DeploymentConfig) -> bool:
     """Apart from the room that it takes."""
     return (
-        config.connector.keeps_pools and config.roles["decode"].args.get("enable-prefix-caching") is not False
+        config.connector.shares_caches
+        and config.roles["decode"].args.get("enable-prefix-caching") is not False
     )
 
 

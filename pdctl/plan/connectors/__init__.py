@@ -5,7 +5,8 @@ from typing import Any
 
 from pdctl.engine.versions import Feature, supports
 from pdctl.errors import BadInputError
-from pdctl.plan.connectors.base import KvConnector, UnusableError
+from pdctl.plan.connectors.base import KvConnector
+from pdctl.plan.connectors.choice import first_usable
 from pdctl.plan.connectors.custom import Custom
 from pdctl.plan.connectors.mooncake import Mooncake
 from pdctl.plan.connectors.nixl import Nixl
@@ -39,15 +40,7 @@ def choose_connector(inputs: PlanInputs, shapes: Mapping[Role, RoleShape], notes
     ranks = {role: shape.tensor_parallel for role, shape in shapes.items()}
     spec, options = inputs.topology.transfer, candidates(inputs)
     raw = _raw_config(inputs, notes) if options[0].transfers_kv else {}
-    why = "" if spec.connector == "auto" else "set in the topology"
-    for option in options:
-        try:
-            connector = option.set_up(inputs, ranks, raw, why, notes)
-            break
-        except UnusableError as error:
-            if option is options[-1]:
-                raise
-            why = error.message
+    connector = first_usable(inputs, options, ranks, raw, notes)
     if spec.tmpfs.path and connector.transfers_kv and not connector.keeps_pools:
         notes.warn("transfer.tmpfs.path has no effect without the tmpfs connector")
     return connector

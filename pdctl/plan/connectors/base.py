@@ -66,6 +66,24 @@ class KvConnector:
         """Whether prefill copies a block to the host buffer only in the step that allocates it."""
         return False
 
+    @property
+    def stages(self) -> bool:
+        """Whether prefill copies finished prompts to a file on the tmpfs, and keeps its cache to itself."""
+        return False
+
+    @property
+    def shares_caches(self) -> bool:
+        """Whether an engine can read blocks out of another's prefix cache."""
+        return False
+
+    def keeps_windows(self, inputs: PlanInputs) -> bool:
+        """Whether vLLM is known to keep only a window's KV beside it. Else the plan counts all of it."""
+        is_recent = supports(inputs.engine.version, Feature.WINDOWED_TRANSFER)
+        return not self.transfers_kv or (is_recent and (self.uses_nixl or self.keeps_pools))
+
+    def with_staging(self, size: int) -> "KvConnector":
+        return self
+
     def with_pool(self, role: Role) -> "KvConnector":
         """As an engine uses it whose KV cache is a file on the tmpfs."""
         return self

@@ -1,7 +1,7 @@
-"""pdctl's own connector for CPU engines on one host. Its code is in pdctl/connector."""
+"""pdctl's own connector for engines on one host. Its code is in pdctl/connector."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pdctl.engine.versions import Feature, supports
@@ -13,6 +13,7 @@ from pdctl.plan.result import Transfer
 from pdctl.topology.schema import Role
 
 
+@dataclass(frozen=True)
 class Tmpfs(KvConnector):
     name = "tmpfs"
     counts_transfers = True
@@ -21,14 +22,16 @@ class Tmpfs(KvConnector):
     prefill_scheduler = "pdctl_connector.shortest_first.ShortestFirstScheduler"
     proxy_protocol = "tmpfs"
 
+    is_staged: bool = False
+    can_match_prefixes: bool = True
+
     @classmethod
     def set_up(
         cls, inputs: PlanInputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
     ) -> KvConnector:
         if obstacle := _obstacle(inputs, ranks):
-            fix = "Use `connector: auto`."
-            if inputs.on_cpu and not supports(inputs.engine.version, Feature.TMPFS_CONNECTOR):
-                fix = f"This one is {inputs.engine.version}: run `pdctl install`, or use `connector: auto`."
+            is_old = inputs.on_cpu and not supports(inputs.engine.version, _needed_feature(inputs))
+            fix = f"This one is {inputs.engine.version}: run `pdctl install`." if is_old else ""
             raise UnusableError(f"the tmpfs connector can't be used, since {obstacle}", fix)
         extra = {"path": inputs.site.kv_dir, "lease_seconds": inputs.topology.transfer.lease_seconds}
         config = {
@@ -38,12 +41,38 @@ class Tmpfs(KvConnector):
             "kv_connector_extra_config": extra,
         }
         reason = "decode copies each block once from prefill's shared pool, with no polling thread"
-        return cls(Transfer(cls.name, reason, kv_dir=inputs.site.kv_dir), config)
+        if is_staged := _is_staged(inputs):
+            reason = "prefill copies each finished prompt to a shared staging file, and decode copies it out"
+        if not inputs.on_cpu:
+            notes.warn(f"no model has been served through the tmpfs connector on {inputs.platform.name} yet")
+        model = inputs.model
+        return cls(
+            Transfer(cls.name, reason, kv_dir=inputs.site.kv_dir),
+            config,
+            is_staged=is_staged,
+            can_match_prefixes=not (model.has_state_layers or model.has_chunked_attention),
+        )
+
+    @classmethod
+    def can_serve(cls, inputs: PlanInputs, ranks: Ranks) -> bool:
+        return _obstacle(inputs, ranks) is None
+
+    @property
+    def stages(self) -> bool:
+        return self.is_staged
+
+    @property
+    def shares_caches(self) -> bool:
+        return self.can_match_prefixes and not self.is_staged
+
+    def with_staging(self, size: int) -> KvConnector:
+        return self._with_extra(staging_bytes=size) if size else self
 
     def with_pool(self, role: Role) -> KvConnector:
-        if role == "prefill":  # it always has one
-            return self
-        extra = {**self.config["kv_connector_extra_config"], "share_cache": True}
+        return self if role == "prefill" else self._with_extra(share_cache=True)  # prefill always has one
+
+    def _with_extra(self, **keys: object) -> KvConnector:
+        extra = {**self.config["kv_connector_extra_config"], **keys}
         return replace(self, config={**self.config, "kv_connector_extra_config": extra})
 
     def role_env(self, inputs: PlanInputs, role: Role) -> dict[str, str]:
@@ -53,21 +82,32 @@ class Tmpfs(KvConnector):
         return inputs.platform.copy_env if role == "decode" and inputs.arch == "x86_64" else ()
 
 
+def has_plain_attention(inputs: PlanInputs) -> bool:
+    return not (_has_cache_groups(inputs) or inputs.model.latent_size)
+
+
+def _has_cache_groups(inputs: PlanInputs) -> bool:
+    has_windows = inputs.model.sliding_window and not inputs.user.common("disable-sliding-window")
+    return bool(has_windows or inputs.model.has_state_layers)
+
+
+def _is_staged(inputs: PlanInputs) -> bool:
+    return not inputs.on_cpu or bool(inputs.topology.transfer.tmpfs.staging)
+
+
+def _needed_feature(inputs: PlanInputs) -> Feature:
+    is_simple = not (_has_cache_groups(inputs) or _is_staged(inputs))
+    return Feature.TMPFS_CONNECTOR if is_simple else Feature.TRANSFER_RESULTS
+
+
 def _obstacle(inputs: PlanInputs, ranks: Ranks) -> str | None:
-    model, user = inputs.model, inputs.user
-    is_recent = supports(inputs.engine.version, Feature.TMPFS_CONNECTOR)
-    is_auto = inputs.topology.transfer.connector == "auto"
+    platform, feature = inputs.platform, _needed_feature(inputs)
     obstacles = {
-        "it serves CPU engines only": not inputs.on_cpu,
+        f"it can't reach the memory of an {platform.device_name}": not (inputs.on_cpu or platform.transports),
         "the roles don't share a host's memory": not inputs.site.same_host,
-        f"it needs vLLM {Feature.TMPFS_CONNECTOR.first} or later": not is_recent,
-        "the model has state-space or linear-attention layers": is_auto and model.has_state_layers,
-        "the model has sliding-window attention": is_auto
-        and model.sliding_window
-        and not user.common("disable-sliding-window"),
-        "the model has latent attention": is_auto and model.latent_size,
-        "the model is an encoder-decoder": model.is_encoder_decoder,
-        "speculative decoding is on": user.speculates,
+        f"it needs vLLM {feature.first} or later here": not supports(inputs.engine.version, feature),
+        "the model has sparse attention": inputs.model.has_sparse_attention,
+        "speculative decoding is on": inputs.user.speculates,
         "the roles' tensor-parallel sizes differ": len(set(ranks.values())) > 1,
     }
     return next((text for text, applies in obstacles.items() if applies), None)

@@ -1,13 +1,14 @@
-"""How much memory an engine needs, worked out from the model's config."""
+"""The sizes that a plan settles, and those that follow from the model alone."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pdctl.engine.model import Model
-from pdctl.errors import BadInputError
+from pdctl.plan.advice import AdvisedError, set_flag, set_in_roles
 from pdctl.plan.command.user_settings import DTYPE_BYTES
 from pdctl.plan.inputs import PlanInputs
+from pdctl.plan.memory.cache import CacheLayout
 from pdctl.topology.schema import Role
 from pdctl.units import GIB, MIB
 
@@ -18,7 +19,7 @@ POOL_HEADER_BYTES = 16 * MIB  # on the tmpfs, beside each rank's pool
 KV_STEP = 64 * MIB
 VLLM_BLOCK_SIZE = 16
 SHORTEST_CONTEXT = 2048  # an unset max-model-len is never capped below this
-_LIVE_ACTIVATIONS = 12  # hidden-sized vectors for each token of a step, most of them in the MLP
+REQUEST_TOKENS = 4096  # a usual prompt with its answer
 
 
 @dataclass(frozen=True)
@@ -32,51 +33,50 @@ class RoleShape:
 
 
 @dataclass(frozen=True)
-class Sizes:
-    dtype: str
-    max_model_len: int
-    shapes: Mapping[Role, RoleShape]
-    kv_cache_bytes: Mapping[Role, int]  # for each rank; 0 leaves it to vLLM
-
-
-@dataclass(frozen=True)
 class Footprint:
     """One rank's needs."""
 
     weights: int
     activations: int
-    token_bytes: int
-    block_size: int
+    headroom: Mapping[str, int]  # by purpose: what some requests take, or what is only guessed
+    cache: CacheLayout
+    requests: int  # how many a default cache in host memory is for
 
-    def kv_for(self, tokens: int) -> int:
-        # vLLM keeps one block for itself.
-        return (math.ceil(tokens / self.block_size) + 1) * self.block_size * self.token_bytes
-
-    def tokens_in(self, kv_bytes: int) -> int:
-        return max(0, kv_bytes // (self.block_size * self.token_bytes) - 1) * self.block_size
+    def least_kv(self, context: int) -> int:
+        # Without any size, a CPU engine would claim most of its NUMA node.
+        return self.cache.bytes_for(context) or KV_STEP
 
     def wanted_kv(self, context: int) -> int:
-        """Twice the weights: quick to start for a small model, and many streams' worth for a large one."""
-        wanted = max(2 * self.weights, self.kv_for(2 * context), 4 * KV_STEP)
-        return round(wanted / KV_STEP) * KV_STEP
+        if not self.cache.block_bytes:
+            return KV_STEP
+        usual = self.cache.bytes_for(min(context, REQUEST_TOKENS), self.requests, at_rest=True)
+        return math.ceil(max(usual, self.cache.bytes_for(context, 2), 4 * KV_STEP) / KV_STEP) * KV_STEP
+
+
+@dataclass(frozen=True)
+class Sizes:
+    dtype: str
+    max_model_len: int
+    shapes: Mapping[Role, RoleShape]
+    kv_cache_bytes: Mapping[Role, int]  # for each rank; 0 leaves it to vLLM
+    footprints: Mapping[Role, Footprint]
+    staging_bytes: int = 0  # for each prefill rank, where the connector stages
 
 
 def block_size(inputs: PlanInputs) -> int:
+    """Before any state layer raises it."""
+    if inputs.on_cpu and inputs.model.latent_size:  # each kernel dictates its own
+        return inputs.user.block_size or 128 if "amx_tile" in inputs.cpu_flags else VLLM_BLOCK_SIZE
     return inputs.user.block_size or inputs.platform.block_size(inputs.model) or VLLM_BLOCK_SIZE
 
 
-def footprint(inputs: PlanInputs, dtype: str, tensor_parallel: int) -> Footprint:
+def weight_bytes(inputs: PlanInputs, dtype: str, tensor_parallel: int) -> int:
+    """On one rank."""
     model, width = inputs.model, DTYPE_BYTES[dtype]
-    kv_width = 1 if str(inputs.user.common("kv-cache-dtype")).startswith(("fp8", "int8")) else width
-    weight_width = 1 if inputs.user.common("quantization") else width
-    hidden = model.hidden_size or model.attention_heads * model.head_size
-    step_tokens = max(inputs.platform.prefill_tokens, inputs.whole_prompt_tokens or 0)
-    return Footprint(
-        weights=model.weight_bytes(weight_width) // tensor_parallel,
-        activations=step_tokens * hidden * width * _LIVE_ACTIVATIONS,
-        token_bytes=max(1, model.kv_bytes_per_token(kv_width, tensor_parallel)),
-        block_size=block_size(inputs),
-    )
+    if model.quantized_bytes or not inputs.user.common("quantization"):
+        return model.weight_bytes(width) // tensor_parallel
+    unquantized = model.embedding_parameters + sum(encoder.parameters for encoder in model.encoders)
+    return (model.parameters + min(unquantized, model.parameters) * (width - 1)) // tensor_parallel
 
 
 def checkpoint_bytes(model: Model) -> int:
@@ -91,9 +91,9 @@ def longest_context(inputs: PlanInputs) -> int:
         "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in env for env in (*user.env.values(), inputs.site.inherited_env)
     )
     if (user.max_model_len or 0) > model.max_positions and not (model.assumed or stretched):
-        raise BadInputError(
+        raise AdvisedError(
             f"max-model-len is {user.max_model_len:,}, but the model has {model.max_positions:,} positions",
-            f"Use `max-model-len: {model.max_positions}`, or leave it out.",
+            set_flag("max-model-len", model.max_positions),
         )
     return user.max_model_len or min(model.max_positions, inputs.whole_prompt_tokens or model.max_positions)
 
@@ -125,7 +125,10 @@ def check_parallel_sizes(inputs: PlanInputs) -> None:
                 if splits_into(model, size)
                 else f"{model.name} has {model.attention_heads} attention heads and {model.kv_heads} KV heads"
             )
-            raise BadInputError(
+            nearest = max(each for each in allowed if each < size)
+            text = f"use one of {', '.join(map(str, allowed))}, such as `tensor_parallel: {nearest}`"
+            wrong = [name for name, own in inputs.topology.roles.items() if own.tensor_parallel == size]
+            raise AdvisedError(
                 f"{role}.tensor_parallel can't be {size}: {cause}",
-                f"Use one of {', '.join(map(str, allowed))}, or `replicas`.",
+                set_in_roles(text, wrong, tensor_parallel=nearest),
             )

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Device, Host
+from pdctl.plan.advice import OVERSUBSCRIBE, AdvisedError, set_in_roles, use_unified
 from pdctl.plan.inputs import PlanInputs
-from pdctl.plan.memory.sizes import RoleShape, accelerator_dtype, footprint, parallel_sizes
+from pdctl.plan.memory.sizes import RoleShape, accelerator_dtype, parallel_sizes, weight_bytes
 from pdctl.plan.notes import Notes, count
 from pdctl.plan.placement.layout import (
-    SHARING_FIX,
     Cores,
     Placement,
     Rank,
@@ -112,7 +112,7 @@ def candidate_shapes(
         reason += f", if each has {format_size(ASSUMED_DEVICE_BYTES)}"
     room = _WEIGHT_SHARE * min(memory or ASSUMED_DEVICE_BYTES for memory in memories)
     dtype = inputs.user.dtype or accelerator_dtype(inputs.model)
-    sizes = [size for size in allowed if footprint(inputs, dtype, size).weights <= room] or allowed[-1:]
+    sizes = [size for size in allowed if weight_bytes(inputs, dtype, size) <= room] or allowed[-1:]
     given = [spec.tensor_parallel for spec in specs.values() if spec.tensor_parallel]
     for wanted in sizes:
         shapes = {}
@@ -143,11 +143,13 @@ def place_on_devices(
             )
     if shared := format_cpu_list(device.index for device, number in users.items() if number > 1):
         if not inputs.may_share:
-            way_out = "Use" if len(host.devices) == 1 else "Use fewer replicas, other `devices`, or"
-            raise BadInputError(
+            others = {"replicas": None, "devices": None, "tensor_parallel": None}
+            raise AdvisedError(
                 f"{count(sum(users.values()), 'rank')} would run on "
                 f"{count(len(users), inputs.platform.device_name)}, sharing device {shared}",
-                f"{way_out} a `unified:` role. {SHARING_FIX}",
+                set_in_roles("leave `replicas`, `tensor_parallel` and `devices` to pdctl", shapes, **others),
+                use_unified(inputs.topology),
+                OVERSUBSCRIBE,
             )
         notes.warn(f"several engines share device {shared}, so they will slow each other down")
     regions = {role: region_of(inputs.topology, role, host, notes) for role in used}

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pdctl.errors import BadInputError
 from pdctl.host.machine import Core, Device, Host
+from pdctl.plan.advice import Advice, AdvisedError
 from pdctl.topology.schema import Role
 
 Cores = tuple[Core, ...]
@@ -12,11 +12,11 @@ SHARING_FIX = "Or set `oversubscribe: true` to let them share."
 _EFFICIENCY_SPEED = 0.5  # an E-core against a P-core
 
 
-class DoesNotFitError(BadInputError):
+class DoesNotFitError(AdvisedError):
     """Too little memory for this attempt; another dtype or shape may do."""
 
-    def __init__(self, message: str, fix: str, short_bytes: int) -> None:
-        super().__init__(message, fix)
+    def __init__(self, message: str, advice: Iterable[Advice], short_bytes: int) -> None:
+        super().__init__(message, *advice)
         self.short_bytes = short_bytes
 
 

@@ -9,6 +9,7 @@ from itertools import pairwise
 
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Core, Host
+from pdctl.plan.advice import OVERSUBSCRIBE, AdvisedError, use_unified
 from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.notes import Notes, count
 from pdctl.plan.placement.layout import (
@@ -108,9 +109,10 @@ def _part(
         if len(share) >= _rank_count(inputs, host, role):
             owned[role] = share
     if len(common) == 1 and not any(alone.values()) and not inputs.may_share:
-        raise BadInputError(
+        raise AdvisedError(
             "prefill and decode need a physical core each, and there is only one",
-            f"Use a `unified:` role instead. {SHARING_FIX}",
+            use_unified(inputs.topology),
+            OVERSUBSCRIBE,
         )
     return owned, reason
 

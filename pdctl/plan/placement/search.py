@@ -1,17 +1,21 @@
 """The best layout on this host that its memory allows."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
 from pdctl.plan.command.host_buffer import guard_host_buffer
 from pdctl.plan.connectors import choose_connector
 from pdctl.plan.connectors.base import KvConnector
+from pdctl.plan.connectors.choice import leans_to_nixl
 from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.memory.budgets import Budget, list_budgets
-from pdctl.plan.memory.fit import fit
-from pdctl.plan.memory.sizes import RoleShape, Sizes, accelerator_dtype, footprint
+from pdctl.plan.memory.fit import fit, staging_floor
+from pdctl.plan.memory.footprint import footprints
+from pdctl.plan.memory.shortfall import pool_shortage
+from pdctl.plan.memory.sizes import RoleShape, Sizes, accelerator_dtype
 from pdctl.plan.notes import Notes, count
 from pdctl.plan.placement import devices, ranks
 from pdctl.plan.placement.layout import Cores, DoesNotFitError, Placement, cpus_of
@@ -36,6 +40,25 @@ class Layout:
 
 
 def place(inputs: PlanInputs, host: Host, notes: Notes) -> Layout:
+    inputs = replace(inputs, cpu_flags=host.flags)
+    try:
+        layout = _place(inputs, host, notes.copy())
+    except DoesNotFitError as error:
+        if other := _without_tmpfs(inputs, host, notes, error.message):
+            return other
+        raise
+    shortage = pool_shortage(layout.inputs, layout.budgets, layout.sizes.footprints)
+    return (shortage and _without_tmpfs(inputs, host, notes, shortage)) or layout
+
+
+def _without_tmpfs(inputs: PlanInputs, host: Host, notes: Notes, shortage: str) -> Layout | None:
+    if inputs.on_cpu and leans_to_nixl(inputs):
+        with suppress(BadInputError):
+            return _place(replace(inputs, tmpfs_shortage=shortage), host, notes.copy())
+    return None
+
+
+def _place(inputs: PlanInputs, host: Host, notes: Notes) -> Layout:
     candidates, placer = (_on_cpus if inputs.on_cpu else _on_devices)(inputs, host, notes)
     dtypes = _dtypes(inputs, host)
 
@@ -48,9 +71,10 @@ def place(inputs: PlanInputs, host: Host, notes: Notes) -> Layout:
         connector = choose_connector(inputs, shapes, own)
         guarded = guard_host_buffer(inputs, connector, own)
         placements, proxy = placer(shapes, connector, own)
-        footprints = {role: footprint(guarded, dtype, s.tensor_parallel) for role, s in shapes.items()}
-        budgets = list_budgets(guarded, host, placements, footprints, connector)
-        sizes = fit(guarded, dtype, shapes, budgets, own, overdraw=overdraw)
+        needs = footprints(guarded, dtype, shapes, connector, placements, own)
+        staging = staging_floor(guarded, connector, needs)
+        budgets = list_budgets(guarded, host, placements, needs, connector, staging)
+        sizes = fit(guarded, dtype, shapes, needs, budgets, own, staging_floor=staging, overdraw=overdraw)
         return Layout(guarded, placements, proxy, budgets, sizes, connector, own)
 
     errors: list[DoesNotFitError] = []

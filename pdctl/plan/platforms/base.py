@@ -40,6 +40,7 @@ class Platform:
     interface_variables: tuple[str, ...] = ()  # take a network device's name
     eager_env: tuple[Default, ...] = ()  # with --enforce-eager
     copy_env: tuple[Default, ...] = ()  # for a decode on x86 that copies KV itself
+    captures_graphs = False  # CUDA graphs, unless it is told not to
     prefill_tokens = 8192  # a step's budget
 
     def block_size(self, model: Model) -> int | None:
@@ -47,10 +48,6 @@ class Platform:
         return None
 
     def args(self, role: Role) -> list[Default]:
-        return []
-
-    def model_args(self, model: Model) -> list[Default]:
-        """What this kind of model needs here, in every role."""
         return []
 
     def env(self, engine: Engine, inherited: Mapping[str, str]) -> list[Default]:

@@ -40,11 +40,6 @@ class CpuPlatform(Platform):
     def args(self, role: Role) -> list[Default]:
         return [Default("enforce-eager", True, "compiling measured three times the start, for no clear gain")]
 
-    def model_args(self, model: Model) -> list[Default]:
-        if not model.has_state_layers:
-            return []
-        return [Default("enable-prefix-caching", False, "vLLM's CPU code can't save a state in mid-prompt")]
-
     def env(self, engine: Engine, inherited: Mapping[str, str]) -> list[Default]:
         defaults = []
         if supports(engine.version, Feature.MODEL_RUNNER_CHOICE):
@@ -67,11 +62,13 @@ class CpuPlatform(Platform):
 
 def dtypes_for(host: Host, model: Model) -> list[tuple[str, str]]:
     """The dtypes to try, the best first, each with its reason."""
+    if model.state and model.state.kind == "gated delta net":
+        return [("bfloat16", "vLLM's CPU code for gated delta nets takes no other")]
     for flag in ("amx_bf16", "avx512_bf16", "bf16"):
         if flag in host.flags:
             return [("bfloat16", f"native on this CPU, which has {flag}")]
     # Arm computes in float16 natively, but vLLM refuses it for models that overflow it.
-    overflows = model.architecture.startswith(("Gemma", "Glm4"))
+    overflows = model.architecture.startswith(("Gemma", "Glm4", "GptOss"))
     narrow = "float16" if host.arch == "aarch64" and not overflows else "bfloat16"
     if model.quantized_bytes:
         return [(narrow, "quantized weights need 16-bit activations")]

@@ -16,6 +16,7 @@ class CudaPlatform(Platform):
     name = "cuda"
     device_name = "NVIDIA GPU"
     mask_variable = "CUDA_VISIBLE_DEVICES"
+    captures_graphs = True
     transports = DeviceTransports("cuda", "cuda_copy", "cuda_ipc", direct_env=(READ_WITHOUT_NVLINK,))
 
     def env(self, engine: Engine, inherited: Mapping[str, str]) -> list[Default]:

@@ -8,5 +8,6 @@ class RocmPlatform(Platform):
     device_name = "AMD GPU"
     mask_variable = "HIP_VISIBLE_DEVICES"
     earlier_masks = ("ROCR_VISIBLE_DEVICES",)
+    captures_graphs = True
     # torch calls an AMD GPU "cuda".
     transports = DeviceTransports("cuda", "rocm_copy", "rocm_ipc")

@@ -47,7 +47,6 @@ def test_the_step_follows_the_topologys_own_flags(args, budget, step):
         ({"has_state_layers": True}, 4096),
         ({"is_multimodal": True}, 4096),
         ({"latent_size": 576}, None),
-        ({"is_encoder_decoder": True}, None),
     ],
 )
 def test_a_model_that_needs_room_keeps_the_large_step(change, step):

@@ -29,7 +29,7 @@ def test_decode_shares_its_cache_only_if_vllms_queues_keep_their_room():
     assert roomy.transfer == tight.transfer and not tight.warnings
 
 
-@pytest.mark.parametrize("gib", [4, 40, 80])
+@pytest.mark.parametrize("gib", [4, 16, 80])
 def test_no_cache_or_context_shrinks_for_it(gib):
     host = machine(gib=256, shm=gib * GIB)
     usual = plan(host, QWEN_8B)
@@ -39,7 +39,7 @@ def test_no_cache_or_context_shrinks_for_it(gib):
     assert (bool(sharing(usual)), sharing(private)) == (gib == 80, [])
 
 
-@pytest.mark.parametrize("free", [4, 40])
+@pytest.mark.parametrize("free", [4, 16])
 @pytest.mark.parametrize("decode", [{}, {"kv_cache": "8GiB"}])
 def test_the_advised_size_is_enough_beside_other_files(free, decode):
     def with_size(gib):

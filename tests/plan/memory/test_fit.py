@@ -49,12 +49,21 @@ def test_the_dtype_suits_the_cpu_and_the_memory(host, dtype):
 def test_the_demo_fits_in_8_gib(host):
     made = plan(host)
     assert (len(made.instances), made.dtype, made.max_model_len) == (2, "float32", 8192)
-    assert all(i.kv_cache_bytes <= GIB for i in made.instances)
+    assert all(i.kv_cache_bytes <= 1.5 * GIB for i in made.instances)
 
 
-def test_a_big_model_on_a_big_host_gets_a_generous_cache():
-    made = plan(machine(sockets=2, gib=256, shm=256 * GIB), MISTRAL)
-    assert [i.kv_cache_bytes for i in made.instances] == [27 * GIB] * 2
+@pytest.mark.parametrize(
+    ("cores", "args", "tokens"),
+    [(8, {}, 2 * 32768), (40, {}, 38 * 4096), (128, {}, 64 * 4096), (128, {"max-num-seqs": 20}, 20 * 4096)],
+)
+@pytest.mark.parametrize("parameters", [7 * 10**9, 47 * 10**9])
+def test_the_default_cache_follows_contexts_and_requests_and_not_weights(cores, args, tokens, parameters):
+    host, model = (
+        machine(sockets=2, cores=cores, gib=256, shm=256 * GIB),
+        replace(MISTRAL, parameters=parameters),
+    )
+    decode = plan(host, model, engine={"args": args}).instances[1]
+    assert decode.kv_cache_bytes == tokens * MISTRAL.kv_bytes_per_token(2) + 64 * MIB
 
 
 def test_an_unset_context_is_capped_to_the_smaller_cache():
@@ -125,7 +134,7 @@ def test_the_pool_leaves_room_for_the_collectives_of_tensor_parallelism():
         {"unified": {}},
         {"transfer": {"connector": "nixl"}},
         {"transfer": {"tmpfs": {"path": "/mnt/kv"}}},
-        {"prefill": {"kv_cache": "100MiB"}},
+        {"prefill": {"kv_cache": "100MiB"}, "engine": {"args": {"max-model-len": 2048}}},
     ],
 )
 def test_vllms_queues_need_dev_shm_whatever_carries_the_kv(settings):
@@ -148,7 +157,7 @@ def test_caches_under_a_memory_limit_leave_room_for_the_checkpoints_page_cache()
     weights, limit = 2 * QWEN_8B.parameters, 64 * GIB
     made = plan(machine(gib=256, shm=64 * GIB, memory_limit_bytes=limit), QWEN_8B)
     assert 3 * weights + sum(i.kv_cache_bytes for i in made.instances) < limit - 4 * GIB
-    assert not made.warnings
+    assert "page cache" not in str(made.warnings)
 
 
 def test_a_limit_with_no_room_for_the_page_cache_is_only_a_warning():

@@ -1,0 +1,70 @@
+"""The flags and variables that a kind of model needs."""
+
+from collections.abc import Mapping
+
+from pdctl.errors import BadInputError
+from pdctl.plan.command.user_settings import token_count
+from pdctl.plan.connectors.base import KvConnector
+from pdctl.plan.inputs import PlanInputs
+from pdctl.plan.memory.sizes import Sizes
+from pdctl.plan.notes import Notes
+from pdctl.plan.platforms.base import Default
+from pdctl.topology.schema import Role
+
+_PREFIX_CACHE, _SEQUENCES = "enable-prefix-caching", "max-num-seqs"
+_STATE_LAYOUT = "VLLM_SSM_CONV_STATE_LAYOUT"
+_SMALL_CARD_SEQUENCES, _LARGE_CARD_SEQUENCES = 256, 1024  # vLLM's defaults
+
+
+def caches_prefixes(inputs: PlanInputs, role: Role) -> bool:
+    given = inputs.user.args[role].get(_PREFIX_CACHE)
+    if given is not None:
+        return bool(given)
+    return bool(inputs.model.attention_layers) and not _prefix_cache_fault(inputs)
+
+
+def model_args(inputs: PlanInputs, role: Role, sizes: Sizes, notes: Notes) -> list[Default]:
+    defaults = _sequence_limit(inputs, role, sizes, notes)
+    if fault := _prefix_cache_fault(inputs):
+        defaults.append(Default(_PREFIX_CACHE, False, f"with it, {fault}"))
+        if inputs.user.args[role].get(_PREFIX_CACHE):
+            notes.warn(f"with `{_PREFIX_CACHE}`, {fault}: remove it")
+    return defaults
+
+
+def model_env(inputs: PlanInputs, connector: KvConnector, own: Mapping[str, str]) -> list[Default]:
+    if not (inputs.model.has_state_layers and connector.uses_nixl):
+        return []
+    if own.get(_STATE_LAYOUT, "DS") != "DS":
+        raise BadInputError(f"NIXL does not start with {_STATE_LAYOUT}={own[_STATE_LAYOUT]}", "Remove it.")
+    return [Default(_STATE_LAYOUT, "DS", "NIXL reads a layer's state in this layout only")]
+
+
+def _prefix_cache_fault(inputs: PlanInputs) -> str | None:
+    model = inputs.model
+    if not (inputs.on_cpu and model.has_state_layers):
+        return None
+    if model.latent_size:
+        return "vLLM's CPU code can't run latent attention beside state layers"
+    if model.state is None or model.state.kind == "Mamba2":
+        return "vLLM's CPU code for Mamba2 crashes on a prompt longer than a block"
+    return None
+
+
+def _sequence_limit(inputs: PlanInputs, role: Role, sizes: Sizes, notes: Notes) -> list[Default]:
+    """With CUDA graphs, vLLM does not start unless each sequence has a block for its state."""
+    args, cache, size = inputs.user.args[role], sizes.footprints[role].cache, sizes.kv_cache_bytes[role]
+    if not (cache.state_blocks and size and inputs.platform.captures_graphs) or args.get("enforce-eager"):
+        return []
+    blocks = size // cache.block_bytes
+    held = max(1, blocks // cache.blocks_for(1))
+    if (given := token_count(args, _SEQUENCES)) and given > blocks:
+        notes.warn(
+            f"{role} may not start: its cache has about {blocks:,} blocks, and vLLM wants one for each of "
+            f"{given:,} sequences; set `{_SEQUENCES}: {held}`"
+        )
+    if blocks > 2 * (_SMALL_CARD_SEQUENCES if role == "decode" else _LARGE_CARD_SEQUENCES):
+        return []
+    reason = "vLLM does not start with more sequences than its cache has states for"
+    budget = token_count(args, "max-num-batched-tokens") or held
+    return [Default(_SEQUENCES, min(held, budget, _SMALL_CARD_SEQUENCES), reason)]
