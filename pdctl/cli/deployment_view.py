@@ -63,14 +63,20 @@ def show_ready(status: Status, api_key_file: str | None) -> None:
     show(status)
     body = json.dumps({"model": status.model, "prompt": "The capital of France is", "max_tokens": 16})
     key = _key_option(api_key_file)
+    if status.url.startswith("https:"):  # the certificate is for the name that clients use
+        key += " --insecure"
     say("\nTry it:")
     say(f"  curl {status.url}/v1/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}")
 
 
 def _key_option(file: str | None) -> str:
     if file:
-        return f' -H "Authorization: Bearer $(cat {shlex.quote(str(Path(file).expanduser().absolute()))})"'
-    return f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if read_api_key(None) else ""
+        source = f"head -n 1 {shlex.quote(str(Path(file).expanduser().absolute()))}"
+    elif read_api_key(None):
+        source = f"printenv {API_KEY_VARIABLE} | head -n 1"
+    else:
+        return ""
+    return f' -H "Authorization: Bearer $({source} | cut -f 1)"'
 
 
 def _transfer_line(status: Status) -> str:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from pdctl.errors import BadInputError
+from pdctl.proxy import origins
 from pdctl.proxy.settings import DECLARATIONS, Declaration, Settings
 from pdctl.units import format_size, parse_size
 
@@ -19,6 +20,7 @@ _FLAG_FORMS: dict[str, tuple[Any, str | None]] = {
     "count": (int, "N"),
     "seconds": (float, "SECONDS"),
     "size": (str, "SIZE"),
+    "origins": (list[str] | None, "ORIGIN"),
 }
 
 
@@ -35,7 +37,7 @@ def command(
     """Run the proxy alone, in front of any vLLM engines.
 
     A URL is http://HOST:PORT, or dns+http://NAME:PORT to follow all the addresses of a name.
-    --port 0 takes any free port.
+    --port 0 takes any free port. SIGHUP reads the API keys and the certificate again.
 
     \b
     Example:
@@ -59,12 +61,16 @@ def _flag(name: str, declared: Declaration) -> Parameter:
 
 
 def _read_flag(name: str, value: Any) -> Any:
-    if DECLARATIONS[name].kind != "size":
-        return value.value if isinstance(value, Enum) else value
+    kind = DECLARATIONS[name].kind
     try:
-        return int(value) if value.isdecimal() else parse_size(value)
+        if kind == "size":
+            return int(value) if value.isdecimal() else parse_size(value)
+        if kind == "origins":
+            return origins.parse_origins(value or ()) or None
     except ValueError as error:
-        raise BadInputError(f"--{name.replace('_', '-')}: {error}", "Use a size such as 32MiB.") from None
+        fix = "Use a size such as 32MiB." if kind == "size" else origins.FIX
+        raise BadInputError(f"--{name.replace('_', '-')}: {error}", fix) from None
+    return value.value if isinstance(value, Enum) else value
 
 
 # Typer reads a command's flags from its signature, in which the settings take the place of `**flags`.

@@ -1,9 +1,12 @@
 """What all requests share."""
 
 import asyncio
+import os
+import ssl
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+from pdctl.proxy.credentials import Credentials, key_labels, tls_context
 from pdctl.proxy.log import LogWriter
 from pdctl.proxy.metrics import ProxyMetrics
 from pdctl.proxy.routing.admission import Admission
@@ -27,6 +30,15 @@ class ProxyContext:
         self.in_flight = 0  # with those that are queued
         self.is_draining = False
         self.background_tasks: set[asyncio.Task[Any]] = set()
+        self.keys: dict[bytes, str] = {}  # as `key_labels` gives them
+        self.tls: ssl.SSLContext | None = None
+
+    def use(self, credentials: Credentials) -> None:
+        """The keys hold from the next request on, and the certificate from the next connection."""
+        self.tls = tls_context(credentials.certificate) if credentials.certificate else None
+        self.keys = key_labels(credentials.keys)
+        own_key = os.environ.get("VLLM_API_KEY", "").strip() or next(iter(credentials.keys), "")
+        self.upstreams.own_headers = b"authorization: Bearer %b\r\n" % own_key.encode() if own_key else b""
 
     def spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         """Runs work that outlives the request which caused it."""

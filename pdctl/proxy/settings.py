@@ -1,4 +1,4 @@
-"""The proxy's settings, and its API key.
+"""The proxy's settings, and its API keys.
 
 Each setting is declared here alone. The flags of `pdctl proxy` and the topology's `proxy:` keys are made
 from these declarations, which use no library, so that the proxy's process and `--help` stay light.
@@ -12,16 +12,17 @@ from typing import Any, Literal
 
 from pdctl.errors import BadInputError
 from pdctl.text import decode
-from pdctl.units import KIB, MIB
+from pdctl.units import KIB, MIB, format_size
 
 API_KEY_VARIABLE = "PDCTL_API_KEY"
-MAX_KEY_FILE = 4 * KIB
+MAX_KEY = 4 * KIB
+MAX_SECRET_FILE = MIB
 
 
 @dataclass(frozen=True)
 class Declaration:
     default: Any
-    kind: Literal["address", "port", "choice", "switch", "file", "count", "seconds", "size"]
+    kind: Literal["address", "port", "choice", "switch", "file", "count", "seconds", "size", "origins"]
     meaning: str
     choices: tuple[str, ...] = ()
     may_be_zero: bool = False
@@ -67,7 +68,13 @@ class Settings:
     api_key_file: str | None = _setting(
         None,
         "file",
-        f"A file with the key that clients must send. Unset: `{API_KEY_VARIABLE}`, or else no key.",
+        "A file with the keys that clients may send, one a line, each with an optional name after a tab. "
+        f"Unset: `{API_KEY_VARIABLE}`, or else no key.",
+    )
+    tls_cert_file: str | None = _setting(None, "file", "A PEM certificate with its chain, to serve HTTPS.")
+    tls_key_file: str | None = _setting(None, "file", "Its private key, unless that is in the same file.")
+    allowed_origins: tuple[str, ...] | None = _setting(
+        None, "origins", "Origins whose pages may call the proxy (CORS), or `*` for all."
     )
     first_token_timeout: float = _setting(600, "seconds", "The longest wait for an answer's first token.")
     token_gap_timeout: float = _setting(120, "seconds", "The longest wait between two tokens.")
@@ -76,6 +83,7 @@ class Settings:
         60, "seconds", "How long requests may run after SIGTERM.", may_be_zero=True, is_key=False
     )
     max_body: int = _setting(32 * MIB, "size", "The largest request.")
+    body_budget: int = _setting(256 * MIB, "size", "The bytes of large requests held at once; more get 503.")
     max_active: int = _setting(
         256,
         "count",
@@ -115,12 +123,18 @@ class Settings:
             raise BadInputError(f"routing cannot be {self.routing!r}", f"Use {' or '.join(choices)}.")
         if not 0 <= self.port <= 65535:
             raise BadInputError(f"there is no port {self.port}", "Use 1 to 65535, or 0 for any free one.")
+        if self.tls_key_file and not self.tls_cert_file:
+            raise BadInputError("a TLS key needs its certificate", "Give --tls-cert-file too.")
         for name, declared in DECLARATIONS.items():
             value = getattr(self, name)
             is_number = declared.kind in ("count", "seconds", "size") and value is not None
             if is_number and not (0 < value < inf or (value == 0 and declared.may_be_zero)):
                 fix = "Use 0 or more." if declared.may_be_zero else "Use a number above 0."
                 raise BadInputError(f"{name} cannot be {value}", fix)
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.tls_cert_file else "http"
 
     @classmethod
     def from_document(cls, document: dict[str, Any]) -> "Settings":
@@ -132,24 +146,44 @@ DECLARATIONS: dict[str, Declaration] = {each.name: each.metadata["declaration"] 
 
 
 def read_api_key(api_key_file: str | os.PathLike[str] | None) -> str | None:
-    """The key in the file, else in $PDCTL_API_KEY, else None."""
+    """The key for pdctl's own clients to send: the first."""
+    return next(iter(read_keys(api_key_file)), None)
+
+
+def read_keys(api_key_file: str | os.PathLike[str] | None) -> dict[str, str]:
+    """The keys in the file, else in $PDCTL_API_KEY, each with its name or "". No error quotes a key."""
     if api_key_file is None:
-        source, key = f"${API_KEY_VARIABLE}", os.environ.get(API_KEY_VARIABLE, "").strip()
-        if not key:
-            return None
+        source, text = f"${API_KEY_VARIABLE}", os.environ.get(API_KEY_VARIABLE, "")
+        if not text.strip():
+            return {}
     else:
-        source = str(api_key_file)
-        try:
-            with Path(api_key_file).expanduser().open("rb") as file:
-                data = file.read(MAX_KEY_FILE + 1)
-        except OSError as error:
+        source, text = str(api_key_file), read_secret_file(api_key_file, "the API key file")
+    fix = "Give one key a line, in printable ASCII and of 4 KiB at most. A name may follow, after a tab."
+    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    if not lines:
+        raise BadInputError(f"{source} does not hold an API key", fix)
+    keys: dict[str, str] = {}
+    for number, line in lines.items():
+        key, _, name = map(str.strip, (line if len(lines) > 1 else line.strip()).partition("\t"))
+        if " " in key and len(lines) > 1:  # a comment, or a name after a space, must not become a key
+            raise BadInputError(f"line {number} of {source} has a space in its key", fix)
+        if not (0 < len(key) <= MAX_KEY and key.isascii() and key.isprintable()):
+            raise BadInputError(f"line {number} of {source} does not hold an API key", fix)
+        if len(name) > 100 or not name.isprintable():
             raise BadInputError(
-                f"cannot read the API key file {source}: {error.strerror}",
-                "Name a readable file that holds the key.",
-            ) from None
-        key = decode(data).strip() if len(data) <= MAX_KEY_FILE else ""
-    if not (key and key.isascii() and key.isprintable()):
-        raise BadInputError(
-            f"{source} does not hold an API key", "Give one line of printable ASCII, of 4 KiB at most."
-        )
-    return key
+                f"line {number} of {source} has a bad name", "Use up to 100 printable characters."
+            )
+        if keys.setdefault(key, name) != name:
+            raise BadInputError(f"line {number} of {source} repeats a key under another name", "Remove one.")
+    return keys
+
+
+def read_secret_file(file: str | os.PathLike[str], what: str) -> str:
+    try:
+        with Path(file).expanduser().open("rb") as stream:
+            data = stream.read(MAX_SECRET_FILE + 1)
+    except OSError as error:
+        raise BadInputError(f"cannot read {what} {file}: {error.strerror}", "Name a readable file.") from None
+    if len(data) > MAX_SECRET_FILE:
+        raise BadInputError(f"{what} {file} is over {format_size(MAX_SECRET_FILE)}", "Check its name.")
+    return decode(data)

@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from pdctl.plan.result import Instance, Plan
+from pdctl.proxy.credentials import Credentials
 from pdctl.runtime.inputs import Inputs
 from pdctl.runtime.status import InstanceStatus
 from pdctl.runtime.store.state_file import Record
@@ -42,7 +43,7 @@ class Handoff:
     source: Source | None
     listener: int  # an inherited descriptor
     reservations: ports.Reservations
-    api_key: str | None = field(repr=False)
+    credentials: Credentials
 
 
 def describe(instance: Instance) -> InstanceStatus:

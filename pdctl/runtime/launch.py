@@ -23,6 +23,7 @@ from pdctl.errors import BadInputError, PdctlError
 from pdctl.host.detect import detect
 from pdctl.plan.model_checks import may_load_other_code
 from pdctl.plan.result import Plan
+from pdctl.proxy.credentials import read_credentials
 from pdctl.proxy.settings import API_KEY_VARIABLE, read_api_key
 from pdctl.runtime.handoff import Handoff, Report, Source, describe, ports_of
 from pdctl.runtime.inputs import Inputs, survey, with_drafts, with_transports
@@ -68,12 +69,12 @@ def launch(topology: Topology, source: Source | None = None, report: Report = la
         always.callback(os.close, lock)
         reservations = ports.Reservations()
         always.callback(reservations.hold, ())
-        api_key = read_api_key(topology.proxy.api_key_file)
+        credentials = read_credentials(topology.proxy)
         inputs, plan = _reserve(_gather(topology), reservations)
         listener = always.enter_context(ports.listen(plan.proxy.host, plan.proxy.port))
         record = _new_record(plan, inputs)
         if source:
-            has_key_variable = bool(api_key) and topology.proxy.api_key_file is None
+            has_key_variable = bool(credentials.keys) and topology.proxy.api_key_file is None
             record.origin = Origin(
                 str(Path.cwd()), source.path, source.model, [*source.overrides], has_key_variable
             )
@@ -88,7 +89,7 @@ def launch(topology: Topology, source: Source | None = None, report: Report = la
             model = replace(download_model(*_model_source(topology)), drafts=inputs.model.drafts)
             inputs = replace(inputs, model=model)
             plan = inputs.plan()
-        handoff = Handoff(inputs, plan, record, source, listener.fileno(), reservations, api_key)
+        handoff = Handoff(inputs, plan, record, source, listener.fileno(), reservations, credentials)
         supervisor = _spawn(handoff, lock)
         on_failure.pop_all()
     return Launched(record, plan, supervisor)
@@ -202,7 +203,7 @@ def _new_record(plan: Plan, inputs: Inputs) -> Record:
     status = Status(
         name=plan.name,
         state="starting",
-        url=ports.url_of(plan.proxy.host, plan.proxy.port),
+        url=ports.url_of(plan.proxy.host, plan.proxy.port, plan.proxy.settings.scheme),
         model=plan.served_model,
         transfer=TransferStatus(plan.transfer.connector, ucx_tls=plan.transfer.ucx_tls),
         instances=list(map(describe, plan.instances)),

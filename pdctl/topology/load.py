@@ -13,6 +13,7 @@ from pdctl.topology.binding import Cursor, Written
 from pdctl.topology.document import Node, Place, parse
 from pdctl.topology.messages import explain
 from pdctl.topology.overrides import nest, parse_override
+from pdctl.topology.proxy_keys import FILE_KEYS
 from pdctl.topology.schema import VERSION, Topology, name_from
 from pdctl.topology.spelling import fold, nearest
 
@@ -120,7 +121,7 @@ def _model_reference(model: str, folder: Path) -> str:
 
 def _with_absolute_paths(topology: Topology, at: Cursor) -> Topology:
     """They start at the file's folder, or for an option at the working folder."""
-    for name, key in (("engine", "python"), ("proxy", "api_key_file")):
+    for name, key in (("engine", "python"), *(("proxy", key) for key in FILE_KEYS)):
         section = getattr(topology, name)
         text = getattr(section, key)
         if text and (key != "python" or "/" in text):  # a bare `python3` is looked up on PATH

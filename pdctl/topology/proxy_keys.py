@@ -2,11 +2,25 @@
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field, create_model
+from pydantic import BeforeValidator, Field, WithJsonSchema, create_model, model_validator
 
+from pdctl.proxy import origins
 from pdctl.proxy.settings import DECLARATIONS, Declaration, Settings
-from pdctl.topology.section import Section, Size, Timeout
+from pdctl.topology.section import LIST, Section, SettingError, Size, Timeout
 
+FILE_KEYS = tuple(name for name, each in DECLARATIONS.items() if each.kind == "file" and each.is_key)
+
+
+def _origins(value: Any) -> tuple[str, ...] | None:
+    texts = [value] if isinstance(value, str) else value or ()
+    try:
+        return origins.parse_origins(map(str, texts)) or None
+    except ValueError as error:
+        raise SettingError(str(error), origins.FIX) from None
+
+
+_TEXT = {"type": "string"}
+_TEXTS = {"title": "list", "anyOf": [_TEXT, {"type": "array", "items": _TEXT}, {"type": "null"}]}
 _TYPES: dict[str, Any] = {
     "address": str,
     "port": Annotated[int, Field(ge=1, le=65535)],
@@ -14,6 +28,7 @@ _TYPES: dict[str, Any] = {
     "file": Annotated[str, Field(min_length=1, max_length=4096)],
     "seconds": Timeout,
     "size": Size,
+    "origins": Annotated[tuple[str, ...] | None, BeforeValidator(_origins), WithJsonSchema(_TEXTS), LIST],
 }
 
 
@@ -29,7 +44,8 @@ def _key(declared: Declaration) -> Any:
     meaning = declared.meaning
     if declared.key_unset:
         default, meaning = None, f"{meaning} Unset: {declared.key_unset}."
-    return kind | None if default is None else kind, Field(default, description=meaning)
+    is_optional = default is None and declared.kind != "origins"  # whose reader must stay outermost
+    return kind | None if is_optional else kind, Field(default, description=meaning)
 
 
 if TYPE_CHECKING:
@@ -40,5 +56,17 @@ if TYPE_CHECKING:
         port: int | None = None  # type: ignore[assignment]
 
 else:
+
+    class _Rules(Section):
+        scheme = Settings.scheme
+
+        @model_validator(mode="after")
+        def _key_has_certificate(self):
+            if self.tls_key_file and not self.tls_cert_file:
+                raise SettingError(
+                    "a TLS key needs its certificate", "Set `tls_cert_file` too.", "tls_key_file"
+                )
+            return self
+
     _keys = {name: _key(declared) for name, declared in DECLARATIONS.items() if declared.is_key}
-    ProxyKeys = create_model("ProxyKeys", __base__=Section, **_keys)
+    ProxyKeys = create_model("ProxyKeys", __base__=_Rules, **_keys)

@@ -10,6 +10,7 @@ import pytest
 
 from pdctl.cli.main import build_app
 from pdctl.proxy.context import ProxyContext
+from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.server import service, standalone
 from pdctl.proxy.settings import Settings
 from tests.proxy.mock_engine import MockEngine
@@ -41,6 +42,8 @@ def test_each_kind_of_flag_reaches_its_setting(monkeypatch):
         ((*UNIFIED, "--max-body", "lots"), "--max-body"),
         ((*UNIFIED, "--token-gap-timeout", "nan"), "token_gap_timeout"),
         ((*UNIFIED, "--port", "70000"), "no port"),
+        ((*UNIFIED, "--allowed-origins", "example.com"), "not an origin"),
+        ((*UNIFIED, "--tls-key-file", "tls.key"), "needs its certificate"),
     ],
 )
 def test_bad_input(pdctl, arguments, complaint):
@@ -57,8 +60,8 @@ def test_a_taken_port(pdctl):
     assert "already in use" in result.stderr
 
 
-@pytest.mark.parametrize(("api_key", "warnings"), [(None, 1), ("key", 0)])
-def test_listening_beyond_loopback_without_a_key_warns(api_key, warnings):
+@pytest.mark.parametrize(("keys", "warnings"), [({}, 1), ({"key": ""}, 0)])
+def test_listening_beyond_loopback_without_a_key_warns(keys, warnings):
     class SeeminglyPublic(socket.socket):
         def getsockname(self):
             return ("0.0.0.0", 8000)
@@ -66,7 +69,9 @@ def test_listening_beyond_loopback_without_a_key_warns(api_key, warnings):
     async def serve():
         listener = SeeminglyPublic()
         listener.bind(("127.0.0.1", 0))
-        async with service.serving(ProxyContext(Settings(), log), listener, api_key):
+        context = ProxyContext(Settings(), log)
+        context.use(Credentials(keys))
+        async with service.serving(context, listener):
             pass
 
     log = MemoryLog()

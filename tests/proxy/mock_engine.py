@@ -55,6 +55,7 @@ class MockEngine:
         self.lingers = False  # after its last event, before it ends the reply
         self.fault = None  # a status, "hang", "drop", "dead", "error", "abort" or "eof"
         self.fault_after = 0  # tokens of a stream
+        self.pause_after = None  # tokens, until it is None again
         self.error_body = {"error": {"message": "refused"}}
         self.health = 200  # or "hang"
         self.gives_handles = True
@@ -208,6 +209,8 @@ class MockEngine:
             await response.write(data)
             self.sent_tokens += 1
             await asyncio.sleep(0)
+            while self.pause_after == index + 1:
+                await asyncio.sleep(0.01)
         while self.lingers:
             await asyncio.sleep(0.01)
         return response

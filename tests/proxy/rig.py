@@ -12,6 +12,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from pdctl.proxy.context import ProxyContext
+from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.server import service
 from pdctl.proxy.server.standalone import checking_health
 from pdctl.proxy.settings import Settings
@@ -27,8 +28,8 @@ BODIES = {
 }
 
 
-async def until(condition):
-    for _ in range(6000):
+async def until(condition, seconds=30):
+    for _ in range(seconds * 200):
         if condition():
             return
         await asyncio.sleep(0.005)
@@ -139,6 +140,7 @@ async def rig(
     `engines` has attributes for the mocks, by their names.
     """
     this = Rig(settings)
+    this.context.use(Credentials({api_key: ""} if api_key else {}))
     async with AsyncExitStack() as stack:
         for role, count in (("prefill", prefill), ("decode", decode), ("unified", unified)):
             for index in range(count):
@@ -148,7 +150,7 @@ async def rig(
                 stack.push_async_callback(engine.kill)
         listener = socket.create_server(("127.0.0.1", 0))
         this.port = listener.getsockname()[1]
-        this.server = await stack.enter_async_context(service.serving(this.context, listener, api_key))
+        this.server = await stack.enter_async_context(service.serving(this.context, listener))
         if alone or targets:
             targets = targets or [parse_target(engine.role, engine.url) for engine in this.engines.values()]
             await stack.enter_async_context(checking_health(this.context, targets, resolver))

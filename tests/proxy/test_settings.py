@@ -2,6 +2,7 @@ import pytest
 
 from pdctl.errors import BadInputError
 from pdctl.proxy.settings import Settings, read_api_key
+from pdctl.topology.load import load_topology
 from pdctl.topology.schema import ProxySpec
 
 
@@ -23,9 +24,30 @@ def test_the_key_file_wins_over_the_environment(tmp_path, monkeypatch):
     assert (read_api_key(None), read_api_key(tmp_path / "key")) == ("from-env", "from-file")
 
 
-@pytest.mark.parametrize("text", [None, "", "\n", "two\nlines", "x" * 5000])
+@pytest.mark.parametrize(
+    "text", [None, "", "\n", "two words\nlines", "a\n\tname", "a\tx\na\ty", "a\tx\x1b[2J", "clé", "x" * 5000]
+)
 def test_a_bad_key_file_is_refused_rather_than_leaving_the_door_open(tmp_path, text):
     if text is not None:
         (tmp_path / "key").write_text(text)
     with pytest.raises(BadInputError):
         read_api_key(tmp_path / "key")
+
+
+def test_a_topology_takes_origins_and_finds_tls_files_beside_itself(tmp_path):
+    def proxy(text, *overrides):
+        (tmp_path / "t.yaml").write_text(f"model: org/model\nproxy: {{{text}}}")
+        return load_topology(tmp_path / "t.yaml", None, overrides).proxy
+
+    both = ("https://a.example", "http://b:81")
+    assert proxy("allowed_origins: [https://A.example/, 'http://b:81']").allowed_origins == both
+    assert proxy("", f"proxy.allowed_origins={','.join(both)}").allowed_origins == both
+    assert proxy("allowed_origins: []").allowed_origins is None
+    secure = proxy("tls_cert_file: tls.crt")
+    assert (secure.tls_cert_file, secure.scheme) == (str(tmp_path / "tls.crt"), "https")
+    for text, complaint in (
+        ("allowed_origins: a.example", "not an origin"),
+        ("tls_key_file: k", "certificate"),
+    ):
+        with pytest.raises(BadInputError, match=complaint):
+            proxy(text)

@@ -1,7 +1,6 @@
 """The public API: who may ask for what, the proxy's own routes, and each request's outcome."""
 
 import asyncio
-import hmac
 import itertools
 import re
 import secrets
@@ -11,6 +10,8 @@ import orjson
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from pdctl.proxy.context import ProxyContext
+from pdctl.proxy.credentials import digest
+from pdctl.proxy.engine_metrics import EngineMetrics
 from pdctl.proxy.request.dispatch import Dispatch
 from pdctl.proxy.request.lookups import look_up
 from pdctl.proxy.request.routes import ROUTES, ApiRoute, route_with_id
@@ -19,7 +20,12 @@ from pdctl.proxy.wire.errors import HttpError, QuarantinedError
 from pdctl.proxy.wire.request import HttpRequest
 
 METRICS_SECONDS = 0.5  # that a scrape waits for the engines' own counters
-_OWN_PATHS = (b"/health", b"/livez", b"/metrics")  # open to probes and scrapers, as vLLM's are
+_OWN_PATHS = (
+    b"/health",
+    b"/livez",
+    b"/metrics",
+    b"/metrics/engines",
+)  # open to probes and scrapers, as vLLM's are
 _FORWARDED = frozenset(
     (
         *(
@@ -38,24 +44,31 @@ _OUTCOMES = {200: "ok", 429: "overloaded", 503: "unavailable"}
 
 
 class PublicApi:
-    def __init__(self, context: ProxyContext, api_key: str | None) -> None:
+    def __init__(self, context: ProxyContext, max_requests: int) -> None:
         self._context = context
-        self._api_key = api_key.encode() if api_key else None
+        self._max_requests = max_requests
+        self._engine_metrics = EngineMetrics(context.upstreams)
         self._id_prefix = secrets.token_hex(10).encode()
         self._serials = itertools.count()
 
     def screen(self, request: HttpRequest) -> ApiRoute:
         """The request's route, if it may go to an engine. This needs only its head."""
-        if self._api_key and not _presents(request, self._api_key):
-            raise HttpError(401, "The API key is missing or wrong.", b"www-authenticate: Bearer\r\n")
+        context = self._context
+        if context.keys:
+            request.key_label = _identify_key(request, context.keys)
         route = ROUTES.get(request.path) or route_with_id(request.path)
         if route is None:
             raise HttpError(404, "The proxy does not serve this path.")
         if request.method != route.method:
             raise HttpError(405, f"This path takes {route.method.decode()}.", b"allow: %b\r\n" % route.method)
-        if self._context.is_draining:
+        if context.is_draining or context.in_flight > self._max_requests:
             request.keep_alive = False
-            raise HttpError(503, "The proxy is shutting down.", b"retry-after: 1\r\n")
+            reason = (
+                "is shutting down"
+                if context.is_draining
+                else "has too few file descriptors for more requests"
+            )
+            raise HttpError(503, f"The proxy {reason}.", b"retry-after: 1\r\n")
         if request.headers.get(b"content-encoding", b"identity") != b"identity":
             raise HttpError(415, "Compressed bodies are not supported.")
         return route
@@ -63,9 +76,7 @@ class PublicApi:
     async def handle(self, request: HttpRequest) -> None:
         path = request.path
         if path in _OWN_PATHS and request.method in (b"GET", b"HEAD") and not request.refusal:
-            if path == b"/metrics":
-                await self._context.upstreams.read_metrics(METRICS_SECONDS)
-            self._answer_own(request, path)
+            await self._answer_own(request, path)
             return
         context = self._context
         request_id, headers = self._identify(request)
@@ -93,7 +104,7 @@ class PublicApi:
         context.metrics.requests[label, outcome] += 1
         context.log.write(
             f"id={request_id} route={label} status={request.status} outcome={outcome} "
-            f"{dispatch.record.summary()}"
+            f"{dispatch.record.summary()}{request.key_label}"
         )
 
     def _identify(self, request: HttpRequest) -> tuple[str, bytes]:
@@ -101,15 +112,19 @@ class PublicApi:
         request_id = request.headers.get(b"x-request-id")
         if not (request_id and _REQUEST_ID.fullmatch(request_id)):
             request_id = b"%b%012x" % (self._id_prefix, next(self._serials))
-        request.reply_headers = headers = b"x-request-id: %b\r\n" % request_id
+        headers = b"x-request-id: %b\r\n" % request_id
+        request.reply_headers += headers
         for name in _FORWARDED.intersection(request.headers):
             headers += b"%b: %b\r\n" % (name, request.headers[name])
         return request_id.decode(), headers
 
-    def _answer_own(self, request: HttpRequest, path: bytes) -> None:
+    async def _answer_own(self, request: HttpRequest, path: bytes) -> None:
         context, upstreams = self._context, self._context.upstreams
         if path == b"/metrics":
+            await upstreams.read_metrics(METRICS_SECONDS)
             request.respond(200, context.metrics.render(), CONTENT_TYPE_LATEST.encode())
+        elif path == b"/metrics/engines":
+            request.respond(200, await self._engine_metrics.render(), CONTENT_TYPE_LATEST.encode())
         elif path == b"/livez":
             request.respond(200, b'{"status":"alive"}')
         else:
@@ -128,10 +143,12 @@ class PublicApi:
             request.respond(status, orjson.dumps({"status": state, "engines": usable}))
 
 
-def _presents(request: HttpRequest, key: bytes) -> bool:
+def _identify_key(request: HttpRequest, labels: dict[bytes, str]) -> str:
     scheme, _, token = request.headers.get(b"authorization", b"").partition(b" ")
-    is_bearer = scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), key)
-    return is_bearer or hmac.compare_digest(request.headers.get(b"x-api-key", b"").strip(), key)
+    for key in (token if scheme.lower() == b"bearer" else b"", request.headers.get(b"x-api-key", b"")):
+        if (label := labels.get(digest(key.strip()))) is not None:
+            return label
+    raise HttpError(401, "The API key is missing or wrong.", b"www-authenticate: Bearer\r\n")
 
 
 def _outcome_of(status: int) -> str:

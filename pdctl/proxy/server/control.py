@@ -6,6 +6,7 @@ from typing import Any
 import orjson
 
 from pdctl.proxy.context import ProxyContext
+from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.messages import EngineEntry, EngineReport, EngineTable, ProxyReport
 from pdctl.proxy.upstreams.groups import ROLES
 from pdctl.proxy.upstreams.table import Upstream
@@ -28,6 +29,8 @@ class ControlApi:
             action = (request.method, request.path)
             if action == (b"PUT", b"/engines"):
                 await self._replace_table(_read_table(request.body))
+            elif action == (b"PUT", b"/credentials"):
+                self._context.use(Credentials(**orjson.loads(request.body)))
             elif action == (b"POST", b"/drain"):
                 self._context.is_draining = True
             elif action != (b"GET", b"/state"):

@@ -17,14 +17,17 @@ from pdctl.proxy.log import LogWriter
 from pdctl.proxy.request.lease import HEAD_START
 from pdctl.proxy.server.api import PublicApi
 from pdctl.proxy.server.control import ControlApi
+from pdctl.proxy.server.cors import with_cors
 from pdctl.proxy.settings import API_KEY_VARIABLE, Settings
 from pdctl.proxy.wire.server import HttpServer
+from pdctl.proxy.wire.tls import TlsAcceptor
 from pdctl.units import MIB
 
 BACKLOG = 4096
 SWEEP_SECONDS = 0.1
 QUIET_SECONDS = 1.0
 MAX_OPEN_FILES = 65_536
+OWN_FILES = 64
 
 
 def run(settings: Settings, main: Callable[[ProxyContext, asyncio.Semaphore], Awaitable[None]]) -> None:
@@ -48,20 +51,29 @@ def run(settings: Settings, main: Callable[[ProxyContext, asyncio.Semaphore], Aw
 
 
 @asynccontextmanager
-async def serving(
-    context: ProxyContext, listener: socket.socket, api_key: str | None
-) -> AsyncIterator[HttpServer]:
+async def serving(context: ProxyContext, listener: socket.socket) -> AsyncIterator[HttpServer]:
     """Leaving ends the requests that are still under way, each with an error."""
     settings = context.settings
     host = listener.getsockname()[0]
-    if not api_key and not ipaddress.ip_address(host).is_loopback:
+    if not context.keys and not ipaddress.ip_address(host).is_loopback:
         context.log.write(
             f"warning: listening on {host} without an API key, so anyone who can reach it can use the model. "
             f"Set {API_KEY_VARIABLE}, or name a key file."
         )
-    api = PublicApi(context, api_key)
-    server = HttpServer(api.handle, api.screen, settings.max_body, settings.upload_timeout)
-    server.acceptor = await asyncio.get_running_loop().create_server(server, sock=listener, backlog=BACKLOG)
+    # Half of the descriptors are for connections to engines. Requests never fill the clients' half, so an
+    # idle connection can always make way for a probe.
+    clients = max(min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], MAX_OPEN_FILES) - OWN_FILES, 20) // 2
+    api = PublicApi(context, max_requests=clients * 4 // 5)
+    handle = with_cors(api.handle, settings.allowed_origins) if settings.allowed_origins else api.handle
+    server = HttpServer(handle, api.screen, settings.max_body, settings.upload_timeout)
+    server.max_connections, server.body_budget = clients, settings.body_budget
+    if context.tls:
+        listener.listen(BACKLOG)
+        server.acceptor = TlsAcceptor(server, listener, lambda: context.tls)
+    else:
+        server.acceptor = await asyncio.get_running_loop().create_server(
+            server, sock=listener, backlog=BACKLOG
+        )
     clock = asyncio.create_task(_sweep_forever(context, server))
     try:
         yield server
@@ -103,7 +115,9 @@ async def make_way(context: ProxyContext, server: HttpServer, signals: asyncio.S
     was_drained = context.is_draining
     server.stop_accepting()
     await asyncio.sleep(SWEEP_SECONDS)  # a connection that was just accepted is not listed yet
-    while server.connections and not (context.in_flight and (was_drained or not signals.locked())):
+    while (server.connections or server.handshakes) and not (
+        context.in_flight and (was_drained or not signals.locked())
+    ):
         # One by one, or a replaced API key would stay valid on them for as long as any stream runs.
         server.close_idle(since=monotonic() - QUIET_SECONDS)
         await asyncio.sleep(SWEEP_SECONDS)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -12,8 +13,9 @@ from typing import NoReturn
 
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.proxy.context import ProxyContext
+from pdctl.proxy.credentials import read_credentials
 from pdctl.proxy.server import service
-from pdctl.proxy.settings import Settings, read_api_key
+from pdctl.proxy.settings import Settings
 from pdctl.proxy.upstreams import discovery
 from pdctl.proxy.upstreams.health import HealthChecker
 
@@ -29,17 +31,21 @@ def run(settings: Settings, urls: Urls) -> NoReturn:
 
 
 def serve(settings: Settings, urls: Urls) -> None:
-    """Serves until SIGTERM or Ctrl-C. A second signal ends the drain."""
+    """Serves until SIGTERM or Ctrl-C. A second signal ends the drain. SIGHUP reads the credentials again."""
     targets = _read_targets(urls)
-    api_key = read_api_key(settings.api_key_file)
+    credentials = read_credentials(settings)
 
     async def main(context: ProxyContext, signals: asyncio.Semaphore) -> None:
+        context.use(credentials)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _rotate, context)
         async with (
             checking_health(context, targets, discovery.resolve),
-            service.serving(context, listener, api_key) as server,
+            service.serving(context, listener) as server,
         ):
             host, port = listener.getsockname()[:2]
-            context.log.write(f"listening on http://{f'[{host}]' if ':' in host else host}:{port}")
+            context.log.write(
+                f"listening on {settings.scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+            )
             await signals.acquire()
             await service.drain(context, server, signals)
 
@@ -59,6 +65,18 @@ async def checking_health(
         yield
     finally:
         following.cancel()
+
+
+def _rotate(context: ProxyContext) -> None:
+    try:
+        context.use(read_credentials(context.settings))
+    except PdctlError as error:
+        context.log.write(
+            f"warning: the keys and certificate stay as they were: {error.message}. {error.fix}"
+        )
+    else:
+        certificate = ", and the certificate" if context.tls else ""
+        context.log.write(f"reloaded: API keys ({len(context.keys)}){certificate}")
 
 
 def _read_targets(urls: Urls) -> list[discovery.DiscoveryTarget]:

@@ -17,10 +17,12 @@ class HttpRequest:
     __slots__ = (
         "body",
         "connection",
+        "cost",
         "headers",
         "is_head_sent",
         "is_modern",
         "keep_alive",
+        "key_label",
         "method",
         "path",
         "refusal",
@@ -36,6 +38,8 @@ class HttpRequest:
         self.path = b""  # the target without its query
         self.headers: dict[bytes, bytes] = {}  # names in lower case
         self.body = b""
+        self.cost = 0  # its share of the budget for large bodies
+        self.key_label = ""  # what the log says of its API key
         self.is_modern = True  # HTTP/1.1, which has chunks
         self.keep_alive = False
         self.refusal: HttpError | None = None  # why it was not read to its end

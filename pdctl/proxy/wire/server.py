@@ -1,9 +1,12 @@
 """The side that faces clients: reads requests within limits, and answers them in order."""
 
 import asyncio
+import sys
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
+from functools import partial
 from math import inf
+from operator import itemgetter
 from time import monotonic
 from typing import Any, Protocol, cast
 
@@ -18,6 +21,9 @@ MAX_HEADERS = 200
 SMALL_BODY = 64 * KIB
 MIN_UPLOAD_RATE = KIB  # bytes a second, so that a trickle cannot hold a connection for ever
 LINGER_SECONDS = 5
+VALUE_BYTES = 16  # what a JSON value costs beyond its text, since a parsed one is far larger
+
+Handler = Callable[[HttpRequest], Coroutine[Any, Any, None]]
 
 
 class StreamSource(Protocol):
@@ -27,18 +33,26 @@ class StreamSource(Protocol):
     def resume(self) -> None: ...
 
 
+class Acceptor(Protocol):
+    def close(self) -> None: ...
+
+
 @dataclass
 class HttpServer:
     """A protocol factory. `handle` answers every request, also one that has a `refusal`."""
 
-    handle: Callable[[HttpRequest], Coroutine[Any, Any, None]]
+    handle: Handler
     screen: Callable[[HttpRequest], object]  # raises HttpError if a large body is not worth reading
     max_body: int
     upload_timeout: float = 10
     idle_timeout: float = 120  # for a connection that neither asks nor reads
     connections: set["ClientConnection"] = field(default_factory=set)
+    handshakes: dict[asyncio.Task[None], float] = field(default_factory=dict)  # of TLS, with their starts
     keeps_alive: bool = True
-    acceptor: asyncio.AbstractServer | None = None
+    acceptor: Acceptor | None = None
+    max_connections: int = sys.maxsize
+    body_budget: int = sys.maxsize
+    body_cost: int = 0  # of the large requests that are being read or answered
 
     def __call__(self) -> "ClientConnection":
         return ClientConnection(self)
@@ -47,6 +61,24 @@ class HttpServer:
         """Enforces deadlines. One periodic pass is cheaper than a timer for each request."""
         for connection in [c for c in self.connections if c.deadline < now or c.read_deadline < now]:
             connection.expire(now)
+
+    def make_room(self) -> None:
+        """Drops the connections that have been idle for longest; many at once, since they need sorting."""
+        count = len(self.connections) + len(self.handshakes)
+        if count <= self.max_connections:
+            return
+        idle: list[tuple[float, Callable[[], object]]] = [
+            *((each.idle_since, each.drop) for each in self.connections if not each.task),
+            *((began, partial(self._end_handshake, task)) for task, began in self.handshakes.items()),
+        ]
+        for _, drop in sorted(idle, key=itemgetter(0))[
+            : min(count - self.max_connections * 15 // 16, len(idle) - 1)
+        ]:
+            drop()
+
+    def _end_handshake(self, task: asyncio.Task[None]) -> None:
+        del self.handshakes[task]
+        task.cancel()
 
     @property
     def has_unsent_data(self) -> bool:
@@ -68,6 +100,7 @@ class HttpServer:
         """Cancels the handlers, lets them tell their clients, and hangs up."""
         self.stop_accepting()
         tasks = [connection.task for connection in self.connections if connection.task]
+        tasks += self.handshakes
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -95,16 +128,21 @@ class ClientConnection(asyncio.Protocol):
         self._in_head = False
         self._head_size = 0
         self._undelivered = 0  # bytes that the parser may be hoarding
-        self._began = 0.0
+        self._began = monotonic()  # the last request, or else the connection
+        self._cost = 0  # of its requests
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.is_open = True
         self._server.connections.add(self)
+        self._server.make_room()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_open = False
         self._server.connections.discard(self)
+        self._server.body_cost -= self._cost
+        self._cost = 0
+        self._body.clear()
         self._parser = self._incoming = None
         self._waiting.clear()
         if self.task:
@@ -185,6 +223,8 @@ class ClientConnection(asyncio.Protocol):
             raise self._body_too_large()
         if coding or length > SMALL_BODY or b"expect" in headers:
             self._server.screen(request)
+            if length > SMALL_BODY:
+                self._check_budget(request, length)
             asks = request.is_modern and headers.get(b"expect", b"").strip().lower() == b"100-continue"
             if asks and not (self.task or self._waiting or parser.should_upgrade()):
                 self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -192,8 +232,11 @@ class ClientConnection(asyncio.Protocol):
     def on_body(self, data: bytes) -> None:
         self._undelivered = 0
         self._body += data
-        if len(self._body) > self._server.max_body:
+        size = len(self._body)
+        if size > self._server.max_body:
             raise self._body_too_large()
+        if size > SMALL_BODY:
+            self._charge(data)
 
     def on_message_complete(self) -> None:
         assert self._incoming and self._parser
@@ -209,6 +252,8 @@ class ClientConnection(asyncio.Protocol):
     def finish(self, request: HttpRequest, data: bytes) -> None:
         """Sends the end of an answer. From here on, a client that leaves cancels nothing."""
         self.task = self.source = None
+        if request.cost:
+            self._refund(request)
         if not self.is_open:
             return
         self.transport.write(data)
@@ -223,13 +268,24 @@ class ClientConnection(asyncio.Protocol):
         self._waiting.clear()
         if request.refusal:
             # Closing with an upload unread would reset the connection, and the client would miss the error.
-            self.transport.write_eof()
+            if self.transport.can_write_eof():  # TLS can't
+                self.transport.write_eof()
             self.transport.resume_reading()
             self.read_deadline = monotonic() + LINGER_SECONDS
         else:
             self.transport.close()
             self.read_deadline = monotonic() + self._server.idle_timeout
         self.deadline = inf
+
+    @property
+    def idle_since(self) -> float:
+        answered_at = self.deadline - self._server.idle_timeout
+        return answered_at if self._began < answered_at < inf else self._began
+
+    def drop(self) -> None:
+        self.is_open = False
+        self._server.connections.discard(self)
+        self.transport.abort()
 
     def is_idle(self, since: float) -> bool:
         is_busy = self.task or self._waiting or self._incoming or self.transport.get_write_buffer_size()
@@ -257,12 +313,35 @@ class ClientConnection(asyncio.Protocol):
 
     def _refuse(self, error: HttpError) -> None:
         request = self._incoming or HttpRequest(self)
+        self._refund(request)
         request.refusal = error
         request.keep_alive = False
         self._waiting.append(request)
         self._parser = self._incoming = None
         self._body.clear()
         self.deadline = inf
+
+    def _charge(self, data: bytes) -> None:
+        """By what has arrived, so that a slow upload can't reserve what it has not sent."""
+        request = self._incoming
+        assert request
+        new = data if request.cost else self._body
+        cost = len(new) + VALUE_BYTES * sum(map(new.count, b",[{"))
+        self._check_budget(request, cost)
+        request.cost += cost
+        self._cost += cost
+        self._server.body_cost += cost
+
+    def _check_budget(self, request: HttpRequest, more: int) -> None:
+        """One request alone may have any cost."""
+        server = self._server
+        if server.body_cost > request.cost and server.body_cost + more > server.body_budget:
+            raise HttpError(503, "Too many large requests are under way.", b"retry-after: 1\r\n")
+
+    def _refund(self, request: HttpRequest) -> None:
+        cost, request.cost = min(request.cost, self._cost), 0  # a lost connection has given all back
+        self._cost -= cost
+        self._server.body_cost -= cost
 
     def _decline_upgrade(self, rest: bytes) -> bytes:
         """Java's client offers h2c with every POST, and the parser then skips the body: parse it again."""

@@ -9,8 +9,8 @@ from typing import Any
 import httpx
 
 from pdctl.errors import PdctlError
+from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.messages import EngineReport, EngineTable, ProxyReport
-from pdctl.proxy.settings import API_KEY_VARIABLE
 from pdctl.runtime.instance.process import ProcessTree
 from pdctl.runtime.reconciler.actions import ProxyConfig
 from pdctl.runtime.store.logs import Log
@@ -29,12 +29,13 @@ class ProxyProcess:
         self._http = httpx.AsyncClient(transport=transport, base_url="http://proxy", timeout=FROZEN_SECONDS)
         self.table: EngineTable | None = None  # it accepts clients from its first one on
         self._refuses_requests = False
+        self._unsent: Credentials | None = None
 
     def start(self, config: ProxyConfig, listener: int) -> None:
         options = ["--listen-fd", str(listener), "--control", str(self._socket)]
         argv = [sys.executable, "-m", "pdctl.proxy", *options, "--settings", json.dumps(config.settings)]
-        env = {API_KEY_VARIABLE: config.api_key} if config.api_key else {}
-        self.tree.start(argv, env, config.cpus, pass_fds=[listener])
+        self._unsent = config.credentials
+        self.tree.start(argv, {}, config.cpus, pass_fds=[listener])
 
     @property
     def is_listening(self) -> bool:
@@ -42,6 +43,9 @@ class ProxyProcess:
 
     async def exchange(self, table: EngineTable, refuses_requests: bool) -> ProxyReport:
         """Tell it what it has not heard yet, and fetch its report."""
+        if self._unsent:  # before the table, which lets clients in
+            await self._call("PUT", "/credentials", asdict(self._unsent))
+            self._unsent = None
         if refuses_requests and not self._refuses_requests:
             await self._call("POST", "/drain")
             self._refuses_requests = True

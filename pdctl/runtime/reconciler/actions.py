@@ -1,11 +1,12 @@
 """What the reconciler asks for. The supervisor carries each out, and tells it the result as an event."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from pdctl.errors import PdctlError
 from pdctl.plan.result import Instance
+from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.messages import EngineTable
 
 
@@ -47,7 +48,7 @@ class ProxyConfig:
 
     settings: Mapping[str, Any]
     cpus: tuple[int, ...]
-    api_key: str | None = field(repr=False)
+    credentials: Credentials
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from pdctl.errors import PdctlError
 from pdctl.plan.result import Plan
+from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.messages import ProxyReport
 from pdctl.runtime.reconciler.actions import SendTable
 
@@ -106,7 +107,7 @@ class ReloadRequested(Event):
 @dataclass(frozen=True)
 class PlanLoaded(Event):
     plan: Plan
-    api_key: str | None = field(default=None, repr=False)
+    credentials: Credentials = field(default_factory=Credentials)
     differences: tuple[str, ...] = ()
 
 

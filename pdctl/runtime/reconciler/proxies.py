@@ -96,4 +96,4 @@ def _config(decision: Decision) -> ProxyConfig:
     plan = decision.plan
     protocol = CONNECTORS[plan.transfer.connector].proxy_protocol
     settings = plan.proxy.settings.model_dump() | {"connector": protocol, "api_key_file": None}
-    return ProxyConfig(settings, plan.proxy.cpus, decision.state.api_key)
+    return ProxyConfig(settings, plan.proxy.cpus, decision.state.credentials)

@@ -2,12 +2,17 @@
 
 from pdctl.errors import PdctlError
 from pdctl.plan.result import Plan
+from pdctl.proxy.credentials import Credentials
 from pdctl.runtime.reconciler import audit, engines, events, proofs, proxies, rollout, shutdown
 from pdctl.runtime.reconciler.state import Decision, EngineState, Phase, ProxyState, Stage, State
 
 
-def initial_state(plan: Plan, api_key: str | None = None, fallback: Plan | None = None) -> State:
-    return State(api_key, fallback, engines={each.name: EngineState(each) for each in plan.instances})
+def initial_state(plan: Plan, credentials: Credentials | None = None, fallback: Plan | None = None) -> State:
+    return State(
+        credentials or Credentials(),
+        fallback,
+        engines={each.name: EngineState(each) for each in plan.instances},
+    )
 
 
 def reconcile(plan: Plan, state: State, event: events.Event) -> Decision:

@@ -38,14 +38,14 @@ def on_request(decision: Decision, event: RestartRequested | ReloadRequested) ->
 
 def on_plan_loaded(decision: Decision, rollout: Rollout, event: PlanLoaded) -> None:
     state = decision.state
-    new_key = ["The API key has changed"] if event.api_key != state.api_key else []
-    for line in [*event.differences, *new_key] or ["Nothing has changed"]:
+    new_secrets = event.credentials.changes_from(state.credentials)
+    for line in [*event.differences, *new_secrets] or ["Nothing has changed"]:
         decision.say(line)
     if event.plan.supervisor != decision.plan.supervisor:  # the new limits may be the cure
         for engine in state.engines_in(Phase.FAILED):
             engine.phase, engine.since, engine.failures = Phase.DOWN, state.now, ()
-    rollout.is_loading, rollout.previous = False, (decision.plan, state.api_key)
-    decision.plan, state.api_key = event.plan, event.api_key
+    rollout.is_loading, rollout.previous = False, (decision.plan, state.credentials)
+    decision.plan, state.credentials = event.plan, event.credentials
 
 
 def on_failure(decision: Decision, error: PdctlError) -> None:
@@ -57,7 +57,7 @@ def on_failure(decision: Decision, error: PdctlError) -> None:
         finish(decision, error)
         return
     decision.say("Rolling back")
-    decision.plan, state.api_key = rollout.previous
+    decision.plan, state.credentials = rollout.previous
     rollout.error = PdctlError(f"the reload was rolled back: {error.message}", error.fix)
 
 

@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from pdctl.errors import PdctlError
 from pdctl.plan.result import Instance, Plan
+from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.messages import ProxyReport
 from pdctl.runtime.reconciler.actions import Action, ProxyConfig, Say, SendTable
 
@@ -81,7 +82,7 @@ class Rollout:
 
     command: int
     is_loading: bool = False
-    previous: tuple[Plan, str | None] | None = None  # the plan and API key that a failed reload returns to
+    previous: tuple[Plan, Credentials] | None = None  # the plan and API key that a failed reload returns to
     error: PdctlError | None = None  # set while rolling back
     waits_for: str = ""  # the engine that the user was last told about
 
@@ -101,7 +102,7 @@ class Audit:
 
 @dataclass
 class State:
-    api_key: str | None = field(default=None, repr=False)  # kept out of the Plan, which gets printed
+    credentials: Credentials = field(default_factory=Credentials)  # kept out of the Plan, which gets printed
     fallback: Plan | None = None  # to try if the first canary fails
     now: float = 0
     last_number: int = 0  # generations and epochs all come from here

@@ -38,7 +38,7 @@ class Supervisor:
         self.record, self._reservations = handoff.record, handoff.reservations
         self._replanner = Replanner(handoff)
         self._plan = handoff.plan
-        self._state = initial_state(handoff.plan, handoff.api_key, self._replanner.fallback())
+        self._state = initial_state(handoff.plan, handoff.credentials, self._replanner.fallback())
         self._inbox: asyncio.Queue[events.Event | BaseException] = asyncio.Queue()
         self._engines = Engines(self.record, handoff.inputs.engine, lambda: self._plan, self.post)
         self._proxies = Proxies(self.record, handoff.listener, self.post)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.plan.result import Plan
-from pdctl.proxy.settings import read_api_key
+from pdctl.proxy.credentials import read_credentials
 from pdctl.runtime.handoff import Handoff
 from pdctl.runtime.inputs import Inputs, survey
 from pdctl.runtime.reconciler.events import PlanLoaded
@@ -40,7 +40,7 @@ class Replanner:
         old = next(inputs for plan, inputs in self._origins if plan is current)
         topology = self._source.load()
         diff.check_topologies(old.topology, topology)
-        api_key, fresh = read_api_key(topology.proxy.api_key_file), survey(topology.name)
+        credentials, fresh = read_credentials(topology.proxy), survey(topology.name)
         # Ports that were passed over at the start still are, so that running engines keep theirs.
         site = replace(old.site, busy_ports=old.site.busy_ports | fresh.busy_ports | fresh.neighbour_ports)
         inputs = replace(old, topology=topology, site=site)
@@ -48,4 +48,4 @@ class Replanner:
         diff.check_plans(current, plan)
         storage.grow(plan, self._record)
         self._origins = [(current, old), (plan, inputs)]
-        return PlanLoaded(plan, api_key, tuple(diff.differences(old.topology, topology)))
+        return PlanLoaded(plan, credentials, tuple(diff.differences(old.topology, topology)))

@@ -98,6 +98,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
             for fields in ({"tools": [{}]}, {"presence_penalty": 1}, {"messages": IMAGE}, {"novel": 1})
         ],
         (CHAT, {"response_format": {"type": "json_object"}}),
+        (CHAT, {"seed": 7, "temperature": 0.5}),
         ("/v1/messages", {}),
         ("/v1/responses", {}),
     ],
@@ -111,8 +112,15 @@ async def test_a_stream_with_state_ends_in_an_error_event(path, fields):
         assert await proxy.metric("pdctl_requests_total", outcome="interrupted") == 1
 
 
-async def test_settings_that_are_off_do_not_prevent_it():
-    off = {"n": 1, "stop": [], "seed": None, "frequency_penalty": 0.0, "logprobs": False, "tools": []}
+@pytest.mark.parametrize(
+    "off",
+    [
+        {"n": 1, "stop": [], "seed": None, "frequency_penalty": 0.0, "logprobs": False, "tools": []},
+        {"stop": "", "functions": [], "function_call": "none", "modalities": ["text"], "vllm_xargs": {}},
+        {"seed": 7, "temperature": 0.0},
+    ],
+)
+async def test_settings_that_are_off_do_not_prevent_it(off):
     async with rig() as proxy:
         proxy["decode-0"].fault, proxy["decode-0"].fault_after = "drop", 5
         assert await proxy.answer(CHAT, stream=True, **off) == expected_text(CHAT)

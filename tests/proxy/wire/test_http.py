@@ -114,6 +114,9 @@ class Transport:
     def write(self, data):
         self.written += data
 
+    def can_write_eof(self):
+        return True
+
     def pause_reading(self): ...
 
     resume_reading = write_eof = close = pause_reading

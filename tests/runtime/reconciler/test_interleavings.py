@@ -154,7 +154,7 @@ class Chaos(World):
         (proxy,) = state.proxies.values()
         assert self.living == {proxy.generation, *(each.generation for each in serving)}
         assert all(self.instances[each.generation] == each.instance for each in serving)
-        assert proxy.config.api_key == state.api_key
+        assert proxy.config.credentials == state.credentials
         assert proxy.config.settings["routing"] == self.plan.proxy.settings.routing
 
 

@@ -214,7 +214,7 @@ def test_a_failed_reload_rolls_every_engine_and_the_key_back():
     world.bad("start decode-0")
     steps = [label for label in world.settle() if label.startswith(("start", "reply"))]
     assert steps == ["start decode-0", "start prefill-0", "reply the reload was rolled back: it broke"]
-    assert (world.plan, world.state.api_key) == (before, None)
+    assert (world.plan, world.state.credentials.keys) == (before, {})
     assert tuple(engine.instance for engine in world.state.engines.values()) == before.instances
 
 
@@ -226,7 +226,7 @@ def test_a_new_key_alone_replaces_the_proxy():
         ok start proxy   -> dismiss proxy
         ok dismiss proxy -> stop proxy, reply ok
     """)
-    assert world.said[0] == "The API key has changed"
+    assert world.said[0] == "The API keys have changed"
 
 
 def test_a_proxy_that_crashes_during_a_reload_comes_back_with_the_new_settings():
@@ -234,7 +234,7 @@ def test_a_proxy_that_crashes_during_a_reload_comes_back_with_the_new_settings()
     world.reload(make_plan(changed="decode-0", proxy={"max_queue": 5}), "new key")
     world.play("ok load -> table prefill-0 ~decode-0\ndie proxy -> stop proxy, start proxy")
     config = world.state.proxies[max(world.state.proxies)].config
-    assert (config.api_key, config.settings["max_queue"], config.settings["api_key_file"]) == (
+    assert (*config.credentials.keys, config.settings["max_queue"], config.settings["api_key_file"]) == (
         "new key",
         5,
         None,

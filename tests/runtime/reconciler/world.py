@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from pdctl.errors import PdctlError
 from pdctl.plan.result import Instance, Plan, Proxy, Transfer
+from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.messages import EngineReport, ProxyReport
 from pdctl.runtime.reconciler import actions, events
 from pdctl.runtime.reconciler.reconcile import initial_state, reconcile
@@ -146,7 +147,7 @@ class World:
         self.commands += 1
         asked = self.send(events.ReloadRequested(self.commands))
         if "load" in asked:
-            self.on_disk = plan, api_key
+            self.on_disk = plan, Credentials({api_key: ""} if api_key else {})
         return asked
 
     def down(self, at_once=""):

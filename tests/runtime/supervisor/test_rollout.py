@@ -158,7 +158,7 @@ def test_a_new_key_in_the_same_file_replaces_the_old_one_and_outlives_the_file(d
     pair = deploy({"proxy": {"api_key_file": str(file)}}).up()
     assert accepted() == ["old"]
     file.write_text("new")
-    assert "The API key has changed" in reload(pair, {})
+    assert "The API keys have changed" in reload(pair, {})
     assert accepted() == ["new"]
     file.unlink()
     os.kill(pair.status()["proxy"]["pid"], signal.SIGKILL)
