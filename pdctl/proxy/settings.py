@@ -115,7 +115,11 @@ class Settings:
         is_key=False,
     )
     prove_ranks: int = _setting(
-        1, "count", "Decode's tensor-parallel size: each rank counts a load.", is_key=False
+        1,
+        "count",
+        "Decode's tensor-parallel size; 0 if its connector counts no loads.",
+        may_be_zero=True,
+        is_key=False,
     )
 
     def __post_init__(self) -> None:

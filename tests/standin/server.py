@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import math
 import os
+import signal
 import sys
 import threading
 import time
@@ -10,11 +12,13 @@ import uuid
 import zlib
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 from tests.standin import worker
 from tests.standin.faults import fault
 
 TOKEN_SECONDS = float(os.environ.get("STANDIN_TOKEN_SECONDS", 0.005))
+POOLING_PATHS = ("/pooling", "/v1/embeddings")
 
 
 class Core:
@@ -46,24 +50,39 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(text.encode())
 
+    def refuse(self, status, message):
+        self.reply(json.dumps({"error": {"message": message, "code": status}}), status)
+
     def do_GET(self):
-        core = self.server.core
-        counts = {**core.counts, "vllm:num_requests_running": len(core.running)}
+        core, arguments = self.server.core, self.server.arguments
+        if self.path == "/v1/models":
+            base = arguments.served_model_name
+            cards = [{"id": name, "max_model_len": arguments.max_model_len, "parent": None} for name in base]
+            cards += [{"id": name, "parent": base[0]} for name in self.server.adapters]
+            return self.reply(json.dumps({"object": "list", "data": cards}))
+        counts = {**core.counts, 'vllm:num_requests_running{engine="0"}': len(core.running)}
         self.reply("".join(f"{name} {value}\n" for name, value in counts.items()))
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        base, adapters = self.server.arguments.served_model_name, self.server.adapters
+        if self.path.endswith("_lora_adapter") and os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING") == "1":
+            return self.change_adapter(body["lora_name"], body.get("lora_path"))
+        if body.get("model", base[0]) not in (*base, *adapters):
+            return self.refuse(404, f"The model `{body['model']}` does not exist.")
         if self.path == "/detokenize":
             return self.reply(json.dumps({"prompt": text_of(body["tokens"])}))
-        prompt = body["prompt"]
-        if isinstance(prompt, str):
-            prompt = [zlib.crc32(word.encode()) % 1000 for word in prompt.split()]
         if self.path == "/tokenize":
-            return self.reply(json.dumps({"tokens": prompt}))
+            return self.reply(json.dumps({"tokens": tokens_of(body["prompt"])}))
+        if self.path not in (POOLING_PATHS if self.server.is_pooling else ("/v1/completions",)):
+            return self.refuse(404, "Not Found")
+        if self.server.is_pooling:
+            return self.pool(body["input"])
+        prompt = tokens_of(body["prompt"])
         if (sampler := fault("no-sampler")) and body.get("temperature"):
-            return self.reply(json.dumps({"error": {"message": sampler.read_text(), "code": 500}}), 500)
+            return self.refuse(500, sampler.read_text())
         if fault("refuse") and "logprobs" not in body:
-            return self.reply('{"error": {"message": "refused", "code": 500}}', 500)
+            return self.refuse(500, "refused")
         id, core = uuid.uuid4().hex, self.server.core
         core.running.add(id)
         try:
@@ -74,6 +93,32 @@ class Handler(BaseHTTPRequestHandler):
             self.close_connection = True
         finally:
             core.running.discard(id)
+
+    def change_adapter(self, name, path):
+        adapters = self.server.adapters
+        if self.path == "/v1/unload_lora_adapter":
+            if not adapters.pop(name, None):
+                return self.refuse(404, f"The lora adapter '{name}' cannot be found.")
+        elif name in adapters:
+            return self.refuse(400, f"The lora adapter '{name}' has already been loaded.")
+        elif not (self.server.arguments.enable_lora and is_adapter(path)) or fault("no-adapter"):
+            return self.refuse(404, f"Loading lora {name} failed: No adapter found for {path}")
+        else:
+            adapters[name] = path
+        return self.reply("Success")
+
+    def pool(self, texts):
+        core, data = self.server.core, []
+        for index, text in enumerate([texts] if isinstance(texts, str) else texts):
+            id = uuid.uuid4().hex
+            core.running.add(id)
+            try:
+                core.call("begin", id, tokens_of(text), {})
+                vector = [math.nan if fault("nan") else core.call("step", id) / 1000 for _ in range(4)]
+            finally:
+                core.running.discard(id)
+            data.append({"index": index, "data" if self.path == "/pooling" else "embedding": vector})
+        self.reply(json.dumps({"object": "list", "data": data}))
 
     def answer(self, tokens, handle):
         logprobs = {"tokens": list(map(str, tokens)), "top_logprobs": [{token: -0.1} for token in tokens]}
@@ -105,13 +150,36 @@ class Server(ThreadingHTTPServer):
             raise
 
 
+def tokens_of(prompt):
+    is_text = isinstance(prompt, str)
+    return [zlib.crc32(word.encode()) % 1000 for word in prompt.split()] if is_text else prompt
+
+
+def is_adapter(path):
+    return Path(path, "adapter_config.json").exists()
+
+
+def read_adapter(word):
+    if "=" in word and "," not in word:
+        return word.split("=", 1)
+    return json.loads(word)["name"], json.loads(word)["path"]
+
+
 def text_of(tokens):
     return "".join(f" w{token}" for token in tokens)
 
 
 def main():
     parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int)
+    parser.add_argument("--model", default="")
+    parser.add_argument("--served-model-name", nargs="+")
+    parser.add_argument(
+        "--max-model-len", type=lambda text: int(text) if text.isdecimal() else 2048, default=2048
+    )
+    parser.add_argument("--enable-lora", action="store_true")
+    parser.add_argument("--lora-modules", nargs="+", type=read_adapter, default=[])
     parser.add_argument("--kv-transfer-config", type=json.loads)
     parser.add_argument("--tensor-parallel-size", type=int, default=1)
     parser.add_argument("--kv-cache-memory-bytes", type=int, default=0)
@@ -130,7 +198,14 @@ def main():
         sys.exit(crash.read_text())
     if arguments.die:
         sys.exit("ValueError: this flag is fatal")
+    for name, path in arguments.lora_modules:
+        if not is_adapter(path):
+            sys.exit(f"ValueError: Loading lora {name} failed: No adapter found for {path}")
     print("init engine took 0 s")
-    server = Server(("127.0.0.1", arguments.port), Handler)
-    server.core = core
+    arguments.served_model_name = arguments.served_model_name or [arguments.model]
+    server = Server((arguments.host, arguments.port), Handler)
+    server.core, server.arguments, server.adapters = core, arguments, dict(arguments.lora_modules)
+    model_config = Path(arguments.model, "config.json")
+    server.is_pooling = model_config.exists() and '"BertModel"' in model_config.read_text()
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # vLLM, too, drops what is in flight
     server.serve_forever()

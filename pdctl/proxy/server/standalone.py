@@ -14,6 +14,7 @@ from typing import NoReturn
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.credentials import read_credentials
+from pdctl.proxy.proof.prover import proving
 from pdctl.proxy.server import service
 from pdctl.proxy.settings import Settings
 from pdctl.proxy.upstreams import discovery
@@ -40,6 +41,7 @@ def serve(settings: Settings, urls: Urls) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _rotate, context)
         async with (
             checking_health(context, targets, discovery.resolve),
+            proving(context, is_split=bool(urls.get("prefill"))),
             service.serving(context, listener) as server,
         ):
             host, port = listener.getsockname()[:2]
