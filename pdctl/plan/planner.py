@@ -11,7 +11,6 @@ from pdctl.host.machine import Host
 from pdctl.plan.advice import with_tried_advice
 from pdctl.plan.command.config import DeploymentConfig, EngineConfig, configure
 from pdctl.plan.command.defaults import proxy_settings
-from pdctl.plan.command.scheduling import step_tokens
 from pdctl.plan.command.shared_cache import can_share, share_if_free
 from pdctl.plan.command.user_settings import OWNED_VARIABLES, device_fraction
 from pdctl.plan.inputs import PlanInputs, gather_inputs
@@ -162,7 +161,7 @@ def _instance(
         binds_memory=binds_memory,
         rank_nodes=tuple(rank.memory_node for rank in placement.ranks),
         rank_poll_cpus=tuple(core.cpus[0] for core in placement.poll_cores),
-        step_tokens=step_tokens(inputs, config.args),
+        step_tokens=config.step_tokens,
         has_pool=config.has_pool,
     )
 

@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 KV = b"blocks"
+LOADS = ("tmpfs_bytes_transferred_total", "tmpfs_num_transfers_total")
 counts = Counter()
 parser = argparse.ArgumentParser(allow_abbrev=False)
 parser.add_argument("--host")
@@ -50,21 +51,26 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         if self.path == "/metrics":
-            names = ("num_requests_running", "request_success_total", "tmpfs_bytes_transferred_total")
+            names = ("num_requests_running", "request_success_total", *LOADS)
             self.reply("".join(f'vllm:{name}{{engine="0"}} {counts[name]}\n' for name in names))
         else:
-            self.reply(json.dumps({"data": [{"id": options.served_model_name}]}))
+            self.reply(json.dumps({"data": [{"id": options.served_model_name, "max_model_len": 512}]}))
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/tokenize":
+            self.reply(json.dumps({"tokens": [1] * len(request["prompt"].split())}))
+            return
         handle = request.get("kv_transfer_params") or {}
-        answer = {"choices": [{"index": 0, "text": os.environ.get("NOTE", ""), "finish_reason": "length"}]}
+        choice = {"index": 0, "text": os.environ.get("NOTE", ""), "finish_reason": "length"}
+        answer = {"choices": [{**choice, "logprobs": {"tokens": ["a"], "top_logprobs": [{"a": 0}]}}]}
         if handle.get("do_remote_decode"):
             where = {"remote_host": side[0], "remote_port": side[1], "remote_block_ids": [[1]]}
             answer["kv_transfer_params"] = {"do_remote_prefill": True, "remote_engine_id": "p", **where}
         else:
             counts["num_requests_running"] += 1
-            counts["tmpfs_bytes_transferred_total"] += len(load(handle)) if handle else 0
+            if handle:
+                counts.update(dict(zip(LOADS, (len(load(handle)), 1), strict=True)))
             time.sleep(request["max_tokens"] / 10)  # ten tokens a second
             counts["num_requests_running"] -= 1
         self.reply(json.dumps(answer))

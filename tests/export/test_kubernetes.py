@@ -326,3 +326,32 @@ def test_weights_too_large_for_a_usual_card_are_warned_of():
     wide = (f"{role}.devices=0-3" for role in ("prefill", "decode"))
     ranks = (f"{role}.tensor_parallel=4" for role in ("prefill", "decode"))
     assert "tensor_parallel" not in export("cuda-pair", "pod", *wide, *ranks, **large).warnings
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "flags"),
+    [
+        (
+            "one-socket",
+            ["engine.args={dtype: float32, max-num-batched-tokens: 1024}"],
+            ["--prove", "--prove-dtype=float32", "--prove-ranks=1", "--prove-step-tokens=1024"],
+        ),
+        (
+            "one-socket",
+            [
+                "prefill={tensor_parallel: 2, args: {max-num-batched-tokens: 8192}}",
+                "decode.tensor_parallel=2",
+            ],
+            ["--prove", "--prove-dtype=bfloat16", "--prove-ranks=2"],
+        ),
+        (
+            "ascend-pair",
+            ["prefill.args.max-num-batched-tokens=8192"],
+            ["--prove", "--prove-dtype=bfloat16", "--prove-ranks=0", "--prove-step-tokens=8192"],
+        ),
+        ("unified", [], []),
+    ],
+)
+def test_the_proxy_runs_the_canary_that_up_would(config, settings, flags):
+    arguments = export(config, "pod", *settings).containers["proxy"]["args"]
+    assert [word for word in arguments if word.startswith("--prove")] == flags

@@ -56,6 +56,8 @@ def test_a_deployment_serves_through_its_transfer_and_drains(layout, site, tmp_p
         cluster.start(probe_period=0.5)
         shorten_the_waits(cluster)
         (decode,) = cluster.containers("decode")
+        proven = parse_metrics(cluster.metrics(decode)).transfers
+        assert proven >= 2  # the canary's, without which the proxy would not be ready
         url = f"{cluster.url()}/v1/completions"
         request = {"model": exported.flag(decode.spec["name"], "--served-model-name"), "prompt": "Hi"}
         assert cluster.fetch(url, {**request, "max_tokens": 1})[0] == 401
@@ -64,8 +66,8 @@ def test_a_deployment_serves_through_its_transfer_and_drains(layout, site, tmp_p
         with ThreadPoolExecutor() as pool:
             # It takes longer than an idle engine stays.
             answer = pool.submit(cluster.fetch, url, {**request, "max_tokens": 15}, KEY)
-            wait_for(lambda: answer.done() or parse_metrics(cluster.metrics(decode)).transfer_bytes)
-            assert parse_metrics(cluster.metrics(decode)).transfer_bytes > 0
+            wait_for(lambda: answer.done() or parse_metrics(cluster.metrics(decode)).transfers > proven)
+            assert parse_metrics(cluster.metrics(decode)).transfers == proven + 1
             assert set(cluster.delete(cluster.pods)) == {0}
         status, text = answer.result()
         assert status == 200, text

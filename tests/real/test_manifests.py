@@ -72,12 +72,19 @@ def test_manifests_serve_through_a_proven_transfer(layout, connector, engine_pyt
         assert (prefill.pod is decode.pod) == (layout == "pod")
         url = cluster.url()
 
+        proven = parse_metrics(cluster.metrics(decode))
+        assert proven.transfers >= 2  # the canary's, without which the proxy would not be ready
+        assert "pdctl_failed_canaries_total 0" in cluster.fetch(f"{url}/metrics")[1]
+
         answer = complete(cluster.fetch, url, "through-the-proxy")
-        wait_for(lambda: parse_metrics(cluster.metrics(decode)).transfers, 60, "decode to count its transfer")
+        wait_for(lambda: parse_metrics(cluster.metrics(decode)).transfers > proven.transfers, 60, "its count")
         text = cluster.metrics(decode)
         metrics = parse_metrics(text)
         assert f"vllm:{connector}_bytes_transferred" in text
-        assert metrics.transfer_bytes >= (answer["usage"]["prompt_tokens"] - 1) * KV_BYTES_A_TOKEN
+        assert (
+            metrics.transfer_bytes - proven.transfer_bytes
+            >= (answer["usage"]["prompt_tokens"] - 1) * KV_BYTES_A_TOKEN
+        )
         assert metrics.failed_loads == 0
         alone = complete(prefill.pod.sandbox.fetch, "http://127.0.0.1:8100", "alone")
         assert answer["choices"][0]["text"] == alone["choices"][0]["text"]

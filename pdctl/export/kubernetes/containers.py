@@ -8,6 +8,7 @@ from pdctl.export.kubernetes.blueprint import ANY_ADDRESS, CACHE_DIR, FILES_DIR,
 from pdctl.export.kubernetes.resources import engine_cpus, engine_resources, proxy_resources
 from pdctl.export.kubernetes.text import Object, present
 from pdctl.export.stage import HOOKS, LAUNCHER
+from pdctl.plan.command.canary import prove_flags, step_to_cross
 from pdctl.plan.command.config import EngineConfig
 from pdctl.plan.command.defaults import proxy_flags, proxy_settings
 from pdctl.proxy.settings import API_KEY_VARIABLE
@@ -151,6 +152,7 @@ def proxy_container(blueprint: Blueprint, engines: Mapping[Role, Sequence[str]])
     args = [
         "proxy",
         *proxy_flags(in_pod, blueprint.connector.name, blueprint.topology.supervisor.drain_timeout),
+        *_prove_flags(blueprint),
     ]
     args += [f"--{role}={url}" for role, urls in engines.items() for url in urls]
     key = secrets.required(API_KEY_VARIABLE, "") if spec.api_key_file else secrets.optional(API_KEY_VARIABLE)
@@ -167,3 +169,11 @@ def proxy_container(blueprint: Blueprint, engines: Mapping[Role, Sequence[str]])
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": _security(blueprint.spec.user or USER),
     }
+
+
+def _prove_flags(blueprint: Blueprint) -> list[str]:
+    config = blueprint.config
+    if not config.connector.transfers_kv:
+        return []
+    step = step_to_cross(config.roles["prefill"].step_tokens, config.platform)
+    return prove_flags(config.connector.transfer, config.dtype, step, config.roles["decode"].tensor_parallel)

@@ -10,6 +10,7 @@ from pdctl.engine.model import Model
 from pdctl.plan.advice import with_tried_advice
 from pdctl.plan.command.defaults import role_args, role_env
 from pdctl.plan.command.host_buffer import guard_host_buffer
+from pdctl.plan.command.scheduling import step_tokens
 from pdctl.plan.connectors import choose_connector
 from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.inputs import PlanInputs, gather_inputs
@@ -41,6 +42,7 @@ class EngineConfig:
     connector: KvConnector
     has_pool: bool  # its KV cache is a file on the tmpfs, or its staging file is
     staging_bytes: int = 0  # for each rank
+    step_tokens: int | None = None  # a longer prompt takes several steps; None if unknown, or never
 
     @property
     def pool_bytes(self) -> int:
@@ -110,6 +112,7 @@ def configure(
             rank_bytes = rank.weights + rank.activations + sum(rank.headroom.values()) + kv_cache
         else:
             rank_bytes = kv_cache if connector.has_host_buffer else 0
+        args = role_args(inputs, role, sizes, connector, cores.get(role), notes)
         roles[role] = EngineConfig(
             role=role,
             replicas=shape.replicas,
@@ -118,7 +121,8 @@ def configure(
             memory_bytes=SERVICE_BYTES + shape.tensor_parallel * (WORKER_BYTES + rank_bytes + staging),
             side_port_count=connector.side_port_count(shape.tensor_parallel),
             launcher=(inputs.engine.python, "-m", inputs.engine.server_module),
-            args=role_args(inputs, role, sizes, connector, cores.get(role), notes),
+            args=args,
+            step_tokens=step_tokens(inputs, args),
             env=role_env(inputs, role, connector, addresses, notes),
             connector=connector,
             has_pool=connector.keeps_pools and role == "prefill",
