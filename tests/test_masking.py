@@ -33,6 +33,40 @@ def test_other_variables_stay():
     assert mask_env(env) == env
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1"),
+        ("VLLM_FP8_PER_TOKEN", "on"),
+        ("EOS_TOKEN", "stop"),
+        ("GOOGLE_APPLICATION_CREDENTIALS", "/etc/keys/account.json"),
+        ("MODEL", "acme/sk-llama-3-8b-instruct-v2"),
+    ],
+)
+def test_a_name_that_only_looks_secret_keeps_its_value(name, value):
+    assert mask_env({name: value}) == {name: value}
+
+
+@pytest.mark.parametrize(
+    "argv",
+    [
+        ["--chat-template", "{% set token='x' %}{{ a | sort(key='b') }} Bearer of news, password: none"],
+        ["--chat-template=-{% set api_key='x' %}"],
+        ["--default-chat-template-kwargs", '{"eos_token":"</s>","bos_token":"go","tool_token":"<|tool|>"}'],
+        ["--hf-overrides", '{"boi_token":"[IMG]","image_token":151655}'],
+        ["--tokenizer.pad_token", "none"],
+    ],
+)
+def test_a_tokenizers_tokens_and_templates_are_no_secrets(argv):
+    assert mask_argv(argv) == argv
+
+
+def test_a_real_secret_is_masked_even_among_them():
+    argv = ["--chat-template", "hf_" + "a" * 30, "--hf-overrides", '{"eos_token":"a","use_auth_token":"b"}']
+    assert mask_argv(argv)[1::2] == ["***", '{"eos_token":"a","use_auth_token":"***"}']
+    assert mask_env({"API_KEY": "1", "GITHUB_TOKEN": "x"}) == {"API_KEY": "***", "GITHUB_TOKEN": "***"}
+
+
 def test_a_login_in_a_url_is_masked_under_any_name():
     assert mask_env({"HTTPS_PROXY": "http://me:p@ss@proxy:80/a"}) == {"HTTPS_PROXY": "http://***@proxy:80/a"}
 

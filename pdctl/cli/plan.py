@@ -1,3 +1,4 @@
+import os
 import sys
 from typing import Annotated
 
@@ -35,7 +36,9 @@ def command(
     if as_json:
         print_json(documents.as_json(plan))
     elif shell:
-        say(documents.as_shell(plan, sys.executable))
+        script = documents.as_shell(plan, sys.executable, for_terminal=sys.stdout.isatty())
+        sys.stdout.buffer.write(os.fsencode(f"{script}\n"))
+        sys.stdout.flush()
     else:
         say("\n".join(text.draw(plan, host)))
     for warning in documents.masked(plan).warnings:

@@ -10,7 +10,7 @@ from pathlib import Path
 from pdctl.errors import BadInputError
 from pdctl.export.result import Export
 from pdctl.masking import is_secret, mask_text
-from pdctl.plan.command.user_settings import read_user_settings
+from pdctl.plan.command.config import check_before_boot
 from pdctl.proxy.settings import API_KEY_VARIABLE
 from pdctl.topology.schema import Topology
 
@@ -44,7 +44,7 @@ def export_systemd(topology: Topology, invocation: Invocation) -> Export:
     secrets = f"{'/etc' if system else '%E'}/pdctl/{topology.name}.env"
     shown_secrets = secrets.replace("%E", "~/.config")
     _check(invocation, shown_secrets)
-    read_user_settings(topology)  # refuses now what `up` would refuse at boot
+    check_before_boot(topology)
     carried = _carried(invocation)
     hidden = [name for name, value in carried.items() if mask_text(value) != value]
     left_out = [name for name in _SECRETS if invocation.env.get(name)] + hidden

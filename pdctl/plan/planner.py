@@ -11,33 +11,40 @@ from pdctl.host.machine import Host
 from pdctl.plan.advice import with_tried_advice
 from pdctl.plan.command.config import DeploymentConfig, EngineConfig, configure
 from pdctl.plan.command.defaults import proxy_settings
+from pdctl.plan.command.owned import OWNED_VARIABLES
+from pdctl.plan.command.parallelism import refuse_parallelism
 from pdctl.plan.command.shared_cache import can_share, share_if_free
-from pdctl.plan.command.user_settings import OWNED_VARIABLES, device_fraction
+from pdctl.plan.command.user_settings import device_fraction, role_flags
+from pdctl.plan.connectors.raw import check_raw_connectors, warn_of_unused_buffer
 from pdctl.plan.inputs import PlanInputs, gather_inputs
 from pdctl.plan.memory.budgets import DEVICE_SHARE, device_shares, tmpfs_mount
 from pdctl.plan.memory.shortfall import tmpfs_shortage
 from pdctl.plan.memory.sizes import check_parallel_sizes
 from pdctl.plan.model_checks import check_model
-from pdctl.plan.notes import Notes
+from pdctl.plan.notes import Notes, count
 from pdctl.plan.placement.checks import review, shared_cpus
 from pdctl.plan.placement.layout import Placement, cpus_of
-from pdctl.plan.placement.ports import Ports
+from pdctl.plan.placement.ports import Ports, with_own_event_ports
 from pdctl.plan.placement.search import Layout, place
 from pdctl.plan.platforms import choose_platform
 from pdctl.plan.platforms.cpu import SHARED_CORE_WAIT
 from pdctl.plan.result import DEFAULT_TMPFS, Instance, Plan, Proxy, Site
 from pdctl.topology.schema import Topology
+from pdctl.topology.script_settings import adopt_script_settings
 from pdctl.units import format_cpu_list
 
 MAX_RANKS = 1024
 
 
 def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site: Site) -> Plan:
+    topology = adopt_script_settings(topology)
     return with_tried_advice(lambda tried: _make_plan(tried, host, engine, model, site), topology)
 
 
 def _make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site: Site) -> Plan:
     _check_scale(topology, host)
+    flags = {role: role_flags(topology, role) for role in topology.roles}
+    refuse_parallelism(topology, flags, lambda tried: _make_plan(tried, host, engine, model, site))
     notes = Notes(assumptions=[*host.notes])
     platform, reason = choose_platform(topology, host, engine.build)
     notes.choose("platform", platform, reason)
@@ -46,6 +53,7 @@ def _make_plan(topology: Topology, host: Host, engine: Engine, model: Model, sit
     )
     site = replace(site, kv_dir=site.kv_dir or str(kv_dir))
     inputs = gather_inputs(topology, platform, engine, model, site, host.arch, notes)
+    inputs = check_raw_connectors(inputs, notes)
     check_model(inputs, notes)
     check_parallel_sizes(inputs)
     layout = place(inputs, host, notes)
@@ -56,6 +64,7 @@ def _make_plan(topology: Topology, host: Host, engine: Engine, model: Model, sit
         for role in topology.roles
     }
     config = configure(inputs, layout.sizes, layout.connector, cores, notes)
+    warn_of_unused_buffer(inputs, layout.connector, notes)
     if can_share(config):
         config = share_if_free(config, _decode_pools_shortage(layout, host, config), notes)
     ports = Ports(site, topology.proxy.port)
@@ -84,7 +93,7 @@ def _make_plan(topology: Topology, host: Host, engine: Engine, model: Model, sit
         warnings=tuple(notes.warnings),
         model_assumed=model.assumed,
         supervisor=topology.supervisor,
-        lease_seconds=topology.transfer.lease_seconds,
+        lease_seconds=inputs.topology.transfer.lease_seconds,
         may_bind_memory=host.may_bind_memory,
         is_pooling=config.is_pooling,
     )
@@ -120,6 +129,7 @@ def _engine_configs(
         args, env = dict(role.args), {**role.env, **inputs.platform.device_env(placement.devices)}
         if placement.rank_cpus:
             env["VLLM_CPU_OMP_THREADS_BIND"] = "|".join(map(format_cpu_list, placement.rank_cpus))
+            _leave_threads_to_vllm(env, placement, notes)
             if shared.intersection(placement.cpus) and SHARED_CORE_WAIT.name not in env:
                 env[SHARED_CORE_WAIT.name] = SHARED_CORE_WAIT.value
                 notes.choose(SHARED_CORE_WAIT.name, SHARED_CORE_WAIT.value, SHARED_CORE_WAIT.reason)
@@ -130,12 +140,23 @@ def _engine_configs(
     return configs
 
 
+def _leave_threads_to_vllm(env: dict[str, str], placement: Placement, notes: Notes) -> None:
+    """vLLM gives each worker a thread for each CPU that it is bound to, whatever the variable says."""
+    threads = len(placement.rank_cpus[0])
+    if env.get("OMP_NUM_THREADS", str(threads)) != str(threads):
+        notes.warn(
+            f"OMP_NUM_THREADS={env.pop('OMP_NUM_THREADS')} is left out, since each {placement.role} rank has "
+            f"{count(threads, 'thread')}, one for each of its cores: set the role's `cpus` to change that"
+        )
+
+
 def _instance(
     inputs: PlanInputs, host: Host, placement: Placement, config: EngineConfig, ports: Ports, notes: Notes
 ) -> Instance:
     port = ports.engine(placement.role)
     side_ports = ports.side(placement.role, config.connector, config.side_port_count)
-    argv, env = config.command(port, side_ports)
+    args, event_ports = with_own_event_ports(config.args, placement.name, ports, notes)
+    argv, env = replace(config, args=args).command(port, side_ports)
     nodes = tuple(sorted({rank.memory_node for rank in placement.ranks}))
     binds_memory = host.has_numactl and host.may_bind_memory
     return Instance(
@@ -148,7 +169,7 @@ def _instance(
         memory_nodes=nodes,
         devices=placement.devices,
         port=port,
-        side_ports=side_ports,
+        side_ports=(*side_ports, *event_ports),
         argv=(
             *(("numactl", f"--membind={format_cpu_list(nodes)}") if binds_memory else ()),
             *(("taskset", "-c", format_cpu_list(placement.cpus)) if host.has_taskset else ()),

@@ -62,6 +62,7 @@ class Transfer:
     kv_dir: str | None = None  # the tmpfs connector's private folder
     ucx_tls: str | None = None
     has_fallback: bool = False  # planning again with Site.host_buffer gives a safer transfer
+    may_be_bypassed: bool = False  # decode asks a cache first, whose loads the connector does not count
 
 
 @dataclass(frozen=True)

@@ -31,9 +31,11 @@ class Place:
     line: int | None = None
     folder: Path = Path()  # relative paths start here
 
+    def __str__(self) -> str:
+        return self.source if self.line is None else f"{self.source}:{self.line}"
+
     def error(self, message: str, fix: str = "") -> BadInputError:
-        where = self.source if self.line is None else f"{self.source}:{self.line}"
-        return BadInputError(f"{where}: {message}", fix)
+        return BadInputError(f"{self}: {message}", fix)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from pdctl.topology.messages import explain
 from pdctl.topology.overrides import nest, parse_override
 from pdctl.topology.proxy_keys import FILE_KEYS
 from pdctl.topology.schema import VERSION, Topology, name_from
+from pdctl.topology.script_settings import adopt_script_settings
 from pdctl.topology.spelling import fold, nearest
 
 MAX_FILE_BYTES = 1_000_000
@@ -71,7 +72,8 @@ def load_topology(
         data["model"] = _model_reference(data["model"], at.places[("model",)].folder)
     stem = Path(data.get("model", "")).name.lower() if reference is None else path.stem
     try:
-        return _with_absolute_paths(Topology.model_validate({"name": name_from(stem), **data}), at)
+        topology = Topology.model_validate({"name": name_from(stem), **data})
+        return adopt_script_settings(_with_absolute_paths(topology, at))
     except ValidationError as error:
         if "model" in data:
             raise explain(error, at, origin) from None

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator, model_validator
 
 from pdctl.topology.binding import Cursor, ReadWith, read_json, read_mapping
-from pdctl.topology.document import Node
+from pdctl.topology.document import Node, Place, parse
 from pdctl.topology.kubernetes import KubernetesSpec
 from pdctl.topology.proxy_keys import ProxyKeys
 from pdctl.topology.section import (
@@ -38,6 +38,8 @@ Text = Annotated[str, Field(min_length=1, max_length=4096)]
 
 
 def _read_connector(node: Node, at: Cursor) -> Any:
+    if isinstance(node.value, str) and node.value.lstrip().startswith("{"):  # quoted, as in a shell
+        node = parse(node.value, Place(str(node.place)))
     if isinstance(node.value, str):
         return read_choice(node, at, ConnectorName)
     return read_mapping(node, at, read_json)

@@ -14,9 +14,11 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
+from pdctl.errors import BadInputError
 from pdctl.topology import binding
 from pdctl.topology.binding import NULLS, Cursor, ReadWith, Written, flag_name, is_bare
 from pdctl.topology.document import Node, Pair
+from pdctl.topology.limits import limit_behind
 from pdctl.topology.overrides import overlay
 from pdctl.topology.spelling import nearest, same, section_in, shown, suggest, suggest_key
 from pdctl.units import MAX_CPU_ID, parse_cpu_list, parse_size
@@ -54,14 +56,19 @@ class Section(BaseModel):
                 if key in fields:
                     change[key] = _read_field(fields[key], pair.node, at / key, data.get(key))
                 elif at.path or not cls._is_scratch(pair):
-                    inside = f" in {at}" if at.path else ""
-                    raise pair.place.error(
-                        f"unknown key {shown(key)}{inside}", suggest_key(key, fields, at.root)
-                    )
+                    raise cls._unknown(key, pair, at)
             if any(change.get(key) is not None for key in cls.alternatives):
                 change = {**dict.fromkeys(cls.alternatives), **change}
             data = overlay(data, change, at.path)
         return data
+
+    @classmethod
+    def _unknown(cls, key: str, pair: Pair, at: Cursor) -> BadInputError:
+        if limit := limit_behind(key, at.path):
+            return pair.place.error(f"{at / key}: {limit.fact}", limit.way)
+        inside = f" in {at}" if at.path else ""
+        fix = suggest_key(key, cls.model_fields, at.root)
+        return pair.place.error(f"unknown key {shown(key)}{inside}", fix)
 
     @classmethod
     def _is_scratch(cls, pair: Pair) -> bool:

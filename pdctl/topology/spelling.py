@@ -63,7 +63,10 @@ def suggest_key(key: str, valid: Collection[str], root: type[BaseModel]) -> str:
     if nearest(key, valid, 0.8):
         return suggest(key, valid)
     paths = (path for path in _key_paths(root) if fold(key) in (fold(path[-1]), fold(".".join(path))))
-    if homes := [f"`{'.'.join(path)}`" for path in paths]:
+    homes = [f"`{'.'.join(path)}`" for path in paths]
+    if homes and "." not in homes[0]:
+        return f"{homes[0]} holds for the whole deployment: write it at the top level, with no indentation."
+    if homes:
         return f"Did you mean {' or '.join(homes[:3])}? Each dot is one level of indentation."
     if fold(key).startswith(_VLLM_FLAG_STARTS):
         return f"If it is a vLLM flag, put it under `engine.args`. Valid here: {', '.join(valid)}."

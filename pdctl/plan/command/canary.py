@@ -36,4 +36,4 @@ def prove_flags(transfer: Transfer, dtype: str, step_tokens: int | None, decode_
 
 
 def _counts_transfers(transfer: Transfer) -> bool:
-    return CONNECTORS[transfer.connector].counts_transfers
+    return CONNECTORS[transfer.connector].counts_transfers and not transfer.may_be_bypassed

@@ -9,10 +9,17 @@ from pdctl.engine.environment import Engine
 from pdctl.engine.model import Model
 from pdctl.plan.advice import with_tried_advice
 from pdctl.plan.command.defaults import role_args, role_env
+from pdctl.plan.command.doubts import warn_of_doubts
 from pdctl.plan.command.host_buffer import guard_host_buffer
+from pdctl.plan.command.owned import Claim, check_claims
+from pdctl.plan.command.parallelism import refuse_parallelism
+from pdctl.plan.command.raw_connectors import Stack
+from pdctl.plan.command.retired import refuse_retired_flags
 from pdctl.plan.command.scheduling import step_tokens
+from pdctl.plan.command.user_settings import read_user_settings, role_flags
 from pdctl.plan.connectors import choose_connector
 from pdctl.plan.connectors.base import KvConnector
+from pdctl.plan.connectors.raw import check_raw_connectors, warn_of_unused_keys
 from pdctl.plan.inputs import PlanInputs, gather_inputs
 from pdctl.plan.memory.fit import shapes_without_host, size_without_host
 from pdctl.plan.memory.sizes import (
@@ -24,7 +31,8 @@ from pdctl.plan.memory.sizes import (
 )
 from pdctl.plan.model_checks import check_model
 from pdctl.plan.notes import Notes
-from pdctl.plan.result import Choice, Site
+from pdctl.plan.placement.ports import ENGINE_PORTS
+from pdctl.plan.result import LOOPBACK, Choice, Site
 from pdctl.topology.schema import PlatformName, Role, Topology
 
 
@@ -41,6 +49,8 @@ class EngineConfig:
     env: Mapping[str, str]
     connector: KvConnector
     has_pool: bool  # its KV cache is a file on the tmpfs, or its staging file is
+    stack: Stack  # the topology's own connectors, around `connector`
+    claims: tuple[Claim, ...]  # what the topology says of settings that each instance gets from the plan
     staging_bytes: int = 0  # for each rank
     step_tokens: int | None = None  # a longer prompt takes several steps; None if unknown, or never
 
@@ -53,9 +63,10 @@ class EngineConfig:
     def command(self, port: int, side_ports: Sequence[int] = ()) -> tuple[tuple[str, ...], dict[str, str]]:
         """One instance's argv and environment."""
         connector = self.connector.with_pool(self.role) if self.has_pool else self.connector
-        kv_config = connector.instance_config(self.role, side_ports)
+        kv_config = self.stack.around(connector.instance_config(self.role, side_ports), self.role, port)
         args = {**self.args, "port": port, "kv-transfer-config": kv_config}
         env = {**self.env, **self.connector.instance_env(side_ports)}
+        check_claims(self.claims, {**args, **env})
         return (*self.launcher, *(word for item in args.items() for word in _words(*item))), env
 
 
@@ -87,8 +98,13 @@ def configure_without_host(
 def _configure_without_host(
     topology: Topology, platform: PlatformName, engine: Engine, model: Model, site: Site, arch: str
 ) -> DeploymentConfig:
+    flags = {role: role_flags(topology, role) for role in topology.roles}
+    refuse_parallelism(
+        topology, flags, lambda tried: _configure_without_host(tried, platform, engine, model, site, arch)
+    )
     notes = Notes()
     inputs = gather_inputs(topology, platform, engine, model, site, arch, notes)
+    inputs = check_raw_connectors(inputs, notes)
     check_model(inputs, notes)
     check_parallel_sizes(inputs)
     shapes = shapes_without_host(inputs)
@@ -98,12 +114,24 @@ def _configure_without_host(
     return configure(inputs, sizes, connector, {}, notes)
 
 
+def check_before_boot(topology: Topology) -> None:
+    """Refuses now what `up` would refuse later. With no plan at hand, few settings are known to agree."""
+    refuse_parallelism(topology, {role: role_flags(topology, role) for role in topology.roles}, None)
+    for role, claims in read_user_settings(topology).claims.items():
+        port = ENGINE_PORTS[role] if (topology.roles[role].replicas or 1) == 1 else None
+        planned = {"host": LOOPBACK, "port": port, "device": topology.platform}
+        check_claims(claims, {**planned, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"})
+
+
 def configure(
     inputs: PlanInputs, sizes: Sizes, connector: KvConnector, cores: Mapping[Role, int], notes: Notes
 ) -> DeploymentConfig:
     """`cores`: the fewest that an engine of each role computes on, where that is known."""
     addresses = ("VLLM_HOST_IP", *inputs.platform.address_variables, *connector.address_variables)
     connector = connector.with_staging(sizes.staging_bytes)
+    refuse_retired_flags(inputs)
+    warn_of_doubts(inputs, notes)
+    warn_of_unused_keys(inputs, connector, notes)
     roles = {}
     for role, shape in sizes.shapes.items():
         kv_cache, rank = sizes.kv_cache_bytes[role], sizes.footprints[role]
@@ -113,20 +141,24 @@ def configure(
         else:
             rank_bytes = kv_cache if connector.has_host_buffer else 0
         args = role_args(inputs, role, sizes, connector, cores.get(role), notes)
+        ranks_bytes = shape.tensor_parallel * (WORKER_BYTES + rank_bytes + staging)
+        stack = inputs.user.connectors.stack(role, shape.replicas)
         roles[role] = EngineConfig(
             role=role,
             replicas=shape.replicas,
             tensor_parallel=shape.tensor_parallel,
             kv_cache_bytes=kv_cache,
-            memory_bytes=SERVICE_BYTES + shape.tensor_parallel * (WORKER_BYTES + rank_bytes + staging),
+            memory_bytes=SERVICE_BYTES + ranks_bytes + stack.host_bytes,
             side_port_count=connector.side_port_count(shape.tensor_parallel),
             launcher=(inputs.engine.python, "-m", inputs.engine.server_module),
             args=args,
             step_tokens=step_tokens(inputs, args),
-            env=role_env(inputs, role, connector, addresses, notes),
+            env={**_cache_env(inputs, stack), **role_env(inputs, role, connector, addresses, notes)},
             connector=connector,
             has_pool=connector.keeps_pools and role == "prefill",
             staging_bytes=staging,
+            stack=stack,
+            claims=tuple(c for c in inputs.user.claims[role] if not _is_settled(c, inputs, sizes)),
         )
     return DeploymentConfig(
         platform=inputs.platform.name,
@@ -144,6 +176,17 @@ def configure(
     )
 
 
+def _is_settled(claim: Claim, inputs: PlanInputs, sizes: Sizes) -> bool:
+    """Whether it agrees with a part of the plan that need not show in a command."""
+    planned = {"dtype": sizes.dtype, "device": inputs.platform.name}
+    return claim.name in planned and claim.agrees_with(planned)
+
+
+def _cache_env(inputs: PlanInputs, stack: Stack) -> dict[str, str]:
+    tls = inputs.topology.transfer.ucx_tls
+    return {"UCX_TLS": tls} if stack.caches and tls != "auto" else {}
+
+
 def _words(flag: str, value: Any) -> list[str]:
     if value is None:
         return []
@@ -158,5 +201,5 @@ def _words(flag: str, value: Any) -> list[str]:
 
 def _text(value: Any) -> str:
     if isinstance(value, dict | list | bool):
-        return json.dumps(value, separators=(",", ":"), default=str)
+        return json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
     return str(value)

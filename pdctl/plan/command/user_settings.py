@@ -1,67 +1,55 @@
-"""The vLLM flags and variables in a topology: refusing those that defeat the plan, and reading the rest."""
+"""The vLLM flags and variables in a topology, read once for the planner."""
 
-import re
-from collections.abc import Mapping
+import json
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from pdctl.errors import BadInputError
-from pdctl.plan.platforms import PLATFORMS
+from pdctl.masking import mask_text
+from pdctl.plan.command.owned import OWNED_FLAGS, OWNED_VARIABLES, Claim, canonical
+from pdctl.plan.command.parallelism import UNPLANNED_FLAGS
+from pdctl.plan.command.raw_connectors import (
+    FLAG,
+    OFFLOAD_BACKEND,
+    OFFLOAD_SIZE,
+    RawConnectors,
+    merged,
+    read_connectors,
+)
 from pdctl.topology.schema import Role, Topology
+from pdctl.topology.script_settings import vllm_number
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 _DTYPE_ALIASES = {"half": "float16", "float": "float32", "auto": None}
-_PARALLEL = "Use a role's `replicas` and `tensor_parallel`."
-_PLACE = "Use a role's `socket`, `numa`, `cpus` or `devices`."
-_KV_SIZE = "Use a role's `kv_cache`, such as 8GiB."
-_API_KEY = "Use `proxy.api_key_file`: the engines listen on loopback only."
-_TLS = "End TLS in a reverse proxy in front of pdctl's."
-_REMOVE = "Remove it: pdctl talks HTTP to each engine, and reads its metrics."
+_SET_ONCE = "Set it once, under `engine.args`: both roles need the same."
 
-OWNED_FLAGS = {
-    "model": "Use the top-level `model`.",
-    "config": "Put that file's flags under `engine.args`.",
-    "host": "Use `proxy.host`.",
-    "port": "Use `proxy.port`.",
-    "api-key": _API_KEY,
-    "distributed-executor-backend": "Remove it: only the default keeps the workers on their planned cores.",
-    "kv-transfer-config": "Use `transfer.connector`, which also takes a raw config.",
-    **dict.fromkeys(("ssl-keyfile", "ssl-certfile"), _TLS),
-    **dict.fromkeys(("uds", "grpc", "headless", "disable-log-stats"), _REMOVE),
-    **dict.fromkeys(("kv-cache-memory-bytes", "num-gpu-blocks-override"), _KV_SIZE),
-    **dict.fromkeys(("kv-offloading-size", "kv-offloading-backend"), "Remove it: it replaces the connector."),
-    **dict.fromkeys(("device-ids", "numa-bind", "numa-bind-nodes", "numa-bind-cpus"), _PLACE),
-    **dict.fromkeys(("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size"), _PARALLEL),
-    **dict.fromkeys(("nnodes", "prefill-context-parallel-size"), _PARALLEL),
-}
-OWNED_VARIABLES = {
-    "VLLM_API_KEY": _API_KEY,
-    "VLLM_CPU_KVCACHE_SPACE": _KV_SIZE,
-    "UCX_TLS": "Use `transfer.ucx_tls`.",
-    **dict.fromkeys(("VLLM_PORT", "VLLM_NIXL_SIDE_CHANNEL_PORT"), "Remove it: each engine needs its own."),
-    **dict.fromkeys(("VLLM_CPU_OMP_THREADS_BIND", "CPU_VISIBLE_MEMORY_NODES"), _PLACE),
-    **dict.fromkeys(("GOMP_CPU_AFFINITY", "KMP_AFFINITY", "OMP_PLACES"), _PLACE),
-    **dict.fromkeys(("ROCR_VISIBLE_DEVICES", "ZE_ENABLE_PCI_ID_DEVICE_ORDER", "CUDA_DEVICE_ORDER"), _PLACE),
-    **{platform.mask_variable: _PLACE for platform in PLATFORMS.values() if platform.mask_variable},
-}
+# The plan has a value for each of these, which one role alone may repeat.
+_PLANNED_FLAGS = ("dtype", "block-size", "max-model-len", "served-model-name")
 # Each of these changes the tokens of a prompt, the meaning of a KV block, or what a request may ask.
 MATCHING_FLAGS = (
-    *("dtype", "kv-cache-dtype", "block-size", "max-model-len", "served-model-name", "quantization"),
-    *("revision", "tokenizer", "tokenizer-mode", "tokenizer-revision", "chat-template", "hf-overrides"),
-    *("attention-backend", "disable-sliding-window", "enable-lora", "lora-modules"),
+    *_PLANNED_FLAGS,
+    *("kv-cache-dtype", "quantization", "revision", "tokenizer", "tokenizer-mode", "tokenizer-revision"),
+    *("chat-template", "hf-overrides", "attention-backend", "disable-sliding-window"),
+    *("enable-lora", "lora-modules"),
 )
 _SCHEDULER_FLAGS = (
     *("max-num-batched-tokens", "max-num-scheduled-tokens", "max-num-seqs", "enable-chunked-prefill"),
     *("long-prefill-token-threshold", "prefix-match-unit", "speculative-config"),
     *("scheduler-cls", "scheduling-policy", "async-scheduling", "enable-prefix-caching"),
 )
+_CONNECTOR_FLAGS = (FLAG, OFFLOAD_SIZE, OFFLOAD_BACKEND)
+_KNOWN_FLAGS = (*OWNED_FLAGS, *UNPLANNED_FLAGS, *_CONNECTOR_FLAGS, *MATCHING_FLAGS, *_SCHEDULER_FLAGS)
+_MERGED_FLAGS = (FLAG, "additional-config")  # pdctl adds keys to these
 
 
 @dataclass(frozen=True)
 class UserSettings:
     args: Mapping[Role, Mapping[str, Any]]
     env: Mapping[Role, Mapping[str, str]]
+    claims: Mapping[Role, tuple[Claim, ...]]  # not in `args` or `env`
+    connectors: RawConnectors  # nor are these
     dtype: str | None
     max_model_len: int | None
     block_size: int | None
@@ -82,20 +70,24 @@ class UserSettings:
 
 
 def read_user_settings(topology: Topology) -> UserSettings:
-    shared = _checked_args(topology.engine.args, "engine.args")
-    _check_env(topology.engine.env, "engine.env")
-    args, env = {}, {}
-    for role, spec in topology.roles.items():
-        _check_env(spec.env, f"{role}.env")
-        args[role] = {**shared, **_checked_args(spec.args, f"{role}.args")}
-        env[role] = {**topology.engine.env, **spec.env}
-    first, *others = args.values()
-    for other in others:
-        _check_match(first, other)
+    args = {role: role_flags(topology, role) for role in topology.roles}
+    env = {role: {**topology.engine.env, **spec.env} for role, spec in topology.roles.items()}
+    connectors = read_connectors(topology, args)
+    claims = {role: list(_claims(topology, role, args[role], env[role])) for role in args}
+    if topology.unified is None:
+        for role, claim in _one_sided(args):
+            claims[role].append(claim)
+    for role in args:
+        taken = {*_CONNECTOR_FLAGS, "model", *(claim.name for claim in claims[role])}
+        args[role] = {flag: value for flag, value in args[role].items() if flag not in taken}
+        env[role] = {name: value for name, value in env[role].items() if name not in taken}
+    first = next(iter(args.values()))
     names = first.get("served-model-name") or topology.model
     return UserSettings(
         args=args,
         env=env,
+        claims={role: tuple(own) for role, own in claims.items()},
+        connectors=connectors,
         dtype=_dtype(first.get("dtype")),
         max_model_len=token_count(first, "max-model-len"),
         block_size=token_count(first, "block-size"),
@@ -103,14 +95,34 @@ def read_user_settings(topology: Topology) -> UserSettings:
     )
 
 
+def role_flags(topology: Topology, role: Role) -> dict[str, Any]:
+    """A role's flags over the engine's, each under its full name."""
+    given = (*topology.engine.args.items(), *topology.roles[role].args.items())
+    flags = _with_parts_joined({_spelled_out(key): value for key, value in given})
+    return {flag: value for flag, value in flags.items() if not (flag in OWNED_FLAGS and _is_off(value))}
+
+
+def json_flag(flags: Mapping[str, Any], flag: str) -> Any:
+    """The whole value of a JSON flag, be it a mapping, text, or parts such as `flag.key`."""
+    value = flags.get(flag)
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    for key, part in flags.items():
+        stem, *path = key.split(".")
+        if stem == flag and path:
+            for name in reversed(path):
+                part = {name: part}
+            value = merged(value if isinstance(value, Mapping) else {}, part)
+    return value
+
+
 def token_count(args: Mapping[str, Any], flag: str) -> int | None:
     """A count as vLLM reads it, where 8k is 8,000 and 8K is 8,192. None if it is left open."""
     value = args.get(flag)
     if value is None or (flag == "max-model-len" and str(value) in ("auto", "-1")):
         return None
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d{1,3})?)([kKmM]?)", str(value))
-    units = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
-    if not match or (number := int(float(match[1]) * units[match[2]])) < 1:
+    if not (number := vllm_number(value)):
         raise BadInputError(
             f"`{flag}` must be a positive number, not {value!r}", f"Write `{flag}: 4096`, say."
         )
@@ -127,38 +139,59 @@ def device_fraction(args: Mapping[str, Any]) -> float | None:
     raise BadInputError(f"`gpu-memory-utilization` can't be {value!r}", "Use a fraction, such as 0.9.")
 
 
-def _checked_args(args: Mapping[str, Any], where: str) -> dict[str, Any]:
-    checked = {}
-    for key, value in args.items():
-        # vLLM also takes any unambiguous start of a flag, and `flag.key` for a part of a JSON one.
-        stem = key.split(".")[0]
-        owned = stem if stem in OWNED_FLAGS else next((f for f in OWNED_FLAGS if f.startswith(stem)), None)
-        if owned is None:
-            checked[_spelled_out(key)] = value
-        elif value is not None and value is not False:
-            raise BadInputError(f"{where} has `{key}`, which would defeat the plan", OWNED_FLAGS[owned])
-    return checked
+def _is_off(value: Any) -> bool:
+    return value is None or value is False
 
 
 def _spelled_out(key: str) -> str:
-    flags = [flag for flag in (*MATCHING_FLAGS, *_SCHEDULER_FLAGS) if flag.startswith(key)]
-    return flags[0] if len(flags) == 1 else key
+    """vLLM also takes any unambiguous start of a flag."""
+    stem, dot, rest = key.partition(".")
+    flags = [flag for flag in _KNOWN_FLAGS if flag.startswith(stem)]
+    return flags[0] + dot + rest if len(flags) == 1 else key
 
 
-def _check_env(env: Mapping[str, str], where: str) -> None:
-    for name in env:
+def _with_parts_joined(flags: dict[str, Any]) -> dict[str, Any]:
+    """Given both `flag` and `flag.key`, vLLM would keep only the second."""
+    stems = {key.partition(".")[0] for key in flags if "." in key and not key.endswith("+")}
+    for flag in sorted({*_MERGED_FLAGS, *stems.intersection(flags)}):
+        if isinstance(value := json_flag(flags, flag), Mapping):
+            flags = {key: each for key, each in flags.items() if not key.startswith(f"{flag}.")}
+            flags[flag] = value
+    return flags
+
+
+def _claims(
+    topology: Topology, role: Role, flags: Mapping[str, Any], env: Mapping[str, str]
+) -> Iterator[Claim]:
+    spec = topology.roles[role]
+    own_flags = set(map(_spelled_out, spec.args))
+    harmless = (("distributed-executor-backend", "mp"), ("model", topology.model))
+    for flag, value in flags.items():
+        if flag in OWNED_FLAGS and (flag, value) not in harmless:
+            yield Claim(f"{role if flag in own_flags else 'engine'}.args", flag, value, OWNED_FLAGS[flag])
+    for name, text in env.items():
         if name in OWNED_VARIABLES:
-            raise BadInputError(f"{where} has {name}, which would defeat the plan", OWNED_VARIABLES[name])
+            yield Claim(f"{role if name in spec.env else 'engine'}.env", name, text, OWNED_VARIABLES[name])
 
 
-def _check_match(prefill: Mapping[str, Any], decode: Mapping[str, Any]) -> None:
-    for flag in sorted({*prefill, *decode}):
-        if flag.split(".")[0] in MATCHING_FLAGS and prefill.get(flag) != decode.get(flag):
+def _one_sided(args: Mapping[Role, Mapping[str, Any]]) -> Iterator[tuple[Role, Claim]]:
+    """Planned flags that only one role sets. Refuses any other difference in MATCHING_FLAGS."""
+    for flag in MATCHING_FLAGS:
+        values = {
+            role: json_flag(a, flag) if flag == "hf-overrides" else a.get(flag) for role, a in args.items()
+        }
+        given = {role: value for role, value in values.items() if value and value not in ("auto", -1)}
+        if canonical(given.get("prefill")) == canonical(given.get("decode")):
+            continue
+        if flag not in _PLANNED_FLAGS or len(given) > 1:
+            prefill, decode = (mask_text(str(given.get(role, "none")))[:200] for role in args)
             raise BadInputError(
-                f"`{flag}` must be the same for both roles, but prefill has "
-                f"{prefill.get(flag, 'none')} and decode has {decode.get(flag, 'none')}",
+                f"`{flag}` must be the same for both roles, but prefill has {prefill} "
+                f"and decode has {decode}",
                 "Set it once, under `engine.args`.",
             )
+        ((role, value),) = given.items()
+        yield role, Claim(f"{role}.args", flag, value, _SET_ONCE)
 
 
 def _dtype(value: Any) -> str | None:

@@ -1,10 +1,8 @@
 """One module a KV connector, and the choice between them."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from pdctl.engine.versions import Feature, supports
-from pdctl.errors import BadInputError
+from pdctl.plan.command.raw_connectors import planned_by
 from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.connectors.choice import first_usable
 from pdctl.plan.connectors.custom import Custom
@@ -21,40 +19,19 @@ from pdctl.topology.schema import Role
 CONNECTORS: dict[str, type[KvConnector]] = {c.name: c for c in (Tmpfs, Nixl, Mooncake, Custom, NoConnector)}
 SELECTABLE = tuple(name for name, connector in CONNECTORS.items() if connector.is_selectable)
 
-_IDLE_KEYS = ("kv_rank", "kv_parallel_size")
-_LEGACY_KEYS = (*_IDLE_KEYS, "kv_ip", "kv_buffer_size")
-
 
 def candidates(inputs: PlanInputs) -> list[type[KvConnector]]:
     """Those that the topology allows, the best first."""
-    wanted = inputs.topology.transfer.connector
+    wanted, raw = inputs.topology.transfer.connector, inputs.user.connectors
     if inputs.topology.unified is not None:
         return [NoConnector]
-    if isinstance(wanted, dict):
-        known = {c.vllm_name: c for c in CONNECTORS.values() if c.vllm_name}
-        return [known.get(wanted["kv_connector"], Custom)]
-    return [CONNECTORS[name] for name in SELECTABLE if wanted in (name, "auto")]
+    if raw.shared:
+        return [CONNECTORS[planned_by(raw.shared) or Custom.name]]
+    if wanted in SELECTABLE:
+        return [CONNECTORS[str(wanted)]]
+    return [CONNECTORS[name] for name in SELECTABLE if not (raw.has_caches and name == Tmpfs.name)]
 
 
 def choose_connector(inputs: PlanInputs, shapes: Mapping[Role, RoleShape], notes: Notes) -> KvConnector:
     ranks = {role: shape.tensor_parallel for role, shape in shapes.items()}
-    spec, options = inputs.topology.transfer, candidates(inputs)
-    raw = _raw_config(inputs, notes) if options[0].transfers_kv else {}
-    connector = first_usable(inputs, options, ranks, raw, notes)
-    if spec.tmpfs.path and connector.transfers_kv and not connector.keeps_pools:
-        notes.warn("transfer.tmpfs.path has no effect without the tmpfs connector")
-    return connector
-
-
-def _raw_config(inputs: PlanInputs, notes: Notes) -> Mapping[str, Any]:
-    given = inputs.topology.transfer.connector
-    if not isinstance(given, dict):
-        return {}
-    if not isinstance(given.get("kv_connector_extra_config", {}), dict):
-        raise BadInputError("kv_connector_extra_config must be a mapping", "Write it as {key: value}.")
-    if "engine_id" in given:
-        raise BadInputError("transfer.connector has an `engine_id`", "Remove it: each engine needs its own.")
-    keys = _IDLE_KEYS if supports(inputs.engine.version, Feature.LEGACY_KV_KEYS) else _LEGACY_KEYS
-    if dead := [key for key in keys if key in given]:
-        notes.warn(f"left {' and '.join(dead)} out of the connector's config: vLLM ignores or rejects them")
-    return {key: value for key, value in given.items() if key not in dead}
+    return first_usable(inputs, candidates(inputs), ranks, inputs.user.connectors.shared, notes)

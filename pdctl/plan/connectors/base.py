@@ -1,12 +1,13 @@
 """The interface that each KV connector fills in."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from pdctl.engine.environment import Engine
 from pdctl.engine.versions import Feature, supports
 from pdctl.errors import BadInputError
+from pdctl.plan.command.raw_connectors import Config, kv_role, merged
 from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms.base import Default
@@ -14,7 +15,6 @@ from pdctl.plan.result import Transfer
 from pdctl.topology.schema import Role
 
 Ranks = Mapping[Role, int]  # each role's tensor-parallel size
-KV_ROLES: dict[Role, str] = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
 
 class UnusableError(BadInputError):
@@ -26,9 +26,9 @@ class KvConnector:
     """The class says what holds for a connector anywhere. An object is one deployment's use of it."""
 
     name: ClassVar[str]  # in topologies, plans and `status`
-    vllm_name: ClassVar[str] = ""  # a raw config with this `kv_connector` is planned by this class
     is_selectable: ClassVar[bool] = True  # by its name, and by `auto`
     transfers_kv: ClassVar[bool] = True
+    has_leases: ClassVar[bool] = True  # it takes `transfer.lease_seconds`
     counts_transfers: ClassVar[bool] = False  # its metrics have bytes and failed loads
     fixes_parallel_sizes: ClassVar[bool] = False  # old and new engines can't pair once a size has changed
     uses_nixl: ClassVar[bool] = False  # so it needs that package, a probe of UCX, and a polling thread
@@ -43,6 +43,7 @@ class KvConnector:
 
     transfer: Transfer
     config: Mapping[str, Any]  # the part of --kv-transfer-config that the roles share
+    role_configs: Mapping[Role, Config] = field(default_factory=dict)  # the topology's keys, on top of that
 
     @classmethod
     def set_up(
@@ -91,6 +92,9 @@ class KvConnector:
     def side_port_count(self, tensor_parallel: int) -> int:
         return 0
 
+    def first_side_port(self, role: Role) -> int:
+        return self.side_ports[role]
+
     def role_env(self, inputs: PlanInputs, role: Role) -> dict[str, str]:
         return {}
 
@@ -102,12 +106,17 @@ class KvConnector:
         return {}
 
     def instance_config(self, role: Role, side_ports: Sequence[int]) -> dict[str, Any] | None:
-        """One engine's --kv-transfer-config."""
-        kv_role = "kv_both" if self.config.get("kv_role") == "kv_both" else KV_ROLES[role]
-        return {**self.config, "kv_role": kv_role}
+        """One engine's --kv-transfer-config, or its part in a MultiConnector."""
+        config = merged(self.config, self.role_configs.get(role, {}))
+        return {**config, "kv_role": kv_role(config, role)}
 
 
 def recompute_failed_loads(engine: Engine) -> dict[str, str]:
     """Releases without the setting always recompute."""
     has_setting = supports(engine.version, Feature.KV_LOAD_FAILURE_POLICY)
     return {"kv_load_failure_policy": "recompute"} if has_setting else {}
+
+
+def way_back_to_auto(inputs: PlanInputs) -> str:
+    is_flag = inputs.topology.transfer.connector == "auto" and inputs.user.connectors.shared
+    return "Remove it from `kv-transfer-config`." if is_flag else "Use `connector: auto`."

@@ -9,12 +9,20 @@ from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.notes import Notes
 from pdctl.plan.result import Transfer
 
+_FOR_DEBUGGING = "is for debugging, and a long prompt kills decode: use `connector: tmpfs`"
+_DOUBTS = {
+    **dict.fromkeys(("ExampleConnector", "SharedStorageConnector"), _FOR_DEBUGGING),
+    "TmpfsConnector": "gets its folder, its code and its room only as `connector: tmpfs`",
+    "MoRIIOConnector": "expects a proxy of its own, so `up` may find that no KV moves: use `connector: auto`",
+    "DecodeBenchConnector": "fills the KV cache with dummy values, so `up` will find the answers wrong",
+}
+
 
 class Custom(Nixl):
-    """It may wrap NIXL, as MultiConnector does, so it gets NIXL's side channel and UCX's settings."""
+    """It may use NIXL inside, so it gets NIXL's side channel and UCX's settings."""
 
     name = "custom"
-    vllm_name = ""
+    has_leases = False
     is_selectable = False
     handles_chunked_prefill = False
     counts_transfers = False
@@ -25,9 +33,10 @@ class Custom(Nixl):
         cls, inputs: PlanInputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
     ) -> KvConnector:
         name, tls = raw["kv_connector"], inputs.topology.transfer.ucx_tls
-        if name in ("ExampleConnector", "SharedStorageConnector"):
-            notes.warn(f"{name} is for debugging, and a long prompt kills decode: use `connector: tmpfs`")
-        return cls(Transfer(cls.name, f"the topology's {name}", ucx_tls=None if tls == "auto" else tls), raw)
+        if name in _DOUBTS:
+            notes.warn(f"{name} {_DOUBTS[name]}")
+        transfer = Transfer(cls.name, f"the topology's {name}", ucx_tls=None if tls == "auto" else tls)
+        return cls(transfer, raw, inputs.user.connectors.carriers)
 
     @property
     def copies_blocks_once(self) -> bool:

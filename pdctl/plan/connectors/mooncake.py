@@ -4,10 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from pdctl.errors import BadInputError
-from pdctl.plan.connectors.base import KvConnector, Ranks, UnusableError, recompute_failed_loads
+from pdctl.plan.command.raw_connectors import EXTRA, KV_ROLES, merged
+from pdctl.plan.connectors.base import (
+    KvConnector,
+    Ranks,
+    UnusableError,
+    recompute_failed_loads,
+    way_back_to_auto,
+)
 from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.notes import Notes
 from pdctl.plan.result import Transfer
+from pdctl.topology.limits import own_engines
 from pdctl.topology.schema import Role
 
 
@@ -26,14 +34,17 @@ class Mooncake(KvConnector):
     ) -> KvConnector:
         if inputs.platform.name != "ascend":
             raise UnusableError(
-                "`connector: mooncake` is for Ascend; vLLM's own needs another kind of proxy",
-                "Use `connector: auto`.",
+                "this Mooncake connector is for Ascend; vLLM's own needs another kind of proxy",
+                way_back_to_auto(inputs),
             )
         if ranks["prefill"] < ranks["decode"]:
             raise BadInputError(
                 "Mooncake on Ascend needs prefill's tensor-parallel size to be at least decode's",
                 "Give both roles the same `tensor_parallel`.",
             )
+        own = inputs.user.connectors.carriers
+        for given in own.values():
+            _check_raw(given, ranks)
         # It reports the failed blocks of a model's first kind of layer only.
         is_hybrid = inputs.model.has_state_layers or inputs.model.sliding_window
         config = {
@@ -41,7 +52,10 @@ class Mooncake(KvConnector):
             **({} if is_hybrid else recompute_failed_loads(inputs.engine)),
             "kv_connector_extra_config": {role: {"dp_size": 1, "tp_size": n} for role, n in ranks.items()},
         }
-        return cls(Transfer(cls.name, "vllm-ascend's connector for NPUs"), config)
+        return cls(Transfer(cls.name, "vllm-ascend's connector for NPUs"), merged(config, raw), own)
+
+    def first_side_port(self, role: Role) -> int:
+        return int(self.role_configs[role].get("kv_port") or self.side_ports[role])
 
     def side_port_count(self, tensor_parallel: int) -> int:
         return tensor_parallel
@@ -50,4 +64,22 @@ class Mooncake(KvConnector):
         return {"VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT": str(inputs.topology.transfer.lease_seconds)}
 
     def instance_config(self, role: Role, side_ports: Sequence[int]) -> dict[str, Any]:
-        return {**(super().instance_config(role, side_ports) or {}), "kv_port": side_ports[0]}
+        config = super().instance_config(role, side_ports) or {}
+        # As kv_both, it would start no sender.
+        return {**config, "kv_role": KV_ROLES[role], "kv_port": side_ports[0]}
+
+
+def _check_raw(raw: Mapping[str, Any], ranks: Ranks) -> None:
+    port = str(raw.get("kv_port") or 1)
+    if not (port.isdecimal() and len(port) <= 5 and 0 < int(port) < 2**16):
+        raise BadInputError("the connector's `kv_port` is not a port", "Remove it: each engine gets its own.")
+    for role, size in ranks.items():
+        sizes = raw.get(EXTRA, {}).get(role, {})
+        planned = {"tp_size": size, "dp_size": 1, "pp_size": 1}
+        if not isinstance(sizes, Mapping) or any(sizes.get(key, n) != n for key, n in planned.items()):
+            raise BadInputError(
+                f"the connector's sizes for {role} are not the plan's: tp_size {size}, with no data or "
+                "pipeline parallelism",
+                f"Remove `prefill` and `decode` from {EXTRA}: pdctl fills them in from `tensor_parallel`. "
+                f"For another kind of parallelism, {own_engines(platform='ascend')}.",
+            )

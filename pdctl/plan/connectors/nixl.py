@@ -6,7 +6,13 @@ from typing import Any
 from pdctl.engine.environment import Engine
 from pdctl.engine.versions import Feature, supports
 from pdctl.errors import BadInputError
-from pdctl.plan.connectors.base import KvConnector, Ranks, UnusableError, recompute_failed_loads
+from pdctl.plan.connectors.base import (
+    KvConnector,
+    Ranks,
+    UnusableError,
+    recompute_failed_loads,
+    way_back_to_auto,
+)
 from pdctl.plan.connectors.ucx import choose_route
 from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.notes import Notes
@@ -17,7 +23,6 @@ from pdctl.topology.schema import Role
 
 class Nixl(KvConnector):
     name = "nixl"
-    vllm_name = "NixlConnector"
     counts_transfers = True
     uses_nixl = True
     address_variables = ("VLLM_NIXL_SIDE_CHANNEL_HOST",)
@@ -27,14 +32,10 @@ class Nixl(KvConnector):
         cls, inputs: PlanInputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
     ) -> KvConnector:
         spec, engine = inputs.topology.transfer, inputs.engine
-        own_extra = raw.get("kv_connector_extra_config", {})
-        if "shared_storage_path" in own_extra:
-            notes.warn(
-                "NixlConnector ignores shared_storage_path; "
-                "`connector: tmpfs` with `tmpfs: {path: ...}` sends KV through a tmpfs"
-            )
-        if not raw:
-            _check(inputs, ranks)
+        given, own_extra = inputs.user.connectors, raw.get("kv_connector_extra_config", {})
+        _check(inputs, ranks)
+        for own in filter(None, given.carriers.values()):
+            _review(inputs, own, notes)
         if "kv_buffer_device" in raw:
             spec = spec.model_copy(
                 update={"buffer": "host" if raw["kv_buffer_device"] == "cpu" else "device"}
@@ -52,20 +53,31 @@ class Nixl(KvConnector):
         # Each of NIXL's own threads would spin on a core that a CPU engine computes on.
         extra = {"num_threads": 0} if inputs.on_cpu else {}
         config = {
-            "kv_connector": cls.vllm_name,
+            "kv_connector": "NixlConnector",
             "kv_buffer_device": route.buffer,
             **recompute_failed_loads(engine),
             **raw,
             "kv_connector_extra_config": {**extra, "kv_lease_duration": spec.lease_seconds, **own_extra},
         }
-        if spec.connector == "auto" and not inputs.on_cpu:
+        if raw or spec.connector == cls.name:
+            why = "set in the topology"
+        elif not inputs.on_cpu:
             why = "vLLM's connector for GPUs"
-        reason = f"{why}; it uses {route.reason}"
-        return cls(Transfer(cls.name, reason, ucx_tls=route.tls, has_fallback=route.has_fallback), config)
+        elif given.has_caches:
+            why = "the tmpfs connector runs beside no other"
+        transfer = Transfer(
+            cls.name,
+            f"{why}; it uses {route.reason}",
+            ucx_tls=route.tls,
+            has_fallback=route.has_fallback,
+            may_be_bypassed=bool(given.stacks["decode"].before),
+        )
+        return cls(transfer, config, given.carriers)
 
     @classmethod
     def pairs_unequal_sizes(cls, inputs: PlanInputs) -> bool:
-        return inputs.topology.transfer.connector != "auto" or _is_installed(inputs.engine)
+        is_asked_for = inputs.topology.transfer.connector != "auto" or inputs.user.connectors.shared
+        return bool(is_asked_for) or _is_installed(inputs.engine)
 
     @property
     def copies_blocks_once(self) -> bool:
@@ -92,10 +104,32 @@ def _is_installed(engine: Engine) -> bool:
     return any(name.startswith(("nixl", "rixl")) for name in engine.packages)
 
 
+def _review(inputs: PlanInputs, raw: Mapping[str, Any], notes: Notes) -> None:
+    extra, transports = raw.get("kv_connector_extra_config", {}), inputs.platform.transports
+    if raw.get("kv_buffer_device", "cpu") not in ("cpu", transports.buffer if transports else "cpu"):
+        raise BadInputError(
+            f"the connector's `kv_buffer_device` names no memory of the {inputs.platform.name} platform",
+            "Remove it: `transfer.buffer` chooses between the device and the host.",
+        )
+    if "shared_storage_path" in extra:
+        notes.warn(
+            "NixlConnector ignores shared_storage_path; "
+            "`connector: tmpfs` with `tmpfs: {path: ...}` sends KV through a tmpfs"
+        )
+    if extra.get("bidirectional_kv_xfer"):
+        notes.warn(
+            "the proxy never sends decode's KV back to prefill, so with bidirectional_kv_xfer decode only "
+            "holds each request's blocks for minutes: remove it"
+        )
+    if raw["kv_connector"] == "NixlPushConnector":
+        notes.warn("`up` can't prove a transfer by NixlPushConnector, and will stop: use NixlConnector")
+
+
 def _check(inputs: PlanInputs, ranks: Ranks) -> None:
     if not (inputs.on_cpu or inputs.platform.transports):
         raise UnusableError(
-            f"NIXL can't reach the memory of an {inputs.platform.device_name}", "Use `connector: auto`."
+            f"NIXL can't reach the memory of an {inputs.platform.device_name}",
+            way_back_to_auto(inputs),
         )
     fewer, more = sorted(ranks.values())
     if more % fewer:

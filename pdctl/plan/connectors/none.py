@@ -14,6 +14,7 @@ class NoConnector(KvConnector):
     name = "none"
     is_selectable = False
     transfers_kv = False
+    has_leases = False
 
     @classmethod
     def set_up(

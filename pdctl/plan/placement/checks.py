@@ -10,7 +10,7 @@ from pdctl.plan.memory.budgets import device_shares
 from pdctl.plan.notes import Notes, count
 from pdctl.plan.placement.layout import SHARING_FIX, Placement
 from pdctl.plan.platforms.cpu import instruction_set
-from pdctl.units import format_cpu_list
+from pdctl.units import format_cpu_list, format_size
 
 
 def shared_cpus(host: Host, placements: Sequence[Placement]) -> set[int]:
@@ -45,6 +45,13 @@ def review(inputs: PlanInputs, host: Host, placements: Sequence[Placement], note
     ):
         if not present:
             notes.warn(f"without {tool}, `up` binds the engines' {what} itself; `plan --shell` can't")
+    offloaded = sum(inputs.user.connectors.stacks[placement.role].host_bytes for placement in placements)
+    free = sum(node.available_bytes for node in host.nodes)
+    if offloaded > (free := min(free, host.memory_limit_bytes or free)):
+        notes.warn(
+            f"each engine offloads KV to host memory of its own, {format_size(offloaded)} in all, "
+            f"but only {format_size(free)} is free"
+        )
     if inputs.on_cpu:
         _review_threads(host, placements, notes)
     else:

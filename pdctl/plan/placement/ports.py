@@ -1,13 +1,20 @@
 """Ports. Each role counts up from its own base, so that one role's replicas never move another's."""
 
+import re
+from collections.abc import Mapping
+from typing import Any
+
 from pdctl.errors import BadInputError
+from pdctl.plan.command.user_settings import json_flag
 from pdctl.plan.connectors.base import KvConnector
+from pdctl.plan.notes import Notes
 from pdctl.plan.result import Site
 from pdctl.topology.schema import Role
 
 PROXY_PORT = 8000
 ENGINE_PORTS: dict[Role, int] = {"prefill": 8100, "decode": 8200, "unified": 8300}
 _LAST_PORT = 65535
+_EVENTS, _EVENTS_ENDPOINT = "kv-events-config", "tcp://*:5557"
 
 
 class Ports:
@@ -20,7 +27,10 @@ class Ports:
         return self._take(ENGINE_PORTS[role], 1)[0]
 
     def side(self, role: Role, connector: KvConnector, number: int) -> tuple[int, ...]:
-        return self._take(connector.side_ports[role], number) if number else ()
+        return self._take(connector.first_side_port(role), number) if number else ()
+
+    def at_or_after(self, port: int) -> int:
+        return self._take(port, 1)[0]
 
     def _take(self, base: int, number: int) -> tuple[int, ...]:
         for first in range(base, _LAST_PORT - number + 2):
@@ -28,3 +38,21 @@ class Ports:
                 self._taken.update(run)
                 return tuple(run)
         raise BadInputError(f"no port from {base} up is free", "Stop some servers.")
+
+
+def with_own_event_ports(
+    args: Mapping[str, Any], engine: str, ports: Ports, notes: Notes
+) -> tuple[Mapping[str, Any], list[int]]:
+    """An engine listens at the endpoints of its KV events, so no two can have the same."""
+    config = json_flag(args, _EVENTS)
+    if not isinstance(config, Mapping) or not config.get("enable_kv_cache_events"):
+        return args, []
+    moved, taken = {}, []
+    for key, default in (("endpoint", _EVENTS_ENDPOINT), ("replay_endpoint", None)):
+        if wanted := re.fullmatch(r"tcp://\*:([1-9]\d{0,4})", str(config.get(key, default))):
+            taken.append(ports.at_or_after(int(wanted[1])))
+            if taken[-1] != int(wanted[1]):
+                moved[key] = f"tcp://*:{taken[-1]}"
+                notes.warn(f"{engine} has its KV events on port {taken[-1]}, since {wanted[1]} is taken")
+    others = {flag: value for flag, value in args.items() if flag.partition(".")[0] != _EVENTS}
+    return {**others, _EVENTS: {**config, **moved}} if moved else args, taken

@@ -1,5 +1,6 @@
 """A Plan for programs to read: as JSON, or as a shell script. Secrets are masked in both."""
 
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -18,6 +19,7 @@ _FREE_POOLS = (
     "import pathlib, sys; from pdctl.connector.pool import free_dead_pools; "
     "free_dead_pools(pathlib.Path(sys.argv[1]), 30)"
 )
+_CONTROLS = re.compile(r"[\x01-\x08\x0b-\x1f\x7f-\x9f]+")
 
 
 def masked(plan: Plan) -> Plan:
@@ -38,8 +40,11 @@ def as_json(plan: Plan) -> dict[str, Any]:
     return {"version": FORMAT_VERSION, **asdict(masked(plan), dict_factory=plain)}
 
 
-def as_shell(plan: Plan, python: str) -> str:
-    """What `up` would run, without its checks and supervision. `python` is the one that has pdctl."""
+def as_shell(plan: Plan, python: str, *, for_terminal: bool = False) -> str:
+    """What `up` would run, without its checks and supervision. `python` is the one that has pdctl.
+
+    A terminal would act on control characters, so `for_terminal` has printf make them.
+    """
     shown = masked(plan)
     setup = []
     for mount in plan.mounts:
@@ -54,7 +59,14 @@ def as_shell(plan: Plan, python: str) -> str:
     if shown.instances != plan.instances:
         header.append(f"# Secrets are shown as {MASK}: fill them in before running this.")
     blocks = [header, setup, *map(_engine, shown.instances), _proxy(plan, python)]
-    return "\n\n".join("\n".join(block) for block in blocks if block)
+    script = "\n\n".join("\n".join(block) for block in blocks if block)
+    return _CONTROLS.sub(_by_printf, script) if for_terminal else script
+
+
+def _by_printf(controls: re.Match[str]) -> str:
+    """shlex has put them between single quotes."""
+    escapes = "".join(f"\\{byte:03o}" for byte in controls[0].encode())
+    return f"""'"$(printf '{escapes}')"'"""
 
 
 def _proxy(plan: Plan, python: str) -> list[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from pdctl.engine.inspection import inspect_engine
-from pdctl.plan.connectors.base import KV_ROLES
+from pdctl.plan.command.raw_connectors import KV_ROLES
 from tests.plan.builders import QWEN_8B, cards, machine, plan
 
 OWN_FLAGS = {
@@ -23,6 +23,7 @@ def test_vllms_own_parser_takes_every_platforms_arguments(engine_python):
     plans = [
         plan(cpu, QWEN_8B),
         plan(cpu, unified={}),
+        plan(machine(devices=cards("cuda", 0, 0)), prefill={"args": {"kv-offloading-size": 1}}),
         plan(cpu, transfer={"connector": "nixl"}, engine={"args": OWN_FLAGS}),
         plan(cpu, replace(QWEN_8B, assumed=True)),
         plan(machine(devices=cards("cuda", 0, gib=None)), oversubscribe=True),

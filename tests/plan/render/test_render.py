@@ -29,21 +29,23 @@ def test_secrets_are_masked_in_every_form():
     assert "hush" not in shell + json.dumps(as_json(made)) + "".join(draw(made, host))
 
 
-def test_the_script_runs_exactly_the_planned_commands(tmp_path):
+@pytest.mark.parametrize("for_terminal", [False, True])
+def test_the_script_runs_exactly_the_planned_commands(tmp_path, for_terminal):
     recorder = tmp_path / "a recorder"
     recorder.write_text(
         f"#!{sys.executable}\nimport json, os, sys\n"
         "os.write(1, json.dumps([sys.argv, os.getenv('NOTE')]).encode() + b'\\n')"
     )
     recorder.chmod(0o700)
-    text = 'it\'s $(not) `run`; "here"'
+    text = 'it\'s $(not) `run`; "here"\tbos_token="<s>"\r\n\x1b[0m\x85\uff5c\n'
     made = plan(
         machine(has_numactl=False, has_taskset=False),
         using=engine(python=str(recorder)),
         unified={"env": {"NOTE": text}, "args": {"chat-template": text}},
         proxy={"api_key_file": "/key", "fallback": False},
     )
-    script = as_shell(made, str(recorder))
+    script = as_shell(made, str(recorder), for_terminal=for_terminal)
+    assert ("\x1b" in script) != for_terminal
     output = subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=True).stdout
     proxy, instance = sorted(map(json.loads, output.splitlines()), key=lambda call: call[0][2])
     assert instance == [list(made.instances[0].argv), text]

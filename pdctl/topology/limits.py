@@ -1,0 +1,83 @@
+"""What pdctl does not do, for keys that ask for it. Such a key is no misspelling."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from pdctl.topology.spelling import fold
+
+
+class Limit(NamedTuple):
+    fact: str
+    way: str  # the nearest thing that works
+
+
+def own_engines(roles: Collection[str] = ("prefill", "decode"), platform: str = "auto") -> str:
+    flags = [f"--{role} URL" for role in roles]
+    flags += ["--connector mooncake"] * (platform == "ascend" and len(roles) > 1)
+    return f"start the engines yourself, and put `pdctl proxy {' '.join(flags)}` in front"
+
+
+OWN_ENGINES = own_engines()
+
+ONE_HOST = Limit(
+    "`pdctl up` manages one host, the one that it runs on",
+    f"Remove it to run all engines here. For several hosts, {OWN_ENGINES}; "
+    "or use `pdctl export kubernetes` with `kubernetes.layout: split`.",
+)
+_ONE_PLATFORM = Limit(
+    "all roles share one platform and one vLLM",
+    "Set `platform` once, at the top level, and `python` under `engine`. "
+    f"To try a mixed pair, {OWN_ENGINES}.",
+)
+_NO_DATA_PARALLELISM = Limit(
+    "pdctl has no data parallelism",
+    "Use `replicas` for whole copies of the model, or `tensor_parallel` with `enable-expert-parallel: true` "
+    f"under `args` to share out experts. Or {OWN_ENGINES}.",
+)
+_NO_PIPELINE = Limit(
+    "pdctl has no pipeline parallelism",
+    f"Use `tensor_parallel` to spread a model over devices. Or {OWN_ENGINES}.",
+)
+_EXPERTS = Limit(
+    "experts are shared out among an engine's `tensor_parallel` ranks",
+    "Write `enable-expert-parallel: true` under `args`.",
+)
+_NO_ENCODERS = Limit(
+    "pdctl has no role for encoders", "Remove it: prefill runs the encoder for images and sound."
+)
+_ENGINE_PORTS = Limit(
+    "pdctl gives each engine a port of its own",
+    "Remove it: `pdctl plan` shows them, and clients use `proxy.port`.",
+)
+_ROLE_CONNECTOR = Limit(
+    "a role's own connector is a vLLM flag",
+    "Write it as `kv-transfer-config` under this role's `args`. `transfer.connector` is for all roles.",
+)
+
+_ANYWHERE = {
+    **dict.fromkeys(("hosts", "machines", "nnodes", "numnodes", "nodecount", "multinode", "ssh"), ONE_HOST),
+    **dict.fromkeys(("dp", "dpsize", "dataparallel", "dataparallelsize"), _NO_DATA_PARALLELISM),
+    **dict.fromkeys(("pp", "ppsize", "pipelineparallel", "pipelineparallelsize"), _NO_PIPELINE),
+    **dict.fromkeys(("ep", "epsize", "expertparallel", "expertparallelsize"), _EXPERTS),
+}
+_AT_THE_TOP = {**_ANYWHERE, "nodes": ONE_HOST, **dict.fromkeys(("encode", "encoder"), _NO_ENCODERS)}
+_IN_ENGINES = {
+    **_ANYWHERE,
+    **dict.fromkeys(("host", "hostname", "machine", "address", "addresses", "ip", "ips"), ONE_HOST),
+    **dict.fromkeys(("url", "urls", "endpoint", "endpoints"), ONE_HOST),
+    **dict.fromkeys(("port", "ports"), _ENGINE_PORTS),
+}
+_IN_ROLES = {
+    **_IN_ENGINES,
+    **dict.fromkeys(("platform", "python", "engine"), _ONE_PLATFORM),
+    **dict.fromkeys(("connector", "connectors", "transfer", "kvtransferconfig"), _ROLE_CONNECTOR),
+}
+_BY_SECTION: dict[tuple[str | int, ...], dict[str, Limit]] = {
+    (): _AT_THE_TOP,
+    ("engine",): _IN_ENGINES,
+    **{(role,): _IN_ROLES for role in ("prefill", "decode", "unified")},
+}
+
+
+def limit_behind(key: str, section: tuple[str | int, ...]) -> Limit | None:
+    return _BY_SECTION.get(section, {}).get(fold(key))
