@@ -11,10 +11,10 @@ from pdctl.host.machine import Host
 from pdctl.plan.advice import with_tried_advice
 from pdctl.plan.command.config import DeploymentConfig, EngineConfig, configure
 from pdctl.plan.command.defaults import proxy_settings
-from pdctl.plan.command.owned import OWNED_VARIABLES
+from pdctl.plan.command.owned import OWNED_VARIABLES, refuse_conflicts
 from pdctl.plan.command.parallelism import refuse_parallelism
 from pdctl.plan.command.shared_cache import can_share, share_if_free
-from pdctl.plan.command.user_settings import device_fraction, role_flags
+from pdctl.plan.command.user_settings import device_fraction
 from pdctl.plan.connectors.raw import check_raw_connectors, warn_of_unused_buffer
 from pdctl.plan.inputs import PlanInputs, gather_inputs
 from pdctl.plan.memory.budgets import DEVICE_SHARE, device_shares, tmpfs_mount
@@ -37,17 +37,16 @@ MAX_RANKS = 1024
 
 
 def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site: Site) -> Plan:
-    topology = adopt_script_settings(topology)
+    topology = adopt_script_settings(topology, choose_platform(topology, host, engine.build)[0])
     return with_tried_advice(lambda tried: _make_plan(tried, host, engine, model, site), topology)
 
 
 def _make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site: Site) -> Plan:
     _check_scale(topology, host)
-    flags = {role: role_flags(topology, role) for role in topology.roles}
-    refuse_parallelism(topology, flags, lambda tried: _make_plan(tried, host, engine, model, site))
     notes = Notes(assumptions=[*host.notes])
     platform, reason = choose_platform(topology, host, engine.build)
     notes.choose("platform", platform, reason)
+    refuse_parallelism(topology, platform, lambda tried: _make_plan(tried, host, engine, model, site))
     kv_dir = PurePosixPath(
         topology.transfer.tmpfs.path or DEFAULT_TMPFS, f"pdctl-{site.user_id}-{topology.name}"
     )
@@ -72,6 +71,7 @@ def _make_plan(topology: Topology, host: Host, engine: Engine, model: Model, sit
     instances = [
         _instance(inputs, host, placement, configs[placement.name], ports, notes) for placement in placements
     ]
+    refuse_conflicts(each for i in instances for each in configs[i.name].conflicts(i.port, i.side_ports))
     pool_bytes = sum(role.replicas * role.pool_bytes for role in config.roles.values())
     proxy = Proxy(
         topology.proxy.host, ports.proxy, _proxy_cpus(layout, site, notes), proxy_settings(topology)
@@ -156,7 +156,7 @@ def _instance(
     port = ports.engine(placement.role)
     side_ports = ports.side(placement.role, config.connector, config.side_port_count)
     args, event_ports = with_own_event_ports(config.args, placement.name, ports, notes)
-    argv, env = replace(config, args=args).command(port, side_ports)
+    argv, env = replace(config, args=args, claims=()).command(port, side_ports)
     nodes = tuple(sorted({rank.memory_node for rank in placement.ranks}))
     binds_memory = host.has_numactl and host.may_bind_memory
     return Instance(

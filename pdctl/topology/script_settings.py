@@ -38,8 +38,9 @@ def vllm_number(value: Any) -> int | None:
     return int(float(match[1]) * (1024 if match[2].isupper() else 1000) ** power)
 
 
-def adopt_script_settings(topology: Topology) -> Topology:
-    for equivalent in _equivalents(topology.platform):
+def adopt_script_settings(topology: Topology, platform: str | None = None) -> Topology:
+    """`platform` is the one that `auto` came to, once that is known."""
+    for equivalent in _equivalents(platform or topology.platform):
         topology = _into_roles(topology, equivalent)
     return _with_ucx_transports(topology)
 

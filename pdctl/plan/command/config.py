@@ -11,12 +11,12 @@ from pdctl.plan.advice import with_tried_advice
 from pdctl.plan.command.defaults import role_args, role_env
 from pdctl.plan.command.doubts import warn_of_doubts
 from pdctl.plan.command.host_buffer import guard_host_buffer
-from pdctl.plan.command.owned import Claim, check_claims
+from pdctl.plan.command.owned import Claim, Conflict, conflicts, refuse_conflicts
 from pdctl.plan.command.parallelism import refuse_parallelism
 from pdctl.plan.command.raw_connectors import Stack
-from pdctl.plan.command.retired import refuse_retired_flags
+from pdctl.plan.command.rejected import refuse_what_vllm_rejects
 from pdctl.plan.command.scheduling import step_tokens
-from pdctl.plan.command.user_settings import read_user_settings, role_flags
+from pdctl.plan.command.user_settings import read_user_settings
 from pdctl.plan.connectors import choose_connector
 from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.connectors.raw import check_raw_connectors, warn_of_unused_keys
@@ -62,12 +62,20 @@ class EngineConfig:
 
     def command(self, port: int, side_ports: Sequence[int] = ()) -> tuple[tuple[str, ...], dict[str, str]]:
         """One instance's argv and environment."""
+        refuse_conflicts(self.conflicts(port, side_ports))
+        args, env = self._settings(port, side_ports)
+        return (*self.launcher, *(word for item in args.items() for word in _words(*item))), env
+
+    def conflicts(self, port: int, side_ports: Sequence[int]) -> list[Conflict]:
+        args, env = self._settings(port, side_ports)
+        return conflicts(self.claims, {**args, **env})
+
+    def _settings(self, port: int, side_ports: Sequence[int]) -> tuple[dict[str, Any], dict[str, str]]:
         connector = self.connector.with_pool(self.role) if self.has_pool else self.connector
         kv_config = self.stack.around(connector.instance_config(self.role, side_ports), self.role, port)
         args = {**self.args, "port": port, "kv-transfer-config": kv_config}
         env = {**self.env, **self.connector.instance_env(side_ports)}
-        check_claims(self.claims, {**args, **env})
-        return (*self.launcher, *(word for item in args.items() for word in _words(*item))), env
+        return args, env
 
 
 @dataclass(frozen=True)
@@ -98,9 +106,8 @@ def configure_without_host(
 def _configure_without_host(
     topology: Topology, platform: PlatformName, engine: Engine, model: Model, site: Site, arch: str
 ) -> DeploymentConfig:
-    flags = {role: role_flags(topology, role) for role in topology.roles}
     refuse_parallelism(
-        topology, flags, lambda tried: _configure_without_host(tried, platform, engine, model, site, arch)
+        topology, platform, lambda tried: _configure_without_host(tried, platform, engine, model, site, arch)
     )
     notes = Notes()
     inputs = gather_inputs(topology, platform, engine, model, site, arch, notes)
@@ -116,11 +123,11 @@ def _configure_without_host(
 
 def check_before_boot(topology: Topology) -> None:
     """Refuses now what `up` would refuse later. With no plan at hand, few settings are known to agree."""
-    refuse_parallelism(topology, {role: role_flags(topology, role) for role in topology.roles}, None)
+    refuse_parallelism(topology, topology.platform, None)
     for role, claims in read_user_settings(topology).claims.items():
         port = ENGINE_PORTS[role] if (topology.roles[role].replicas or 1) == 1 else None
         planned = {"host": LOOPBACK, "port": port, "device": topology.platform}
-        check_claims(claims, {**planned, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"})
+        refuse_conflicts(conflicts(claims, {**planned, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}))
 
 
 def configure(
@@ -129,7 +136,7 @@ def configure(
     """`cores`: the fewest that an engine of each role computes on, where that is known."""
     addresses = ("VLLM_HOST_IP", *inputs.platform.address_variables, *connector.address_variables)
     connector = connector.with_staging(sizes.staging_bytes)
-    refuse_retired_flags(inputs)
+    refuse_what_vllm_rejects(inputs)
     warn_of_doubts(inputs, notes)
     warn_of_unused_keys(inputs, connector, notes)
     roles = {}

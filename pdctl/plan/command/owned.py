@@ -1,6 +1,6 @@
 """Flags and variables that the plan decides. A topology may repeat them, but not contradict them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,8 +38,8 @@ OWNED_VARIABLES = {
     "VLLM_CPU_KVCACHE_SPACE": _KV_SIZE,
     "UCX_TLS": "Give it once, as `transfer.ucx_tls`.",
     **dict.fromkeys(("VLLM_PORT", "VLLM_NIXL_SIDE_CHANNEL_PORT"), "Remove it: each engine gets its own."),
-    **dict.fromkeys(("VLLM_CPU_OMP_THREADS_BIND", "CPU_VISIBLE_MEMORY_NODES"), _PLACE),
-    **dict.fromkeys(("GOMP_CPU_AFFINITY", "KMP_AFFINITY", "OMP_PLACES"), _PLACE),
+    "VLLM_CPU_OMP_THREADS_BIND": "Name those CPUs as the role's `cpus`, and pdctl gives each rank its part.",
+    **dict.fromkeys(("CPU_VISIBLE_MEMORY_NODES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY", "OMP_PLACES"), _PLACE),
     **dict.fromkeys(("ROCR_VISIBLE_DEVICES", "ZE_ENABLE_PCI_ID_DEVICE_ORDER", "CUDA_DEVICE_ORDER"), _PLACE),
     **{platform.mask_variable: _PLACE for platform in PLATFORMS.values() if platform.mask_variable},
 }
@@ -72,6 +72,9 @@ class Claim:
         return bool(canonical(self.value) == canonical(planned.get(self.name)))
 
 
+Conflict = tuple[Claim, Any]  # with the plan's own value, if it has one
+
+
 def canonical(value: Any) -> Any:
     """Equal for values that vLLM reads alike, such as 4K and 4096."""
     if isinstance(value, list | tuple):
@@ -82,16 +85,19 @@ def canonical(value: Any) -> Any:
     return _SYNONYMS.get(text, text) if (number := vllm_number(text)) is None else number
 
 
-def check_claims(claims: Sequence[Claim], planned: Mapping[str, Any]) -> None:
-    """Names all that disagree at once, since a launch script tends to have several."""
-    wrong = [claim for claim in claims if not claim.agrees_with(planned)]
-    if not wrong:
-        return
+def conflicts(claims: Iterable[Claim], planned: Mapping[str, Any]) -> list[Conflict]:
+    return [(claim, planned.get(claim.name)) for claim in claims if not claim.agrees_with(planned)]
 
-    def problem(claim: Claim) -> str:
-        ours = planned.get(claim.name)
-        clash = "would defeat the plan" if ours is None else f"would defeat the plan's {ours!r}"
-        return mask_text(f"{claim.where} has `{claim.name}`, which {clash}")
 
-    fixes = [f"`{claim.name}`: {claim.fix}" for claim in wrong] if len(wrong) > 1 else [wrong[0].fix]
-    raise BadInputError("; ".join(map(problem, wrong)), " ".join(fixes))
+def refuse_conflicts(found: Iterable[Conflict]) -> None:
+    """Names them all at once, since a launch script tends to have several."""
+    problems: dict[tuple[str, str], str] = {}
+    fixes = {}
+    for claim, ours in found:
+        plan = "the plan" if ours is None else f"the plan's {ours!r}"
+        problem = f"{claim.where} has `{claim.name}`, which would defeat {plan}"
+        problems.setdefault((claim.where, claim.name), mask_text(problem))
+        fixes[claim.name] = claim.fix
+    if problems:
+        named = [f"`{name}`: {fix}" if len(fixes) > 1 else fix for name, fix in fixes.items()]
+        raise BadInputError("; ".join(problems.values()), " ".join(named))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from pdctl.errors import BadInputError
+from pdctl.plan.command.user_settings import role_flags
 from pdctl.plan.notes import count
 from pdctl.topology.limits import ONE_HOST, own_engines
 from pdctl.topology.schema import EngineSpec, Role, RoleSpec, Topology
@@ -13,7 +14,7 @@ from pdctl.topology.script_settings import vllm_number
 _DATA, _PIPELINE, _CONTEXT = "data-parallel-size", "pipeline-parallel-size", "prefill-context-parallel-size"
 _NO_DATA = "pdctl has no data parallelism"
 # The one value at which each asks for nothing, and what is true of any other.
-UNPLANNED_FLAGS: dict[str, tuple[int, str]] = {
+_UNPLANNED: dict[str, tuple[int, str]] = {
     _DATA: (1, _NO_DATA),
     _PIPELINE: (1, "pdctl has no pipeline parallelism"),
     _CONTEXT: (1, "pdctl has no context parallelism for prefill"),
@@ -26,36 +27,41 @@ UNPLANNED_FLAGS: dict[str, tuple[int, str]] = {
 _LARGEST_ENGINE, _MOST_RANKS = 64, 256
 
 Flags = Mapping[Role, Mapping[str, Any]]
+TryPlan = Callable[[Topology], object]  # raises for one that does not plan
 
 
-def refuse_parallelism(
-    topology: Topology, flags: Flags, try_plan: Callable[[Topology], object] | None
-) -> None:
-    """`try_plan` raises for a topology that can't be planned, so that only one that can is advised."""
+def refuse_parallelism(topology: Topology, platform: str, try_plan: TryPlan | None) -> None:
+    """With `try_plan`, it advises a layout that plans."""
+    flags = {role: role_flags(topology, role) for role in topology.roles}
     asked = {
         flag: value
         for own in flags.values()
-        for flag, (idle, _) in UNPLANNED_FLAGS.items()
+        for flag, (idle, _) in _UNPLANNED.items()
         if (value := own.get(flag)) is not None and value is not False and str(value) != str(idle)
     }
     if not asked:
         return
     given = " and ".join(f"`{flag}: {str(value)[:20]}`" for flag, value in asked.items())
-    facts = ", and ".join(dict.fromkeys(UNPLANNED_FLAGS[flag][1] for flag in asked))
-    fix = f"To keep this layout, {own_engines(topology.roles, topology.platform)}."
-    if try_plan and (nearest := next((t for t in _nearest(topology, flags) if _plans(t, try_plan)), None)):
+    facts = ", and ".join(dict.fromkeys(_UNPLANNED[flag][1] for flag in asked))
+    nearest = _advice(topology, flags, try_plan) if try_plan else "Use `replicas` and `tensor_parallel`."
+    raise BadInputError(
+        f"the topology has {given}, but {facts}",
+        f"{nearest} To keep this layout, {own_engines(topology.roles, platform)}.",
+    )
+
+
+def _advice(topology: Topology, flags: Flags, try_plan: TryPlan) -> str:
+    obstacles = []
+    for nearest in _nearest(topology, flags):
+        try:
+            try_plan(nearest)
+        except BadInputError as error:
+            obstacles.append(error.message)
+            continue
         shapes = "; ".join(_shape(role, spec) for role, spec in nearest.roles.items())
         experts = " An engine's ranks then share its experts out." * _shares_experts(flags)
-        fix = f"In place of the flags for parallel sizes, set {shapes}.{experts} {fix}"
-    raise BadInputError(f"the topology has {given}, but {facts}", fix)
-
-
-def _plans(topology: Topology, try_plan: Callable[[Topology], object]) -> bool:
-    try:
-        try_plan(topology)
-    except BadInputError:
-        return False
-    return True
+        return f"In place of the flags for parallel sizes, set {shapes}.{experts}"
+    return f"pdctl has replicas and tensor parallelism, but no such layout plans yet, since {obstacles[0]}."
 
 
 def _shares_experts(flags: Flags) -> bool:
@@ -89,6 +95,6 @@ def _nearest(topology: Topology, flags: Flags) -> Iterator[Topology]:
 
 def _without_flags(section: EngineSpec | RoleSpec) -> EngineSpec | RoleSpec:
     def is_unplanned(key: str) -> bool:
-        return any(flag.startswith(key) for flag in UNPLANNED_FLAGS)
+        return any(flag.startswith(key) for flag in _UNPLANNED)
 
     return section.model_copy(update={"args": {k: v for k, v in section.args.items() if not is_unplanned(k)}})

@@ -9,7 +9,6 @@ from typing import Any
 from pdctl.errors import BadInputError
 from pdctl.masking import mask_text
 from pdctl.plan.command.owned import OWNED_FLAGS, OWNED_VARIABLES, Claim, canonical
-from pdctl.plan.command.parallelism import UNPLANNED_FLAGS
 from pdctl.plan.command.raw_connectors import (
     FLAG,
     OFFLOAD_BACKEND,
@@ -40,7 +39,8 @@ _SCHEDULER_FLAGS = (
     *("scheduler-cls", "scheduling-policy", "async-scheduling", "enable-prefix-caching"),
 )
 _CONNECTOR_FLAGS = (FLAG, OFFLOAD_SIZE, OFFLOAD_BACKEND)
-_KNOWN_FLAGS = (*OWNED_FLAGS, *UNPLANNED_FLAGS, *_CONNECTOR_FLAGS, *MATCHING_FLAGS, *_SCHEDULER_FLAGS)
+_PARALLEL_FLAGS = ("data-parallel-size", "pipeline-parallel-size", "prefill-context-parallel-size", "nnodes")
+_KNOWN_FLAGS = (*OWNED_FLAGS, *_PARALLEL_FLAGS, *_CONNECTOR_FLAGS, *MATCHING_FLAGS, *_SCHEDULER_FLAGS)
 _MERGED_FLAGS = (FLAG, "additional-config")  # pdctl adds keys to these
 
 

@@ -40,6 +40,7 @@ def test_no_layout_is_advised_where_none_plans():
     with pytest.raises(BadInputError, match="no data parallelism") as error:
         plan(NPUS, MODEL, unified={"devices": "9", "args": {"data-parallel-size": 2}})
     assert "tensor_parallel" not in error.value.fix
+    assert "asks for device 9" in error.value.fix
 
 
 def test_an_export_is_refused_alike():

@@ -35,7 +35,7 @@ def test_the_topologys_flags_reach_argv_as_they_are():
         ({"decode": {"args": {"dtype": "float32"}}}, "engine.args"),
         ({"engine": {"args": {"dtype": "int3"}}}, "bfloat16"),
         ({"engine": {"args": {"max-model-len": "long"}}}, "4096"),
-        ({"engine": {"env": {"VLLM_CPU_KVCACHE_SPACE": "40"}}}, "kv_cache"),
+        ({"decode": {"kv_cache": "1GiB", "env": {"VLLM_CPU_KVCACHE_SPACE": "4"}}}, "kv_cache"),
         ({"transfer": {"connector": "mooncake"}}, "auto"),
     ],
 )
@@ -47,7 +47,7 @@ def test_settings_that_would_defeat_the_plan_are_refused(settings, fix):
 
 def test_one_refusal_names_each_setting_that_must_go_and_no_secret():
     with pytest.raises(BadInputError) as error:
-        plan(HOST, prefill={"args": {"port": 9, "api-key": "hush"}, "env": {"VLLM_PORT": "20000"}})
+        plan(HOST, prefill={"args": {"port": 9, "api-key": "hush"}}, decode={"env": {"VLLM_PORT": "20000"}})
     assert all(f"`{name}`" in error.value.fix for name in ("port", "api-key", "VLLM_PORT"))
     assert "8100" in error.value.message
     assert "hush" not in error.value.message + error.value.fix
@@ -97,7 +97,7 @@ def test_a_scripts_sizes_devices_and_transports_are_applied():
         ((2, 3), 2, 2 * 2**30, "all"),
         ((0,), 1, 10**9, "all"),
     ]
-    on_cpu = plan(HOST, platform="cpu", engine={"env": {"VLLM_CPU_KVCACHE_SPACE": "4"}}).instances[0]
+    on_cpu = plan(HOST, engine={"env": {"VLLM_CPU_KVCACHE_SPACE": "4"}}).instances[0]
     assert (on_cpu.kv_cache_bytes, on_cpu.env.get("VLLM_CPU_KVCACHE_SPACE")) == (4 * 2**30, None)
 
 
@@ -127,3 +127,10 @@ def test_a_flag_that_this_vllm_has_retired_is_refused_with_its_successor():
         plan(HOST, **settings)
     assert "hf-overrides" in error.value.fix
     assert flag(plan(HOST, using=engine(version="0.12.0"), **settings).instances[0], "swap-space") == "0"
+
+
+def test_expandable_segments_are_refused_only_with_a_connector():
+    gpus, env = machine(devices=cards("cuda", 0, 0)), {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    with pytest.raises(BadInputError, match="no KV connector with expandable_segments"):
+        plan(gpus, engine={"env": env})
+    assert env.items() <= plan(gpus, unified={"env": env}).instances[0].env.items()

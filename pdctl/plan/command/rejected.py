@@ -1,11 +1,14 @@
-"""Flags that older launch scripts have, and at which today's vLLM would stop."""
+"""Settings that launch scripts often have, and at which today's vLLM would stop."""
+
+from contextlib import suppress
 
 from packaging.version import InvalidVersion, Version
 
 from pdctl.errors import BadInputError
 from pdctl.plan.inputs import PlanInputs
 
-_GONE_BY = Version("0.27.1")  # the oldest release that was checked to lack them all
+_OLDEST_CHECKED = Version("0.27.1")  # an earlier release may take them
+_ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
 _REMOVE = "remove it"
 _RETIRED = {
     "disable-log-requests": "remove it, since requests are logged only with `enable-log-requests`",
@@ -22,14 +25,35 @@ _RETIRED = {
 }
 
 
-def refuse_retired_flags(inputs: PlanInputs) -> None:
-    try:
-        is_recent = Version(inputs.engine.version) >= _GONE_BY
-    except InvalidVersion:
-        return
+def refuse_what_vllm_rejects(inputs: PlanInputs) -> None:
+    with suppress(InvalidVersion):
+        if Version(inputs.engine.version) >= _OLDEST_CHECKED:
+            _refuse_retired_flags(inputs)
+            _refuse_expandable_segments(inputs)
+
+
+def _refuse_retired_flags(inputs: PlanInputs) -> None:
     given = [f for f in _RETIRED if any(args.get(f) is not None for args in inputs.user.args.values())]
-    if given and is_recent:
+    if given:
         raise BadInputError(
             f"vLLM {inputs.engine.version} no longer has {' or '.join(f'`{flag}`' for flag in given)}",
             " ".join(f"`{flag}`: {_RETIRED[flag]}." for flag in given),
         )
+
+
+def _refuse_expandable_segments(inputs: PlanInputs) -> None:
+    user = inputs.user
+    for role, args in user.args.items():
+        has_connector = role != "unified" or user.connectors.stacks[role].caches
+        is_exempt = args.get("enable-sleep-mode") or args.get("enable-cumem-allocator")
+        value = {**inputs.site.inherited_env, **user.env[role]}.get(_ALLOCATOR, "")
+        if (
+            inputs.platform.name == "cuda"
+            and has_connector
+            and "expandable_segments:True" in value
+            and not is_exempt
+        ):
+            raise BadInputError(
+                f"vLLM takes no KV connector with expandable_segments in {_ALLOCATOR}",
+                f"Remove it from {role}.env, engine.env or your shell, wherever it is set.",
+            )
