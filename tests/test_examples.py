@@ -211,7 +211,8 @@ def test_the_dashboard_asks_only_for_what_the_proxy_shows():
     families = text_string_to_metric_families(uvloop.run(scrape()))
     labels = {sample.name: {"instance", *sample.labels} for family in families for sample in family.samples}
     panels = json.loads((EXAMPLES / "grafana/dashboard.json").read_text())["panels"]
-    targets = [target for panel in panels for target in panel["targets"]]
+    # The engines' own metrics are checked against real vLLM.
+    targets = [target for panel in panels for target in panel["targets"] if "vllm:" not in target["expr"]]
     assert targets
     for target in targets:
         (metric,) = re.findall(r"(\w+)\{", target["expr"])

@@ -1,3 +1,4 @@
+import json
 import shlex
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,21 @@ def command(
         str,
         typer.Option(metavar="NAME", help="cpu, which leaves any GPUs unused; xpu, cuda, rocm or ascend."),
     ] = "auto",
+    served_model_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The name that clients ask for.")
+    ] = None,
+    tool_call_parser: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Turns tool calling on, with this parser of vLLM's.")
+    ] = None,
+    reasoning_parser: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Parts thinking from the answer, with this parser.")
+    ] = None,
+    adapter: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=FOLDER", help="A LoRA adapter to serve; repeats.")
+    ] = None,
+    api_key_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The keys that clients may send, one a line.")
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
     python: PythonOption = None,
     sysroot: SysrootOption = None,
@@ -27,10 +43,12 @@ def command(
 
     \b
     Example:
-      pdctl init Qwen/Qwen3-8B
+      pdctl init Qwen/Qwen3-8B --served-model-name chat \\
+                 --tool-call-parser hermes
       pdctl up -t topology.yaml
     """
     from pdctl.plan.starter import write_starter
+    from pdctl.proxy.settings import read_keys
     from pdctl.runtime.inputs import preview
     from pdctl.topology.load import load_topology
 
@@ -39,7 +57,20 @@ def command(
         raise BadInputError(f"{output} exists", "Pass --force to replace it, or another --output.")
     if not to_stdout and (output.is_dir() or not output.parent.is_dir()):
         raise BadInputError(f"can't write the file {output}", "Name a file in a folder that exists.")
-    topology = load_topology(None, model, [f"platform={platform}"], python)
+    flags = {
+        "served-model-name": served_model_name,
+        "enable-auto-tool-choice": bool(tool_call_parser),
+        "tool-call-parser": tool_call_parser,
+        "reasoning-parser": reasoning_parser,
+        "enable-lora": bool(adapter),
+        "lora-modules": list(map(_read_adapter, adapter or ())),
+    }
+    keys = {f"engine.args.{flag}": value for flag, value in flags.items()}
+    if api_key_file:
+        read_keys(api_key_file)
+        keys["proxy.api_key_file"] = str(api_key_file)
+    overrides = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in keys.items() if value]
+    topology = load_topology(None, model, [f"platform={platform}", *overrides], python)
     text, plan = write_starter(topology, partial(preview, sysroot=sysroot))
     for assumption in plan.assumptions:
         note(f"assumed: {assumption}")
@@ -52,3 +83,12 @@ def command(
         say(f"Wrote {output}. Next:")
         say(f"  pdctl plan -t {shlex.quote(str(output))}")
         say(f"  pdctl up -t {shlex.quote(str(output))}")
+
+
+def _read_adapter(text: str) -> str:
+    """A folder is made absolute, so that the file works from anywhere. Anything else may be on the hub."""
+    name, _, source = text.partition("=")
+    if not (name and source) or "=" in source:
+        raise BadInputError(f"--adapter {text!r} is not NAME=FOLDER", "Write it like sql=adapters/sql.")
+    folder = Path(source).expanduser()
+    return f"{name}={folder.absolute() if folder.is_dir() else source}"

@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Callable
 
+import yaml
+
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
 from pdctl.plan.connectors import SELECTABLE
@@ -11,6 +13,21 @@ from pdctl.plan.result import Instance, Plan
 from pdctl.topology.dump import exact_size
 from pdctl.topology.schema import RoleSpec, Topology
 from pdctl.units import format_cpu_list
+
+# vLLM's parsers for tool calls and for reasoning, by a pattern of the model's name. The first match counts.
+_PARSERS = {
+    r"deepseek-r1": ("", "deepseek_r1"),
+    r"qwq": ("hermes", "deepseek_r1"),
+    r"qwen3-coder": ("qwen3_coder", ""),
+    r"qwen3-.*instruct|qwen2\.5|hermes": ("hermes", ""),
+    r"qwen3-": ("hermes", "qwen3"),
+    r"llama-3\.[123]": ("llama3_json", ""),
+    r"llama-4": ("llama4_pythonic", ""),
+    r"mistral|ministral": ("mistral", ""),
+    r"gpt-oss": ("openai", "openai_gptoss"),
+    r"glm-4\.[56]": ("glm45", "glm45"),
+    r"gemma-4": ("gemma4", "gemma4"),
+}
 
 
 def write_starter(topology: Topology, preview: Callable[[Topology], tuple[Plan, Host]]) -> tuple[str, Plan]:
@@ -36,11 +53,64 @@ def write_starter(topology: Topology, preview: Callable[[Topology], tuple[Plan, 
     if topology.engine.python:
         lines.append(f"  python: {_scalar(topology.engine.python)}")
     lines += ["  args:  # any vLLM flag; the comments show what pdctl chose", f"    # dtype: {plan.dtype}"]
-    lines += [f"    # max-model-len: {plan.max_model_len}", ""]
+    lines.append(f"    # max-model-len: {plan.max_model_len}")
+    lines += [*(f"    {line}" for line in _first_flags(topology, plan)), ""]
     if plan.transfer.connector in SELECTABLE:
         lines.append(f"# transfer: {{connector: {plan.transfer.connector}}}")
-    lines.append(f"# proxy: {{host: {plan.proxy.host}, port: {plan.proxy.port}}}")
+    lines += ["proxy:", *(f"  {line}" for line in _proxy(topology, plan))]
     return "\n".join(lines) + "\n", plan
+
+
+def _first_flags(topology: Topology, plan: Plan) -> list[str]:
+    """What a team sets first: as given, or else as a comment to fill in."""
+    tools, reasoning = suggest_parsers(topology.model)
+    examples: dict[str, tuple[object, str]] = {"served-model-name": ("NAME", "the `model` that clients send")}
+    if not plan.is_pooling:
+        examples |= {
+            "enable-auto-tool-choice": (True, "tool calling, with the next line"),
+            "tool-call-parser": (tools or "NAME", _parser_hint(tools)),
+            "reasoning-parser": (
+                reasoning or "NAME",
+                f"parts thinking from the answer; {_parser_hint(reasoning)}",
+            ),
+            "enable-lora": (True, "needed from the start, if `pdctl reload` is to add adapters"),
+            "lora-modules": (["NAME=FOLDER"], "clients send NAME as the `model`"),
+        }
+    given = topology.engine.args
+    return [
+        f"{flag}: {_value(given[flag])}" if flag in given else f"# {flag}: {_value(example)}  # {hint}"
+        for flag, (example, hint) in examples.items()
+    ]
+
+
+def suggest_parsers(model: str) -> tuple[str, str]:
+    """For tool calls and for reasoning; empty where none is known."""
+    name = model.rstrip("/").rpartition("/")[2].lower()
+    return next((parsers for family, parsers in _PARSERS.items() if re.search(family, name)), ("", ""))
+
+
+def _parser_hint(suggestion: str) -> str:
+    return "going by the model's name" if suggestion else "see vLLM's list for this model"
+
+
+def _proxy(topology: Topology, plan: Plan) -> list[str]:
+    keys = topology.proxy.api_key_file
+    return [
+        f"# host: {plan.proxy.host}  # 0.0.0.0 serves other machines",
+        f"# port: {plan.proxy.port}",
+        (f"api_key_file: {_scalar(keys)}" if keys else "# api_key_file: keys.txt")
+        + "  # one key a line, each with an optional name after a tab",
+        "# tls_cert_file: tls.crt",
+        "# tls_key_file: tls.key",
+        "# allowed_origins: [http://localhost:3000]  # pages that may call it from a browser",
+    ]
+
+
+def _value(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_value, value))}]"
+    is_word = isinstance(value, str) and value.isidentifier() and yaml.safe_load(value) == value
+    return str(value) if is_word else json.dumps(value, ensure_ascii=False)
 
 
 def _role(mine: list[Instance], plan: Plan, host: Host) -> list[str]:

@@ -66,7 +66,7 @@ def key_labels(keys: dict[str, str]) -> dict[bytes, str]:
     labels = {}
     for number, (key, name) in enumerate(keys.items(), 1):
         shown = json.dumps(name, ensure_ascii=False) if set(name) & set(' "=') else name
-        labels[digest(key.encode())] = f" key={shown or f'#{number}'}" if name or len(keys) > 1 else ""
+        labels[digest(key.encode())] = f" client={shown or f'#{number}'}" if name or len(keys) > 1 else ""
     return labels
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from pdctl.plan.planner import make_plan
-from pdctl.plan.starter import write_starter
+from pdctl.plan.starter import suggest_parsers, write_starter
 from pdctl.topology.load import load_topology
 from tests.plan.builders import MISTRAL, SITE, cards, engine, machine, topology
 
@@ -25,3 +25,16 @@ def test_a_starter_loads_back_to_the_same_plan(host, line, tmp_path):
     (tmp_path / "t.yaml").write_text(text)
     again = make_plan(load_topology(str(tmp_path / "t.yaml")), host, engine(), MISTRAL, SITE)
     assert again.instances == made.instances
+
+
+@pytest.mark.parametrize(
+    ("model", "parsers"),
+    [
+        ("Qwen/Qwen3-8B", ("hermes", "qwen3")),
+        ("/models/Qwen3-4B-Instruct-2507/", ("hermes", "")),
+        ("deepseek-ai/DeepSeek-R1-0528-Qwen3-8B", ("", "deepseek_r1")),
+        ("/home/mistral/gpt2", ("", "")),
+    ],
+)
+def test_parsers_are_suggested_by_the_models_name(model, parsers):
+    assert suggest_parsers(model) == parsers

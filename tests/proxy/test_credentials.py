@@ -69,7 +69,7 @@ async def test_the_log_names_a_key_and_the_metrics_do_not():
         for headers in ({"authorization": "Bearer k1"}, {"x-api-key": "k2"}, {"authorization": "bearer k3"}):
             assert (await proxy.post(headers=headers)).status == 200
         assert (await proxy.post(headers={"authorization": "Bearer alice"})).status == 401
-        assert [line.partition(" key=")[2] for line in proxy.log] == ["alice", "#2", '"ci status=500"', ""]
+        assert [line.partition(" client=")[2] for line in proxy.log] == ["alice", "#2", '"ci status=500"', ""]
         assert "alice" not in (await proxy.get("/metrics"))[1]
 
 
@@ -140,4 +140,4 @@ async def test_the_openai_client_works_over_tls_while_a_key_and_the_certificate_
             await client.with_options(api_key="new").completions.create(model=MODEL, prompt="a" * 2**25)
         proxy.terminate()
         assert await proxy.wait() == 0
-    assert "key=bob" in "".join(proxy.log) and "steady" not in "".join(proxy.log)
+    assert "client=bob" in "".join(proxy.log) and "steady" not in "".join(proxy.log)

@@ -40,5 +40,5 @@ def test_reload_rotates_a_key_and_the_certificate_under_load(deploy, tmp_path):
         result = pair.pdctl("reload")
         assert result.returncode == 0 and "certificate has changed" in result.stdout + result.stderr
         assert (status_with("new"), status_with("old")) == (200, 401)
-    wait_for(lambda: "key=bob" in pair.pdctl("logs", pair.name).stdout)
+    wait_for(lambda: "client=bob" in pair.pdctl("logs", pair.name).stdout)
     assert "steady" not in str(pair.record()) + pair.pdctl("logs", pair.name).stdout
