@@ -31,9 +31,11 @@ from pdctl.plan.memory.sizes import (
 )
 from pdctl.plan.model_checks import check_model
 from pdctl.plan.notes import Notes
-from pdctl.plan.placement.ports import ENGINE_PORTS
+from pdctl.plan.placement.ports import ENGINE_PORTS, event_ports
 from pdctl.plan.result import LOOPBACK, Choice, Site
 from pdctl.topology.schema import PlatformName, Role, Topology
+
+_DEVICE_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # as pdctl numbers cards on any host
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,16 @@ def _configure_without_host(
     check_model(inputs, notes)
     check_parallel_sizes(inputs)
     shapes = shapes_without_host(inputs)
+    ports = [
+        port
+        for role, args in inputs.user.args.items()
+        for port in [*event_ports(args).values()] * shapes[role].replicas
+    ]
+    if site.same_host and len(set(ports)) < len(ports):
+        notes.warn(
+            "engines of one pod would publish KV events on one port, and all but the first will stop: "
+            "use `kubernetes.layout: split`"
+        )
     connector = choose_connector(inputs, shapes, notes)
     inputs = guard_host_buffer(inputs, connector, notes)
     sizes = size_without_host(inputs, shapes, connector, notes)
@@ -127,7 +139,7 @@ def check_before_boot(topology: Topology) -> None:
     for role, claims in read_user_settings(topology).claims.items():
         port = ENGINE_PORTS[role] if (topology.roles[role].replicas or 1) == 1 else None
         planned = {"host": LOOPBACK, "port": port, "device": topology.platform}
-        refuse_conflicts(conflicts(claims, {**planned, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}))
+        refuse_conflicts(conflicts(claims, {**planned, **_DEVICE_ORDER}))
 
 
 def configure(
@@ -185,7 +197,7 @@ def configure(
 
 def _is_settled(claim: Claim, inputs: PlanInputs, sizes: Sizes) -> bool:
     """Whether it agrees with a part of the plan that need not show in a command."""
-    planned = {"dtype": sizes.dtype, "device": inputs.platform.name}
+    planned = {"dtype": sizes.dtype, "device": inputs.platform.name, **_DEVICE_ORDER}
     return claim.name in planned and claim.agrees_with(planned)
 
 

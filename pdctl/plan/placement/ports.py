@@ -40,19 +40,29 @@ class Ports:
         raise BadInputError(f"no port from {base} up is free", "Stop some servers.")
 
 
+def event_ports(args: Mapping[str, Any]) -> dict[str, int]:
+    """The ports at which an engine with these flags listens for subscribers to its KV events, by key."""
+    config = json_flag(args, _EVENTS)
+    if not isinstance(config, Mapping) or not config.get("enable_kv_cache_events"):
+        return {}
+    endpoints = {
+        "endpoint": config.get("endpoint", _EVENTS_ENDPOINT),
+        "replay_endpoint": config.get("replay_endpoint"),
+    }
+    matches = {key: re.fullmatch(r"tcp://\*:([1-9]\d{0,4})", str(text)) for key, text in endpoints.items()}
+    return {key: int(match[1]) for key, match in matches.items() if match}
+
+
 def with_own_event_ports(
     args: Mapping[str, Any], engine: str, ports: Ports, notes: Notes
 ) -> tuple[Mapping[str, Any], list[int]]:
-    """An engine listens at the endpoints of its KV events, so no two can have the same."""
-    config = json_flag(args, _EVENTS)
-    if not isinstance(config, Mapping) or not config.get("enable_kv_cache_events"):
-        return args, []
     moved, taken = {}, []
-    for key, default in (("endpoint", _EVENTS_ENDPOINT), ("replay_endpoint", None)):
-        if wanted := re.fullmatch(r"tcp://\*:([1-9]\d{0,4})", str(config.get(key, default))):
-            taken.append(ports.at_or_after(int(wanted[1])))
-            if taken[-1] != int(wanted[1]):
-                moved[key] = f"tcp://*:{taken[-1]}"
-                notes.warn(f"{engine} has its KV events on port {taken[-1]}, since {wanted[1]} is taken")
+    for key, wanted in event_ports(args).items():
+        taken.append(ports.at_or_after(wanted))
+        if taken[-1] != wanted:
+            moved[key] = f"tcp://*:{taken[-1]}"
+            notes.warn(f"{engine} has its KV events on port {taken[-1]}, since {wanted} is taken")
+    if not moved:
+        return args, taken
     others = {flag: value for flag, value in args.items() if flag.partition(".")[0] != _EVENTS}
-    return {**others, _EVENTS: {**config, **moved}} if moved else args, taken
+    return {**others, _EVENTS: {**json_flag(args, _EVENTS), **moved}}, taken

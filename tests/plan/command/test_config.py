@@ -73,3 +73,15 @@ def test_a_config_across_hosts_has_no_loopback_cpu_ids_or_tmpfs():
     assert not {"127.0.0.1", "lo"} & set(env.values())
     assert "VLLM_CPU_OMP_THREADS_BIND" not in env
     assert "VLLM_NIXL_SIDE_CHANNEL_HOST" in config.address_variables
+
+
+@pytest.mark.parametrize("same_host", [True, False])
+def test_engines_of_one_pod_are_warned_of_sharing_a_port_for_kv_events(same_host):
+    shared = {
+        "args": {"kv-events-config.enable_kv_cache_events": True},
+        "env": {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"},
+    }
+    site = replace(SITE, same_host=same_host)
+    config = configure_without_host(topology(engine=shared), "cuda", engine(), SMOL, site)
+    assert any("KV events" in warning for warning in config.warnings) == same_host
+    assert "--kv-events-config.enable_kv_cache_events" in config.roles["decode"].command(8200, [5600])[0]
