@@ -32,8 +32,9 @@ class ShortestFirstScheduler(Scheduler):
             return ranks.get(request.request_id, -1)  # a stream's one token goes ahead of every prompt
 
         waiting = sorted(self.waiting, key=rank)
-        self.waiting.clear()
-        self.waiting.extend(waiting)
+        self.waiting.remove_requests(waiting)
+        for request in waiting:
+            self.waiting.add_request(request)
         self.running.sort(key=rank)
 
         running = {request.request_id for request in self.running}

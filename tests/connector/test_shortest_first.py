@@ -10,11 +10,26 @@ import pytest
 STEP = 256
 
 
+class Queue:
+    """vLLM 0.35's is no deque."""
+
+    def __init__(self):
+        self.requests = deque()
+        self.add_request = self.requests.append
+
+    def __iter__(self):
+        return iter(self.requests)
+
+    def remove_requests(self, requests):
+        for request in requests:
+            self.requests.remove(request)
+
+
 class Scheduler:
     """Running requests first, then waiting ones, until the step is full."""
 
     def __init__(self, max_seqs=8):
-        self.requests, self.running, self.waiting = {}, [], deque()
+        self.requests, self.running, self.waiting = {}, [], Queue()
         self.max_num_running_reqs, self.lora_config = max_seqs, SimpleNamespace(max_loras=1)
         self.connector = SimpleNamespace(held_tokens=lambda request: request.held)
 
@@ -23,7 +38,7 @@ class Scheduler:
         request.lora_request = adapter and SimpleNamespace(lora_int_id=adapter)
         request.num_output_tokens, request.fits, request.is_finished = int(streams), fits, bool
         self.requests[name] = request
-        self.waiting.append(request)
+        self.waiting.add_request(request)
 
     def schedule(self):
         scheduled = {}
@@ -39,8 +54,9 @@ class Scheduler:
         assert len({each.lora_request.lora_int_id for each in self.running if each.lora_request}) <= 1
         for request in self.running:
             serve(request)
-        while self.waiting and self.waiting[0].fits and sum(scheduled.values()) < STEP:
-            self.running.append(self.waiting.popleft())
+        waiting = self.waiting.requests
+        while waiting and waiting[0].fits and sum(scheduled.values()) < STEP:
+            self.running.append(waiting.popleft())
             serve(self.running[-1])
         return SimpleNamespace(num_scheduled_tokens=scheduled)
 
