@@ -7,7 +7,11 @@ import pytest
 from hypothesis import settings
 
 pytest.register_assert_rewrite(
-    "tests.deployment", "tests.real.pairs", "tests.numa.placement", "tests.runtime.reconciler.world"
+    "tests.deployment",
+    "tests.lending",
+    "tests.real.pairs",
+    "tests.numa.placement",
+    "tests.runtime.reconciler.world",
 )
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)

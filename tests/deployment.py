@@ -156,8 +156,9 @@ class Deployment:
         for each in self.status()["instances"]:
             server = psutil.Process(each["pid"])
             for process in (server, *server.children(recursive=True)):
+                allowed = {*each["cpus"], *(each["borrow_cpus"] if "::Worker" in process.name() else ())}
                 for thread in process.threads():
-                    assert os.sched_getaffinity(thread.id) <= set(each["cpus"]), (each["name"], process)
+                    assert os.sched_getaffinity(thread.id) <= allowed, (each["name"], process)
 
     def processes(self):
         found = []

@@ -142,6 +142,13 @@ def _details(status: Status) -> list[tuple[str, str]]:
     for each in status.instances:
         if each.phase:
             lines.append((f"{each.name} is {each.phase}", ""))
+        if each.borrow_cpus:
+            now = (
+                f"has borrowed {format_cpu_list(each.borrowed_cpus)}"
+                if each.borrowed_cpus
+                else "has none now"
+            )
+            lines.append((f"{each.name} may borrow CPUs {format_cpu_list(each.borrow_cpus)}, and {now}", ""))
         if each.repinned_threads:
             lines.append((f"{each.name}: {each.repinned_threads} misplaced threads were pinned back", "dim"))
         if each.last_error not in ("", status.error):

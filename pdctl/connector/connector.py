@@ -1,6 +1,7 @@
 """The class that vLLM loads. It only maps vLLM's hooks onto the protocol's parts."""
 
 import hashlib
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.logger import init_logger
 from vllm.v1.request import RequestStatus
 
+from .borrower import SETTINGS_VARIABLE
 from .folder import TransferError, ensure_private
 from .holder import Holder
 from .index import OwnIndex
@@ -62,6 +64,10 @@ class TmpfsConnector(KVConnectorBase_V1):
             )
         self._folder = Path(self._settings["path"])
         ensure_private(self._folder)
+        if SETTINGS_VARIABLE in os.environ:  # here, since the scheduler's process needs it too
+            from .spinning import shorten_spin_waits
+
+            shorten_spin_waits()
         group = kv_cache_config.kv_cache_groups[0]
         # In vLLM 0.35 a group has a spec for each layer, and the block size is its own.
         self._block_size = getattr(group, "kv_cache_spec", group).block_size

@@ -22,6 +22,7 @@ from .lease import Leases
 POOL = ".pool"  # prefill's, on which it grants leases
 CACHE = ".cache"  # decode's, which is read only through its index
 INDEX = ".index"
+TEAM = ".team"  # an engine's threads, for lending
 _UNFINISHED = ".reserving"
 HEADER_BYTES = 2 * 2**20  # keeps the blocks aligned to huge pages
 _OFD_GETLK, _OFD_SETLK = 36, 37  # not every build of Python names them
@@ -114,7 +115,9 @@ def free_dead_pools(folder: Path, patience: float) -> bool:
     if not folder.is_dir():
         return True
     with _listing_lock(folder):
-        files = [path for suffix in (POOL, CACHE, INDEX, _UNFINISHED) for path in folder.glob(f"*{suffix}")]
+        files = [
+            path for suffix in (POOL, CACHE, INDEX, TEAM, _UNFINISHED) for path in folder.glob(f"*{suffix}")
+        ]
         dead = [path for path in files if not is_live(path)]
         Leases(folder).end_orphans({path.stem for path in live_files(folder, POOL)})
     deadline = time.monotonic() + patience

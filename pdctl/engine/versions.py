@@ -154,6 +154,12 @@ def check_version(version: str) -> str | None:
     return None
 
 
+def has_known_insides(version: str) -> bool:
+    """Whether pdctl's scheduler and worker classes were checked against this release's."""
+    release = _release(version)
+    return release is not None and release >= Version(TESTED) and not _is_newer_than_known(release)
+
+
 def torch_for(version: str, build: Build) -> str | None:
     """The torch that a release was built against. For ROCm, only its first two numbers are known."""
     row = _row(version, list(_TORCH))

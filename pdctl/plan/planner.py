@@ -17,6 +17,7 @@ from pdctl.plan.command.shared_cache import can_share, share_if_free
 from pdctl.plan.command.user_settings import device_fraction
 from pdctl.plan.connectors.raw import check_raw_connectors, warn_of_unused_buffer
 from pdctl.plan.inputs import PlanInputs, gather_inputs
+from pdctl.plan.lending import Lending, plan_lending
 from pdctl.plan.memory.budgets import DEVICE_SHARE, device_shares, tmpfs_mount
 from pdctl.plan.memory.shortfall import tmpfs_shortage
 from pdctl.plan.memory.sizes import check_parallel_sizes
@@ -68,9 +69,8 @@ def _make_plan(topology: Topology, host: Host, engine: Engine, model: Model, sit
         config = share_if_free(config, _decode_pools_shortage(layout, host, config), notes)
     ports = Ports(site, topology.proxy.port)
     configs = _engine_configs(inputs, host, placements, config, notes)
-    instances = [
-        _instance(inputs, host, placement, configs[placement.name], ports, notes) for placement in placements
-    ]
+    lending = plan_lending(inputs, host, placements, configs, notes)
+    instances = [_instance(inputs, host, each, lending[each.name], ports, notes) for each in placements]
     refuse_conflicts(each for i in instances for each in configs[i.name].conflicts(i.port, i.side_ports))
     pool_bytes = sum(role.replicas * role.pool_bytes for role in config.roles.values())
     proxy = Proxy(
@@ -151,8 +151,9 @@ def _leave_threads_to_vllm(env: dict[str, str], placement: Placement, notes: Not
 
 
 def _instance(
-    inputs: PlanInputs, host: Host, placement: Placement, config: EngineConfig, ports: Ports, notes: Notes
+    inputs: PlanInputs, host: Host, placement: Placement, lending: Lending, ports: Ports, notes: Notes
 ) -> Instance:
+    config = lending.config
     port = ports.engine(placement.role)
     side_ports = ports.side(placement.role, config.connector, config.side_port_count)
     args, event_ports = with_own_event_ports(config.args, placement.name, ports, notes)
@@ -184,6 +185,8 @@ def _instance(
         rank_poll_cpus=tuple(core.cpus[0] for core in placement.poll_cores),
         step_tokens=config.step_tokens,
         has_pool=config.has_pool,
+        borrow_cpus=lending.borrow_cpus,
+        lender=lending.lender,
     )
 
 

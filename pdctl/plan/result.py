@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from pdctl.topology.schema import PlatformName, ProxySpec, Role, SupervisorSpec
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_TMPFS = "/dev/shm"
 Connector = str  # a key of plan.connectors.CONNECTORS
+Lender = Literal["worker", "supervisor"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Site:
 class Instance:
     name: str  # prefill-0
     role: Role
-    cpus: tuple[int, ...]  # every thread of the process tree stays within these
+    cpus: tuple[int, ...]  # its own: every thread stays within these, but for those on `borrow_cpus`
     rank_cpus: tuple[tuple[int, ...], ...]  # each rank's OpenMP team; empty on accelerators
     service_cpus: tuple[int, ...]  # of `cpus`, those set aside for the API server and scheduler, if any
     poll_cpus: tuple[int, ...]  # of `cpus`, those set aside for NIXL's polling threads, if any
@@ -49,6 +51,8 @@ class Instance:
     step_tokens: int | None = None  # a longer prompt takes several steps; None if unknown, or never
     rank_poll_cpus: tuple[int, ...] = ()  # of `poll_cpus`, the one for each rank's polling thread
     has_pool: bool = False  # each rank's KV cache is a file on the tmpfs, which other engines read
+    borrow_cpus: tuple[int, ...] = ()  # other engines', which it may use while they are idle
+    lender: Lender | None = None  # who says when it is idle; None if it neither lends nor borrows
 
     @property
     def url(self) -> str:

@@ -48,7 +48,9 @@ class Handoff:
 
 def describe(instance: Instance) -> InstanceStatus:
     placement = list(instance.cpus), list(instance.memory_nodes), list(instance.devices)
-    return InstanceStatus(instance.name, instance.role, instance.url, *placement)
+    return InstanceStatus(
+        instance.name, instance.role, instance.url, *placement, borrow_cpus=list(instance.borrow_cpus)
+    )
 
 
 def ports_of(plan: Plan) -> list[int]:

@@ -31,6 +31,8 @@ class InstanceStatus:
     stacked_threads: int = 0  # compute threads that have no core of their own, and can't be moved
     idle_cpus: list[int] = field(default_factory=list)  # planned for compute threads, and without one
     misplaced_memory: dict[str, int] = field(default_factory=dict)  # by worker, the bytes off its node
+    borrow_cpus: list[int] = field(default_factory=list)  # other engines', which it may use
+    borrowed_cpus: list[int] = field(default_factory=list)  # of those, the ones that it has now
 
 
 @dataclass

@@ -31,6 +31,7 @@ ConnectorName = Literal["auto", "tmpfs", "nixl", "mooncake"]
 
 VERSION = 1
 PLACEMENT_KEYS = ("socket", "numa", "cpus", "devices")
+MAX_TOKEN_GAP = 5
 MAX_NAME_LENGTH = 63
 NAME_PATTERN = f"[A-Za-z0-9][A-Za-z0-9._-]{{0,{MAX_NAME_LENGTH - 1}}}"
 
@@ -147,6 +148,25 @@ class ProxySpec(ProxyKeys):  # type: ignore[misc]  # mypy takes Section for not 
         raise ValueError("expected an address or a host name, such as 127.0.0.1, with no scheme or port")
 
 
+class LendingSpec(Section):
+    mode: Literal["auto", "always", "never"] = "auto"
+    """Whether CPU engines use each other's idle cores. `always` goes past a role's node and placement."""
+    token_gap: Timeout | None = None
+    """While prefill has work, decode slows to this, such as `200ms`, and lends the rest of its time."""
+
+    @model_validator(mode="after")
+    def _gap_is_usable(self) -> "LendingSpec":
+        if self.token_gap and self.mode == "never":
+            raise SettingError("it needs lending", "Remove it, or remove `mode: never`.", "token_gap")
+        if self.token_gap and self.token_gap > MAX_TOKEN_GAP:
+            raise SettingError(
+                f"{self.token_gap:g} s is longer than the limit of {MAX_TOKEN_GAP} s",
+                "A bare number is in seconds. Write milliseconds as in `200ms`.",
+                "token_gap",
+            )
+        return self
+
+
 class SupervisorSpec(Section):
     start_timeout: Timeout = 1800
     """How long an engine may take to start."""
@@ -181,6 +201,8 @@ class Topology(Section):
     """Plain engines that do both, in place of `prefill` and `decode`."""
     transfer: TransferSpec = TransferSpec()
     """How the KV cache travels."""
+    lending: LendingSpec = LendingSpec()
+    """How CPU engines use each other's idle cores."""
     proxy: ProxySpec = ProxySpec()
     """The OpenAI-style server in front of the engines."""
     supervisor: SupervisorSpec = SupervisorSpec()

@@ -15,17 +15,20 @@ from pathlib import Path
 
 import psutil
 
+from pdctl.connector.lending import read_teams
 from pdctl.runtime.inputs import preview
 from pdctl.topology.load import load_topology
 from tests.deployment import Deployment
+from tests.lending import watch_lending
 
 PATIENCE = 3000
 
 
-def look_at(process, seconds_before):
+def look_at(process, seconds_before, spare):
     threads = [
         {
             "is_main": thread.id == process.pid,
+            "is_spare": thread.id in spare,
             "name": Path(f"/proc/{process.pid}/task/{thread.id}/comm").read_text().strip(),
             "cpus": sorted(os.sched_getaffinity(thread.id)),
             "seconds": thread.user_time + thread.system_time - seconds_before.get(thread.id, 0),
@@ -44,10 +47,14 @@ def snapshot(deployment, prompt):
         trees[instance["name"]] = [server, *server.children(recursive=True)]
     threads = [thread for tree in trees.values() for process in tree for thread in process.threads()]
     before = {thread.id: thread.user_time + thread.system_time for thread in threads}
+    folder = deployment.record()["kv_dir"]
+    spare = {thread for team in read_teams(Path(folder)) for thread in team.spare_threads} if folder else ()
     answer = deployment.complete(prompt, logprobs=1)["choices"][0]
     return {
         "answer": answer,
-        "processes": {name: [look_at(process, before) for process in tree] for name, tree in trees.items()},
+        "processes": {
+            name: [look_at(process, before, spare) for process in tree] for name, tree in trees.items()
+        },
         "status": deployment.status(),
         "proxy_cpus": psutil.Process(deployment.status()["proxy"]["pid"]).cpu_affinity(),
         "mounts": Path("/proc/mounts").read_text(),
@@ -75,7 +82,7 @@ def reload(deployment):
     assert deployment.pdctl("reload").returncode == 0
 
 
-def observe(python, topology, tools, prompt, then=()):
+def observe(python, topology, tools, prompt, then=(), lends=False):
     folder = Path(tempfile.mkdtemp())
     for tool in tools:
         (folder / tool).symlink_to(shutil.which(tool))
@@ -86,6 +93,8 @@ def observe(python, topology, tools, prompt, then=()):
     try:
         print(deployment.up().up_output, file=sys.stderr)
         seen["moments"]["start"] = snapshot(deployment, prompt)
+        if lends:
+            seen["lending"] = watch_lending(deployment, Path("/tmp"), seconds=3)
         for name in then:
             globals()[name](deployment)
             seen["moments"][name] = snapshot(deployment, prompt)

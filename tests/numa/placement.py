@@ -29,7 +29,7 @@ def bytes_by_node(lines):
 def assert_one_compute_thread_a_core(run, moment):
     for instance in run["instances"]:
         for worker, cores in zip(workers_of(moment, instance), instance["rank_cpus"], strict=True):
-            threads = worker["threads"]
+            threads = [thread for thread in worker["threads"] if not thread["is_spare"]]
             assert [thread["cpus"] for thread in threads if thread["is_main"]] == [cores[:1]]
             # Helpers inherit the main thread's core, so only the other cores can be counted.
             alone = Counter(thread["cpus"][0] for thread in threads if len(thread["cpus"]) == 1)

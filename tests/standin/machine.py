@@ -23,7 +23,7 @@ def cpu_list(text):
 def worker_environments(ranks):
     """vLLM never sets a worker's affinity. It only lists the CPUs, for OpenMP to bind its threads to."""
     lists = os.environ.get("VLLM_CPU_OMP_THREADS_BIND")
-    if not lists:
+    if lists in (None, "nobind"):
         return [dict(os.environ)] * ranks
     preload, environments = os.environ.get("LD_PRELOAD", ""), []
     for cpus in (list(map(str, cpu_list(part))) for part in lists.split("|")):

@@ -93,6 +93,9 @@ class Handler(BaseHTTPRequestHandler):
             self.close_connection = True
         finally:
             core.running.discard(id)
+            if not core.running:
+                with suppress(ConnectionError):
+                    core.call("empty_step")
 
     def change_adapter(self, name, path):
         adapters = self.server.adapters

@@ -16,6 +16,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from pdctl.connector.blocks import Geometry, Layer
+from pdctl.connector.borrower import SETTINGS_VARIABLE, Borrower
 from pdctl.connector.folder import TransferError, ensure_private
 from pdctl.connector.holder import Holder
 from pdctl.connector.loader import Loader
@@ -45,6 +46,7 @@ def call(process, line):
 class Worker:
     def __init__(self, rank, ranks, config, kv_bytes):
         self.counts, self.started, self.sequences = Counter(), time.time(), {}
+        self.borrower = None
         self.next_block = itertools.cycle(range(BLOCKS))
         self.openmp = machine.OpenMp() if "VLLM_CPU_OMP_THREADS_BIND" in os.environ else None
         extra = config["kv_connector_extra_config"] if config else {}
@@ -55,7 +57,8 @@ class Worker:
         machine.check_shared_memory(machine.REPLY_QUEUE)
         if self.openmp:
             machine.check_shared_memory(machine.COLLECTIVE_PER_THREAD * self.openmp.threads * (ranks > 1))
-            self.openmp.compute()
+            # Unbound threads are known only by their CPU time, of which a real worker's have plenty.
+            self.openmp.compute(3000 if os.environ["VLLM_CPU_OMP_THREADS_BIND"] == "nobind" else 1)
             machine.check_free_memory(node, kv_bytes, folder)
         if not config:
             return
@@ -138,12 +141,24 @@ class Worker:
         if escape := fault("escape"):
             os.sched_setaffinity(0, map(int, escape.read_text().split()))
             escape.unlink()
-        if self.openmp:
-            self.openmp.compute()
+        self.compute()
+        while fault("long-step"):
+            self.compute()
         self.counts["vllm:iteration_tokens_total_count"] += 1
         sequence = self.sequences[id]
         sequence.append(zlib.crc32(array("q", sequence).tobytes()) % 1000)
         return sequence[-1]
+
+    def compute(self):
+        if SETTINGS_VARIABLE in os.environ:
+            self.borrower = self.borrower or Borrower(on_resize=lambda: None)
+            self.borrower.begin_step(may_wait=True)
+        if self.openmp:
+            self.openmp.compute()
+
+    def empty_step(self):
+        if self.borrower:
+            self.borrower.skip_step()
 
 
 def set_title(title):

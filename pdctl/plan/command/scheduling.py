@@ -4,9 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from packaging.version import Version
-
-from pdctl.engine.versions import check_version
+from pdctl.engine.versions import has_known_insides
 from pdctl.plan.command.user_settings import token_count
 from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.inputs import PlanInputs
@@ -20,7 +18,6 @@ _BUDGET = "max-num-batched-tokens"
 _TOKENS_PER_CORE = 64
 _SMALLEST_STEP = 512
 _SMALLEST_ORDERED_STEP = 256  # with shortest first, a step is all that a short prompt waits for
-_OLDEST_KNOWN_SCHEDULER = (0, 32)
 _VLLM_STEP = 2048  # vLLM's default; on CPUs, for each rank
 _VLLM_STEPS_BY_CARD = {160 * GIB: 16384, 70 * GIB: 8192, 0: _VLLM_STEP}  # by the least memory
 
@@ -45,7 +42,7 @@ def _prefill_defaults(
     args = inputs.user.args["prefill"]
     has_own_order = args.get("scheduler-cls") or args.get("scheduling-policy")
     # The class extends vLLM's synchronous scheduler, whose interface is not public. Devices run another.
-    may_replace = inputs.on_cpu and _has_known_scheduler(inputs) and not args.get("async-scheduling")
+    may_replace = inputs.on_cpu and has_known_insides(inputs.engine.version) and not args.get("async-scheduling")
     if connector.prefill_scheduler and may_replace and not has_own_order:
         reason = "a short prompt overtakes a long one after one step at most"
         order = Default("scheduler-cls", connector.prefill_scheduler, reason)
@@ -54,12 +51,6 @@ def _prefill_defaults(
     if has_own_order or not (step and connector.handles_chunked_prefill):
         return step
     return [*step, *_long_prompt_share(inputs, step[0].value, context)]
-
-
-def _has_known_scheduler(inputs: PlanInputs) -> bool:
-    """Whether pdctl was checked against this release's scheduler."""
-    version = inputs.engine.version
-    return not check_version(version) and Version(version).release >= _OLDEST_KNOWN_SCHEDULER
 
 
 def _step(inputs: PlanInputs, cores: int | None, floors: tuple[int, ...]) -> list[Default]:
@@ -78,7 +69,7 @@ def _long_prompt_share(inputs: PlanInputs, usual_budget: int, context: int) -> l
     """vLLM serves running prompts first, so without a limit a long one fills every step until it ends."""
     args = inputs.user.args["prefill"]
     budget = token_count(args, _BUDGET) or usual_budget
-    if _has_known_scheduler(inputs):  # it lifts the limit for a lone prompt
+    if has_known_insides(inputs.engine.version):  # it lifts the limit for a lone prompt
         tokens = budget // 2
     elif budget >= usual_budget:  # a lone prompt may take a third more steps, which is cheap for large ones
         tokens = budget * 3 // 4

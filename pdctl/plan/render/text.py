@@ -77,6 +77,8 @@ def _instance(instance: Instance) -> list[str]:
     parts.append(f"CPUs {_ids(instance.cpus)}")
     if instance.rank_cpus and instance.rank_cpus != (instance.cpus,):
         parts.append(f"OpenMP {' | '.join(map(_ids, instance.rank_cpus))}")
+    if instance.borrow_cpus:
+        parts.append(f"may borrow {_ids(instance.borrow_cpus)}")
     parts.append(f"node {format_cpu_list(instance.memory_nodes)}")
     if instance.kv_cache_bytes:
         ranks = f"{instance.tensor_parallel} x " if instance.tensor_parallel > 1 else ""

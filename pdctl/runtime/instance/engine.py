@@ -13,12 +13,14 @@ from typing import NoReturn
 
 import psutil
 
+from pdctl.connector import lending
 from pdctl.engine.metrics import EngineMetrics
 from pdctl.errors import PdctlError
 from pdctl.paths import cache_dir
 from pdctl.plan.result import Instance
 from pdctl.proxy.proof.api import EngineApi, EngineError
 from pdctl.runtime.instance.failure import oom_kills, out_of_memory
+from pdctl.runtime.instance.lending import OutsideLender
 from pdctl.runtime.instance.memory import MemoryPlacement, locate_memory
 from pdctl.runtime.instance.pinning import Pinning, confine, pin
 from pdctl.runtime.instance.process import ProcessTree
@@ -48,7 +50,7 @@ _ACTIVITIES = (
 
 
 class EngineProcess:
-    def __init__(self, instance: Instance, api: EngineApi, record: Record) -> None:
+    def __init__(self, instance: Instance, api: EngineApi, record: Record, lender: OutsideLender) -> None:
         self.instance, self.name, self.api, self._record = instance, instance.name, api, record
         self.metrics = EngineMetrics()
         self.has_requests = False  # by the proxy's count
@@ -62,6 +64,8 @@ class EngineProcess:
         self._oom_kills = oom_kills()
         self._is_answering = True
         self._is_placed = False
+        self._lender = lender
+        self._worker: psutil.Process | None = None  # the first
 
     async def start(self, may_bind_memory: bool, on_activity: Callable[[str], None]) -> None:
         """Returns when the engine is healthy."""
@@ -90,6 +94,7 @@ class EngineProcess:
             for process in living
             if process.pid == tree.pid or processes.title(process)
         }
+        self._worker = next((each for each in self._vital if processes.worker_rank(each) == 0), None)
         self._shared_files = await asyncio.to_thread(processes.shared_files, living)
         self._record.shared_files += self._shared_files
 
@@ -127,10 +132,18 @@ class EngineProcess:
             self._is_placed = True
             await self._locate_memory()
 
+    def borrowed_cpus(self) -> list[int]:
+        if not (self.instance.borrow_cpus and self._worker):
+            return []
+        return lending.borrowed_cpus(lending.read_teams(self._lender.folder)).get(self._worker.pid, [])
+
     async def stop(self) -> None:
         """Killing is safe: an engine keeps nothing, and its requests were drained or are retried."""
         if self.tree:
             await self.tree.end()
+        if self.instance.lender and self._worker:
+            self._lender.remove(self._worker)
+            self._settle()  # its replacement needs its cores
         processes.remove_files(self._shared_files)
         record = self._record
         record.shared_files = [path for path in record.shared_files if path not in self._shared_files]
@@ -148,11 +161,13 @@ class EngineProcess:
 
     async def _confine(self) -> None:
         """An escaped worker would slow its neighbour."""
-        moved = await asyncio.to_thread(lambda: confine(self.instance, self._processes()))
+        moved = await asyncio.to_thread(lambda: confine(self.instance, self._processes(), self._settle()))
         self.pinning = replace(self.pinning, repinned=self.pinning.repinned + moved)
 
     async def _pin(self) -> None:
-        found = await asyncio.to_thread(lambda: pin(self.instance, self._processes()))
+        if self.instance.lender == "supervisor" and self._worker:
+            self._lender.add(self.instance, self._worker)
+        found = await asyncio.to_thread(lambda: pin(self.instance, self._processes(), self._settle()))
         # GNU OpenMP ends threads that a small operation leaves out, and binds new ones for the next.
         idle = found.idle_cpus
         if self._is_placed and not found.stacked:
@@ -171,6 +186,11 @@ class EngineProcess:
         idle_until = time.monotonic() + _METRICS_IDLE
         while self._is_answering and self._is_idle() and time.monotonic() < idle_until:
             await asyncio.sleep(_METRICS_BUSY)
+
+    def _settle(self) -> set[int]:
+        """Put the spare threads of all engines where lending wants them. Returns their ids."""
+        teams = lending.settle(self._lender.folder) if self.instance.lender else []
+        return {thread for team in teams for thread in team.spare_threads}
 
     def _processes(self) -> list[psutil.Process]:
         return self.tree.processes() if self.tree else []

@@ -6,7 +6,7 @@ CPUs that the worker's inherited mask lacks, and NIXL moves the main thread, whi
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,20 +38,20 @@ class Pinning:
     idle_cpus: frozenset[int] = frozenset()  # planned for compute threads, and without one
 
 
-def confine(instance: Instance, tree: Iterable[psutil.Process]) -> int:
+def confine(instance: Instance, tree: Iterable[psutil.Process], spare: Collection[int] = ()) -> int:
     """While an engine starts, only fetch back what has left it: its workers inherit any narrower mask."""
     planned = set(instance.cpus)
-    threads = [thread for process in tree for thread in read_threads(process.pid)]
+    threads = [thread for process in tree for thread in _unlent_threads(instance, process.pid, spare)]
     return sum(_move(thread, planned) for thread in threads if not thread.cpus <= planned)
 
 
-def pin(instance: Instance, tree: Iterable[psutil.Process]) -> Pinning:
+def pin(instance: Instance, tree: Iterable[psutil.Process], spare: Collection[int] = ()) -> Pinning:
     """For an engine that has computed something, so that all of its threads exist."""
     planned = set(instance.cpus)
     repinned = stray = stacked = 0
     idle = {cpu for cores in instance.rank_cpus for cpu in cores}
     for process in tree:
-        threads, rank = read_threads(process.pid), worker_rank(process)
+        threads, rank = _unlent_threads(instance, process.pid, spare), worker_rank(process)
         own_core: dict[int, int] = {}
         if rank is None or rank >= len(instance.rank_cpus):
             # The API server and the scheduler keep off the compute cores, where some are set aside for them.
@@ -95,6 +95,18 @@ def assign_cores(
     computing = [thread.id for thread in unplaced if thread.ticks >= _COMPUTE_SHARE * busiest]
     vacant = [core for core in cores if core not in assigned.values()]
     return assigned | dict(zip(computing, vacant, strict=False))
+
+
+def find_spare_threads(pid: int, own: int, spare: int) -> list[int]:
+    """Of a team that OpenMP has not bound, the threads beyond its first `own`."""
+    team = assign_cores(pid, read_threads(pid), range(-own - spare, 0), None)
+    return sorted(team.keys() - {pid})[own - 1 :]
+
+
+def _unlent_threads(instance: Instance, pid: int, spare: Collection[int]) -> list[Thread]:
+    """Lending places the `spare` ones, so they are left alone unless they are where it never puts one."""
+    allowed = {*instance.cpus, *instance.borrow_cpus}
+    return [thread for thread in read_threads(pid) if thread.id not in spare or not thread.cpus <= allowed]
 
 
 def read_threads(pid: int) -> list[Thread]:

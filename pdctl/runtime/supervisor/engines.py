@@ -17,6 +17,7 @@ from pdctl.proxy.wire.client import ConnectionPool
 from pdctl.proxy.wire.timeouts import within
 from pdctl.runtime.instance.engine import EngineProcess
 from pdctl.runtime.instance.failure import diagnosed
+from pdctl.runtime.instance.lending import OutsideLender
 from pdctl.runtime.reconciler import actions, events
 from pdctl.runtime.store.state_file import Record
 from pdctl.runtime.system.storage import ensure_scratch
@@ -35,11 +36,12 @@ class Engines:
     ) -> None:
         self._record, self._installed, self._plan, self._post = record, installed, plan, post
         self.processes: dict[int, EngineProcess] = {}  # by generation
+        self._lender = OutsideLender(Path(record.kv_dir or ""))
 
     async def run(self, action: actions.StartEngine) -> None:
         generation, instance, plan = action.generation, action.instance, self._plan()
         api = EngineApi(ConnectionPool(instance.url), instance.name, plan.served_model)
-        process = self.processes[generation] = EngineProcess(instance, api, self._record)
+        process = self.processes[generation] = EngineProcess(instance, api, self._record, self._lender)
         try:
             ensure_scratch(self._record)
             await process.start(

@@ -120,6 +120,7 @@ class Publisher:
             stray_threads=process.pinning.stray,
             stacked_threads=process.pinning.stacked,
             idle_cpus=sorted(process.pinning.idle_cpus),
+            borrowed_cpus=process.borrowed_cpus(),
         )
 
 

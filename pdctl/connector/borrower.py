@@ -1,0 +1,85 @@
+"""A worker's side of lending: say when it is busy, and choose each step's number of threads."""
+
+import ctypes
+import json
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from .folder import ensure_private
+from .lending import EVEN_ENOUGH, Team, TeamFile, borrowed_cpus, read_teams, settle
+
+SETTINGS_VARIABLE = "PDCTL_LENDING"
+_NAP_SECONDS = 0.01
+
+
+class Borrower:
+    """For the thread that computes. `on_resize` is called whenever the number of threads has changed."""
+
+    def __init__(self, on_resize: Callable[[], None]) -> None:
+        settings = json.loads(os.environ[SETTINGS_VARIABLE])
+        self._folder, self._token_gap = Path(settings["path"]), settings.get("token_gap")
+        self._openmp, self._on_resize = ctypes.CDLL(None), on_resize
+        cpus, borrow_cpus = settings["cpus"], settings["borrow_cpus"]
+        spare = self._thread_ids(len(cpus) + len(borrow_cpus))[len(cpus) :]
+        self._team = Team(os.getpid(), settings["role"], cpus, borrow_cpus, spare)
+        ensure_private(self._folder)
+        self._file = TeamFile(self._folder, self._team)
+        self._teams: list[Team] = []
+        self._threads, self._step_began = len(cpus), 0.0
+
+    def begin_step(self, *, may_wait: bool) -> None:
+        """`may_wait`: the step holds nothing but running streams."""
+        if may_wait and self._token_gap:
+            self._hold_token_gap()
+        self._step_began = time.monotonic()
+        if not self._file.is_busy or read_teams(self._folder) != self._teams:
+            self._file.set_busy(True)
+            self._teams = settle(self._folder)
+            if (threads := self._wanted_threads()) != self._threads:
+                self._threads = threads
+                self._openmp.omp_set_num_threads(threads)
+                self._on_resize()
+
+    def skip_step(self) -> None:
+        """vLLM sends an empty step after its last request, and more for as long as a lease lasts."""
+        if self._file.is_busy:
+            self._lend()
+        elif self._team.role == "prefill":
+            time.sleep(_NAP_SECONDS)  # else they would come a thousand a second, on a core that is lent
+
+    def _lend(self) -> None:
+        self._file.set_busy(False)
+        settle(self._folder)
+
+    def _hold_token_gap(self) -> None:
+        own = set(self._team.cpus)
+        while (left := self._step_began + self._token_gap - time.monotonic()) > 0 and any(
+            team.role == "prefill" and team.is_busy and own.intersection(team.borrow_cpus)
+            for team in read_teams(self._folder)
+        ):
+            if self._file.is_busy:
+                self._lend()
+            time.sleep(min(left, _NAP_SECONDS))
+
+    def _wanted_threads(self) -> int:
+        """One a core. A prefill's step is long, so it keeps two a core for those that fall idle meanwhile."""
+        team = self._team
+        own, borrowed = len(team.cpus), len(borrowed_cpus(self._teams).get(team.pid, ()))
+        lendable = {cpu for peer in self._teams for cpu in peer.cpus}.intersection(team.borrow_cpus)
+        doubled = own + min(own, len(lendable))
+        if team.role == "prefill" and not borrowed and doubled >= EVEN_ENOUGH * own:
+            return doubled
+        return own + borrowed
+
+    def _thread_ids(self, count: int) -> list[int]:
+        """Starts that many. Intel's and LLVM's OpenMP keep them for good, and have GNU's entry points."""
+        ids = {}
+
+        def report(_: object) -> None:
+            ids[self._openmp.omp_get_thread_num()] = threading.get_native_id()
+
+        self._openmp.GOMP_parallel(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(report), None, count, 0)
+        return [ids[number] for number in sorted(ids)]

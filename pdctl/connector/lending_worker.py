@@ -1,0 +1,56 @@
+"""The worker class that vLLM loads for an engine that lends and borrows cores."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers import utils as layers
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from .borrower import Borrower
+
+
+class LendingWorker(CPUWorker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._matmuls = _Matmuls()
+        self._borrower: Borrower | None = None
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        # Here, since attention aborts unless the step's metadata was built for the same number of threads.
+        self._borrower = self._borrower or Borrower(self._matmuls.forget_kernels)
+        if counts := scheduler_output.num_scheduled_tokens:
+            has_news = scheduler_output.scheduled_new_reqs or _starts_a_load(scheduler_output)
+            self._borrower.begin_step(may_wait=not has_news and max(counts.values()) == 1)
+        else:
+            self._borrower.skip_step()
+        return super().execute_model(scheduler_output)
+
+
+def _starts_a_load(scheduler_output: Any) -> bool:
+    work = getattr(scheduler_output.kv_connector_metadata, "work", None)
+    return bool(work and work.loads)
+
+
+class _Matmuls:
+    """A kernel of oneDNN's never uses more threads than there were when it was made.
+
+    oneDNN's own cache allows for that, but vLLM keeps kernels in front of it, by their shapes alone. So that
+    cache is cut to one entry for each shape of weights, which an empty product can replace.
+    """
+
+    def __init__(self) -> None:
+        self._handlers: dict[tuple[Any, ...], tuple[Any, torch.dtype]] = {}
+        ops = getattr(layers, "cpu_ops", None) or layers.ops  # renamed in vLLM 0.34
+        create = ops.create_onednn_mm
+
+        def create_with_one_kernel(weight: torch.Tensor, *_: Any) -> Any:
+            handler = create(weight, 1)
+            self._handlers.setdefault((*weight.shape, weight.dtype), (handler, weight.dtype))
+            return handler
+
+        ops.create_onednn_mm = create_with_one_kernel
+
+    def forget_kernels(self) -> None:
+        for handler, dtype in self._handlers.values():
+            rows, product = (torch.empty(0, size, dtype=dtype) for size in (handler.k, handler.n))
+            torch.ops._C.onednn_mm(product, rows, None, handler.handler_tensor)

@@ -1,0 +1,179 @@
+"""Which idle cores each engine may borrow, and the flags and variables that let it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from pdctl.connector.borrower import SETTINGS_VARIABLE
+from pdctl.connector.lending import EVEN_ENOUGH
+from pdctl.engine.versions import has_known_insides
+from pdctl.host.machine import Host
+from pdctl.plan.command.config import EngineConfig
+from pdctl.plan.inputs import PlanInputs
+from pdctl.plan.notes import Notes
+from pdctl.plan.placement.checks import shared_cpus
+from pdctl.plan.placement.layout import Placement, cpus_of
+from pdctl.plan.placement.named_cores import region_of
+from pdctl.plan.result import Lender
+
+WORKER_CLASS = "pdctl_connector.lending_worker.LendingWorker"
+
+
+@dataclass(frozen=True)
+class Lending:
+    """One engine's part."""
+
+    config: EngineConfig
+    lender: Lender | None = None
+    borrow_cpus: tuple[int, ...] = ()
+
+
+def plan_lending(
+    inputs: PlanInputs,
+    host: Host,
+    placements: Sequence[Placement],
+    configs: Mapping[str, EngineConfig],
+    notes: Notes,
+) -> dict[str, Lending]:
+    spec = inputs.topology.lending
+    unlent = {name: Lending(config) for name, config in configs.items()}
+    is_asked_for = spec.mode == "always" or spec.token_gap
+    if spec.mode == "never" or not (is_asked_for or (inputs.on_cpu and "prefill" in inputs.topology.roles)):
+        return unlent
+    obstacle = _obstacle(inputs, host, placements, configs)
+    borrowable = (
+        {} if obstacle else {each.name: _borrowable(inputs, host, each, placements) for each in placements}
+    )
+    blindness = _why_no_worker_class(inputs, configs)
+    if blindness and not obstacle:
+        borrowable = {
+            each.name: _for_doubling(each, placements, borrowable[each.name]) for each in placements
+        }
+    if not any(borrowable.values()):
+        reason = (
+            obstacle
+            or "no engine has enough of a peer's cores on its own NUMA node, among those named for it"
+        )
+        notes.choose("lending", "off", reason)
+        if is_asked_for:
+            notes.warn(f"the `lending` section has no effect, since {reason}")
+        return unlent
+
+    _explain(inputs, host, placements, borrowable, blindness, notes)
+    lend = _through_supervisor if blindness else _through_worker
+    return {each.name: lend(inputs, each, configs[each.name], borrowable[each.name]) for each in placements}
+
+
+def _obstacle(
+    inputs: PlanInputs, host: Host, placements: Sequence[Placement], configs: Mapping[str, EngineConfig]
+) -> str | None:
+    def has_lasting_threads(config: EngineConfig) -> bool:
+        preloaded = {**inputs.site.inherited_env, **config.env}.get("LD_PRELOAD", "")
+        return "libiomp" in preloaded or "libomp" in preloaded
+
+    connector = configs[placements[0].name].connector
+    obstacles = {
+        "the engines compute on accelerators": not inputs.on_cpu,
+        "unified engines are all busy at the same times": "unified" in inputs.topology.roles,
+        "NIXL polls without a pause, and moves the worker's main thread": connector.uses_nixl,
+        "it needs the tmpfs connector": not connector.transfer.kv_dir,
+        "tensor parallelism fixes the number of threads at the start": any(
+            len(each.ranks) > 1 for each in placements
+        ),
+        "engines already share cores": bool(shared_cpus(host, placements)),
+        "GNU's OpenMP ends and restarts its threads; put LLVM's libomp in LD_PRELOAD to lend": not all(
+            map(has_lasting_threads, configs.values())
+        ),
+    }
+    return next((text for text, applies in obstacles.items() if applies), None)
+
+
+def _why_no_worker_class(inputs: PlanInputs, configs: Mapping[str, EngineConfig]) -> str | None:
+    flags = [config.args for config in configs.values()]
+    reasons = {
+        f"pdctl was not checked against the insides of vLLM {inputs.engine.version}": not has_known_insides(
+            inputs.engine.version
+        ),
+        "the topology sets worker-cls": any(args.get("worker-cls") for args in flags),
+        "compiled kernels fix their number of threads": not all(args.get("enforce-eager") for args in flags),
+    }
+    return next((text for text, applies in reasons.items() if applies), None)
+
+
+def _borrowable(
+    inputs: PlanInputs, host: Host, engine: Placement, placements: Sequence[Placement]
+) -> tuple[int, ...]:
+    """Peers' service cores are listed, though never lent, so that their `replicas` changes nothing here."""
+    topology = inputs.topology
+    peers = [each for each in placements if each is not engine]
+    cores = list(host.cores)
+    if topology.lending.mode == "auto":
+        regions = {role: region_of(topology, role, host, Notes()) for role in topology.roles}
+        peers = [each for each in peers if each.role == engine.role or not regions[each.role].exact]
+        home = next(core for core in cores if engine.cpus[0] in core.cpus)
+        named = set(cpus_of(regions[engine.role].cores))
+        cores = [
+            c for c in cores if (c.node, c.kind) == (home.node, home.kind) and named.intersection(c.cpus)
+        ]
+    theirs = {cpu for each in peers for cpu in each.cpus}
+    return tuple(sorted(min(cpus) for core in cores if (cpus := theirs.intersection(core.cpus))))
+
+
+def _for_doubling(engine: Placement, placements: Sequence[Placement], cpus: Sequence[int]) -> tuple[int, ...]:
+    """A fixed team shares its own cores when it can't borrow, which costs prefill little if it is even."""
+    computing = {cpu for each in placements for cpu in each.rank_cpus[0]}
+    lendable = tuple(cpu for cpu in cpus if cpu in computing)[: engine.threads]
+    is_even = engine.threads + len(lendable) >= EVEN_ENOUGH * engine.threads
+    return lendable if engine.role == "prefill" and is_even else ()
+
+
+def _through_worker(
+    inputs: PlanInputs, engine: Placement, config: EngineConfig, cpus: tuple[int, ...]
+) -> Lending:
+    settings = {
+        "path": config.connector.transfer.kv_dir,
+        "role": engine.role,
+        "cpus": engine.rank_cpus[0],
+        "borrow_cpus": cpus,
+        "token_gap": inputs.topology.lending.token_gap if engine.role == "decode" else None,
+    }
+    env = {**config.env, SETTINGS_VARIABLE: json.dumps(settings, separators=(",", ":"))}
+    return Lending(replace(config, args={**config.args, "worker-cls": WORKER_CLASS}, env=env), "worker", cpus)
+
+
+def _through_supervisor(
+    inputs: PlanInputs, engine: Placement, config: EngineConfig, cpus: tuple[int, ...]
+) -> Lending:
+    if cpus:  # vLLM would start one thread for each listed CPU, so the supervisor binds them instead
+        unbound = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(engine.threads + len(cpus))}
+        config = replace(config, env={"KMP_BLOCKTIME": "5", **config.env, **unbound})
+    return Lending(config, "supervisor", cpus)
+
+
+def _explain(
+    inputs: PlanInputs,
+    host: Host,
+    placements: Sequence[Placement],
+    borrowable: Mapping[str, Sequence[int]],
+    blindness: str | None,
+    notes: Notes,
+) -> None:
+    token_gap = inputs.topology.lending.token_gap
+    if blindness:
+        notes.choose(
+            "lending", "to prefill only", f"{blindness}, so the supervisor moves threads from outside"
+        )
+    else:
+        notes.choose(
+            "lending", "on", "a busy engine uses the cores of an idle one, until that has work again"
+        )
+    if token_gap and blindness:
+        notes.warn(f"lending.token_gap has no effect, since {blindness}")
+    elif token_gap:
+        notes.choose("token gap", f"{token_gap * 1000:g} ms", "decode slows to this while prefill has work")
+    node_of = {cpu: core.node for core in host.cores for cpu in core.cpus}
+    if any(node_of[cpu] != node_of[each.cpus[0]] for each in placements for cpu in borrowable[each.name]):
+        notes.warn(
+            "engines borrow cores across NUMA nodes, far from their weights. Nobody has measured that: "
+            "compare it with `lending.mode: auto`"
+        )

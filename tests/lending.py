@@ -1,0 +1,60 @@
+"""Where engines compute, by the kernel's account and not pdctl's."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from tests.deployment import wait_for
+
+
+def nanoseconds_by_thread(pid):
+    times = {}
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(OSError):
+            times[int(task.name)] = int((task / "schedstat").read_text().split()[0])
+    return times
+
+
+def computing_cpus(worker, seconds=0.5):
+    """The CPU of each thread that takes part in the work."""
+    before = nanoseconds_by_thread(worker.pid)
+    time.sleep(seconds)
+    spent = {thread: now - before.get(thread, 0) for thread, now in nanoseconds_by_thread(worker.pid).items()}
+    enough = max(spent.values()) / 25
+    return sorted(
+        cpu for thread, own in spent.items() if own > enough for cpu in os.sched_getaffinity(thread)
+    )
+
+
+@contextmanager
+def kept_busy(deployment, name, faults):
+    """Holds a stand-in engine in a request. It bypasses the proxy, of which lending knows nothing."""
+    fault = faults / f"{name.partition('-')[0]}.long-step"
+    fault.touch()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(deployment.text, [1, 2, 3], 1, on=name)
+        try:
+            wait_for(lambda: deployment.metrics(name).running, 120, f"{name} to work")
+            yield
+        finally:
+            fault.unlink()
+
+
+def watch_lending(deployment, faults, seconds=0.5):
+    """Prefill works alone, then decode joins it, and then goes on alone."""
+
+    def look(*names):
+        time.sleep(seconds)
+        borrowed = {each["name"]: each["borrowed_cpus"] for each in deployment.status()["instances"]}
+        cpus = {name: computing_cpus(deployment.process(name, "Worker"), seconds) for name in names}
+        return {"cpus": cpus, "borrowed": borrowed}
+
+    with ExitStack() as prefill, ExitStack() as decode:
+        prefill.enter_context(kept_busy(deployment, "prefill-0", faults))
+        seen = {"prefill alone": look("prefill-0")}
+        decode.enter_context(kept_busy(deployment, "decode-0", faults))
+        seen["both"] = look("prefill-0", "decode-0")
+        prefill.close()
+        return {**seen, "decode alone": look("decode-0")}
