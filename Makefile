@@ -44,7 +44,7 @@ lint: .venv/dev.stamp ## ruff, mypy and import-linter
 
 test-layouts: engine ## Real vLLM: 2P2D, tensor parallelism, GPT-2, preemption, leases, a broken NIXL, vLLM's own bench
 	$(BIN)/pytest -m long tests/real/test_layouts.py tests/real/test_canary.py tests/real/test_bench.py \
-		tests/real/test_tmpfs.py tests/real/test_conversations.py
+		tests/real/test_tmpfs.py tests/real/test_conversations.py tests/real/test_lending.py tests/real/test_conversations.py
 
 test-faults: engine ## Real vLLM: every fault in turn, under load; prints the table
 	$(BIN)/pytest -m long -s tests/real/test_faults.py
@@ -59,8 +59,8 @@ test-old-vllm: .venv/dev.stamp ## The equality tests on vLLM 0.27.1
 test-doctor: engine ## Real vLLM: doctor names each broken environment, and its fix mends it
 	$(BIN)/pytest -m long tests/doctor/test_broken_engines.py
 
-test-numa: engine ## Placement through healing and reloads in a two-socket QEMU guest, with the stand-in
-	$(BIN)/pytest -m long tests/numa/test_standin.py
+test-numa: engine ## Placement, healing, reloads and lending in a two-socket QEMU guest, with the stand-in
+	$(BIN)/pytest -m long tests/numa/test_standin.py tests/numa/test_lending.py
 
 test-numa-vllm: engine ## Real vLLM serves two-socket in that guest
 	$(BIN)/pytest -m long tests/numa/test_vllm.py
