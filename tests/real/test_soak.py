@@ -20,7 +20,8 @@ WARM_UP, REQUESTS = 200, 1000
 def send(pair, number):
     """Returns whether it was meant to finish."""
     choose = random.Random(number)
-    prompt = prompt_of(choose.choice((8, 20, 40, 60, 140)), number)
+    # oneDNN makes kernels for each new length.
+    prompt = prompt_of(choose.randint(8, 140), number)
     if number % 5:
         assert len(list(pair.stream(prompt, 4))) >= 1
         return True

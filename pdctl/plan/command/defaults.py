@@ -106,6 +106,7 @@ def role_env(
     for default in (
         *inputs.platform.env(inputs.engine, inherited),
         *(inputs.platform.eager_env if eager else ()),
+        *(inputs.platform.prefill_env if role == "prefill" else ()),
         *connector.env_defaults(inputs, role),
         *model_env(inputs, connector, own),
         *_step_timeout(inputs, inherited),

@@ -39,6 +39,7 @@ class Platform:
     address_variables: tuple[str, ...] = ()  # take the engine's own address
     interface_variables: tuple[str, ...] = ()  # take a network device's name
     eager_env: tuple[Default, ...] = ()  # with --enforce-eager
+    prefill_env: tuple[Default, ...] = ()
     copy_env: tuple[Default, ...] = ()  # for a decode on x86 that copies KV itself
     captures_graphs = False  # CUDA graphs, unless it is told not to
     prefill_tokens = 8192  # a step's budget

@@ -24,6 +24,13 @@ class CpuPlatform(Platform):
             "TORCH_COMPILE_DISABLE", "1", "else the sampler compiles in mid-request, or dies without g++"
         ),
     )
+    prefill_env = (
+        Default(
+            "ONEDNN_PRIMITIVE_CACHE_CAPACITY",
+            "128",
+            "else oneDNN keeps 1,024 kernels for prompt lengths that seldom return, in up to 0.5 GiB",
+        ),
+    )
     # glibc does so only for megabytes, but scattered KV comes one layer of one block at a time.
     copy_env = (
         Default(
