@@ -20,7 +20,7 @@ def pytest_collection_modifyitems(items):
 
     def turn(item):
         uses = set(item.fixturenames)
-        return ("stage" in uses, "tmpfs_pair" not in uses, "lone_answers" not in uses)
+        return ("stage" in uses, "tmpfs_pair" not in uses)
 
     items.sort(key=turn)
 
@@ -38,5 +38,6 @@ def lone_answers(stage):
 
 
 @pytest.fixture
-def tmpfs_pair(stage):
+def tmpfs_pair(stage, lone_answers):
+    """Tests that count its transfers exactly must run before those whose failed loads set off a canary."""
     return stage.shared(TMPFS)
