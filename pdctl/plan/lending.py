@@ -106,7 +106,10 @@ def _borrowable(
     """Peers' service cores are listed, though never lent, so that their `replicas` changes nothing here."""
     topology = inputs.topology
     peers = [each for each in placements if each is not engine]
-    cores = list(host.cores)
+    cores, node = list(host.cores), engine.ranks[0].memory_node
+    # Where each node has both roles, an engine has no need to go further.
+    if any(each.role != engine.role and each.ranks[0].memory_node == node for each in peers):
+        peers = [each for each in peers if each.ranks[0].memory_node == node]
     if topology.lending.mode == "auto":
         regions = {role: region_of(topology, role, host, Notes()) for role in topology.roles}
         peers = [each for each in peers if each.role == engine.role or not regions[each.role].exact]

@@ -61,6 +61,12 @@ def test_always_crosses_nodes_and_says_that_this_is_unmeasured():
     assert "Nobody has measured" not in " ".join(plan(machine(), using=INTEL, **ALWAYS).warnings)
 
 
+def test_always_stays_on_a_node_that_has_both_roles():
+    roles = {"prefill": {"cpus": "0-1,4-5"}, "decode": {"cpus": "2-3,6-7"}}
+    found = borrowing(machine(sockets=2, cores=4), **roles, **ALWAYS)
+    assert found == {"prefill-0": [2, 3], "prefill-1": [6, 7], "decode-0": [0, 1], "decode-1": [4, 5]}
+
+
 @pytest.mark.parametrize(
     ("word", "host", "settings"),
     [
