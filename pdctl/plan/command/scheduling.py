@@ -42,7 +42,9 @@ def _prefill_defaults(
     args = inputs.user.args["prefill"]
     has_own_order = args.get("scheduler-cls") or args.get("scheduling-policy")
     # The class extends vLLM's synchronous scheduler, whose interface is not public. Devices run another.
-    may_replace = inputs.on_cpu and has_known_insides(inputs.engine.version) and not args.get("async-scheduling")
+    may_replace = (
+        inputs.on_cpu and has_known_insides(inputs.engine.version) and not args.get("async-scheduling")
+    )
     if connector.prefill_scheduler and may_replace and not has_own_order:
         reason = "a short prompt overtakes a long one after one step at most"
         order = Default("scheduler-cls", connector.prefill_scheduler, reason)
