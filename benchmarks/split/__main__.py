@@ -1,126 +1,136 @@
-"""python -m benchmarks.split --python ENGINE: prints the main table, and that of conversations."""
+"""python -m benchmarks.split --python ENGINE: the split beside its rivals, as tables and a picture."""
 
 import argparse
+import shutil
+import signal
 import sys
-import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
+from time import monotonic
 
 from benchmarks.proxy.contenders import PEERS
-from benchmarks.split import probes
-from benchmarks.split.conversations import Conversations
-from benchmarks.split.report import print_report
-from benchmarks.split.setups import NAME, Rig
-from pdctl.bench.experiments.kv import memcpy_speed
-from pdctl.bench.loadgen.server import BenchServer
-from pdctl.engine.hub import read_model
-from pdctl.units import MIB
+from benchmarks.split import lineup, overheads, rate
+from benchmarks.split.lineup import Lineup
+from benchmarks.split.picture import draw
+from benchmarks.split.report import render
+from benchmarks.split.results import FILE, LENDING, NEVER, ONE, PACED, REPLICAS, SMALL, Journal, Results
+from benchmarks.split.setups import Rig
+from pdctl.bench.experiments.run import describe_machine
+from pdctl.bench.metrics.slo import parse_targets
+from pdctl.engine.inspection import inspect_engine
+from pdctl.errors import PdctlError
 
-TRANSFER_BYTES = 100 * MIB
-LONG_PROMPTS = 3
-
-
-class Run:
-    def __init__(self, rig: Rig) -> None:
-        self.rig, self.plan = rig, rig.plan()
-        self.figures: dict[str, list[float]] = defaultdict(list)
-        token_bytes = read_model(self.plan.model).kv_bytes_per_token(4 if self.plan.dtype == "float32" else 2)
-        self.transfer_tokens = TRANSFER_BYTES // token_bytes + 2
-        self.arrivals: list[float] = []
-        self.stream_tokens = 0
-
-    def record(self, name: str, value: float) -> None:
-        self.figures[name].append(value)
-        print(f"{name}: {value:.4g}", file=sys.stderr)
-
-    def transfer_speed(self, server: BenchServer) -> float:
-        size, seconds = probes.kv_transfer(server, self.transfer_tokens, self.plan.max_model_len - 1)
-        return size / seconds
-
-    def gaps(self, name: str, server: BenchServer, arrivals: Sequence[float]) -> None:
-        p99, longest = probes.worst_gaps(server, self.stream_tokens, arrivals)
-        self.record(name, p99)
-        self.record(f"longest {name}", longest)
-
-    def size_streams(self, server: BenchServer) -> None:
-        """Every set-up gets this one workload: streams that last while prefill takes each prompt in turn."""
-        spacing = 1.2 * self.figures["ttft split"][0]
-        self.arrivals = [0.5 + index * spacing for index in range(LONG_PROMPTS)]
-        self.stream_tokens = round((0.5 + LONG_PROMPTS * spacing) / probes.token_gap(server))
-
-    def split(self) -> None:
-        with self.rig.pdctl() as started:
-            server = started.server
-            self.record("start split", started.seconds)
-            time.sleep(5)
-            self.record("idle cpu", probes.idle_cpu(server, 15))
-            for _ in range(3):
-                self.record("python", probes.command_seconds("-c", "pass"))
-                self.record("help", probes.command_seconds("-m", "pdctl", "--help"))
-                self.record("status", probes.command_seconds("-m", "pdctl", "status", NAME))
-            probes.warm_up(server)
-            for _ in range(2):
-                self.record("kv tmpfs", self.transfer_speed(server))
-                self.record("kv memcpy", memcpy_speed(TRANSFER_BYTES))
-            self.record("ttft split", probes.first_token(server))
-            if not self.arrivals:
-                self.size_streams(server)
-                for tokens in (512, 1024, 2048, 4096, self.plan.max_model_len - 2):
-                    self.figures["scaling"] += probes.kv_transfer(server, tokens)
-            self.gaps("gap split", server, self.arrivals)
-            self.gaps("gap calm", server, [])
-            self.record("chat split", probes.chat_throughput(server))
-
-    def lone(self, name: str, cpus: Sequence[int], probe: Callable[[BenchServer], float]) -> None:
-        with self.rig.bare(cpus) as started:
-            self.record("start lone", started.seconds)
-            probes.warm_up(started.server)
-            self.record(name, probe(started.server))
-
-    def nixl(self, transports: str) -> None:
-        with self.rig.pdctl("transfer.connector=nixl", f"transfer.ucx_tls={transports}") as started:
-            self.record(f"kv {transports}", self.transfer_speed(started.server))
-
-    def recipe(self, peers: Path) -> None:
-        with self.rig.vllm_recipe(peers) as server:
-            probes.warm_up(server)
-            self.record("ttft recipe", probes.first_token(server))
-
-    def unsplit(self, name: str, replicas: int) -> None:
-        cpus = sorted({cpu for instance in self.plan.instances for cpu in instance.cpus})
-        with self.rig.pdctl(*self.rig.unsplit(cpus, replicas)) as started:
-            probes.warm_up(started.server)
-            self.gaps(name, started.server, self.arrivals)
-
-    def round(self, peers: Path) -> None:
-        """The set-ups take turns, since a shared host's speed drifts by more than some goals allow."""
-        prefill, decode = self.plan.instances
-        self.split()
-        self.lone("chat lone", decode.cpus, probes.chat_throughput)
-        self.lone("ttft lone", prefill.cpus, probes.first_token)
-        self.recipe(peers)
-        self.nixl("sm,self,tcp")
-        self.nixl("tcp")
-        self.unsplit("gap replicas", 2)
-        self.unsplit("gap whole", 1)
+ROOT = Path(__file__).parents[2]
+GOAL_ROWS = (*lineup.ROWS, rate.ROW)
+SETUPS = (LENDING, NEVER, PACED, ONE, SMALL, REPLICAS)
 
 
-def main() -> None:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--python", required=True, type=Path, help="the engine's")
-    parser.add_argument("--model")
-    parser.add_argument("--repeats", type=int, default=3, help="starts of each set-up, in turns")
-    parser.add_argument("--peers", type=Path, default=PEERS, help="where the toy proxy goes")
-    arguments = parser.parse_args()
-    run = Run(Rig(str(arguments.python.absolute()), arguments.model or None))
-    for _ in range(arguments.repeats):
-        run.round(arguments.peers)
-    print_report(run.plan, run.figures)
-    conversations = Conversations()
-    conversations.measure(run.rig)
-    print(f"\n{conversations.table()}")
+    add = parser.add_argument
+    add("--python", type=Path, help="the engine's")
+    add("--model")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="for every set-up")
+    add("--rows", nargs="+", choices=(*GOAL_ROWS, *overheads.ROWS), default=GOAL_ROWS, help="the first six")
+    add("--setups", nargs="+", choices=SETUPS, default=SETUPS, help="all")
+    add("--rounds", type=int, default=3, help="turns of each set-up in each row (3)")
+    add("--minutes", type=float, default=20, help="`rate` searches until the run has lasted so long (20)")
+    add("--requests", type=int, default=20, help="in each step of `rate` (20)")
+    add("--goodput", nargs="+", default=[], metavar="METRIC:MS", help="for `rate`, over the derived ones")
+    add("--step-tokens", type=int, default=64, help="of the engine with small steps (64)")
+    add("--out", type=Path, help="a new folder for the results (results/split-DATE)")
+    add("--picture", type=Path, default=ROOT / "docs/token-gaps.png", help="gets a copy of the picture")
+    add("--redraw", type=Path, metavar="FOLDER", help="measure nothing; write its tables and picture again")
+    add("--peers", type=Path, default=PEERS, help="where the toy proxy goes")
+    arguments = parser.parse_args(argv)
+    if not (arguments.python or arguments.redraw):
+        parser.error("give --python, or --redraw")
+    if min(arguments.rounds, arguments.requests - 9, arguments.step_tokens - 1) < 1:
+        parser.error("the least are --rounds 1, --requests 10 and --step-tokens 2")
+    chosen = set(arguments.setups)
+    if SMALL not in chosen and (PACED in chosen or chosen == {REPLICAS}):
+        parser.error(f"`{PACED}` and `{REPLICAS}` go by the figures of `{SMALL}`: add it to --setups")
+    if rate.ROW in arguments.rows and not {ONE, SMALL} <= chosen:
+        parser.error(f"`{rate.ROW}` takes its targets from `{ONE}` and `{SMALL}`: add them to --setups")
+    if arguments.out and (arguments.out / FILE).exists():
+        parser.error(f"{arguments.out} holds an earlier run: name another folder")
+    return arguments
+
+
+def write_report(results: Results, folder: Path) -> Path | None:
+    """Returns the picture, if there is one."""
+    (folder / "tables.md").write_text(render(results), encoding="utf-8")
+    picture = folder / "token-gaps.png"
+    return picture if draw(results, picture) else None
+
+
+def measure(rig: Rig, journal: Journal, arguments: argparse.Namespace) -> None:
+    deadline, rows = monotonic() + 60 * arguments.minutes, arguments.rows
+    targets = parse_targets(arguments.goodput)
+    rounds, has_gaps = arguments.rounds, lineup.GAPS in rows
+    loads = [row for row in lineup.PROBES if row in rows]
+    standing = Lineup(rig, journal, arguments.setups)
+    try:
+        # Three splits at once would take too much memory, so the paced one replaces the one that never lends.
+        if loads or has_gaps:
+            standing.keep_only([LENDING, NEVER, ONE, SMALL])
+            standing.measure_background()
+            standing.measure_rounds(loads, [LENDING, ONE, SMALL, NEVER], rounds)
+            standing.measure_rounds([lineup.GAPS], [NEVER], rounds if has_gaps else 0)
+            write_report(journal.results, journal.folder)
+        if has_gaps or rate.ROW in rows:
+            standing.keep_only([LENDING, ONE, SMALL])
+            standing.choose_token_gap()
+            standing.keep_only([LENDING, PACED, ONE, SMALL])
+            standing.measure_rounds([lineup.GAPS], [LENDING, SMALL, PACED, ONE], rounds if has_gaps else 0)
+            write_report(journal.results, journal.folder)
+        if rate.ROW in rows:
+            rate.measure_rates(standing, arguments.requests, deadline, targets)
+    finally:
+        standing.keep_only([])
+    if set(rows) & set(overheads.ROWS):
+        section = overheads.Overheads(rig, journal, rows, arguments.peers)
+        for _ in range(arguments.rounds):
+            section.round()
+
+
+def run(arguments: argparse.Namespace) -> Journal:
+    """Whatever ends it early is one more fault in the results."""
+    rig = Rig(str(arguments.python.absolute()), arguments.model or None, arguments.set)
+    plan, version = rig.plan(), inspect_engine(rig.python).version
+    conditions = [
+        describe_machine(),
+        f"vLLM {version}",
+        f"{plan.served_model} in {plan.dtype}",
+        *arguments.set,
+    ]
+    folder = (arguments.out or ROOT / f"results/split-{datetime.now():%Y%m%d-%H%M%S}").absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    journal = Journal(folder, Results(conditions="; ".join(conditions), step_tokens=arguments.step_tokens))
+    journal.note(f"the results go to {folder}")
+    try:
+        measure(rig, journal, arguments)
+    except KeyboardInterrupt:
+        journal.fault("the run was interrupted")
+    except PdctlError as error:
+        journal.fault(f"the run ended early: {error.message}")
+    return journal
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(argv)
+    if folder := arguments.redraw:
+        results = Results.model_validate_json((folder / FILE).read_bytes())
+    else:
+        journal = run(arguments)
+        folder, results = journal.folder, journal.results
+    if picture := write_report(results, folder):
+        shutil.copyfile(picture, arguments.picture)
+    print(render(results), end="")
+    return 1 if results.faults else 0
 
 
 if __name__ == "__main__":
-    main()
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    sys.exit(main())

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import httpx
 import numpy as np
@@ -13,16 +13,17 @@ from pdctl.bench.loadgen.generator import try_out
 from pdctl.bench.loadgen.request import BenchRequest, RequestOutcome
 from pdctl.bench.loadgen.server import BenchServer
 from pdctl.engine.metrics import parse_metrics
+from pdctl.errors import PdctlError
 
 LONG_PROMPT = 2500
-STREAMS, STREAM_PROMPT = 2, 16
-CHAT_LENGTHS = (12, 24, 48, 96)
+STREAM_PROMPT = 16
+CHATS = tuple(BenchRequest(length, 64) for length in (12, 24, 48, 96) * 2)
 
 
 def send(server: BenchServer, requests: Sequence[BenchRequest]) -> Sequence[RequestOutcome]:
     outcomes = try_out(server, requests)
     if errors := [outcome.error for outcome in outcomes if outcome.error]:
-        sys.exit(f"a request failed: {errors[0]}")
+        raise PdctlError(f"a request failed: {errors[0]}")
     return outcomes
 
 
@@ -34,23 +35,19 @@ def first_token(server: BenchServer, tokens: int = LONG_PROMPT) -> float:
     return send(server, [BenchRequest(tokens, 2)])[0].ttft
 
 
-def token_gap(server: BenchServer) -> float:
-    return float(np.median(send(server, [BenchRequest(STREAM_PROMPT, 48)] * STREAMS)[0].itls))
+def token_gap(server: BenchServer, streams: int = 2) -> float:
+    return float(np.median(send(server, [BenchRequest(STREAM_PROMPT, 48)] * streams)[0].itls))
 
 
-def worst_gaps(server: BenchServer, tokens: int, arrivals: Sequence[float]) -> tuple[float, float]:
-    """The p99 and the longest, of two streams, while long prompts arrive at the given seconds."""
-    streams = [BenchRequest(STREAM_PROMPT, tokens)] * STREAMS
-    outcomes = send(server, [*streams, *(BenchRequest(LONG_PROMPT, 1, at) for at in arrivals)])[:STREAMS]
-    gaps = np.concatenate([outcome.itls for outcome in outcomes])
-    return float(np.percentile(gaps, 99)), float(gaps.max())
+def all_at_once(server: BenchServer, requests: Sequence[BenchRequest]) -> float:
+    """The seconds until the last is answered."""
+    outcomes = send(server, requests)
+    return max(each.chunks[-1] for each in outcomes) - min(each.sent for each in outcomes)
 
 
 def chat_throughput(server: BenchServer) -> float:
     """Output tokens a second, with eight short chats at once."""
-    outcomes = send(server, [BenchRequest(length, 64) for length in CHAT_LENGTHS * 2])
-    seconds = max(each.chunks[-1] for each in outcomes) - min(each.sent for each in outcomes)
-    return sum(each.output_len for each in outcomes) / seconds
+    return sum(chat.output_len for chat in CHATS) / all_at_once(server, CHATS)
 
 
 def kv_transfer(server: BenchServer, tokens: int, stream_tokens: int = 0) -> tuple[float, float]:
@@ -66,15 +63,14 @@ def kv_transfer(server: BenchServer, tokens: int, stream_tokens: int = 0) -> tup
             time.sleep(0.3)
             after = parse_metrics(http.get(f"{decode}/metrics").text)
     if after.transfers != before.transfers + 1 or bool(after.running) != bool(stream_tokens):
-        sys.exit(f"the KV transfer was not as planned: {before} became {after}")
+        raise PdctlError(f"the KV transfer was not as planned: {before} became {after}")
     return after.transfer_bytes - before.transfer_bytes, after.transfer_seconds - before.transfer_seconds
 
 
-def idle_cpu(server: BenchServer, seconds: float) -> float:
-    """The share of one core that the supervisor and all its processes use."""
-    assert server.deployment
-    supervisor = psutil.Process(server.deployment.pid)
-    tree = [supervisor, *supervisor.children(recursive=True)]
+def idle_cpu(servers: Iterable[BenchServer], seconds: float) -> float:
+    """The share of one core that the supervisors and all their processes use."""
+    supervisors = [psutil.Process(server.deployment.pid) for server in servers if server.deployment]
+    tree = [process for each in supervisors for process in (each, *each.children(recursive=True))]
 
     def used() -> float:
         return sum(sum(process.cpu_times()[:2]) for process in tree)

@@ -1,4 +1,4 @@
-"""The set-ups under test. One runs at a time, and each says how long it took to start."""
+"""The ways to start a set-up."""
 
 import os
 import secrets
@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import httpx
@@ -20,6 +21,7 @@ from pdctl.engine.hub import download_model
 from pdctl.plan.result import Instance, Plan
 from pdctl.runtime import client
 from pdctl.runtime.inputs import preview
+from pdctl.runtime.launch import launch
 from pdctl.runtime.system import processes
 from pdctl.topology.load import load_topology
 from tests.deployment import free_port
@@ -37,20 +39,23 @@ class Started:
 class Rig:
     python: str
     model: str | None
+    common: Sequence[str] = ()  # overrides for every set-up
 
     def __post_init__(self) -> None:
         """No start that is timed includes the download."""
         download_model(load_topology("two-socket", self.model).model)
 
     def settings(self, *overrides: str) -> list[str]:
-        return [f"name={NAME}", f"engine.python={self.python}", f"proxy.port={free_port()}", *overrides]
+        own = [f"name={NAME}", f"engine.python={self.python}", f"proxy.port={free_port()}"]
+        return [*own, *self.common, *overrides]
 
     def plan(self, *overrides: str) -> Plan:
         return preview(load_topology("two-socket", self.model, self.settings(*overrides)))[0]
 
     def unsplit(self, cpus: Sequence[int], replicas: int = 1) -> list[str]:
         listed = ",".join(map(str, cpus))
-        return ["prefill=null", "decode=null", f"unified.cpus={listed}", f"unified.replicas={replicas}"]
+        engines = [f"unified.cpus={listed}", f"unified.replicas={replicas}"]
+        return ["prefill=null", "decode=null", "lending.mode=never", *engines]
 
     @contextmanager
     def pdctl(self, *overrides: str) -> Iterator[Started]:
@@ -79,11 +84,36 @@ class Rig:
     def vllm_recipe(self, peers: Path) -> Iterator[BenchServer]:
         """NIXL over TCP under taskset, behind vLLM's toy proxy. Nothing pins an escaped thread back."""
         install_peers(peers)
-        plan, port = self.plan("transfer.connector=nixl", "transfer.ucx_tls=tcp"), free_port()
+        plan = self.plan("transfer.connector=nixl", "transfer.ucx_tls=tcp", "lending.mode=never")
+        port = free_port()
         prefill, decode = plan.instances
         toy = command("toy", peers, port, [prefill.port], [decode.port])
         with _by_hand(plan.instances, {'"num_threads":0,': ""}), started(toy, port, plan.proxy.cpus[-1]):
             yield BenchServer(f"http://127.0.0.1:{port}", plan.served_model)
+
+
+class Standing:
+    """A deployment that stays up while others take their turns. It never outlives this process."""
+
+    def __init__(self, rig: Rig, name: str, overrides: Sequence[str]) -> None:
+        """Returns while the engines still start."""
+        settings = rig.settings(f"name={NAME}-{name}", *overrides)
+        self._launched = launch(load_topology("two-socket", rig.model, settings))
+        self.plan = self._launched.plan
+
+    @cached_property
+    def server(self) -> BenchServer:
+        return server_of(client.wait_until_ready(self._launched.record))
+
+    @property
+    def has_restarted(self) -> bool:
+        assert self.server.deployment
+        then, now = self.server.deployment, client.status_of(self._launched.record)
+        return [each.pid for each in then.instances] != [each.pid for each in now.instances]
+
+    def stop(self) -> None:
+        client.stop(self._launched.record, at_once=True)
+        self._launched.reap()
 
 
 @contextmanager

@@ -1,11 +1,11 @@
-"""The measurements of conversations. Their prompts are text, as a chat client's are."""
+"""The measurements in which a request waits for others. Turns are text, as a chat client's are."""
 
 import asyncio
 import random
-import sys
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
-from time import perf_counter
+from itertools import pairwise
+from statistics import median
 from typing import TypeVar
 
 import numpy as np
@@ -15,10 +15,12 @@ from pdctl.bench.loadgen.request import BenchRequest, RequestOutcome
 from pdctl.bench.loadgen.server import WORDS, BenchServer, BodyMaker
 from pdctl.bench.metrics.prompt_tokens import read_engines, tokens_since
 from pdctl.bench.result import TokenSources
+from pdctl.errors import PdctlError
 from pdctl.proxy.wire.timeouts import within
 
 FEW_WORDS = 6
 SETTLING_TOKENS = 4  # of the stream, before the long prompt is sent
+CALM_TOKENS = 12  # of each stream, before a long prompt and after it
 PATIENCE_SECONDS = 900
 T = TypeVar("T")
 
@@ -54,6 +56,24 @@ class Behind:
     median_gap: float
 
 
+@dataclass(frozen=True)
+class Disturbance:
+    """A long prompt beside streams, in seconds since it was sent."""
+
+    first_token: float
+    gaps: list[tuple[float, float]]  # when each began and ended
+
+    @property
+    def longest_gap(self) -> float:
+        """Those after the first token count too: taking the prompt over may cause one."""
+        return max(end - start for start, end in self.gaps if end > 0)
+
+    @property
+    def median_gap(self) -> float:
+        """Of those while the prompt waited."""
+        return median(end - start for start, end in self.gaps if end > 0 and start < self.first_token)
+
+
 def words(count: int) -> str:
     return " ".join(random.choices(WORDS.tolist(), k=count))
 
@@ -65,8 +85,13 @@ class _Client:
         self._client, self._bodies = StreamClient(server, PATIENCE_SECONDS), BodyMaker(server)
 
     def start(self, transcript: Sequence[str], tokens: int) -> tuple[RequestOutcome, "asyncio.Task[None]"]:
-        outcome = RequestOutcome(BenchRequest(0, tokens), answer=[])
-        body = self._bodies.turn_body(outcome.request, transcript)
+        return self.send(BenchRequest(0, tokens), transcript)
+
+    def send(
+        self, request: BenchRequest, transcript: Sequence[str] = ()
+    ) -> tuple[RequestOutcome, "asyncio.Task[None]"]:
+        outcome = RequestOutcome(request, answer=[])
+        body = self._bodies.turn_body(request, transcript) if transcript else self._bodies.body(request)
         return outcome, asyncio.create_task(self._client.send(body, outcome))
 
     async def ask(self, transcript: Sequence[str], tokens: int = 2) -> RequestOutcome:
@@ -91,8 +116,16 @@ def _play(server: BenchServer, scene: Callable[[_Client], Awaitable[T]]) -> T:
 
 def _answered(outcome: RequestOutcome) -> RequestOutcome:
     if outcome.error:
-        sys.exit(f"a request failed: {outcome.error}")
+        raise PdctlError(f"a request failed: {outcome.error}")
     return outcome
+
+
+async def _more_tokens(stream: RequestOutcome, streaming: "asyncio.Task[None]", count: int) -> None:
+    wanted = len(stream.chunks) + count
+    while len(stream.chunks) < wanted:
+        if streaming.done():
+            raise PdctlError(f"the stream ended before the long prompt: {stream.error or 'it is too short'}")
+        await asyncio.sleep(0.02)
 
 
 def first_token(server: BenchServer, transcript: Sequence[str]) -> float:
@@ -122,21 +155,13 @@ def behind_long_prompt(
 
     async def scene(client: _Client) -> tuple[RequestOutcome, RequestOutcome, list[float]]:
         stream, streaming = client.start([words(16)], sizes.stream)
-
-        async def next_token() -> None:
-            now = perf_counter()
-            while not streaming.done() and not (stream.chunks and stream.chunks[-1] > now):
-                await asyncio.sleep(0.01)
-
-        for _ in range(SETTLING_TOKENS):
-            await next_token()
+        await _more_tokens(stream, streaming, SETTLING_TOKENS)
         long, computing = client.start([words(sizes.long_prompt)], 2)
         await asyncio.sleep(delay)
         short = await client.ask(transcript)
         await computing
-        await next_token()  # so that a stall at the very end is a whole gap
-        if not streaming.cancel():
-            sys.exit(f"the stream ended before the long prompt: {stream.error or 'it is too short'}")
+        await _more_tokens(stream, streaming, 1)  # so that a stall at the very end is a whole gap
+        streaming.cancel()
         return long, short, list(stream.chunks)
 
     long, short, chunks = _play(server, scene)
@@ -144,3 +169,20 @@ def behind_long_prompt(
         return None
     gaps = np.diff(chunks)[np.array(chunks[1:]) > long.sent]
     return Behind(short.ttft, float(gaps.max()), float(np.median(gaps)))
+
+
+def disturb_streams(server: BenchServer, prompt_tokens: int, stream_tokens: int = 2000) -> Disturbance:
+    """Two streams run, and one long prompt arrives. They are cut soon after its answer."""
+
+    async def scene(client: _Client) -> Disturbance:
+        streams = [client.send(BenchRequest(16, stream_tokens)) for _ in range(2)]
+        await asyncio.gather(*(_more_tokens(*stream, CALM_TOKENS) for stream in streams))
+        long, computing = client.send(BenchRequest(prompt_tokens, 2))
+        await computing
+        await asyncio.gather(*(_more_tokens(*stream, CALM_TOKENS) for stream in streams))
+        for _, streaming in streams:
+            streaming.cancel()
+        times = [[chunk - long.sent for chunk in stream.chunks] for stream, _ in streams]
+        return Disturbance(_answered(long).ttft, [gap for each in times for gap in pairwise(each)])
+
+    return _play(server, scene)

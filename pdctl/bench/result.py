@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from pdctl.bench.metrics.slo import METRICS
+from pdctl.bench.metrics.slo import METRICS, REQUIRED_ATTAINMENT
 from pdctl.bench.workloads.files import read_text
 from pdctl.errors import BadInputError
 
@@ -91,6 +91,10 @@ class Run(Latencies):
     environment: dict[str, str] = {}
     interrupted: bool = False
     warnings: list[str] = []
+
+    @property
+    def is_on_target(self) -> bool:
+        return not self.interrupted and (self.attainment or 0) >= REQUIRED_ATTAINMENT
 
 
 class Report(ResultModel):

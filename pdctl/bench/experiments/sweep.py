@@ -38,6 +38,12 @@ class Sweep:
             return self.failed / growth if self.failed > floor else None
         return self.passed * growth if self.passed else start
 
+    def after(self, rate: float, run: Run) -> "Sweep":
+        runs = (*self.runs, run)
+        if run.interrupted:
+            return replace(self, runs=runs, interrupted=True)
+        return Sweep(runs, rate, self.failed) if run.is_on_target else Sweep(runs, self.passed, rate)
+
     @property
     def verdict(self) -> str:
         share = f"{REQUIRED_ATTAINMENT:.0%} of requests"
@@ -62,11 +68,8 @@ def find_max_rate(
             return replace(sweep, interrupted=True)
         if run is None:
             break
-        runs = (*sweep.runs, run)
-        if run.interrupted:
-            return replace(sweep, runs=runs, interrupted=True)
-        good = (run.attainment or 0) >= REQUIRED_ATTAINMENT
-        sweep = Sweep(runs, rate, sweep.failed) if good else Sweep(runs, sweep.passed, rate)
+        if (sweep := sweep.after(rate, run)).interrupted:
+            break
     return sweep
 
 

@@ -6,7 +6,6 @@ from itertools import cycle
 
 import jinja2
 
-from pdctl.bench.metrics.slo import REQUIRED_ATTAINMENT
 from pdctl.bench.report import charts
 from pdctl.bench.report.tables import facts_of, has_rates, merge_facts, rate_of, tables_of, warnings_of
 from pdctl.bench.result import Report, Run
@@ -22,7 +21,7 @@ TITLES = {
 
 
 def _at_highest_good_rate(runs: Sequence[Run]) -> Run:
-    passed = [run for run in runs if (run.attainment or 0) >= REQUIRED_ATTAINMENT and not run.interrupted]
+    passed = [run for run in runs if run.is_on_target]
     return max(passed, key=rate_of) if passed else min(runs, key=rate_of)
 
 
