@@ -11,8 +11,13 @@ _OPTIONAL = ("torchvision", "torchaudio", "timm", "librosa", "soundfile", "av", 
 _MODEL_CODE = re.compile(
     r"vllm\.(model_executor\.models|models|transformers_utils\.(processors|configs))\b|transformers\.models\."
 )
-# An indented import may never run.
-_IMPORT = re.compile(r"^(?:import ([\w.]+)|from (\.*)([\w.]*) import )", re.MULTILINE)
+# An indented import may never run, except under Transformers' check for Pillow, which vLLM requires.
+_IMPORT = re.compile(
+    r"^(?:if is_vision_available\(\):\n    )?(?:import ([\w.]+)|from (\.*)([\w.]*) import (\([^)]*|.*))",
+    re.MULTILINE,
+)
+_LAZY_PACKAGE = re.compile(r"transformers\.models\.(\w+)")
+_PROCESSOR = re.compile(r"(?<!Image)(?<!Video)Processor\b")
 
 
 def missing_packages(engine: Engine, architecture: str) -> list[str]:
@@ -35,5 +40,7 @@ def _source(engine: Engine, module: str) -> Path | None:
 
 def _imported(module: str, path: Path) -> Iterator[str]:
     parts = module.split(".") + ["__init__"] * (path.name == "__init__.py")
-    for plain, dots, name in _IMPORT.findall(path.read_text(encoding="utf-8", errors="replace")):
+    for plain, dots, name, members in _IMPORT.findall(path.read_text(encoding="utf-8", errors="replace")):
         yield plain or ".".join(filter(None, [*(parts[: -len(dots)] if dots else ()), name]))
+        if (package := _LAZY_PACKAGE.fullmatch(name)) and _PROCESSOR.search(members):
+            yield f"{name}.processing_{package[1]}"

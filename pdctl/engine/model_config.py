@@ -14,8 +14,8 @@ _UNSERVED = re.compile(r"For(QuestionAnswering|CTC)$")
 _BIDIRECTIONAL = re.compile(r"(?i:bert|mpnet)|^(Gte|New)")  # these keep no KV
 # Many models that generate text also end in `Model`.
 _POOLING = re.compile(
-    r"For(MaskedLM|\w+Classification|TextEncoding|Ranking|RewardModeling)$"
-    r"|(Bert|Roberta|MPNet|Embedding|Reward|Classification|Bidirectional)Model$"
+    r"For(MaskedLM|\w+Classification|TextEncoding|Ranking|RewardModeling|Retrieval)$"
+    r"|(Bert|Roberta|MPNet|Embedding|Embed|Reward|Classification|Bidirectional)Model$"
     r"|^(Gte|GteNew|New|Llama|Mistral|Qwen2|Qwen3|Gemma2|Gemma3Text)Model$"
 )
 _MEDIA_KEY = re.compile(r"vision|visual|image_|img_|audio|video_|mm_|multimodal|thinker_config")
