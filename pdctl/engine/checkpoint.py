@@ -142,7 +142,7 @@ def read_folder(name: str, folder: Path) -> Model:
     if has_pooling_step(files):
         model = replace(model, is_pooling=True)
     if model.is_pooling and _SENTENCE_CONFIG in files:
-        own = parse_config(name, _head(folder / _SENTENCE_CONFIG))
+        own = parse_config(f"{name} in {_SENTENCE_CONFIG}", _head(folder / _SENTENCE_CONFIG))
         model = replace(model, max_positions=number(own, "max_seq_length") or model.max_positions)
     if missing_weights(folder):
         return model

@@ -35,6 +35,11 @@ class PlanInputs:
         return self.model.is_pooling or args.get("convert") not in (None, "auto", "none")
 
     @property
+    def has_basic_latent_kernel(self) -> bool:
+        """Without AMX, vLLM's CPU code for latent attention has no chunked prefill or prefix cache."""
+        return bool(self.on_cpu and self.model.latent_size) and "amx_tile" not in self.cpu_flags
+
+    @property
     def on_cpu(self) -> bool:
         return self.platform.name == "cpu"
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from pdctl.engine import hub
+from pdctl.engine.checkpoint import list_folder
 from pdctl.engine.hub import download_model, read_model, resolve_model
 from pdctl.errors import BadInputError, PdctlError
 from tests.engine.stand_ins import serve, write_files
@@ -216,3 +217,20 @@ def test_what_is_neither_a_folder_nor_a_name(name):
     assert read_model(name).assumed
     with pytest.raises(BadInputError, match="neither"):
         resolve_model(name)
+
+
+@pytest.mark.slow
+def test_a_sentence_transformer_comes_with_its_pooling_step(tmp_path):
+    files = NEEDED | {
+        "modules.json": b'[{"path": "1_Pooling"}]',
+        "sentence_bert_config.json": b'{"max_seq_length": 256}',
+        "1_Pooling/config.json": b"{}",
+        "2_Dense/model.safetensors": safetensors(4),
+    }
+    with hub_with(files | NEEDLESS) as server:
+        env = {"HF_ENDPOINT": server.url}
+        assert read_model(NAME, env).is_pooling
+        cache(tmp_path / "hf", {name: data for name, data in files.items() if "/" not in name})
+        model = download_model(NAME, env)
+    assert (model.is_pooling, model.max_positions, model.parameters) == (True, 256, 120)
+    assert set(list_folder(Path(model.path))) == set(files)

@@ -281,6 +281,16 @@ rules:
     commands:
       - '{uninstall} torchvision'
 
+  - id: torchvision-missing
+    summary: This model needs torchvision, which is not installed
+    match:
+      - 'No module named ''torchvision''|requires the Torchvision library'
+    explains: [module-missing, lazy-import-failed, import-fails]
+    cause: vLLM's code for Qwen3.5, Gemma 3 and most other models that take images imports it, even for text.
+    fix: >-
+      Install the torchvision that fits this torch, from the index that torch came from. PyPI's is a CUDA
+      build, and breaks a CPU torch. `pdctl install --force` takes the CPU build where it can reach it.
+
   - id: torchaudio-mismatch
     summary: torchaudio {misfit|was not built for} torch {torch|as installed}
     match:

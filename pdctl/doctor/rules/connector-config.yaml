@@ -168,6 +168,13 @@ rules:
     commands:
       - export VLLM_SSM_CONV_STATE_LAYOUT=DS
 
+  - id: nixl-state-unsupported
+    summary: NIXL can't carry this model's kind of state
+    match:
+      - 'Conv transfer only supports|Conv split not supported for mamba_type'
+    cause: It knows the states of Mamba and of gated delta nets, but not short convolutions such as LFM2's.
+    fix: 'Use pdctl''s `connector: tmpfs` on one host, or serve the model unsplit, as a `unified:` role.'
+
   - id: expandable-segments
     summary: The connector can't be used with expandable segments
     match:

@@ -218,3 +218,19 @@ rules:
       - 'torch_compile_cache|_inductor/|vllm/compilation/|Bytes object is corrupted'
     cause: A start was cut short while it wrote there, or several engines wrote at once.
     fix: Delete ~/.cache/vllm/torch_compile_cache, and give each engine a VLLM_CACHE_ROOT of its own.
+
+  - id: cpu-mamba2-prefix-cache
+    summary: vLLM's CPU code for Mamba2 fails with prefix caching
+    match:
+      - 'IndexError: index \d+ is out of bounds for dimension 0'
+    needs:
+      - 'varlen_states\[last_chunk_indices_p\]'
+    cause: A prompt longer than one block needs a state from mid-prompt, which the CPU kernel does not return.
+    fix: Start vLLM with `--no-enable-prefix-caching`.
+
+  - id: cpu-delta-net-dtype
+    summary: vLLM's CPU code for gated delta nets needs bfloat16
+    match:
+      - 'CPU GDN attention requires BF16'
+    cause: Qwen3.5 and Qwen3-Next have such layers, and the CPU kernel has no other type.
+    fix: Start vLLM with `--dtype bfloat16`, also on a CPU that has no native bfloat16.

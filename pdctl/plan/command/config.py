@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pdctl.engine.environment import Engine
@@ -19,9 +19,11 @@ from pdctl.plan.command.scheduling import step_tokens
 from pdctl.plan.command.user_settings import read_user_settings
 from pdctl.plan.connectors import choose_connector
 from pdctl.plan.connectors.base import KvConnector
+from pdctl.plan.connectors.choice import leans_to_nixl
 from pdctl.plan.connectors.raw import check_raw_connectors, warn_of_unused_keys
 from pdctl.plan.inputs import PlanInputs, gather_inputs
 from pdctl.plan.memory.fit import shapes_without_host, size_without_host
+from pdctl.plan.memory.shm import LARGEST_QUEUE_BYTES
 from pdctl.plan.memory.sizes import (
     POOL_HEADER_BYTES,
     SERVICE_BYTES,
@@ -116,13 +118,22 @@ def _configure_without_host(
     inputs = check_raw_connectors(inputs, notes)
     check_model(inputs, notes)
     check_parallel_sizes(inputs)
+    config = _configure_roles(inputs, notes.copy())
+    pools = sum(role.replicas * role.pool_bytes for role in config.roles.values())
+    shm = topology.kubernetes.shm
+    if pools and shm and shm < pools + LARGEST_QUEUE_BYTES and leans_to_nixl(inputs):
+        return _configure_roles(replace(inputs, tmpfs_shortage="kubernetes.shm is too small for it"), notes)
+    return config
+
+
+def _configure_roles(inputs: PlanInputs, notes: Notes) -> DeploymentConfig:
     shapes = shapes_without_host(inputs)
     ports = [
         port
         for role, args in inputs.user.args.items()
         for port in [*event_ports(args).values()] * shapes[role].replicas
     ]
-    if site.same_host and len(set(ports)) < len(ports):
+    if inputs.site.same_host and len(set(ports)) < len(ports):
         notes.warn(
             "engines of one pod would publish KV events on one port, and all but the first will stop: "
             "use `kubernetes.layout: split`"

@@ -50,7 +50,9 @@ class Tmpfs(KvConnector):
             Transfer(cls.name, reason, kv_dir=inputs.site.kv_dir),
             config,
             is_staged=is_staged,
-            can_match_prefixes=not (model.has_state_layers or model.has_chunked_attention),
+            can_match_prefixes=not (
+                model.has_state_layers or model.has_chunked_attention or inputs.has_basic_latent_kernel
+            ),
         )
 
     @classmethod

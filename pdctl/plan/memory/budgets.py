@@ -42,6 +42,8 @@ class Budget:
     taken: int = 0  # of a tmpfs, what other files hold; `capacity` leaves it out
     # An engine may fail unless this much stays free. Default caches leave it; else, a warning.
     reserves: Counter[str] = field(default_factory=Counter)  # by purpose
+    # Only estimated, so default caches leave it as far as a useful context allows.
+    headroom: Counter[str] = field(default_factory=Counter)
 
     @property
     def reserve(self) -> int:
@@ -59,7 +61,7 @@ class Budget:
     def add_rank(self, role: Role, needs: Footprint, overhead: int) -> None:
         self.add_cache(role, overhead + needs.activations)
         self.weights += needs.weights
-        self.reserves.update(needs.headroom)
+        self.headroom.update(needs.headroom)
 
     def add_staging_file(self, least_bytes: int) -> None:
         self.overhead += least_bytes + POOL_HEADER_BYTES

@@ -1,12 +1,13 @@
 """Sizing the KV caches and the context."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.memory.budgets import Budget
 from pdctl.plan.memory.footprint import footprints as rank_footprints
-from pdctl.plan.memory.shortfall import check_budget, check_own_cache
+from pdctl.plan.memory.shortfall import check_budget, check_headroom, check_own_cache
 from pdctl.plan.memory.sizes import (
     KV_STEP,
     REQUEST_TOKENS,
@@ -23,6 +24,7 @@ from pdctl.topology.schema import Role
 from pdctl.units import GIB, format_size
 
 UNMEASURED_CONTEXT = 32768  # the cap where the memory is not known
+_USEFUL_CONTEXT = 32768  # an estimate of other needs never makes a context shorter than this
 _HOST_SHARE = 0.8  # of the free host memory that a default cache may take
 _SURE_SHARE = 0.95  # of a cache with windows or states, whose blocks a backend may size a little differently
 _CROWDED = 1.25  # full-length requests; with room for fewer, one of them fills a cache
@@ -84,6 +86,8 @@ def fit(
         else:
             caches[role], reasons[role] = _default_cache(inputs, role, needs, longest, least, budgets)
         context = min(context, _longest_in(needs, caches[role], shortest, longest))
+    for budget in budgets:
+        check_headroom(budget, caches, notes)
     staging = 0
     if staging_floor:
         cache = footprints["prefill"].cache
@@ -141,6 +145,8 @@ def _default_cache(
             n for other, n in budget.caches.items() if not inputs.topology.roles[other].kv_cache
         )
         most = least[role] + _spare(budget, least, open_caches)
+        useful = math.ceil(needs.least_kv(min(context, _USEFUL_CONTEXT)) / _SURE_SHARE / GIB) * GIB
+        most = min(most, max(useful, most - budget.headroom.total() // open_caches))
         # Coarse steps keep the size the same while free memory wanders.
         step = GIB if most >= 8 * GIB else KV_STEP
         if most < size:
@@ -169,6 +175,8 @@ def _explain_context(inputs: PlanInputs, context: int, cause: str | None) -> tup
         return "auto", "left to vLLM, since the model's config could not be read"
     if inputs.model.assumed:
         return context, "a guess, since the model's config could not be read"
+    if context == inputs.model.max_positions and inputs.is_pooling:
+        return context, "left to vLLM, which takes less if the model's tokenizer does"
     if context == inputs.model.max_positions:
         return context, "all of the model's positions"
     cause = cause or "the memory is not known"

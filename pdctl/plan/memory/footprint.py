@@ -81,7 +81,7 @@ def _footprint(
         "the experts' activations": step * model.expert_width * width * _LIVE_EXPERT_ACTIVATIONS // ranks,
         "a step's images": 0 if args.get("language-model-only") else _encoder_peak(inputs, step, width),
     }
-    if inputs.on_cpu and model.latent_size and "amx_tile" not in inputs.cpu_flags:
+    if inputs.has_basic_latent_kernel:
         headroom["a whole prompt in one step"] = max(0, longest_context(inputs) - step) * token_bytes
     # Past one stream for each core, decode on a CPU gains little from more.
     requests = min(max(cores or _USUAL_REQUESTS, _FEWEST_REQUESTS), _MOST_REQUESTS)

@@ -33,9 +33,18 @@ def check_budget(
             raise error
         notes.warn(f"if the guess at the model is right, {error.message}")
     elif (short := budget.reserve - budget.room(least)) > 0:
+        fix = _ways_to_enlarge(inputs, budget, least, footprints)[0]
         notes.warn(
-            f"an engine may fail: {budget.name} is {format_size(short)} short of room for "
-            f"{' and '.join(budget.reserves)}; {_ways_to_enlarge(inputs, budget, least, footprints)[0]}"
+            f"an engine may fail to start or restart: {budget.name} is {format_size(short)} short of "
+            f"room for {' and '.join(budget.reserves)}; {fix}"
+        )
+
+
+def check_headroom(budget: Budget, caches: Mapping[Role, int], notes: Notes) -> None:
+    if budget.headroom and (short := budget.headroom.total() - max(0, budget.room(caches))) > 0:
+        notes.warn(
+            f"an engine may run out of memory: {budget.name} is about {format_size(short)} short of room for "
+            f"{' and '.join(budget.headroom)}; set a smaller `kv_cache`, or {budget.fix}"
         )
 
 

@@ -9,6 +9,7 @@ from pdctl.plan.advice import AdvisedError, set_flag, set_in_roles
 from pdctl.plan.command.user_settings import DTYPE_BYTES
 from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.memory.cache import CacheLayout
+from pdctl.plan.platforms.cpu import CPU_BLOCK_SIZE
 from pdctl.topology.schema import Role
 from pdctl.units import GIB, MIB
 
@@ -65,8 +66,10 @@ class Sizes:
 
 def block_size(inputs: PlanInputs) -> int:
     """Before any state layer raises it."""
-    if inputs.on_cpu and inputs.model.latent_size:  # each kernel dictates its own
-        return inputs.user.block_size or 128 if "amx_tile" in inputs.cpu_flags else VLLM_BLOCK_SIZE
+    if inputs.has_basic_latent_kernel:  # it takes no other
+        return VLLM_BLOCK_SIZE
+    if inputs.on_cpu:
+        return inputs.user.block_size or CPU_BLOCK_SIZE
     return inputs.user.block_size or inputs.platform.block_size(inputs.model) or VLLM_BLOCK_SIZE
 
 

@@ -5,14 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 
-from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
+from pdctl.plan.advice import OVERSUBSCRIBE, Advice, AdvisedError
 from pdctl.plan.connectors import candidates
 from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.memory.sizes import RoleShape, parallel_sizes
 from pdctl.plan.notes import count
 from pdctl.plan.placement.layout import (
-    SHARING_FIX,
     Cores,
     Placement,
     Rank,
@@ -89,9 +88,10 @@ def place_on_cores(
 ) -> list[Placement]:
     """`polls`: each rank has a NIXL thread, which spins."""
     if shape.ranks > len(cores) and not inputs.may_share:
-        raise BadInputError(
+        raise AdvisedError(
             f"{role} has {count(len(cores), 'physical core')} for {count(shape.ranks, 'rank')}",
-            f"Lower its `replicas` or `tensor_parallel`. {SHARING_FIX}",
+            Advice("lower its `replicas` or `tensor_parallel`"),
+            OVERSUBSCRIBE,
         )
     groups, size = _cores_of_ranks(cores, shape), shape.tensor_parallel
     return [

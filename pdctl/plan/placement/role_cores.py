@@ -7,13 +7,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from pdctl.errors import BadInputError
 from pdctl.host.machine import Core, Host
-from pdctl.plan.advice import OVERSUBSCRIBE, AdvisedError, use_unified
+from pdctl.plan.advice import OVERSUBSCRIBE, Advice, AdvisedError, use_unified
 from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.notes import Notes, count
 from pdctl.plan.placement.layout import (
-    SHARING_FIX,
     Cores,
     cpus_of,
     memory_node_of,
@@ -90,9 +88,10 @@ def _part(
         if len(exact) == 1 and alone[other]:
             return {**owned, other: alone[other]}, f"{other} has what {exact[0]} leaves"
         if not inputs.may_share:
-            raise BadInputError(
+            raise AdvisedError(
                 f"the roles would share the physical cores of CPUs {format_cpu_list(cpus_of(common))}",
-                f"Give each role whole cores, as `pdctl detect` lists them. {SHARING_FIX}",
+                Advice("give each role whole cores, as `pdctl detect` lists them"),
+                OVERSUBSCRIBE,
             )
         return owned, reason
     wide: Role

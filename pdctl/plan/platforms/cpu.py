@@ -9,6 +9,7 @@ from pdctl.host.machine import Host
 from pdctl.plan.platforms.base import Default, Platform
 from pdctl.topology.schema import Role
 
+CPU_BLOCK_SIZE = 128
 GPU_MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 OPENMP_LIBRARIES = ("libgomp", "libiomp", "libomp")
 SHARED_CORE_WAIT = Default(
@@ -42,7 +43,7 @@ class CpuPlatform(Platform):
 
     def block_size(self, model: Model) -> int | None:
         # Latent attention's kernels each dictate their own.
-        return None if model.latent_size else 128
+        return None if model.latent_size else CPU_BLOCK_SIZE
 
     def args(self, role: Role) -> list[Default]:
         return [Default("enforce-eager", True, "compiling measured three times the start, for no clear gain")]

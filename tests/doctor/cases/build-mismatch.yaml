@@ -159,3 +159,6 @@ wheel-does-not-fit:
 optional-package-missing:
   - |
     ImportError: Please install vllm[video] for video support
+torchvision-missing:
+  - |
+    ModuleNotFoundError: No module named 'torchvision'

@@ -108,3 +108,6 @@ proxy-drops-handle:
 proxy-cannot-reach-engine:
   - |
     httpx.ConnectError: All connection attempts failed
+nixl-state-unsupported:
+  - |
+    NotImplementedError: Conv transfer only supports Mamba1, Mamba2 and GDN models, got mamba_type=SHORT_CONV.

@@ -1,0 +1,166 @@
+"""The defaults, the connector and the refusals that each kind of model gets."""
+
+from dataclasses import replace
+
+import pytest
+
+from pdctl.errors import BadInputError
+from pdctl.units import GIB, MIB
+from tests.plan.builders import QWEN_8B, SMOL, cards, engine, flag, kv_config, machine, plan
+from tests.plan.families import (
+    EMBEDDER,
+    GPT_OSS,
+    LATENT,
+    MAMBA2,
+    QWEN3_5_9B,
+    RERANKER,
+    SHORT_CONV,
+    WINDOW,
+    family,
+)
+
+HOST = machine(gib=256, shm=128 * GIB)
+GPUS, ARCS = machine(devices=cards("cuda", 0, 0)), machine(devices=cards("xpu", 0, 0))
+TMPFS, NIXL = {"connector": "tmpfs"}, {"connector": "nixl"}
+LAYOUT = "VLLM_SSM_CONV_STATE_LAYOUT"
+NIXL_KINDS = [WINDOW, GPT_OSS, LATENT, MAMBA2, QWEN3_5_9B]
+
+
+def by_name(model):
+    return model.name
+
+
+def reason(made, subject):
+    return next(choice.reason for choice in made.choices if choice.subject == subject)
+
+
+def refusal(*args, **settings):
+    with pytest.raises(BadInputError) as error:
+        plan(*args, **settings)
+    return error.value
+
+
+def staging(made):
+    (size,) = {kv_config(i)["kv_connector_extra_config"].get("staging_bytes") for i in made.instances}
+    return size
+
+
+def test_a_small_tmpfs_is_kept_where_nixl_cannot_serve():
+    host = machine(gib=256, shm=GIB)
+    assert plan(host, SHORT_CONV).transfer.connector == "tmpfs"
+    assert plan(host, GPT_OSS, using=engine(packages={"torch": "2"})).transfer.connector == "tmpfs"
+
+
+def test_what_nixl_cannot_carry_is_refused_with_what_can():
+    error = refusal(GPUS, SHORT_CONV)
+    assert error.message == "NIXL can't carry the state of short convolution layers"
+    assert error.fix == "Use `connector: tmpfs`, or use a `unified:` role."
+    assert "`connector: auto`" in refusal(HOST, SHORT_CONV, transfer=NIXL).fix
+
+
+def test_mamba2_runs_without_a_prefix_cache_on_cpus_unless_told_to():
+    made = plan(HOST, MAMBA2)
+    assert all("--no-enable-prefix-caching" in i.argv for i in made.instances)
+    assert "crashes" in reason(made, "enable-prefix-caching")
+    assert "--no-enable-prefix-caching" not in plan(GPUS, MAMBA2).instances[0].argv
+    told = plan(HOST, MAMBA2, engine={"args": {"enable-prefix-caching": True}})
+    assert "--enable-prefix-caching" in told.instances[0].argv and "crashes" in told.warnings[0]
+
+
+@pytest.mark.parametrize(("arch", "flags"), [("x86_64", {"avx2"}), ("aarch64", {"asimd"})])
+def test_gated_delta_nets_get_bfloat16_on_every_cpu(arch, flags):
+    host = replace(HOST, arch=arch, flags=frozenset(flags))
+    made = plan(host, QWEN3_5_9B)
+    assert made.dtype == "bfloat16" and "gated delta nets" in reason(made, "dtype")
+    assert "`dtype: bfloat16`" in refusal(host, QWEN3_5_9B, engine={"args": {"dtype": "float32"}}).fix
+
+
+@pytest.mark.parametrize("host", [HOST, GPUS, ARCS])
+def test_nixl_gets_the_state_layout_that_it_asserts(host):
+    assert [i.env[LAYOUT] for i in plan(host, MAMBA2, transfer=NIXL).instances] == ["DS", "DS"]
+    assert LAYOUT not in plan(host, MAMBA2, transfer=TMPFS).instances[0].env
+    assert LAYOUT in refusal(host, MAMBA2, transfer=NIXL, engine={"env": {LAYOUT: "SD"}}).message
+
+
+def test_state_between_unequal_sizes_is_only_warned_of():
+    made = plan(HOST, MAMBA2, prefill={"tensor_parallel": 1}, decode={"tensor_parallel": 2})
+    assert "unequal tensor-parallel sizes" in made.warnings[0]
+
+
+def test_with_cuda_graphs_no_more_sequences_run_than_there_are_states():
+    role = {
+        "kv_cache": "1GiB"
+    }  # 62 blocks of 16.5 MiB, and a request takes one for attention and six for state
+    made = plan(GPUS, QWEN3_5_9B, prefill=role, decode=role)
+    assert [flag(i, "max-num-seqs") for i in made.instances] == ["8", "8"]
+    told = plan(GPUS, QWEN3_5_9B, decode={**role, "args": {"max-num-seqs": 256}})
+    assert flag(told.instances[1], "max-num-seqs") == "256" and "may not start" in str(told.warnings)
+
+
+@pytest.mark.parametrize("model", [EMBEDDER, RERANKER], ids=by_name)
+@pytest.mark.parametrize("host", [HOST, GPUS])
+def test_an_encoder_plans_as_a_unified_role_with_no_cache_to_speak_of(host, model):
+    made = plan(host, model, unified={})
+    assert (made.is_pooling, made.max_model_len, made.warnings) == (True, 512, ())
+    assert {(i.kv_cache_bytes, flag(i, "max-model-len")) for i in made.instances} == {(64 * MIB, None)}
+    assert refusal(host, model).fix == "Use a `unified:` role."
+
+
+@pytest.mark.parametrize(
+    ("model", "args", "is_pooling"),
+    [
+        (SMOL, {}, False),
+        (SMOL, {"runner": "pooling"}, True),
+        (SMOL, {"convert": "embed"}, True),
+        (replace(SMOL, is_pooling=True), {"runner": "generate"}, False),
+        (family("ChatGLMModel"), {}, False),
+    ],
+)
+def test_flags_decide_whether_a_model_pools(model, args, is_pooling):
+    assert plan(HOST, model, unified={"args": args}).is_pooling == is_pooling
+
+
+def test_an_encoder_decoder_cannot_be_split():
+    assert "`unified:`" in refusal(HOST, replace(SMOL, is_encoder_decoder=True), transfer=NIXL).fix
+
+
+def test_a_dropped_architecture_is_refused_unless_other_code_may_run_it():
+    model = family("MllamaForConditionalGeneration", cross_attention_layers=[3, 8])
+    assert "after 0.10.2" in refusal(HOST, model).message
+    assert "after 0.10.2" in plan(HOST, model, unified={"env": {"VLLM_PLUGINS": "own"}}).warnings[0]
+
+
+def test_on_devices_tmpfs_is_mentioned_and_not_taken():
+    made = plan(ARCS, QWEN_8B)
+    assert made.transfer.connector == "nixl"
+    assert "prompts in flight" in reason(made, "another transfer")
+
+
+@pytest.mark.parametrize("host", [GPUS, ARCS])
+def test_on_devices_the_tmpfs_holds_only_the_prompts_in_flight(host):
+    made = plan(host, SMOL, transfer=TMPFS)
+    prefill, decode = made.instances
+    assert 8 * 4096 <= staging(made) / SMOL.kv_bytes_per_token(2) < 9 * 4096
+    assert made.mounts[0].size_bytes == staging(made) + 16 * MIB < prefill.kv_cache_bytes / 10
+    assert (decode.has_pool, flag(prefill, "scheduler-cls"), flag(prefill, "max-num-seqs")) == (
+        False,
+        None,
+        None,
+    )
+    assert "no model has been served" in made.warnings[0]
+
+
+def test_a_small_tmpfs_shortens_the_context_to_what_can_be_staged():
+    host = replace(machine(shm=2 * GIB), devices=ARCS.devices)
+    made = plan(host, QWEN_8B, transfer=TMPFS)
+    assert made.max_model_len * QWEN_8B.kv_bytes_per_token(2) < staging(made) < 2 * GIB
+    assert "the staging file holds no more" in reason(made, "max-model-len")
+    assert (
+        "--shm-size" in refusal(host, QWEN_8B, transfer=TMPFS, engine={"args": {"max-model-len": 20000}}).fix
+    )
+
+
+def test_a_size_forces_staging_on_cpus():
+    made = plan(HOST, SMOL, transfer={"tmpfs": {"staging": "256MiB"}})
+    assert (staging(made), made.mounts[0].size_bytes, made.max_model_len) == (256 * MIB, 272 * MIB, 8192)
+    assert staging(plan(HOST, SMOL)) is None
