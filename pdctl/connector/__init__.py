@@ -3,4 +3,6 @@
 Prefill's KV pool is a file on a tmpfs. When a prompt is done, prefill holds its blocks and writes a lease;
 decode copies the blocks that it lacks and deletes the lease. Prefill reuses blocks only after their lease
 is gone, so a lease that still exists after the copy proves the copy valid.
+
+A cache on a device can't be a file. There the pool is a staging file, which prefill copies prompts into.
 """

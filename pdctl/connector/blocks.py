@@ -36,19 +36,26 @@ class Geometry:
             raise TransferError("a block lies outside the pool")
 
 
-def plan_copies(
+def check_copy(
     source: Geometry, source_blocks: Sequence[int], target: Geometry, target_blocks: Sequence[int]
-) -> list[Copy]:
-    """The fewest copies that move the blocks. It refuses any that would leave either pool."""
+) -> None:
+    """Refuses a copy that would leave either pool."""
     source.check(source_blocks)
     target.check(target_blocks)
     if len(source_blocks) != len(target_blocks):
         raise TransferError("the lease holds too few blocks")
     if [layer.size for layer in source.layers] != [layer.size for layer in target.layers]:
         raise TransferError("the pool has another layout")
+
+
+def plan_copies(
+    source: Geometry, source_blocks: Sequence[int], target: Geometry, target_blocks: Sequence[int]
+) -> list[Copy]:
+    """The fewest copies that move the blocks."""
+    check_copy(source, source_blocks, target, target_blocks)
     pairs = sorted(zip(source_blocks, target_blocks, strict=True))
     singles = [(first, into, 1) for first, into in pairs]
-    runs = _merge(pairs)
+    runs = merge_neighbours(pairs)
     copies = []
     for origin, goal in zip(source.layers, target.layers, strict=True):
         dense = origin.stride == origin.size == goal.stride
@@ -59,7 +66,7 @@ def plan_copies(
     return copies
 
 
-def _merge(pairs: list[tuple[int, int]]) -> list[tuple[int, int, int]]:
+def merge_neighbours(pairs: list[tuple[int, int]]) -> list[tuple[int, int, int]]:
     """(source, target, count) for each run of blocks that are neighbours on both sides."""
     runs: list[tuple[int, int, int]] = []
     for source, target in pairs:

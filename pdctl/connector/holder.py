@@ -14,14 +14,18 @@ class Holder:
         self._holds: dict[str, Hold] = {}
 
     def hold(self, holds: Iterable[Hold]) -> None:
-        self._holds.update((hold.request_id, hold) for hold in holds)
+        self._holds.update((hold.lease, hold) for hold in holds)
 
     def release(self) -> set[str]:
-        """The requests whose lease is gone, each exactly once. Deletion always comes before reuse."""
-        released = set()
+        """The requests whose blocks vLLM may free, each exactly once."""
+        return {hold.request_id for hold in self.take_ended()}
+
+    def take_ended(self) -> list[Hold]:
+        """The holds whose lease is gone. Deletion always comes before reuse."""
+        ended = []
         for hold in list(self._holds.values()):
             if time.monotonic() > hold.deadline:
                 self._leases.end(hold.lease)
             if not self._leases.exists(hold.lease):
-                released.add(self._holds.pop(hold.request_id).request_id)
-        return released
+                ended.append(self._holds.pop(hold.lease))
+        return ended

@@ -61,22 +61,24 @@ class OwnIndex:
             self._listed.remove(block)
 
 
-def locate(folder: Path, layout: str, hashes: Sequence[bytes], skip: Path | None = None) -> list[BlockRun]:
-    """The blocks for the longest start of `hashes` that living engines hold between them."""
-    tables = {
-        path.name: table
-        for path in live_files(folder, INDEX)
-        if path != skip and (table := _read(path, layout))
-    }
-    runs: list[BlockRun] = []
-    while hashes and tables:
-        offers = (_run_in(name, *table, hashes) for name, table in tables.items())
-        longest = max(offers, key=lambda run: len(run.blocks))
-        if not longest.blocks:
-            break
-        runs.append(longest)
-        hashes = hashes[len(longest.blocks) :]
-    return runs
+class Catalog:
+    """What the living engines have listed, as it stood when this was made."""
+
+    def __init__(self, folder: Path, layout: str, skip: Path | None = None) -> None:
+        paths = (path for path in live_files(folder, INDEX) if path != skip)
+        self._tables = {path.name: table for path in paths if (table := _read(path, layout))}
+
+    def locate(self, hashes: Sequence[bytes]) -> list[BlockRun]:
+        """The blocks for the longest start of `hashes` that they hold between them."""
+        runs: list[BlockRun] = []
+        while hashes and self._tables:
+            offers = (_run_in(name, *table, hashes) for name, table in self._tables.items())
+            longest = max(offers, key=lambda run: len(run.blocks))
+            if not longest.blocks:
+                break
+            runs.append(longest)
+            hashes = hashes[len(longest.blocks) :]
+        return runs
 
 
 def _read(path: Path, layout: str) -> tuple[list[str], bytes] | None:

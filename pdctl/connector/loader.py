@@ -1,10 +1,8 @@
 """A worker's copying of blocks out of other engines' pools, off the step's thread."""
 
-import os
-import re
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,11 +14,14 @@ from .folder import TransferError, file_in
 from .index import BlockRun
 from .lease import Leases
 from .pool import CACHE, POOL, PeerPool, is_live, live_files
+from .threads import rank_cpus, set_up_thread
 
 _WATCH_SECONDS = 1.0
 # A few threads fill the memory bus or the socket link; more only take cores from the step.
 _MAX_COPY_THREADS = 4
 _CPUS_PER_COPY_THREAD = 4
+
+CopyIn = Callable[[PeerPool, Sequence[int], Sequence[int]], int]  # from its blocks to ours; gives the bytes
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Load:
     request_id: str
     lease: str
     pools: Sequence[str]  # by rank
-    source_blocks: Sequence[int]
+    source_blocks: Sequence[Sequence[int]]  # by rank
     target_blocks: Sequence[int]
 
 
@@ -53,8 +54,16 @@ class Outcome:
 
 
 class Loader:
-    def __init__(self, folder: Path, rank: int, geometry: Geometry, *, takes_leases: bool = True) -> None:
-        self._takes_leases = takes_leases
+    def __init__(
+        self,
+        folder: Path,
+        rank: int,
+        geometry: Geometry,
+        *,
+        takes_leases: bool = True,
+        to_device: CopyIn | None = None,
+    ) -> None:
+        self._takes_leases, self._to_device = takes_leases, to_device
         self._folder, self._rank, self._geometry = folder, rank, geometry
         self._leases = Leases(folder)
         self._pools: dict[Path, PeerPool] = {}
@@ -62,10 +71,10 @@ class Loader:
         self._pending: list[Future[Outcome]] = []
         self._closed = threading.Event()
         # New threads inherit the caller's one core, since OpenMP has bound it.
-        cpus = _rank_cpus()
+        cpus = rank_cpus()
         self._width = max(1, min(_MAX_COPY_THREADS, len(cpus) // _CPUS_PER_COPY_THREAD))
-        self._queue = ThreadPoolExecutor(1, "kv-load", _set_up_thread, (cpus,))
-        self._helpers = ThreadPoolExecutor(_MAX_COPY_THREADS - 1, "kv-copy", _set_up_thread, (cpus,))
+        self._queue = ThreadPoolExecutor(1, "kv-load", set_up_thread, (cpus,))
+        self._helpers = ThreadPoolExecutor(_MAX_COPY_THREADS - 1, "kv-copy", set_up_thread, (cpus,))
         threading.Thread(target=self._watch_pools, args=(cpus,), name="kv-pools", daemon=True).start()
 
     def start(self, load: Load | SharedLoad) -> None:
@@ -91,9 +100,9 @@ class Loader:
         started = time.perf_counter()
         try:
             pool = file_in(self._folder, load.pools[self._rank], POOL)
-            self._check_promise(load.lease, pool)
-            size = self._copy(pool, load.source_blocks, load.target_blocks)
-            self._check_promise(load.lease, pool)
+            check_promise(self._leases, load.lease, pool)
+            size = self._copy(pool, load.source_blocks[self._rank], load.target_blocks)
+            check_promise(self._leases, load.lease, pool)
         except (TransferError, OSError) as error:
             return Outcome(load, error=str(error))
         return Outcome(load, size, time.perf_counter() - started, valid_blocks=len(load.target_blocks))
@@ -119,6 +128,8 @@ class Loader:
 
     def _copy(self, path: Path, source_blocks: Sequence[int], target_blocks: Sequence[int]) -> int:
         pool = self._pool(path)
+        if self._to_device:
+            return self._to_device(pool, source_blocks, target_blocks)
         copies = plan_copies(pool.geometry, source_blocks, self._geometry, target_blocks)
         shares = [copies[index :: self._width] for index in range(self._width)]
         helped = [self._helpers.submit(memory.copy, share) for share in shares[1:]]
@@ -127,21 +138,15 @@ class Loader:
             future.result()
         return sum(copy.size for copy in copies)
 
-    def _check_promise(self, lease: str, pool: Path) -> None:
-        if not self._leases.exists(lease):
-            raise TransferError("the lease has ended")
-        if not is_live(pool):
-            raise TransferError("the prefill that made it has stopped, or its pool file is gone")
-
     def _pool(self, path: Path) -> PeerPool:
         with self._pools_lock:
             if path not in self._pools:
-                self._pools[path] = PeerPool(path)
+                self._pools[path] = PeerPool(path, pinnable=bool(self._to_device))
             return self._pools[path]
 
     def _watch_pools(self, cpus: set[int]) -> None:
         """Drop dead pools, whose memory a mapping would keep. A decode also maps prefills' ahead of use."""
-        _set_up_thread(cpus)
+        set_up_thread(cpus)
         warm: set[Path] = set()
         while True:
             with suppress(OSError):
@@ -156,17 +161,8 @@ class Loader:
                 return
 
 
-def _rank_cpus() -> set[int]:
-    """The cores that vLLM has listed for this worker's OpenMP threads, which may not exist yet."""
-    for name in ("KMP_AFFINITY", "GOMP_CPU_AFFINITY", "OMP_PLACES"):
-        if listed := re.search(r"(?:^|[\[{])(\d+(?:[, ]\d+)*)(?:$|[\]}]$)", os.environ.get(name, "")):
-            return set(map(int, re.split("[, ]", listed[1])))
-    return os.sched_getaffinity(0)
-
-
-def _set_up_thread(cpus: set[int]) -> None:
-    """By its name, the pinning check tells it from a compute thread."""
-    with suppress(OSError):
-        os.sched_setaffinity(0, cpus)
-    with suppress(OSError):
-        Path("/proc/thread-self/comm").write_text(threading.current_thread().name)
+def check_promise(leases: Leases, lease: str, pool: Path) -> None:
+    if not leases.exists(lease):
+        raise TransferError("the lease has ended")
+    if not is_live(pool):
+        raise TransferError("the prefill that made it has stopped, or its pool file is gone")

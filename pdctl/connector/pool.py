@@ -1,4 +1,4 @@
-"""Pool files. Each holds one rank's KV cache, and its owner keeps it locked for as long as it lives.
+"""Pool files. Each holds one rank's KV cache or staged prompts, and its owner keeps it locked for life.
 
 Readers hold a lock of another kind, which does not conflict with the owner's. It belongs to the open file,
 and so lasts exactly as long as their mapping.
@@ -41,6 +41,7 @@ class OwnPool:
         os.ftruncate(self._descriptor, self._size)
         self._base = memory.map_file(self._descriptor, self._size, writable=True)
         self.address = self._base + HEADER_BYTES
+        self.geometry = geometry.shifted(self.address)
 
     def publish(self) -> None:
         # Faulting first gets huge pages where the kernel gives them on advice. It fails quietly on a
@@ -52,7 +53,7 @@ class OwnPool:
             self._path.unlink()
             raise RuntimeError(
                 f"The tmpfs at {self._path.parent} has no room for a KV pool of {self._size >> 20} MiB "
-                f"({error.strerror}). Enlarge it, or lower kv_cache."
+                f"({error.strerror}). Enlarge it, or lower kv_cache (with staging, the staging size)."
             ) from None
         header = {"blocks": self._geometry.blocks, "layers": self._geometry.layers}
         os.pwrite(self._descriptor, json.dumps(header).encode(), 0)
@@ -65,20 +66,22 @@ class OwnPool:
 class PeerPool:
     """Another engine's pool, mapped to read. The last reference unmaps it, so never during a copy."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, pinnable: bool = False) -> None:
+        """Drivers pin only memory that could be written."""
         try:
-            with os.fdopen(open_private(path, os.O_RDONLY), "rb") as file:
+            with os.fdopen(open_private(path, os.O_RDWR if pinnable else os.O_RDONLY), "rb") as file:
                 header = json.loads(file.read(HEADER_BYTES).partition(b"\0")[0])
                 geometry = Geometry(header["blocks"], tuple(Layer(*layer) for layer in header["layers"]))
                 self._size = os.fstat(file.fileno()).st_size
                 if min(map(min, geometry.layers)) < 0 or HEADER_BYTES + geometry.end > self._size:
                     raise ValueError("its blocks lie outside the file")
                 fcntl.fcntl(file, _OFD_SETLK, _whole_file(fcntl.F_RDLCK))
-                self._base = memory.map_file(file.fileno(), self._size, writable=False)
+                self._base = memory.map_file(file.fileno(), self._size, writable=pinnable)
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise TransferError(f"the pool is unreadable: {error}") from None
         weakref.finalize(self, memory.unmap, self._base, self._size).atexit = False
-        self.geometry = geometry.shifted(self._base + HEADER_BYTES)
+        self.address = self._base + HEADER_BYTES
+        self.geometry = geometry.shifted(self.address)
 
     def fault_in(self) -> None:
         """A cold mapping copies at less than half the speed."""

@@ -12,44 +12,62 @@ from .blocks import Geometry, Layer
 from .pool import OwnPool
 
 
-def geometry_of(layers: Sequence[torch.Tensor], blocks: int) -> Geometry:
-    """A block's inner layout is the attention kernel's own, so it must be one dense range of bytes."""
-    for layer in layers:
-        if layer.device.type != "cpu" or layer.shape[0] != blocks or not _is_dense(layer[0]):
-            raise NotImplementedError(
-                f"The tmpfs connector can't serve a KV cache of shape {tuple(layer.shape)} on "
-                f"{layer.device.type}. Set transfer.connector to nixl."
-            )
-    sizes = [(layer.stride(0) * layer.itemsize, layer[0].numel() * layer.itemsize) for layer in layers]
-    return Geometry(
-        blocks, tuple(Layer(layer.data_ptr(), *size) for layer, size in zip(layers, sizes, strict=True))
-    )
+def pages_of(layers: Sequence[torch.Tensor], blocks: int) -> list[torch.Tensor]:
+    """Views of the whole cache, each with a row of bytes for every block.
+
+    Layers of different groups lie over the same memory, since a block serves one group at a time. So that
+    memory is listed once, and a copy need not know which group a block is in.
+    """
+    pages: dict[int, torch.Tensor] = {}
+    for page in (_as_bytes(layer, blocks) for layer in layers):
+        if page.shape[1] > pages.setdefault(page.data_ptr(), page).shape[1]:
+            pages[page.data_ptr()] = page
+    return list(pages.values())
 
 
-def move_to_pool(layers: Sequence[torch.Tensor], blocks: int, folder: Path, suffix: str) -> OwnPool:
-    """Point the still empty tensors at a new pool file, in place."""
-    storages = {layer.untyped_storage().data_ptr(): layer.untyped_storage() for layer in layers}
+def geometry_of(pages: Sequence[torch.Tensor]) -> Geometry:
+    layers = (Layer(page.data_ptr(), page.stride(0), page.shape[1]) for page in pages)
+    return Geometry(len(pages[0]), tuple(layers))
+
+
+def move_to_pool(pages: Sequence[torch.Tensor], folder: Path, suffix: str) -> OwnPool:
+    """Put a new pool file under the still empty cache."""
+    storages = {page.untyped_storage().data_ptr(): page.untyped_storage() for page in pages}
     offsets, size = {}, 0
     for address, storage in storages.items():
         offsets[address] = size
         size += storage.nbytes() + -storage.nbytes() % mmap.PAGESIZE
-    starts = [
-        offsets[layer.untyped_storage().data_ptr()] + layer.storage_offset() * layer.itemsize
-        for layer in layers
-    ]
-    placed = zip(geometry_of(layers, blocks).layers, starts, strict=True)
-    geometry = Geometry(blocks, tuple(at._replace(start=start) for at, start in placed))
+    starts = [offsets[page.untyped_storage().data_ptr()] + page.storage_offset() for page in pages]
+    placed = zip(geometry_of(pages).layers, starts, strict=True)
+    geometry = Geometry(len(pages[0]), tuple(at._replace(start=start) for at, start in placed))
     pool = OwnPool(folder, geometry, size, suffix)
-
-    shared = torch.frombuffer((ctypes.c_char * size).from_address(pool.address), dtype=torch.uint8)
-    with torch.inference_mode():
-        for layer, start in zip(layers, starts, strict=True):
-            layer.set_(shared.untyped_storage(), start // layer.itemsize, layer.shape, layer.stride())
-    # Give the old pages back before the file takes its own: an allocator such as tcmalloc would keep them.
     for address, storage in storages.items():
+        # Give the old pages back before the file takes its own: tcmalloc would keep them.
         memory.advise(address, storage.nbytes(), mmap.MADV_DONTNEED)
+        # This moves every view, where Tensor.set_ would miss those that latent and state layers have cut.
+        storage._swap_data_ptr_(bytes_at(pool.address + offsets[address], storage.nbytes()).untyped_storage())
     pool.publish()
     return pool
+
+
+def bytes_at(address: int, size: int) -> torch.Tensor:
+    return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
+
+
+def _as_bytes(layer: torch.Tensor, blocks: int) -> torch.Tensor:
+    """A block's inner layout is the kernel's own, so it must be one dense range of bytes."""
+    # A kernel may split each block into smaller ones.
+    whole = layer.unflatten(0, (blocks, -1)) if len(layer) % blocks == 0 else None
+    if whole is None or not _is_dense(whole[0]):
+        raise NotImplementedError(
+            f"The tmpfs connector can't serve a KV cache of shape {tuple(layer.shape)} and strides "
+            f"{layer.stride()}. Set transfer.connector to nixl."
+        )
+    size, stride = (count * layer.itemsize for count in (whole[0].numel(), whole.stride(0)))
+    page = torch.empty(0, dtype=torch.uint8, device=layer.device)
+    return page.set_(
+        layer.untyped_storage(), layer.storage_offset() * layer.itemsize, (blocks, size), (stride, 1)
+    )
 
 
 def _is_dense(block: torch.Tensor) -> bool:

@@ -5,12 +5,15 @@ import time
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from .folder import TransferError, new_name
+from .folder import TransferError, file_in, new_name
+from .groups import Blocks, Group, is_plain
 from .lease import Lease, Leases
-from .loader import Load, SharedLoad
+from .loader import Load, SharedLoad, check_promise
+from .pool import POOL
 
 Request = Any  # vLLM's
 
@@ -23,6 +26,7 @@ class Hold:
     request_id: str
     lease: str
     deadline: float  # on the monotonic clock, which a host's processes share
+    blocks: Blocks
 
 
 @dataclass
@@ -41,13 +45,22 @@ def prompt_digest(request: Request) -> str:
 
 
 class Transfers:
+    """A lease covers all of a prompt but its last token: sampling needs that computed."""
+
     def __init__(
-        self, folder: Path, block_size: int, lease_seconds: float, layout: str, pools: Sequence[str]
+        self,
+        folder: Path,
+        groups: Sequence[Group],
+        lease_seconds: float,
+        layout: str,
+        pools: Sequence[str],
+        staging_blocks: int | None = None,
     ) -> None:
-        self._leases = Leases(folder)
-        self._block_size, self._lease_seconds = block_size, lease_seconds
-        self._layout, self._pools = layout, list(pools)
+        self._folder, self._leases = folder, Leases(folder)
+        self._groups, self._lease_seconds = groups, lease_seconds
+        self._layout, self._pools, self._staging_blocks = layout, list(pools), staging_blocks
         self._work = Work()
+        self._shortened: dict[str, str] = {}  # request: its whole prompt's digest
         self._claims: dict[str, Lease] = {}  # checked, and waiting for blocks
         self._loading: dict[str, str] = {}  # request: lease
 
@@ -55,29 +68,59 @@ class Transfers:
         work, self._work = self._work, Work()
         return work
 
-    def grant(self, request: Request, blocks: Sequence[int]) -> dict[str, Any] | None:
+    def prepare(self, request: Request) -> None:
+        """Keep prefill from the last token, where computing it would lose what decode needs to do the same.
+
+        A state can't be wound back, and a window lets go of its oldest block as it moves.
+        """
+        if is_plain(self._groups) or not self._can_grant(request) or computes_all(request):
+            return
+        end = len(request.prompt_token_ids)
+        if any(item.mm_position.offset + item.mm_position.length >= end for item in request.mm_features):
+            return
+        self._shortened[request.request_id] = prompt_digest(request)
+        del request.prompt_token_ids[-1:], request._all_token_ids[-1:], request.block_hashes[:]
+        request.num_prompt_tokens -= 1
+        request.max_tokens = 1
+        request.update_block_hashes()
+
+    def grant(self, request: Request, blocks: Blocks) -> dict[str, Any] | None:
         """Hold a finished prompt's blocks, and return the handle for decode."""
-        if not self._pools or not _can_transfer(request):
+        prompt, tokens = self._shortened.pop(request.request_id, None), len(request.prompt_token_ids or ())
+        if is_plain(self._groups) and self._can_grant(request):
+            prompt, tokens = prompt_digest(request), tokens - 1
+        elif not prompt or request.num_computed_tokens != tokens:
             return None
-        held = list(blocks[: self._blocks_for(len(request.prompt_token_ids) - 1)])
-        lease = Lease(new_name(), self._layout, prompt_digest(request), self._pools, held)
+        held = [group.holding(own, 0, tokens) for group, own in zip(self._groups, blocks, strict=True)]
+        if self._staging_blocks and (count := sum(map(len, held))) > self._staging_blocks:
+            raise TransferError(f"it has {count} blocks, and the staging file holds {self._staging_blocks}")
+        lease = Lease(
+            new_name(), self._layout, prompt, self._pools, held, {} if self._staging_blocks else None
+        )
         self._leases.write(lease)
-        self._work.holds.append(Hold(request.request_id, lease.name, time.monotonic() + self._lease_seconds))
+        deadline = time.monotonic() + self._lease_seconds
+        self._work.holds.append(Hold(request.request_id, lease.name, deadline, held))
         return {"do_remote_prefill": True, "do_remote_decode": False, "lease": lease.name}
 
-    def claim(self, request: Request, computed_tokens: int) -> int:
-        """How many more tokens can be loaded. The last is left out: sampling needs it computed."""
-        if (name := _take_handle(request)) is not None:
+    def claim(self, request: Request, computed_tokens: int) -> int | None:
+        """How many more tokens can be loaded. None while prefill is still staging them."""
+        name, lease = _take_handle(request), self._claims.pop(request.request_id, None)
+        if lease and not lease.is_ready:
+            name = lease.name
+        if name is not None:
             try:
-                self._claims[request.request_id] = self._checked(name, request)
+                lease = self._checked(name, request, is_new=not lease)
             except TransferError:
                 self._leases.end(name)
                 raise
-        if request.request_id not in self._claims or any(getattr(request, flag, 0) for flag in SKIP_FLAGS):
+        if not lease:
             return 0
-        return max(0, len(request.prompt_token_ids) - 1 - computed_tokens)
+        self._claims[request.request_id] = lease
+        tokens = 0 if computes_all(request) else max(0, len(request.prompt_token_ids) - 1 - computed_tokens)
+        # It waits without blocks, which the prompts that now fill the staging file may need.
+        return tokens if lease.is_ready or not tokens else None
 
-    def load(self, request: Request, blocks: Sequence[int], tokens: int) -> None:
+    def load(self, request: Request, blocks: Blocks, tokens: int) -> None:
         """Queue the one attempt. After a failure or a preemption, vLLM computes the prompt."""
         lease = self._claims.pop(request.request_id, None)
         if lease is None:
@@ -85,10 +128,14 @@ class Transfers:
         if not tokens:
             self._leases.end(lease.name)
             return
-        last = len(request.prompt_token_ids) - 1
-        wanted = slice((last - tokens) // self._block_size, self._blocks_for(last))
-        load = Load(request.request_id, lease.name, lease.pools, lease.blocks[wanted], blocks[wanted])
-        self._work.loads.append(load)
+        end = len(request.prompt_token_ids) - 1
+        lacking = [
+            group.holding(own, end - tokens, end) for group, own in zip(self._groups, blocks, strict=True)
+        ]
+        sources = [_last_blocks(lease.blocks_in_pool(rank), lacking) for rank in range(len(lease.pools))]
+        self._work.loads.append(
+            Load(request.request_id, lease.name, lease.pools, sources, list(chain(*lacking)))
+        )
         self._loading[request.request_id] = lease.name
 
     def loaded(self, request_ids: Iterable[str]) -> None:
@@ -102,21 +149,39 @@ class Transfers:
         if lease := self._claims.pop(request.request_id, None):
             self._leases.end(lease.name)
 
-    def _checked(self, name: object, request: Request) -> Lease:
+    def finished(self, request: Request) -> None:
+        self.forget(request)
+        self._shortened.pop(request.request_id, None)
+
+    def _can_grant(self, request: Request) -> bool:
+        return bool(self._pools) and wants(request, "do_remote_decode") and _can_transfer(request)
+
+    def _checked(self, name: object, request: Request, *, is_new: bool) -> Lease:
         lease = self._leases.read(name)
         if lease.layout != self._layout:
             raise TransferError("prefill has another model, dtype, block size or tensor-parallel size")
-        if not _can_transfer(request) or lease.prompt != prompt_digest(request):
+        if is_new and not (_can_transfer(request) and lease.prompt == prompt_digest(request)):
             raise TransferError("the lease is for another prompt")
+        if not lease.is_ready:
+            check_promise(self._leases, lease.name, file_in(self._folder, lease.pools[0], POOL))
         return lease
 
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._block_size)
+
+def computes_all(request: Request) -> bool:
+    return any(getattr(request, flag, 0) for flag in SKIP_FLAGS)
 
 
 def wants(request: Request, flag: str) -> bool:
     params = request.kv_transfer_params
     return isinstance(params, dict) and bool(params.get(flag))
+
+
+def _last_blocks(held: Blocks, lacking: Blocks) -> list[int]:
+    """Both sides' lists end at the same token, wherever they start."""
+    ends = (
+        blocks[max(0, len(blocks) - len(wanted)) :] for blocks, wanted in zip(held, lacking, strict=False)
+    )
+    return list(chain(*ends))
 
 
 def _can_transfer(request: Request) -> bool:

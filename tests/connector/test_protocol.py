@@ -1,6 +1,7 @@
 """Prefill's and decode's sides together, on real files and mappings, without vLLM."""
 
 import ctypes
+import json
 import shutil
 import subprocess
 import sys
@@ -14,12 +15,14 @@ from pdctl.connector import loader as loader_module
 from pdctl.connector import memory
 from pdctl.connector.blocks import Geometry, Layer
 from pdctl.connector.folder import TransferError, ensure_private
+from pdctl.connector.groups import Group
 from pdctl.connector.holder import Holder
 from pdctl.connector.loader import Loader
 from pdctl.connector.pool import OwnPool, PeerPool, free_dead_pools
+from pdctl.connector.threads import rank_cpus
 from pdctl.connector.transfers import SKIP_FLAGS, Transfers
 
-BLOCK_TOKENS, BLOCK_BYTES = 4, 16
+GROUPS, BLOCK_BYTES = [Group(4)], 16
 GEOMETRY = Geometry(8, (Layer(0, BLOCK_BYTES, BLOCK_BYTES),))
 PROMPT = list(range(10))
 
@@ -35,18 +38,18 @@ class Pair:
         self.pool.publish()
         for block in range(8):
             ctypes.memset(self.pool.address + block * BLOCK_BYTES, block + 1, BLOCK_BYTES)
-        self.prefill = Transfers(folder, BLOCK_TOKENS, lease_seconds, "layout", [self.pool.name])
-        self.decode, self.holder = Transfers(folder, BLOCK_TOKENS, 60, "layout", []), Holder(folder)
+        self.prefill = Transfers(folder, GROUPS, lease_seconds, "layout", [self.pool.name])
+        self.decode, self.holder = Transfers(folder, GROUPS, 60, "layout", []), Holder(folder)
         self.target = ctypes.create_string_buffer(GEOMETRY.end)
         self.loader = Loader(folder, 0, GEOMETRY.shifted(ctypes.addressof(self.target)))
 
     def grant(self):
-        handle = self.prefill.grant(request(), [6, 2, 3])
+        handle = self.prefill.grant(request(handle={"do_remote_decode": True}), [[6, 2, 3]])
         self.holder.hold(self.prefill.take_work().holds)
         return handle
 
     def load(self, wanted, tokens):
-        self.decode.load(wanted, [0, 1, 2], tokens)
+        self.decode.load(wanted, [[0, 1, 2]], tokens)
         for load in self.decode.take_work().loads:
             self.loader.start(load)
         (outcome,) = self.loader.collect(30)
@@ -75,7 +78,7 @@ def test_decode_copies_what_it_lacks_and_only_then_frees_prefill(pair, computed,
 
 
 def test_large_hosts_share_the_copy_between_threads(tmp_path, monkeypatch):
-    monkeypatch.setattr(loader_module, "_rank_cpus", lambda: set(range(64)))
+    monkeypatch.setattr(loader_module, "rank_cpus", lambda: set(range(64)))
     pair = Pair(tmp_path)
     wanted = request(handle=pair.grant())
     pair.load(wanted, pair.decode.claim(wanted, 0))
@@ -103,7 +106,7 @@ def test_an_abort_before_the_load_frees_prefill(pair, claimed):
 
 def test_an_abort_during_the_load_keeps_the_lease_until_the_copy_ends(pair):
     wanted = request(handle=pair.grant())
-    pair.decode.load(wanted, [0, 1, 2], pair.decode.claim(wanted, 0))
+    pair.decode.load(wanted, [[0, 1, 2]], pair.decode.claim(wanted, 0))
     pair.decode.forget(wanted)
     assert pair.holder.release() == set()
 
@@ -111,7 +114,7 @@ def test_an_abort_during_the_load_keeps_the_lease_until_the_copy_ends(pair):
 @pytest.mark.parametrize("flag", SKIP_FLAGS)
 def test_prompt_logprobs_load_nothing_and_free_prefill(pair, flag):
     wanted = request(handle=pair.grant(), **{flag: True})
-    pair.decode.load(wanted, [0, 1, 2], pair.decode.claim(wanted, 0))
+    pair.decode.load(wanted, [[0, 1, 2]], pair.decode.claim(wanted, 0))
     assert (pair.decode.take_work().loads, pair.holder.release()) == ([], {"r"})
 
 
@@ -132,9 +135,37 @@ def test_a_prompt_may_be_an_array_as_in_vllm_0_35(pair):
     assert pair.decode.claim(request(array("i", PROMPT), pair.grant()), 0) == 9
 
 
+def test_a_lease_that_the_first_release_wrote_is_loaded(pair, released):
+    code = (
+        "import sys; from pathlib import Path; from types import SimpleNamespace as Request;"
+        "from pdctl.connector.scheduler import Handovers;"
+        f"request = Request(**{vars(request())});"
+        "prefill = Handovers(Path(sys.argv[1]), 4, 60, 'layout', sys.argv[2:]);"
+        "print(prefill.grant(request, [6, 2, 3])['lease'])"
+    )
+    argv = [sys.executable, "-c", code, pair.folder, pair.pool.name]
+    lease = subprocess.check_output(argv, cwd=released, text=True).strip()
+    assert json.loads((pair.folder / f"{lease}.lease").read_text())["version"] == 1
+    wanted = request(handle={"do_remote_prefill": True, "lease": lease})
+    assert pair.load(wanted, pair.decode.claim(wanted, 0)).error is None
+    assert list(pair.target.raw[: 3 * BLOCK_BYTES : BLOCK_BYTES]) == [7, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [({"version": 3}, "another release"), ({"blocks": [6, 2, 3]}, "unreadable"), ({"new": 1}, "unreadable")],
+)
+def test_a_later_or_damaged_lease_is_refused(pair, change, error):
+    handle = pair.grant()
+    path = pair.folder / f"{handle['lease']}.lease"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(TransferError, match=error):
+        pair.decode.claim(request(handle=handle), 0)
+
+
 def test_another_layout_is_refused(pair):
     with pytest.raises(TransferError, match="another model"):
-        Transfers(pair.folder, BLOCK_TOKENS, 60, "float16", []).claim(request(handle=pair.grant()), 0)
+        Transfers(pair.folder, GROUPS, 60, "float16", []).claim(request(handle=pair.grant()), 0)
 
 
 @pytest.mark.parametrize("name", ["../victim", "/etc/passwd", "", None, 5, ["a"], "a" * 32 + "\n"])
@@ -209,4 +240,4 @@ def test_a_reader_that_never_lets_go_is_reported_and_a_live_pool_stays(tmp_path)
 )
 def test_copy_threads_keep_to_the_cores_of_their_rank(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
-    assert loader_module._rank_cpus() == {64, 65, 70}
+    assert rank_cpus() == {64, 65, 70}

@@ -11,6 +11,7 @@ import pytest
 
 from pdctl.connector import memory
 from pdctl.connector.blocks import Geometry, Layer
+from pdctl.connector.groups import Group
 from pdctl.connector.index import OwnIndex
 from pdctl.connector.loader import Loader
 from pdctl.connector.pool import CACHE, OwnPool, free_dead_pools
@@ -37,7 +38,7 @@ class Engine:
         self.pool.publish()
         self.geometry = GEOMETRY.shifted(self.pool.address)
         self.index = OwnIndex(folder, layout, [self.pool.file], BLOCKS)
-        self.shared = SharedCache(folder, BLOCK, layout, self.index)
+        self.shared = SharedCache(folder, [Group(BLOCK)], layout, self.index)
         self.loader = Loader(folder, 0, self.geometry, takes_leases=False)
         self.free, self.cached, self.counts = list(range(BLOCKS)), {}, Counter()
 
@@ -66,20 +67,20 @@ class Engine:
         loadable = self.shared.find(wanted)
         blocks += self.allocate(loadable // BLOCK)
         try:
-            if load := self.shared.allocated(wanted, blocks, loadable):
+            if load := self.shared.allocated(wanted, [blocks], loadable):
                 self.shared.step({}, {})
                 yield
                 outcome = self.loader._load_shared(load)
                 computed += outcome.valid_blocks * BLOCK
                 self.counts.update(loaded=outcome.valid_blocks * BLOCK, discards=bool(outcome.error))
-                self.shared.allocated(wanted, blocks, 0)
+                self.shared.allocated(wanted, [blocks], 0)
             for block, expected in zip(blocks[: computed // BLOCK], hashes, strict=False):
                 assert [ctypes.string_at(at, BYTES) for at in self.addresses(block)] == [expected] * LAYERS
             while computed < wanted.num_tokens:
                 after = min(wanted.num_tokens, computed + step_tokens)
                 gained = self.allocate(max(0, -(-after // BLOCK) - len(blocks)))
                 blocks += gained
-                self.shared.step({name: (computed, after)}, {name: gained})
+                self.shared.step({name: (computed, after)}, {name: [gained]})
                 for position in range(computed // BLOCK, -(-after // BLOCK)):
                     for address in self.addresses(blocks[position]):
                         is_whole = position < after // BLOCK

@@ -9,6 +9,7 @@ import pytest
 from packaging.version import Version
 
 import pdctl
+from pdctl.connector.groups import Kind
 from pdctl.connector.transfers import SKIP_FLAGS
 from pdctl.engine import metrics, versions
 from pdctl.engine.inspection import inspect_engine
@@ -35,7 +36,7 @@ INSIDE = [
     for file in Path(pdctl.__file__).parent.glob(pattern)
 ]
 SUBCLASSES = {
-    "TmpfsConnector": (f"{CONNECTORS}/v1/base.py", "KVConnectorBase_V1"),
+    "TmpfsConnector": (f"{CONNECTORS}/v1/base.py", "KVConnectorBase_V1", "SupportsHMA"),
     "TmpfsStats": (f"{CONNECTORS}/v1/metrics.py", "KVConnectorStats"),
     "TmpfsMetrics": (f"{CONNECTORS}/v1/metrics.py", "KVConnectorPromMetrics"),
 }
@@ -45,6 +46,7 @@ OBJECTS = {
     "RequestStatus": ("v1/request.py", "RequestStatus"),
     "LoRARequest": ("lora/request.py", "lora_request"),
     "MultiModalFeatureSpec": ("multimodal/inputs.py", "item"),
+    "PlaceholderRange": ("multimodal/inputs.py", "mm_position"),
     "SchedulerOutput": ("v1/core/sched/output.py", "(scheduler_)?output"),
     "CachedRequestData": ("v1/core/sched/output.py", "cached"),
     "NewRequestData": ("v1/core/sched/output.py", "new"),
@@ -58,6 +60,8 @@ OBJECTS = {
     "ParallelConfig": ("config/parallel.py", "parallel_config"),
     "KVConnectorFactory": (f"{CONNECTORS}/factory.py", "KVConnectorFactory"),
 }
+# The connector asks for these only in a release that has the hook.
+LATER_HOOK, LATER_MODULE = "get_transfer_results", "vllm.v1.kv_offload.cpu.host_register"
 # What the proxy and the canary add to a request.
 COMMON_FIELDS = {"kv_transfer_params", "return_token_ids", "min_tokens", "cache_salt", "use_beam_search"}
 CANARY_FIELDS = {"ignore_eos", "logprobs", "return_tokens_as_token_ids"}
@@ -140,8 +144,25 @@ def test_every_import_from_vllm_exists(source):
     imports = [node for tree in INSIDE for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
     wanted = {(node.module, alias.name) for node in imports for alias in node.names}
     wanted = {(module, name) for module, name in wanted if (module or "").startswith("vllm.")}
+    if not has_later_hook(source):
+        wanted = {(module, name) for module, name in wanted if module != LATER_MODULE}
     assert wanted
     assert {(module, name) for module, name in wanted if name not in source.exports(module)} == set()
+
+
+def has_later_hook(source):
+    return Version(source.version) >= Version("0.32.0")
+
+
+def bases(source, name):
+    """As one class."""
+    file, *names = SUBCLASSES[name]
+    return ast.Module([node for base in names for node in source.find_class(file, base).body], [])
+
+
+def hooks_of(source, name):
+    hooks = methods(subclass(name))
+    return {hook: method for hook, method in hooks.items() if hook != LATER_HOOK or has_later_hook(source)}
 
 
 def subclass(name):
@@ -156,7 +177,7 @@ def signature(method):
 
 @pytest.mark.parametrize("name", SUBCLASSES)
 def test_every_hook_overrides_one_with_its_signature(source, name):
-    ours, theirs = methods(subclass(name)), methods(source.find_class(*SUBCLASSES[name]))
+    ours, theirs = hooks_of(source, name), methods(bases(source, name))
     hooks = [
         hook
         for hook in ours
@@ -171,7 +192,7 @@ def test_every_hook_overrides_one_with_its_signature(source, name):
 def test_nothing_that_vllm_leaves_to_a_subclass_is_missing(source, name):
     left = {
         hook
-        for hook, method in methods(source.find_class(*SUBCLASSES[name])).items()
+        for hook, method in methods(bases(source, name)).items()
         if "abstractmethod" in map(last_name, method.decorator_list) or isinstance(method.body[-1], ast.Raise)
     }
     assert left
@@ -181,7 +202,7 @@ def test_nothing_that_vllm_leaves_to_a_subclass_is_missing(source, name):
 @pytest.mark.parametrize("name", SUBCLASSES)
 def test_what_a_subclass_inherits_exists(source, name):
     used = {node.attr for node in attributes(subclass(name)) if last_name(node.value) == "self"}
-    assert used - members(subclass(name)) - members(source.find_class(*SUBCLASSES[name])) == set()
+    assert used - members(subclass(name)) - members(bases(source, name)) == set()
 
 
 def test_vllm_calls_every_hook(source):
@@ -194,7 +215,7 @@ def test_vllm_calls_every_hook(source):
             "model_executor/**/kv_transfer_utils.py",
         ),
     )
-    hooks = [hook for hook in methods(subclass("TmpfsConnector")) if not re.match("_|held_tokens", hook)]
+    hooks = [hook for hook in hooks_of(source, "TmpfsConnector") if not re.match("_|held_tokens", hook)]
     assert [hook for hook in hooks if f".{hook}(" not in callers] == []
 
 
@@ -209,7 +230,20 @@ def test_every_attribute_that_is_used_exists(source, name):
 
 def test_what_differs_between_releases_has_a_known_form(source):
     group = source.find_class("v1/kv_cache_interface.py", "KVCacheGroup(Spec)?")
-    assert members(group) & {"kv_cache_spec", "block_size"}
+    if "manager_config" in members(group):
+        assert {"kv_cache_specs", "block_size", "layer_names", "prefix_cacheable"} <= members(group)
+        assert {"manager_cls", "params"} <= members(
+            source.find_class("v1/kv_cache_interface.py", "ManagerConfig")
+        )
+        file, suffix = "v1/core/single_type_kv_cache_manager.py", "Manager"
+    else:
+        assert {"kv_cache_spec", "layer_names"} <= members(group)
+        file, suffix = "v1/kv_cache_interface.py", "Spec"
+    kinds = {kind: source.find_class(file, kind.value + suffix) for kind in Kind}
+    assert "sliding_window: int" in ast.unparse(kinds[Kind.WINDOW])
+    assert {"shapes", "dtypes"} <= members(source.find_class("v1/kv_cache_interface.py", "MambaSpec"))
+    assert (LATER_HOOK in source.text(f"{CONNECTORS}/v1/base.py")) == has_later_hook(source)
+    assert ("failed_recving:" in source.text(f"{CONNECTORS}/v1/base.py")) == has_later_hook(source)
     assert members(source.find_class("v1/request.py", "Request")) & set(SKIP_FLAGS)
 
 

@@ -79,7 +79,7 @@ def test_a_block_outside_the_pool_fails_the_load_and_not_the_request(lone_answer
     handle = handle_for(tmpfs_pair, prompt_of(300))
     path = tmpfs_pair.kv_dir / f"{handle['lease']}.lease"
     lease = json.loads(path.read_text())
-    path.write_text(json.dumps({**lease, "blocks": [*lease["blocks"][:-1], 10**6]}))
+    path.write_text(json.dumps({**lease, "blocks": [[*lease["blocks"][0][:-1], 10**6]]}))
     assert_recomputed(tmpfs_pair, handle, lone_answers)
 
 

@@ -18,6 +18,7 @@ from types import SimpleNamespace
 from pdctl.connector.blocks import Geometry, Layer
 from pdctl.connector.borrower import SETTINGS_VARIABLE, Borrower
 from pdctl.connector.folder import TransferError, ensure_private
+from pdctl.connector.groups import Group
 from pdctl.connector.holder import Holder
 from pdctl.connector.loader import Loader
 from pdctl.connector.pool import OwnPool
@@ -74,7 +75,10 @@ class Worker:
             self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
             self.loader = Loader(folder, 0, geometry.shifted(self.address))
         pools = [self.pool.name] if self.pool else []
-        self.transfers, self.holder = Transfers(folder, BLOCK_TOKENS, 30, "stand-in", pools), Holder(folder)
+        self.transfers, self.holder = (
+            Transfers(folder, [Group(BLOCK_TOKENS)], 30, "stand-in", pools),
+            Holder(folder),
+        )
         self.rank = rank
         if config["kv_connector"] == "NixlConnector" and self.openmp:
             machine.start_nixl()
@@ -100,7 +104,7 @@ class Worker:
         for index, block in enumerate(blocks):
             part = data[index * BLOCK_BYTES :][:BLOCK_BYTES]
             ctypes.memmove(self.address + block * BLOCK_BYTES, part, len(part))
-        handle = self.transfers.grant(request, blocks)
+        handle = self.transfers.grant(request, [blocks])
         self.holder.hold(self.transfers.take_work().holds)
         self.holder.release()
         return handle
@@ -116,7 +120,7 @@ class Worker:
         except TransferError:
             self.counts["vllm:tmpfs_num_failed_transfers_total"] += 1
             return
-        self.transfers.load(request, blocks, tokens)
+        self.transfers.load(request, [blocks], tokens)
         for load in self.transfers.take_work().loads:
             self.loader.start(load)
         for outcome in self.loader.collect(30):

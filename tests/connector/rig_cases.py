@@ -1,0 +1,27 @@
+"""Which of rig_checks.py run on which model. Both Pythons read this: the tests' and the engine's."""
+
+# Its layers, and whether it has a prefix cache.
+MODELS = {
+    "full": (["full"] * 2, True),
+    "latent": (["latent"] * 2, False),
+    "window": (["window"] * 2, True),
+    "mixed": (["window", "window", "full"], True),
+    "chunked": (["chunk", "full"], True),
+    "hybrid": (["state", "full", "state"], False),
+    "cached-hybrid": (["state", "full", "window"], True),
+    "state": (["state"] * 2, False),
+}
+_ALWAYS = (
+    "prompts_move_whole_and_no_more",
+    "a_crowd_moves_in_any_order",
+    "a_repeated_or_longer_prompt_is_right",
+    "a_failed_load_is_computed",
+    "requests_that_are_dropped_or_preempted_strand_nothing",
+)
+_SHARING = ("the_next_turn_loads_the_answer_from_decode", "shared_blocks_are_right_while_peers_reuse_them")
+CASES = [
+    *((check, name, is_staged) for check in _ALWAYS for name in MODELS for is_staged in (False, True)),
+    *((check, name, False) for check in _SHARING for name in ("full", "window", "mixed")),
+    ("a_prompt_that_ends_in_an_image_is_not_cut", "mixed", False),
+    ("a_prompt_larger_than_the_staging_file_gets_no_handle", "full", True),
+]

@@ -1,0 +1,163 @@
+"""The checks that test_on_scheduler.py reports. One process runs them all, since vLLM is slow to import."""
+
+import json
+import random
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from types import SimpleNamespace
+
+from vllm.v1.request import RequestStatus
+
+from tests.connector.rig import BLOCK, CHUNK, PAGE, STEP, WINDOW, Engine, model_in, run
+from tests.connector.rig_cases import CASES, MODELS
+
+FOR_DECODE = {"do_remote_decode": True}
+# Around a block, a chunk, a window, a step, and where a window lets go of its first block.
+LENGTHS = [
+    2,
+    *(edge + by for edge in (BLOCK, CHUNK, WINDOW, STEP, WINDOW + BLOCK) for by in (-1, 0, 1, 2)),
+    400,
+]
+STAGING_BLOCKS = 30
+
+
+class Pair:
+    def __init__(self, model, folder, name, is_staged):
+        self.layers, caching = MODELS[name]
+        self.folder, self.chance = folder, random.Random(0)
+        self.is_staged = is_staged
+        settings = {"path": str(folder), "caching": caching, "share_cache": True, "blocks": 60}
+        if is_staged:
+            settings["staging_bytes"] = STAGING_BLOCKS * PAGE * min(map(self.layers.count, self.layers))
+        self.prefill = Engine(model, "kv_producer", self.layers, **{**settings, "blocks": 300})
+        self.decode = Engine(model, "kv_consumer", self.layers, **settings)
+        self.engines = (self.prefill, self.decode)
+
+    def prompt(self, length):
+        return self.chance.choices(range(1000), k=length)
+
+    def handles(self, *prompts):
+        return self.prefill.finish(*(self.prefill.add(prompt, 1, FOR_DECODE) for prompt in prompts))
+
+    def answer(self, prompts, handles, tokens=3):
+        """Returns what decode counted meanwhile."""
+        self.decode.counts.clear()
+        requests = [self.decode.add(p, tokens, handle) for p, handle in zip(prompts, handles, strict=True)]
+        run(self.engines, lambda: all(engine.is_empty for engine in self.engines))
+        assert [len(request.output_token_ids) for request in requests] == [tokens] * len(prompts)
+        self.requests = requests
+        return self.decode.counts
+
+    def bytes_of(self, length):
+        last = length - 1
+        first = {"window": max(0, last - WINDOW + 1), "chunk": last // CHUNK * CHUNK}
+        blocks = [
+            1 if kind == "state" else -(-last // BLOCK) - first.get(kind, 0) // BLOCK for kind in self.layers
+        ]
+        # A state is shorter than a page, but shares its page with attention where there is some.
+        return sum(blocks) * (400 if set(self.layers) == {"state"} else PAGE)
+
+
+def prompts_move_whole_and_no_more(pair):
+    for length in LENGTHS:
+        prompt = pair.prompt(length)
+        counts = pair.answer([prompt], pair.handles(prompt))
+        moved = (counts["computed"], counts["num_transfers"], counts["bytes_transferred"])
+        assert moved == (3, 1, pair.bytes_of(length)), (length, counts)
+
+
+def a_crowd_moves_in_any_order(pair):
+    """It overflows the staging file, and decode first asks for the prompts that are staged last."""
+    prompts = [pair.prompt(length) for length in LENGTHS]
+    counts = pair.answer(prompts[::-1], pair.handles(*prompts)[::-1], tokens=1)
+    assert (counts["computed"], counts["num_transfers"]) == (len(prompts), len(prompts)), counts
+
+
+def a_repeated_or_longer_prompt_is_right(pair):
+    prompt = pair.prompt(300)
+    for length in (200, 200, 193, 192, 300, 257):
+        counts = pair.answer([prompt[:length]], pair.handles(prompt[:length]))
+        assert (counts["computed"], counts["num_failed_transfers"]) == (3, 0), (length, counts)
+
+
+def a_failed_load_is_computed(pair):
+    prompt = pair.prompt(200)
+    (handle,) = pair.handles(prompt)
+    path = pair.folder / f"{handle['lease']}.lease"
+    run([pair.prefill], lambda: path.read_text().count("\n") == 1 + pair.is_staged)
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    lines[-1]["blocks"][-1][-1] = 10**6
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    counts = pair.answer([prompt], [handle])
+    assert (counts["num_failed_transfers"], counts["num_transfers"]) == (1, 0), counts
+
+
+def requests_that_are_dropped_or_preempted_strand_nothing(pair):
+    prompts = [pair.prompt(pair.chance.randint(2, 200)) for _ in range(24)]
+    requests = [
+        pair.decode.add(p, 60, handle) for p, handle in zip(prompts, pair.handles(*prompts), strict=True)
+    ]
+    for request in pair.chance.sample(requests, 8):
+        pair.decode.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+        for engine in pair.engines:
+            engine.step()
+    run(pair.engines, lambda: all(engine.is_empty for engine in pair.engines))
+    assert any(request.num_preemptions for request in requests) or len(set(pair.layers)) == 1
+    assert list(pair.folder.glob("*.lease")) == []
+
+
+def a_prompt_that_ends_in_an_image_is_not_cut(pair):
+    image = SimpleNamespace(identifier="a", mm_position=SimpleNamespace(offset=10, length=10))
+    request = pair.prefill.add(pair.prompt(20), 1)
+    request.mm_features, request.kv_transfer_params = [image], FOR_DECODE
+    pair.prefill.scheduler.connector.on_new_request(request)
+    assert request.num_tokens == 20
+
+
+def the_next_turn_loads_the_answer_from_decode(pair):
+    prompt = pair.prompt(100)
+    pair.answer([prompt], pair.handles(prompt), tokens=157)
+    history = [*pair.requests[0].all_token_ids, *pair.prompt(20)]
+    pair.prefill.counts.clear()
+    counts = pair.answer([history], pair.handles(history))
+    assert pair.prefill.counts["computed"] <= 21 and pair.prefill.counts["shared_bytes"], pair.prefill.counts
+    assert counts["computed"] == 3
+
+
+def shared_blocks_are_right_while_peers_reuse_them(pair):
+    stories = [pair.prompt(400) for _ in range(6)]
+    for _ in range(600):
+        engine = pair.chance.choice(pair.engines)
+        if len(engine.scheduler.requests) < 3:
+            prompt = pair.chance.choice(stories)[: pair.chance.randint(2, 400)]
+            engine.add(prompt + pair.prompt(pair.chance.choice([0, 90])), pair.chance.randint(1, 5))
+        engine.step()
+    run(pair.engines, lambda: all(engine.is_empty for engine in pair.engines))
+    assert pair.decode.counts["shared_bytes"] and pair.prefill.counts["shared_bytes"]
+
+
+def a_prompt_larger_than_the_staging_file_gets_no_handle(pair):
+    pair.prefill.scheduler.connector._transfers._staging_blocks = 3
+    assert pair.handles(pair.prompt(400)) == [None]
+    assert pair.prefill.is_empty
+
+
+def main(folder):
+    model, results = model_in(folder), {}
+    for check, name, is_staged in CASES:
+        pair = None
+        try:
+            pair = Pair(model, Path(tempfile.mkdtemp(dir=folder)), name, is_staged)
+            globals()[check](pair)
+            results[f"{check} {name} {is_staged}"] = "passed"
+        except Exception:
+            results[f"{check} {name} {is_staged}"] = traceback.format_exc()
+        for engine in pair.engines if pair else ():
+            engine.worker.shutdown()
+    (folder / "results.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
