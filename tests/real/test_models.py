@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import pytest
 
 from tests.deployment import merged, wait_for
+from tests.real.capacity import logged_tokens, planned_tokens
 from tests.real.pairs import assert_blocks_are_free, prompt_of
 from tests.real.tiny import WINDOW, make_tiny_model
 
@@ -160,6 +161,13 @@ def handle_for(pair, prompt, model):
     path = pair.kv_dir / f"{handle['lease']}.lease"
     wait_for(lambda: path.read_text().count("\n") == 1 + model.is_staged, 20, "staging")
     return handle, path
+
+
+def test_the_caches_hold_as_many_tokens_as_planned(pair):
+    roles, logs = ("prefill", "decode"), pair.home / "state/deployments" / pair.name / "logs"
+    choices = json.loads(pair.pdctl("plan", "-t", pair.file, "--json").stdout)["choices"]
+    logged = [logged_tokens((logs / f"{role}-0.log").read_text()) for role in roles]
+    assert [planned_tokens(choices, role) for role in roles] == logged
 
 
 @pytest.mark.parametrize("at_once", [False, True], ids=["singly", "at_once"])
