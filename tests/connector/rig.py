@@ -1,7 +1,7 @@
 """An engine made of vLLM's own scheduler and cache tensors, the connector, and a model that only checks.
 
 A token's right KV is a hash of the prompt up to it and of the layer. The model fails wherever it would attend
-to anything else. The engine's Python runs this.
+to anything else. The engine's Python runs this, and it builds vLLM's objects as the tested release does.
 """
 
 import itertools
@@ -9,6 +9,7 @@ import json
 import time
 import zlib
 from collections import Counter
+from dataclasses import asdict
 
 import numpy
 import torch
@@ -32,6 +33,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from pdctl.connector import connector
+from pdctl.connector.shortest_first import ShortestFirstScheduler
 
 BLOCK, WINDOW, CHUNK, STEP, CONTEXT = 32, 75, 64, 96, 512
 PAGE = BLOCK * 64  # bytes, of one layer
@@ -103,7 +105,8 @@ class Engine:
             group.kv_cache_spec.block_size for group in cache.kv_cache_groups
         )
         sizes = kv_cache_utils.resolve_kv_cache_block_sizes(cache, config)
-        self.scheduler = Scheduler(config, cache, StructuredOutputManager(config), *sizes, log_stats=True)
+        kind = ShortestFirstScheduler if role == "kv_producer" else Scheduler
+        self.scheduler = kind(config, cache, StructuredOutputManager(config), *sizes, log_stats=True)
         self.scheduler.connector.set_xfer_handshake_metadata({0: self.worker.get_handshake_metadata()})
         self.hasher = kv_cache_utils.get_request_block_hasher(sizes[1], sha256)
         self.groups, self.counts, self.replies = cache.kv_cache_groups, Counter(), {}
@@ -126,7 +129,7 @@ class Engine:
         self.worker.start_load_kv(None)
         results = self.worker.get_transfer_results(step.finished_req_ids)
         report = KVConnectorOutput(
-            **vars(results), invalid_block_ids=self.worker.get_block_ids_with_load_errors()
+            **asdict(results), invalid_block_ids=self.worker.get_block_ids_with_load_errors()
         )
         for side in (self.worker, self.scheduler.connector):
             self.counts.update(stats.data if (stats := side.get_kv_connector_stats()) else {})
