@@ -265,3 +265,22 @@ def test_a_resumed_request_is_named_or_is_sent_as_a_new_one(source):
         source.find_class(OBJECTS["CachedRequestData"][0], "CachedRequestData")
     )
     assert is_named == ("scheduled_resumed_reqs" in source.text("v1/core/sched/scheduler.py"))
+
+
+def test_the_waiting_queue_can_be_refilled(source):
+    queue = source.find_class("v1/core/sched/request_queue.py", "RequestQueue")
+    assert {"remove_requests", "add_request"} <= members(queue)
+
+
+def test_the_worker_has_what_lending_wraps(source):
+    if not has_later_hook(source):
+        pytest.skip("this release does not lend")
+    workers = (("v1/worker/gpu_worker.py", "Worker"), ("v1/worker/cpu_worker.py", "CPUWorker"))
+    steps = [methods(source.find_class(*worker)).get("execute_model") for worker in workers]
+    assert {tuple(signature(step)[1]) for step in steps if step} == {("self", "scheduler_output")}
+    spin = source.find_class("distributed/device_communicators/shm_broadcast.py", "SpinCondition")
+    assert {"busy_loop_s", "last_read"} <= members(spin)
+    assert signature(methods(spin)["wait"])[1] == ["self", "timeout_ms"]
+    assert re.search(r"\b(cpu_)?ops\.create_onednn_mm\(", source.text("model_executor/layers/utils.py"))
+    handlers = source.text("_custom_ops.py", "_cpu_ops.py").partition("class CPUDNNLGEMMHandler")[2]
+    assert {"k", "n", "handler_tensor"} <= set(re.findall(r"self\.(\w+)", handlers.partition("\ndef ")[0]))

@@ -28,7 +28,7 @@ class Source:
     def exports(self, module):
         path = module.partition(".")[2].replace(".", "/")
         tree = self.tree(f"{path}/__init__.py" if (self.folder / path).is_dir() else f"{path}.py")
-        names = defined(tree.body)
+        names = defined(tree.body) | {file.stem for file in self.folder.glob(f"{path}/*.py")}
         for node in tree.body:
             if isinstance(node, ast.ImportFrom) and node.names[0].name == "*" and node.level == 1:
                 names |= self.exports(f"{module}.{node.module}")

@@ -77,6 +77,8 @@ def pair(model, stage, engine_python, tmp_path_factory):
         "prefill": {"kv_cache": "256MiB", "args": {"max-num-batched-tokens": STEP}},
         "decode": {"kv_cache": "256MiB"},
         "transfer": {"connector": "tmpfs"},
+        # Lending's threads crawl on a busy machine, so one kind stands for all.
+        "lending": {"mode": "auto" if model.kind == "short-conv" else "never"},
     }
     if model.kind == "vision":
         one_tile = {"max-model-len": 2048, "mm-processor-kwargs": {"size": {"longest_edge": 512}}}
