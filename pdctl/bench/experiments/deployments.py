@@ -39,7 +39,7 @@ def server_at(
     status = next((status for status in running_statuses() if status.url == base), None)
     key = read_api_key(api_key_file) if api_key_file or status else None
     all_headers = make_headers(key or os.environ.get("OPENAI_API_KEY"), headers)
-    return replace(connect(url, model, all_headers, endpoint, timeout), deployment=status)
+    return connect(url, model, all_headers, endpoint, timeout, status)
 
 
 def idle_machine(topology: Topology, headers: Sequence[str] = ()) -> "ThisMachine":

@@ -139,7 +139,9 @@ class EventReader:
 
 class StreamClient:
     def __init__(self, server: BenchServer, timeout: float) -> None:
-        self.pool = ConnectionPool(server.url, server.headers, connect_seconds=timeout)
+        self.pool = ConnectionPool(
+            server.url, server.headers, connect_seconds=timeout, verify=server.checks_certificate
+        )
         path = urlsplit(server.url + server.endpoint).path
         self._line = f"POST {quote(path, safe='/%:@')}".encode()
         self._timeout = timeout

@@ -9,7 +9,7 @@ import httpx
 
 from pdctl.bench.loadgen.generator import Sending, try_out
 from pdctl.bench.loadgen.request import BenchRequest
-from pdctl.bench.loadgen.server import CHAT, COMPLETIONS, BenchServer, http_client
+from pdctl.bench.loadgen.server import CHAT, COMPLETIONS, BenchServer
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.runtime.status import Status
 
@@ -47,10 +47,11 @@ def split_url(text: str) -> tuple[str, str | None]:
     return base.removesuffix("/v1"), None
 
 
-def _list_models(url: str, headers: Mapping[str, str]) -> list[dict[str, Any]]:
+def _list_models(server: BenchServer) -> list[dict[str, Any]]:
+    url = server.url
     try:
-        with http_client(url, timeout=10) as client:
-            reply = client.get(f"{url}/v1/models", headers=headers)
+        with server.http_client(timeout=10) as client:
+            reply = client.get(f"{url}/v1/models", headers=server.headers)
     except httpx.HTTPError as error:
         raise PdctlError(f"no answer from {url}: {error}", "start the server, or correct the URL") from None
     if reply.status_code in (401, 403):
@@ -76,19 +77,19 @@ def connect(
     headers: Mapping[str, str] | None = None,
     endpoint: str | None = None,
     timeout: float = 600,
+    deployment: Status | None = None,
 ) -> BenchServer:
     """Any OpenAI-style server. It needs no tokenizer here, and no chat template there."""
     base, named_endpoint = split_url(url)
     if endpoint and not endpoint.startswith("/"):
         raise BadInputError(f"--endpoint {endpoint!r} is not a path", f"write it like {COMPLETIONS}")
-    models = _list_models(base, headers or {})
+    server = BenchServer(base, "", headers=headers or {}, deployment=deployment)
+    models = _list_models(server)
     if not model and not models:
         raise BadInputError(f"{base} does not list its models", "name one with --model")
     model = model or models[0]["id"]
     limit = next((entry.get("max_model_len") for entry in models if entry["id"] == model), None)
-    server = BenchServer(
-        base, model, headers=headers or {}, max_model_len=limit if type(limit) is int else None
-    )
+    server = replace(server, model=model, max_model_len=limit if type(limit) is int else None)
 
     refusals = []
     for dialect in _dialects(server, endpoint or named_endpoint):
@@ -111,8 +112,9 @@ def server_of(status: Status, headers: Mapping[str, str] | None = None) -> Bench
     """A pdctl deployment, which is vLLM and needs no probing."""
     if status.state not in ("ready", "degraded"):
         raise PdctlError(f"{status.name} is {status.state}", "wait until `pdctl status` says ready")
-    _list_models(status.url, headers or {})
     limit = status.max_model_len or None
-    return BenchServer(
+    server = BenchServer(
         status.url, status.model, headers=headers or {}, max_model_len=limit, deployment=status
     )
+    _list_models(server)  # which fails early on a wrong key
+    return server

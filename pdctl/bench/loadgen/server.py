@@ -46,10 +46,14 @@ class BenchServer:
     def engines(self) -> int:
         return len(self.deployment.instances) if self.deployment else 1
 
+    @property
+    def checks_certificate(self) -> bool:
+        """Not that of a deployment on this host, whose certificate is for the name that others use."""
+        return self.url.startswith("https") and not self.deployment
 
-def http_client(url: str, timeout: float) -> httpx.Client:
-    """For all but the load. Certificates are slow to load, so only HTTPS gets them."""
-    return httpx.Client(timeout=timeout, trust_env=False, verify=url.startswith("https"))
+    def http_client(self, timeout: float) -> httpx.Client:
+        """For all but the load."""
+        return httpx.Client(timeout=timeout, trust_env=False, verify=self.checks_certificate)
 
 
 class BodyMaker:

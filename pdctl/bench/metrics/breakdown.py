@@ -7,7 +7,7 @@ from time import monotonic, sleep
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from pdctl.bench.loadgen.server import BenchServer, http_client
+from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.result import Breakdown
 from pdctl.engine.metrics import parse_metrics
 from pdctl.plan.connectors import CONNECTORS
@@ -63,7 +63,7 @@ def read_counters(server: BenchServer) -> Counters | None:
     """None where the server is not pdctl's proxy."""
     proxy: dict[str, float] = {}
     routed: Counter[str] = Counter()
-    with http_client(server.url, timeout=5) as client:
+    with server.http_client(timeout=5) as client:
         try:
             text = client.get(f"{server.url}/metrics", headers=server.headers).raise_for_status().text
             ours = "\n".join(line for line in text.splitlines() if line.startswith("pdctl_"))

@@ -4,7 +4,7 @@ import math
 
 import httpx
 
-from pdctl.bench.loadgen.server import BenchServer, http_client
+from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.result import TOKEN_SOURCES, TokenSources
 from pdctl.engine.metrics import EngineMetrics, parse_metrics
 
@@ -16,7 +16,7 @@ def read_engines(server: BenchServer) -> list[EngineMetrics]:
         ([each.url for each in status.instances], {}) if status else ([server.url], server.headers)
     )
     try:
-        with http_client(urls[0], timeout=5) as client:
+        with server.http_client(timeout=5) as client:
             replies = [client.get(f"{url}/metrics", headers=headers).raise_for_status() for url in urls]
         return [parse_metrics(reply.text) for reply in replies]
     except (httpx.HTTPError, ValueError):
