@@ -15,6 +15,7 @@ import typer
 
 from pdctl.bench.experiments.verdict import SPLIT
 from pdctl.bench.progress import BenchProgress
+from pdctl.bench.report.meaning import conclusion_of
 from pdctl.bench.report.tables import Table, facts_of, tables_of, warnings_of
 from pdctl.bench.result import Report
 from pdctl.cli.output import console, note, print_json, say, warn
@@ -111,8 +112,8 @@ def present(
         say()
     for warning in warnings_of(report):
         warn(warning)
-    if report.verdict and not as_json:
-        paragraph(report.verdict, "bold")
+    if not as_json and (conclusion := conclusion_of(report)):
+        paragraph(conclusion, "bold")
 
 
 def exit_by(report: Report) -> None:

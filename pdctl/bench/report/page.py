@@ -7,6 +7,7 @@ from itertools import cycle
 import jinja2
 
 from pdctl.bench.report import charts
+from pdctl.bench.report.meaning import conclusion_of
 from pdctl.bench.report.tables import facts_of, has_rates, merge_facts, rate_of, tables_of, warnings_of
 from pdctl.bench.result import Report, Run
 from pdctl.text import printable
@@ -42,6 +43,7 @@ def render_page(report: Report) -> str:
     page = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
         title=TITLES[report.kind],
         report=report,
+        conclusion=conclusion_of(report),
         facts=facts_of(report),
         tables=tables_of(report),
         warnings=warnings_of(report),
