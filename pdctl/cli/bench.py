@@ -32,7 +32,7 @@ def run(
     *,
     target: BenchTarget,
     compare: Annotated[
-        bool, typer.Option("--compare", help="Run -t split, as replicas, and as one engine.")
+        bool, typer.Option("--compare", help="Run -t split, as replicas, and as one engine, also tuned.")
     ] = False,
     repeats: Annotated[
         int, flags.count("--repeats", help="Runs of each in --compare (3).", least=2, most=100)

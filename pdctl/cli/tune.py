@@ -56,14 +56,15 @@ def command(
     if topology is None and model is None:
         raise BadInputError("there is no topology to tune", "add -t FILE")
     base = load_topology(topology, model, overrides or (), python)
+    options = replace(load, targets=[*(load.targets or ()), *(more_targets or ())]).to_options()
     if list_only:
-        names = [layout.name for layout in list_layouts(base, ThisMachine(base))]
+        layouts = list_layouts(base, ThisMachine(base), tuned_steps="itl" in options.targets)
+        names = [layout.name for layout in layouts]
         if as_json:
             print_json({"layouts": [{"name": name} for name in names]})
         else:
             say("\n".join(names))
         return
-    options = replace(load, targets=[*(load.targets or ()), *(more_targets or ())]).to_options()
     check_sweepable(options)
     if destination is None:
         destination = Path(f"{base.name}-tuned.yaml")

@@ -41,15 +41,19 @@ class ScriptedTestbed:
     model: object = planning.MISTRAL
     script_for: object = lambda topology: {}
     engines: list = field(default_factory=list)  # for each deployment, what answers at its engines' own URLs
+    ways: list = field(default_factory=list)  # the topologies that were served
 
     def plan(self, topology):
-        return make_plan(topology, self.host, planning.engine(), self.model, planning.SITE)
+        return make_plan(
+            topology, self.host, planning.engine(libiomp="/venv/lib/libiomp5.so"), self.model, planning.SITE
+        )
 
     @contextmanager
     def serve(self, topology):
         plan = self.plan(topology)
         with scripted(**self.script_for(topology)) as proxy, scripted() as engine:
             self.engines.append(engine)
+            self.ways.append(topology)
             instances = [replace(describe(instance), url=engine.url, cpus=[]) for instance in plan.instances]
             transfer = TransferStatus(plan.transfer.connector)
             status = Status(plan.name, "ready", proxy.url, MODEL, transfer, instances)
@@ -57,8 +61,7 @@ class ScriptedTestbed:
 
 
 @cache
-def layouts_on(platform):
+def layouts_on(platform, tuned_steps=False):
     """Listed once, since it takes hundreds of plans."""
-    return list_layouts(
-        planning.topology(planning.MISTRAL, platform=platform), ScriptedTestbed(MACHINES[platform])
-    )
+    base = planning.topology(planning.MISTRAL, platform=platform)
+    return list_layouts(base, ScriptedTestbed(MACHINES[platform]), tuned_steps=tuned_steps)

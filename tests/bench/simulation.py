@@ -4,9 +4,11 @@ Its laws differ from the forecast's on purpose. Speed follows Amdahl's law, tens
 a KV transfer is not free.
 """
 
+import math
 from collections import deque
 from dataclasses import dataclass
 
+from pdctl.bench.experiments.steps import size_for
 from pdctl.bench.metrics.costs import Costs
 from pdctl.bench.result import Run
 from pdctl.bench.workloads.workload import arrival_times
@@ -37,23 +39,30 @@ class Simulation:
                 engine = free.index(min(free))
                 free[engine] = max(free[engine], time) + prefill
                 ready.append(free[engine] + HAND_OVER_SECONDS)
-        pool, good = layout.pools[-1], 0
+        pool, good, pieces = layout.pools[-1], 0, 1
+        if layout.tuned_steps:  # a tuner leaves room for the streams
+            pieces = math.ceil(
+                self.request.input_len / size_for(0.8 * self.targets["itl"] / 1000, self.costs(pool))
+            )
         for engine in range(pool.replicas):
             jobs = deque(sorted(zip(ready, sent, strict=True))[engine :: pool.replicas])
-            good += self._decode(jobs, self.costs(pool), 0 if layout.is_split else prefill)
+            good += self._decode(jobs, self.costs(pool), 0 if layout.is_split else prefill, pieces)
         figures = {"completed": count, "duration": 1, "request_throughput": 1, "output_throughput": 1}
         return Run(**figures, request_rate=rate, attainment=good / count)
 
-    def _decode(self, jobs, costs, prefill):
-        """How many of `jobs` met the targets on one engine."""
+    def _decode(self, jobs, costs, prefill, pieces):
+        """How many of `jobs` met the targets on one engine, which takes a prompt in `pieces` steps."""
         limits = {metric: self.targets.get(metric, 1e9) / 1000 for metric in ("ttft", "tpot", "itl")}
         tokens = self.request.output_len - 1
         now, good, step, last_stall, streams = 0.0, 0, 0, -1, deque()
+        pieces_done = 0
         while jobs or streams:
             if not streams:
                 now = max(now, jobs[0][0])
-            joining = jobs.popleft() if jobs and jobs[0][0] <= now else None
-            gap = costs.step_with(len(streams) + bool(joining)) + (prefill if joining else 0)
+            has_prompt = bool(jobs) and jobs[0][0] <= now
+            pieces_done += has_prompt
+            joining = jobs.popleft() if has_prompt and pieces_done % pieces == 0 else None
+            gap = costs.step_with(len(streams) + has_prompt) + has_prompt * prefill / pieces
             now, step = now + gap, step + 1
             last_stall = step if gap > limits["itl"] else last_stall
             if streams and streams[0][0] + tokens == step:

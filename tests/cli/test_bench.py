@@ -11,6 +11,7 @@ from pdctl.runtime.client import find_status
 from tests.bench.scripted import scripted
 from tests.cli.in_process import run as pdctl
 from tests.deployment import Deployment, free_port, wait_for
+from tests.proxy.process import make_certificate
 from tests.runtime.conftest import deploy, faults, standin  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -119,20 +120,40 @@ def test_a_command_line_for_vllms_tool_works():
 
 
 @pytest.mark.slow
-def test_compare_runs_three_deployments(deploy, tmp_path):  # noqa: F811
+def test_compare_runs_four_deployments(deploy, tmp_path):  # noqa: F811
     (tmp_path / "key").write_text("open-sesame\n")
     idle = deploy({"proxy": {"api_key_file": str(tmp_path / "key")}})
     flags = ["--workload", "disturbed", "--random-input-len", 300, "--duration", 0.1, "--repeats", 2]
+    flags += ["--goodput", "itl:0.001"]  # which only the smallest steps come near
 
     result = idle.pdctl("bench", "--compare", "-t", idle.file, *flags, "--result-filename", tmp_path / "a")
 
     assert result.returncode == 0, result.stderr
     report = json.loads((tmp_path / "a").read_text())
     shares = [(run["label"], run["breakdown"]["split_share"], run["failed"]) for run in report["runs"]]
-    assert shares == [("split", 1, 0)] * 2 + [("replicas", 0, 0)] * 2 + [("one engine", 0, 0)] * 2
+    rivals = ("replicas", "one engine", "one engine with 16-token steps")
+    assert shares == [("split", 1, 0)] * 2 + [(label, 0, 0) for label in rivals for _ in range(2)]
+    assert "Those steps still miss a token gap" in report["verdict"]
     assert report["verdict"] in " ".join(result.stdout.split())
     assert "streams: ITL max" in result.stdout
     assert idle.leftovers() == []
+
+
+@pytest.mark.slow
+def test_a_deployment_with_its_own_certificate_is_measured_and_explained(deploy, tmp_path, monkeypatch):  # noqa: F811
+    certificate, key = make_certificate(tmp_path)
+    pair = deploy({"proxy": {"tls_cert_file": str(certificate), "tls_key_file": str(key)}}).up()
+    monkeypatch.setenv("PDCTL_HOME", str(pair.home))
+    for target in ([], ["--url", pair.url]):
+        result = pdctl("bench", *target, *SMALL)
+        assert result.returncode == 0, result.stderr
+        assert "really split" in result.stdout
+        assert " ".join(result.stdout.split("\n\n")[-1].split()).startswith(
+            "With 4 at a time, a typical answer"
+        )
+    monkeypatch.setenv("PDCTL_HOME", str(tmp_path / "another"))  # where it is no deployment
+    stranger = pdctl("bench", "--url", pair.url, *SMALL)
+    assert (stranger.returncode, "CERTIFICATE_VERIFY_FAILED" in stranger.stderr) == (1, True)
 
 
 @pytest.fixture(scope="class")

@@ -48,4 +48,7 @@ def test_the_winner_is_written_as_a_topology(monkeypatch, workload):
     assert (load_topology("best.yaml").unified is not None) == ("unsplit" in report["winner"])
     assert all(("later turns" in run["groups"]) == bool(workload) for run in report["runs"])
     # Costs are probed once, on an engine and not through the proxy.
-    assert [bool(engine.bodies) for engine in testbed.engines] == [True, False, False]
+    assert [bool(engine.bodies) for engine in testbed.engines] == [True] + [False] * (
+        len(testbed.engines) - 1
+    )
+    assert "max-num-batched-tokens" in report["topologies"]["1 unsplit, 2 cores, tuned steps"]

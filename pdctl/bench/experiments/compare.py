@@ -1,14 +1,21 @@
-"""One workload on the same hardware three ways: split, as plain replicas, and as one engine."""
+"""One workload on the same hardware: split, as plain replicas, as one engine, and with tuned steps."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from statistics import median
 
 from pdctl.bench.experiments.layouts import units_of
 from pdctl.bench.experiments.run import measure, warm_up
-from pdctl.bench.experiments.testbed import Testbed, hardware, unsplit
+from pdctl.bench.experiments.steps import StepTuner, held_gap, takes_small_steps
+from pdctl.bench.experiments.testbed import Testbed, hardware, lone_engine, unsplit
 from pdctl.bench.experiments.verdict import SPLIT, judge
+from pdctl.bench.loadgen.server import BenchServer
+from pdctl.bench.metrics.costs import Costs, measure_costs
 from pdctl.bench.progress import QUIET, BenchProgress
+from pdctl.bench.report.figures import duration
 from pdctl.bench.result import Report, Run
-from pdctl.bench.workloads.sizing import Options, Sizer
+from pdctl.bench.workloads.sizing import OfferedLoad, Options, Sizer
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.masking import mask_text
 from pdctl.plan.result import Plan
@@ -74,6 +81,114 @@ def three_ways(topology: Topology, testbed: Testbed) -> tuple[dict[str, Topology
     return ways, warnings
 
 
+class _Comparison:
+    """Every run gets the same lengths and arrival times, sized on the split deployment."""
+
+    def __init__(
+        self, topology: Topology, options: Options, testbed: Testbed, repeats: int, progress: BenchProgress
+    ) -> None:
+        self._options, self._testbed, self._repeats, self._progress = options, testbed, repeats, progress
+        self.ways, self._warnings = three_ways(topology, testbed)
+        plans = [testbed.plan(way) for way in self.ways.values()]
+        if len({plan.dtype for plan in plans}) > 1:
+            self._warnings.append("the layouts run in different dtypes: set `dtype` under engine.args")
+        self._max_model_len = min(plan.max_model_len for plan in plans)
+        # The one to tune. Where one engine can't span the hardware, replicas are the rival.
+        self._untuned = ONE_ENGINE if ONE_ENGINE in self.ways else REPLICAS
+        self._tuned: str | None = None
+        self._tuning = ""  # a sentence about it
+        self._runs: list[Run] = []
+        self._load: OfferedLoad | None = None
+        self._costs: Costs | None = None
+
+    def run(self) -> Report:
+        stages: dict[str, Callable[[], None]]
+        stages = {label: partial(self._measure_way, label) for label in self.ways}
+        stages[f"{self._untuned} with tuned steps"] = self._measure_tuned
+        for label, stage in stages.items():
+            try:
+                stage()
+            except KeyboardInterrupt:
+                if not self._runs:
+                    raise
+                return self._report(interrupted=True)
+            except PdctlError as error:
+                if not self._runs:
+                    raise
+                self._warnings.append(f"{label} failed: {error.message}")
+        return self._report(interrupted=False)
+
+    def _measure_way(self, label: str) -> None:
+        self._progress.start(f"Starting {label}")
+        with self._testbed.serve(self.ways[label]) as server:
+            shortest = replace(server, max_model_len=self._max_model_len)
+            self._load = load = self._load or Sizer(shortest, self._options, self._progress).load()
+            warm_up(server, load, self._progress)
+            self._repeat(server, load, label)
+            if label == self._untuned and self._gap_target():
+                self._progress.start("Sizing the steps")
+                engine = lone_engine(server)
+                self._costs = measure_costs(engine, load.workload.typical, self._options.sending)
+
+    def _repeat(self, server: BenchServer, load: OfferedLoad, label: str) -> None:
+        for _ in range(self._repeats):
+            self._runs.append(measure(server, load, label, self._progress))
+            if self._runs[-1].interrupted:
+                raise KeyboardInterrupt
+
+    def _held_gap(self, label: str) -> float | None:
+        gaps = [gap for run in self._runs if run.label == label and (gap := held_gap(run)) is not None]
+        return median(gaps) if gaps else None
+
+    def _gap_target(self) -> tuple[float, str] | None:
+        """In seconds, and where it is from. None if no answer has two tokens, and nothing was asked for."""
+        candidates = {
+            "your itl target": self._options.targets.get("itl", 0) / 1000,
+            "lending.token_gap": self.ways[SPLIT].lending.token_gap,
+            "what the split held": self._held_gap(SPLIT),
+        }
+        return next(((gap, source) for source, gap in candidates.items() if gap), None)
+
+    def _measure_tuned(self) -> None:
+        target, held, load = self._gap_target(), self._held_gap(self._untuned), self._load
+        if held is None or not (target and load and self._costs):
+            return
+        gap, untuned = target[0], self.ways[self._untuned]
+        wanted = f"a token gap of {duration(1000 * gap)} ({target[1]})"
+        if held <= gap:
+            self._tuning = f"As {self._untuned}, it holds {wanted} without smaller steps."
+            return
+        if not takes_small_steps(untuned, self._testbed):
+            self._warnings.append(f"{self._untuned} can't be tuned, since vLLM keeps these prompts whole")
+            return
+
+        def trial(server: BenchServer) -> Run:
+            warm_up(server, load, self._progress)
+            return measure(server, load, "Trying the steps", self._progress)
+
+        with StepTuner(gap, self._costs, trial, self._progress).serve(untuned, self._testbed) as tuned:
+            self._tuned = label = f"{self._untuned} with {tuned.tokens}-token steps"
+            self.ways[label] = tuned.topology
+            outcome = "were tuned to" if tuned.holds else "still miss"
+            self._tuning = f"Those steps {outcome} {wanted}."
+            self._repeat(tuned.server, load, label)
+
+    def _report(self, *, interrupted: bool) -> Report:
+        runs, warnings = self._runs, self._warnings
+        shares = [run.breakdown.split_share for run in runs if run.label == SPLIT and run.breakdown]
+        if shares and max(shares) < 0.5:
+            warnings.append(
+                f"the split deployment split only {max(shares):.0%} of these requests;"
+                " --set proxy.routing=always splits short prompts too"
+            )
+        report = Report(kind="compare", runs=runs, interrupted=interrupted, warnings=warnings)
+        verdict, winner = judge(report.by_label(), self._tuned)
+        if not self._tuned or self._tuned in verdict:
+            verdict = f"{verdict} {self._tuning}".strip()
+        texts = {label: mask_text(dump_topology(way)) for label, way in self.ways.items()}
+        return report.model_copy(update={"verdict": verdict, "winner": winner, "topologies": texts})
+
+
 def compare(
     topology: Topology,
     options: Options,
@@ -81,41 +196,4 @@ def compare(
     repeats: int = REPEATS,
     progress: BenchProgress = QUIET,
 ) -> Report:
-    """Every run gets the same lengths and arrival times, sized on the split deployment."""
-    ways, warnings = three_ways(topology, testbed)
-    plans = [testbed.plan(way) for way in ways.values()]
-    if len({plan.dtype for plan in plans}) > 1:
-        warnings.append("the layouts run in different dtypes: set `dtype` under engine.args")
-    runs: list[Run] = []
-    load, interrupted = None, False
-    for label, way in ways.items():
-        progress.start(f"Starting {label}")
-        try:
-            with testbed.serve(way) as server:
-                shortest = replace(server, max_model_len=min(plan.max_model_len for plan in plans))
-                load = load or Sizer(shortest, options, progress).load()
-                warm_up(server, load, progress)
-                for _ in range(repeats):
-                    runs.append(measure(server, load, label, progress))
-                    if runs[-1].interrupted:
-                        raise KeyboardInterrupt
-        except KeyboardInterrupt:
-            if not runs:
-                raise
-            interrupted = True
-            break
-        except PdctlError as error:
-            if not runs:
-                raise
-            warnings.append(f"{label} failed: {error.message}")
-
-    shares = [run.breakdown.split_share for run in runs if run.label == SPLIT and run.breakdown]
-    if shares and max(shares) < 0.5:
-        warnings.append(
-            f"the split deployment split only {max(shares):.0%} of these requests;"
-            " --set proxy.routing=always splits short prompts too"
-        )
-    report = Report(kind="compare", runs=runs, interrupted=interrupted, warnings=warnings)
-    verdict, winner = judge(report.by_label())
-    texts = {label: mask_text(dump_topology(way)) for label, way in ways.items()}
-    return report.model_copy(update={"verdict": verdict, "winner": winner, "topologies": texts})
+    return _Comparison(topology, options, testbed, repeats, progress).run()

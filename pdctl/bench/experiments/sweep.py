@@ -12,7 +12,7 @@ from pdctl.bench.metrics.slo import EXAMPLE, REQUIRED_ATTAINMENT
 from pdctl.bench.progress import QUIET, BenchProgress
 from pdctl.bench.report.figures import percent
 from pdctl.bench.result import Report, Run
-from pdctl.bench.workloads.sizing import MAX_SIZED_RATE, Options, Sizer
+from pdctl.bench.workloads.sizing import MAX_SIZED_RATE, OfferedLoad, Options, Sizer
 from pdctl.bench.workloads.workload import all_turns
 from pdctl.errors import BadInputError
 
@@ -113,6 +113,25 @@ def _wait_out_backlog(server: BenchServer, sizer: Sizer, progress: BenchProgress
     try_out(server, [request] * server.engines, sizer.options.sending)
 
 
+def _step_load(sizer: Sizer, rate: float, seconds: float) -> OfferedLoad:
+    return sizer.at_rate(rate, sizer.options.num_prompts or _step_count(sizer, rate, seconds))
+
+
+def _time_limit(sizer: Sizer, load: OfferedLoad) -> float:
+    patience = _patience(sizer, [turn.output_len for turn in all_turns(load.requests)])
+    return max(r.at + sum(turn.think_time + patience for turn in r.turns) for r in load.requests)
+
+
+def sample(server: BenchServer, sizer: Sizer, rate: float, seconds: float, progress: BenchProgress) -> Run:
+    """One step on a fresh server, which is left idle for a sweep."""
+    load = _step_load(sizer, rate, seconds)
+    warm_up(server, load, progress)
+    run = measure(server, load, "Trying the steps", progress, _time_limit(sizer, load))
+    if UNFINISHED in run.failures:
+        _wait_out_backlog(server, sizer, progress)
+    return run
+
+
 def sweep_server(
     server: BenchServer,
     sizer: Sizer,
@@ -129,7 +148,7 @@ def sweep_server(
     runs: list[Run] = []
 
     def run_at(rate: float) -> Run | None:
-        load = sizer.at_rate(rate, sizer.options.num_prompts or _step_count(sizer, rate, step_seconds))
+        load = _step_load(sizer, rate, step_seconds)
         last = load.requests[-1].at
         if not runs:
             warm_up(server, load, progress)
@@ -137,9 +156,7 @@ def sweep_server(
             return None
         elif UNFINISHED in runs[-1].failures:
             _wait_out_backlog(server, sizer, progress)
-        patience = _patience(sizer, [turn.output_len for turn in all_turns(load.requests)])
-        limit = max(r.at + sum(turn.think_time + patience for turn in r.turns) for r in load.requests)
-        runs.append(measure(server, load, label, progress, limit))
+        runs.append(measure(server, load, label, progress, _time_limit(sizer, load)))
         progress.note(f"  {rate:.3g} requests/s: {percent(runs[-1].attainment)} met the targets")
         return runs[-1]
 

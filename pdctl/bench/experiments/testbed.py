@@ -1,12 +1,13 @@
 """Trying variants of one topology on one machine."""
 
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Protocol
 
 from pdctl.bench.loadgen.server import BenchServer
 from pdctl.host.machine import Host
 from pdctl.plan.result import Plan
-from pdctl.topology.schema import PLACEMENT_KEYS, RoleSpec, Topology, TransferSpec
+from pdctl.topology.schema import PLACEMENT_KEYS, LendingSpec, RoleSpec, Topology, TransferSpec
 
 
 class Testbed(Protocol):
@@ -18,6 +19,12 @@ class Testbed(Protocol):
 
     def serve(self, topology: Topology) -> AbstractContextManager[BenchServer]:
         """Starts it, and takes it down on exit."""
+
+
+def lone_engine(server: BenchServer) -> BenchServer:
+    """Any engine serves whole requests, so one of them shows both costs, without the proxy's routing."""
+    assert server.deployment
+    return replace(server, url=server.deployment.instances[-1].url, headers={})
 
 
 def placed(spec: RoleSpec, plan: Plan, ids: tuple[int, ...], replicas: int, ranks: int | None) -> RoleSpec:
@@ -46,4 +53,4 @@ def unsplit(
         kv_cache=last.kv_cache,
     )
     roles = {"prefill": None, "decode": None, "unified": placed(common, plan, ids, replicas, ranks)}
-    return topology.model_copy(update={**roles, "transfer": TransferSpec()})
+    return topology.model_copy(update={**roles, "transfer": TransferSpec(), "lending": LendingSpec()})

@@ -56,8 +56,8 @@ def _trade(ours: Sequence[Run], theirs: Sequence[Run]) -> tuple[str | None, str 
     return None, None
 
 
-def judge(runs: Mapping[str, Sequence[Run]]) -> tuple[str, str | None]:
-    """The verdict, and the winner's label if there is one."""
+def judge(runs: Mapping[str, Sequence[Run]], tuned: str | None = None) -> tuple[str, str | None]:
+    """The verdict, and the winner's label if there is one. It always speaks of the rival `tuned`."""
     whole = {label: [run for run in group if not run.interrupted] for label, group in runs.items()}
     rivals = {label: group for label, group in whole.items() if len(group) > 1}
     split = rivals.pop(SPLIT, None)
@@ -75,22 +75,28 @@ def judge(runs: Mapping[str, Sequence[Run]]) -> tuple[str, str | None]:
         return bool(gain and not loss)
 
     # The strongest rival first.
-    order = sorted(rivals, key=lambda label: sum(beats(other, label) for other in rivals))
-    for label in order:
-        gain, loss = trades[label]
+    order = sorted(rivals, key=lambda label: (sum(beats(other, label) for other in rivals), label != tuned))
+    verdict, subject, winner = _verdict({label: trades[label] for label in order})
+    if tuned in trades and subject != tuned:
+        verdict += f" Compared with {tuned}, {_balance(*trades[tuned])}."
+    return verdict, winner
+
+
+def _balance(gain: str | None, loss: str | None) -> str:
+    sides = [f"{verb} on {text}" for verb, text in (("wins", gain), ("loses", loss)) if text]
+    return f"splitting {', and '.join(sides) or 'makes no clear difference'}"
+
+
+def _verdict(trades: Mapping[str, tuple[str | None, str | None]]) -> tuple[str, str, str | None]:
+    """The sentence, the rival whose figures it gives, and the winner."""
+    for label, (gain, loss) in trades.items():
         if loss and not gain:
-            return f"Don't split: this workload runs better as {label} ({loss}).", label
-    for label in order:
-        if not any(trades[label]):
-            return (
-                f"Split and {label} can't be told apart on this workload.",
-                None,
-            )
-    for label in order:
-        gain, loss = trades[label]
+            return f"Don't split: this workload runs better as {label} ({loss}).", label, label
+    for label, (gain, loss) in trades.items():
+        if not gain and not loss:
+            return f"Split and {label} can't be told apart on this workload.", label, None
+    for label, (gain, loss) in trades.items():
         if loss:
-            return (
-                f"It is a trade: compared with {label}, splitting wins on {gain}, and loses on {loss}.",
-                None,
-            )
-    return f"Split: it beats {' and '.join(order)} ({trades[order[0]][0]} as {order[0]}).", SPLIT
+            return f"It is a trade: compared with {label}, {_balance(gain, loss)}.", label, None
+    label, (gain, _) = next(iter(trades.items()))
+    return f"Split: it beats each unsplit layout ({gain} as {label}).", label, SPLIT

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from pdctl.bench.experiments.layouts import EngineLayout, UnitGroup
+from pdctl.bench.experiments.steps import size_for
 from pdctl.bench.loadgen.request import BenchRequest
 from pdctl.bench.metrics.costs import Costs
 from pdctl.bench.metrics.slo import REQUIRED_ATTAINMENT, Targets
@@ -24,17 +25,18 @@ class Forecast:
     scaling: float = SCALINGS[0]
 
     def max_rate(self, layout: EngineLayout) -> float:
-        low, high = 0.0, layout.pools[0].replicas / self._prefill_seconds(layout.pools[0])
+        low, high = 0.0, layout.pools[0].replicas / self.costs_of(layout.pools[0]).prefill(self.typical)
         for _ in range(20):
             rate = (low + high) / 2
             low, high = (rate, high) if self._attainment(layout, rate) >= REQUIRED_ATTAINMENT else (low, rate)
         return low
 
-    def _speed(self, pool: UnitGroup) -> float:
-        return float((pool.engine_units / self.units) ** self.scaling)
-
-    def _prefill_seconds(self, pool: UnitGroup) -> float:
-        return self.costs.prefill(self.typical) / self._speed(pool)
+    def costs_of(self, pool: UnitGroup) -> Costs:
+        """Of one of its engines."""
+        time, costs = (self.units / pool.engine_units) ** self.scaling, self.costs
+        return Costs(
+            costs.prefill_per_token * time, costs.step * time, costs.step_per_stream * time, costs.batch
+        )
 
     def _attainment(self, layout: EngineLayout, rate: float) -> float:
         ttft, tpot, itl, e2el = (
@@ -42,18 +44,23 @@ class Forecast:
         )
         first, last = layout.pools[0], layout.pools[-1]
         tokens = self.typical.output_len - 1
-        prefill = self._prefill_seconds(first)
+        prefill = stall = self.costs_of(first).prefill(self.typical)
         prefill_load = rate / first.replicas * prefill
 
         # By Little's law, an engine decodes (tokens a second) x (time a token) streams at once.
         flow = rate / last.replicas * tokens
-        step, per_stream = (
-            cost / self._speed(last) for cost in (self.costs.step, self.costs.step_per_stream)
-        )
+        costs = self.costs_of(last)
+        step, per_stream = costs.step, costs.step_per_stream
         free = 1 - flow * per_stream - (0 if layout.is_split else prefill_load)
         if free <= 0:
             return 0
         token_time = step / free
+        if layout.tuned_steps and itl < prefill + step:
+            # A prompt is cut into pieces, and each also waits for the streams' part of its step.
+            stall = size_for(itl, costs) * costs.prefill_per_token
+            prefill *= 1 + (step + flow * token_time * per_stream) / stall
+            if (prefill_load := rate / first.replicas * prefill) >= 1:
+                return 0
         wait_allowed = min(ttft, e2el - tokens * token_time) - prefill
         if token_time > min(tpot, itl) or flow * token_time > MAX_BATCH or wait_allowed < 0:
             return 0
@@ -61,7 +68,7 @@ class Forecast:
         # The tail of the wait in an M/D/c queue, roughly.
         queued = prefill_load ** math.sqrt(first.replicas)
         share = 1 - queued * math.exp(-2 * first.replicas * (1 - prefill_load) * wait_allowed / prefill)
-        if not layout.is_split and prefill + step > itl:
+        if not layout.is_split and stall + step > itl:
             # A stream misses if any prompt reaches its engine while it lasts.
             share *= math.exp(-rate / last.replicas * tokens * token_time)
         return float(share)
@@ -89,7 +96,7 @@ def rank_layouts(layouts: Collection[EngineLayout], forecast: Forecast) -> list[
 def _are_twins(one: EngineLayout, other: EngineLayout, rates: Mapping[EngineLayout, float]) -> bool:
     """They share one role's engines, and the rest is not expected to matter."""
     return (
-        one.is_split == other.is_split
+        (one.is_split, one.tuned_steps) == (other.is_split, other.tuned_steps)
         and math.isclose(rates[one], rates[other], rel_tol=TWIN_TOLERANCE)
         and any(
             (a.units, a.replicas) == (b.units, b.replicas)

@@ -1,14 +1,18 @@
 """The search for the layout that sustains the highest rate within the targets."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from time import monotonic
 
 from pdctl.bench.experiments.layouts import EngineLayout, list_layouts
-from pdctl.bench.experiments.sweep import STEP_SECONDS, Sweep, check_sweepable, sweep_server
-from pdctl.bench.experiments.testbed import Testbed
+from pdctl.bench.experiments.steps import StepTuner
+from pdctl.bench.experiments.sweep import STEP_SECONDS, Sweep, check_sweepable, sample, sweep_server
+from pdctl.bench.experiments.testbed import Testbed, lone_engine
+from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.progress import QUIET, BenchProgress
 from pdctl.bench.report.tables import facts_of
 from pdctl.bench.result import Report
@@ -20,27 +24,36 @@ from pdctl.text import printable
 from pdctl.topology.dump import dump_topology
 from pdctl.topology.schema import Topology
 
-SHORT_LIST = 8
+SHORT_LIST = 10
 STEPS = 5  # the sweep steps that a layout's share of the budget should pay for
 MIN_STEP_SECONDS = 10.0
 GROWTH = 1.4
 
 
 def short_list(ranked: Sequence[EngineLayout], measured: EngineLayout, size: int) -> list[EngineLayout]:
-    """`size` layouts besides the measured one. The best split and the best unsplit are always compared."""
-    others = [layout for layout in ranked if layout != measured]
-    chosen = others[:size]
-    kinds = {layout.is_split for layout in (measured, *chosen)}
-    if len(kinds) == 1 and (other_kind := [layout for layout in others if layout.is_split not in kinds]):
-        chosen[-1:] = other_kind[:1]
-    return chosen
+    """`size` layouts besides the measured one, or more if it takes more to have the best of each kind."""
+    fewest = min((layout.pools[0].replicas for layout in ranked if layout.tuned_steps), default=0)
+    kinds: list[Callable[[EngineLayout], bool]] = [
+        lambda layout: layout.tuned_steps and layout.pools[0].replicas == fewest,
+        lambda layout: layout.on_every_node,
+        lambda layout: layout.role_a_socket and any(other.on_every_node for other in ranked),
+        lambda layout: layout.is_split,
+        lambda layout: not layout.is_split,
+    ]
+    required = [measured]
+    for is_of_kind in kinds:
+        if not any(map(is_of_kind, required)):
+            required += islice(filter(is_of_kind, ranked), 1)
+    # They come first, so that a budget that runs out costs the others.
+    return list(dict.fromkeys([*required, *ranked]))[1 : max(len(required), size + 1)]
 
 
 def pick_winner(sweeps: Mapping[EngineLayout, Sweep]) -> EngineLayout | None:
-    """Of equals, the one with the fewer roles and engines."""
+    """Of equals, the one with the fewer roles, engines and settings."""
 
-    def merit(layout: EngineLayout) -> tuple[float, bool, int]:
-        return sweeps[layout].passed or 0, not layout.is_split, -sum(pool.replicas for pool in layout.pools)
+    def merit(layout: EngineLayout) -> tuple[float, bool, int, bool]:
+        engines = sum(pool.replicas for pool in layout.pools)
+        return sweeps[layout].passed or 0, not layout.is_split, -engines, not layout.tuned_steps
 
     return max((layout for layout, sweep in sweeps.items() if sweep.passed), key=merit, default=None)
 
@@ -82,11 +95,16 @@ class Search:
                 return list(layouts[done:])
             # Starting at the rate to beat, one step shows whether this layout is a contender.
             best = max((sweep.passed or 0 for sweep in self.sweeps.values()), default=0)
-            share = left / (len(layouts) - done)
+            share = left * _turns(layout) / sum(map(_turns, layouts[done:]))
             self.sweeps[layout] = self.measure(
                 layout, best or first_rate(self.forecast, layout), self.clock() + share
             )
         return []
+
+
+def _turns(layout: EngineLayout) -> int:
+    """Tuning the steps takes a trial, and often a second start."""
+    return 2 if layout.tuned_steps else 1
 
 
 def first_rate(forecast: Forecast, layout: EngineLayout) -> float:
@@ -101,7 +119,7 @@ def tune(
     check_sweepable(options)
     deadline = monotonic() + budget
     progress.start("Listing layouts")
-    layouts = list_layouts(topology, testbed)
+    layouts = list_layouts(topology, testbed, tuned_steps="itl" in options.targets)
     own = next(iter(layouts))
     sweeps: dict[EngineLayout, Sweep] = {}
     warnings = []
@@ -110,10 +128,7 @@ def tune(
     started = monotonic()
     with testbed.serve(topology) as server:
         start_seconds = monotonic() - started
-        assert server.deployment
-        # Any engine serves whole requests, so one of them shows both costs, without the proxy's routing.
-        engine = replace(server, url=server.deployment.instances[-1].url, headers={})
-        sizer = Sizer(engine, options, progress)
+        sizer = Sizer(lone_engine(server), options, progress)
         forecast = Forecast(sizer.costs, own.pools[-1].engine_units, sizer.workload.typical, options.targets)
 
         left = deadline - monotonic()
@@ -122,7 +137,8 @@ def tune(
         least = STEPS * max(talking, options.duration or MIN_STEP_SECONDS)
         size = min(SHORT_LIST - 1, max(1, int((left - least) / (start_seconds + least))))
         chosen = short_list(rank_layouts(layouts, forecast), own, size)
-        seconds_each = (left - len(chosen) * start_seconds) / (len(chosen) + 1)
+        turns = sum(map(_turns, chosen))
+        seconds_each = (left - turns * start_seconds) / (turns + 1)
         step = options.duration or min(2 * STEP_SECONDS, max(MIN_STEP_SECONDS, seconds_each / STEPS))
         names = "; ".join(layout.name for layout in (own, *chosen))
         progress.note(f"Of {len(layouts)} layouts, measuring {len(chosen) + 1}: {names}")
@@ -131,11 +147,32 @@ def tune(
         rate = options.request_rate or first_rate(forecast, own)
         sweeps[own] = sweep(server, sizer, rate, own.name, deadline=monotonic() + seconds_each)
 
+    @contextmanager
+    def serve(layout: EngineLayout, rate: float, until: float) -> Iterator[BenchServer]:
+        if not layout.tuned_steps:
+            with testbed.serve(layouts[layout]) as server:
+                yield server
+            return
+        tuner = StepTuner(
+            options.targets["itl"] / 1000,
+            forecast.costs_of(layout.pools[0]),
+            lambda server: sample(server, sizer, rate, step, progress),
+            progress,
+            may_restart=lambda: monotonic() + start_seconds + 2 * step < until,
+        )
+        with tuner.serve(layouts[layout], testbed) as tuned:
+            layouts[layout] = tuned.topology
+            if not tuned.holds:
+                warnings.append(
+                    f"[{layout.name}] still missed the itl target with {tuned.tokens}-token steps"
+                )
+            yield tuned.server
+
     def measure(layout: EngineLayout, rate: float, until: float) -> Sweep:
         progress.start(f"Starting {layout.name}")
         found = Sweep()
         try:
-            with testbed.serve(layouts[layout]) as server:
+            with serve(layout, rate, until) as server:
                 found = sweep(server, sizer, rate, layout.name, deadline=until)
         except PdctlError as error:
             warnings.append(f"[{layout.name}] failed: {error.message}")

@@ -1,15 +1,18 @@
+from dataclasses import replace
+
 import pytest
 
 from pdctl.bench.experiments.compare import ONE_ENGINE, REPLICAS, compare, three_ways
 from pdctl.bench.experiments.testbed import hardware
 from pdctl.bench.experiments.verdict import SPLIT
+from pdctl.bench.metrics.costs import Costs
 from pdctl.bench.workloads.presets import Span
 from pdctl.bench.workloads.sizing import Options
 from pdctl.errors import BadInputError, PdctlError
-from tests.bench.builders import ScriptedTestbed
+from tests.bench.builders import ScriptedTestbed, outcome, run_of
 from tests.plan.builders import MISTRAL, SMOL, cards, machine, topology
 
-OPTIONS = Options(input_len=Span(10, 90), output_len=Span(2, 2), num_prompts=3)
+OPTIONS = Options(input_len=Span(10, 90), output_len=Span(2, 2), num_prompts=3, targets={"itl": 60_000})
 
 
 @pytest.mark.parametrize(
@@ -64,6 +67,43 @@ def test_every_way_gets_the_same_requests():
     assert [run.label for run in report.runs] == [SPLIT] * 2 + [REPLICAS] * 2 + [ONE_ENGINE] * 2
     assert len({tuple(run.input_lens) for run in report.runs}) == 1
     assert "unified:" in report.topologies[REPLICAS]
+    assert report.verdict.endswith("holds a token gap of 60.0 s (your itl target) without smaller steps.")
+
+
+def test_replicas_do_not_lend():
+    testbed = ScriptedTestbed(machine(gib=256))
+    ways, _ = three_ways(topology(MISTRAL, lending={"mode": "always", "token_gap": 0.2}), testbed)
+    plans = {label: testbed.plan(way) for label, way in ways.items()}
+    assert [label for label, plan in plans.items() if plan.instances[0].borrow_cpus] == [SPLIT]
+    assert not plans[REPLICAS].warnings
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("targets", "lending", "source"),
+    [
+        ({"itl": 200}, {"token_gap": 0.3}, "200 ms (your itl target)"),
+        ({}, {"token_gap": 0.2}, "200 ms (lending.token_gap)"),
+        ({}, {}, "200 ms (what the split held)"),
+    ],
+)
+def test_one_engine_is_tuned_to_the_token_gap_and_judged(monkeypatch, targets, lending, source):
+    def measure(server, load, label, progress):
+        """Small steps are as smooth as the split, and give a first token sooner."""
+        way = testbed.ways[-1]
+        tokens = way.unified and way.unified.args.get("max-num-batched-tokens", 2048)
+        ttft, gap = (1 + 50 / tokens, 0.007 + 0.003 * tokens) if tokens else (4, 0.2)
+        return run_of(outcome(0, ttft, [gap]), outcome(0, ttft, [0.01] * 300), label=label)
+
+    monkeypatch.setattr("pdctl.bench.experiments.compare.measure", measure)
+    testbed = ScriptedTestbed(machine(gib=256))
+    monkeypatch.setattr("pdctl.bench.experiments.compare.measure_costs", lambda *_: Costs(0.002, 0.008, 0, 1))
+    report = compare(topology(MISTRAL, lending=lending), replace(OPTIONS, targets=targets), testbed, 2)
+
+    assert report.winner == "one engine with 64-token steps"
+    assert len(report.by_label()[report.winner]) == 2
+    assert report.verdict.endswith(f"Those steps were tuned to a token gap of {source}.")
+    assert "max-num-batched-tokens: 64" in report.topologies[report.winner]
 
 
 @pytest.mark.parametrize(("trouble", "runs"), [(PdctlError("no memory"), 4), (KeyboardInterrupt(), 2)])

@@ -20,6 +20,46 @@ def test_on_a_hybrid_cpu_an_unsplit_layout_has_all_of_the_splits_cores():
     assert "2 unsplit, 12 cores" in listed
 
 
+def plans(host, **settings):
+    testbed = ScriptedTestbed(host)
+    layouts = list_layouts(topology(MISTRAL, **settings), testbed)
+    return {layout: testbed.plan(way) for layout, way in layouts.items()}
+
+
+def test_on_two_sockets_both_roles_also_share_each_node_and_no_layout_lends_across():
+    found = plans(machine(sockets=2, cores=4, gib=256), prefill={"socket": 0}, decode={"socket": 1})
+    assert next(iter(found)).role_a_socket
+    (halves,) = [plan for layout, plan in found.items() if layout.name == "2P:2D, 4+4 cores, on every node"]
+    assert [(i.cpus, i.borrow_cpus) for i in halves.instances] == [
+        ((0, 1), (2, 3)),
+        ((4, 5), (6, 7)),
+        ((2, 3), (0, 1)),
+        ((6, 7), (4, 5)),
+    ]
+    instances = [instance for plan in found.values() for instance in plan.instances]
+    assert all(cpu // 4 == i.cpus[0] // 4 for i in instances for cpu in i.borrow_cpus)
+
+
+@pytest.mark.parametrize(("mode", "lends"), [("auto", True), ("always", True), ("never", False)])
+def test_every_split_of_one_node_lends_unless_the_file_forbids_it(mode, lends):
+    found = plans(machine(cores=4, gib=256), lending={"mode": mode})
+    assert sum(layout.is_split for layout in found) > 2
+    for layout, plan in found.items():
+        assert any(i.borrow_cpus for i in plan.instances) == (lends and layout.is_split), layout.name
+
+
+def test_without_lending_the_roles_do_not_share_every_node():
+    assert not any(
+        layout.on_every_node for layout in plans(machine(sockets=2, cores=2), lending={"mode": "never"})
+    )
+
+
+@pytest.mark.parametrize(("args", "count"), [({}, 2), ({"enable-chunked-prefill": False}, 0)])
+def test_unsplit_layouts_get_tuned_steps_where_prompts_can_be_cut(args, count):
+    base, testbed = topology(SMOL, engine={"args": args}), ScriptedTestbed(machine(cores=2), SMOL)
+    assert sum(layout.tuned_steps for layout in list_layouts(base, testbed, tuned_steps=True)) == count
+
+
 def test_layouts_respect_heads_and_memory():
     assert not any(
         "TP 2" in name or "+2" in name.partition("TP")[2]

@@ -53,7 +53,7 @@ def test_a_run_shorter_than_its_conversations_says_so():
 
 def test_rivals_get_the_same_turns():
     testbed = ScriptedTestbed(machine(cores=2), SMOL)
-    report = compare(topology(SMOL), chats(num_prompts=6), testbed, repeats=2)
+    report = compare(topology(SMOL), chats(num_prompts=6, targets={"itl": 60_000}), testbed, repeats=2)
     assert [run.completed for run in report.runs] == [6] * 6
     assert len({tuple(run.input_lens) for run in report.runs}) == 1
     assert "later turns: TTFT p90, ms" in [row[0] for row in tables_of(report)[0].rows]

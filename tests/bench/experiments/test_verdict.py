@@ -30,5 +30,24 @@ def test_verdicts(split, replicas, one, start, winner):
     assert (verdict[0][: len(start)], verdict[1]) == (start, winner)
 
 
+@pytest.mark.parametrize(
+    ("one", "tuned", "verdict", "winner"),
+    [
+        ((1, 4), (2, 0.1), "Don't split: this workload runs better as tuned (median first", "tuned"),
+        ((1, 4), (2, 0.3), "It is a trade: compared with tuned, splitting wins on longest token gap", None),
+        (
+            (1, 4),
+            (4, 0.3),
+            ". Compared with tuned, splitting wins on longest token gap 100 ms against 300",
+            None,
+        ),
+    ],
+)
+def test_the_verdict_speaks_of_the_tuned_rival(one, tuned, verdict, winner):
+    found = judge({SPLIT: repeated(3, 0.1), ONE_ENGINE: repeated(*one), "tuned": repeated(*tuned)}, "tuned")
+    assert verdict in found[0]
+    assert found[1] == winner
+
+
 def test_one_run_gives_no_verdict():
     assert judge({SPLIT: repeated(1, 1), REPLICAS: repeated(9, 9)[:1]})[0].startswith("No verdict")

@@ -49,7 +49,7 @@ def test_a_winner_with_a_secret_flag_is_saved_privately(tmp_path):
     ],
 )
 def test_the_search_finds_what_measuring_every_layout_finds(platform, simulation, splits):
-    layouts = list(layouts_on(platform))
+    layouts = list(layouts_on(platform, "itl" in simulation.targets))
     own, pool = layouts[0], layouts[0].pools[-1]
     forecast = Forecast(simulation.costs(pool), pool.engine_units, simulation.request, simulation.targets)
 
@@ -75,6 +75,16 @@ def test_an_unsplit_layout_is_always_measured_and_wins_a_tie():
     assert short_list([SPLIT, WIDE, UNSPLIT], SPLIT, 1) == [UNSPLIT]
     assert pick_winner({SPLIT: Sweep(passed=2), UNSPLIT: Sweep(passed=2)}) == UNSPLIT
     assert pick_winner({SPLIT: Sweep(failed=2)}) is None
+
+
+def test_the_tuned_engine_and_both_ways_to_use_sockets_are_measured_on_any_budget():
+    tuned, everywhere = replace(UNSPLIT, tuned_steps=True), replace(WIDE, on_every_node=True)
+    tuned_replicas = replace(tuned, pools=(UnitGroup(2, 2, 1),))
+    sockets = replace(SPLIT, role_a_socket=True)
+    ranked = [WIDE, UNSPLIT, tuned_replicas, everywhere, tuned, sockets]
+    assert short_list(ranked, sockets, 1) == [tuned, everywhere]
+    assert short_list(ranked, sockets, 4) == [tuned, everywhere, WIDE, UNSPLIT]
+    assert short_list(ranked, everywhere, 1) == [tuned, sockets]
 
 
 def test_no_layout_starts_without_the_time_to_measure_it():
