@@ -15,6 +15,14 @@ CONFIG = {
     "max_position_embeddings": 2048,
     "vocab_size": 1000,
 }
+REGISTRY = """\
+_TEXT_GENERATION_MODELS = {
+    "LlamaForCausalLM": ("llama",),
+}
+_EMBEDDING_MODELS = {
+    "BertModel": ("bert",),
+}
+"""
 
 
 def make_engine(folder, intel_openmp_from=None):
@@ -30,7 +38,7 @@ def make_engine(folder, intel_openmp_from=None):
         "vllm/_C_AVX2.abi3.so": "",
         "vllm/_C_AVX512.abi3.so": "",
         "vllm/entrypoints/launchers/api_server/entry.py": "from tests.standin.server import main\nmain()\n",
-        "vllm/model_executor/models/registry.py": '_MODELS = {\n    "LlamaForCausalLM": ("llama",),\n}\n',
+        "vllm/model_executor/models/registry.py": REGISTRY,
         "vllm-0.32.0+cpu.dist-info/METADATA": "Name: vllm\nVersion: 0.32.0+cpu\n",
         "nixl-1.5.0.dist-info/METADATA": "Name: nixl\nVersion: 1.5.0\n",
         "torch-2.13.0+cpu.dist-info/METADATA": "Name: torch\nVersion: 2.13.0+cpu\n",

@@ -218,7 +218,7 @@ def _cache_env(inputs: PlanInputs, stack: Stack) -> dict[str, str]:
 
 
 def _words(flag: str, value: Any) -> list[str]:
-    if value is None:
+    if value is None or value in ([], ()):  # vLLM refuses a list's flag with no value
         return []
     if isinstance(value, bool) and "." not in flag:
         return [f"--{flag}" if value else f"--no-{flag}"]

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from math import inf
+from math import inf, nan
 from typing import Any
 
 from pdctl.engine.metrics import EngineMetrics, parse_metrics
@@ -36,6 +36,7 @@ class EngineApi:
     name: str
     model: str
     headers: bytes = b""
+    is_pooling: bool = False  # an embedding or reranking model, which generates nothing
 
     async def is_healthy(self) -> bool:
         try:
@@ -74,6 +75,27 @@ class EngineApi:
             logprobs, handle = document["choices"][0]["logprobs"], document.get("kv_transfer_params")
             return Answer(logprobs["tokens"], logprobs["top_logprobs"], handle, time.perf_counter() - started)
 
+    async def encode(self, texts: list[str]) -> list[list[float]]:
+        """A pooling model's vector or scores for each text. Every kind of them has this route."""
+        reply = await self._post("/pooling", {"model": self.model, "input": texts})
+        with self._reading(reply):
+            return [_numbers(item["data"]) for item in json.loads(reply)["data"]]
+
+    async def work_briefly(self) -> None:
+        await (self.encode(["a"]) if self.is_pooling else self.complete([1], 1))
+
+    async def load_adapter(self, name: str, path: str, *, is_3d: bool) -> None:
+        layout = {"is_3d_lora_weight": True} if is_3d else {}
+        await self._post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path, **layout})
+
+    async def unload_adapter(self, name: str) -> None:
+        """If it has one of that name. Requests that are under way keep it."""
+        reply = await self._call("GET", "/v1/models", b"")
+        with self._reading(reply):
+            has_it = any(card["id"] == name and card.get("parent") for card in json.loads(reply)["data"])
+        if has_it:
+            await self._post("/v1/unload_lora_adapter", {"lora_name": name})
+
     @contextmanager
     def _reading(self, reply: str) -> Iterator[None]:
         """An odd answer is that engine's failure, and must not end the caller."""
@@ -101,3 +123,10 @@ class EngineApi:
         if reply.status != 200:
             raise EngineError(f"{self.name} answered {path} with {reply.status}: {text[:300]}")
         return text
+
+
+def _numbers(data: Any) -> list[float]:
+    """Some models give a vector for each token. JSON has no NaN, so vLLM may send null."""
+    if isinstance(data, list):
+        return [number for item in data for number in _numbers(item)]
+    return [nan if data is None else float(data)]

@@ -1,6 +1,7 @@
 """Prove that an engine answers, that a pair transfers KV, and that the answer is then right."""
 
 import asyncio
+import math
 import random
 import secrets
 import time
@@ -52,9 +53,23 @@ class UnclearError(NotLoadedError):
 
 async def prove_alone(engine: EngineApi, facts: CanaryFacts) -> None:
     """Sampling has kernels of its own, which may be compiled, or found missing, only at first use."""
+    if engine.is_pooling:
+        await _prove_pooling(engine)
+        return
     answer = await engine.complete(await _make_prompt(engine, facts, 32), _ANSWER_TOKENS, **_SAMPLING)
     if len(answer.tokens) != _ANSWER_TOKENS:
         raise CanaryError(f"{engine.name} gave {len(answer.tokens)} tokens of {_ANSWER_TOKENS}")
+
+
+async def _prove_pooling(engine: EngineApi) -> None:
+    texts = [" ".join(random.choices(_WORDS, k=length)) for length in (2, 8)]
+    outputs = await engine.encode(texts)
+    if len(outputs) != len(texts) or not all(outputs):
+        raise CanaryError(f"{engine.name} gave {sum(map(bool, outputs))} results for {len(texts)} texts")
+    if not all(math.isfinite(number) for output in outputs for number in output):
+        raise CanaryError(
+            f"{engine.name}'s results are not finite numbers", "Try `dtype: float32` under engine.args."
+        )
 
 
 async def prove_pair(

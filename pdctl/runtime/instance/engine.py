@@ -110,7 +110,7 @@ class EngineProcess:
             # A slow reader keeps a finished request in the proxy's count, so give the engine real work.
             if time.monotonic() - watchdog.stalled_since > min(_PROBE_SECONDS, freeze_timeout() / 3):
                 with suppress(EngineError):
-                    await self.api.complete([1], 1)
+                    await self.api.work_briefly()
 
         async def repin() -> None:
             self._oom_kills = oom_kills()  # those so far were not of this engine

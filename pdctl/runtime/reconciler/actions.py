@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pdctl.errors import PdctlError
+from pdctl.plan.command.adapters import Adapter
 from pdctl.plan.result import Instance
 from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.messages import EngineTable
@@ -33,6 +34,15 @@ class RunCanary:
     generations: tuple[int, ...]  # one engine, or a prefill and a decode
     crosses_step: bool = False  # adds a prompt that takes prefill more than one step
     delay: float = 0
+
+
+@dataclass(frozen=True)
+class ChangeAdapter:
+    """Load and prove it, or else unload it. Gives AdapterChanged."""
+
+    generation: int
+    adapter: Adapter
+    loads: bool
 
 
 @dataclass(frozen=True)
@@ -110,6 +120,7 @@ Action = (
     StartEngine
     | StopEngine
     | RunCanary
+    | ChangeAdapter
     | MeasureSplit
     | StartProxy
     | DismissProxy

@@ -1,6 +1,7 @@
 """One engine's way through its phases. A first start, healing and a rollout all take it."""
 
 from pdctl.errors import PdctlError
+from pdctl.plan.command.adapters import adapters_of
 from pdctl.runtime.reconciler.actions import StartEngine, StopEngine
 from pdctl.runtime.reconciler.state import Decision, EngineState, Phase, Stage, State
 
@@ -113,6 +114,7 @@ def _start_when_due(decision: Decision, engine: EngineState) -> None:
         failures=() if is_outdated else engine.failures,
         last_error=engine.last_error,
         restarts=engine.restarts + is_restart,
+        adapters=adapters_of(instance),
     )
     decision.do(StartEngine(started.generation, instance))
 

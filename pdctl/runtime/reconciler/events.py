@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from pdctl.errors import PdctlError
+from pdctl.plan.command.adapters import Adapter
 from pdctl.plan.result import Plan
 from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.messages import ProxyReport
@@ -56,6 +57,13 @@ class EngineStopped(Event):
 class CanaryEnded(Event):
     generations: tuple[int, ...]
     error: PdctlError | None = None
+
+
+@dataclass(frozen=True)
+class AdapterChanged(Event):
+    generation: int
+    adapter: Adapter
+    error: PdctlError | None = None  # if so, it is as it was
 
 
 @dataclass(frozen=True)

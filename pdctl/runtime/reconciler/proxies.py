@@ -80,7 +80,14 @@ def send_table(decision: Decision) -> None:
     state, wanted = decision.state, decision.plan.proxy.settings.min_split_tokens
     table = EngineTable(
         engines=tuple(
-            EngineEntry(each.name, each.role, each.instance.url, each.epoch, each.phase is Phase.DRAINING)
+            EngineEntry(
+                each.name,
+                each.role,
+                each.instance.url,
+                each.epoch,
+                each.phase is Phase.DRAINING,
+                tuple(sorted(adapter.name for adapter in each.adapters)),
+            )
             for each in state.engines_in(Phase.SERVING, Phase.EJECTED, Phase.DRAINING)
         ),
         min_split_tokens=state.measured_split if wanted is None else wanted,

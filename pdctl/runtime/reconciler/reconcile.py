@@ -3,7 +3,7 @@
 from pdctl.errors import PdctlError
 from pdctl.plan.result import Plan
 from pdctl.proxy.credentials import Credentials
-from pdctl.runtime.reconciler import audit, engines, events, proofs, proxies, rollout, shutdown
+from pdctl.runtime.reconciler import adapters, audit, engines, events, proofs, proxies, rollout, shutdown
 from pdctl.runtime.reconciler.state import Decision, EngineState, Phase, ProxyState, Stage, State
 
 
@@ -34,6 +34,7 @@ def _take_in(decision: Decision, event: events.Event) -> None:
             | events.EngineStarted()
             | events.EngineFailed()
             | events.EngineStopped()
+            | events.AdapterChanged()
         ):
             if engine := state.engine_of(event.generation):
                 _on_engine_event(decision, engine, event)
@@ -68,6 +69,10 @@ def _on_engine_event(decision: Decision, engine: EngineState, event: events.Even
             engine.activity = event.activity
         case events.EngineStarted() if engine.phase is Phase.STARTING:
             decision.enter(engine, Phase.PROVING)
+        case events.AdapterChanged() if engine.phase is not Phase.STOPPING:
+            adapters.on_changed(decision, engine, event)
+            if event.error:
+                rollout.on_failure(decision, event.error)
         case events.EngineFailed() if engine.phase is not Phase.STOPPING:
             engines.fail(decision, engine, event.error)
         case events.EngineStopped():
@@ -108,6 +113,7 @@ def _advance(decision: Decision) -> None:
         rollout.call_off_drains(decision)
         rollout.advance(decision)
         engines.advance(decision)
+        adapters.advance(decision)
         # Last, so that clients feel no setting that a roll-back would take away again.
         proxies.advance(decision, may_replace=rollout.are_engines_current(decision))
     else:

@@ -1,7 +1,7 @@
 """Restart and reload. Each only changes what is wanted; outdated engines are then replaced in turn."""
 
 from pdctl.errors import BadInputError, PdctlError
-from pdctl.runtime.reconciler import engines, proofs, proxies
+from pdctl.runtime.reconciler import adapters, engines, proofs, proxies
 from pdctl.runtime.reconciler.actions import EndCommand, LoadPlan
 from pdctl.runtime.reconciler.events import PlanLoaded, ReloadRequested, RestartRequested
 from pdctl.runtime.reconciler.state import Decision, EngineState, Phase, Rollout, Stage, State
@@ -44,6 +44,8 @@ def on_plan_loaded(decision: Decision, rollout: Rollout, event: PlanLoaded) -> N
     if event.plan.supervisor != decision.plan.supervisor:  # the new limits may be the cure
         for engine in state.engines_in(Phase.FAILED):
             engine.phase, engine.since, engine.failures = Phase.DOWN, state.now, ()
+    for engine in state.engines.values():
+        engine.stuck_adapters = frozenset()
     rollout.is_loading, rollout.previous = False, (decision.plan, state.credentials)
     decision.plan, state.credentials = event.plan, event.credentials
 
@@ -88,7 +90,8 @@ def advance(decision: Decision) -> None:
 def are_engines_current(decision: Decision) -> bool:
     running = decision.state.engines.values()
     is_whole = len(running) == len(decision.plan.instances)
-    return is_whole and not any(engine.in_rollout or decision.is_outdated(engine) for engine in running)
+    is_replacing = any(engine.in_rollout or decision.is_outdated(engine) for engine in running)
+    return is_whole and not is_replacing and adapters.are_current(decision)
 
 
 def finish_when_done(decision: Decision) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from pdctl.errors import PdctlError
+from pdctl.plan.command.adapters import Adapter, can_become
 from pdctl.plan.result import Instance, Plan
 from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.messages import ProxyReport
@@ -38,7 +39,7 @@ class Phase(Enum):
 
 @dataclass
 class EngineState:
-    instance: Instance  # as it was last started, which the plan may have left behind
+    instance: Instance  # as it was last started or changed, which the plan may have left behind
     phase: Phase = Phase.DOWN
     since: float = 0  # when the phase began; while DOWN, when it will end
     activity: str = ""  # while STARTING
@@ -54,6 +55,11 @@ class EngineState:
     failures: tuple[PdctlError, ...] = ()  # in a row
     last_error: str = ""
     restarts: int = 0
+    adapters: frozenset[Adapter] = frozenset()  # that it has now
+    stuck_adapters: frozenset[Adapter] = (
+        frozenset()
+    )  # it refused to change these; the next reload tries again
+    is_changing_adapter: bool = False
 
     @property
     def name(self) -> str:
@@ -181,4 +187,9 @@ class Decision:
         return next((instance for instance in self.plan.instances if instance.name == name), None)
 
     def is_outdated(self, engine: EngineState) -> bool:
-        return engine.generation < engine.min_generation or engine.instance != self.planned(engine.name)
+        """Whether it takes a restart to bring it into line with the plan."""
+        planned = self.planned(engine.name)
+        if planned is None or engine.generation < engine.min_generation:
+            return True
+        is_in_use = engine.phase in (Phase.SERVING, Phase.EJECTED, Phase.DRAINING)
+        return engine.instance != planned and not (is_in_use and can_become(engine.instance, planned))

@@ -6,6 +6,7 @@ from typing import Any
 
 from pdctl.errors import BadInputError
 from pdctl.masking import mask_env, mask_text
+from pdctl.plan.command import adapters
 from pdctl.plan.command.user_settings import MATCHING_FLAGS
 from pdctl.plan.connectors import CONNECTORS
 from pdctl.plan.result import Plan
@@ -33,6 +34,7 @@ def check_topologies(old: Topology, new: Topology) -> None:
         f"{section}.args.{flag}": "old and new engines could not read each other's KV"
         for section in sections
         for flag in MATCHING_FLAGS
+        if flag != adapters.FLAG
     }
     before, after = _settings(old), _settings(new)
     for key, reason in fixed.items():
@@ -46,6 +48,14 @@ def check_plans(old: Plan, new: Plan) -> None:
     for subject, before in _shared(old).items():
         if before != _shared(new)[subject]:
             raise _refusal(subject, "old and new engines must agree on it", old.name)
+    loaded = {adapter.name: adapter for adapter in adapters.adapters_of(old.instances[0])}
+    for adapter in sorted(adapters.adapters_of(new.instances[0])):
+        if loaded.get(adapter.name, adapter) != adapter:
+            raise BadInputError(
+                f"the adapter {adapter.name} can't get other weights under load: KV that the old ones made "
+                "would be taken for theirs. Nothing was changed",
+                "Give the new version a name of its own, and remove the old one when clients have moved.",
+            )
 
 
 def _shared(plan: Plan) -> dict[str, Any]:
@@ -60,6 +70,7 @@ def _shared(plan: Plan) -> dict[str, Any]:
         if CONNECTORS[plan.transfer.connector].fixes_parallel_sizes
         else None,
         "proxy.port": plan.proxy.port,
+        "whether the proxy has TLS": plan.proxy.settings.scheme,
     }
 
 

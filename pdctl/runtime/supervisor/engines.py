@@ -3,12 +3,15 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from pdctl.connector.pool import free_dead_pools
 from pdctl.engine.environment import Engine
 from pdctl.errors import PdctlError
+from pdctl.masking import mask_text
+from pdctl.plan.command.adapters import Adapter, with_runtime_updates
 from pdctl.plan.command.canary import canary_facts, step_to_cross
 from pdctl.plan.result import Plan
 from pdctl.proxy.proof import canary
@@ -39,8 +42,10 @@ class Engines:
         self._lender = OutsideLender(Path(record.kv_dir or ""))
 
     async def run(self, action: actions.StartEngine) -> None:
-        generation, instance, plan = action.generation, action.instance, self._plan()
-        api = EngineApi(ConnectionPool(instance.url), instance.name, plan.served_model)
+        generation, instance, plan = action.generation, with_runtime_updates(action.instance), self._plan()
+        api = EngineApi(
+            ConnectionPool(instance.url), instance.name, plan.served_model, is_pooling=plan.is_pooling
+        )
         process = self.processes[generation] = EngineProcess(instance, api, self._record, self._lender)
         try:
             ensure_scratch(self._record)
@@ -90,6 +95,31 @@ class Engines:
         decode.metrics = await canary.prove_pair(
             prefill.api, decode.api, canary_facts(plan), step, lambda: decode.has_requests
         )
+
+    async def change_adapter(self, action: actions.ChangeAdapter) -> None:
+        api, adapter = self.processes[action.generation].api, action.adapter
+        try:
+            change = self._load(api, adapter) if action.loads else api.unload_adapter(adapter.name)
+            await self._in_time(change, api.name)
+        except PdctlError as error:
+            await asyncio.sleep(canary.VERDICT_SECONDS)
+            verb = "loaded" if action.loads else "removed"
+            failure = PdctlError(
+                mask_text(f"the adapter {adapter.name} could not be {verb}: {error.message}"),
+                f"Write it as NAME=FOLDER, with a rank within `max-lora-rank`. See `pdctl logs {api.name}`.",
+            )
+            self._post(events.AdapterChanged(action.generation, adapter, failure))
+        else:
+            self._post(events.AdapterChanged(action.generation, adapter))
+
+    async def _load(self, api: EngineApi, adapter: Adapter) -> None:
+        await api.unload_adapter(adapter.name)  # an attempt that timed out may have loaded it after all
+        await api.load_adapter(adapter.name, adapter.path, is_3d=adapter.is_3d)
+        try:
+            await canary.prove_alone(replace(api, model=adapter.name), canary_facts(self._plan()))
+        except PdctlError:
+            await api.unload_adapter(adapter.name)
+            raise
 
     async def measure_split(self, generation: int) -> None:
         tokens = None

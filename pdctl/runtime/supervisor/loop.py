@@ -94,6 +94,8 @@ class Supervisor:
                 self._spawn(self._stop_engine(action, self._cancel_work_on(action.generation)))
             case actions.RunCanary():
                 self._spawn(self._engines.run_canary(action), *action.generations)
+            case actions.ChangeAdapter():
+                self._spawn(self._engines.change_adapter(action), action.generation)
             case actions.MeasureSplit():
                 self._spawn(self._engines.measure_split(action.generation), action.generation)
             case actions.StartProxy():

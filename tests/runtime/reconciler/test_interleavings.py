@@ -5,6 +5,7 @@ import random
 import pytest
 
 from pdctl.errors import PdctlError
+from pdctl.plan.command.adapters import adapters_of, can_become
 from pdctl.runtime.reconciler import actions, events
 from pdctl.runtime.reconciler.state import Phase, Stage
 from tests.runtime.reconciler.world import World, make_plan
@@ -25,6 +26,7 @@ class Chaos(World):
         super().__init__(self.random_plan())
         self.living, self.instances, self.proven, self.late = set(), {}, set(), []
         self.faulty, self.frozen, self.told_draining = set(), set(), set()
+        self.adapters, self.refused = {}, set()
 
     def random_plan(self):
         choice, names = self.random.choice, self.random.choice(self.layouts)
@@ -35,7 +37,7 @@ class Chaos(World):
             "drain_timeout": choice([0, 5]),
             "start_timeout": 200,
         }
-        return make_plan(names, changed, proxy=proxy, **policy)
+        return make_plan(names, changed, proxy=proxy, adapters=choice(["", "", "a", "a b", "b"]), **policy)
 
     def send(self, event):
         match event:
@@ -43,6 +45,10 @@ class Chaos(World):
                 self.proven.add(event.generations)
             case events.CanaryEnded():
                 self.faulty.update(event.generations)  # either side may now be blamed
+            case events.AdapterChanged(error=None):
+                self.adapters[event.generation] ^= {event.adapter}
+            case events.AdapterChanged():
+                self.refused.add(event.generation)
             case events.EngineFailed():
                 self.faulty.add(event.generation)
             case events.EngineStopped() | events.ProxyStopped():
@@ -60,6 +66,9 @@ class Chaos(World):
                 assert self.running(action.instance.name) is None, "two processes for one port"
                 self.living.add(action.generation)
                 self.instances[action.generation] = action.instance
+                self.adapters[action.generation] = adapters_of(action.instance)
+            case actions.ChangeAdapter():
+                assert action.loads != (action.adapter in self.adapters[action.generation])
             case actions.StartProxy():
                 self.living.add(action.generation)
             case actions.StopEngine() if self.state.stage is Stage.SERVING:
@@ -153,7 +162,12 @@ class Chaos(World):
         }
         (proxy,) = state.proxies.values()
         assert self.living == {proxy.generation, *(each.generation for each in serving)}
-        assert all(self.instances[each.generation] == each.instance for each in serving)
+        for each in serving:
+            assert can_become(self.instances[each.generation], each.instance)
+            assert (
+                self.adapters[each.generation] == adapters_of(each.instance)
+                or each.generation in self.refused
+            )
         assert proxy.config.credentials == state.credentials
         assert proxy.config.settings["routing"] == self.plan.proxy.settings.routing
 

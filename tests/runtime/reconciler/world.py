@@ -11,12 +11,13 @@ from pdctl.runtime.reconciler.reconcile import initial_state, reconcile
 from pdctl.topology.schema import ProxySpec, SupervisorSpec
 
 
-def make_plan(names="prefill-0 decode-0", changed="", devices=(), proxy=None, **policy):
+def make_plan(names="prefill-0 decode-0", changed="", devices=(), proxy=None, adapters="", **policy):
     """The `changed` instances get another command line."""
+    argv = ("vllm", "--enable-lora", "--lora-modules", *(f"{name}=/{name}" for name in adapters.split()))
     instances = [
         Instance(
             *(name, name[:-2], (0,), ((0,),), (), (), (0,), devices, 8100 + port, ()),
-            *(("vllm", "--changed") if name in changed.split() else ("vllm",), {}, 1, 0, False),
+            *((*argv, "--changed") if name in changed.split() else argv, {}, 1, 0, False),
         )
         for name in names.split()
         for port in [100 * name.startswith("decode") + int(name[-1])]
@@ -63,6 +64,9 @@ class World:
             case actions.RunCanary():
                 kind = "long canary" if action.crosses_step else "canary"
                 label = " ".join([kind, *map(self.names.get, action.generations)])
+            case actions.ChangeAdapter():
+                verb = "add" if action.loads else "drop"
+                label = f"{verb} {action.adapter.name} {self.names[action.generation]}"
             case actions.DismissProxy():
                 label = "dismiss proxy"
             case actions.MeasureSplit():
@@ -99,6 +103,8 @@ class World:
                 return events.ProxyFailed(action.generation, PdctlError("the proxy exited with status 0"))
             case actions.RunCanary():
                 return events.CanaryEnded(action.generations, error)
+            case actions.ChangeAdapter():
+                return events.AdapterChanged(action.generation, action.adapter, error)
             case actions.MeasureSplit():
                 return events.SplitMeasured(action.generation, None if error else 77)
             case actions.CheckHealth():
