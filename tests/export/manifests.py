@@ -34,6 +34,7 @@ _VARIANTS = {
         "model=/data/it's $(a) 100%",
         f"engine.env.NOTE={AWKWARD}",
     ),
+    "tls": ("one-socket", "proxy={tls_cert_file: /etc/tls.pem, allowed_origins: ['https://a.example']}"),
     "secrets": ("one-socket", "engine.args.hf-token=abc", "proxy.api_key_file=/etc/key"),
 }
 CASES = SHIPPED | {

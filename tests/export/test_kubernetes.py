@@ -354,4 +354,19 @@ def test_weights_too_large_for_a_usual_card_are_warned_of():
 )
 def test_the_proxy_runs_the_canary_that_up_would(config, settings, flags):
     arguments = export(config, "pod", *settings).containers["proxy"]["args"]
-    assert [word for word in arguments if word.startswith("--prove")] == flags
+    assert sorted(word for word in arguments if word.startswith("--prove")) == flags
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_certificate_comes_from_a_secret_that_only_the_proxy_mounts(layout):
+    exported = export_case(f"tls-{layout}")
+    proxy = exported.containers["proxy"]
+    (mount,) = proxy["volumeMounts"]
+    assert f"--tls-key-file={mount['mountPath']}/tls.key" in proxy["args"] and "tls.pem" not in exported.text
+    volumes = [volume for template in exported.templates for volume in template["spec"]["volumes"]]
+    assert [each["secret"] for each in volumes if each["name"] == "tls"] == [{"secretName": "one-socket-tls"}]
+    assert exported.text.count(f"mountPath: {mount['mountPath']}") == 1
+    assert {proxy[f"{kind}Probe"]["httpGet"]["scheme"] for kind in ("startup", "readiness", "liveness")} == {
+        "HTTPS"
+    }
+    assert "create secret tls one-socket-tls --cert=/etc/tls.pem --key=/etc/tls.pem" in exported.warnings

@@ -25,6 +25,15 @@ def get(port: int, path: str) -> bytes | None:
     return body if head.split()[1:2] == [b"200"] else None
 
 
+def is_listening(port: int) -> bool:
+    """It sends nothing, since the server may speak only TLS."""
+    try:
+        socket.create_connection(("127.0.0.1", port), timeout=10).close()
+    except ConnectionError:
+        return False
+    return True
+
+
 def _total(metrics: bytes, series: tuple[bytes, ...]) -> float:
     return sum(float(line.split()[-1]) for line in metrics.splitlines() if line.startswith(series))
 
@@ -40,7 +49,7 @@ def drain(port: int, least_seconds: float, most_seconds: float, proxy_port: int 
             if metrics is None:
                 return
             before, finished = finished, _total(metrics, _DONE)
-            proxy_lives = proxy_port is not None and get(proxy_port, "/livez") is not None
+            proxy_lives = proxy_port is not None and is_listening(proxy_port)
             busy = proxy_lives or finished != before or _total(metrics, _WORK) > 0
         except TimeoutError:
             busy = True

@@ -26,6 +26,7 @@ CACHE_DIR = "/model-cache"
 MODEL_DIR = "/model"
 HOME_DIR = "/home/engine"
 KV_DIR = "/dev/shm/pdctl-kv"  # the connector makes it, with mode 700
+TLS_DIR = "/etc/pdctl/tls"
 ANY_ADDRESS = "0.0.0.0"
 
 ARCH_LABEL = "kubernetes.io/arch"
@@ -72,6 +73,10 @@ class Blueprint:
     def cache_claim(self) -> str | None:
         cache = self.spec.model_cache
         return cache.claim or (f"{self.name}-models" if cache.size else None)
+
+    @property
+    def tls_secret(self) -> str | None:
+        return f"{self.name}-tls" if self.topology.proxy.tls_cert_file else None
 
     def selector(self, component: str | None = None) -> dict[str, str]:
         return present(

@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from pdctl.export.kubernetes.blueprint import ANY_ADDRESS, CACHE_DIR, FILES_DIR, HOME_DIR, Blueprint
+from pdctl.export.kubernetes.blueprint import ANY_ADDRESS, CACHE_DIR, FILES_DIR, HOME_DIR, TLS_DIR, Blueprint
 from pdctl.export.kubernetes.resources import engine_cpus, engine_resources, proxy_resources
 from pdctl.export.kubernetes.text import Object, present
 from pdctl.export.stage import HOOKS, LAUNCHER
-from pdctl.plan.command.canary import prove_flags, step_to_cross
+from pdctl.plan.command.canary import prove_flags, ranks_flag, step_to_cross
 from pdctl.plan.command.config import EngineConfig
 from pdctl.plan.command.defaults import proxy_flags, proxy_settings
 from pdctl.proxy.settings import API_KEY_VARIABLE
@@ -74,8 +74,8 @@ def _probes(ready: Object, live: Object, start_seconds: float) -> Object:
     }
 
 
-def _http(path: str) -> Object:
-    return {"httpGet": {"path": path, "port": "http"}}
+def _http(path: str, *, has_tls: bool = False) -> Object:
+    return {"httpGet": {"path": path, "port": "http", **({"scheme": "HTTPS"} if has_tls else {})}}
 
 
 def _hook(*words: object) -> Object:
@@ -148,7 +148,9 @@ def _launcher_options(blueprint: Blueprint, role: EngineConfig) -> list[str]:
 
 def proxy_container(blueprint: Blueprint, engines: Mapping[Role, Sequence[str]]) -> Object:
     spec, secrets = proxy_settings(blueprint.topology), blueprint.secrets
-    in_pod = spec.model_copy(update={"host": ANY_ADDRESS, "port": PROXY_PORT, "api_key_file": None})
+    has_tls = bool(blueprint.tls_secret)
+    files = {"tls_cert_file": f"{TLS_DIR}/tls.crt", "tls_key_file": f"{TLS_DIR}/tls.key"} if has_tls else {}
+    in_pod = spec.model_copy(update={"host": ANY_ADDRESS, "port": PROXY_PORT, "api_key_file": None, **files})
     args = [
         "proxy",
         *proxy_flags(in_pod, blueprint.connector.name, blueprint.topology.supervisor.drain_timeout),
@@ -164,11 +166,16 @@ def proxy_container(blueprint: Blueprint, engines: Mapping[Role, Sequence[str]])
         "env": [key],
         "ports": [{"name": "http", "containerPort": PROXY_PORT}],
         "resources": proxy_resources(blueprint),
-        **_probes(_http("/health"), _http("/livez"), 120),
+        **({"volumeMounts": [{"name": "tls", "mountPath": TLS_DIR, "readOnly": True}]} if has_tls else {}),
+        **_probes(_http("/health", has_tls=has_tls), _http("/livez", has_tls=has_tls), 120),
         "lifecycle": {"preStop": {"sleep": {"seconds": _ENDPOINT_SECONDS}}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": _security(blueprint.spec.user or USER),
     }
+
+
+def proxy_volumes(blueprint: Blueprint) -> list[Object]:
+    return [{"name": "tls", "secret": {"secretName": blueprint.tls_secret}}] if blueprint.tls_secret else []
 
 
 def _prove_flags(blueprint: Blueprint) -> list[str]:
@@ -176,4 +183,5 @@ def _prove_flags(blueprint: Blueprint) -> list[str]:
     if not config.connector.transfers_kv:
         return []
     step = step_to_cross(config.roles["prefill"].step_tokens, config.platform)
-    return prove_flags(config.connector.transfer, config.dtype, step, config.roles["decode"].tensor_parallel)
+    ranks = ranks_flag(config.connector.transfer, config.roles["decode"].tensor_parallel)
+    return [*prove_flags(config.dtype, step), ranks]

@@ -18,7 +18,8 @@ def _front(blueprint: Blueprint) -> str:
 
 def services(blueprint: Blueprint) -> Iterator[Object]:
     def service(name: str, component: str, port: int, **fields: str) -> Object:
-        ports = [{"name": "http", "port": port, "targetPort": "http", "appProtocol": "http"}]
+        scheme = blueprint.topology.proxy.scheme if component == _front(blueprint) else "http"
+        ports = [{"name": scheme, "port": port, "targetPort": "http", "appProtocol": scheme}]
         spec = {**fields, "selector": blueprint.selector(component), "ports": ports}
         return blueprint.object("v1", "Service", name, component, spec)
 

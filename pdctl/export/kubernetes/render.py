@@ -65,6 +65,13 @@ def _review(blueprint: Blueprint, notes: Notes) -> None:
             "secret values are left out. Put each in a file of its name, and run: "
             f"{_kubectl(blueprint)} create secret generic {blueprint.secrets.name} {files}"
         )
+    if blueprint.tls_secret:
+        proxy = blueprint.topology.proxy
+        paths = [f"--cert={proxy.tls_cert_file}", f"--key={proxy.tls_key_file or proxy.tls_cert_file}"]
+        notes.warn(
+            "the proxy's certificate comes from a Secret. Run: "
+            f"{_kubectl(blueprint)} create secret tls {blueprint.tls_secret} {shlex.join(paths)}"
+        )
     if spec.service_type != "ClusterIP" and not blueprint.topology.proxy.api_key_file:
         notes.warn(
             f"the Service is open to all who reach it until {blueprint.secrets.name} has PDCTL_API_KEY"

@@ -17,7 +17,7 @@ from pdctl.units import GIB, format_size
 
 _MANY_CPUS, _FEW_CPUS = 16, 4  # for each rank
 _SMALL_MODEL = 10**9  # parameters
-_PROXY_BYTES = GIB
+_PROXY_BYTES, _BODY_COPIES = GIB // 4, 8
 _SEGMENT_BYTES = 3 * GIB // 4  # in /dev/shm for each rank: UCX's and NCCL's segments, and large messages
 # The planner estimates what is used. A limit kills, so it must leave room.
 _HEADROOM = 1.25
@@ -124,8 +124,9 @@ def engine_resources(blueprint: Blueprint, role: EngineConfig, claim: str | None
 
 
 def proxy_resources(blueprint: Blueprint) -> Object:
-    asked = blueprint.spec.proxy
-    amounts = {"cpu": str(asked.cpus or 1), "memory": quantity(asked.memory or _PROXY_BYTES)}
+    asked, settings = blueprint.spec.proxy, blueprint.topology.proxy
+    needed = _PROXY_BYTES + _BODY_COPIES * max(settings.body_budget, settings.max_body)
+    amounts = {"cpu": str(asked.cpus or 1), "memory": quantity(asked.memory or needed)}
     return {"requests": amounts, "limits": amounts}
 
 

@@ -37,7 +37,10 @@ def workloads(blueprint: Blueprint) -> list[Object]:
         for name, role in roles.items()
     ]
     urls = {name: [f"dns+http://{blueprint.name}-{name}:{ENGINE_PORT}"] for name in roles}
-    proxy = {"containers": [containers.proxy_container(blueprint, urls)]}
+    proxy = {
+        "containers": [containers.proxy_container(blueprint, urls)],
+        "volumes": containers.proxy_volumes(blueprint),
+    }
     return [*engines, _deployment(blueprint, "proxy", blueprint.spec.replicas, proxy)]
 
 
@@ -103,7 +106,8 @@ def _engine_pod(
         ],
         "initContainers": [containers.files_container(blueprint)],
         "containers": engines + ([containers.proxy_container(blueprint, urls)] if urls else []),
-        "volumes": [{"name": mount["name"], **source} for mount, source in volumes],
+        "volumes": [{"name": mount["name"], **source} for mount, source in volumes]
+        + (containers.proxy_volumes(blueprint) if urls else []),
     }
 
 
