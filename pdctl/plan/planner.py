@@ -23,6 +23,7 @@ from pdctl.plan.memory.shortfall import tmpfs_shortage
 from pdctl.plan.memory.sizes import check_parallel_sizes
 from pdctl.plan.model_checks import check_model
 from pdctl.plan.notes import Notes, count
+from pdctl.plan.one_role import keep_to_role
 from pdctl.plan.placement.checks import review, shared_cpus
 from pdctl.plan.placement.layout import Placement, cpus_of
 from pdctl.plan.placement.ports import Ports, with_own_event_ports
@@ -56,12 +57,12 @@ def _make_plan(topology: Topology, host: Host, engine: Engine, model: Model, sit
     inputs = check_raw_connectors(inputs, notes)
     check_model(inputs, notes)
     check_parallel_sizes(inputs)
-    layout = place(inputs, host, notes)
+    layout = place(keep_to_role(inputs, notes), host, notes)
     inputs, placements, notes = layout.inputs, layout.placements, layout.notes
     review(inputs, host, placements, notes)
     cores = {
         role: min(placement.threads for placement in placements if placement.role == role)
-        for role in topology.roles
+        for role in inputs.topology.roles
     }
     config = configure(inputs, layout.sizes, layout.connector, cores, notes)
     warn_of_unused_buffer(inputs, layout.connector, notes)
@@ -185,6 +186,7 @@ def _instance(
         rank_poll_cpus=tuple(core.cpus[0] for core in placement.poll_cores),
         step_tokens=config.step_tokens,
         has_pool=config.has_pool,
+        host=inputs.site.listen_host,
         borrow_cpus=lending.borrow_cpus,
         lender=lending.lender,
     )
@@ -201,6 +203,8 @@ def _unsetting(inputs: PlanInputs, env: dict[str, str], notes: Notes) -> tuple[s
 
 def _proxy_cpus(layout: Layout, site: Site, notes: Notes) -> tuple[int, ...]:
     own = cpus_of(layout.proxy)
+    if site.role:  # it runs wherever the user starts it
+        return own
     if own and all(set(own).isdisjoint(cpus) for cpus in site.neighbour_cpus.values()):
         notes.choose("proxy", "on a core of its own", "every token passes through it")
         return own

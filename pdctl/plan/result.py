@@ -26,6 +26,7 @@ class Site:
     listen_host: str = LOOPBACK
     side_channel_host: str | None = LOOPBACK  # None: the caller sets the address variables itself
     interface: str | None = "lo"  # None: any network device
+    role: Role | None = None  # only this one runs here, and the other on a host of its own
     same_host: bool = True  # the roles share memory: one host, or one pod
     kv_dir: str | None = None  # the tmpfs connector's folder; None: one of this user and deployment
 
@@ -53,10 +54,11 @@ class Instance:
     has_pool: bool = False  # each rank's KV cache is a file on the tmpfs, which other engines read
     borrow_cpus: tuple[int, ...] = ()  # other engines', which it may use while they are idle
     lender: Lender | None = None  # who says when it is idle; None if it neither lends nor borrows
+    host: str = LOOPBACK  # the address that it listens on
 
     @property
     def url(self) -> str:
-        return f"http://127.0.0.1:{self.port}"
+        return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
 
 
 @dataclass(frozen=True)
@@ -114,3 +116,8 @@ class Plan:
     lease_seconds: int = 120
     may_bind_memory: bool = True
     is_pooling: bool = False  # an embedding or reranking model, which generates nothing
+
+    @property
+    def is_one_role(self) -> bool:
+        """Whether the other role of a split, and perhaps the proxy, run on other hosts."""
+        return {instance.role for instance in self.instances} in ({"prefill"}, {"decode"})

@@ -1,6 +1,7 @@
 """Gather what planning needs from the live system."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -66,7 +67,9 @@ def with_transports(inputs: Inputs) -> Inputs:
     )
 
 
-def preview(topology: Topology, *, sysroot: Path | None = None) -> tuple[Plan, Host]:
+def preview(
+    topology: Topology, *, sysroot: Path | None = None, adapt: Callable[[Site], Site] | None = None
+) -> tuple[Plan, Host]:
     """The plan as far as it can be known, even with no engine and no access to the model."""
     host = detect(sysroot)
     # This machine's engine and ports say nothing about another's.
@@ -74,5 +77,5 @@ def preview(topology: Topology, *, sysroot: Path | None = None) -> tuple[Plan, H
     engine = inspect_engine(python) if python else assumed_engine(None)
     site = Site(str(connector_dir()), os.geteuid()) if sysroot else survey(topology.name)
     model = with_drafts(read_model(topology.model, topology.engine.env), topology)
-    inputs = Inputs(topology, host, engine, model, site)
+    inputs = Inputs(topology, host, engine, model, adapt(site) if adapt else site)
     return (with_transports(inputs) if python else inputs).plan(), host

@@ -21,7 +21,8 @@ OWN_ENGINES = own_engines()
 
 ONE_HOST = Limit(
     "`pdctl up` manages one host, the one that it runs on",
-    f"Remove it to run all engines here. For several hosts, {OWN_ENGINES}; "
+    "Remove it to run all engines here. For several hosts, run `pdctl plan --shell --role ROLE "
+    "--address IP` on each, with `pdctl proxy` in front; "
     "or use `pdctl export kubernetes` with `kubernetes.layout: split`.",
 )
 _ONE_PLATFORM = Limit(

@@ -28,11 +28,30 @@ def step_to_cross(step_tokens: int | None, platform: PlatformName) -> int | None
     return step_tokens if step_tokens and step_tokens <= longest else None
 
 
-def prove_flags(transfer: Transfer, dtype: str, step_tokens: int | None, decode_ranks: int) -> list[str]:
-    """They make `pdctl proxy` run the canary that `up` would."""
-    ranks = decode_ranks if _counts_transfers(transfer) else 0
+def proxy_flags_for_engines(plan: Plan) -> list[str]:
+    """What `pdctl proxy` must be told of a plan's engines. With one role a host, the hosts' flags add up."""
+    flags = [word for instance in plan.instances for word in (f"--{instance.role}", instance.url)]
+    steps = [each.step_tokens for each in plan.instances if each.role == "prefill"]
+    if steps:
+        flags += prove_flags(plan.dtype, step_to_cross(steps[0], plan.platform))
+    if any(instance.role == "decode" for instance in plan.instances):
+        flags.append(ranks_flag(plan.transfer, canary_facts(plan).decode_ranks))
+    return flags
+
+
+def flags_of_one_role(plan: Plan) -> list[str]:
+    is_prefill, protocol = plan.instances[0].role == "prefill", canary_facts(plan).protocol
+    return [*proxy_flags_for_engines(plan), *([f"--connector={protocol}"] if is_prefill else [])]
+
+
+def prove_flags(dtype: str, step_tokens: int | None) -> list[str]:
+    """With `ranks_flag`, they make `pdctl proxy` run the canary that `up` would."""
     step = [f"--prove-step-tokens={step_tokens}"] if step_tokens else []
-    return ["--prove", f"--prove-dtype={dtype}", f"--prove-ranks={ranks}", *step]
+    return ["--prove", f"--prove-dtype={dtype}", *step]
+
+
+def ranks_flag(transfer: Transfer, decode_ranks: int) -> str:
+    return f"--prove-ranks={decode_ranks if _counts_transfers(transfer) else 0}"
 
 
 def _counts_transfers(transfer: Transfer) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from pdctl.plan.command.raw_connectors import planned_by
+from pdctl.plan.command.raw_connectors import KV_ROLES, planned_by
 from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.connectors.choice import first_usable
 from pdctl.plan.connectors.custom import Custom
@@ -34,4 +34,6 @@ def candidates(inputs: PlanInputs) -> list[type[KvConnector]]:
 
 def choose_connector(inputs: PlanInputs, shapes: Mapping[Role, RoleShape], notes: Notes) -> KvConnector:
     ranks = {role: shape.tensor_parallel for role, shape in shapes.items()}
+    if inputs.site.role:  # the other has no shape on this host
+        ranks = {role: getattr(inputs.topology, role).tensor_parallel for role in KV_ROLES}
     return first_usable(inputs, candidates(inputs), ranks, inputs.user.connectors.shared, notes)

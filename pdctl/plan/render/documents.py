@@ -7,7 +7,10 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from pdctl.masking import MASK, mask_argv, mask_env, mask_text
+from pdctl.paths import cache_dir
+from pdctl.plan.command.canary import flags_of_one_role, proxy_flags_for_engines
 from pdctl.plan.command.defaults import proxy_flags
+from pdctl.plan.connectors import CONNECTORS
 from pdctl.plan.result import Instance, Plan
 from pdctl.topology.section import Section
 from pdctl.units import format_cpu_list
@@ -58,7 +61,11 @@ def as_shell(plan: Plan, python: str, *, for_terminal: bool = False) -> str:
     header = ["#!/bin/sh", "set -e"]
     if shown.instances != plan.instances:
         header.append(f"# Secrets are shown as {MASK}: fill them in before running this.")
-    blocks = [header, setup, *map(_engine, shown.instances), _proxy(plan, python)]
+    if plan.is_one_role:
+        header.append(f"# Flags for pdctl proxy: {shlex.join(flags_of_one_role(plan))}")
+        blocks = [header, setup, *_one_role(shown, python)]
+    else:
+        blocks = [header, setup, *map(_engine, shown.instances), _proxy(plan, python)]
     script = "\n\n".join("\n".join(block) for block in blocks if block)
     return _CONTROLS.sub(_by_printf, script) if for_terminal else script
 
@@ -75,13 +82,36 @@ def _proxy(plan: Plan, python: str) -> list[str]:
     argv = ["taskset", "-c", format_cpu_list(plan.proxy.cpus)] if has_taskset else []
     argv += [python, "-m", "pdctl", "proxy"]
     argv += proxy_flags(settings, plan.transfer.connector, plan.supervisor.drain_timeout)
-    argv += [word for instance in plan.instances for word in (f"--{instance.role}", instance.url)]
+    argv += proxy_flags_for_engines(plan)
     return ["# proxy", _continued(_by_flag(argv))]
 
 
 def _engine(instance: Instance) -> list[str]:
     variables = [f"{name}={shlex.quote(value)}" for name, value in instance.env.items()]
     return [f"# {instance.name}", _continued([*variables, *_by_flag(instance.argv)]) + " &"]
+
+
+def _one_role(plan: Plan, python: str) -> list[list[str]]:
+    """The script ends when an engine does, so that a service manager starts it again."""
+    blocks, instances = [], plan.instances
+    if plan.platform == "cpu" and CONNECTORS[plan.transfer.connector].uses_nixl:
+        folder = str(cache_dir() / "nixl-plugin")
+        stage = shlex.join([python, "-m", "pdctl.export.stage", folder, "--nixl-plugin"])
+        blocks.append(["# This vLLM plugin keeps NIXL's polling thread off the cores that compute.", stage])
+        instances = tuple(_with_nixl_plugin(instance, folder) for instance in instances)
+    for instance in instances:
+        variables = [f"{name}={shlex.quote(value)}" for name, value in instance.env.items()]
+        lines = [_continued(["export", *variables]), f"exec {_continued(_by_flag(instance.argv))}"]
+        if len(instances) > 1:
+            lines = ["{ (", *lines, ") || true; kill $$; } &"]
+        blocks.append([f"# {instance.name}", *lines])
+    return [*blocks, ["wait"]] if len(instances) > 1 else blocks
+
+
+def _with_nixl_plugin(instance: Instance, folder: str) -> Instance:
+    path = ":".join(filter(None, (folder, instance.env.get("PYTHONPATH"))))
+    cpus = ",".join(map(str, instance.rank_poll_cpus))
+    return replace(instance, env={**instance.env, "PYTHONPATH": path, "PDCTL_POLL_CPUS": cpus})
 
 
 def _by_flag(argv: Sequence[str]) -> list[str]:

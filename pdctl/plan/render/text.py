@@ -5,6 +5,7 @@ from itertools import groupby
 
 from pdctl.host.machine import Core, Host
 from pdctl.masking import mask_text
+from pdctl.plan.command.canary import flags_of_one_role
 from pdctl.plan.placement.layout import ordered
 from pdctl.plan.result import Instance, Plan
 from pdctl.units import format_cpu_list, format_size
@@ -23,7 +24,7 @@ def draw(plan: Plan, host: Host) -> list[str]:
         *_core_map(plan, host),
         "",
         *(line for instance in plan.instances for line in _instance(instance)),
-        *_entry("proxy", f"{plan.proxy.host} port {plan.proxy.port}, CPUs {_ids(plan.proxy.cpus)}"),
+        *_entry("proxy", _proxy(plan)),
         *_entry("transfer", f"{plan.transfer.connector}: {plan.transfer.reason}"),
     ]
     for mount in plan.mounts:
@@ -35,6 +36,12 @@ def draw(plan: Plan, host: Host) -> list[str]:
     if plan.assumptions:
         lines += ["", "Assumed", *(line for text in plan.assumptions for line in _wrap(text, "  ", "      "))]
     return lines
+
+
+def _proxy(plan: Plan) -> str:
+    if plan.is_one_role:
+        return f"on any host, with {' '.join(flags_of_one_role(plan))}"
+    return f"{plan.proxy.host} port {plan.proxy.port}, CPUs {_ids(plan.proxy.cpus)}"
 
 
 def _core_map(plan: Plan, host: Host) -> list[str]:

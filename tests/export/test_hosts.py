@@ -1,0 +1,24 @@
+"""Two hosts without Kubernetes, with the stand-in engine. tests/real has the same with vLLM."""
+
+import pytest
+import yaml
+
+from tests.export.cluster import lacking
+from tests.export.hosts import TwoHosts, check_recipe
+from tests.standin.environment import make_engine, make_model
+
+
+@pytest.mark.slow
+def test_the_recipe_serves_through_a_proven_transfer(tmp_path):
+    if reason := lacking():
+        pytest.skip(reason)
+    engine = {
+        "python": make_engine(tmp_path / "engine"),
+        "args": {"dtype": "float32", "max-model-len": 2048},
+        "env": {"STANDIN_FAULTS": str(tmp_path)},
+    }
+    topology = {"model": make_model(tmp_path / "model"), "platform": "cpu", "engine": engine}
+    topology |= {role: {"kv_cache": "4MiB"} for role in ("prefill", "decode")}
+    (tmp_path / "chat.yaml").write_text(yaml.safe_dump(topology))
+    with TwoHosts(tmp_path / "chat.yaml", tmp_path, patience=90) as hosts:
+        check_recipe(hosts, list(range(300)))
