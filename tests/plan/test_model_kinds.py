@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 from pdctl.errors import BadInputError
+from pdctl.plan.command.config import configure_without_host
 from pdctl.units import GIB, MIB
-from tests.plan.builders import QWEN_8B, SMOL, cards, engine, flag, kv_config, machine, plan
+from tests.plan.builders import QWEN_8B, SITE, SMOL, cards, engine, flag, kv_config, machine, plan, topology
 from tests.plan.families import (
     EMBEDDER,
     GPT_OSS,
@@ -45,10 +46,52 @@ def staging(made):
     return size
 
 
+@pytest.mark.parametrize("model", [*NIXL_KINDS, SHORT_CONV], ids=by_name)
+def test_on_cpus_every_kind_takes_tmpfs_and_only_attention_is_shared(model):
+    made = plan(replace(HOST, flags=frozenset({"amx_tile", "amx_bf16"})), model)
+    assert made.transfer.connector == "tmpfs"
+    assert [i.has_pool for i in made.instances] == [True, not model.has_state_layers]
+
+
+@pytest.mark.parametrize("model", NIXL_KINDS, ids=by_name)
+@pytest.mark.parametrize(
+    ("host", "settings", "why"),
+    [
+        (HOST, {"transfer": {"ucx_tls": "tcp"}}, "sets transfer.ucx_tls"),
+        (machine(gib=256, shm=GIB // 3), {}, "/dev/shm is"),
+        (machine(gib=256, shm=GIB), {}, "/dev/shm is"),
+        (machine(gib=256, shm=8 * GIB), {"prefill": {"kv_cache": "20GiB"}}, "/dev/shm is"),
+    ],
+)
+def test_auto_keeps_nixl_where_it_served(model, host, settings, why):
+    made = plan(host, model, **settings)
+    assert (made.transfer.connector, made.max_model_len) == ("nixl", 131072)
+    assert why in made.transfer.reason
+
+
+@pytest.mark.parametrize(("shm", "name"), [("1GiB", "nixl"), ("64GiB", "tmpfs"), (None, "tmpfs")])
+def test_auto_keeps_nixl_in_a_pod_whose_shm_is_too_small(shm, name):
+    given = topology(GPT_OSS, kubernetes={"shm": shm})
+    assert configure_without_host(given, "cpu", engine(), GPT_OSS, SITE).connector.name == name
+
+
+def test_latent_attention_without_amx_has_small_blocks_and_no_prefix_cache_to_share():
+    made = plan(HOST, LATENT)
+    assert (made.block_size, made.instances[1].has_pool) == (16, False)
+
+
 def test_a_small_tmpfs_is_kept_where_nixl_cannot_serve():
     host = machine(gib=256, shm=GIB)
     assert plan(host, SHORT_CONV).transfer.connector == "tmpfs"
     assert plan(host, GPT_OSS, using=engine(packages={"torch": "2"})).transfer.connector == "tmpfs"
+
+
+def test_cache_groups_need_a_recent_vllm_and_latent_attention_does_not():
+    old = engine(version="0.27.1")
+    assert [plan(HOST, model, using=old).transfer.connector for model in (GPT_OSS, LATENT)] == [
+        "nixl",
+        "tmpfs",
+    ]
 
 
 def test_what_nixl_cannot_carry_is_refused_with_what_can():

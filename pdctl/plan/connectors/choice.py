@@ -64,8 +64,6 @@ def _passes_over_tmpfs(inputs: PlanInputs) -> str | None:
         return "on devices, the tmpfs connector is taken only by name"
     if not leans_to_nixl(inputs):
         return None
-    if not spec.tmpfs.path:
-        return "for this kind of model, the tmpfs connector is taken only by name"
     if spec.ucx_tls != "auto" or spec.buffer != "auto":
         return f"the topology sets transfer.{'buffer' if spec.ucx_tls == 'auto' else 'ucx_tls'}"
     return (
