@@ -85,7 +85,12 @@ KINDS = {
     ),
     "short-conv": (
         "lfm2",
-        {"layer_types": ["conv", _FULL, "conv", _FULL], "block_auto_adjust_ff_dim": False},
+        {
+            "layer_types": ["conv", _FULL, "conv", _FULL],
+            "conv_dim": 128,
+            "block_dim": 128,
+            "block_auto_adjust_ff_dim": False,
+        },
     ),
 }
 
