@@ -80,6 +80,21 @@ def test_latent_attention_without_amx_has_small_blocks_and_no_prefix_cache_to_sh
     assert (made.block_size, made.instances[1].has_pool) == (16, False)
 
 
+@pytest.mark.parametrize(
+    ("own", "is_off"),
+    [
+        ({}, True),
+        ({"compilation-config": {"mode": 0}}, True),
+        ({"compilation-config": {"custom_ops": ["all"]}}, False),
+    ],
+)
+def test_latent_attention_on_cpus_does_without_the_rotary_kernel_or_is_warned(own, is_off):
+    made = plan(HOST, LATENT, engine={"args": own})
+    assert ["-rotary_embedding" in flag(i, "compilation-config") for i in made.instances] == [is_off] * 2
+    assert ("misreads" in str(made.warnings)) != is_off
+    assert flag(plan(GPUS, LATENT).instances[0], "compilation-config") is None
+
+
 def test_a_small_tmpfs_is_kept_where_nixl_cannot_serve():
     host = machine(gib=256, shm=GIB)
     assert plan(host, SHORT_CONV).transfer.connector == "tmpfs"

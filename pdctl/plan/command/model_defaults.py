@@ -12,6 +12,7 @@ from pdctl.plan.platforms.base import Default
 from pdctl.topology.schema import Role
 
 _PREFIX_CACHE, _SEQUENCES = "enable-prefix-caching", "max-num-seqs"
+_COMPILATION, _NO_ROTARY_KERNEL = "compilation-config", "-rotary_embedding"
 _STATE_LAYOUT = "VLLM_SSM_CONV_STATE_LAYOUT"
 _SMALL_CARD_SEQUENCES, _LARGE_CARD_SEQUENCES = 256, 1024  # vLLM's defaults
 
@@ -24,7 +25,7 @@ def caches_prefixes(inputs: PlanInputs, role: Role) -> bool:
 
 
 def model_args(inputs: PlanInputs, role: Role, sizes: Sizes, notes: Notes) -> list[Default]:
-    defaults = _sequence_limit(inputs, role, sizes, notes)
+    defaults = [*_sequence_limit(inputs, role, sizes, notes), *_latent_rotation(inputs, role, notes)]
     if fault := _prefix_cache_fault(inputs):
         defaults.append(Default(_PREFIX_CACHE, False, f"with it, {fault}"))
         if inputs.user.args[role].get(_PREFIX_CACHE):
@@ -49,6 +50,18 @@ def _prefix_cache_fault(inputs: PlanInputs) -> str | None:
     if model.state is None or model.state.kind == "Mamba2":
         return "vLLM's CPU code for Mamba2 crashes on a prompt longer than a block"
     return None
+
+
+def _latent_rotation(inputs: PlanInputs, role: Role, notes: Notes) -> list[Default]:
+    """The kernel takes a head's stride for a token's, and so gives wrong answers, split or not."""
+    if not (inputs.on_cpu and inputs.model.latent_size):
+        return []
+    fault = "vLLM's CPU kernel for rotary embeddings misreads latent attention's heads"
+    own = {flag: value for flag, value in inputs.user.args[role].items() if flag.startswith(_COMPILATION)}
+    is_merged = all(isinstance(value, dict) and "custom_ops" not in value for value in own.values())
+    if not is_merged and _NO_ROTARY_KERNEL not in str(own):
+        notes.warn(f"{fault}: write `{_COMPILATION}` as a mapping, with {_NO_ROTARY_KERNEL} in `custom_ops`")
+    return [Default(_COMPILATION, {"custom_ops": [_NO_ROTARY_KERNEL]}, fault)]
 
 
 def _sequence_limit(inputs: PlanInputs, role: Role, sizes: Sizes, notes: Notes) -> list[Default]:

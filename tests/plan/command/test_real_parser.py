@@ -9,6 +9,7 @@ import pytest
 from pdctl.engine.inspection import inspect_engine
 from pdctl.plan.command.raw_connectors import KV_ROLES
 from tests.plan.builders import QWEN_8B, cards, machine, plan
+from tests.plan.families import LATENT, MAMBA2
 
 OWN_FLAGS = {
     **{"served-model-name": ["a", "b"], "enforce-eager": False, "enable-prefix-caching": False},
@@ -23,6 +24,8 @@ def test_vllms_own_parser_takes_every_platforms_arguments(engine_python):
     plans = [
         plan(cpu, QWEN_8B),
         plan(cpu, unified={}),
+        plan(cpu, LATENT),
+        plan(cpu, MAMBA2),
         plan(machine(devices=cards("cuda", 0, 0)), prefill={"args": {"kv-offloading-size": 1}}),
         plan(cpu, transfer={"connector": "nixl"}, engine={"args": OWN_FLAGS}),
         plan(cpu, replace(QWEN_8B, assumed=True)),
