@@ -14,7 +14,7 @@ LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.10 --genera
 	--no-annotate pyproject.toml requirements/build.in
 
 .PHONY: help demo test test-fast test-pythons lint engine wheelhouse docs lock
-.PHONY: test-layouts test-faults test-soak test-old-vllm test-doctor
+.PHONY: test-layouts test-models test-front-door test-browser test-faults test-soak test-old-vllm test-doctor
 .PHONY: test-numa test-numa-vllm test-kubernetes test-manifests test-installed
 .PHONY: bench bench-levers bench-proxy bench-routing bench-generator
 
@@ -44,7 +44,17 @@ lint: .venv/dev.stamp ## ruff, mypy and import-linter
 
 test-layouts: engine ## Real vLLM: 2P2D, tensor parallelism, GPT-2, preemption, leases, a broken NIXL, vLLM's own bench
 	$(BIN)/pytest -m long tests/real/test_layouts.py tests/real/test_canary.py tests/real/test_bench.py \
-		tests/real/test_tmpfs.py tests/real/test_conversations.py tests/real/test_lending.py tests/real/test_conversations.py
+		tests/real/test_tmpfs.py tests/real/test_conversations.py tests/real/test_lending.py \
+		tests/real/test_launch_script.py
+
+test-models: engine ## Real vLLM: each kind of model, an image and staging give an unsplit engine's answers
+	$(BIN)/pytest -m long tests/real/test_models.py
+
+test-front-door: engine ## Real vLLM: a chat and an embedding model behind one URL, and adapters on reload
+	$(BIN)/pytest -m long -s tests/real/test_front_door.py
+
+test-browser: .venv/dev.stamp ## A page streams a chat across origins (needs Debian's chromium)
+	$(BIN)/pytest -m long tests/proxy/server/test_cors.py
 
 test-faults: engine ## Real vLLM: every fault in turn, under load; prints the table
 	$(BIN)/pytest -m long -s tests/real/test_faults.py
