@@ -16,7 +16,7 @@ LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.10 --genera
 .PHONY: help demo test test-fast test-pythons lint engine wheelhouse docs lock
 .PHONY: test-layouts test-models test-front-door test-browser test-faults test-soak test-old-vllm test-doctor
 .PHONY: test-numa test-numa-vllm test-kubernetes test-manifests test-installed
-.PHONY: bench bench-levers bench-proxy bench-routing bench-generator
+.PHONY: bench bench-conversations bench-levers bench-proxy bench-routing bench-generator
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -45,7 +45,7 @@ lint: .venv/dev.stamp ## ruff, mypy and import-linter
 test-layouts: engine ## Real vLLM: 2P2D, tensor parallelism, GPT-2, preemption, leases, a broken NIXL, vLLM's own bench
 	$(BIN)/pytest -m long tests/real/test_layouts.py tests/real/test_canary.py tests/real/test_bench.py \
 		tests/real/test_tmpfs.py tests/real/test_conversations.py tests/real/test_lending.py \
-		tests/real/test_launch_script.py
+		tests/real/test_launch_script.py tests/bench/test_split_benchmark.py
 
 test-models: engine ## Real vLLM: each kind of model, an image and staging give an unsplit engine's answers
 	$(BIN)/pytest -m long tests/real/test_models.py
@@ -86,6 +86,9 @@ test-installed: engine ## Real vLLM: a wheel and a git URL, installed with pip a
 
 bench: engine ## Measure docs/performance.md's main table
 	$(BIN)/python -m benchmarks.split --python $(ENGINE) --model "$$MODEL"
+
+bench-conversations: engine ## Measure follow-up turns beside a stranger's long prompt
+	$(BIN)/python -m benchmarks.split.conversations --python $(ENGINE) --model "$$MODEL"
 
 bench-levers: engine ## Measure what each tuning setting does to one engine
 	$(BIN)/python -m benchmarks.split.levers --python $(ENGINE) --model "$$MODEL"
