@@ -17,16 +17,16 @@ PACKAGES = ("kubernetes-server=1.34", "kubernetes-client=1.34", "etcd")
 _PROGRAMS = ("kube-apiserver", "kubectl", "etcd")
 
 
-def programs(folder):
+def programs(folder, packages=PACKAGES, names=_PROGRAMS):
     """The folder with the programs: PDCTL_TEST_KUBE_BIN, or else a fresh install under `folder`."""
     if given := os.environ.get("PDCTL_TEST_KUBE_BIN"):
         return Path(given)
     installer = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
     if not installer:
-        pytest.fail(f"install micromamba, or set PDCTL_TEST_KUBE_BIN to a folder with {', '.join(_PROGRAMS)}")
+        pytest.fail(f"install micromamba, or set PDCTL_TEST_KUBE_BIN to a folder with {', '.join(names)}")
     channel = ["--override-channels", "--channel", "conda-forge"]
     subprocess.run(
-        [installer, "create", "--yes", "--quiet", "--prefix", folder, *channel, *PACKAGES], check=True
+        [installer, "create", "--yes", "--quiet", "--prefix", folder, *channel, *packages], check=True
     )
     return folder / "bin"
 

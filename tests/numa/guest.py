@@ -17,7 +17,7 @@ _NODE_GIB = 6  # what the planner wants for two ranks; the guest touches far les
 _MODULES = ("virtio_pci", "9pnet_virtio", "9p")
 _SECONDS = 7000
 # With fixed addresses, QEMU translates a library once, and not again for each process.
-_KERNEL_OPTIONS = "console=ttyS0 panic=-1 mitigations=off cryptomgr.notests numa_balancing=disable norandmaps"
+KERNEL_OPTIONS = "console=ttyS0 panic=-1 mitigations=off cryptomgr.notests numa_balancing=disable norandmaps"
 
 _INIT = """#!/busybox sh
 export PATH=/usr/sbin:/usr/bin HOME=/root LANG=C.UTF-8
@@ -45,21 +45,18 @@ def observe_in_guest(cases, folder, engine_python, cores):
     (folder / "cases.json").write_text(json.dumps(cases))
     _compile_bytecode()
     arguments = ["-m", "tests.numa.observe", folder / "cases.json"]
-    kernels = [path for path in sorted(Path("/boot").glob("vmlinuz-*")) if "cloud" not in path.name]
-    tools = map(shutil.which, ("qemu-system-x86_64", "busybox", "numactl"))
-    if platform.machine() != "x86_64" or not kernels or not all(tools):
-        pytest.fail(f"this test needs Debian on x86-64, with: apt-get install {PACKAGES}")
+    kernel = find_kernel(["numactl"], PACKAGES)
     shares = _outermost(
         ["/usr", sys.base_prefix, sys.prefix, ROOT, folder, Path(engine_python).parents[1].resolve()]
     )
-    initrd = _pack_initrd(folder / "initrd", kernels[-1], shares, [sys.executable, *arguments])
+    initrd = _pack_initrd(folder / "initrd", kernel, shares, [sys.executable, *arguments])
     console, output = folder / "console.log", folder / "output.json"
     argv = [
         *("qemu-system-x86_64", "-nodefaults", "-display", "none", "-nic", "none", "-no-reboot"),
         *("-accel", "tcg,thread=multi,tb-size=2048", "-cpu", "Haswell-noTSX,-erms"),
         *("-smp", f"{2 * cores},sockets=2,cores={cores}", "-m", f"{2 * _NODE_GIB}G"),
-        *("-kernel", kernels[-1], "-initrd", initrd),
-        *("-append", _KERNEL_OPTIONS),
+        *("-kernel", kernel, "-initrd", initrd),
+        *("-append", KERNEL_OPTIONS),
         *("-serial", f"file:{console}", "-serial", f"file:{output}"),
     ]
     for node in (0, 1):
@@ -73,6 +70,15 @@ def observe_in_guest(cases, folder, engine_python, cores):
     assert done.returncode == 0, done.stderr
     assert output.read_text().strip(), console.read_text(errors="replace")[-8000:]
     return json.loads(output.read_text())
+
+
+def find_kernel(programs, packages):
+    """Fails the test unless this machine has what a guest takes, and `programs`."""
+    kernels = [path for path in sorted(Path("/boot").glob("vmlinuz-*")) if "cloud" not in path.name]
+    tools = map(shutil.which, ("qemu-system-x86_64", "busybox", *programs))
+    if platform.machine() != "x86_64" or not kernels or not all(tools):
+        pytest.fail(f"this test needs Debian on x86-64, with: apt-get install {packages}")
+    return kernels[-1]
 
 
 def _compile_bytecode():
@@ -98,7 +104,7 @@ def _pack_initrd(tree, kernel, shares, command):
     shutil.copy("/etc/ld.so.cache", tree / "etc")
     (tree / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\n")
     (tree / "etc/hosts").write_text("127.0.0.1 localhost\n")
-    modules = _modules(Path("/lib/modules", kernel.name.removeprefix("vmlinuz-")))
+    modules = module_files(kernel, _MODULES)
     for module in modules:
         shutil.copy(module, tree / "modules")
     (tree / "init").write_text(
@@ -110,6 +116,10 @@ def _pack_initrd(tree, kernel, shares, command):
         )
     )
     (tree / "init").chmod(0o755)
+    return pack_cpio(tree)
+
+
+def pack_cpio(tree):
     names = "\n".join(str(path.relative_to(tree)) for path in sorted(tree.rglob("*")))
     archive = tree.with_suffix(".cpio")
     with archive.open("wb") as file:
@@ -118,11 +128,11 @@ def _pack_initrd(tree, kernel, shares, command):
     return archive
 
 
-def _modules(folder):
-    """The files that 9p takes, each after those that it needs."""
-    ordered = []
+def module_files(kernel, names):
+    """Each comes after those that it needs."""
+    folder, ordered = Path("/lib/modules", kernel.name.removeprefix("vmlinuz-")), []
     for line in (folder / "modules.dep").read_text().splitlines():
         files = line.replace(":", "").split()
-        if Path(files[0]).name.partition(".")[0] in _MODULES:
+        if Path(files[0]).name.partition(".")[0] in names:
             ordered += reversed(files)
     return [folder / file for file in dict.fromkeys(ordered)]
