@@ -109,7 +109,7 @@ def block(pair):
 
 @pytest.fixture(scope="module")
 def unsplit(model, pair, block):
-    """By length, the answer of one engine that computes the whole prompt."""
+    """By length, a prompt and the answer of one engine that computes all of it."""
     edges = [block, STEP]
     if model.windowed:  # where it fills, and where it lets go of a block
         edges += [model.window, model.window + block - 1]
@@ -117,14 +117,24 @@ def unsplit(model, pair, block):
     if model.kind == "vision":
         lengths = {2, block, block + 1, block + 2, STEP + 2}
     before = pair.metrics("decode-0")
-    answers = {length: logprobs(pair, prompt_of(length), on="decode-0") for length in sorted(lengths)}
+    answers = {length: answer_alone(model, pair, length) for length in sorted(lengths)}
     assert pair.metrics("decode-0").loaded_tokens == before.loaded_tokens
     return answers
 
 
-def logprobs(pair, prompt, **fields):
+def answer_alone(model, pair, length):
+    if model.dtype == "float32":
+        return prompt_of(length), logprobs(pair, prompt_of(length), on="decode-0")
+    # A random model magnifies bfloat16's rounding, and a prompt's kernel rounds otherwise than a new token's.
+    # So the prompt ends in a token that this engine generated: it then takes the same kernels as the split.
+    start = prompt_of(length - 1)
+    first, *answer = logprobs(pair, start, 1 + ANSWER_TOKENS, on="decode-0")
+    return [*start, int(max(first, key=first.get).removeprefix("token_id:"))], answer
+
+
+def logprobs(pair, prompt, tokens=ANSWER_TOKENS, **fields):
     """For each token of the answer, the likeliest ones and their log-probabilities."""
-    reply = pair.complete(prompt, ANSWER_TOKENS, logprobs=5, return_tokens_as_token_ids=True, **fields)
+    reply = pair.complete(prompt, tokens, logprobs=5, return_tokens_as_token_ids=True, **fields)
     return reply["choices"][0]["logprobs"]["top_logprobs"]
 
 
@@ -176,41 +186,40 @@ def test_the_caches_hold_as_many_tokens_as_planned(pair):
 def test_split_answers_equal_unsplit_ones(model, pair, block, unsplit, at_once):
     before = pair.metrics("decode-0")
     with ThreadPoolExecutor(len(unsplit) if at_once else 1) as pool:
-        answers = dict(zip(unsplit, pool.map(lambda n: logprobs(pair, prompt_of(n)), unsplit), strict=True))
-    gaps = {length: distance(answers[length], unsplit[length]) for length in unsplit}
+        gaps = pool.map(lambda case: distance(logprobs(pair, case[0]), case[1]), unsplit.values())
+        gaps = dict(zip(unsplit, gaps, strict=True))
     print(f"{len(gaps)} prompts, blocks of {block} tokens, largest difference {max(gaps.values()):.2g}")
     assert {length: gap for length, gap in gaps.items() if not gap <= model.tolerance} == {}
     assert_moved(pair, before, model, block, unsplit)
 
 
 def test_another_prompts_kv_would_show(model, pair, unsplit):
-    length = STEP + 2
-    (handle, path), (own, own_path) = (handle_for(pair, prompt_of(length, seed), model) for seed in (1, 0))
+    prompt, expected = unsplit[STEP + 2]
+    handle, path = handle_for(pair, prompt_of(len(prompt), seed=1), model)
+    own, own_path = handle_for(pair, prompt, model)
     digests = [json.loads(each.read_text().splitlines()[0])["prompt"] for each in (path, own_path)]
     path.write_text(path.read_text().replace(*digests))
-    wrong, right = (
-        logprobs(pair, prompt_of(length), on="decode-0", kv_transfer_params=each) for each in (handle, own)
-    )
-    assert distance(right, unsplit[length]) <= model.tolerance < distance(wrong, unsplit[length])
+    wrong, right = (logprobs(pair, prompt, on="decode-0", kv_transfer_params=each) for each in (handle, own))
+    assert distance(right, expected) <= model.tolerance < distance(wrong, expected)
 
 
 def test_a_load_that_fails_is_computed(model, pair, unsplit):
-    length, before = STEP + 2, pair.metrics("decode-0")
-    handle, path = handle_for(pair, prompt_of(length), model)
+    (prompt, expected), before = unsplit[STEP + 2], pair.metrics("decode-0")
+    handle, path = handle_for(pair, prompt, model)
     lines = [json.loads(line) for line in path.read_text().splitlines()]
     lines[-1]["blocks"][-1][-1] = 10**6
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))
-    answer = logprobs(pair, prompt_of(length), on="decode-0", kv_transfer_params=handle)
-    assert distance(answer, unsplit[length]) <= model.tolerance
+    answer = logprobs(pair, prompt, on="decode-0", kv_transfer_params=handle)
+    assert distance(answer, expected) <= model.tolerance
     wait_for(lambda: pair.metrics("decode-0").failed_loads == before.failed_loads + 1, 10, "the count")
     assert_blocks_are_free(pair)
 
 
 def test_a_peers_cache_is_loaded_where_it_can_be_shared(model, pair, unsplit):
-    length, salt, before = STEP + 2, secrets.token_hex(8), pair.metrics("decode-0")
+    (prompt, expected), salt, before = unsplit[STEP + 2], secrets.token_hex(8), pair.metrics("decode-0")
     for engine in ("prefill-0", "decode-0"):
-        answer = logprobs(pair, prompt_of(length), on=engine, cache_salt=salt)
-        assert distance(answer, unsplit[length]) <= model.tolerance
+        answer = logprobs(pair, prompt, on=engine, cache_salt=salt)
+        assert distance(answer, expected) <= model.tolerance
     metrics = pair.http.get(pair.engine_url("decode-0") + "/metrics").text
     can_share = 'enable_prefix_caching="True"' in metrics and not (model.stateful or model.is_staged)
     wait_for(
