@@ -23,8 +23,10 @@ class Borrower:
         self._folder, self._token_gap = Path(settings["path"]), settings.get("token_gap")
         self._openmp, self._on_resize = ctypes.CDLL(None), on_resize
         cpus, borrow_cpus = settings["cpus"], settings["borrow_cpus"]
+        if not hasattr(self._openmp, "kmp_get_blocktime"):  # GNU's, whose threads don't last
+            borrow_cpus = []
         spare = self._thread_ids(len(cpus) + len(borrow_cpus))[len(cpus) :]
-        self._team = Team(os.getpid(), settings["role"], cpus, borrow_cpus, spare)
+        self._team = Team(os.getpid(), settings["role"], cpus, borrow_cpus, spare, settings["sibling_cpus"])
         ensure_private(self._folder)
         self._file = TeamFile(self._folder, self._team)
         self._teams: list[Team] = []

@@ -5,6 +5,7 @@ thread belongs follows from those files alone, and whoever changes one moves the
 takes its cores back by itself, whatever has become of the borrower. It imports neither torch nor vLLM.
 """
 
+import itertools
 import json
 import os
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ class Team:
     cpus: Sequence[int]  # its own, one for each of its first threads
     borrow_cpus: Sequence[int]  # those that it may borrow
     spare_threads: Sequence[int]  # the others' ids, in OpenMP's order
+    sibling_cpus: Sequence[int] = ()  # its own cores' second hardware threads
     is_busy: bool = False
 
 
@@ -32,18 +34,22 @@ class TeamFile:
     """Its first byte says whether the engine is busy, so that a change is one atomic write."""
 
     def __init__(self, folder: Path, team: Team) -> None:
-        self._path, self._descriptor = create_locked(folder, TEAM)
+        self._path, self.descriptor = create_locked(folder, TEAM)
         self.is_busy = True
-        fields = [team.pid, team.role, *map(list, (team.cpus, team.borrow_cpus, team.spare_threads))]
-        os.write(self._descriptor, b"1" + json.dumps(fields).encode())
+        fields = {name: value for name, value in vars(team).items() if name != "is_busy"}
+        os.write(self.descriptor, b"1" + json.dumps(fields).encode())
 
     def set_busy(self, is_busy: bool) -> None:
         self.is_busy = is_busy
-        os.pwrite(self._descriptor, b"1" if is_busy else b"0", 0)
+        write_busy(self.descriptor, is_busy)
 
     def close(self) -> None:
         self._path.unlink(missing_ok=True)
-        os.close(self._descriptor)
+        os.close(self.descriptor)
+
+
+def write_busy(descriptor: int, is_busy: bool) -> None:
+    os.pwrite(descriptor, b"1" if is_busy else b"0", 0)
 
 
 def read_teams(folder: Path) -> list[Team]:
@@ -52,8 +58,7 @@ def read_teams(folder: Path) -> list[Team]:
     for path in live_files(folder, TEAM):
         with suppress(OSError, ValueError):  # it has just been removed, or is not written yet
             data = path.read_bytes()
-            pid, role, cpus, borrow_cpus, spare_threads = json.loads(data[1:])
-            teams.append(Team(pid, role, cpus, borrow_cpus, spare_threads, data[:1] == b"1"))
+            teams.append(Team(**json.loads(data[1:]), is_busy=data[:1] == b"1"))
     return teams
 
 
@@ -86,11 +91,9 @@ def settle(folder: Path) -> list[Team]:
 
 def _move_spare_threads(team: Team, borrowed: Sequence[int]) -> None:
     """Those without a borrowed core share the others. The main thread's, which does most, comes last."""
-    cpus = [*borrowed, *reversed(team.cpus)]
-    for index, thread in enumerate(team.spare_threads):
-        if index >= len(borrowed):
-            index -= len(borrowed)
-        wanted = {cpus[index % len(cpus)]}
+    shared = itertools.cycle([*team.sibling_cpus, *borrowed, *reversed(team.cpus)])
+    for thread, cpu in zip(team.spare_threads, itertools.chain(borrowed, shared), strict=False):
+        wanted = {cpu}
         with suppress(OSError):  # a thread that has ended may have passed its id on to a stranger
             if os.sched_getaffinity(thread) != wanted and Path(f"/proc/{team.pid}/task/{thread}").exists():
                 os.sched_setaffinity(thread, wanted)

@@ -18,9 +18,11 @@ class LendingWorker(CPUWorker):
     def execute_model(self, scheduler_output: Any) -> Any:
         # Here, since attention aborts unless the step's metadata was built for the same number of threads.
         self._borrower = self._borrower or Borrower(self._matmuls.forget_kernels)
-        if counts := scheduler_output.num_scheduled_tokens:
-            has_news = scheduler_output.scheduled_new_reqs or _starts_a_load(scheduler_output)
-            self._borrower.begin_step(may_wait=not has_news and max(counts.values()) == 1)
+        counts, drafts = scheduler_output.num_scheduled_tokens, scheduler_output.scheduled_spec_decode_tokens
+        has_news = scheduler_output.scheduled_new_reqs or _starts_a_load(scheduler_output)
+        if counts or has_news:
+            only_streams = all(count == 1 + len(drafts.get(name, ())) for name, count in counts.items())
+            self._borrower.begin_step(may_wait=only_streams and not has_news)
         else:
             self._borrower.skip_step()
         return super().execute_model(scheduler_output)

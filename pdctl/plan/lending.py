@@ -26,6 +26,7 @@ class Lending:
     config: EngineConfig
     lender: Lender | None = None
     borrow_cpus: tuple[int, ...] = ()
+    sibling_cpus: tuple[int, ...] = ()
 
 
 def plan_lending(
@@ -61,7 +62,21 @@ def plan_lending(
 
     _explain(inputs, host, placements, borrowable, blindness, notes)
     lend = _through_supervisor if blindness else _through_worker
-    return {each.name: lend(inputs, each, configs[each.name], borrowable[each.name]) for each in placements}
+    wanted = {cpu for cpus in borrowable.values() for cpu in cpus}
+    return unlent | {
+        each.name: lend(inputs, each, _lending(host, each, configs[each.name], borrowable[each.name]))
+        for each in placements
+        if borrowable[each.name] or wanted.intersection(each.cpus)
+    }
+
+
+def _lending(host: Host, engine: Placement, config: EngineConfig, borrow_cpus: tuple[int, ...]) -> Lending:
+    own, computing = set(engine.cpus), set(engine.rank_cpus[0])
+    others = (own.intersection(core.cpus) - computing for core in host.cores if computing & set(core.cpus))
+    if engine.role == "prefill" and borrow_cpus:
+        # That kernel's barrier never yields, which is slow for two threads on a core.
+        config = replace(config, env={"VLLM_CPU_ATTN_SPLIT_KV": "0", **config.env})
+    return Lending(config, None, borrow_cpus, tuple(min(cpus) for cpus in others if cpus))
 
 
 def _obstacle(
@@ -69,7 +84,8 @@ def _obstacle(
 ) -> str | None:
     def has_lasting_threads(config: EngineConfig) -> bool:
         preloaded = {**inputs.site.inherited_env, **config.env}.get("LD_PRELOAD", "")
-        return "libiomp" in preloaded or "libomp" in preloaded
+        will_be_installed = not inputs.engine.packages and inputs.arch == "x86_64"
+        return "libiomp" in preloaded or "libomp" in preloaded or will_be_installed
 
     connector = configs[placements[0].name].connector
     obstacles = {
@@ -125,32 +141,33 @@ def _borrowable(
 def _for_doubling(engine: Placement, placements: Sequence[Placement], cpus: Sequence[int]) -> tuple[int, ...]:
     """A fixed team shares its own cores when it can't borrow, which costs prefill little if it is even."""
     computing = {cpu for each in placements for cpu in each.rank_cpus[0]}
-    lendable = tuple(cpu for cpu in cpus if cpu in computing)[: engine.threads]
+    lendable = tuple(cpu for cpu in cpus if cpu in computing)
     is_even = engine.threads + len(lendable) >= EVEN_ENOUGH * engine.threads
     return lendable if engine.role == "prefill" and is_even else ()
 
 
-def _through_worker(
-    inputs: PlanInputs, engine: Placement, config: EngineConfig, cpus: tuple[int, ...]
-) -> Lending:
+def _through_worker(inputs: PlanInputs, engine: Placement, lending: Lending) -> Lending:
+    config = lending.config
     settings = {
         "path": config.connector.transfer.kv_dir,
         "role": engine.role,
         "cpus": engine.rank_cpus[0],
-        "borrow_cpus": cpus,
+        "borrow_cpus": lending.borrow_cpus,
+        "sibling_cpus": lending.sibling_cpus,
         "token_gap": inputs.topology.lending.token_gap if engine.role == "decode" else None,
     }
     env = {**config.env, SETTINGS_VARIABLE: json.dumps(settings, separators=(",", ":"))}
-    return Lending(replace(config, args={**config.args, "worker-cls": WORKER_CLASS}, env=env), "worker", cpus)
+    config = replace(config, args={**config.args, "worker-cls": WORKER_CLASS}, env=env)
+    return replace(lending, config=config, lender="worker")
 
 
-def _through_supervisor(
-    inputs: PlanInputs, engine: Placement, config: EngineConfig, cpus: tuple[int, ...]
-) -> Lending:
-    if cpus:  # vLLM would start one thread for each listed CPU, so the supervisor binds them instead
-        unbound = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(engine.threads + len(cpus))}
+def _through_supervisor(inputs: PlanInputs, engine: Placement, lending: Lending) -> Lending:
+    config = lending.config
+    # vLLM would start one thread for each listed CPU, so the supervisor binds them instead.
+    if spare := min(engine.threads, len(lending.borrow_cpus)):
+        unbound = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(engine.threads + spare)}
         config = replace(config, env={"KMP_BLOCKTIME": "5", **config.env, **unbound})
-    return Lending(config, "supervisor", cpus)
+    return replace(lending, config=config, lender="supervisor")
 
 
 def _explain(
@@ -170,8 +187,11 @@ def _explain(
         notes.choose(
             "lending", "on", "a busy engine uses the cores of an idle one, until that has work again"
         )
+    for_prefill = {cpu for each in placements if each.role == "prefill" for cpu in borrowable[each.name]}
     if token_gap and blindness:
         notes.warn(f"lending.token_gap has no effect, since {blindness}")
+    elif token_gap and not any(for_prefill & set(each.cpus) for each in placements if each.role == "decode"):
+        notes.warn("lending.token_gap has no effect, since no prefill may borrow a decode's cores")
     elif token_gap:
         notes.choose("token gap", f"{token_gap * 1000:g} ms", "decode slows to this while prefill has work")
     node_of = {cpu: core.node for core in host.cores for cpu in core.cpus}

@@ -188,6 +188,7 @@ def _instance(
         has_pool=config.has_pool,
         host=inputs.site.listen_host,
         borrow_cpus=lending.borrow_cpus,
+        sibling_cpus=lending.sibling_cpus,
         lender=lending.lender,
     )
 

@@ -53,6 +53,7 @@ class Instance:
     rank_poll_cpus: tuple[int, ...] = ()  # of `poll_cpus`, the one for each rank's polling thread
     has_pool: bool = False  # each rank's KV cache is a file on the tmpfs, which other engines read
     borrow_cpus: tuple[int, ...] = ()  # other engines', which it may use while they are idle
+    sibling_cpus: tuple[int, ...] = ()  # of `cpus`, where spare threads go while they have no borrowed core
     lender: Lender | None = None  # who says when it is idle; None if it neither lends nor borrows
     host: str = LOOPBACK  # the address that it listens on
 

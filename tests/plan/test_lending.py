@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from pdctl.engine.versions import assumed_engine
 from pdctl.plan.render.documents import as_json
 from pdctl.plan.render.text import draw
 from tests.plan.builders import GPT2, cards, engine, flag, machine, plan
@@ -117,3 +118,22 @@ def test_the_plan_shows_own_and_borrowed_cpus_apart():
     prefill = as_json(made)["instances"][0]
     assert (prefill["cpus"], prefill["borrow_cpus"]) == ((0, 1, 2, 3), (4, 5, 6, 7))
     assert "CPUs 0-3, may borrow 4-7" in "\n".join(draw(made, machine()))
+
+
+def test_an_engine_that_neither_lends_nor_borrows_is_left_alone():
+    one, two = (
+        plan(machine(sockets=2), using=INTEL, decode={"replicas": n}, lending={"token_gap": 0.2})
+        for n in (1, 2)
+    )
+    assert one.instances[0].argv == two.instances[0].argv and two.instances[1].borrow_cpus
+    assert any("token_gap has no effect" in warning for warning in two.warnings)
+
+
+def test_from_outside_every_prefill_may_borrow_decodes_cores():
+    found = borrowing(machine(), prefill={"replicas": 2}, engine={"args": {"enforce-eager": False}})
+    assert found == {"prefill-0": [2, 3, 4, 5, 6, 7], "prefill-1": [0, 1, 4, 5, 6, 7], "decode-0": []}
+
+
+def test_an_x86_engine_that_is_yet_to_be_installed_will_lend():
+    prefill = plan(machine(smt=2), using=assumed_engine(None)).instances[0]
+    assert (prefill.borrow_cpus, prefill.sibling_cpus) == ((4, 5, 6, 7), (8, 9, 10, 11))

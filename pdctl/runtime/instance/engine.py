@@ -142,7 +142,7 @@ class EngineProcess:
         if self.tree:
             await self.tree.end()
         if self.instance.lender and self._worker:
-            self._lender.remove(self._worker)
+            self._lender.remove(self._worker.pid)
             self._settle()  # its replacement needs its cores
         processes.remove_files(self._shared_files)
         record = self._record
@@ -166,7 +166,7 @@ class EngineProcess:
 
     async def _pin(self) -> None:
         if self.instance.lender == "supervisor" and self._worker:
-            self._lender.add(self.instance, self._worker)
+            self._lender.add(self.instance, self._worker.pid)
         found = await asyncio.to_thread(lambda: pin(self.instance, self._processes(), self._settle()))
         # GNU OpenMP ends threads that a small operation leaves out, and binds new ones for the next.
         idle = found.idle_cpus

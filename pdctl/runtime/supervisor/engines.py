@@ -39,7 +39,7 @@ class Engines:
     ) -> None:
         self._record, self._installed, self._plan, self._post = record, installed, plan, post
         self.processes: dict[int, EngineProcess] = {}  # by generation
-        self._lender = OutsideLender(Path(record.kv_dir or ""))
+        self._lender = OutsideLender(record)
 
     async def run(self, action: actions.StartEngine) -> None:
         generation, instance, plan = action.generation, with_runtime_updates(action.instance), self._plan()

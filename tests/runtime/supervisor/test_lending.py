@@ -92,3 +92,20 @@ def test_decode_keeps_to_the_token_gap_only_while_prefill_works(pair, faults):
         with kept_busy(made, "decode-0", faults):
             wait_for(lambda: made.instance("prefill-0")["borrowed_cpus"] == [decode], 5)
     made.text([1], 1000, on="decode-0")  # at that pace, the client would give up first
+
+
+def test_from_outside_no_core_stays_lent_when_the_supervisor_or_its_watcher_freezes(pair, faults):
+    made, prefill, decode = pair(FROM_OUTSIDE)
+    worker, supervisor = made.process("prefill-0", "Worker"), psutil.Process(made.status()["pid"])
+    assert "nobind" not in made.pdctl("plan", "-t", made.file, "--shell").stdout
+    with kept_busy(made, "prefill-0", faults):
+        wait_for(lambda: computing_cpus(worker) == [prefill, decode])
+        (watcher,) = [each for each in supervisor.children() if "lending_watcher" in str(each.cmdline())]
+        watcher.suspend()
+        with kept_busy(made, "decode-0", faults):
+            wait_for(lambda: set(computing_cpus(worker)) == {prefill} and not watcher.is_running(), 20)
+            supervisor.suspend()
+        try:
+            wait_for(lambda: computing_cpus(worker) == [prefill, decode], 20)
+        finally:
+            supervisor.resume()
