@@ -227,6 +227,28 @@ def test_a_peers_cache_is_loaded_where_it_can_be_shared(model, pair, unsplit):
     )
 
 
+def chat(pair, url, content):
+    """Its log-probabilities, and its prompt's length."""
+    body = {"model": pair.model, "messages": [{"role": "user", "content": content}], "temperature": 0}
+    body |= {"max_tokens": ANSWER_TOKENS, "ignore_eos": True, "logprobs": True, "top_logprobs": 5}
+    body |= {"return_tokens_as_token_ids": True, "cache_salt": secrets.token_hex(8)}
+    reply = pair.http.post(url + "/v1/chat/completions", json=body).raise_for_status().json()
+    tokens = reply["choices"][0]["logprobs"]["content"]
+    answer = [{each["token"]: each["logprob"] for each in token["top_logprobs"]} for token in tokens]
+    return answer, reply["usage"]["prompt_tokens"]
+
+
+@pytest.mark.parametrize("model", ["gemma3", pytest.param("mistral", marks=pytest.mark.long)], indirect=True)
+def test_a_chat_keeps_the_token_that_prefill_leaves_out(model, pair, block):
+    """The proxy hands decode the token ids in prefill's reply."""
+    text, before = "Tell me more. " * 120, pair.metrics("decode-0")
+    (expected, length), (answer, counted) = (
+        chat(pair, url, text) for url in (pair.engine_url("decode-0"), pair.url)
+    )
+    assert counted == length and distance(answer, expected) <= model.tolerance
+    assert_moved(pair, before, model, block, [length])
+
+
 def stripes(width):
     """A PNG, as a URL."""
 
@@ -254,13 +276,7 @@ def test_prompts_with_an_image_equal_unsplit_ones(model, pair, block):
             image,
             {"type": "text", "text": "What is it?"},
         ]
-        body = {"model": pair.model, "messages": [{"role": "user", "content": content}], "temperature": 0}
-        body |= {"max_tokens": ANSWER_TOKENS, "ignore_eos": True, "logprobs": True, "top_logprobs": 5}
-        body |= {"return_tokens_as_token_ids": True, "cache_salt": secrets.token_hex(8)}
-        reply = pair.http.post(url + "/v1/chat/completions", json=body).raise_for_status().json()
-        tokens = reply["choices"][0]["logprobs"]["content"]
-        answer = [{each["token"]: each["logprob"] for each in token["top_logprobs"]} for token in tokens]
-        return answer, reply["usage"]["prompt_tokens"]
+        return chat(pair, url, content)
 
     # The image lies within the first block, across its end, and across a step's.
     cases = [(8, 1), (256, 1), (32, 45), (64, 240)]
