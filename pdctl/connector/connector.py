@@ -39,6 +39,8 @@ _FINISHED_NORMALLY = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISH
 # a step sooner; running streams are held up only once, and for less than a CPU's token gap.
 _IDLE_PATIENCE = 0.1
 _BUSY_PATIENCE = 0.02
+# This hook came after 0.27.1, and is the only way to report a failed load of anything but plain attention.
+_IS_RECENT = hasattr(KVConnectorBase_V1, "get_transfer_results")
 
 
 @dataclass
@@ -54,7 +56,7 @@ class Step(KVConnectorMetadata):
     idle: bool
 
 
-class TmpfsConnector(KVConnectorBase_V1, SupportsHMA):
+class TmpfsConnector(KVConnectorBase_V1):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = vllm_config.kv_transfer_config.kv_connector_extra_config
@@ -160,7 +162,7 @@ class TmpfsConnector(KVConnectorBase_V1, SupportsHMA):
         return handle is not None, handle
 
     def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
-        """MultiConnector calls this one if another of its connectors knows no groups."""
+        """An old vLLM calls this one, and so does MultiConnector if one of its connectors knows no groups."""
         return self.request_finished_all_groups(request, [block_ids])
 
     # In each worker.
@@ -278,14 +280,17 @@ class TmpfsConnector(KVConnectorBase_V1, SupportsHMA):
         self._stats.add(num_failed_transfers=1)
 
 
+# Without this, vLLM gives a model that mixes kinds of attention one group, and keeps all tokens in it.
+if _IS_RECENT:
+    SupportsHMA.register(TmpfsConnector)
+
+
 def _obstacle(config: Any, groups: list[Group], staging_bytes: int) -> str | None:
-    # It came after 0.27.1, and is the only way to report a failed load of anything but plain attention.
-    is_recent = hasattr(KVConnectorBase_V1, "get_transfer_results")
     obstacles = {
         "can't serve pipeline parallelism": config.parallel_config.pipeline_parallel_size > 1,
         "needs staging_bytes on a device": config.device_config.device_type != "cpu" and not staging_bytes,
-        "needs vLLM 0.32 or later for staging": staging_bytes and not is_recent,
-        "needs vLLM 0.32 or later for windows and states": not (is_plain(groups) or is_recent),
+        "needs vLLM 0.32 or later for staging": staging_bytes and not _IS_RECENT,
+        "needs vLLM 0.32 or later for windows and states": not (is_plain(groups) or _IS_RECENT),
         "can't speculate with windows or states": config.speculative_config and not is_plain(groups),
     }
     return next((text for text, applies in obstacles.items() if applies), None)
