@@ -15,7 +15,7 @@ LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.10 --genera
 
 .PHONY: help demo test test-fast test-pythons lint engine wheelhouse docs lock
 .PHONY: test-layouts test-models test-front-door test-browser test-faults test-soak test-old-vllm test-doctor
-.PHONY: test-numa test-numa-vllm test-kubernetes test-manifests test-installed
+.PHONY: test-numa test-numa-vllm test-kubernetes test-kubelet test-hosts test-manifests test-installed
 .PHONY: bench bench-conversations bench-levers bench-proxy bench-routing bench-generator
 
 help: ## List the targets
@@ -77,6 +77,12 @@ test-numa-vllm: engine ## Real vLLM serves two-socket in that guest
 
 test-kubernetes: .venv/dev.stamp ## Exports against a real kube-apiserver (needs micromamba)
 	$(BIN)/pytest -m long tests/export
+
+test-kubelet: .venv/dev.stamp ## The pod layout on a real kubelet in a QEMU guest, with the stand-in
+	$(BIN)/pytest -m long tests/kubelet
+
+test-hosts: engine ## Real vLLM: two hosts behind a proving proxy, in network namespaces (root)
+	$(BIN)/pytest -m long tests/real/test_hosts.py tests/proxy/proof
 
 test-manifests: engine ## Real vLLM: the manifests' own commands, in network namespaces (root)
 	$(BIN)/pytest -m long tests/real/test_manifests.py
