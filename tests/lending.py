@@ -10,22 +10,21 @@ from tests.deployment import wait_for
 
 
 def nanoseconds_by_thread(pid):
+    """Without the connector's threads, which wake by themselves."""
     times = {}
     for task in Path(f"/proc/{pid}/task").iterdir():
         with suppress(OSError):
-            times[int(task.name)] = int((task / "schedstat").read_text().split()[0])
+            if not (task / "comm").read_text().startswith("kv-"):
+                times[int(task.name)] = int((task / "schedstat").read_text().split()[0])
     return times
 
 
 def computing_cpus(worker, seconds=0.5):
-    """The CPU of each thread that takes part in the work."""
+    """The CPUs of each thread that runs meanwhile."""
     before = nanoseconds_by_thread(worker.pid)
     time.sleep(seconds)
-    spent = {thread: now - before.get(thread, 0) for thread, now in nanoseconds_by_thread(worker.pid).items()}
-    enough = max(spent.values()) / 25
-    return sorted(
-        cpu for thread, own in spent.items() if own > enough for cpu in os.sched_getaffinity(thread)
-    )
+    ran = [thread for thread, now in nanoseconds_by_thread(worker.pid).items() if now != before.get(thread)]
+    return sorted(cpu for thread in ran for cpu in os.sched_getaffinity(thread))
 
 
 @contextmanager
