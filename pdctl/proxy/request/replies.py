@@ -1,6 +1,5 @@
 """Judging an engine's whole reply, and taking out what a client must not see."""
 
-import re
 from contextlib import suppress
 
 import orjson
@@ -20,9 +19,7 @@ _TRANSFER_TRACES = (
     b" validation error",
     b"output token",
 )
-_OPENING_BRACE = ord("{")
-_BREAK = re.compile(rb'finish_reason": ?"(?:abort|error)"')
-_TRANSFER_VALUE = re.compile(rb'_transfer_params"(?!:null)')
+_OPENING_BRACE, _CLOSING_BRACE = b"{}"
 
 
 def check_status(reply: HttpReply) -> None:
@@ -52,11 +49,8 @@ def quotes_transfer(reply: HttpReply) -> bool:
 def check_answer(reply: HttpReply) -> None:
     """A 200 may hold no answer: a gateway's page, nothing at all, or a generation that broke off."""
     body = reply.body
-    if (
-        body[-1:] == b"}"
-        and body[0] == _OPENING_BRACE
-        and not (_BREAK.search(body) or body[2:8] == b'error"')
-    ):
+    is_object = body and body[0] == _OPENING_BRACE and body[-1] == _CLOSING_BRACE
+    if is_object and body.find(b'"error"') < 0 and body.find(b'"abort"') < 0:  # `in` is slower
         return  # nearly every answer, which is spared the parsing
     if body and reply.content_type == b"application/octet-stream":  # embeddings as bytes
         return
@@ -72,7 +66,7 @@ def check_answer(reply: HttpReply) -> None:
 
 
 def clean_answer(body: bytes) -> bytes:
-    if _TRANSFER_VALUE.search(body):
+    if body.count(b'_transfer_params"') != body.count(b'_transfer_params":null'):
         with suppress(ValueError, AttributeError):
             if hide_transfer_fields(document := load_exactly(body)):
                 return orjson.dumps(document)
