@@ -21,6 +21,7 @@ from tests.real.pairs import MODEL, prompt_of
 pytestmark = [pytest.mark.engine, pytest.mark.long, pytest.mark.timeout(3000)]
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 DASHBOARD = Path(__file__).parents[2] / "examples/grafana/dashboard.json"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 SENTENCES = ["A cat sits on the mat.", "A kitten lies on the rug.", "Interest rates rose in March."]
@@ -122,6 +123,16 @@ def test_both_models_answer_behind_one_url(team):
     )
     with pytest.raises(openai.NotFoundError, match="kind of model"):
         stream(client, EMBEDDER)
+
+
+def test_a_cross_encoder_reranks(team, engine_python, tmp_path):
+    reranker = Deployment(tmp_path, engine_python, {"model": RERANKER, "unified": {}})
+    query = {"model": RERANKER, "query": "Where is the cat?", "documents": SENTENCES[::-1]}
+    try:
+        ranked = reranker.up().http.post(f"{reranker.url}/v1/rerank", json=query).json()["results"]
+    finally:
+        reranker.down()
+    assert [each["index"] for each in ranked] == [2, 1, 0]
 
 
 def test_a_stored_response_is_continued(team):

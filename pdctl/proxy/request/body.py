@@ -13,6 +13,7 @@ from pdctl.proxy.wire.errors import HttpError
 Document = dict[str, Any]
 
 MAX_VALUES = 2_000_000  # parsed, each takes many times the bytes that it was written in
+KEPT_BYTES = 65_536
 # These tell an engine where to connect and what to read. vLLM takes them from `vllm_xargs` too.
 TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
 
@@ -85,6 +86,7 @@ def parse_body(body: bytes, *, is_exact: bool = False) -> tuple[Document, bytes]
 class RequestBody:
     __slots__ = (
         "_fingerprint",
+        "_json",
         "can_split",
         "document",
         "is_stream",
@@ -100,6 +102,8 @@ class RequestBody:
         self.route = route
         self.document, data = parse_body(data)
         self.size = len(data)
+        # Kept for the first engine that generates, if it is small and fields can be appended to it.
+        self._json = data if 2 < self.size < KEPT_BYTES and "return_token_ids" not in self.document else b""
         self._fingerprint: int | None = None
         self.is_stream = bool(self.document.get("stream"))
         prompt = self.document.get(route.prompt_field)
@@ -161,15 +165,16 @@ class RequestBody:
 
     def decode_body(self, prefilled: Document | None, *, reuse_tokens: bool, with_token_ids: bool) -> bytes:
         """The original request, with the handle in prefill's reply if there is one."""
-        document = self.document.copy()
-        if with_token_ids:
-            document["return_token_ids"] = True
+        added: Document = {"return_token_ids": True} if with_token_ids else {}
         if prefilled:
             handle = prefilled["kv_transfer_params"]
             if reuse_tokens:
                 handle = {**handle, "prompt_token_ids": prefilled["prompt_token_ids"]}
-            document["kv_transfer_params"] = handle
-        return orjson.dumps(document)
+            added["kv_transfer_params"] = handle
+        data, self._json = self._json, b""
+        if not data:
+            return orjson.dumps(self.document | added)
+        return data[:-1] + b"," + orjson.dumps(added)[1:] if added else data
 
     def _can_reuse_tokens(self) -> bool:
         """vLLM's chat route takes prefill's token ids in place of templating and tokenizing again."""

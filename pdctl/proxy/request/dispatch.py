@@ -184,10 +184,16 @@ class Dispatch(Exchange):
                 backlog.start(job, began)
             elif not await self._wait_for_prefill(prefill, job, body):
                 return "turned_away"
-            data, timeout = body.prefill_body(settings.connector), settings.first_token_timeout
             self.record.engines.append(prefill)
             prefill.in_flight, is_sent = prefill.in_flight + 1, True
-            reply = await prefill.pool.request(body.route.line, self.headers, data, timeout, None, PATIENCE)
+            reply = await prefill.pool.request(
+                body.route.line,
+                self.headers,
+                body.prefill_body(settings.connector),
+                settings.first_token_timeout,
+                None,
+                PATIENCE,
+            )
             is_computed = reply.status == 200
         finally:
             prefill.in_flight -= is_sent
@@ -232,11 +238,7 @@ class Dispatch(Exchange):
         settings, stream = self.context.settings, self.stream
         # Given token ids, vLLM skips its check on length, so it gets them only for lengths it has passed.
         total = body.total_tokens(prefilled) if prefilled else 0
-        data = body.decode_body(
-            prefilled,
-            reuse_tokens=0 < total <= engine.proven_tokens,
-            with_token_ids=bool(stream and stream.asks_for_ids),
-        )
+        reuses, wants_ids = 0 < total <= engine.proven_tokens, bool(stream and stream.asks_for_ids)
         generation = Generation(engine, body, uncached, lease)
         relay = StreamRelay(stream, settings.token_gap_timeout, generation) if stream else None
         patience = PATIENCE if stream else inf  # an unstreamed answer is silent until it is whole
@@ -244,7 +246,12 @@ class Dispatch(Exchange):
         engine.in_flight += 1
         try:
             reply = await engine.pool.request(
-                body.route.line, self.headers, data, settings.first_token_timeout, relay, patience
+                body.route.line,
+                self.headers,
+                body.decode_body(prefilled, reuse_tokens=reuses, with_token_ids=wants_ids),
+                settings.first_token_timeout,
+                relay,
+                patience,
             )
             if reply.status == 200 and not reply.was_streamed:
                 check_answer(reply)

@@ -103,6 +103,7 @@ class ConnectionPool:
     ) -> HttpReply:
         """Sends `line`, such as `GET /health`. The server's progress buys up to `patience` timeouts."""
         message = _MESSAGE % (line, self._headers, headers, len(body), body)
+        del body  # it may be large, and an answer may take minutes
         is_reused = bool(self.idle)
         connection = (
             self.idle.popitem()[0] if is_reused else await self._connect(timeout, UpstreamFault.UNREACHABLE)

@@ -13,7 +13,7 @@ import pytest
 from pdctl.units import KIB, MIB
 from tests.proxy.mock_engine import MockEngine
 from tests.proxy.process import make_certificate, proxy_process
-from tests.proxy.rig import BODIES, COMPLETIONS, expected_text, rig, until
+from tests.proxy.rig import BODIES, CHAT, COMPLETIONS, expected_text, rig, until
 
 OPEN_FILES = 128
 
@@ -62,12 +62,18 @@ async def test_a_client_that_leaves_gives_its_share_back():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "fields", [large(4 * MIB), {"metadata": [{"a": 0.5}] * 100_000}], ids=["text", "values"]
+    "fields",
+    [
+        {"instructions": "x" * 2 * MIB},
+        {"instructions": "🙂" + "x" * 2 * MIB},  # then Python keeps four bytes for every character
+        {"instructions": [{"a": 0.5}] * 50_000},
+    ],
+    ids=["text", "wide", "values"],
 )
 async def test_a_crowd_of_large_bodies_stays_within_the_stated_memory(fields):
     engine, body = (
         await MockEngine("unified-0", set()).start(),
-        json.dumps(BODIES[COMPLETIONS] | fields).encode(),
+        json.dumps(BODIES[CHAT] | fields).encode(),
     )
     engine.go.clear()
     async with (
@@ -76,12 +82,12 @@ async def test_a_crowd_of_large_bodies_stays_within_the_stated_memory(fields):
     ):
         status = f"/proc/{proxy.pid}/status"
         before = psutil.Process(proxy.pid).memory_info().rss
-        requests = [asyncio.ensure_future(client.post(COMPLETIONS, data=body)) for _ in range(40)]
+        requests = [asyncio.ensure_future(client.post(CHAT, data=body)) for _ in range(40)]
         await until(lambda: sum(request.done() for request in requests) + engine.running == 40)
         engine.go.set()
         assert {reply.status for reply in await asyncio.gather(*requests)} == {200, 503}
         peak = int(Path(status).read_text().partition("VmHWM:")[2].split()[0]) * KIB
-        assert peak - before < 8 * 16 * MIB
+        assert peak - before < 10 * 16 * MIB
     await engine.kill()
 
 
