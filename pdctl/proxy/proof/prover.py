@@ -91,7 +91,20 @@ class Prover:
         for engine in present:
             if engine not in members:
                 self._pairing.add(engine)
+        self._warn_if_no_pair()
         self._report()
+
+    def _warn_if_no_pair(self) -> None:
+        """With no canary to fail, nothing else would say why the proxy stays unready."""
+        prefills, decodes = (
+            {model for engine, model in self._present.items() if engine.role == role}
+            for role in ("prefill", "decode")
+        )
+        if prefills and decodes and prefills.isdisjoint(decodes):
+            self._context.log.write(
+                f"warning: no pair can be proven: by their /v1/models, prefill serves {sorted(prefills)} "
+                f"and decode serves {sorted(decodes)}"
+            )
 
     def _forget(self, pair: Pair, task: "asyncio.Task[None]") -> None:
         if self._canaries.get(pair) is task:
@@ -164,5 +177,5 @@ class Prover:
 def _context_length(engine: Upstream) -> int:
     tokens = engine.listing.cards.get(engine.deployment, {}).get("max_model_len")
     if not isinstance(tokens, int):
-        raise PdctlError(f"{engine.name}'s /v1/models gave no model with a max_model_len")
+        raise PdctlError(f"{engine.name}'s /v1/models gave no max_model_len; does it want $VLLM_API_KEY?")
     return tokens

@@ -180,6 +180,14 @@ def test_the_first_canary_crosses_a_step(fleet):
     wait_for(lambda: "gave a wrong answer to 534 tokens" in fleet.log)
 
 
+def test_roles_that_serve_different_models_are_named(fleet):
+    fleet.start("prefill-0")
+    fleet.start("decode-0", model="other")
+    fleet.start_proxy()
+    wait_for(lambda: "prefill serves ['m'] and decode serves ['other']" in fleet.log)
+    assert fleet.health() == (503, "proving")
+
+
 @pytest.mark.long
 def test_the_cost_with_a_hundred_engines(fleet):
     for tens in range(0, 50, 10):
