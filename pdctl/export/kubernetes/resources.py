@@ -17,7 +17,7 @@ from pdctl.units import GIB, format_size
 
 _MANY_CPUS, _FEW_CPUS = 16, 4  # for each rank
 _SMALL_MODEL = 10**9  # parameters
-_PROXY_BYTES, _BODY_COPIES = GIB // 4, 8
+_PROXY_BYTES, _BODY_COPIES = GIB // 4, 10
 _SEGMENT_BYTES = 3 * GIB // 4  # in /dev/shm for each rank: UCX's and NCCL's segments, and large messages
 # The planner estimates what is used. A limit kills, so it must leave room.
 _HEADROOM = 1.25
