@@ -18,6 +18,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
 from vllm.v1.kv_cache_interface import (
@@ -89,6 +90,8 @@ class Engine:
         config.cache_config.kv_cache_layout, config.cache_config.num_gpu_blocks_override = "LBHNC", blocks
         config.cache_config.num_gpu_blocks = blocks
         config.cache_config.mamba_cache_mode = "align" if caching and "state" in layers else "none"
+        # A device schedules a step before it has the last one's output.
+        self.lag = config.scheduler_config.async_scheduling = "staging_bytes" in settings
         register_all_kvcache_specs(config)
         self.kinds = {f"model.layers.{number}.attn": kind for number, kind in enumerate(layers)}
         specs = {name: spec_of(kind, caching) for name, kind in self.kinds.items()}
@@ -105,11 +108,12 @@ class Engine:
             group.kv_cache_spec.block_size for group in cache.kv_cache_groups
         )
         sizes = kv_cache_utils.resolve_kv_cache_block_sizes(cache, config)
-        kind = ShortestFirstScheduler if role == "kv_producer" else Scheduler
+        kind = AsyncScheduler if self.lag else ShortestFirstScheduler if role == "kv_producer" else Scheduler
         self.scheduler = kind(config, cache, StructuredOutputManager(config), *sizes, log_stats=True)
         self.scheduler.connector.set_xfer_handshake_metadata({0: self.worker.get_handshake_metadata()})
         self.hasher = kv_cache_utils.get_request_block_hasher(sizes[1], sha256)
         self.groups, self.counts, self.replies = cache.kv_cache_groups, Counter(), {}
+        self.outputs, self.tokens = [], {}
 
     def add(self, prompt, tokens, params=None, **fields):
         sampling = SamplingParams(max_tokens=tokens, extra_args={"kv_transfer_params": params})
@@ -117,6 +121,7 @@ class Engine:
             str(next(_numbers)), list(prompt), sampling, None, block_hasher=self.hasher, **fields
         )
         self.scheduler.add_request(request)
+        self.tokens[request.request_id] = list(request.all_token_ids)
         return request
 
     def step(self):
@@ -135,7 +140,10 @@ class Engine:
             self.counts.update(stats.data if (stats := side.get_kv_connector_stats()) else {})
         order = {name: number for number, name in enumerate(names)}
         output = ModelRunnerOutput(names, order, sampled_token_ids=sampled, kv_connector_output=report)
-        for outputs in self.scheduler.update_from_output(step, output).values():
+        self.outputs.append((step, output))
+        if len(self.outputs) <= self.lag:
+            return
+        for outputs in self.scheduler.update_from_output(*self.outputs.pop(0)).values():
             self.replies |= {
                 each.request_id: each.kv_transfer_params for each in outputs.outputs if each.finished
             }
@@ -152,7 +160,8 @@ class Engine:
     def _compute(self, request, count):
         start, end = request.num_computed_tokens - count, request.num_computed_tokens
         self.counts["computed"] += count
-        hashes = itertools.accumulate(request.all_token_ids[:end], _mix, initial=0)
+        tokens = self.tokens[request.request_id]
+        hashes = itertools.accumulate(tokens[:end], _mix, initial=0)
         hashes = numpy.array(list(hashes)[1:], dtype=numpy.int32)
         tables = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
         for group, table in zip(self.groups, tables, strict=True):
@@ -170,7 +179,10 @@ class Engine:
                 read, written = numpy.arange(first, start), numpy.arange(start, end)
                 assert (cache[table[read // size], read % size] == right[read]).all(), (name, start)
                 cache[table[written // size], written % size] = right[written]
-        return [int(hashes[-1]) % 1000] if end == request.num_tokens else []
+        if request.is_prefill_chunk:
+            return []
+        tokens[end:] = [int(hashes[-1]) % 1000]
+        return tokens[end:]
 
 
 def run(engines, is_done):
