@@ -203,21 +203,9 @@ def test_another_prompts_kv_would_show(model, pair, unsplit):
     assert distance(right, expected) <= model.tolerance < distance(wrong, expected)
 
 
-def test_a_load_that_fails_is_computed(model, pair, unsplit):
-    (prompt, expected), before = unsplit[STEP + 2], pair.metrics("decode-0")
-    handle, path = handle_for(pair, prompt, model)
-    lines = [json.loads(line) for line in path.read_text().splitlines()]
-    lines[-1]["blocks"][-1][-1] = 10**6
-    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
-    answer = logprobs(pair, prompt, on="decode-0", kv_transfer_params=handle)
-    assert distance(answer, expected) <= model.tolerance
-    wait_for(lambda: pair.metrics("decode-0").failed_loads == before.failed_loads + 1, 10, "the count")
-    assert_blocks_are_free(pair)
-
-
 def test_a_peers_cache_is_loaded_where_it_can_be_shared(model, pair, unsplit):
     (prompt, expected), salt, before = unsplit[STEP + 2], secrets.token_hex(8), pair.metrics("decode-0")
-    for engine in ("prefill-0", "decode-0"):
+    for engine in ("prefill-0", "prefill-0", "decode-0"):  # computed, from its own cache, from a peer's
         answer = logprobs(pair, prompt, on=engine, cache_salt=salt)
         assert distance(answer, expected) <= model.tolerance
     metrics = pair.http.get(pair.engine_url("decode-0") + "/metrics").text
@@ -288,3 +276,16 @@ def test_prompts_with_an_image_equal_unsplit_ones(model, pair, block):
             answers = list(pool.map(lambda case: describe(pair.url, *case)[0], cases))
         assert max(map(distance, answers, expected)) <= model.tolerance
         assert_moved(pair, before, model, block, lengths)
+
+
+def test_a_load_that_fails_is_computed(model, pair, unsplit):
+    """It comes last, since pdctl answers a failed load with canaries, whose bytes would be counted."""
+    (prompt, expected), before = unsplit[STEP + 2], pair.metrics("decode-0")
+    handle, path = handle_for(pair, prompt, model)
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    lines[-1]["blocks"][-1][-1] = 10**6
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    answer = logprobs(pair, prompt, on="decode-0", kv_transfer_params=handle)
+    assert distance(answer, expected) <= model.tolerance
+    wait_for(lambda: pair.metrics("decode-0").failed_loads == before.failed_loads + 1, 10, "the count")
+    assert_blocks_are_free(pair)
