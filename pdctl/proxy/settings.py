@@ -169,7 +169,11 @@ def read_keys(api_key_file: str | os.PathLike[str] | None) -> dict[str, str]:
     keys: dict[str, str] = {}
     for number, line in lines.items():
         key, _, name = map(str.strip, (line if len(lines) > 1 else line.strip()).partition("\t"))
-        if " " in key and len(lines) > 1:  # a comment, or a name after a space, must not become a key
+        if key.startswith("#") and (name or len(lines) > 1):  # else `#` and a revoked key would let anyone in
+            raise BadInputError(
+                f"line {number} of {source} starts with `#`", "A key file has no comments. Delete the line."
+            )
+        if " " in key and len(lines) > 1:  # a name after a space must not become part of a key
             raise BadInputError(f"line {number} of {source} has a space in its key", fix)
         if not (0 < len(key) <= MAX_KEY and key.isascii() and key.isprintable()):
             raise BadInputError(f"line {number} of {source} does not hold an API key", fix)
