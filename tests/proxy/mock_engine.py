@@ -64,6 +64,8 @@ class MockEngine:
         self.scrapes = 0
         self.padding = ""
         self.models = [MODEL]  # the base model, and then its adapters
+        self.aliases = []  # more names of the base model
+        self.root = None  # the path of its weights
         self.is_pooling = False
         self.api_key = None
         self.stored = None  # responses by id, if it keeps them
@@ -106,7 +108,9 @@ class MockEngine:
             return web.json_response({"error": "Unauthorized"}, status=401)
         if request.path == "/v1/models":
             base, *adapters = self.models
-            cards = [{"id": base, "max_model_len": CONTEXT}, *({"id": a, "parent": base} for a in adapters)]
+            facts = {"root": self.root or base, "max_model_len": CONTEXT}
+            cards = [{"id": name, **facts} for name in (base, *self.aliases)]
+            cards += [{"id": name, "parent": base} for name in adapters]
             return web.json_response({"object": "list", "data": cards})
         if request.path.startswith("/v1/responses/"):
             if not (response := (self.stored or {}).get(request.path.split("/")[3])):
@@ -118,7 +122,7 @@ class MockEngine:
         if "tokenize" not in request.path and self.is_pooling == (request.path in _EVENTS):
             return web.Response(status=404, body=b'{"detail":"Not Found"}')
         handle = body.get("kv_transfer_params") or {}
-        if (body.get("model") or self.models[0]) not in self.models:
+        if (body.get("model") or self.models[0]) not in self.models + self.aliases:
             self.leases.discard(handle.get("lease"))
             return not_found("no such model")
         if (earlier := body.get("previous_response_id")) and earlier not in (self.stored or {}):

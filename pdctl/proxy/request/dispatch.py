@@ -10,7 +10,7 @@ from typing import Literal
 import orjson
 
 from pdctl.proxy.request.body import Document, RequestBody
-from pdctl.proxy.request.exchange import Exchange
+from pdctl.proxy.request.exchange import NO_SUCH_ROUTE, Exchange
 from pdctl.proxy.request.generation import Generation
 from pdctl.proxy.request.lease import PrefillLease
 from pdctl.proxy.request.lookups import find_response
@@ -50,6 +50,7 @@ class Dispatch(Exchange):
     _not_found: HttpReply
     _was_held = False
     _holder: Upstream | None = None  # of the stored response that the request continues
+    _unfit: frozenset[str] = frozenset()  # deployments whose model can't give this answer
 
     async def generate(self, route: ApiRoute) -> None:
         context, request, record = self.context, self.request, self.record
@@ -59,7 +60,9 @@ class Dispatch(Exchange):
             context.quarantine.check(body)
         group = context.upstreams.groups.by_model.get(body.model) or await self.find_model(body.model)
         if route is RESPONSES and (earlier := body.document.get("previous_response_id")):
-            self._holder = (await find_response(self, earlier, group.usable))[0]
+            choices = context.upstreams.groups.choices.get(body.model, [group])
+            engines = [engine for choice in choices for engine in choice.usable]
+            self._holder = (await find_response(self, earlier, engines))[0]
         queue = self._queue = context.admission[group.deployment]
         if body.is_stream:
             self.stream = ClientStream(request, body, record)
@@ -89,6 +92,7 @@ class Dispatch(Exchange):
                 case "answered":
                     return
                 case "engine_failed" if self.stream and self.request.is_head_sent:
+                    self._keep_to_deployment(self.record.engines[-1])
                     continuation = await self._resume(self.stream)
                     if continuation is None:
                         return
@@ -96,7 +100,7 @@ class Dispatch(Exchange):
                 case "no_engine":
                     await self._wait_for_engine()
                 case "not_found":
-                    if not await self._is_model_elsewhere(body.model):
+                    if not (self._is_route_elsewhere(body) or await self._is_model_elsewhere(body.model)):
                         self.answer(self._not_found)
                         return
                 case "split_rejected":
@@ -124,6 +128,9 @@ class Dispatch(Exchange):
         avoid: Container[Upstream] = self._attempts.avoided
         if self._holder:
             avoid = {*self._attempts.avoided, *(set(context.upstreams.engines.values()) - {self._holder})}
+        elif self._unfit:
+            unfit = (each for each in context.upstreams.engines.values() if each.deployment in self._unfit)
+            avoid = {*self._attempts.avoided, *unfit}
         choice = context.router.choose(body, avoid, record.began, now)
         if choice is None:
             return "no_engine"
@@ -280,14 +287,28 @@ class Dispatch(Exchange):
         self.answer(reply)
         return "answered"
 
+    def _keep_to_deployment(self, engine: Upstream) -> None:
+        """A stream goes on from token ids, which mean something else to another model."""
+        groups = self.context.upstreams.groups
+        if groups.has_several:
+            self._unfit = frozenset(groups.deployments) - {engine.deployment}
+
+    def _is_route_elsewhere(self, body: RequestBody) -> bool:
+        """After a 404: whether the request may have meant another deployment, with another kind of model."""
+        groups = self.context.upstreams.groups
+        if self._not_found.body != NO_SUCH_ROUTE or not groups.has_several or self._holder:
+            return False
+        self._unfit |= {self.record.engines[-1].deployment}
+        return any(group.deployment not in self._unfit for group in groups.choices.get(body.model, ()))
+
     async def _is_model_elsewhere(self, model: str) -> bool:
         """After a 404: whether that engine has dropped a model which others still have."""
         upstreams, engine = self.context.upstreams, self.record.engines[-1]
         if not model or model not in upstreams.groups.by_model or self._holder:
             return False
         await upstreams.read_listing_anew(engine)
-        group = upstreams.groups.by_model.get(model)
-        return group is not None and engine not in group.usable
+        choices = upstreams.groups.choices.get(model, [])
+        return bool(choices) and all(engine not in group.usable for group in choices)
 
     async def _resume(self, stream: ClientStream) -> RequestBody | None:
         """The request that continues a broken stream, or None if the stream lacked only its end."""

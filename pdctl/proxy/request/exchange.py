@@ -10,7 +10,7 @@ from pdctl.proxy.wire.client import HttpReply
 from pdctl.proxy.wire.errors import HttpError, UpstreamError
 from pdctl.proxy.wire.request import HttpRequest
 
-_NO_SUCH_ROUTE = b'{"detail":"Not Found"}'
+NO_SUCH_ROUTE = b'{"detail":"Not Found"}'
 
 
 class Exchange:
@@ -27,11 +27,9 @@ class Exchange:
         if name and name not in upstreams.groups.by_model:
             await upstreams.update_listings()
         groups = upstreams.groups
-        if name in groups.by_model or not groups.has_several or (name and groups.others.usable):
+        if name in groups.by_model or not groups.has_several or groups.others.usable:
             return groups.of_model(name)
-        choices = f"Served here: {', '.join(groups.by_model)}."
-        if not name:
-            raise HttpError(400, f"The request must name a `model`. {choices}")
+        choices = f"Served here: {', '.join(filter(None, groups.by_model))}."
         if "" in groups.deployments:
             choices += " Some engines are down, and have not said what they serve."
         raise HttpError(404, f"The model `{name[:200]}` does not exist. {choices}")
@@ -40,8 +38,9 @@ class Exchange:
         """For requests that compute nothing, which an engine of any role can answer."""
         upstreams, timeout = self.context.upstreams, self.context.settings.token_gap_timeout
         while True:
-            group = upstreams.groups.everyone if model is None else upstreams.groups.of_model(model)
-            engines = without(self._attempts.avoided, group.usable)
+            groups, avoid = upstreams.groups, self._attempts.avoided
+            group = groups.everyone if model is None else groups.of_model(model, avoid)
+            engines = without(avoid, group.usable)
             if not engines:
                 await self._wait_for_engine()
                 continue
@@ -65,7 +64,7 @@ class Exchange:
             raise HttpError(502, "The engine failed, and no other would continue the stream.")
         if reply.status == 200:
             data = clean_answer(reply.body)
-        elif reply.body == _NO_SUCH_ROUTE:
+        elif reply.body == NO_SUCH_ROUTE:
             raise HttpError(
                 404, "This model's engine does not serve this path. Is it the right kind of model?"
             )

@@ -42,7 +42,7 @@ class Router:
     ) -> tuple[str, Upstream, int] | None:
         """The mode, the engine for its first step, and the tokens that this has to compute."""
         groups = self._upstreams.groups
-        group = groups.by_model.get(body.model) or groups.others
+        group = (not avoid and groups.by_model.get(body.model)) or groups.of_model(body.model, avoid)
         prefills, decodes, unified = group.prefills, group.decodes, group.unified
         if avoid:
             prefills, decodes, unified = (without(avoid, engines) for engines in (prefills, decodes, unified))
@@ -70,7 +70,11 @@ class Router:
     ) -> Upstream | None:
         """The decode that is to read this prefill's KV, if there is any to read."""
         groups = self._upstreams.groups
-        decodes = everyone = (groups.by_model.get(body.model) or groups.others).decodes
+        if not groups.has_several:
+            group = groups.by_model.get(body.model) or groups.others
+        else:
+            group = groups.of_engine(prefill, body.model) if prefill else groups.of_model(body.model, avoid)
+        decodes = everyone = group.decodes
         if avoid:
             decodes = without(avoid, decodes)
         if prefill and prefill.partners is not None:

@@ -4,7 +4,7 @@ A deployment is the engines with the same base model. One that has not said what
 anything, so it belongs to the only deployment if there is just one.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -50,8 +50,8 @@ class Groups:
             members.setdefault(engine.deployment, []).append(engine)
         unlisted = members.pop("", [])
         self.has_several = len(members) > 1
-        self.by_model: dict[str, EngineGroup] = {}
-        self.ambiguous: set[str] = set()  # names that several deployments have
+        # By a model's name, a group for each deployment that has it. Any may serve a request with no name.
+        self.choices: dict[str, list[EngineGroup]] = {}
         if self.has_several:
             self.others = EngineGroup(unlisted)  # for a name that no engine lists
             self.deployments = {name: EngineGroup(members[name], name) for name in members}
@@ -60,21 +60,41 @@ class Groups:
             if unlisted:
                 self.deployments[""] = self.others
         else:
-            self.others = self.by_model[""] = self.everyone
+            self.others = self.everyone
             self.deployments = {"": self.everyone}
             self._add_models(engines, self.everyone)
+        self.ambiguous = {name for name, groups in self.choices.items() if len(groups) > 1}
+        self.choices[""] = sorted(self.deployments.values(), key=lambda each: not each.decodes + each.unified)
+        for groups in self.choices.values():
+            groups.sort(key=lambda group: not group.usable)
+        self.by_model = {name: groups[0] for name, groups in self.choices.items()}
 
-    def of_model(self, name: str) -> EngineGroup:
+    def of_model(self, name: str, avoid: Container["Upstream"] = ()) -> EngineGroup:
+        for group in self.choices.get(name, ()):
+            if any(engine not in avoid for engine in group.usable):
+                return group
         return self.by_model.get(name) or self.others
 
-    def of_engine(self, engine: "Upstream") -> EngineGroup:
-        return self.deployments.get(engine.deployment) or self.others
+    def of_engine(self, engine: "Upstream", model: str = "") -> EngineGroup:
+        """Its own deployment's engines with that model. One model's KV means nothing to another."""
+        own = self.deployments.get(engine.deployment) or self.others
+        return next((each for each in self.choices.get(model, ()) if each.deployment == own.deployment), own)
 
     def _add_models(self, engines: Collection["Upstream"], deployment: EngineGroup) -> None:
         for name in dict.fromkeys(name for engine in engines for name in engine.listing.cards):
-            if name in self.by_model:  # one model's KV means nothing to another, so they can't be mixed
-                self.ambiguous.add(name)
-                continue
             able = [engine for engine in engines if name in engine.listing.cards or not engine.deployment]
             is_whole = len(able) == len(engines)
-            self.by_model[name] = deployment if is_whole else EngineGroup(able, deployment.deployment)
+            group = deployment if is_whole else EngineGroup(able, deployment.deployment)
+            self.choices.setdefault(name, []).append(group)
+
+
+def name_deployments(engines: Collection["Upstream"]) -> None:
+    """Each gets a name that it serves. While a model is renamed, some engines have more names than others."""
+    aliases = {engine: engine.listing.aliases for engine in engines}
+    kinds = dict.fromkeys(aliases.values())
+    shared = {}
+    for kind in filter(None, kinds):
+        first, *others = (other for other in kinds if not set(kind).isdisjoint(other))
+        shared[kind] = next((alias[0] for alias in first if all(alias in other for other in others)), "")
+    for engine in engines:
+        engine.deployment = shared.get(aliases[engine]) or engine.listing.base_model

@@ -39,6 +39,13 @@ class ModelListing:
         return next((card.get("parent") or name for name, card in self.cards.items()), "")
 
     @property
+    def aliases(self) -> tuple[tuple[str, str], ...]:
+        """The base model's names, each with the weights' path. Empty if the engine gives no path."""
+        root = self.cards.get(self.base_model, {}).get("root")
+        names = (name for name, card in self.cards.items() if card.get("root") == root)
+        return tuple((name, root) for name in names) if type(root) is str else ()
+
+    @property
     def is_being_read(self) -> bool:
         return self._reading is not None and not self._reading.done()
 

@@ -10,7 +10,7 @@ from pdctl.proxy.settings import Settings
 from pdctl.proxy.upstreams import listing, monitor
 from pdctl.proxy.upstreams.backlog import Backlog
 from pdctl.proxy.upstreams.cache import PrefixCache
-from pdctl.proxy.upstreams.groups import Groups
+from pdctl.proxy.upstreams.groups import Groups, name_deployments
 from pdctl.proxy.upstreams.listing import Cards, ModelListing
 from pdctl.proxy.upstreams.monitor import EngineMonitor
 from pdctl.proxy.wire.client import ConnectionPool
@@ -31,6 +31,7 @@ class Upstream:
     url: str
     epoch: int = 0
     draining: bool = False
+    deployment: str = ""  # a name of its base model; empty until it has said
     ejection: str = ""  # why it is out
     needs_trial: bool = False  # it failed at real work, so a good /health proves nothing
     trial_headers: bytes = b""  # of the request that it failed, whose API key a trial needs too
@@ -54,11 +55,6 @@ class Upstream:
         self.monitor = EngineMonitor(self.url, self.pool, self.cache)
         self.pool.check_progress = self.monitor.refresh
         self.listing = ModelListing(self.url)
-
-    @property
-    def deployment(self) -> str:
-        """Its base model; empty until it has said."""
-        return self.listing.base_model
 
     @property
     def is_usable(self) -> bool:
@@ -139,6 +135,7 @@ class UpstreamTable:
 
     def refresh(self) -> None:
         """Takes in any change to `engines`."""
+        name_deployments(self.engines.values())
         earlier, self.groups = self.groups, Groups(self.engines.values())
         for engine in self.engines.values():
             if not engine.is_usable:

@@ -81,9 +81,69 @@ async def test_two_deployments_never_share_a_request():
         for model in ("mock", "other", "other", "mock", "other"):
             assert await proxy.answer(CHAT, model=model) == expected_text(CHAT)
         assert [len(engine.bodies) for engine in proxy.engines.values()] == [2, 3, 2, 3]
-        unknown, unnamed = await proxy.post(model="typo"), await proxy.post()
-        assert (unknown.status, unnamed.status) == (404, 400)
-        assert "mock, other" in unknown.content_text and "mock, other" in unnamed.content_text
+        unknown = await proxy.post(model="typo")
+        assert unknown.status == 404 and "Served here: mock, other." in unknown.content_text
+
+
+@pytest.mark.parametrize("fields", [{}, {"model": None}, {"model": ""}])
+async def test_a_request_with_no_model_goes_to_the_first_deployment_that_is_up(fields):
+    async with rig(2, 2, engines=TWO_PAIRS) as proxy:
+        for stream in (False, True):
+            assert await proxy.answer(stream=stream, **fields) == expected_text()
+        assert (await proxy.post("/tokenize", prompt="a", **fields)).status == 200
+        assert [len(engine.bodies) for engine in proxy.engines.values()] == [2, 0, 3, 0]
+        await proxy["prefill-0"].kill()
+        await proxy["decode-0"].kill()
+        assert await proxy.answer(**fields) == expected_text()
+        assert proxy["prefill-1"].bodies and proxy["decode-1"].bodies
+
+
+@pytest.mark.parametrize("embedder", ["unified-0", "unified-1"])
+async def test_a_request_with_no_model_finds_the_kind_of_model_that_has_its_route(embedder):
+    async with rig(0, 0, 2, engines={embedder: EMBEDDER}) as proxy:
+        assert await proxy.answer(CHAT, stream=True) == expected_text(CHAT)
+        assert (await proxy.post("/v1/embeddings", input="a")).status == 200
+        proxy[embedder].is_pooling = False
+        assert (await proxy.post("/v1/embeddings", input="a")).status == 404
+
+
+async def test_a_handle_never_reaches_another_deployment():
+    async with rig(2, 2, engines=TWO_PAIRS) as proxy:
+        proxy["prefill-0"].go.clear()
+        answer = asyncio.create_task(proxy.answer())
+        await until(lambda: proxy["prefill-0"].running)
+        await proxy.put_table(changes={"decode-0": {"draining": True}})
+        proxy["prefill-0"].go.set()
+        assert await answer == expected_text()
+        assert [body["kv_transfer_params"]["lease"] for body in proxy["decode-1"].bodies] == ["prefill-1/1"]
+
+
+async def test_a_broken_stream_is_never_continued_by_another_model():
+    engines = {"unified-0": {"fault": "error", "fault_after": 5}, "unified-1": {"models": ["other"]}}
+    async with rig(0, 0, 2, engines=engines) as proxy:
+        assert '"error"' in (await proxy.post(stream=True)).content_text
+        assert not proxy["unified-1"].bodies
+
+
+@pytest.mark.parametrize("decode_aliases", [[], ["new"]])
+async def test_a_model_that_is_being_renamed_stays_one_deployment(decode_aliases):
+    engines = {
+        "prefill-0": {"models": ["new"], "aliases": ["mock"], "root": "org/weights"},
+        "decode-0": {"aliases": decode_aliases, "root": "org/weights"},
+    }
+    async with rig(engines=engines, fallback=False) as proxy:
+        assert await proxy.answer(model="mock") == await proxy.answer() == expected_text()
+        assert await proxy.metric("pdctl_handovers_total") == 2
+        assert json.loads((await proxy.get("/health"))[1])["status"] == "ok"
+
+
+async def test_an_alias_of_two_models_is_served_while_either_is_up():
+    engines = {"unified-0": {"aliases": ["any"]}, "unified-1": {"models": ["other"], "aliases": ["any"]}}
+    async with rig(0, 0, 2, engines=engines) as proxy:
+        assert await proxy.answer(model="any") == await proxy.answer(model="any")
+        assert not proxy["unified-1"].bodies
+        await proxy["unified-0"].kill()
+        assert await proxy.answer(model="any") == expected_text()
 
 
 async def test_a_name_that_two_base_models_have_means_one_of_them():
