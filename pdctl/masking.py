@@ -15,7 +15,7 @@ _TERMS = {
     *("bos", "eos", "eot", "eom", "eod", "pad", "unk", "sep", "cls", "mask", "special", "stop", "start"),
     *("begin", "end", "image", "video", "audio", "vision", "think", "thinking", "reasoning", "first"),
     *("last", "next", "per", "max", "min", "num", "sort", "hash", "routing", "partition", "public"),
-    *("fusion", "forward", "ignore"),
+    *("fusion", "forward", "ignore", "boi", "eoi", "boa", "eoa", "fim", "prefix", "suffix", "cache"),
 }
 _SWITCHES = {"use", "enable", "disable", "skip", "no", "allow", "require", "add"}
 _TEMPLATE_FLAGS = ("--chat-template", "--chat_template")  # prose and code, in which a name means nothing

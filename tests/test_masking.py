@@ -54,6 +54,7 @@ def test_a_name_that_only_looks_secret_keeps_its_value(name, value):
         ["--chat-template=-{% set api_key='x' %}"],
         ["--default-chat-template-kwargs", '{"eos_token":"</s>","bos_token":"go","tool_token":"<|tool|>"}'],
         ["--hf-overrides", '{"boi_token":"[IMG]","image_token":151655}'],
+        ["--hf-overrides", '{"boi_token":"img","eoi_token":256000,"cache_key":"a"}'],
         ["--tokenizer.pad_token", "none"],
     ],
 )

@@ -39,6 +39,11 @@ _NO_PIPELINE = Limit(
     "pdctl has no pipeline parallelism",
     f"Use `tensor_parallel` to spread a model over devices. Or {OWN_ENGINES}.",
 )
+_NODES = Limit(ONE_HOST.fact, f"For a NUMA node, write `numa`. Otherwise: {ONE_HOST.way}")
+_CONTEXT = Limit(
+    "pdctl has no context parallelism for prefill",
+    "Use `tensor_parallel`. For decode's kind, write `decode-context-parallel-size` under `engine.args`.",
+)
 _EXPERTS = Limit(
     "experts are shared out among an engine's `tensor_parallel` ranks",
     "Write `enable-expert-parallel: true` under `args`.",
@@ -60,6 +65,8 @@ _ANYWHERE = {
     **dict.fromkeys(("dp", "dpsize", "dataparallel", "dataparallelsize"), _NO_DATA_PARALLELISM),
     **dict.fromkeys(("pp", "ppsize", "pipelineparallel", "pipelineparallelsize"), _NO_PIPELINE),
     **dict.fromkeys(("ep", "epsize", "expertparallel", "expertparallelsize"), _EXPERTS),
+    **dict.fromkeys(("cp", "pcp", "dcp", "contextparallel", "contextparallelsize"), _CONTEXT),
+    "ray": ONE_HOST,
 }
 _AT_THE_TOP = {**_ANYWHERE, "nodes": ONE_HOST, **dict.fromkeys(("encode", "encoder"), _NO_ENCODERS)}
 _IN_ENGINES = {
@@ -70,7 +77,8 @@ _IN_ENGINES = {
 }
 _IN_ROLES = {
     **_IN_ENGINES,
-    **dict.fromkeys(("platform", "python", "engine"), _ONE_PLATFORM),
+    **dict.fromkeys(("platform", "python", "engine", "backend", "hardware"), _ONE_PLATFORM),
+    **dict.fromkeys(("node", "nodes"), _NODES),
     **dict.fromkeys(("connector", "connectors", "transfer", "kvtransferconfig"), _ROLE_CONNECTOR),
 }
 _BY_SECTION: dict[tuple[str | int, ...], dict[str, Limit]] = {
@@ -80,5 +88,7 @@ _BY_SECTION: dict[tuple[str | int, ...], dict[str, Limit]] = {
 }
 
 
-def limit_behind(key: str, section: tuple[str | int, ...]) -> Limit | None:
+def limit_behind(key: str, value: object, section: tuple[str | int, ...]) -> Limit | None:
+    if fold(key) == "device" and isinstance(value, str) and value.isalpha():  # such as xpu, and not 0
+        key = "platform"
     return _BY_SECTION.get(section, {}).get(fold(key))

@@ -64,7 +64,7 @@ class Section(BaseModel):
 
     @classmethod
     def _unknown(cls, key: str, pair: Pair, at: Cursor) -> BadInputError:
-        if limit := limit_behind(key, at.path):
+        if limit := limit_behind(key, pair.node.value, at.path):
             return pair.place.error(f"{at / key}: {limit.fact}", limit.way)
         inside = f" in {at}" if at.path else ""
         fix = suggest_key(key, cls.model_fields, at.root)

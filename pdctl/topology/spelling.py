@@ -16,8 +16,6 @@ _SYNONYMS = {
     "gpu": "cuda",
     "gpus": "devices",
     "cores": "cpus",
-    "node": "numa",
-    "nodes": "numa",
     "count": "replicas",
     "instances": "replicas",
     "environment": "env",

@@ -160,7 +160,7 @@ def configure(
     addresses = ("VLLM_HOST_IP", *inputs.platform.address_variables, *connector.address_variables)
     connector = connector.with_staging(sizes.staging_bytes)
     refuse_what_vllm_rejects(inputs)
-    warn_of_doubts(inputs, notes)
+    warn_of_doubts(inputs, addresses, notes)
     warn_of_unused_keys(inputs, connector, notes)
     roles = {}
     for role, shape in sizes.shapes.items():

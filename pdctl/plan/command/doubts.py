@@ -1,7 +1,7 @@
 """Warnings of flags and variables that run, but may not do what their writer meant."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pdctl.plan.command.owned import canonical
@@ -29,6 +29,7 @@ _RISKS = {
     **dict.fromkeys(("prefix-caching-hash-algo", "PYTHONHASHSEED"), _HASHES),
 }
 _DRAFTS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator")
+_XPU_SELECTOR = "ONEAPI_DEVICE_SELECTOR"
 _FOR_CLIENTS = "clients talk to the proxy, and not to an engine"
 _ORIGINS = f"{_FOR_CLIENTS}; use `proxy.allowed_origins`"
 _NO_EFFECT = {
@@ -37,11 +38,12 @@ _NO_EFFECT = {
     **dict.fromkeys(("ssl-ca-certs", "ssl-cert-reqs", "ssl-ciphers"), _FOR_CLIENTS),
     "enable-ssl-refresh": f"{_FOR_CLIENTS}; use `proxy.tls_cert_file` and `proxy.tls_key_file`",
     "api-server-count": "each engine has one API server, so use `replicas` for more",
+    "VLLM_NIXL_ABORT_REQUEST_TIMEOUT": "in today's vLLM, `transfer.lease_seconds` takes its place",
     "VLLM_CPU_NUM_OF_RESERVED_CPU": "the plan sets cores aside for the API server and the scheduler",
 }
 
 
-def warn_of_doubts(inputs: PlanInputs, notes: Notes) -> None:
+def warn_of_doubts(inputs: PlanInputs, address_variables: Sequence[str], notes: Notes) -> None:
     user = inputs.user
     settings = {role: {**user.args[role], **user.env[role]} for role in user.args}
     for role, own in settings.items():
@@ -51,10 +53,27 @@ def warn_of_doubts(inputs: PlanInputs, notes: Notes) -> None:
         for name, text in user.env[role].items():
             if re.search(r"(?:^|[:/= ])\$(?:\{|[A-Z_]{3})", text):
                 notes.warn(f"{name} is passed as it is written, with its `$`: write the value out")
+        _check_addresses(inputs, user.env[role], address_variables, notes)
+        if inputs.platform.name == "xpu" and re.search(r":.*[1-9]", own.get(_XPU_SELECTOR, "")):
+            notes.warn(
+                f"{_XPU_SELECTOR} counts from 0 among an engine's planned cards, and may hide them all: "
+                "remove it, and use the role's `devices`"
+            )
         if inputs.on_cpu and own.get("VLLM_ENABLE_V1_MULTIPROCESSING") == "0":
             notes.warn("with VLLM_ENABLE_V1_MULTIPROCESSING=0, vLLM binds no thread to its planned core")
     if len(settings) > 1:
         _compare_roles(inputs, settings["prefill"], settings["decode"], notes)
+
+
+def _check_addresses(inputs: PlanInputs, env: Mapping[str, str], names: Sequence[str], notes: Notes) -> None:
+    """A script for several hosts has these. Any address of this host runs, so it is no refusal."""
+    planned = inputs.site.side_channel_host
+    for name in names:
+        if planned and canonical(env.get(name, planned)) not in (planned, "0.0.0.0"):
+            notes.warn(
+                f"{name} must be an address of this host, which runs every engine of this plan: "
+                "remove it, and for several hosts use `pdctl plan --shell --role ROLE --address IP`"
+            )
 
 
 def _compare_roles(

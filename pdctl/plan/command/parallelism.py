@@ -13,15 +13,18 @@ from pdctl.topology.script_settings import vllm_number
 
 _DATA, _PIPELINE, _CONTEXT = "data-parallel-size", "pipeline-parallel-size", "prefill-context-parallel-size"
 _NO_DATA = "pdctl has no data parallelism"
-# The one value at which each asks for nothing, and what is true of any other.
-_UNPLANNED: dict[str, tuple[int, str]] = {
+_DATA_VARIABLE = "VLLM_DP_SIZE"  # vLLM reads it where the flag is not given
+# The one value, if any, at which each asks for nothing, and what is true of any other.
+_UNPLANNED: dict[str, tuple[int | None, str]] = {
     _DATA: (1, _NO_DATA),
     _PIPELINE: (1, "pdctl has no pipeline parallelism"),
     _CONTEXT: (1, "pdctl has no context parallelism for prefill"),
     "nnodes": (1, ONE_HOST.fact),
     "node-rank": (0, ONE_HOST.fact),
     "data-parallel-size-local": (1, _NO_DATA),
-    "data-parallel-rank": (0, _NO_DATA),
+    # With any of these, vLLM takes an engine for one rank of several.
+    **dict.fromkeys(("data-parallel-rank", "data-parallel-external-lb"), (None, _NO_DATA)),
+    _DATA_VARIABLE: (1, _NO_DATA),
     "data-parallel-start-rank": (0, _NO_DATA),
 }
 _LARGEST_ENGINE, _MOST_RANKS = 64, 256
@@ -33,6 +36,8 @@ TryPlan = Callable[[Topology], object]  # raises for one that does not plan
 def refuse_parallelism(topology: Topology, platform: str, try_plan: TryPlan | None) -> None:
     """With `try_plan`, it advises a layout that plans."""
     flags = {role: role_flags(topology, role) for role in topology.roles}
+    for role, spec in topology.roles.items():
+        flags[role][_DATA_VARIABLE] = {**topology.engine.env, **spec.env}.get(_DATA_VARIABLE)
     asked = {
         flag: value
         for own in flags.values()
@@ -60,7 +65,7 @@ def _advice(topology: Topology, flags: Flags, try_plan: TryPlan) -> str:
             continue
         shapes = "; ".join(_shape(role, spec) for role, spec in nearest.roles.items())
         experts = " An engine's ranks then share its experts out." * _shares_experts(flags)
-        return f"In place of the flags for parallel sizes, set {shapes}.{experts}"
+        return f"In place of those settings, set {shapes}.{experts}"
     return f"pdctl has replicas and tensor parallelism, but no such layout plans yet, since {obstacles[0]}."
 
 
@@ -79,6 +84,7 @@ def _nearest(topology: Topology, flags: Flags) -> Iterator[Topology]:
     engine, ranks, largest = _without_flags(topology.engine), {}, {}
     for role, spec in topology.roles.items():
         sizes = {flag: vllm_number(flags[role].get(flag)) or 1 for flag in (_DATA, _PIPELINE, _CONTEXT)}
+        sizes[_DATA] = max(sizes[_DATA], vllm_number(flags[role][_DATA_VARIABLE]) or 1)
         size = (spec.tensor_parallel or 1) * math.prod(sizes.values())
         ranks[role] = min(_MOST_RANKS, size * (spec.replicas or 1))
         # Data-parallel ranks that share no experts are replicas by another name.
@@ -97,4 +103,6 @@ def _without_flags(section: EngineSpec | RoleSpec) -> EngineSpec | RoleSpec:
     def is_unplanned(key: str) -> bool:
         return any(flag.startswith(key) for flag in _UNPLANNED)
 
-    return section.model_copy(update={"args": {k: v for k, v in section.args.items() if not is_unplanned(k)}})
+    args = {key: value for key, value in section.args.items() if not is_unplanned(key)}
+    env = {name: text for name, text in section.env.items() if name != _DATA_VARIABLE}
+    return section.model_copy(update={"args": args, "env": env})

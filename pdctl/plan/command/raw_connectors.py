@@ -11,6 +11,7 @@ from typing import Any
 from pdctl.errors import BadInputError
 from pdctl.topology.schema import Role, Topology
 from pdctl.topology.script_settings import vllm_number
+from pdctl.topology.spelling import same
 from pdctl.units import GIB
 
 Config = Mapping[str, Any]
@@ -24,7 +25,12 @@ _CARRIERS = {
     **dict.fromkeys(("NixlConnector", "NixlPullConnector", "NixlPushConnector"), "nixl"),
     **dict.fromkeys(("MooncakeConnectorV1", "MooncakeHybridConnector"), "mooncake"),
 }
-_CACHES = (
+# Prefill returns no handle with these: their own proxies tell each engine about the other.
+_OTHER_PROTOCOLS = (
+    *("MooncakeConnector", "MooncakeLayerwiseConnector", "SfaRemoteD2HConnector", "P2pNcclConnector"),
+    *("PyNcclConnector", "SimpleConnector"),
+)
+CACHES = (
     *("LMCacheConnectorV1", "LMCacheConnectorV1Dynamic", "LMCacheMPConnector", "LMCacheAscendConnector"),
     *("OffloadingConnector", "SimpleCPUOffloadConnector", "RecomputeCPUOffloadConnector"),
     *("MooncakeStoreConnector", "MooncakeConnectorStoreV1", "AscendStoreConnector", "UMBPStoreConnector"),
@@ -120,6 +126,10 @@ def planned_by(config: Config) -> str | None:
     return "mooncake" if is_ascends else _CARRIERS.get(config[NAME])
 
 
+def needs_own_proxy(config: Config) -> bool:
+    return config[NAME] in _OTHER_PROTOCOLS and _MODULE not in config
+
+
 def kv_role(config: Config, role: Role) -> str:
     return "kv_both" if config.get("kv_role") == "kv_both" else KV_ROLES.get(role, "kv_both")
 
@@ -141,7 +151,7 @@ def read_connectors(topology: Topology, args: Mapping[Role, Mapping[str, Any]]) 
         wrappers[role] = wrapper or common[0]
         members[role] = _joined(common[1], [*own, *_offloading(flags)])
     if "unified" in members:
-        caches = tuple(each for each in members["unified"] if not planned_by(each))
+        caches = tuple(each for each in members["unified"] if not (planned_by(each) or needs_own_proxy(each)))
         left_out = tuple(each[NAME] for each in members["unified"] if each not in caches)
         return RawConnectors(
             {"unified": Stack(caches, wrapper=wrappers["unified"] if caches else {})}, left_out
@@ -160,9 +170,10 @@ def read_connectors(topology: Topology, args: Mapping[Role, Mapping[str, Any]]) 
 def _carrier_name(topology: Topology, members: Mapping[Role, list[Config]], common: list[str]) -> str | None:
     named = topology.transfer.connector
     known = {each[NAME]: kind for own in members.values() for each in own if (kind := planned_by(each))}
-    if len(known) > 1:
+    by_role = ([each[NAME] for each in own if planned_by(each)] for own in members.values())
+    if len(carriers := max([*known], *by_role, key=len)) > 1:
         raise BadInputError(
-            f"{' and '.join(known)} would each carry KV from prefill to decode, and a pair takes one",
+            f"{' and '.join(carriers)} would each carry KV from prefill to decode, and a pair takes one",
             "Name one of them, once, under `transfer.connector`.",
         )
     if isinstance(named, str) and named != "auto":
@@ -174,7 +185,7 @@ def _carrier_name(topology: Topology, members: Mapping[Role, list[Config]], comm
         return next(iter(known), None)
     # Of those that pdctl does not know, only one that both roles have can be their carrier.
     prefill, decode = ([each[NAME] for each in own] for own in members.values())
-    unknown = (name for name in (*common, *prefill) if name in decode and name not in _CACHES)
+    unknown = (name for name in (*common, *prefill) if name in decode and name not in CACHES)
     return next(iter(known), None) or next(unknown, None)
 
 
@@ -193,6 +204,8 @@ def _unwrap(config: Any, where: str) -> tuple[Config, list[Config]]:
         raise BadInputError(
             f"{where}: `kv_role` is kv_producer, kv_consumer or kv_both", "Leave it out: pdctl fills it in."
         )
+    if meant := _misspelt_carrier(config):
+        raise BadInputError(f"{where}: vLLM has no connector {config[NAME]!r}", f"Write {meant}.")
     inner = extra.get("connectors")
     is_wrapper = isinstance(inner, list) and inner and all(isinstance(each, Mapping) for each in inner)
     if config[NAME] != _MULTI and not (is_wrapper and all(NAME in each for each in inner or ())):
@@ -201,6 +214,13 @@ def _unwrap(config: Any, where: str) -> tuple[Config, list[Config]]:
         raise BadInputError(f"{where}: {_MULTI} has no list of configs", f"Write one as {EXTRA}.connectors.")
     wrapper = {**config, EXTRA: {key: value for key, value in extra.items() if key != "connectors"}}
     return wrapper, [member for each in inner or () for member in _unwrap(each, where)[1]]
+
+
+def _misspelt_carrier(config: Config) -> str | None:
+    """Else it would pass for a cache that pdctl does not know."""
+    if config[NAME] in _CARRIERS or _MODULE in config:
+        return None
+    return same(config[NAME], _CARRIERS) or same(config[NAME] + "Connector", _CARRIERS)
 
 
 def _joined(common: list[Config], own: list[Config]) -> list[Config]:

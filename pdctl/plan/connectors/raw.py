@@ -5,6 +5,7 @@ from dataclasses import replace
 from pdctl.engine.versions import Feature, supports
 from pdctl.errors import BadInputError
 from pdctl.plan.command.raw_connectors import (
+    CACHES,
     EXTRA,
     FLAG,
     KV_ROLES,
@@ -12,18 +13,19 @@ from pdctl.plan.command.raw_connectors import (
     OFFLOAD_SIZE,
     Config,
     RawConnectors,
+    needs_own_proxy,
     planned_by,
 )
 from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.notes import Notes
+from pdctl.topology.spelling import nearest, shown
 
 _IDLE_KEYS = ("kv_rank", "kv_parallel_size")
 _LEGACY_KEYS = (*_IDLE_KEYS, "kv_ip", "kv_buffer_size")
-# Prefill returns no handle with these: their own proxies tell each engine about the other.
-_OTHER_PROTOCOLS = (
-    *("MooncakeConnector", "MooncakeLayerwiseConnector", "SfaRemoteD2HConnector", "P2pNcclConnector"),
-    *("PyNcclConnector", "SimpleConnector"),
+_KNOWN_KEYS = (
+    *(NAME, EXTRA, "kv_role", "kv_port", "kv_buffer_device", "kv_connector_module_path"),
+    *("kv_load_failure_policy", "enable_permute_local_kv", *_LEGACY_KEYS),
 )
 _NO_HYBRID = "disable-hybrid-kv-cache-manager"
 # Whether each cache works with vLLM's hybrid KV cache manager, where its source is vLLM's own.
@@ -38,6 +40,7 @@ _USE_AUTO = f"Remove it from `transfer.connector` or `{FLAG}`, and pdctl chooses
 def check_raw_connectors(inputs: PlanInputs, notes: Notes) -> PlanInputs:
     """The same inputs, without the keys that can't be passed on, and with the flags that caches need."""
     raw = _without_dead_keys(inputs, notes)
+    _warn_of_stray_keys(raw, notes)
     for name in raw.left_out:
         notes.warn(f"{name} is left out, since a unified engine has no other role to send KV to")
     for role, stack in raw.stacks.items():
@@ -87,6 +90,20 @@ def _without_dead_keys(inputs: PlanInputs, notes: Notes) -> RawConnectors:
     return raw.without((*keys, "engine_id"))
 
 
+def _warn_of_stray_keys(raw: RawConnectors, notes: Notes) -> None:
+    for config in raw.configs():
+        for key in sorted(config.keys() - _KNOWN_KEYS):
+            meant = nearest(key, _KNOWN_KEYS, 0.8)
+            fix = f"write `{meant}`" if meant else f"a connector's own keys go under {EXTRA}"
+            notes.warn(f"vLLM may stop at {shown(key)} in {config[NAME]}'s config: {fix}")
+    for stack in raw.stacks.values():
+        if "kv_buffer_device" in stack.wrapper and "kv_buffer_device" not in stack.carrier:
+            notes.warn(
+                f"`kv_buffer_device` on {stack.wrapper[NAME]} does not reach the connectors in it: "
+                "use `transfer.buffer`"
+            )
+
+
 def _check_cache(inputs: PlanInputs, cache: Config, notes: Notes) -> None:
     name, packages = cache[NAME], inputs.engine.packages
     needs_device = cache.get(EXTRA, {}).get("spec_name") in (
@@ -105,7 +122,7 @@ def _check_cache(inputs: PlanInputs, cache: Config, notes: Notes) -> None:
 
 def _check_pair(inputs: PlanInputs, raw: RawConnectors, notes: Notes) -> None:
     for config in raw.configs():
-        if config[NAME] in _OTHER_PROTOCOLS and "kv_connector_module_path" not in config:
+        if needs_own_proxy(config):
             raise BadInputError(
                 f"{config[NAME]} needs a proxy of its own: pdctl's passes on a handle that prefill returns",
                 _USE_AUTO,
@@ -124,6 +141,13 @@ def _check_pair(inputs: PlanInputs, raw: RawConnectors, notes: Notes) -> None:
         raise BadInputError(
             "prefill's `kv_role` is kv_consumer, and decode's is kv_producer", "Swap them, or leave them out."
         )
+    for role, stack in raw.stacks.items():
+        for cache in stack.caches:
+            if cache[NAME] not in CACHES and cache.get("kv_role") == KV_ROLES[role]:
+                notes.warn(
+                    f"{role}'s {cache[NAME]} is taken for a cache, and another connector carries the KV: "
+                    "to have it carry the KV, name it alone under `transfer.connector`"
+                )
     if raw.shared:
         return
     prefill, decode = ({c[NAME]: c.get("kv_role") for c in raw.stacks[role].caches} for role in KV_ROLES)

@@ -25,6 +25,9 @@ def warnings(**settings):
         ({"args": {"api-server-count": 4}}, "`replicas`"),
         ({"args": {"allowed-origins": '["*"]'}}, "`proxy.allowed_origins`"),
         ({"env": {"LD_LIBRARY_PATH": "/opt/lib:$LD_LIBRARY_PATH"}}, "write the value out"),
+        ({"env": {"VLLM_NIXL_SIDE_CHANNEL_HOST": "192.0.2.3"}}, "an address of this host"),
+        ({"env": {"VLLM_HOST_IP": "192.0.2.3"}}, "an address of this host"),
+        ({"env": {"VLLM_NIXL_ABORT_REQUEST_TIMEOUT": "600"}}, "`transfer.lease_seconds`"),
     ],
 )
 def test_a_doubtful_setting_is_planned_with_a_warning(decode, words):
@@ -42,3 +45,13 @@ def test_a_doubtful_setting_is_planned_with_a_warning(decode, words):
 )
 def test_differences_that_leave_the_kv_alone_get_none(prefill, decode):
     assert "differ" not in warnings(prefill={"args": prefill}, decode={"args": decode})
+
+
+def test_the_plans_own_address_gets_none():
+    assert "address" not in warnings(decode={"env": {"VLLM_HOST_IP": "localhost"}})
+
+
+@pytest.mark.parametrize(("selector", "warned"), [("level_zero:1", True), ("level_zero:*", False)])
+def test_intels_selector_is_doubted_where_it_numbers_cards(selector, warned):
+    made = plan(machine(devices=cards("xpu", 0, 0)), decode={"env": {"ONEAPI_DEVICE_SELECTOR": selector}})
+    assert any("ONEAPI_DEVICE_SELECTOR" in warning for warning in made.warnings) == warned

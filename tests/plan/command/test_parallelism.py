@@ -48,3 +48,17 @@ def test_an_export_is_refused_alike():
     with pytest.raises(BadInputError, match="no data parallelism") as error:
         configure_without_host(wanted, "cuda", engine(), MODEL, SITE)
     assert "`replicas: 2` for decode" in error.value.fix
+
+
+@pytest.mark.parametrize(
+    ("role", "replicas"),
+    [
+        ({"env": {"VLLM_DP_SIZE": "4"}}, 4),
+        ({"args": {"data-parallel-rank": 0}}, 1),
+        ({"args": {"data-parallel-external-lb": True}}, 1),
+    ],
+)
+def test_data_parallelism_is_known_without_its_size_flag(role, replicas):
+    with pytest.raises(BadInputError, match="no data parallelism") as error:
+        plan(NPUS, MODEL, unified=role)
+    assert f"`replicas: {replicas}`" in error.value.fix

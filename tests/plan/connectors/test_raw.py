@@ -175,3 +175,37 @@ def test_what_cannot_work_is_refused_with_a_fix(host, settings, words):
     with pytest.raises(BadInputError, match=words) as error:
         plan(host, **settings)
     assert error.value.fix
+
+
+@pytest.mark.parametrize("name", ["MooncakeConnector", "P2pNcclConnector"])
+def test_a_unified_engine_goes_on_serving_without_a_carrier_of_any_protocol(name):
+    made = plan(GPUS, unified={"replicas": 1}, transfer={"connector": {"kv_connector": name}})
+    assert flag(made.instances[0], "kv-transfer-config") is None
+    assert any(f"{name} is left out" in warning for warning in made.warnings)
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        (multi(NIXL, NIXL), "a pair takes one"),
+        ({"kv_connector": "nixl"}, "Write NixlConnector"),
+        (multi(LMCACHE, {"kv_connector": "NIXLConnector"}), "Write NixlConnector"),
+    ],
+)
+def test_a_doubled_or_misspelt_carrier_does_not_pass_for_a_cache(config, words):
+    with pytest.raises(BadInputError) as error:
+        plan(GPUS, prefill=own(config))
+    assert words in f"{error.value.message} {error.value.fix}"
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({**NIXL, "kv_buffer_devise": "cpu"}, "write `kv_buffer_device`"),
+        ({**NIXL, "backends": ["UCX"]}, f"go under {EXTRA}"),
+        ({**multi(NIXL), "kv_buffer_device": "cpu"}, "use `transfer.buffer`"),
+        ({"kv_connector": "MoRIIOConnector", "kv_role": "kv_producer"}, "taken for a cache"),
+    ],
+)
+def test_a_config_that_would_not_do_as_written_gets_a_warning(config, words):
+    assert any(words in warning for warning in plan(GPUS, prefill=own(config)).warnings)
