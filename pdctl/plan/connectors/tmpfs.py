@@ -104,12 +104,14 @@ def _needed_feature(inputs: PlanInputs) -> Feature:
 
 def _obstacle(inputs: PlanInputs, ranks: Ranks) -> str | None:
     platform, feature = inputs.platform, _needed_feature(inputs)
+    shards = {str(args.get("decode-context-parallel-size") or 1) for args in inputs.user.args.values()}
     obstacles = {
         f"it can't reach the memory of an {platform.device_name}": not (inputs.on_cpu or platform.transports),
         "the roles don't share a host's memory": not inputs.site.same_host,
         f"it needs vLLM {feature.first} or later here": not supports(inputs.engine.version, feature),
         "the model has sparse attention": inputs.model.has_sparse_attention,
         "speculative decoding is on": inputs.user.speculates,
+        "context parallelism spreads a block's tokens over the ranks": shards != {"1"},
         "the roles' tensor-parallel sizes differ": len(set(ranks.values())) > 1,
     }
     return next((text for text, applies in obstacles.items() if applies), None)

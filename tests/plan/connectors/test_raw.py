@@ -209,3 +209,13 @@ def test_a_doubled_or_misspelt_carrier_does_not_pass_for_a_cache(config, words):
 )
 def test_a_config_that_would_not_do_as_written_gets_a_warning(config, words):
     assert any(words in warning for warning in plan(GPUS, prefill=own(config)).warnings)
+
+
+@pytest.mark.parametrize("section", ["engine", "decode"])
+def test_context_parallelism_never_goes_through_tmpfs(section):
+    settings = {"prefill": {"tensor_parallel": 2}, "decode": {"tensor_parallel": 2}, "engine": {}}
+    settings[section]["args"] = {"decode-context-parallel-size": 2}
+    with pytest.raises(BadInputError, match="context parallelism") as error:
+        plan(GPUS, LLAMA_1B, transfer={"connector": "tmpfs"}, **settings)
+    assert "`connector: auto`" in error.value.fix
+    assert names(plan(GPUS, LLAMA_1B, **settings).instances[0]) == ["NixlConnector"]
