@@ -71,7 +71,7 @@ class Stack:
         return {**outer, "kv_role": kv_role(outer, role)}
 
     def _own(self, cache: Config, port: int) -> Config:
-        cache = {**cache, "kv_role": cache.get("kv_role") or "kv_both"}
+        cache = {**cache, "kv_role": cache["kv_role"] if has_valid_role(cache) else "kv_both"}
         if cache[NAME] not in _STORES or self.is_unique:
             return cache
         return merged(cache, {EXTRA: {"lookup_rpc_port": str(port)}})
@@ -128,6 +128,10 @@ def planned_by(config: Config) -> str | None:
 
 def needs_own_proxy(config: Config) -> bool:
     return config[NAME] in _OTHER_PROTOCOLS and _MODULE not in config
+
+
+def has_valid_role(config: Config) -> bool:
+    return config.get("kv_role") in ("kv_both", *KV_ROLES.values())
 
 
 def kv_role(config: Config, role: Role) -> str:
@@ -200,10 +204,6 @@ def _unwrap(config: Any, where: str) -> tuple[Config, list[Config]]:
         )
     if not isinstance(extra := config.get(EXTRA, {}), Mapping):
         raise BadInputError(f"{where}: {EXTRA} must be a mapping", "Write it as {key: value}.")
-    if config.get("kv_role", "kv_both") not in ("kv_both", *KV_ROLES.values(), None):
-        raise BadInputError(
-            f"{where}: `kv_role` is kv_producer, kv_consumer or kv_both", "Leave it out: pdctl fills it in."
-        )
     if meant := _misspelt_carrier(config):
         raise BadInputError(f"{where}: vLLM has no connector {config[NAME]!r}", f"Write {meant}.")
     inner = extra.get("connectors")

@@ -13,6 +13,7 @@ from pdctl.plan.command.raw_connectors import (
     OFFLOAD_SIZE,
     Config,
     RawConnectors,
+    has_valid_role,
     needs_own_proxy,
     planned_by,
 )
@@ -92,6 +93,8 @@ def _without_dead_keys(inputs: PlanInputs, notes: Notes) -> RawConnectors:
 
 def _warn_of_stray_keys(raw: RawConnectors, notes: Notes) -> None:
     for config in raw.configs():
+        if config.get("kv_role") and not has_valid_role(config):
+            notes.warn(f"vLLM has no `kv_role` {shown(config['kv_role'])}, so pdctl fills it in: remove it")
         for key in sorted(config.keys() - _KNOWN_KEYS):
             meant = nearest(key, _KNOWN_KEYS, 0.8)
             fix = f"write `{meant}`" if meant else f"a connector's own keys go under {EXTRA}"

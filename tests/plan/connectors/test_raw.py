@@ -219,3 +219,9 @@ def test_context_parallelism_never_goes_through_tmpfs(section):
         plan(GPUS, LLAMA_1B, transfer={"connector": "tmpfs"}, **settings)
     assert "`connector: auto`" in error.value.fix
     assert names(plan(GPUS, LLAMA_1B, **settings).instances[0]) == ["NixlConnector"]
+
+
+def test_a_kv_role_that_vllm_lacks_is_replaced_as_it_always_was():
+    made = plan(GPUS, transfer={"connector": multi(*({**c, "kv_role": "producer"} for c in (NIXL, LMCACHE)))})
+    assert [member["kv_role"] for member in members(made.instances[-1])] == ["kv_consumer", "kv_both"]
+    assert any("no `kv_role` 'producer'" in warning for warning in made.warnings)
