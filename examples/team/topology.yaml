@@ -10,6 +10,7 @@ engine:
     tool-call-parser: hermes
     reasoning-parser: qwen3
     enable-lora: true
+    max-loras: 8
     # lora-modules: [sql=/srv/adapters/sql]
 proxy:
   port: 8000

@@ -1,9 +1,13 @@
 """What the config and the engine tell, before any start, about whether a model can run."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from pdctl.engine.support import check_support, missing_package_error
 from pdctl.engine.versions import Feature, supports
 from pdctl.errors import BadInputError
 from pdctl.plan.advice import AdvisedError, set_flag, use_unified
+from pdctl.plan.command.user_settings import token_count
 from pdctl.plan.inputs import PlanInputs
 from pdctl.plan.notes import Notes
 from pdctl.topology.schema import Topology
@@ -50,6 +54,13 @@ def _check_cpu_kernels(inputs: PlanInputs, notes: Notes) -> None:
                 set_flag("dtype", "bfloat16"),
             )
         notes.warn("on CPUs, gated delta nets run in float16 only with triton-cpu; bfloat16 needs nothing")
+    is_masked = supports(inputs.engine.version, Feature.CPU_LORA_MASK)
+    if not is_masked and any(map(_fills_last_lora_slot, inputs.user.args.values())):
+        notes.warn(
+            f"on CPUs, vLLM before {Feature.CPU_LORA_MASK.first} can apply the adapter in its last slot to "
+            "requests for the base model: keep `max-loras` above the number of adapters that an engine "
+            "ever loads, or upgrade vLLM"
+        )
     if model.has_sparse_attention:
         notes.warn("vLLM's CPU code refuses sparse attention, apart from DeepSeek-V4's on AMX: use a GPU")
     elif model.latent_size not in (None, _CPU_LATENT_SIZE):
@@ -57,6 +68,12 @@ def _check_cpu_kernels(inputs: PlanInputs, notes: Notes) -> None:
             f"vLLM's CPU kernels take latent attention of size {_CPU_LATENT_SIZE} only, "
             f"and this model's is {model.latent_size}"
         )
+
+
+def _fills_last_lora_slot(args: Mapping[str, Any]) -> bool:
+    modules = args.get("lora-modules")
+    adapters = len(modules) if isinstance(modules, list | tuple) else 1
+    return bool(args.get("enable-lora")) and (token_count(args, "max-loras") or 1) <= max(adapters, 1)
 
 
 def may_load_other_code(topology: Topology) -> bool:
