@@ -201,7 +201,9 @@ class Dispatch(Exchange):
                 None,
                 PATIENCE,
             )
-            is_computed = reply.status == 200
+            if reply.status == 200:
+                check_answer(reply)
+                is_computed = True
         finally:
             prefill.in_flight -= is_sent
             prefill.monitor.is_stale = True

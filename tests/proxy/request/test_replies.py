@@ -46,3 +46,13 @@ async def test_a_number_of_any_size_reaches_both_engines_as_it_was(number):
 async def test_a_number_beyond_any_float_is_refused():
     async with rig() as proxy:
         assert (await proxy.client.post(COMPLETIONS, json=BODIES[COMPLETIONS] | {"n": 10**400})).status == 400
+
+
+@pytest.mark.parametrize("handle", [b"null", b'{"do_remote_prefill":true}'])
+async def test_a_prefill_that_reports_an_error_with_200_is_not_trusted(handle):
+    page = ("application/json", b'{"choices":[{"finish_reason":"error"}],"kv_transfer_params":%b}' % handle)
+    async with rig(2, 1, engines={"prefill-0": {"page": page}}) as proxy:
+        assert await proxy.answer() == expected_text()
+        assert [body["kv_transfer_params"]["lease"] for body in proxy["decode-0"].bodies] == ["prefill-1/1"]
+        assert proxy.ejected() == {"prefill-0"}
+        assert await proxy.metric("pdctl_missing_handles_total") == 0
