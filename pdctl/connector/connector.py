@@ -286,8 +286,12 @@ if _IS_RECENT:
 
 
 def _obstacle(config: Any, groups: list[Group], staging_bytes: int) -> str | None:
+    parallel_config = config.parallel_config
+    # These spread a block's tokens over several ranks.
+    shards = parallel_config.decode_context_parallel_size * parallel_config.prefill_context_parallel_size
     obstacles = {
-        "can't serve pipeline parallelism": config.parallel_config.pipeline_parallel_size > 1,
+        "can't serve pipeline parallelism": parallel_config.pipeline_parallel_size > 1,
+        "can't serve context parallelism": shards > 1,
         "needs staging_bytes on a device": config.device_config.device_type != "cpu" and not staging_bytes,
         "needs vLLM 0.32 or later for staging": staging_bytes and not _IS_RECENT,
         "needs vLLM 0.32 or later for windows and states": not (is_plain(groups) or _IS_RECENT),
