@@ -25,7 +25,7 @@ def caches_prefixes(inputs: PlanInputs, role: Role) -> bool:
 
 
 def model_args(inputs: PlanInputs, role: Role, sizes: Sizes, notes: Notes) -> list[Default]:
-    defaults = [*_sequence_limit(inputs, role, sizes, notes), *_latent_rotation(inputs, role, notes)]
+    defaults = [*_sequence_limit(inputs, role, sizes, notes), *_rotation(inputs, role, notes)]
     if fault := _prefix_cache_fault(inputs):
         defaults.append(Default(_PREFIX_CACHE, False, f"with it, {fault}"))
         if inputs.user.args[role].get(_PREFIX_CACHE):
@@ -52,11 +52,14 @@ def _prefix_cache_fault(inputs: PlanInputs) -> str | None:
     return None
 
 
-def _latent_rotation(inputs: PlanInputs, role: Role, notes: Notes) -> list[Default]:
+def _rotation(inputs: PlanInputs, role: Role, notes: Notes) -> list[Default]:
     """The kernel takes a head's stride for a token's, and so gives wrong answers, split or not."""
-    if not (inputs.on_cpu and inputs.model.latent_size):
+    model = inputs.model
+    # These give it a dimension for the heads. LFM2 is the family with short convolutions.
+    has_head_axis = model.latent_size or (model.state and model.state.kind == "short convolution")
+    if not (inputs.on_cpu and has_head_axis):
         return []
-    fault = "vLLM's CPU kernel for rotary embeddings misreads latent attention's heads"
+    fault = "vLLM's CPU kernel for rotary embeddings misreads this model's attention heads"
     own = {flag: value for flag, value in inputs.user.args[role].items() if flag.startswith(_COMPILATION)}
     is_merged = all(isinstance(value, dict) and "custom_ops" not in value for value in own.values())
     if not is_merged and _NO_ROTARY_KERNEL not in str(own):
