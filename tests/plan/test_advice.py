@@ -92,5 +92,5 @@ def test_any_advice_in_a_refusal_itself_plans(host):
 def test_where_no_role_fits_the_advice_is_another_model_or_platform():
     with pytest.raises(BadInputError) as error:
         plan(machine(gib=256, devices=cards("xpu", 0, 0)), GEMMA_27B)
-    assert "unified" not in error.value.fix
+    assert "unified" not in error.value.fix and "give each engine" not in error.value.fix
     assert "billion parameters" in error.value.fix and "`platform: cpu`" in error.value.fix

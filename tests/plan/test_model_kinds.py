@@ -58,6 +58,7 @@ def test_on_cpus_every_kind_takes_tmpfs_and_only_attention_is_shared(model):
     ("host", "settings", "why"),
     [
         (HOST, {"transfer": {"ucx_tls": "tcp"}}, "sets transfer.ucx_tls"),
+        (HOST, {"transfer": {"tmpfs": {"path": "/mnt/kv"}}}, "only root can mount"),
         (machine(gib=256, shm=GIB // 3), {}, "/dev/shm is"),
         (machine(gib=256, shm=GIB), {}, "/dev/shm is"),
         (machine(gib=256, shm=8 * GIB), {"prefill": {"kv_cache": "20GiB"}}, "/dev/shm is"),
@@ -93,6 +94,11 @@ def test_latent_attention_on_cpus_does_without_the_rotary_kernel_or_is_warned(ow
     assert ["-rotary_embedding" in flag(i, "compilation-config") for i in made.instances] == [is_off] * 2
     assert ("misreads" in str(made.warnings)) != is_off
     assert flag(plan(GPUS, LATENT).instances[0], "compilation-config") is None
+
+
+def test_root_mounts_the_path_that_it_names():
+    made = plan(HOST, GPT_OSS, site=replace(SITE, user_id=0), transfer={"tmpfs": {"path": "/mnt/kv"}})
+    assert made.transfer.connector == "tmpfs"
 
 
 def test_a_small_tmpfs_is_kept_where_nixl_cannot_serve():

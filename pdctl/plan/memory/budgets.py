@@ -91,6 +91,8 @@ def list_budgets(
     portions: list[Budget] = []
     shares, users = device_shares(inputs, placements), _device_users(placements)
     runtime = DEVICE_RUNTIME_BYTES + _STAGING_DEVICE_BYTES * connector.stages
+    is_any_idle = len(users) < sum(device.kind == inputs.platform.name for device in host.devices)
+    more_devices = "give each engine more devices" if is_any_idle else "use a machine with more devices"
     for placement in placements:
         needs = footprints[placement.role]
         for index, rank in enumerate(placement.ranks):
@@ -106,7 +108,7 @@ def list_budgets(
                 if staging_bytes and placement.role == "prefill":
                     budget.add_staging_file(staging_bytes)
             if (device := rank.device) and device.memory_bytes:
-                fresh = Budget(f"device {device.index}", 0, "give each engine more devices", is_device=True)
+                fresh = Budget(f"device {device.index}", 0, more_devices, is_device=True)
                 budget = devices.setdefault(device.index, fresh)
                 share = shares[placement.name]
                 # Given a cache's size, vLLM only checks that its share is free, and then takes what it needs.

@@ -11,7 +11,7 @@ from pdctl.plan.connectors import choose_connector
 from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.connectors.choice import leans_to_nixl
 from pdctl.plan.inputs import PlanInputs
-from pdctl.plan.memory.budgets import Budget, list_budgets
+from pdctl.plan.memory.budgets import Budget, list_budgets, tmpfs_mount
 from pdctl.plan.memory.fit import fit, staging_floor
 from pdctl.plan.memory.footprint import footprints
 from pdctl.plan.memory.shortfall import pool_shortage
@@ -48,6 +48,8 @@ def place(inputs: PlanInputs, host: Host, notes: Notes) -> Layout:
             return other
         raise
     shortage = pool_shortage(layout.inputs, layout.budgets, layout.sizes.footprints)
+    if layout.connector.keeps_pools and inputs.site.user_id and not tmpfs_mount(inputs, host, 0).exists:
+        shortage = "transfer.tmpfs.path is no tmpfs, which only root can mount"
     return (shortage and _without_tmpfs(inputs, host, notes, shortage)) or layout
 
 
