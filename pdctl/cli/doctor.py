@@ -104,7 +104,8 @@ def _examine(
 
 def _plan(topology: "Topology", host: "Host", engine: "Engine") -> tuple["Plan", frozenset[int]]:
     from pdctl.engine.hub import read_model
-    from pdctl.runtime.inputs import Inputs, survey, with_drafts
+    from pdctl.runtime.drafts import with_drafts
+    from pdctl.runtime.inputs import Inputs, survey
 
     site = survey(topology.name)
     model = with_drafts(read_model(topology.model, topology.engine.env), topology)

@@ -13,7 +13,7 @@ from pdctl.export.kubernetes.blueprint import require_image
 from pdctl.export.kubernetes.render import export_kubernetes
 from pdctl.export.result import Export
 from pdctl.export.systemd import Invocation, export_systemd
-from pdctl.runtime.inputs import with_drafts
+from pdctl.runtime.drafts import with_drafts
 from pdctl.topology.load import load_topology, locate
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pdctl.engine.connector_copy import connector_dir
 from pdctl.engine.environment import Engine
-from pdctl.engine.hub import read_drafts, read_model
+from pdctl.engine.hub import read_model
 from pdctl.engine.inspection import inspect_engine
 from pdctl.engine.locate import find_python
 from pdctl.engine.model import Model
@@ -18,7 +18,7 @@ from pdctl.host.machine import Host
 from pdctl.plan.connectors import CONNECTORS
 from pdctl.plan.planner import make_plan
 from pdctl.plan.result import Plan, Site
-from pdctl.plan.speculation import draft_names
+from pdctl.runtime.drafts import with_drafts
 from pdctl.runtime.store.state_file import load_all
 from pdctl.runtime.system.ports import busy_ports, reserved_ports
 from pdctl.topology.schema import Topology
@@ -52,10 +52,6 @@ def survey(name: str) -> Site:
         },
         inherited_env=dict(os.environ),
     )
-
-
-def with_drafts(model: Model, topology: Topology) -> Model:
-    return replace(model, drafts=read_drafts(draft_names(topology), topology.engine.env))
 
 
 def with_transports(inputs: Inputs) -> Inputs:

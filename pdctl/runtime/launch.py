@@ -25,8 +25,9 @@ from pdctl.plan.model_checks import may_load_other_code
 from pdctl.plan.result import Plan
 from pdctl.proxy.credentials import read_credentials
 from pdctl.proxy.settings import API_KEY_VARIABLE, read_api_key
+from pdctl.runtime.drafts import with_drafts
 from pdctl.runtime.handoff import Handoff, Report, Source, describe, ports_of
-from pdctl.runtime.inputs import Inputs, survey, with_drafts, with_transports
+from pdctl.runtime.inputs import Inputs, survey, with_transports
 from pdctl.runtime.status import Status, TransferStatus
 from pdctl.runtime.store import logs
 from pdctl.runtime.store.state_file import (
