@@ -41,8 +41,11 @@ def sweep_abandoned(name: str, token: str | None = None) -> list[str]:
 def _janitor(name: str, token: str) -> None:
     """Wait for the supervisor's end of our input to close, as it does even after SIGKILL."""
     sys.stdin.read()
-    processes.end(token)
-    sweep_abandoned(name, token)
+    try:
+        # Under the lock: a `down` that swept meanwhile would miss the dying, and take their files as in use.
+        sweep_abandoned(name, token)
+    finally:
+        processes.end(token)  # even where the record is lost
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import secrets
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import psutil
 import pytest
 
 from pdctl.runtime.store.state_file import folder_of, take_lock
+from pdctl.runtime.system.processes import mark
 from tests.deployment import wait_for
 
 pytestmark = pytest.mark.slow
@@ -115,6 +117,19 @@ def test_down_ends_a_frozen_supervisor(deploy):
     pair = deploy().up()
     os.kill(pair.status()["pid"], signal.SIGSTOP)
     assert pair.down().returncode == 0
+
+
+def test_the_janitor_kills_nothing_while_another_sweeps(home):
+    lock = take_lock(folder_of("swept") / "lock", patience=0)
+    argv = [sys.executable, "-m", "pdctl.runtime.system.cleanup", "swept", token := secrets.token_hex(8)]
+    with (
+        subprocess.Popen(["sleep", "60"], env={**os.environ, **mark(token, "decode-0")}) as engine,
+        subprocess.Popen(argv, stdin=subprocess.DEVNULL),
+    ):
+        with pytest.raises(subprocess.TimeoutExpired):
+            engine.wait(3)
+        os.close(lock)
+        assert engine.wait(30) == -signal.SIGKILL
 
 
 def test_down_lets_a_stream_finish(deploy):
