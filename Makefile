@@ -25,8 +25,10 @@ demo: .venv/run.stamp ## Install, start a real pair, stream an answer, show the 
 	$(BIN)/pdctl install --allow-community $(OFFLINE)
 	@$(BIN)/python scripts/demo.py "$$MODEL"
 
+# Real engines get the cores to themselves: their threads spin while they wait for each other.
 test: engine ## Every test but the long runs, those on real vLLM included
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 3 --dist loadgroup --ignore tests/real
+	$(BIN)/pytest tests/real
 
 test-fast: .venv/dev.stamp ## The tests that need no engine and little time
 	$(BIN)/pytest $(FAST)

@@ -3,7 +3,6 @@
 Computing everything again would give equal answers too, so each test also counts bytes and tokens.
 """
 
-import os
 import random
 import signal
 import time
@@ -68,10 +67,7 @@ def tiny(tmp_path_factory, engine_python):
 
 @pytest.fixture(scope="session")
 def lone_chats(stage, tiny):
-    # On one core: two spinning threads would crawl beside the other tests.
-    lone = stage.fresh(
-        merged(tiny, {"unified": {"kv_cache": "64MiB", "cpus": [min(os.sched_getaffinity(0))]}})
-    ).up()
+    lone = stage.fresh(merged(tiny, {"unified": {"kv_cache": "64MiB"}})).up()
     with counting(lone) as spent:
         chats = [converse(lone, number, "lone") for number in range(CHATS)]
     edited = [*chats[0][-1][0]]
@@ -146,7 +142,10 @@ def test_a_short_prompt_overtakes_long_ones_on_prefill(pair):
     assert ended.index("short") < 8
 
 
-@pytest.mark.parametrize(("restarted", "holder"), [("prefill-0", "decode-0"), ("decode-0", "prefill-0")])
+@pytest.mark.parametrize(
+    ("restarted", "holder"),
+    [("prefill-0", "decode-0"), pytest.param("decode-0", "prefill-0", marks=pytest.mark.long)],
+)
 def test_an_engine_restarts_on_a_full_node_and_warms_itself_from_its_peer(
     pair, lone_chats, restarted, holder
 ):
