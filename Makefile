@@ -25,10 +25,8 @@ demo: .venv/run.stamp ## Install, start a real pair, stream an answer, show the 
 	$(BIN)/pdctl install --allow-community $(OFFLINE)
 	@$(BIN)/python scripts/demo.py "$$MODEL"
 
-# Real engines get the cores to themselves: their threads spin while they wait for each other.
 test: engine ## Every test but the long runs, those on real vLLM included
-	$(BIN)/pytest -n 3 --dist loadgroup --ignore tests/real
-	$(BIN)/pytest tests/real
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 test-fast: .venv/dev.stamp ## The tests that need no engine and little time
 	$(BIN)/pytest $(FAST)
@@ -44,10 +42,10 @@ lint: .venv/dev.stamp ## ruff, mypy and import-linter
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-layouts: engine ## Real vLLM: 2P2D, tensor parallelism, GPT-2, preemption, leases, a broken NIXL, vLLM's own bench
+test-layouts: engine ## Real vLLM: 2P2D, tensor parallelism, GPT-2, preemption, leases, dead workers, broken transfers, vLLM's own bench
 	$(BIN)/pytest -m long tests/real/test_layouts.py tests/real/test_canary.py tests/real/test_bench.py \
 		tests/real/test_tmpfs.py tests/real/test_conversations.py tests/real/test_lending.py \
-		tests/real/test_launch_script.py tests/bench/test_split_benchmark.py
+		tests/real/test_nixl.py tests/real/test_launch_script.py tests/bench/test_split_benchmark.py
 
 test-models: engine ## Real vLLM: each kind of model, an image and staging give an unsplit engine's answers
 	$(BIN)/pytest -m long tests/real/test_models.py

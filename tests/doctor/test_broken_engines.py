@@ -79,6 +79,7 @@ def mend(python, rule_id, code=WORKS):
     assert errors(python, "--quick") == []
 
 
+@pytest.mark.long
 def test_a_missing_cpu_extension(copy_engine):
     python = copy_engine("vllm")
     for file in Path(python).parent.parent.glob("lib/*/site-packages/vllm/_C*.so"):

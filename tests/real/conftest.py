@@ -12,7 +12,10 @@ TMPFS = {
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
-    """Real deployments run in turn: first the lone engine, then the shared pair, then the rest."""
+    """One worker runs all real deployments: first the lone engine, then the shared pair, then the rest."""
+    for item in items:
+        if "stage" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("real"))
     yield
 
     def turn(item):

@@ -3,6 +3,7 @@
 Computing everything again would give equal answers too, so each test also counts bytes and tokens.
 """
 
+import os
 import random
 import signal
 import time
@@ -67,7 +68,10 @@ def tiny(tmp_path_factory, engine_python):
 
 @pytest.fixture(scope="session")
 def lone_chats(stage, tiny):
-    lone = stage.fresh(merged(tiny, {"unified": {"kv_cache": "64MiB"}})).up()
+    # On one core: two spinning threads would crawl beside the other tests.
+    lone = stage.fresh(
+        merged(tiny, {"unified": {"kv_cache": "64MiB", "cpus": [min(os.sched_getaffinity(0))]}})
+    ).up()
     with counting(lone) as spent:
         chats = [converse(lone, number, "lone") for number in range(CHATS)]
     edited = [*chats[0][-1][0]]

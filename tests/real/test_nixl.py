@@ -2,12 +2,14 @@ import signal
 
 import pytest
 
-from tests.real.pairs import AT_ONCE, LENGTHS, assert_split_answers_equal
+from tests.real.pairs import AT_ONCE, assert_split_answers_equal
 
 pytestmark = pytest.mark.engine
 
 
-def test_nixl_answers_equal_a_lone_engines_and_ctrl_c_leaves_nothing(lone_answers, stage):
+@pytest.mark.parametrize("longest", [1000, pytest.param(2500, marks=pytest.mark.long)])
+def test_nixl_answers_equal_a_lone_engines_and_ctrl_c_leaves_nothing(lone_answers, stage, longest):
+    lengths = [length for length in AT_ONCE if length <= longest]
     pair = stage.fresh(
         {"transfer": {"connector": "nixl"}, "decode": {"args": {"enable-prefix-caching": False}}}
     )
@@ -18,8 +20,8 @@ def test_nixl_answers_equal_a_lone_engines_and_ctrl_c_leaves_nothing(lone_answer
         assert (transfer["connector"], transfer["verified"]) == ("nixl", True)
         pair.assert_pinned()
         # Prefill has the second round's prompts in its cache. Decode has no cache, and loads them whole.
-        assert_split_answers_equal(pair, lone_answers, AT_ONCE, at_once=True, cache_salt="shared")
-        assert_split_answers_equal(pair, lone_answers, LENGTHS, at_once=False, cache_salt="shared")
+        for at_once in (True, False):
+            assert_split_answers_equal(pair, lone_answers, lengths, at_once=at_once, cache_salt="shared")
         pair.assert_pinned()
     finally:
         up.send_signal(signal.SIGINT)
