@@ -29,6 +29,7 @@ class EngineReport:
     ejected: bool = False
     reason: str = ""
     in_flight: int = 0
+    leases: int = 0  # those of `in_flight` for which it only holds blocks
 
 
 @dataclass(frozen=True)

@@ -28,11 +28,13 @@ class PrefillLease:
         self._handle = handle
         self._headers = headers
         prefill.in_flight += 1
+        prefill.leases += 1
 
     def settle(self) -> None:
         """Decode has shown that it is done with the blocks."""
         if self._holder:
             self._holder.in_flight -= 1
+            self._holder.leases -= 1
             self._holder = None
 
     def release(self, last_asked: Upstream) -> None:

@@ -75,10 +75,8 @@ class ControlApi:
             missing_handles=totals["missing_handles"],
             fallbacks=totals["fallbacks"],
             engines=tuple(
-                EngineReport(
-                    engine.name, engine.epoch, bool(engine.ejection), engine.ejection, engine.in_flight
-                )
-                for engine in context.upstreams.engines.values()
+                EngineReport(e.name, e.epoch, bool(e.ejection), e.ejection, e.in_flight, e.leases)
+                for e in context.upstreams.engines.values()
             ),
         )
 

@@ -39,7 +39,8 @@ class Upstream:
     trial: asyncio.Task[bool] | None = None  # after a 5xx: whether it still computes anything
     admitted_at: float = field(default_factory=monotonic)
     failed_at: float = 0  # when a request last failed on it
-    in_flight: int = 0  # with the handles that decode has not read yet
+    in_flight: int = 0  # with its leases
+    leases: int = 0  # prompts that it has finished, and that decode is not known to have read
     kv_tokens: int = 0  # the space that its running requests take
     slowness: float = 1  # its time for a prompt token, against the fastest of its role
     proven_tokens: int = 0  # the longest prompt plus limit that it has accepted

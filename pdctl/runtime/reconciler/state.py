@@ -165,6 +165,10 @@ class State:
     def requests_on(self, name: str) -> int:
         return sum(engine.in_flight for engine in self.report.engines if engine.name == name)
 
+    def has_work_for(self, name: str) -> bool:
+        """A lease is no work, and for an unstreamed answer it lasts until the last token."""
+        return any(engine.in_flight > engine.leases for engine in self.report.engines if engine.name == name)
+
 
 @dataclass
 class Decision:

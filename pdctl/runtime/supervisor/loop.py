@@ -81,7 +81,7 @@ class Supervisor:
         decision = reconcile(self._plan, self._state, event)
         self._plan, self._state = decision.plan, decision.state
         for process in self._engines.processes.values():
-            process.has_requests = self._state.requests_on(process.name) > 0
+            process.has_requests = self._state.has_work_for(process.name)
         for action in decision.actions:
             self._carry_out(action)
         self._publisher.save_changes(self._plan, self._state)

@@ -16,6 +16,7 @@ async def test_only_a_new_epoch_lets_an_engine_back_in():
             "ejected": True,
             "reason": "it closed the connection",
             "in_flight": 0,
+            "leases": 0,
         }
         await proxy.put_table(changes={"decode-0": {"epoch": 2}})
         assert not proxy.ejected()
@@ -28,6 +29,7 @@ async def test_a_draining_engine_finishes_and_gets_nothing_new():
         await until(lambda: proxy["decode-0"].running)
         state = await proxy.put_table(changes={"decode-0": {"draining": True}})
         assert [engine["in_flight"] for engine in state["engines"]] == [1, 1, 0]
+        assert [engine["leases"] for engine in state["engines"]] == [1, 0, 0]
         proxy["decode-0"].go.set()
         await request
         await asyncio.gather(*(proxy.answer() for _ in range(4)))

@@ -51,6 +51,14 @@ def test_a_worker_that_hangs_with_work_pending(deploy, faults):
     assert "no progress" in pair.instance("decode-0")["last_error"]
 
 
+def test_prefill_is_left_idle_through_a_long_unstreamed_answer(deploy):
+    """A probe would make it take its lent cores back."""
+    pair = deploy({"supervisor": {"freeze_timeout": 6}}).up()
+    before = pair.metrics("prefill-0").steps
+    pair.complete("a b c", 900)  # the stand-in takes over 4 s, and a probe is due after 2
+    assert pair.metrics("prefill-0").steps == before + 1
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_the_proxy_restarts_on_the_same_socket(deploy, number):
     pair = deploy().up()
