@@ -59,7 +59,7 @@ test-browser: .venv/dev.stamp ## A page streams a chat across origins (needs Deb
 test-faults: engine ## Real vLLM: every fault in turn, under load; prints the table
 	$(BIN)/pytest -m long -s tests/real/test_faults.py
 
-test-soak: engine ## Real vLLM: 1,000 requests with aborts, and no leak
+test-soak: engine ## Real vLLM: 3,000 requests with aborts, and no leak
 	$(BIN)/pytest -m long -s tests/real/test_soak.py
 
 test-old-vllm: .venv/dev.stamp ## The equality tests on vLLM 0.27.1

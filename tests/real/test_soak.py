@@ -1,4 +1,4 @@
-"""A thousand real requests, a fifth of them abandoned, leak nothing."""
+"""Three thousand real requests, a fifth of them abandoned, leak nothing."""
 
 import random
 import time
@@ -14,7 +14,7 @@ from tests.real.pairs import assert_blocks_are_free, prompt_of
 
 pytestmark = [pytest.mark.engine, pytest.mark.long, pytest.mark.timeout(3600)]
 
-WARM_UP, REQUESTS = 200, 1000
+WARM_UP, SETTLING, SETTLED = range(200), range(200, 2200), range(2200, 3200)
 
 
 def send(pair, number):
@@ -45,18 +45,18 @@ def footprint(pair):
 def test_no_blocks_descriptors_or_memory_leak(stage):
     pair = stage.fresh({"engine": {"args": {"dtype": "auto"}}, "transfer": {"lease_seconds": 30}}).up()
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda number: send(pair, number), range(WARM_UP)))
-        before = footprint(pair)
-        finished = 0
-        # In halves, so that the printed sizes tell a cache that fills from a leak.
-        for first in (WARM_UP, WARM_UP + REQUESTS // 2):
-            finished += sum(pool.map(lambda number: send(pair, number), range(first, first + REQUESTS // 2)))
-            after = footprint(pair)
+        finished, footprints = 0, []
+        for numbers in (WARM_UP, SETTLING, SETTLED):
+            finished += sum(pool.map(lambda number: send(pair, number), numbers))
+            footprints.append(footprint(pair))
+    before, settled, after = footprints
     decode = pair.metrics("decode-0")
-    print(f"\n{finished} finished; descriptors, sockets, bytes: {before} -> {after}; {decode}")
+    print(f"\n{finished} finished; descriptors, sockets, bytes: {footprints}; {decode}")
     assert decode.transfers >= finished and decode.failed_loads == 0
     assert list(pair.kv_dir.glob("*.lease")) == []
     assert after[0] <= before[0] + 2
     assert after[1] <= before[1] + 32, "more than the pooled connections of eight clients"
-    assert after[2] <= before[2] + 100 * MIB
+    # Kernels that come and go fragment prefill's heap. That levels off, and a leak does not.
+    assert settled[2] <= before[2] + 250 * MIB
+    assert after[2] <= settled[2] + 50 * MIB
     assert [each["restarts"] for each in pair.status()["instances"]] == [0, 0]
