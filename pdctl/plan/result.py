@@ -56,6 +56,7 @@ class Instance:
     sibling_cpus: tuple[int, ...] = ()  # of `cpus`, where spare threads go while they have no borrowed core
     lender: Lender | None = None  # who says when it is idle; None if it neither lends nor borrows
     host: str = LOOPBACK  # the address that it listens on
+    data_parallel: int = 1  # the `rank_` fields list every worker, in data, pipeline, tensor order
 
     @property
     def url(self) -> str:
