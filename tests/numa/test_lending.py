@@ -14,7 +14,6 @@ ONE_SOCKET = {"prefill": {"socket": 0}, "decode": {"socket": 0}}
 CASES = {
     "one-socket": ONE_SOCKET,
     "two decodes": merged(ONE_SOCKET, {"decode": {"replicas": 2}}),
-    "from outside": {**ONE_SOCKET, "engine": {"args": {"enforce-eager": False}}},
     "two-socket": {"prefill": {"socket": 0}, "decode": {"socket": 1}},
 }
 
@@ -45,7 +44,7 @@ def own_cpus(run):
     return {each["name"]: each["rank_cpus"][0] for each in run["instances"]}
 
 
-@pytest.mark.parametrize("case", ["one-socket", "two decodes", "from outside"])
+@pytest.mark.parametrize("case", ["one-socket", "two decodes"])
 def test_a_lone_prefill_has_a_thread_on_each_core_of_the_socket(seen, case):
     alone = lending_of(seen[case])["prefill alone"]
     assert alone["cpus"]["prefill-0"] == list(range(CORES))

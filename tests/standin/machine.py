@@ -45,9 +45,8 @@ class OpenMp:
         # Importing torch asks this, at which Intel's binds the main thread.
         self.threads = self._library.omp_get_max_threads()
 
-    def compute(self, rounds=1):
-        for _ in range(rounds):
-            self._library.GOMP_parallel(self._library.strlen, self._work, 0, 0)
+    def compute(self):
+        self._library.GOMP_parallel(self._library.strlen, self._work, 0, 0)
 
 
 def cpus_by_node():

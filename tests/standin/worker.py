@@ -58,8 +58,7 @@ class Worker:
         machine.check_shared_memory(machine.REPLY_QUEUE)
         if self.openmp:
             machine.check_shared_memory(machine.COLLECTIVE_PER_THREAD * self.openmp.threads * (ranks > 1))
-            # Unbound threads are known only by their CPU time, of which a real worker's have plenty.
-            self.openmp.compute(3000 if os.environ["VLLM_CPU_OMP_THREADS_BIND"] == "nobind" else 1)
+            self.openmp.compute()
             machine.check_free_memory(node, kv_bytes, folder)
         if not config:
             return

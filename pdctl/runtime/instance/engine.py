@@ -20,7 +20,6 @@ from pdctl.paths import cache_dir
 from pdctl.plan.result import Instance
 from pdctl.proxy.proof.api import EngineApi, EngineError
 from pdctl.runtime.instance.failure import oom_kills, out_of_memory
-from pdctl.runtime.instance.lending import OutsideLender
 from pdctl.runtime.instance.memory import MemoryPlacement, locate_memory
 from pdctl.runtime.instance.pinning import Pinning, confine, pin
 from pdctl.runtime.instance.process import ProcessTree
@@ -50,7 +49,7 @@ _ACTIVITIES = (
 
 
 class EngineProcess:
-    def __init__(self, instance: Instance, api: EngineApi, record: Record, lender: OutsideLender) -> None:
+    def __init__(self, instance: Instance, api: EngineApi, record: Record, _lender: object = None) -> None:
         self.instance, self.name, self.api, self._record = instance, instance.name, api, record
         self.metrics = EngineMetrics()
         self.has_requests = False  # by the proxy's count
@@ -64,7 +63,7 @@ class EngineProcess:
         self._oom_kills = oom_kills()
         self._is_answering = True
         self._is_placed = False
-        self._lender = lender
+        self._kv_dir = Path(record.kv_dir or "")
         self._worker: psutil.Process | None = None  # the first
 
     async def start(self, may_bind_memory: bool, on_activity: Callable[[str], None]) -> None:
@@ -135,15 +134,13 @@ class EngineProcess:
     def borrowed_cpus(self) -> list[int]:
         if not (self.instance.borrow_cpus and self._worker):
             return []
-        return lending.borrowed_cpus(lending.read_teams(self._lender.folder)).get(self._worker.pid, [])
+        return lending.borrowed_cpus(lending.read_teams(self._kv_dir)).get(self._worker.pid, [])
 
     async def stop(self) -> None:
         """Killing is safe: an engine keeps nothing, and its requests were drained or are retried."""
         if self.tree:
             await self.tree.end()
-        if self.instance.lender and self._worker:
-            self._lender.remove(self._worker.pid)
-            self._settle()  # its replacement needs its cores
+        self._settle()  # its replacement needs its cores
         processes.remove_files(self._shared_files)
         record = self._record
         record.shared_files = [path for path in record.shared_files if path not in self._shared_files]
@@ -165,8 +162,6 @@ class EngineProcess:
         self.pinning = replace(self.pinning, repinned=self.pinning.repinned + moved)
 
     async def _pin(self) -> None:
-        if self.instance.lender == "supervisor" and self._worker:
-            self._lender.add(self.instance, self._worker.pid)
         found = await asyncio.to_thread(lambda: pin(self.instance, self._processes(), self._settle()))
         # GNU OpenMP ends threads that a small operation leaves out, and binds new ones for the next.
         idle = found.idle_cpus
@@ -189,7 +184,7 @@ class EngineProcess:
 
     def _settle(self) -> set[int]:
         """Put the spare threads of all engines where lending wants them. Returns their ids."""
-        teams = lending.settle(self._lender.folder) if self.instance.lender else []
+        teams = lending.settle(self._kv_dir) if self.instance.lender else []
         return {thread for team in teams for thread in team.spare_threads}
 
     def _processes(self) -> list[psutil.Process]:

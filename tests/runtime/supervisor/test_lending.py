@@ -11,7 +11,6 @@ from tests.lending import computing_cpus, kept_busy, watch_lending
 from tests.standin.environment import make_engine
 
 pytestmark = pytest.mark.engine
-FROM_OUTSIDE = {"engine": {"args": {"enforce-eager": False}}}
 
 
 @pytest.fixture
@@ -31,14 +30,13 @@ def pair(deploy, engine_python, tmp_path):
     os.sched_setaffinity(0, everywhere)
 
 
-@pytest.mark.parametrize("topology", [{}, FROM_OUTSIDE], ids=["in the worker", "from outside"])
-def test_cores_are_lent_and_taken_back(pair, faults, topology):
-    made, prefill, decode = pair(topology)
+def test_cores_are_lent_and_taken_back(pair, faults):
+    made, prefill, decode = pair()
     seen = watch_lending(made, faults)
     assert seen["prefill alone"]["cpus"] == {"prefill-0": [prefill, decode]}
     assert seen["prefill alone"]["borrowed"] == {"prefill-0": [decode], "decode-0": []}
     assert seen["both"]["cpus"] == {"prefill-0": [prefill, prefill], "decode-0": [decode]}
-    assert seen["decode alone"]["cpus"] == {"decode-0": [decode] if topology else [prefill, decode]}
+    assert seen["decode alone"]["cpus"] == {"decode-0": [prefill, decode]}
     assert f"prefill-0 may borrow CPUs {decode}, and has none now" in made.pdctl("status").stdout
     assert [each["stray_threads"] + each["stacked_threads"] for each in made.status()["instances"]] == [0, 0]
 
@@ -66,9 +64,8 @@ def test_an_engine_takes_its_core_back_from_a_frozen_borrower_under_a_frozen_sup
                 process.resume()
 
 
-@pytest.mark.parametrize("topology", [{}, FROM_OUTSIDE], ids=["in the worker", "from outside"])
-def test_a_restarting_engine_has_its_cores_to_itself_and_then_lends_again(pair, faults, topology):
-    made, prefill, decode = pair(topology)
+def test_a_restarting_engine_has_its_cores_to_itself_and_then_lends_again(pair, faults):
+    made, prefill, decode = pair()
     worker = made.process("prefill-0", "Worker")
     (faults / "decode.slow-start").touch()
     with kept_busy(made, "prefill-0", faults):
@@ -92,20 +89,3 @@ def test_decode_keeps_to_the_token_gap_only_while_prefill_works(pair, faults):
         with kept_busy(made, "decode-0", faults):
             wait_for(lambda: made.instance("prefill-0")["borrowed_cpus"] == [decode], 5)
     made.text([1], 1000, on="decode-0")  # at that pace, the client would give up first
-
-
-def test_from_outside_no_core_stays_lent_when_the_supervisor_or_its_watcher_freezes(pair, faults):
-    made, prefill, decode = pair(FROM_OUTSIDE)
-    worker, supervisor = made.process("prefill-0", "Worker"), psutil.Process(made.status()["pid"])
-    assert "nobind" not in made.pdctl("plan", "-t", made.file, "--shell").stdout
-    with kept_busy(made, "prefill-0", faults):
-        wait_for(lambda: computing_cpus(worker) == [prefill, decode])
-        (watcher,) = [each for each in supervisor.children() if "lending_watcher" in str(each.cmdline())]
-        watcher.suspend()
-        with kept_busy(made, "decode-0", faults):
-            wait_for(lambda: set(computing_cpus(worker)) == {prefill} and not watcher.is_running(), 20)
-            supervisor.suspend()
-        try:
-            wait_for(lambda: computing_cpus(worker) == [prefill, decode], 20)
-        finally:
-            supervisor.resume()
