@@ -1,9 +1,11 @@
 """What an engine's /metrics says, under names that hold for every connector."""
 
+import re
 from collections import defaultdict
-from dataclasses import dataclass
-
-from prometheus_client.parser import text_string_to_metric_families
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from math import isfinite
+from typing import Any
 
 _SERIES = {
     "running": ("vllm:num_requests_running",),
@@ -26,18 +28,23 @@ _SERIES = {
 }
 _BY_SOURCE = "vllm:prompt_tokens_by_source_total"
 _SOURCES = {
-    "computed_tokens": "local_compute",
-    "cached_tokens": "local_cache_hit",
-    "loaded_tokens": "external_kv_transfer",
+    "local_compute": "computed_tokens",
+    "local_cache_hit": "cached_tokens",
+    "external_kv_transfer": "loaded_tokens",
 }
-_NAMES = (_BY_SOURCE, *(name for names in _SERIES.values() for name in names))
+_CACHE_CONFIG = "vllm:cache_config_info"
+_FIELDS = {name: field for field, names in _SERIES.items() for name in names}
+_NAMES = (_BY_SOURCE, _CACHE_CONFIG, *_FIELDS)
+# The proxy parses between tokens, and prometheus_client's parser would stall its streams.
+_SAMPLE = re.compile(rf"\n({'|'.join(_NAMES)})(\{{.*\}})? (\S+)")
+_LABEL = re.compile(r'(\w+)="([^"]*)"')
 
 
 @dataclass(frozen=True)
 class EngineMetrics:
     running: float = 0
     waiting: float = 0
-    kv_use: float = 0
+    kv_use: float = 0  # from 0 to 1
     steps: float = 0
     generated_tokens: float = 0
     preemptions: float = 0
@@ -52,15 +59,67 @@ class EngineMetrics:
     computed_tokens: float = 0
     cached_tokens: float = 0
     loaded_tokens: float = 0
+    kv_capacity: int = 0  # in tokens; 0 if the engine does not say
+    block_tokens: int = 0
+    caches_prefixes: bool = True
+    ranks: int = 1  # data-parallel ones, which share the engine's port
+    by_rank: tuple["EngineMetrics", ...] = ()  # empty for a single rank
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.running or self.waiting)
+
+    def has_progressed_since(self, earlier: "EngineMetrics") -> bool:
+        """Some rank has moved, and none that has work stood still.
+
+        Ranks move at different times, so `earlier` should be the last reading that showed progress.
+        """
+        ranks, before = self.by_rank or (self,), earlier.by_rank or (earlier,)
+        if len(ranks) != len(before):
+            return True
+        still = [now for now, then in zip(ranks, before, strict=True) if now._position == then._position]
+        return len(still) < len(ranks) and not any(rank.has_work for rank in still)
+
+    @property
+    def _position(self) -> tuple[float, ...]:
+        # A prefill chunk gives no token and counts no step, but it does take blocks.
+        return self.steps, self.generated_tokens, self.kv_use
 
 
-def parse_metrics(text: str) -> EngineMetrics:
-    # The supervisor polls this, and the histogram buckets that it would skip are most of the text.
-    wanted = "\n".join(line for line in text.splitlines() if line.startswith(_NAMES))
-    totals: dict[str, float] = defaultdict(float)
-    for family in text_string_to_metric_families(wanted):
-        for sample in family.samples:
-            key = sample.labels.get("source", "") if sample.name == _BY_SOURCE else sample.name
-            totals[key] += sample.value
-    values = {key: sum(totals[name] for name in names) for key, names in _SERIES.items()}
-    return EngineMetrics(**values, **{key: totals[source] for key, source in _SOURCES.items()})
+def parse_metrics(text: str, rank: int | None = None) -> EngineMetrics:
+    """The figures of the whole engine, or of one data-parallel rank. What is missing or malformed is 0."""
+    figures: dict[int, dict[str, Any]] = defaultdict(lambda: defaultdict(float))
+    config: dict[str, str] = {}
+    for name, label_text, value in _SAMPLE.findall("\n" + text):
+        labels = dict(_LABEL.findall(label_text))
+        with suppress(ValueError, KeyError):
+            own = figures[int(labels.get("engine", 0))]
+            if name == _CACHE_CONFIG:
+                config = labels
+            elif isfinite(float(value)):
+                own[_FIELDS.get(name) or _SOURCES[labels["source"]]] += float(value)
+    cache = _cache_of_a_rank(config, len(figures))
+    by_rank = {index: EngineMetrics(**figures[index], **cache) for index in sorted(figures)}
+    if rank is not None:
+        return by_rank.get(rank, EngineMetrics())
+    ranks = tuple(by_rank.values()) or (EngineMetrics(),)
+    if len(ranks) == 1:
+        return ranks[0]
+    totals: dict[str, Any] = {
+        field: sum(getattr(each, field) for each in ranks)
+        for field in (*_SERIES, *_SOURCES.values(), "kv_capacity")
+    }
+    totals["kv_use"] /= len(ranks)
+    return replace(ranks[0], **totals, ranks=len(ranks), by_rank=ranks)
+
+
+def _cache_of_a_rank(config: dict[str, str], ranks: int) -> dict[str, Any]:
+    """Every rank shows the same config, whose tokens are one rank's and whose blocks are all ranks'."""
+    try:
+        block, tokens = int(config["block_size"]), config.get("kv_cache_size_tokens", "")
+        # Blocks times their size is wrong for a model with several kinds of layer.
+        capacity = int(tokens) if tokens.isdecimal() else int(config["num_gpu_blocks"]) * block // ranks
+    except (ValueError, KeyError):
+        return {}
+    caches_prefixes = config.get("enable_prefix_caching") != "False"
+    return {"kv_capacity": capacity, "block_tokens": block, "caches_prefixes": caches_prefixes}

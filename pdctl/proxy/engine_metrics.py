@@ -46,7 +46,7 @@ class MergedPage:
         return b"".join(map(b"\n".join, families))
 
 
-class EngineMetrics:
+class MetricsPage:
     def __init__(self, upstreams: UpstreamTable) -> None:
         self._upstreams = upstreams
         self._reading: asyncio.Task[bytes] | None = None

@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.credentials import digest
-from pdctl.proxy.engine_metrics import EngineMetrics
+from pdctl.proxy.engine_metrics import MetricsPage
 from pdctl.proxy.request.dispatch import Dispatch
 from pdctl.proxy.request.lookups import look_up
 from pdctl.proxy.request.routes import ROUTES, ApiRoute, route_with_id
@@ -47,7 +47,7 @@ class PublicApi:
     def __init__(self, context: ProxyContext, max_requests: int) -> None:
         self._context = context
         self._max_requests = max_requests
-        self._engine_metrics = EngineMetrics(context.upstreams)
+        self._engine_metrics = MetricsPage(context.upstreams)
         self._id_prefix = secrets.token_hex(10).encode()
         self._serials = itertools.count()
 

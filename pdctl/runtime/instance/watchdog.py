@@ -33,7 +33,8 @@ class Watchdog:
             self._ran = now
         if now.metrics:
             self._answered = now
-            if not _is_pending(now) or _work(now) != _work(self._progressed):
+            is_idle = not (now.has_requests or now.metrics.has_work)
+            if is_idle or now.metrics.has_progressed_since(self._progressed.metrics or EngineMetrics()):
                 self._progressed = self._computed = now
         window = now.time - self._computed.time
         if now.cpu_seconds - self._computed.cpu_seconds > _BUSY_SHARE * max(window, 1):
@@ -48,13 +49,3 @@ class Watchdog:
         if now.metrics and (stalled > freeze_timeout or now.time - self._computed.time > _ASLEEP_SECONDS):
             return f"it is frozen: work is pending, with no progress for {stalled:.0f} s"
         return None
-
-
-def _is_pending(sample: Sample) -> bool:
-    return sample.has_requests or bool(sample.metrics and sample.metrics.running + sample.metrics.waiting)
-
-
-def _work(sample: Sample) -> tuple[float, ...]:
-    # A prefill chunk gives no token and counts no step, but it does take blocks.
-    metrics = sample.metrics or EngineMetrics()
-    return metrics.steps, metrics.generated_tokens, metrics.kv_use

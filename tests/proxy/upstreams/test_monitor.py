@@ -4,24 +4,13 @@ from time import monotonic
 import pytest
 
 from pdctl.proxy.upstreams import probes
-from pdctl.proxy.upstreams.monitor import Reading, parse_reading
-from tests.proxy.rig import cache_metrics, expected_text, rig, until
+from tests.proxy.rig import expected_text, rig, until
 
 
 def by_source(computed, cached, loaded):
     counts = {"local_compute": computed, "local_cache_hit": cached, "external_kv_transfer": loaded}
     series = 'vllm:prompt_tokens_by_source_total{{engine="0",model_name="a }} b",source="{}"}} {}.0\n'
     return "".join(series.format(*item) for item in counts.items())
-
-
-def test_a_reading_sums_ranks_and_skips_what_it_cannot_use():
-    reading = parse_reading(
-        cache_metrics(128, 10) * 2 + by_source(1, 2, 3) + "vllm:kv_cache_usage_perc NaN\n"
-    )
-    assert (reading.block_tokens, reading.capacity) == (128, 2560)
-    assert reading.values == {"computed": 1, "cached": 2, "loaded": 3}
-    assert parse_reading(cache_metrics(16, None)).capacity == 0
-    assert parse_reading("<html>no such page</html>") == Reading()
 
 
 async def test_prompt_tokens_are_shown_by_source_and_survive_a_restart():

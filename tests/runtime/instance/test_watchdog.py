@@ -47,3 +47,12 @@ def test_a_stopped_process_but_not_a_profilers_pause():
 
     assert verdict(0, idle, stopped=lambda second: "Worker" if second > 5 else None) == 7
     assert verdict(0, idle, stopped=lambda second: "Worker" if second % 2 else None) is None
+
+
+@pytest.mark.parametrize(("step_seconds", "frozen_at"), [(200, None), (1000, 301)])
+def test_a_frozen_rank_does_not_hide_behind_a_working_one(step_seconds, frozen_at):
+    def metrics(second):
+        ranks = tuple(EngineMetrics(running=1, steps=steps) for steps in (second, second // step_seconds))
+        return EngineMetrics(running=2, steps=sum(rank.steps for rank in ranks), ranks=2, by_rank=ranks)
+
+    assert verdict(1, metrics) == frozen_at
