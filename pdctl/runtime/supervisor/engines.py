@@ -20,7 +20,6 @@ from pdctl.proxy.wire.client import ConnectionPool
 from pdctl.proxy.wire.timeouts import within
 from pdctl.runtime.instance.engine import EngineProcess
 from pdctl.runtime.instance.failure import diagnosed
-from pdctl.runtime.instance.lending import OutsideLender
 from pdctl.runtime.reconciler import actions, events
 from pdctl.runtime.store.state_file import Record
 from pdctl.runtime.system.storage import ensure_scratch
@@ -39,14 +38,13 @@ class Engines:
     ) -> None:
         self._record, self._installed, self._plan, self._post = record, installed, plan, post
         self.processes: dict[int, EngineProcess] = {}  # by generation
-        self._lender = OutsideLender(record)
 
     async def run(self, action: actions.StartEngine) -> None:
         generation, instance, plan = action.generation, with_runtime_updates(action.instance), self._plan()
         api = EngineApi(
             ConnectionPool(instance.url), instance.name, plan.served_model, is_pooling=plan.is_pooling
         )
-        process = self.processes[generation] = EngineProcess(instance, api, self._record, self._lender)
+        process = self.processes[generation] = EngineProcess(instance, api, self._record)
         try:
             ensure_scratch(self._record)
             await process.start(
