@@ -2,7 +2,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from pdctl.text import decode, printable, sniff_encoding
+from pdctl.text import decode, printable
 
 
 @pytest.mark.parametrize(
@@ -45,9 +45,8 @@ def test_a_comment_in_another_encoding_spares_the_rest(capfd):
     assert capfd.readouterr().err == ""
 
 
-@pytest.mark.parametrize("head", ["ü → ".encode() + b"\xff", bytes(101) + b"INFO"])
-def test_a_damaged_log_is_still_utf_8(head):
-    assert sniff_encoding(head) == "utf-8"
+def test_a_windows_1252_line_added_after_a_bom_spares_the_first_key():
+    assert decode("model: a\n".encode("utf-8-sig") + "# café".encode("cp1252")) == "model: a\n# café"
 
 
 def test_printable_drops_what_a_terminal_would_act_on():

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from pdctl.doctor.api import diagnose_log, read_files
 from pdctl.doctor.judge import judge
 from pdctl.doctor.pasted.excerpt import WHOLE
+from pdctl.doctor.pasted.reading import read_blocks
 from pdctl.errors import BadInputError
 from tests.doctor.samples import CASES, CRASH, SERVED, ids
 
@@ -83,6 +84,12 @@ def test_encodings(tmp_path, encoding):
     path = tmp_path / "log"
     path.write_bytes(gzip.compress(text.encode()) if encoding == "gzip" else text.encode(encoding))
     assert ids(judge(read_files([str(path)]))) == ["cpu-op-missing"]
+
+
+@pytest.mark.parametrize("damage", [b"\xff\n", bytes(101)])
+def test_a_damaged_log_is_still_utf_8(tmp_path, damage):
+    (tmp_path / "log").write_bytes(damage + "INFO ü → é\n".encode())
+    assert "INFO ü → é" in "".join(read_blocks(str(tmp_path / "log")))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import json
 import re
 import sys
 import zlib
@@ -12,7 +13,6 @@ from pathlib import Path
 from typing import BinaryIO, cast
 
 from pdctl.errors import BadInputError
-from pdctl.text import sniff_encoding
 
 BLOCK = 2**16
 _OVERLAP = 1000  # where a line is longer than a block, so that no message is cut in two
@@ -43,7 +43,9 @@ def split_text(text: str) -> Iterator[str]:
 
 def _decoded(stream: BinaryIO, name: str) -> Iterator[str]:
     data = stream.read(BLOCK)
-    decoder = codecs.getincrementaldecoder(sniff_encoding(data))(errors="replace")
+    # A log that was truncated while open starts with zeros, which say nothing about its encoding.
+    encoding = json.detect_encoding(re.sub(rb"^[\0-\x08]{4,}", b"", data))
+    decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
     head = decoder.decode(data, final=len(data) < BLOCK)
     if len(_CONTROL.findall(head)) > len(head) / 5:
         raise BadInputError(f"{name} is not text", FIX)
