@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -301,9 +302,18 @@ def _obstacle(config: Any, groups: list[Group], staging_bytes: int) -> str | Non
 
 
 def _pinning() -> Pinning:
-    from vllm.v1.kv_offload.cpu.host_register import host_register, host_unregister  # not in 0.27.1
+    """vLLM's own, which knows each vendor's driver. It is private, so a release may have neither form."""
+    with suppress(ImportError):  # from 0.36 on
+        from vllm.v1.kv_offload.cpu.platforms.factory import get_device_runtime
 
-    return Pinning(host_register, host_unregister)
+        runtime = get_device_runtime()
+        return Pinning(runtime.register_host, runtime.unregister_host)
+    with suppress(ImportError):
+        from vllm.v1.kv_offload.cpu.host_register import host_register, host_unregister
+
+        return Pinning(host_register, host_unregister)
+    logger.warning("This vLLM has no known way to pin the staging file, so copies will be slower.")
+    return Pinning(pin=lambda address, size: False, unpin=lambda address: None)
 
 
 def _progress(output: Any) -> tuple[dict[str, tuple[int, int]], dict[str, Blocks]]:

@@ -14,8 +14,17 @@ class LendingWorker(CPUWorker):
         super().__init__(*args, **kwargs)
         self._matmuls = _Matmuls()
         self._borrower: Borrower | None = None
+        self._is_warmed_up = False
+
+    def compile_or_warm_up_model(self) -> Any:
+        """vLLM's V2 runner warms up with steps of its own. An engine that still starts must not lend."""
+        times = super().compile_or_warm_up_model()
+        self._is_warmed_up = True
+        return times
 
     def execute_model(self, scheduler_output: Any) -> Any:
+        if not self._is_warmed_up:
+            return super().execute_model(scheduler_output)
         # Here, since attention aborts unless the step's metadata was built for the same number of threads.
         self._borrower = self._borrower or Borrower(self._matmuls.forget_kernels)
         counts, drafts = scheduler_output.num_scheduled_tokens, scheduler_output.scheduled_spec_decode_tokens

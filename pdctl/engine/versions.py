@@ -10,7 +10,7 @@ from pdctl.errors import BadInputError
 
 OLDEST = "0.11.1"  # the first that can split prefill from decode on every platform
 TESTED = "0.32.0"
-NEWEST = "0.35.0"  # the last whose source this table was checked against
+NEWEST = "0.36.0"  # the last whose source this table was checked against
 
 SERVER_MODULE = "vllm.entrypoints.launchers.api_server.entry"
 OLD_SERVER_MODULE = "vllm.entrypoints.openai.api_server"

@@ -31,8 +31,8 @@ def test_too_old_a_release_is_refused_with_the_one_needed():
 
 
 def test_only_releases_outside_the_table_get_a_warning():
-    assert [check_version(version) for version in (versions.OLDEST, versions.TESTED, "0.35.9")] == [None] * 3
-    assert "newer" in check_version("0.36.0")
+    assert [check_version(version) for version in (versions.OLDEST, versions.TESTED, "0.36.9")] == [None] * 3
+    assert "newer" in check_version("0.37.0")
     assert "names no release" in check_version("dev")
 
 

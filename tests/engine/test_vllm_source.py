@@ -60,8 +60,11 @@ OBJECTS = {
     "ParallelConfig": ("config/parallel.py", "parallel_config"),
     "KVConnectorFactory": (f"{CONNECTORS}/factory.py", "KVConnectorFactory"),
 }
-# The connector asks for these only in a release that has the hook.
-LATER_HOOK, LATER_MODULE = "get_transfer_results", "vllm.v1.kv_offload.cpu.host_register"
+LATER_HOOK = "get_transfer_results"
+# Staging tries each. A release that has the later hook has one of them.
+PINNING_MODULES = {"vllm.v1.kv_offload.cpu.host_register", "vllm.v1.kv_offload.cpu.platforms.factory"}
+# vLLM calls it only on a connector that sets `supports_load_range`.
+OPTIONAL_HOOKS = {"update_state_after_alloc_for_range"}
 # What the proxy and the canary add to a request.
 COMMON_FIELDS = {"kv_transfer_params", "return_token_ids", "min_tokens", "cache_salt", "use_beam_search"}
 CANARY_FIELDS = {"ignore_eos", "logprobs", "return_tokens_as_token_ids"}
@@ -144,10 +147,11 @@ def test_every_import_from_vllm_exists(source):
     imports = [node for tree in INSIDE for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
     wanted = {(node.module, alias.name) for node in imports for alias in node.names}
     wanted = {(module, name) for module, name in wanted if (module or "").startswith("vllm.")}
-    if not has_later_hook(source):
-        wanted = {(module, name) for module, name in wanted if module != LATER_MODULE}
-    assert wanted
-    assert {(module, name) for module, name in wanted if name not in source.exports(module)} == set()
+    missing = {module for module, name in wanted if name not in source.exports(module)}
+    assert wanted and missing <= PINNING_MODULES
+    assert missing != PINNING_MODULES or not has_later_hook(source)
+    if runtime := source.text("v1/kv_offload/cpu/platforms/base.py"):
+        assert "def register_host(self, ptr" in runtime and "def unregister_host(self, ptr" in runtime
 
 
 def has_later_hook(source):
@@ -196,7 +200,7 @@ def test_nothing_that_vllm_leaves_to_a_subclass_is_missing(source, name):
         if "abstractmethod" in map(last_name, method.decorator_list) or isinstance(method.body[-1], ast.Raise)
     }
     assert left
-    assert left - members(subclass(name)) == set()
+    assert left - members(subclass(name)) - OPTIONAL_HOOKS == set()
 
 
 @pytest.mark.parametrize("name", SUBCLASSES)
@@ -278,6 +282,9 @@ def test_the_worker_has_what_lending_wraps(source):
     workers = (("v1/worker/gpu_worker.py", "Worker"), ("v1/worker/cpu_worker.py", "CPUWorker"))
     steps = [methods(source.find_class(*worker)).get("execute_model") for worker in workers]
     assert {tuple(signature(step)[1]) for step in steps if step} == {("self", "scheduler_output")}
+    warm_up = methods(source.find_class(*workers[1]))["compile_or_warm_up_model"]
+    assert signature(warm_up)[1] == ["self"]
+    assert "compile_or_warm_up_model" in source.text("v1/engine/core.py", "v1/executor/abstract.py")
     spin = source.find_class("distributed/device_communicators/shm_broadcast.py", "SpinCondition")
     assert {"busy_loop_s", "last_read"} <= members(spin)
     assert signature(methods(spin)["wait"])[1] == ["self", "timeout_ms"]
