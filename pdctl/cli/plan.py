@@ -42,16 +42,12 @@ def command(
     from pdctl.plan.render import documents, text
     from pdctl.runtime.inputs import preview
     from pdctl.topology.load import load_topology
-    from pdctl.topology.schema import LendingSpec
 
     if shell and as_json:
         raise BadInputError("--shell and --json are two forms of the same plan", "Pass one of them.")
     adapt = _own_host(role, address, is_here=sysroot is None) if role or address else None
     wanted = load_topology(topology, model, overrides or (), python)
     plan, host = preview(wanted, sysroot=sysroot, adapt=adapt)
-    if shell and any(each.lender == "supervisor" for each in plan.instances):  # a script has none
-        wanted = wanted.model_copy(update={"lending": LendingSpec(mode="never")})
-        plan, host = preview(wanted, sysroot=sysroot, adapt=adapt)
     if as_json:
         print_json(documents.as_json(plan))
     elif shell:

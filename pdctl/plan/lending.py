@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pdctl.connector.borrower import SETTINGS_VARIABLE
-from pdctl.connector.lending import EVEN_ENOUGH
 from pdctl.engine.versions import has_known_insides
 from pdctl.host.machine import Host
 from pdctl.plan.command.config import EngineConfig
@@ -45,11 +44,6 @@ def plan_lending(
     borrowable = (
         {} if obstacle else {each.name: _borrowable(inputs, host, each, placements) for each in placements}
     )
-    blindness = _why_no_worker_class(inputs, configs)
-    if blindness and not obstacle:
-        borrowable = {
-            each.name: _for_doubling(each, placements, borrowable[each.name]) for each in placements
-        }
     if not any(borrowable.values()):
         reason = (
             obstacle
@@ -60,23 +54,35 @@ def plan_lending(
             notes.warn(f"the `lending` section has no effect, since {reason}")
         return unlent
 
-    _explain(inputs, host, placements, borrowable, blindness, notes)
-    lend = _through_supervisor if blindness else _through_worker
+    _explain(inputs, host, placements, borrowable, notes)
     wanted = {cpu for cpus in borrowable.values() for cpu in cpus}
     return unlent | {
-        each.name: lend(inputs, each, _lending(host, each, configs[each.name], borrowable[each.name]))
+        each.name: _lending(inputs, host, each, configs[each.name], borrowable[each.name])
         for each in placements
         if borrowable[each.name] or wanted.intersection(each.cpus)
     }
 
 
-def _lending(host: Host, engine: Placement, config: EngineConfig, borrow_cpus: tuple[int, ...]) -> Lending:
+def _lending(
+    inputs: PlanInputs, host: Host, engine: Placement, config: EngineConfig, borrow_cpus: tuple[int, ...]
+) -> Lending:
     own, computing = set(engine.cpus), set(engine.rank_cpus[0])
     others = (own.intersection(core.cpus) - computing for core in host.cores if computing & set(core.cpus))
+    sibling_cpus = tuple(min(cpus) for cpus in others if cpus)
+    settings = {
+        "path": config.connector.transfer.kv_dir,
+        "role": engine.role,
+        "cpus": engine.rank_cpus[0],
+        "borrow_cpus": borrow_cpus,
+        "sibling_cpus": sibling_cpus,
+        "token_gap": inputs.topology.lending.token_gap if engine.role == "decode" else None,
+    }
+    env = {**config.env, SETTINGS_VARIABLE: json.dumps(settings, separators=(",", ":"))}
     if engine.role == "prefill" and borrow_cpus:
         # That kernel's barrier never yields, which is slow for two threads on a core.
-        config = replace(config, env={"VLLM_CPU_ATTN_SPLIT_KV": "0", **config.env})
-    return Lending(config, None, borrow_cpus, tuple(min(cpus) for cpus in others if cpus))
+        env = {"VLLM_CPU_ATTN_SPLIT_KV": "0", **env}
+    config = replace(config, args={**config.args, "worker-cls": WORKER_CLASS}, env=env)
+    return Lending(config, "worker", borrow_cpus, sibling_cpus)
 
 
 def _obstacle(
@@ -87,7 +93,7 @@ def _obstacle(
         will_be_installed = not inputs.engine.packages and inputs.arch == "x86_64"
         return "libiomp" in preloaded or "libomp" in preloaded or will_be_installed
 
-    connector = configs[placements[0].name].connector
+    connector, flags = configs[placements[0].name].connector, [config.args for config in configs.values()]
     obstacles = {
         "the engines compute on accelerators": not inputs.on_cpu,
         "unified engines are all busy at the same times": "unified" in inputs.topology.roles,
@@ -100,20 +106,13 @@ def _obstacle(
         "GNU's OpenMP ends and restarts its threads; put LLVM's libomp in LD_PRELOAD to lend": not all(
             map(has_lasting_threads, configs.values())
         ),
-    }
-    return next((text for text, applies in obstacles.items() if applies), None)
-
-
-def _why_no_worker_class(inputs: PlanInputs, configs: Mapping[str, EngineConfig]) -> str | None:
-    flags = [config.args for config in configs.values()]
-    reasons = {
         f"pdctl was not checked against the insides of vLLM {inputs.engine.version}": not has_known_insides(
             inputs.engine.version
         ),
         "the topology sets worker-cls": any(args.get("worker-cls") for args in flags),
         "compiled kernels fix their number of threads": not all(args.get("enforce-eager") for args in flags),
     }
-    return next((text for text, applies in reasons.items() if applies), None)
+    return next((text for text, applies in obstacles.items() if applies), None)
 
 
 def _borrowable(
@@ -138,59 +137,17 @@ def _borrowable(
     return tuple(sorted(min(cpus) for core in cores if (cpus := theirs.intersection(core.cpus))))
 
 
-def _for_doubling(engine: Placement, placements: Sequence[Placement], cpus: Sequence[int]) -> tuple[int, ...]:
-    """A fixed team shares its own cores when it can't borrow, which costs prefill little if it is even."""
-    computing = {cpu for each in placements for cpu in each.rank_cpus[0]}
-    lendable = tuple(cpu for cpu in cpus if cpu in computing)
-    is_even = engine.threads + len(lendable) >= EVEN_ENOUGH * engine.threads
-    return lendable if engine.role == "prefill" and is_even else ()
-
-
-def _through_worker(inputs: PlanInputs, engine: Placement, lending: Lending) -> Lending:
-    config = lending.config
-    settings = {
-        "path": config.connector.transfer.kv_dir,
-        "role": engine.role,
-        "cpus": engine.rank_cpus[0],
-        "borrow_cpus": lending.borrow_cpus,
-        "sibling_cpus": lending.sibling_cpus,
-        "token_gap": inputs.topology.lending.token_gap if engine.role == "decode" else None,
-    }
-    env = {**config.env, SETTINGS_VARIABLE: json.dumps(settings, separators=(",", ":"))}
-    config = replace(config, args={**config.args, "worker-cls": WORKER_CLASS}, env=env)
-    return replace(lending, config=config, lender="worker")
-
-
-def _through_supervisor(inputs: PlanInputs, engine: Placement, lending: Lending) -> Lending:
-    config = lending.config
-    # vLLM would start one thread for each listed CPU, so the supervisor binds them instead.
-    if spare := min(engine.threads, len(lending.borrow_cpus)):
-        unbound = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(engine.threads + spare)}
-        config = replace(config, env={"KMP_BLOCKTIME": "5", **config.env, **unbound})
-    return replace(lending, config=config, lender="supervisor")
-
-
 def _explain(
     inputs: PlanInputs,
     host: Host,
     placements: Sequence[Placement],
     borrowable: Mapping[str, Sequence[int]],
-    blindness: str | None,
     notes: Notes,
 ) -> None:
     token_gap = inputs.topology.lending.token_gap
-    if blindness:
-        notes.choose(
-            "lending", "to prefill only", f"{blindness}, so the supervisor moves threads from outside"
-        )
-    else:
-        notes.choose(
-            "lending", "on", "a busy engine uses the cores of an idle one, until that has work again"
-        )
+    notes.choose("lending", "on", "a busy engine uses the cores of an idle one, until that has work again")
     for_prefill = {cpu for each in placements if each.role == "prefill" for cpu in borrowable[each.name]}
-    if token_gap and blindness:
-        notes.warn(f"lending.token_gap has no effect, since {blindness}")
-    elif token_gap and not any(for_prefill & set(each.cpus) for each in placements if each.role == "decode"):
+    if token_gap and not any(for_prefill & set(each.cpus) for each in placements if each.role == "decode"):
         notes.warn("lending.token_gap has no effect, since no prefill may borrow a decode's cores")
     elif token_gap:
         notes.choose("token gap", f"{token_gap * 1000:g} ms", "decode slows to this while prefill has work")

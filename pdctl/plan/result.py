@@ -9,7 +9,7 @@ from pdctl.topology.schema import PlatformName, ProxySpec, Role, SupervisorSpec
 LOOPBACK = "127.0.0.1"
 DEFAULT_TMPFS = "/dev/shm"
 Connector = str  # a key of plan.connectors.CONNECTORS
-Lender = Literal["worker", "supervisor"]
+Lender = Literal["worker"]
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,10 @@ def test_always_stays_on_a_node_that_has_both_roles():
         ("tensor parallelism", machine(), {"prefill": {"tensor_parallel": 2}}),
         ("share cores", machine(cores=1), {"oversubscribe": True}),
         ("GNU", machine(), {"using": engine()}),
+        ("compiled", machine(), {"engine": {"args": {"enforce-eager": False}}}),
+        ("worker-cls", machine(), {"decode": {"args": {"worker-cls": "my.Worker"}}}),
+        ("vLLM 0.27.1", machine(), {"using": engine(libiomp=INTEL.libiomp, version="0.27.1")}),
+        ("vLLM 0.99.0", machine(), {"using": engine(libiomp=INTEL.libiomp, version="0.99.0")}),
         ("accelerators", machine(devices=cards("cuda", 0, 0)), {"using": engine("cuda")}),
     ],
 )
@@ -84,21 +88,6 @@ def test_the_plan_says_why_nothing_is_lent(word, host, settings):
         word in warning and "no effect" in warning for warning in made.warnings
     )
     assert not any(each.borrow_cpus for each in made.instances)
-
-
-@pytest.mark.parametrize("version", ["0.27.1", "0.99.0", "0.1.dev7"])
-def test_an_unchecked_release_runs_none_of_our_code_for_it(version):
-    made = plan(machine(), using=engine(libiomp=INTEL.libiomp, version=version), lending={"token_gap": 0.2})
-    prefill, decode = made.instances
-    assert (prefill.borrow_cpus, decode.borrow_cpus) == ((4, 5, 6, 7), ())
-    assert (prefill.env["OMP_NUM_THREADS"], decode.env["VLLM_CPU_OMP_THREADS_BIND"]) == ("8", "4-7")
-    for each in made.instances:
-        assert (each.lender, flag(each, "worker-cls"), each.env.get("PDCTL_LENDING")) == (
-            "supervisor",
-            None,
-            None,
-        )
-    assert any("token_gap has no effect" in warning for warning in made.warnings)
 
 
 def test_the_token_gap_changes_only_decode():
@@ -127,11 +116,6 @@ def test_an_engine_that_neither_lends_nor_borrows_is_left_alone():
     )
     assert one.instances[0].argv == two.instances[0].argv and two.instances[1].borrow_cpus
     assert any("token_gap has no effect" in warning for warning in two.warnings)
-
-
-def test_from_outside_every_prefill_may_borrow_decodes_cores():
-    found = borrowing(machine(), prefill={"replicas": 2}, engine={"args": {"enforce-eager": False}})
-    assert found == {"prefill-0": [2, 3, 4, 5, 6, 7], "prefill-1": [0, 1, 4, 5, 6, 7], "decode-0": []}
 
 
 def test_an_x86_engine_that_is_yet_to_be_installed_will_lend():
