@@ -1,6 +1,6 @@
 """Refusals whose advice has been tried: a change to the topology is offered only if it then plans."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -29,11 +29,10 @@ def with_tried_advice(plan: Callable[[Topology], _T], topology: Topology) -> _T:
     except AdvisedError as error:
         obstacles = {advice: _obstacle(plan, topology, advice) for advice in error.advice}
         kept = [advice for advice, obstacle in obstacles.items() if not obstacle]
-        if not any(advice.change for advice in kept):
-            kept += _two_steps(plan, topology, obstacles, needs_any=not kept)
-        # Where nothing helps, what stands behind the first obstacle is the most that can be said.
-        behind = next((each.message for each in obstacles.values() if each), "")
-        error.advice, error.fix = tuple(kept), _sentence(kept) or (behind and f"Apart from that, {behind}.")
+        error.advice, error.fix = tuple(kept), _sentence(kept)
+        if not kept:  # each meets another obstacle, which is the most that can be said
+            first, behind = next((advice, each) for advice, each in obstacles.items() if each)
+            error.fix = f"{_sentence([first])} That is not enough, since then {behind.message}."
         raise
 
 
@@ -44,26 +43,6 @@ def _obstacle(plan: Callable[[Topology], object], topology: Topology, advice: Ad
     except BadInputError as error:
         return error
     return None
-
-
-def _two_steps(
-    plan: Callable[[Topology], object],
-    topology: Topology,
-    obstacles: Mapping[Advice, BadInputError | None],
-    *,
-    needs_any: bool,
-) -> list[Advice]:
-    """One piece of advice, together with the way past the obstacle that it meets."""
-    untried = []
-    for first, obstacle in obstacles.items():
-        if first.change and isinstance(obstacle, AdvisedError):
-            for second in obstacle.advice:
-                both = Advice(f"{first.text}, and also {second.text}")
-                if not second.change:
-                    untried.append(both)
-                elif not _obstacle(plan, first.change(topology), second):
-                    return [both]
-    return untried[:needs_any]
 
 
 def _sentence(advice: Iterable[Advice]) -> str:

@@ -48,7 +48,7 @@ def _make_plan(topology: Topology, host: Host, engine: Engine, model: Model, sit
     notes = Notes(assumptions=[*host.notes])
     platform, reason = choose_platform(topology, host, engine.build)
     notes.choose("platform", platform, reason)
-    refuse_parallelism(topology, platform, lambda tried: _make_plan(tried, host, engine, model, site))
+    refuse_parallelism(topology, platform)
     kv_dir = PurePosixPath(
         topology.transfer.tmpfs.path or DEFAULT_TMPFS, f"pdctl-{site.user_id}-{topology.name}"
     )

@@ -38,7 +38,7 @@ SETTINGS = [
     {"prefill": {"replicas": 3}},
     {"prefill": {"replicas": 12}},
 ]
-OUTSIDE_THE_TOPOLOGY = re.compile(r"a model of|free some|more devices|sudo|--shm-size|`pdctl install`")
+OUTSIDE_THE_TOPOLOGY = re.compile(r"a model of|free some|more devices|sudo|--shm-size|`pdctl install`|not enough")
 SETTING = re.compile(r"`([\w-]+):\s?([^`]*)`")
 
 
@@ -94,3 +94,9 @@ def test_where_no_role_fits_the_advice_is_another_model_or_platform():
         plan(machine(gib=256, devices=cards("xpu", 0, 0)), GEMMA_27B)
     assert "unified" not in error.value.fix and "give each engine" not in error.value.fix
     assert "billion parameters" in error.value.fix and "`platform: cpu`" in error.value.fix
+
+
+def test_advice_that_is_not_enough_says_what_stands_behind_it():
+    with pytest.raises(BadInputError, match="can't be split") as error:
+        plan(machine(), EMBEDDER, engine={"args": {"max-model-len": 4096}})
+    assert re.search("`unified:` role. That is not enough.*512 positions", error.value.fix)

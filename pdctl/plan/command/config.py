@@ -110,9 +110,7 @@ def configure_without_host(
 def _configure_without_host(
     topology: Topology, platform: PlatformName, engine: Engine, model: Model, site: Site, arch: str
 ) -> DeploymentConfig:
-    refuse_parallelism(
-        topology, platform, lambda tried: _configure_without_host(tried, platform, engine, model, site, arch)
-    )
+    refuse_parallelism(topology, platform)
     notes = Notes()
     inputs = gather_inputs(topology, platform, engine, model, site, arch, notes)
     inputs = check_raw_connectors(inputs, notes)
@@ -146,7 +144,7 @@ def _configure_roles(inputs: PlanInputs, notes: Notes) -> DeploymentConfig:
 
 def check_before_boot(topology: Topology) -> None:
     """Refuses now what `up` would refuse later. With no plan at hand, few settings are known to agree."""
-    refuse_parallelism(topology, topology.platform, None)
+    refuse_parallelism(topology, topology.platform)
     for role, claims in read_user_settings(topology).claims.items():
         port = ENGINE_PORTS[role] if (topology.roles[role].replicas or 1) == 1 else None
         planned = {"host": LOOPBACK, "port": port, "device": topology.platform}
