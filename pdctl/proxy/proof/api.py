@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf, nan
 from typing import Any
 
@@ -14,6 +14,7 @@ from pdctl.errors import PdctlError
 from pdctl.proxy.wire.client import ConnectionPool
 from pdctl.proxy.wire.errors import HttpError, UpstreamError
 from pdctl.proxy.wire.timeouts import within
+from pdctl.tasks import together
 
 _QUICK = 5.0
 
@@ -46,9 +47,18 @@ class EngineApi:
         return True
 
     async def metrics(self) -> EngineMetrics:
-        reply = await self._get("/metrics")
-        with self._reading(reply):
-            return parse_metrics(reply)
+        return parse_metrics(await self._get("/metrics"))
+
+    async def ranks(self) -> list["EngineApi"]:
+        """A way to each data-parallel rank. vLLM obeys the header when it generates, but not on /pooling."""
+        count = (await self.metrics()).ranks
+        if count == 1:
+            return [self]
+        header = b"%bx-data-parallel-rank: %d\r\n"
+        return [
+            replace(self, name=f"{self.name} rank {rank}", headers=header % (self.headers, rank))
+            for rank in range(count)
+        ]
 
     async def tokenize(self, text: str) -> list[int]:
         reply = await self._post("/tokenize", {"model": self.model, "prompt": text})
@@ -82,7 +92,12 @@ class EngineApi:
             return [_numbers(item["data"]) for item in json.loads(reply)["data"]]
 
     async def work_briefly(self) -> None:
-        await (self.encode(["a"]) if self.is_pooling else self.complete([1], 1))
+        """On every rank. vLLM deals a batch of texts out to them."""
+        ranks = await self.ranks()
+        if self.is_pooling:
+            await self.encode(["a"] * len(ranks))
+        else:
+            await together(rank.complete([1], 1) for rank in ranks)
 
     async def load_adapter(self, name: str, path: str, *, is_3d: bool) -> None:
         layout = {"is_3d_lora_weight": True} if is_3d else {}

@@ -5,7 +5,7 @@ import math
 import random
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from pdctl.engine.metrics import EngineMetrics
@@ -20,10 +20,13 @@ _ANSWER_TOKENS = 6
 _WORDS = ("red", "oak", "sea", "fox", "map", "ice", "sun", "key", "bell", "corn", "milk", "road", "ship")
 _SAMPLING = {"temperature": 0.8, "top_p": 0.9, "top_k": 20}
 _MOST_PROMPTS = 8
-_METRICS_PATIENCE = 5.0
+_METRICS_POLLS = 20  # a step's counters may be recorded a little after its tokens were sent
+_POLL_SECONDS = 0.25
 _ATTEMPTS = 2  # under load, another request's failed load can be taken for the canary's
 _UNCLEAR_WEIGHT = 0.25  # of an attempt
 VERDICT_SECONDS = 1.0  # for an engine's watch to find that it died, which says more than a failed call
+
+Route = tuple[EngineApi, EngineApi]  # a data-parallel rank of a prefill, and one of a decode
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class CanaryFacts:
     dtype: str
     protocol: str  # the proxy's `connector` setting
     counts_transfers: bool  # the connector's metrics have bytes and failed loads
-    decode_ranks: int  # each of them counts a load
+    decode_ranks: int  # tensor-parallel ones, each of which counts a load
     lease_seconds: float
 
 
@@ -52,24 +55,38 @@ class UnclearError(NotLoadedError):
 
 
 async def prove_alone(engine: EngineApi, facts: CanaryFacts) -> None:
-    """Sampling has kernels of its own, which may be compiled, or found missing, only at first use."""
+    ranks = await engine.ranks()
     if engine.is_pooling:
-        await _prove_pooling(engine)
-        return
+        await _prove_pooling(engine, ranks)
+    else:
+        await together(_prove_sampling(rank, facts) for rank in ranks)
+
+
+async def _prove_sampling(engine: EngineApi, facts: CanaryFacts) -> None:
+    """Sampling has kernels of its own, which may be compiled, or found missing, only at first use."""
     answer = await engine.complete(await _make_prompt(engine, facts, 32), _ANSWER_TOKENS, **_SAMPLING)
     if len(answer.tokens) != _ANSWER_TOKENS:
         raise CanaryError(f"{engine.name} gave {len(answer.tokens)} tokens of {_ANSWER_TOKENS}")
 
 
-async def _prove_pooling(engine: EngineApi) -> None:
-    texts = [" ".join(random.choices(_WORDS, k=length)) for length in (2, 8)]
-    outputs = await engine.encode(texts)
-    if len(outputs) != len(texts) or not all(outputs):
-        raise CanaryError(f"{engine.name} gave {sum(map(bool, outputs))} results for {len(texts)} texts")
-    if not all(math.isfinite(number) for output in outputs for number in output):
-        raise CanaryError(
-            f"{engine.name}'s results are not finite numbers", "Try `dtype: float32` under engine.args."
-        )
+async def _prove_pooling(engine: EngineApi, ranks: list[EngineApi]) -> None:
+    """No request can choose its rank, so batches are sent until each rank has counted a step."""
+    before = await engine.metrics()
+    for _ in range(_METRICS_POLLS):
+        texts = [" ".join(random.choices(_WORDS, k=length)) for length in (2, 8) for _ in ranks]
+        outputs = await engine.encode(texts)
+        if len(outputs) != len(texts) or not all(outputs):
+            raise CanaryError(f"{engine.name} gave {sum(map(bool, outputs))} results for {len(texts)} texts")
+        if not all(math.isfinite(number) for output in outputs for number in output):
+            raise CanaryError(
+                f"{engine.name}'s results are not finite numbers", "Try `dtype: float32` under engine.args."
+            )
+        changes = _by_rank(engine, len(ranks), before, await engine.metrics())
+        idle = [rank for rank, (then, now) in zip(ranks, changes, strict=True) if now.steps == then.steps]
+        if len(ranks) == 1 or not idle:
+            return
+        await asyncio.sleep(_POLL_SECONDS)
+    raise CanaryError(f"{idle[0].name} computed none of the canary's texts")
 
 
 async def prove_pair(
@@ -79,13 +96,33 @@ async def prove_pair(
     step_tokens: int | None,
     has_clients: Callable[[], bool],
 ) -> EngineMetrics:
-    """Returns decode's metrics. It tries again where decode's clients may have caused a failure."""
-    lengths = prompt_lengths(facts, step_tokens)
+    """Returns decode's metrics.
+
+    Every rank of prefill hands over to every rank of decode. Clients' requests take all of those routes,
+    and NIXL connects each only at its first use. In one round, each rank of decode has one sender.
+    """
+    senders, receivers = await prefill.ranks(), await decode.ranks()
+    for turn in range(len(senders)):
+        routes = [(senders[(turn + rank) % len(senders)], each) for rank, each in enumerate(receivers)]
+        # The long prompt is the costly one, and these rounds bring it to every rank.
+        lengths = prompt_lengths(facts, step_tokens if turn % len(receivers) == 0 else None)
+        metrics = await _prove_routes(decode, routes, facts, lengths, has_clients)
+    return metrics
+
+
+async def _prove_routes(
+    decode: EngineApi,
+    routes: list[Route],
+    facts: CanaryFacts,
+    lengths: list[int],
+    has_clients: Callable[[], bool],
+) -> EngineMetrics:
+    """It tries again where decode's clients may have caused a failure."""
     attempts: float = _ATTEMPTS
     while True:
         began = time.monotonic()
         try:
-            return await transfer_and_compare(prefill, decode, facts, lengths)
+            return await transfer_and_compare(decode, routes, facts, lengths)
         except PdctlError as error:
             # A canary that queued behind clients until its lease ended says nothing about the pair.
             was_late = time.monotonic() - began > facts.lease_seconds
@@ -111,39 +148,44 @@ def prompt_lengths(facts: CanaryFacts, step_tokens: int | None) -> list[int]:
 
 
 async def transfer_and_compare(
-    prefill: EngineApi, decode: EngineApi, facts: CanaryFacts, lengths: list[int]
+    decode: EngineApi, routes: list[Route], facts: CanaryFacts, lengths: list[int]
 ) -> EngineMetrics:
-    """Sends the prompts at once. Returns decode's metrics afterwards."""
-    prompts = [await _make_prompt(prefill, facts, length) for length in lengths]
-    before = await decode.metrics()
-    answers = await together(
-        _split_and_unsplit(prefill, decode, facts, prompt, is_recomputed=prompt is prompts[-1])
-        for prompt in prompts
-    )
-    # A step's counters may be recorded a little after its tokens were sent.
-    for _ in range(round(_METRICS_PATIENCE / 0.25)):
+    """Sends the prompts at once, over one route to each rank of decode. Returns its metrics afterwards."""
+    before, sent = await decode.metrics(), len(lengths)
+    differences = await together(_compare_answers(route, facts, lengths) for route in routes)
+    for _ in range(_METRICS_POLLS):
         after = await decode.metrics()
-        loads, has_failed = (
-            _loads(before, after, facts, len(prompts)),
-            after.failed_loads > before.failed_loads,
-        )
-        if loads >= len(prompts) or has_failed:
+        counts = [
+            (_loads(then, now, facts, sent), now.failed_loads > then.failed_loads)
+            for then, now in _by_rank(decode, len(routes), before, after)
+        ]
+        if all(loads >= sent or has_failed for loads, has_failed in counts):
             break
-        await asyncio.sleep(0.25)
+        await asyncio.sleep(_POLL_SECONDS)
 
-    route = f"from {prefill.name} to {decode.name}"
-    if has_failed:
-        error = UnclearError if loads else NotLoadedError
-        raise error(f"the KV load {route} failed, and the prompt was computed again")
-    if loads < len(prompts):
-        which = f"{len(prompts) - loads} of {len(prompts)} prompts" if loads else "the prompt"
-        raise NotLoadedError(f"no KV moved {route}: decode computed {which} again")
+    for (sender, receiver), (loads, has_failed), difference in zip(routes, counts, differences, strict=True):
+        route = f"from {sender.name} to {receiver.name}"
+        if has_failed:
+            error = UnclearError if loads else NotLoadedError
+            raise error(f"the KV load {route} failed, and the prompt was computed again")
+        if loads < sent:
+            which = f"{sent - loads} of {sent} prompts" if loads else "the prompt"
+            raise NotLoadedError(f"no KV moved {route}: decode computed {which} again")
+        if difference:
+            raise CanaryError(f"the KV that moved {route} gave a wrong answer to {difference}")
+    return after
+
+
+async def _compare_answers(route: Route, facts: CanaryFacts, lengths: list[int]) -> str | None:
+    """The first prompt whose split answer is wrong, and how."""
+    prompts = [await _make_prompt(route[0], facts, length) for length in lengths]
+    answers = await together(
+        _split_and_unsplit(*route, facts, prompt, is_recomputed=prompt is prompts[-1]) for prompt in prompts
+    )
     for prompt, (split, unsplit) in zip(prompts, answers, strict=True):
         if difference := disagreement(split, unsplit, facts.dtype):
-            raise CanaryError(
-                f"the KV that moved {route} gave a wrong answer to {len(prompt)} tokens: {difference}"
-            )
-    return after
+            return f"{len(prompt)} tokens: {difference}"
+    return None
 
 
 def disagreement(split: Answer, unsplit: Answer, dtype: str) -> str | None:
@@ -198,6 +240,14 @@ async def _make_prompt(engine: EngineApi, facts: CanaryFacts, length: int) -> li
 
 def _longest_prompt(facts: CanaryFacts) -> int:
     return max(2, facts.max_model_len - _ANSWER_TOKENS - 1)
+
+
+def _by_rank(
+    engine: EngineApi, ranks: int, before: EngineMetrics, after: EngineMetrics
+) -> Iterator[tuple[EngineMetrics, EngineMetrics]]:
+    if not ranks == before.ranks == after.ranks:
+        raise CanaryError(f"the number of ranks in {engine.name}'s /metrics changed during the canary")
+    return zip(before.by_rank or [before], after.by_rank or [after], strict=True)
 
 
 def _loads(before: EngineMetrics, after: EngineMetrics, facts: CanaryFacts, sent: int) -> int:

@@ -12,7 +12,8 @@ SHORTEST_INTERVAL = 10.0  # between rounds that a symptom prompts
 def on_tick(decision: Decision, tick: Tick) -> None:
     state, audit = decision.state, decision.state.audit
     failures = tick.failed_loads + state.report.missing_handles
-    ranks = sum(e.instance.tensor_parallel for e in state.engines_in(Phase.SERVING) if e.role == "prefill")
+    prefills = [each.instance for each in state.engines_in(Phase.SERVING) if each.role == "prefill"]
+    ranks = sum(each.tensor_parallel * each.data_parallel for each in prefills)
     # A deleted pool file would not otherwise show on an idle deployment.
     lacks_pools = bool(decision.plan.transfer.kv_dir) and tick.pools < ranks
     audit.has_symptom |= not audit.pairs and (failures > audit.failures or lacks_pools)

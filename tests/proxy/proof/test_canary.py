@@ -77,6 +77,9 @@ class ScriptedApi:
     async def metrics(self):
         return self.readings.pop(0) if len(self.readings) > 1 else self.readings[0]
 
+    async def ranks(self):
+        return [self]
+
     async def tokenize(self, text):
         return list(range(len(text.split())))
 
@@ -93,7 +96,7 @@ def transfer(**after):
         ScriptedApi("prefill-0"),
         ScriptedApi("decode-0", EngineMetrics(), EngineMetrics(**after)),
     )
-    asyncio.run(canary.transfer_and_compare(prefill, decode, facts_of(), [534, 150]))
+    asyncio.run(canary.transfer_and_compare(decode, [(prefill, decode)], facts_of(), [534, 150]))
     return prefill, decode
 
 
@@ -102,7 +105,7 @@ def test_both_prompts_are_in_each_engine_at_once():
 
 
 def test_one_prompt_computed_again_in_silence_fails(monkeypatch):
-    monkeypatch.setattr(canary, "_METRICS_PATIENCE", 0.25)
+    monkeypatch.setattr(canary, "_POLL_SECONDS", 0)
     with pytest.raises(canary.CanaryError, match="computed 1 of 2 prompts again"):
         transfer(transfers=1, transfer_bytes=9)
 
@@ -129,7 +132,7 @@ def test_a_lease_that_ends_in_a_busy_decodes_queue_is_not_held_against_the_pair(
     attempts = AsyncMock(side_effect=[*[error("failed")] * 3, EngineMetrics()])
     monkeypatch.setattr(canary, "transfer_and_compare", attempts)
     monkeypatch.setattr(canary, "VERDICT_SECONDS", 0)
-    facts = facts_of(lease_seconds=lease_seconds)
+    facts, engines = facts_of(lease_seconds=lease_seconds), map(ScriptedApi, ("prefill", "decode"))
     with pytest.raises(canary.CanaryError) if is_blamed else nullcontext():
-        asyncio.run(canary.prove_pair("prefill", "decode", facts, None, lambda: busy == "decode"))
+        asyncio.run(canary.prove_pair(*engines, facts, None, lambda: busy == "decode"))
     assert attempts.await_count == (2 if is_blamed else 4)
