@@ -121,6 +121,12 @@ class Settings:
         may_be_zero=True,
         is_key=False,
     )
+    lease_seconds: float = _setting(
+        30,  # vLLM's default
+        "seconds",
+        "How long prefill keeps unread KV. A canary that waits longer behind clients is tried again.",
+        is_key=False,
+    )
 
     def __post_init__(self) -> None:
         if self.routing not in (choices := DECLARATIONS["routing"].choices):

@@ -18,7 +18,6 @@ from pdctl.tasks import cancel
 
 TICK_SECONDS = 0.5
 WATCH_SECONDS = 10.0
-LEASE_SECONDS = 30  # vLLM's default; it only decides when a failure on a busy decode earns another try
 
 
 @asynccontextmanager
@@ -150,7 +149,7 @@ class Prover:
             protocol=settings.connector,
             counts_transfers=settings.prove_ranks > 0 and settings.connector != "mooncake",
             decode_ranks=settings.prove_ranks,
-            lease_seconds=LEASE_SECONDS,
+            lease_seconds=settings.lease_seconds,
         )
         sender, receiver = self._api(prefill), self._api(decode)
         step = settings.prove_step_tokens if crosses_step else None
