@@ -5,7 +5,7 @@ import pytest
 import uvloop
 
 from pdctl.proxy.request import lease
-from pdctl.proxy.upstreams import health
+from pdctl.proxy.upstreams import checker
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -26,4 +26,4 @@ def quick_releases(monkeypatch):
 
 @pytest.fixture
 def quick_checks(monkeypatch):
-    monkeypatch.setattr(health, "INTERVAL_SECONDS", 0.03)
+    monkeypatch.setattr(checker, "INTERVAL_SECONDS", 0.03)

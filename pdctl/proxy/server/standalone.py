@@ -18,7 +18,7 @@ from pdctl.proxy.proof.prover import proving
 from pdctl.proxy.server import service
 from pdctl.proxy.settings import Settings
 from pdctl.proxy.upstreams import discovery
-from pdctl.proxy.upstreams.health import HealthChecker
+from pdctl.proxy.upstreams.checker import HealthChecker
 
 Urls = Mapping[str, Sequence[str]]  # by role
 

@@ -5,7 +5,7 @@ import pytest
 
 from pdctl.errors import BadInputError
 from pdctl.proxy.server import service
-from pdctl.proxy.upstreams import health
+from pdctl.proxy.upstreams import checker
 from pdctl.proxy.upstreams.discovery import DiscoveryTarget, parse_target, resolve
 from tests.proxy.mock_engine import MockEngine
 from tests.proxy.rig import expected_text, rig, until
@@ -29,7 +29,7 @@ async def test_health_follows_the_engines_without_any_request():
 
 def test_a_silent_engine_is_noticed_within_five_seconds(monkeypatch):
     monkeypatch.undo()
-    assert health.INTERVAL_SECONDS + health.HEALTH_SECONDS + 2 * service.SWEEP_SECONDS < 5
+    assert checker.INTERVAL_SECONDS + checker.HEALTH_SECONDS + 2 * service.SWEEP_SECONDS < 5
 
 
 async def test_a_good_health_check_is_not_enough_after_failing_at_real_work():
@@ -55,7 +55,7 @@ async def test_a_trial_carries_the_key_that_the_engine_wants():
 
 @pytest.mark.slow
 async def test_requests_leave_a_stopped_engine_before_their_deadline(monkeypatch):
-    monkeypatch.setattr(health, "HEALTH_SECONDS", 0.4)
+    monkeypatch.setattr(checker, "HEALTH_SECONDS", 0.4)
     async with rig(2, 1, alone=True) as proxy:
         proxy["prefill-0"].fault = proxy["prefill-0"].health = "hang"
         assert await proxy.answer() == expected_text()
@@ -65,8 +65,8 @@ async def test_requests_leave_a_stopped_engine_before_their_deadline(monkeypatch
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs all of 127.0.0.0/8")
 async def test_a_hundred_engines_share_the_load_as_they_come_and_go(monkeypatch):
-    monkeypatch.setattr(health, "INTERVAL_SECONDS", 1)
-    monkeypatch.setattr(health, "HEALTH_SECONDS", 60)  # the engines share a loop that may be starved
+    monkeypatch.setattr(checker, "INTERVAL_SECONDS", 1)
+    monkeypatch.setattr(checker, "HEALTH_SECONDS", 60)  # the engines share a loop that may be starved
     leases, port, engines = set(), 0, {"prefill": [], "decode": []}
     for net, role in enumerate(engines, 1):
         for index in range(50):
