@@ -82,8 +82,8 @@ class ProxyMetrics:
                 partners.add_metric((engine.name, engine.role), len(engine.partners))
             for source, amount in engine.monitor.prompt_tokens.items():
                 tokens.add_metric((engine.name, engine.role, source), amount)
-            usable.add_metric((engine.name, engine.role), engine.is_usable)
-            load.add_metric((engine.name, engine.role), engine.in_flight)
+            usable.add_metric((engine.name, engine.role), engine.health.is_usable)
+            load.add_metric((engine.name, engine.role), engine.usage.holds)
         yield from (requests, routed, usable, load, tokens, partners)
         for durations in (self.queue_seconds, self.prefill_seconds, self.first_token_seconds):
             yield durations.family()

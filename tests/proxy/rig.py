@@ -119,7 +119,7 @@ class Rig:
         self.context.admission.resize()
 
     def ejected(self):
-        return {engine.name for engine in self.context.upstreams.engines.values() if engine.ejection}
+        return {name for name, each in self.context.upstreams.engines.items() if each.health.state.is_out}
 
 
 @asynccontextmanager
@@ -169,4 +169,5 @@ async def rig(
     assert this.context.in_flight == this.context.admission.active == 0
     assert this.context.admission.queued == 0
     for engine in this.context.upstreams.engines.values():
-        assert not (engine.in_flight or engine.kv_tokens or engine.backlog.tokens or engine.backlog.held)
+        assert not (engine.usage.holds or engine.usage.kv_tokens)
+        assert not (engine.backlog.tokens or engine.backlog.held)

@@ -77,7 +77,7 @@ class Prover:
     def _follow_table(self) -> None:
         """An engine that is out may be restarting, so it loses its partners at once."""
         engines = [each for each in self._upstreams.engines.values() if each.role != "unified"]
-        present = {engine: engine.deployment for engine in engines if not engine.ejection}
+        present = {engine: engine.deployment for engine in engines if not engine.health.state.is_out}
         if present == self._present:
             return
         before, self._present, members = self._present, present, self._pairing.members
@@ -153,7 +153,7 @@ class Prover:
         )
         sender, receiver = self._api(prefill), self._api(decode)
         step = settings.prove_step_tokens if crosses_step else None
-        after = await canary.prove_pair(sender, receiver, facts, step, lambda: decode.in_flight > 0)
+        after = await canary.prove_pair(sender, receiver, facts, step, lambda: decode.usage.requests > 0)
         self._failed_loads.setdefault(decode, after.failed_loads)
 
     async def _read_failed_loads(self, decode: Upstream) -> None:

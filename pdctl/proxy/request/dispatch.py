@@ -27,6 +27,7 @@ from pdctl.proxy.request.stream import ClientStream
 from pdctl.proxy.routing.admission import AdmissionQueue, overloaded, too_late
 from pdctl.proxy.upstreams.backlog import PromptJob
 from pdctl.proxy.upstreams.table import Upstream
+from pdctl.proxy.upstreams.usage import Hold
 from pdctl.proxy.wire.client import HttpReply
 from pdctl.proxy.wire.errors import HttpError, UpstreamError, UpstreamFault
 
@@ -116,7 +117,7 @@ class Dispatch(Exchange):
         self._attempts.is_isolated = True
         try:
             outcome = await self._attempt(body)
-            if outcome == "engine_failed" and (trial := self.record.engines[-1].trial):
+            if outcome == "engine_failed" and (trial := self.record.engines[-1].health.state.trial):
                 await asyncio.wait([trial])  # or the next in turn would be blamed for this death
             return outcome
         finally:
@@ -178,21 +179,21 @@ class Dispatch(Exchange):
             prefill.backlog.finish(job)
             await admission.wait(body, arrived)
             return False
-        return job.turn.result() and prefill.is_usable
+        return job.turn.result() and prefill.health.is_usable
 
     async def _prefill_then_decode(
         self, prefill: Upstream, body: RequestBody, tokens: int, began: float
     ) -> AttemptOutcome:
         context, backlog, job = self.context, prefill.backlog, PromptJob(body.prompt, tokens)
         settings, metrics = context.settings, context.metrics
-        is_sent = is_computed = False
+        hold, is_computed = None, False
         try:
             if not backlog.must_hold(tokens, began):
                 backlog.start(job, began)
             elif not await self._wait_for_prefill(prefill, job, body):
                 return "turned_away"
             self.record.engines.append(prefill)
-            prefill.in_flight, is_sent = prefill.in_flight + 1, True
+            hold = prefill.usage.hold("request")
             reply = await prefill.pool.request(
                 body.route.line,
                 self.headers,
@@ -205,8 +206,8 @@ class Dispatch(Exchange):
                 check_answer(reply)
                 is_computed = True
         finally:
-            prefill.in_flight -= is_sent
-            prefill.monitor.is_stale = True
+            if hold:
+                hold.release()
             backlog.finish(job, is_timed=is_computed)
         if not is_computed:
             return self._conclude(reply, was_altered=True)
@@ -228,9 +229,9 @@ class Dispatch(Exchange):
             if not decode:
                 return "no_decode"
             metrics.totals["handovers"] += 1
-            outcome = await self._decode(decode, body, 0, prefilled, lease)
+            outcome = await self._decode(decode, body, 0, prefilled, lease.hold)
             if outcome in ("answered", "not_found"):  # decode frees the blocks on a rejection too
-                lease.settle()
+                lease.hold.release()
             return outcome
         finally:
             lease.release(self.record.engines[-1])
@@ -241,7 +242,7 @@ class Dispatch(Exchange):
         body: RequestBody,
         uncached: int,
         prefilled: Document | None = None,
-        lease: PrefillLease | None = None,
+        lease: Hold | None = None,
     ) -> AttemptOutcome:
         """Has one engine generate the answer. Without prefill's reply, it computes `uncached` tokens too."""
         settings, stream = self.context.settings, self.stream
@@ -252,7 +253,6 @@ class Dispatch(Exchange):
         relay = StreamRelay(stream, settings.token_gap_timeout, generation) if stream else None
         patience = PATIENCE if stream else inf  # an unstreamed answer is silent until it is whole
         self.record.engines.append(engine)
-        engine.in_flight += 1
         try:
             reply = await engine.pool.request(
                 body.route.line,
@@ -268,7 +268,6 @@ class Dispatch(Exchange):
                 if not body.route.is_pooling:
                     generation.note_whole_answer(reply.body)
         finally:
-            engine.in_flight -= 1
             generation.end()
         if total > engine.proven_tokens and reply.status == 200:
             engine.proven_tokens = total

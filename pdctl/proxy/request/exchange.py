@@ -45,12 +45,12 @@ class Exchange:
                 await self._wait_for_engine()
                 continue
             self.record.engines.append(engine := least_loaded(engines))
-            engine.in_flight += 1
+            hold = engine.usage.hold("request")
             try:
                 try:
                     reply = await engine.pool.request(line, self.headers, data, timeout)
                 finally:  # before a failure is judged, which asks what else was on the engine
-                    engine.in_flight -= 1
+                    hold.release()
                 check_status(reply)
                 if reply.status == 200:
                     check_answer(reply)

@@ -4,38 +4,44 @@ import re
 from time import monotonic
 
 from pdctl.proxy.request.body import RequestBody
-from pdctl.proxy.request.lease import PrefillLease
 from pdctl.proxy.upstreams.backlog import PromptJob
 from pdctl.proxy.upstreams.table import Upstream
+from pdctl.proxy.upstreams.usage import Hold
 
 _PROMPT_TOKENS = re.compile(rb'"prompt_tokens": ?(\d{1,9})')  # `input_tokens` may leave out cached ones
 _ANSWER_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d{1,9})')
 
 
 class Generation:
-    __slots__ = ("_body", "_engine", "_has_begun", "_job", "_lease", "answer_tokens", "prompt_tokens")
+    __slots__ = (
+        "_body",
+        "_engine",
+        "_has_begun",
+        "_hold",
+        "_job",
+        "_lease",
+        "answer_tokens",
+        "prompt_tokens",
+    )
 
-    def __init__(
-        self, engine: Upstream, body: RequestBody, uncached: int, lease: PrefillLease | None
-    ) -> None:
+    def __init__(self, engine: Upstream, body: RequestBody, uncached: int, lease: Hold | None) -> None:
         self.prompt_tokens = body.prompt.tokens  # an estimate, until the engine says
         self.answer_tokens = 0
-        self._engine: Upstream | None = engine
-        self._body, self._lease = body, lease
+        self._engine, self._body, self._lease = engine, body, lease
         self._has_begun = False
         self._job = PromptJob(body.prompt, uncached) if uncached else None
         if self._job:
             engine.backlog.start(self._job, monotonic(), is_observed=body.is_stream)
-        engine.kv_tokens += body.kv_tokens
+        self._hold = engine.usage.hold("request", body.kv_tokens)
 
     def note_first_token(self) -> None:
         """It shows that the prompt is computed, or that decode has read its blocks."""
-        if self._has_begun or not self._engine:
+        if self._has_begun or not self._hold.is_held:
             return
         self._has_begun = True
         self._engine.cache.add(self._body.prompt)
         if self._lease:
-            self._lease.settle()
+            self._lease.release()
         if self._job:
             self._engine.backlog.finish(self._job, is_timed=True)
 
@@ -50,17 +56,15 @@ class Generation:
     def note_whole_answer(self, data: bytes) -> None:
         self._has_begun = True
         self.note_usage(data)
-        if self._job and self._engine:
+        if self._job:
             self._engine.backlog.finish(self._job, is_timed=self.answer_tokens == 1)
 
     def end(self) -> None:
         """Only the first call counts."""
-        engine, self._engine = self._engine, None
-        if engine is None:
+        if not self._hold.is_held:
             return
-        engine.kv_tokens -= self._body.kv_tokens
-        engine.monitor.is_stale = True
+        self._hold.release()
         if self._job:
-            engine.backlog.finish(self._job)
+            self._engine.backlog.finish(self._job)
         if self._has_begun:
-            engine.cache.add(self._body.prompt, (self.prompt_tokens, self.answer_tokens))
+            self._engine.cache.add(self._body.prompt, (self.prompt_tokens, self.answer_tokens))

@@ -20,29 +20,20 @@ HEAD_START = 1.0
 class PrefillLease:
     """Its handle is used once: a decode that failed may have read the blocks, and so freed them."""
 
-    __slots__ = ("_context", "_handle", "_headers", "_holder")
+    __slots__ = ("_context", "_handle", "_headers", "_prefill", "hold")
 
     def __init__(self, context: ProxyContext, prefill: Upstream, handle: Document, headers: bytes) -> None:
-        self._context = context
-        self._holder: Upstream | None = prefill
+        self.hold = prefill.usage.hold("lease")  # released once decode shows that it is done with the blocks
+        self._context, self._prefill = context, prefill
         self._handle = handle
         self._headers = headers
-        prefill.in_flight += 1
-        prefill.leases += 1
-
-    def settle(self) -> None:
-        """Decode has shown that it is done with the blocks."""
-        if self._holder:
-            self._holder.in_flight -= 1
-            self._holder.leases -= 1
-            self._holder = None
 
     def release(self, last_asked: Upstream) -> None:
-        """Frees the blocks unless that is settled. With no decode engine, the lease has to run out."""
-        if self._holder is None:
+        """Frees the blocks unless decode has. With no decode engine, the lease has to run out."""
+        if not self.hold.is_held:
             return
-        decodes = self._context.upstreams.groups.of_engine(self._holder).decodes
-        self.settle()
+        self.hold.release()
+        decodes = self._context.upstreams.groups.of_engine(self._prefill).decodes
         if decodes:
             self._context.metrics.totals["releases"] += 1
             decode = min(decodes, key=lambda decode: decode is last_asked)

@@ -20,7 +20,7 @@ LOAD_COST = 0.05  # of loading a token's KV from a peer, against computing it
 IDLE_STALL_SECONDS = 2.0  # the longest that an idle decode may keep the next request waiting
 MIN_SAVING_SECONDS = 0.05
 
-_load = attrgetter("in_flight")
+_load = attrgetter("usage.requests")
 
 
 class Router:
@@ -96,7 +96,7 @@ class Router:
         if self._weighs_cost and self._may_skip_prefill(body.prompt, prefill, tokens, ahead, decodes):
             decode, uncached = self._weigh(decodes, body, now)
             is_brief = self._is_brief(body, decode, uncached)
-            if is_brief or not decode.in_flight:
+            if is_brief or not decode.usage.requests:
                 measured = decode.backlog.token_seconds
                 pace = prefill.backlog.token_seconds or measured or GUESSED_TOKEN_SECONDS
                 direct = (decode.backlog.remaining(now) + uncached) * (measured or pace)
@@ -117,8 +117,8 @@ class Router:
         if prompt.tokens < self.min_split_tokens or (self._shares_cache and tokens < prompt.tokens):
             return True
         is_quick = 0 < (ahead + tokens) * prefill.backlog.token_seconds <= MIN_SAVING_SECONDS
-        for decode in decodes:  # noqa: SIM110 (a generator would cost much of what this saves)
-            if decode.cache.may_hold(prompt) or not (is_quick or decode.in_flight):
+        for decode in decodes:
+            if decode.cache.may_hold(prompt) or not (is_quick or decode.usage.requests):
                 return True
         return False
 
@@ -140,11 +140,11 @@ class Router:
             is_conversation |= is_continued
             ahead = engine.backlog.remaining(now) if engine.backlog.tokens else 0
             work = engine.slowness * (ahead + uncached + ANSWER_COST)
-            if 0 < engine.cache.capacity < engine.kv_tokens + uncached:
+            if 0 < engine.cache.capacity < engine.usage.kv_tokens + uncached:
                 work *= FULL_PENALTY
-            if (cost := work * (engine.in_flight + 1)) < least:
+            if (cost := work * (engine.usage.requests + 1)) < least:
                 least, best = cost, (engine, uncached)
-            if (cost := work * (engine.in_flight + CONVERSATION_SLACK)) < least_if_continued:
+            if (cost := work * (engine.usage.requests + CONVERSATION_SLACK)) < least_if_continued:
                 least_if_continued, best_if_continued = cost, (engine, uncached)
         engine, uncached = best_if_continued if is_conversation else best
         # Not from other decodes, whose caches are private if the tmpfs lacked room.

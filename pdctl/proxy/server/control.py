@@ -9,6 +9,7 @@ from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.messages import EngineEntry, EngineReport, EngineTable, ProxyReport
 from pdctl.proxy.upstreams.groups import ROLES
+from pdctl.proxy.upstreams.health import Admitted, Drained
 from pdctl.proxy.upstreams.table import Upstream
 from pdctl.proxy.wire.errors import HttpError
 from pdctl.proxy.wire.request import HttpRequest
@@ -49,12 +50,10 @@ class ControlApi:
                 upstreams.remove(engine)
         for name, entry in wanted.items():
             if name not in upstreams.engines:
-                upstreams.engines[name] = Upstream(name, entry.role, entry.url, entry.epoch)
-            engine = upstreams.engines[name]
-            engine.draining = entry.draining
-            if engine.epoch != entry.epoch:
-                engine.epoch = entry.epoch
-                upstreams.admit(engine)
+                upstreams.add(Upstream(name, entry.role, entry.url))
+            elif entry.epoch != self._entries[name].epoch:
+                upstreams.apply(upstreams.engines[name], Admitted())
+            upstreams.apply(upstreams.engines[name], Drained(entry.draining))
         context.router.set_threshold(table.min_split_tokens)
         upstreams.reported_degraded = table.degraded
         upstreams.refresh()
@@ -74,11 +73,12 @@ class ControlApi:
             queued=context.admission.queued,
             missing_handles=totals["missing_handles"],
             fallbacks=totals["fallbacks"],
-            engines=tuple(
-                EngineReport(e.name, e.epoch, bool(e.ejection), e.ejection, e.in_flight, e.leases)
-                for e in context.upstreams.engines.values()
-            ),
+            engines=tuple(map(self._report_on, context.upstreams.engines.values())),
         )
+
+    def _report_on(self, engine: Upstream) -> EngineReport:
+        state, usage, epoch = engine.health.state, engine.usage, self._entries[engine.name].epoch
+        return EngineReport(engine.name, epoch, state.is_out, state.reason, usage.holds, usage.leases)
 
 
 def _read_table(body: bytes) -> EngineTable:

@@ -9,6 +9,7 @@ from time import monotonic
 from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.upstreams import probes
 from pdctl.proxy.upstreams.discovery import DiscoveryTarget, Resolver
+from pdctl.proxy.upstreams.health import Admitted, Drained, Ejected
 from pdctl.proxy.upstreams.table import Upstream
 from pdctl.proxy.wire.errors import HttpError, UpstreamError, UpstreamFault
 
@@ -48,9 +49,8 @@ class HealthChecker:
         listed = dict.fromkeys(wanted)
         is_changed = False
         for key, engine in list(self._engines.items()):
-            is_changed |= engine.draining == (key in listed)
-            engine.draining = key not in listed
-            if engine.draining and not engine.in_flight:
+            is_changed |= self._upstreams.apply(engine, Drained(key not in listed))
+            if key not in listed and not engine.usage.holds:
                 self._forget(key)
                 is_changed = True
         if is_changed:
@@ -85,8 +85,8 @@ class HealthChecker:
             for engine in engines:
                 engine.pool.sweep(monotonic())
         for engine, problem in zip(engines, checks.result(), strict=True):
-            engine.ejection = str(problem or "")
-            self._engines[engine.role, engine.url] = self._upstreams.engines[engine.name] = engine
+            self._upstreams.add(engine, str(problem or ""))
+            self._engines[engine.role, engine.url] = engine
             self._checkers[engine] = asyncio.create_task(self._keep_checking(engine))
             self._context.log.write(
                 f"{engine.name} is {engine.url}" + (f", and is out: {problem}" if problem else "")
@@ -110,14 +110,15 @@ class HealthChecker:
                 continue  # too busy to answer, but its streams flow
             silences = silences + 1 if is_slow else 0
             if problem:
-                self._upstreams.eject(engine, f"its health check failed: {problem}", may_return=is_slow)
+                ejected = Ejected(f"its health check failed: {problem}", may_return=is_slow)
+                self._upstreams.report(engine, ejected)
                 if silences >= SILENCES_TO_GIVE_UP and self._upstreams.can_serve:
                     engine.pool.abort("it stopped answering")
-            elif engine.ejection:
+            elif engine.health.state.is_out:
                 timeout = min(self._context.settings.first_token_timeout, TRIAL_SECONDS)
-                if not engine.needs_trial or await probes.passes_trial(engine, timeout):
+                if not engine.health.state.needs_trial or await probes.passes_trial(engine, timeout):
                     await self._upstreams.read_listing_anew(engine)  # it may have restarted with others
-                    self._upstreams.admit(engine)
+                    self._upstreams.report(engine, Admitted())
 
     async def _meet(self, engine: Upstream) -> UpstreamError | None:
         problem = await self._check(engine)

@@ -21,7 +21,8 @@ class EngineGroup:
         self.is_split = any(engine.role != "unified" for engine in engines)
         # The usable engines of each role, the one that was chosen longest ago first.
         self.prefills, self.decodes, self.unified = (
-            [engine for engine in engines if engine.role == role and engine.is_usable] for role in ROLES
+            [engine for engine in engines if engine.role == role and engine.health.is_usable]
+            for role in ROLES
         )
 
     @property

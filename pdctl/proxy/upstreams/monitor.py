@@ -6,6 +6,7 @@ from time import monotonic
 
 from pdctl.engine.metrics import EngineMetrics, parse_metrics
 from pdctl.proxy.upstreams.cache import PrefixCache
+from pdctl.proxy.upstreams.usage import Usage
 from pdctl.proxy.wire.client import ConnectionPool, fetch
 
 INTERVAL_SECONDS = 5.0
@@ -17,19 +18,26 @@ _COUNTERS = ("steps", "generated_tokens", *SOURCES.values())
 class EngineMonitor:
     """It reads only an engine that has had work since the last reading, since each costs it milliseconds."""
 
-    def __init__(self, url: str, pool: ConnectionPool, cache: PrefixCache) -> None:
+    def __init__(self, url: str, pool: ConnectionPool, cache: PrefixCache, usage: Usage) -> None:
         self.prompt_tokens = dict.fromkeys(SOURCES, 0.0)  # since the first reading, across restarts
-        self.is_stale = True
         self.read_at = -inf
-        self._url, self._pool, self._cache = url, pool, cache
+        self._url, self._pool, self._cache, self._usage = url, pool, cache, usage
+        self._finished: int | None = None  # the engine's requests, at the last reading
         self._last: EngineMetrics | None = None
         self._progressed = EngineMetrics()
         self._reading: asyncio.Task[None] | None = None
 
+    @property
+    def is_stale(self) -> bool:
+        return self._usage.requests > 0 or self._usage.finished != self._finished
+
+    def mark_stale(self) -> None:
+        self._finished = None
+
     def refresh(self) -> "asyncio.Task[None]":
         """Starts a reading, unless one is under way."""
         if self._reading is None or self._reading.done():
-            self.is_stale, self.read_at = False, monotonic()
+            self._finished, self.read_at = self._usage.finished, monotonic()
             self._reading = asyncio.create_task(self._read())
         return self._reading
 

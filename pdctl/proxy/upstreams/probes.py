@@ -18,7 +18,9 @@ async def passes_trial(engine: Upstream, timeout: float) -> bool:
     """Whether it computes anything. Its /health stays 200 with a frozen worker."""
     try:
         for line, body in _TRIALS:
-            reply = await engine.pool.request(line, engine.trial_headers, body, timeout, None, PATIENCE)
+            reply = await engine.pool.request(
+                line, engine.health.trial_headers, body, timeout, None, PATIENCE
+            )
             if reply.status != 404:
                 break
         if reply.status == 200:

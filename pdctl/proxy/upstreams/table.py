@@ -11,12 +11,13 @@ from pdctl.proxy.upstreams import listing, monitor
 from pdctl.proxy.upstreams.backlog import Backlog
 from pdctl.proxy.upstreams.cache import PrefixCache
 from pdctl.proxy.upstreams.groups import Groups, name_deployments
+from pdctl.proxy.upstreams.health import Admitted, Ejected, Event, Health
 from pdctl.proxy.upstreams.listing import Cards, ModelListing
 from pdctl.proxy.upstreams.monitor import EngineMonitor
+from pdctl.proxy.upstreams.usage import Usage
 from pdctl.proxy.wire.client import ConnectionPool
 from pdctl.proxy.wire.timeouts import within
 
-COMEBACK_SECONDS = 3
 LISTING_AGE_SECONDS = 1.0  # the oldest that a list of models may be, when a request depends on it
 # An engine counts as slower than its peers only on a recent measurement that is clearly beyond noise.
 SLOW_RATIO = 1.5
@@ -29,19 +30,9 @@ class Upstream:
     name: str
     role: str
     url: str
-    epoch: int = 0
-    draining: bool = False
     deployment: str = ""  # a name of its base model; empty until it has said
-    ejection: str = ""  # why it is out
-    needs_trial: bool = False  # it failed at real work, so a good /health proves nothing
-    trial_headers: bytes = b""  # of the request that it failed, whose API key a trial needs too
-    expected_back: float = 0  # until then, it is worth waiting for
-    trial: asyncio.Task[bool] | None = None  # after a 5xx: whether it still computes anything
-    admitted_at: float = field(default_factory=monotonic)
-    failed_at: float = 0  # when a request last failed on it
-    in_flight: int = 0  # with its leases
-    leases: int = 0  # prompts that it has finished, and that decode is not known to have read
-    kv_tokens: int = 0  # the space that its running requests take
+    health: Health = field(default_factory=lambda: Health(monotonic()))
+    usage: Usage = field(default_factory=Usage)
     slowness: float = 1  # its time for a prompt token, against the fastest of its role
     proven_tokens: int = 0  # the longest prompt plus limit that it has accepted
     partners: "set[Upstream] | None" = None  # the engines that it may split requests with; None for all
@@ -53,13 +44,20 @@ class Upstream:
 
     def __post_init__(self) -> None:
         self.pool = ConnectionPool(self.url)
-        self.monitor = EngineMonitor(self.url, self.pool, self.cache)
+        self.monitor = EngineMonitor(self.url, self.pool, self.cache, self.usage)
         self.pool.check_progress = self.monitor.refresh
         self.listing = ModelListing(self.url)
 
     @property
-    def is_usable(self) -> bool:
-        return not (self.ejection or self.draining)
+    def draining(self) -> bool:
+        return self.health.is_draining
+
+    def forget(self) -> None:
+        """What was learnt of it, since it has probably restarted."""
+        self.proven_tokens = 0
+        self.cache.clear()
+        self.backlog.forget_speed()
+        self.monitor.mark_stale()
 
     def disconnect(self, reason: str) -> None:
         self.pool.abort(reason)
@@ -103,43 +101,45 @@ class UpstreamTable:
                 cards[name] = card
         return cards
 
+    def add(self, engine: Upstream, problem: str = "") -> None:
+        """With a problem, it starts out. Call `refresh` afterwards."""
+        self.engines[engine.name] = engine
+        if problem:
+            engine.health.on(Ejected(problem), monotonic())
+
     def remove(self, engine: Upstream) -> None:
         """Requests in flight on it fail at once, and so move elsewhere. Call `refresh` afterwards."""
         del self.engines[engine.name]
-        engine.ejection = "it was removed"
-        engine.disconnect(engine.ejection)
+        engine.health.on(Ejected("it was removed"), monotonic())
+        engine.disconnect("it was removed")
         engine.backlog.turn_away()
 
-    def eject(
-        self, engine: Upstream, reason: str, *, needs_trial: bool = False, may_return: bool = False
-    ) -> None:
-        engine.needs_trial |= needs_trial
-        if engine.ejection:
-            return
-        engine.ejection = reason
-        engine.expected_back = monotonic() + COMEBACK_SECONDS if may_return else 0
-        self.ejections += 1
-        self._log.write(f"warning: {engine.role} engine {engine.name} is out: {reason}")
-        self.refresh()
-
-    def admit(self, engine: Upstream) -> None:
-        engine.needs_trial, engine.trial = False, None
-        engine.admitted_at = monotonic()
-        engine.proven_tokens = 0
-        engine.cache.clear()  # it has probably restarted
-        engine.backlog.forget_speed()
-        engine.monitor.is_stale = True
-        if engine.ejection:
-            engine.ejection = ""
-            self._log.write(f"{engine.role} engine {engine.name} is in")
+    def report(self, engine: Upstream, event: Event) -> None:
+        if self.apply(engine, event):
             self.refresh()
+
+    def apply(self, engine: Upstream, event: Event) -> bool:
+        """`report`, for several changes that routing should see at once. True if `refresh` is due."""
+        health = engine.health
+        was_out, was_usable = health.state.is_out, health.is_usable
+        health.on(event, monotonic())
+        if isinstance(event, Admitted):
+            engine.forget()
+        if health.state.is_out == was_out:
+            return health.is_usable != was_usable
+        if was_out:
+            self._log.write(f"{engine.role} engine {engine.name} is in")
+        else:
+            self.ejections += 1
+            self._log.write(f"warning: {engine.role} engine {engine.name} is out: {health.state.reason}")
+        return True
 
     def refresh(self) -> None:
         """Takes in any change to `engines`."""
         name_deployments(self.engines.values())
         earlier, self.groups = self.groups, Groups(self.engines.values())
         for engine in self.engines.values():
-            if not engine.is_usable:
+            if not engine.health.is_usable:
                 engine.backlog.turn_away()
         for name in self.groups.ambiguous - earlier.ambiguous:
             base = self.groups.by_model[name].deployment
@@ -176,13 +176,14 @@ class UpstreamTable:
         )
         for engine in self.engines.values():
             engine.pool.sweep(now)
-            if engine.in_flight:
+            if engine.usage.holds:
                 engine.backlog.sweep(now)
-                engine.monitor.is_stale = True
-            if engine.monitor.is_stale and not engine.ejection and now >= engine.monitor.read_at + interval:
+            if engine.health.state.is_out:
+                continue
+            if engine.monitor.is_stale and now >= engine.monitor.read_at + interval:
                 engine.monitor.refresh().add_done_callback(lambda _: self._notify())
                 self.compare_speeds(now)
-            if not engine.ejection and now >= engine.listing.read_at + listing.INTERVAL_SECONDS:
+            if now >= engine.listing.read_at + listing.INTERVAL_SECONDS:
                 self.read_listing(engine)
         for group in self.groups.deployments.values():
             if any(engine.backlog.held for engine in group.prefills):
@@ -204,7 +205,9 @@ class UpstreamTable:
 
     async def read_metrics(self, seconds: float) -> None:
         """Brings the monitors up to date, as far as that is possible in the time."""
-        stale = [each for each in self.engines.values() if each.monitor.is_stale and not each.ejection]
+        stale = [
+            each for each in self.engines.values() if each.monitor.is_stale and not each.health.state.is_out
+        ]
         if stale:
             await asyncio.wait([engine.monitor.refresh() for engine in stale], timeout=seconds)
             self._notify()
@@ -230,7 +233,7 @@ class UpstreamTable:
 
     async def wait_for_comeback(self) -> bool:
         """Waits for a change, if an engine may be back in a moment. False when waiting cannot help."""
-        hopes = [engine.expected_back for engine in self.engines.values() if engine.ejection]
+        hopes = [engine.health.state.expected_back for engine in self.engines.values()]
         seconds = max(hopes, default=0) - monotonic()
         if seconds <= 0:
             return False

@@ -6,7 +6,7 @@ from time import monotonic
 import pytest
 
 from pdctl.proxy.request import lease
-from pdctl.proxy.upstreams import table
+from pdctl.proxy.upstreams import health
 from tests.proxy.rig import BODIES, chunks_of, expected_text, rig, until
 
 
@@ -75,7 +75,7 @@ async def test_fallback_can_be_turned_off(name):
 
 
 async def test_with_every_engine_dead_requests_fail_at_once(monkeypatch):
-    monkeypatch.setattr(table, "COMEBACK_SECONDS", 1000)
+    monkeypatch.setattr(health, "COMEBACK_SECONDS", 1000)
     async with rig() as proxy:
         for engine in proxy.engines.values():
             await engine.kill()
@@ -86,7 +86,7 @@ async def test_with_every_engine_dead_requests_fail_at_once(monkeypatch):
 
 
 async def test_a_request_waits_for_an_engine_that_may_be_back_in_a_moment(monkeypatch):
-    monkeypatch.setattr(table, "COMEBACK_SECONDS", 1000)
+    monkeypatch.setattr(health, "COMEBACK_SECONDS", 1000)
     async with rig(0, 0, 1) as proxy:
         proxy["unified-0"].fault = "drop"
         request = asyncio.create_task(proxy.answer())

@@ -10,7 +10,7 @@ from pdctl.proxy.request.body import RequestBody
 from pdctl.proxy.request.routes import COMPLETIONS
 from pdctl.proxy.routing import quarantine
 from pdctl.proxy.routing.quarantine import EngineDeath, Quarantine
-from pdctl.proxy.upstreams import table
+from pdctl.proxy.upstreams import health
 from pdctl.proxy.wire.errors import QuarantinedError
 from tests.proxy.rig import MemoryLog, expected_text, rig, until
 
@@ -20,7 +20,7 @@ _epochs = count(2)
 
 @pytest.fixture(autouse=True)
 def no_wait_for_a_comeback(monkeypatch):
-    monkeypatch.setattr(table, "COMEBACK_SECONDS", 0)
+    monkeypatch.setattr(health, "COMEBACK_SECONDS", 0)
 
 
 def make_fragile(engine, fault):
@@ -65,6 +65,23 @@ async def test_a_request_that_killed_the_only_engine_twice_is_refused(quick_chec
         assert await proxy.metric("pdctl_quarantines_total") == 1
         assert await proxy.metric("pdctl_requests_total", outcome="quarantined") >= 2
         assert sum("is quarantined" in line for line in proxy.log) == 1
+
+
+async def test_a_lease_on_the_prefill_is_no_company_for_its_killer():
+    async with rig(1, 1, fallback=False) as proxy:
+        prefill, decode = proxy.engines.values()
+        make_fragile(prefill, "dead")
+        decode.go.clear()
+        waiting = asyncio.create_task(proxy.answer())
+        await until(lambda: decode.running)
+        statuses = []
+        for _ in range(2):
+            assert proxy.context.upstreams.engines["prefill-0"].usage.leases == 1
+            statuses.append((await proxy.post(prompt=KILLER)).status)
+            await heal(proxy)
+        assert statuses == [503, 422]
+        decode.go.set()
+        assert await waiting == expected_text()
 
 
 async def test_the_official_client_gives_up_at_the_refusal_and_engines_are_left():

@@ -8,6 +8,7 @@ import pytest
 from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.request.body import RequestBody
 from pdctl.proxy.request.routes import COMPLETIONS
+from pdctl.proxy.routing.router import least_loaded
 from pdctl.proxy.settings import Settings
 from pdctl.proxy.upstreams.backlog import PromptJob
 from pdctl.proxy.upstreams.table import Upstream
@@ -100,12 +101,12 @@ class Fleet:
         self.context.router.set_threshold(settings.get("min_split_tokens", 40))
 
     def queue(self, name, tokens):
-        self.engines[name].in_flight += 1
+        self.engines[name].usage.hold("request")
         self.engines[name].backlog.start(PromptJob(body(tokens, 90_000).prompt, tokens), 0)
 
     def converse(self, name, streams=1):
         self.engines[name].cache.add(body(1000).prompt, (1000, 150))
-        self.engines[name].in_flight = streams
+        self.engines[name].usage.requests = streams
 
     def route(self, tokens):
         mode, engine, uncached = self.context.router.choose(body(tokens), (), 0, 0)
@@ -131,7 +132,7 @@ def test_a_large_follow_up_is_split_and_returns_to_its_decode(connector, tokens)
 def test_over_tmpfs_decode_loads_what_prefill_holds(connector, mode):
     fleet = Fleet("prefill-0", "decode-0", connector=connector)
     fleet.engines["prefill-0"].cache.add(body(2048).prompt)
-    fleet.engines["decode-0"].in_flight = 1
+    fleet.engines["decode-0"].usage.requests = 1
     assert fleet.route(2060)[::2] == (mode, 12)
 
 
@@ -147,7 +148,7 @@ def test_an_idle_decode_takes_a_modest_prompt_only_from_a_busy_prefill():
     assert fleet.route(200)[0] == "split"
     fleet.queue("prefill-0", 3000)
     assert [fleet.route(tokens)[0] for tokens in (200, 3000)] == ["short", "split"]
-    fleet.engines["decode-0"].in_flight = 1
+    fleet.engines["decode-0"].usage.requests = 1
     assert fleet.route(200)[0] == "split"
 
 
@@ -166,9 +167,9 @@ def test_a_conversation_leaves_its_replica_only_for_a_good_reason(trouble):
     if trouble == "queue":
         fleet.queue("unified-1", 3000)
     elif trouble == "crowd":
-        fleet.engines["unified-1"].in_flight = 40
+        fleet.engines["unified-1"].usage.requests = 40
     else:
-        fleet.engines["unified-1"].kv_tokens = 50_000
+        fleet.engines["unified-1"].usage.kv_tokens = 50_000
     assert fleet.route(1160)[1] == "unified-0"
 
 
@@ -224,3 +225,13 @@ def test_not_weighing_the_decodes_changes_no_route(connector):
         return fleet.route(rng.choice([39, 200, 1010, 1160, 3000]))
 
     assert [route(seed, False) for seed in range(200)] == [route(seed, True) for seed in range(200)]
+
+
+def test_a_lease_is_not_load():
+    fleet = Fleet("prefill-0", "prefill-1")
+    leased, working = fleet.engines.values()
+    for _ in range(2):
+        leased.usage.hold("lease")
+    working.usage.hold("request")
+    assert least_loaded([working, leased]) is leased
+    assert fleet.context.router.choose(body(100), (), 0, 0)[:2] == ("fallback", leased)
