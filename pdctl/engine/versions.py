@@ -8,7 +8,7 @@ from packaging.version import InvalidVersion, Version
 from pdctl.engine.environment import Build, Engine
 from pdctl.errors import BadInputError
 
-OLDEST = "0.11.1"  # the first that can split prefill from decode on every platform
+OLDEST = "0.23.0"  # to plan for: that of Ascend's image. Doctor reads the logs of older ones too.
 TESTED = "0.32.0"
 NEWEST = "0.36.0"  # the last whose source this table was checked against
 

@@ -71,3 +71,13 @@ def test_a_package_is_missing_if_the_models_code_always_imports_it(engine, tmp_p
     assert bool(error) == is_missing
     assert not error or "whl/cpu torchvision==0.28.0" in error.fix
     assert not missing_package_error(model("Llama"), replace(engine, packages={"torchvision": "0.28.0"}))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "fix"),
+    [("JAISLMHeadModel", "needs vLLM 0.23.0 or later"), ("XverseForCausalLM", "has vLLM 0.23.0")],
+)
+def test_only_a_release_that_pdctl_plans_for_is_advised(engine, architecture, fix):
+    with pytest.raises(BadInputError) as refusal:
+        check_support(model(architecture), engine)
+    assert fix in refusal.value.fix

@@ -27,7 +27,7 @@ def test_supports(version, feature, expected):
 
 def test_too_old_a_release_is_refused_with_the_one_needed():
     with pytest.raises(BadInputError, match=re.escape(versions.OLDEST)):
-        check_version("0.10.2")
+        check_version("0.22.1")
 
 
 def test_only_releases_outside_the_table_get_a_warning():
