@@ -49,7 +49,7 @@ _ACTIVITIES = (
 
 
 class EngineProcess:
-    def __init__(self, instance: Instance, api: EngineApi, record: Record, _lender: object = None) -> None:
+    def __init__(self, instance: Instance, api: EngineApi, record: Record) -> None:
         self.instance, self.name, self.api, self._record = instance, instance.name, api, record
         self.metrics = EngineMetrics()
         self.has_requests = False  # by the proxy's count

@@ -97,12 +97,6 @@ def assign_cores(
     return assigned | dict(zip(computing, vacant, strict=False))
 
 
-def find_spare_threads(pid: int, own: int, spare: int) -> list[int]:
-    """Of a team that OpenMP has not bound, the threads beyond its first `own`."""
-    team = assign_cores(pid, read_threads(pid), range(-own - spare, 0), None)
-    return sorted(team.keys() - {pid})[own - 1 :]
-
-
 def _unlent_threads(instance: Instance, pid: int, spare: Collection[int]) -> list[Thread]:
     """Lending places the `spare` ones, so they are left alone unless they are where it never puts one."""
     allowed = {*instance.cpus, *instance.borrow_cpus}
