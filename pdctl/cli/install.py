@@ -100,6 +100,7 @@ def command(
         say(steps)
         return
 
+    from pdctl.engine.capabilities import store_capabilities
     from pdctl.engine.install.installer import download_wheels, install
     from pdctl.engine.install.request import Request
 
@@ -121,7 +122,11 @@ def command(
         say(f"  {shlex.join(offline.command())}")
         return
     with console(stderr=True).status("") as status:
-        installed = install(request, _Progress(status))
+        progress = _Progress(status)
+        installed = install(request, progress)
+        progress.detail("Asking vLLM for its flags")
+        if error := store_capabilities(installed.engine):
+            warn(f"vLLM did not list its flags, so `plan` can only warn of wrong ones: {error}")
     engine = installed.engine
     state = "Installed" if installed.is_new else "Already installed:"
     build = f"{request.platform}, {installed.source}"

@@ -79,6 +79,7 @@ class Model:
     expert_width: int = 0  # of all the experts that one token passes through in a layer
     prediction_layers: int = 0  # for multi-token prediction; they run only as a draft
     drafts: tuple["Model", ...] = ()  # those that the topology names for speculative decoding
+    quant_method: str | None = None  # as the checkpoint's config names it
 
     @property
     def attention_layers(self) -> tuple[Attention, ...]:

@@ -129,6 +129,7 @@ def model_from_config(name: str, config: Config) -> Model:
         expert_width=number(text, "num_experts_per_tok", "experts_per_token")
         * (number(text, "moe_intermediate_size") or _dense_width(text, hidden)),
         prediction_layers=number(text, "num_nextn_predict_layers", "mtp_num_hidden_layers"),
+        quant_method=_quant_method(config) or _quant_method(nested),
     )
 
 
@@ -159,6 +160,14 @@ def _architecture(config: Config) -> str:
     if isinstance(names, list) and names:
         return str(names[0])
     return "MistralForCausalLM" if "dim" in config and "model_type" not in config else ""
+
+
+def _quant_method(config: Config) -> str | None:
+    quantization = section(config, "quantization_config", "compression_config")
+    if section(quantization, "producer").get("name") == "modelopt":  # vLLM then ignores the method's name
+        return "modelopt"
+    method = quantization.get("quant_method")
+    return method if method and isinstance(method, str) else None
 
 
 def _feed_forward_parameters(text: Config, hidden: int, layers: int) -> int:
