@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from pdctl.doctor.advice import remaining_advice, remaining_commands
 from pdctl.doctor.catalog import Rule, find_rule
 from pdctl.doctor.checks import CHECKS
 from pdctl.doctor.checks.registry import Seen
@@ -15,7 +14,7 @@ from pdctl.doctor.live.source import raising_source
 from pdctl.doctor.matching import Matcher
 from pdctl.doctor.sides import line_up
 from pdctl.doctor.unknown_error import unknown_error
-from pdctl.doctor.wording import common_values, fill, fill_commands
+from pdctl.doctor.wording import common_values, fill, fill_commands, fill_fix
 from pdctl.masking import mask_text
 from pdctl.text import printable
 
@@ -121,10 +120,8 @@ def _finding(hit: Hit, common: Mapping[str, str], facts: Facts) -> Finding:
         return printable(mask_text(name_codes(text)))
 
     rule, values = hit.rule, {**common, **hit.values}
-    advice = (
-        f"{hit.about_peer} {fill(remaining_advice(rule.fix, facts.settings), values, quote=True)}".strip()
-    )
-    commands = remaining_commands(fill_commands(rule.commands, values), facts)
+    advice = f"{hit.about_peer} {fill_fix(rule.fix, values, facts)}".strip()
+    commands = fill_commands(rule.commands, values, facts)
     if hit.is_harmless:
         advice, commands = _NO_FIX, ()
     commands = tuple(map(printable, commands))

@@ -13,6 +13,12 @@ from pdctl.doctor.targets import is_final
 from pdctl.engine import versions
 
 _FIELD = re.compile(r"\{([a-z_]+)(?:\|([^{}]*))?\}")
+_SETTING = re.compile(
+    r"(?<![\w-])(--[a-z][a-z-]+)(?:[ =]([^\s`-][^\s`]*))?"
+    r"|\b([A-Z][A-Z0-9]*_[A-Z0-9_]+)=([^\s;`]*[^\s;.,`])"
+    r'|"(kv_\w+)": "(\w+)"'
+)
+_PIN = re.compile(r"([\w-]+)==([\w.+]+)(?:\s|$)")
 _TORCH_INDEX = "https://download.pytorch.org/whl"
 
 
@@ -30,11 +36,41 @@ def fill(template: str, values: Mapping[str, str], *, quote: bool = False) -> st
     return _FIELD.sub(value, template)
 
 
-def fill_commands(templates: tuple[str, ...], values: Mapping[str, str]) -> tuple[str, ...]:
+def fill_fix(template: str, values: Mapping[str, str], facts: Facts) -> str:
+    fix, done = fill(template, values, quote=True), _in_effect(template, facts)
+    return f"{fix} Already set, and not enough: {', '.join(done)}." if done else fix
+
+
+def fill_commands(templates: tuple[str, ...], values: Mapping[str, str], facts: Facts) -> tuple[str, ...]:
+    """Without those that export a value which is set, or install a version which is installed."""
+
     def is_complete(template: str) -> bool:
         return all(values.get(match[1]) or match[2] is not None for match in _FIELD.finditer(template))
 
-    return tuple(fill(template, values, quote=True) for template in templates if is_complete(template))
+    def is_done(command: str) -> bool:
+        if command.startswith("export "):
+            return bool(_in_effect(command, facts))
+        pin = _PIN.search(command)
+        return bool(pin and not replaces and facts.packages.get(pin[1]) == pin[2])
+
+    commands = [fill(template, values, quote=True) for template in templates if is_complete(template)]
+    replaces = any(word in command for command in commands for word in ("uninstall", "reinstall"))
+    return tuple(command for command in commands if not is_done(command))
+
+
+def _in_effect(text: str, facts: Facts) -> list[str]:
+    """The flags, variables and connector keys in the text that the user has set to the same value."""
+    named = {match[0]: [*filter(None, match.groups()), ""] for match in _SETTING.finditer(text)}
+    return [
+        written
+        for written, (name, value, *_) in named.items()
+        if name in facts.settings and _plain(facts.settings[name]) == _plain(value)
+    ]
+
+
+def _plain(value: str) -> str:
+    value = value.strip("'\"").lower().removeprefix("torch.")
+    return "float16" if value == "half" else value
 
 
 def common_values(facts: Facts) -> dict[str, str]:

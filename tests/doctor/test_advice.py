@@ -2,8 +2,9 @@
 
 import pytest
 
-from pdctl.doctor.advice import remaining_advice
 from pdctl.doctor.api import diagnose_log
+from pdctl.doctor.facts import Facts
+from pdctl.doctor.wording import fill_fix
 from tests.doctor.samples import SERVED, traceback
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory."
@@ -40,10 +41,10 @@ def test_facts_choose_among_the_causes_of_one_message(log, words):
         "```yaml\nmodel: org/model\nenforce-eager: true\n```\n",
     ],
 )
-def test_a_flag_that_is_set_is_not_advised(shown):
-    advice, _, done = diagnose_log(shown + FAULT)[0].fix.partition("Already set")
-    assert "--enforce-eager" not in advice
-    assert "--enforce-eager" in done
+def test_a_flag_that_is_set_is_named_as_such(shown):
+    already = " Already set, and not enough: --enforce-eager."
+    advice = diagnose_log(FAULT)[0].fix.splitlines()[0]
+    assert diagnose_log(shown + FAULT)[0].fix.splitlines()[0] == advice + already
 
 
 def test_what_a_message_recommends_is_not_taken_for_set():
@@ -58,20 +59,20 @@ def test_a_command_that_was_run_is_not_printed():
 
 
 @pytest.mark.parametrize(
-    ("fix", "settings", "rest"),
+    ("fix", "settings", "done"),
     [
-        ("Use `--dtype half`, or use a newer card.", {"--dtype": "float16"}, "Use a newer card. Already"),
-        ("Use `--dtype half`, or use a newer card.", {"--dtype": "auto"}, "Use `--dtype half`, or"),
-        ("Lower `--max-model-len`.", {"--max-model-len": "9"}, "Lower `--max-model-len`."),
-        ("Remove `--enforce-eager`.", {"--enforce-eager": ""}, "Remove `--enforce-eager`."),
-        ("Grow it (`--ipc=host`, or a volume). Wait.", {"--ipc": "host"}, "Wait. Already"),
-        ("Set A_B=1.", {"A_B": "1"}, "Already set, and not enough: A_B=1. Search"),
-        ("Set A_B=1 and A_C=2.", {"A_B": "1"}, "Set A_B=1 and A_C=2."),
-        ('Wait. Set `"kv_buffer_device": "cpu"`.', {"kv_buffer_device": "cpu"}, "Wait. Already"),
+        ("Use `--dtype half`, or use a newer card.", {"--dtype": "float16"}, "--dtype half"),
+        ("Use `--dtype half`, or use a newer card.", {"--dtype": "auto"}, ""),
+        ("Lower `--max-model-len`.", {"--max-model-len": "9"}, ""),
+        ("Grow it (`--ipc=host`, or a volume). Wait.", {"--ipc": "host"}, "--ipc=host"),
+        ("Set A_B=1 and A_C=2.", {"A_B": "1"}, "A_B=1"),
+        ("Set A_B=1 and A_C=2.", {"A_B": "1", "A_C": "2"}, "A_B=1, A_C=2"),
+        ('Set `"kv_buffer_device": "cpu"`.', {"kv_buffer_device": "cpu"}, '"kv_buffer_device": "cpu"'),
     ],
 )
-def test_only_what_is_done_is_left_out(fix, settings, rest):
-    assert remaining_advice(fix, settings).startswith(rest)
+def test_a_fix_keeps_its_words_and_names_what_is_done(fix, settings, done):
+    already = f" Already set, and not enough: {done}." if done else ""
+    assert fill_fix(fix, {}, Facts(flags=settings)) == fix + already
 
 
 def test_a_library_that_the_platform_does_not_need_is_a_note():
