@@ -16,6 +16,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from pdctl.bench.experiments.run import bench
+from pdctl.bench.loadgen.connect import connect
 from pdctl.bench.workloads.presets import Span
 from pdctl.bench.workloads.sizing import Options
 
@@ -24,8 +25,8 @@ STREAMS = 1000
 
 
 @contextmanager
-def scripted_server(ttft_ms: float, gap_ms: float, cpu: int) -> Iterator[str]:
-    argv = [sys.executable, "-m", "tests.bench.scripted", str(ttft_ms), str(gap_ms)]
+def timed_server(ttft_ms: float, gap_ms: float, cpu: int) -> Iterator[str]:
+    argv = [sys.executable, "-m", "tests.proxy.mock_engine", str(ttft_ms), str(gap_ms)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(argv, cwd=Path(__file__).parent.parent, text=True, **pipes) as server:
         url = server.stdout.readline().strip()
@@ -43,9 +44,9 @@ def check(
     ttft_ms: float, gap_ms: float, tokens: int, server_cpu: int, least_streams: int = 1, **load
 ) -> dict:
     options = Options(input_len=Span(512, 512), output_len=Span(tokens, tokens), num_warmups=0, **load)
-    with scripted_server(ttft_ms, gap_ms, server_cpu) as url:
+    with timed_server(ttft_ms, gap_ms, server_cpu) as url:
         before = time.process_time()
-        run = bench(url, options)
+        run = bench(connect(url), options)
         cpu_seconds = time.process_time() - before
     known = {"ttft": ttft_ms, "tpot": gap_ms, "itl": gap_ms, "e2el": ttft_ms + (tokens - 1) * gap_ms}
     errors = {

@@ -9,7 +9,7 @@ from statistics import median
 from benchmarks.split import probes, turns
 from benchmarks.split.results import LENDING, NEVER, ONE, PACED, REPLICAS, SMALL, Journal
 from benchmarks.split.setups import Rig, Standing
-from pdctl.bench.experiments.testbed import hardware
+from pdctl.bench.experiments.layouts import hardware
 from pdctl.bench.loadgen.request import BenchRequest
 from pdctl.bench.loadgen.server import BenchServer
 from pdctl.errors import PdctlError

@@ -13,7 +13,7 @@ import numpy as np
 from pdctl.bench.loadgen.client import StreamClient
 from pdctl.bench.loadgen.request import BenchRequest, RequestOutcome
 from pdctl.bench.loadgen.server import WORDS, BenchServer, BodyMaker
-from pdctl.bench.metrics.prompt_tokens import read_engines, tokens_since
+from pdctl.bench.metrics.counters import counted_since, read_counters
 from pdctl.bench.result import TokenSources
 from pdctl.errors import PdctlError
 from pdctl.proxy.wire.timeouts import within
@@ -143,9 +143,10 @@ def converse(server: BenchServer, messages: Sequence[str], answer_tokens: int) -
 
 
 def chat_tokens(server: BenchServer, messages: Sequence[str], answer_tokens: int) -> TokenSources | None:
-    before = read_engines(server)
+    before = read_counters(server)
     converse(server, messages, answer_tokens)
-    return tokens_since(before, server)
+    counted = counted_since(before, server)
+    return counted and counted.prompt_tokens
 
 
 def behind_long_prompt(

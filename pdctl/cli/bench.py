@@ -66,9 +66,11 @@ def run(
       pdctl bench --sweep --workload rag --goodput ttft:5000 tpot:100 itl:500
       pdctl bench --compare -t two-socket.yaml --workload disturbed --html r.html
     """
+    from pdctl.bench.experiments.compare import Comparison
     from pdctl.bench.experiments.run import bench
     from pdctl.bench.experiments.sweep import check_sweepable
     from pdctl.bench.experiments.sweep import sweep as find_highest_rate
+    from pdctl.bench.experiments.testbed import idle_machine
     from pdctl.bench.result import Report
     from pdctl.cli import bench_output as output
 
@@ -89,14 +91,11 @@ def run(
 
     with output.progress_bar() as progress:
         if compare:
-            from pdctl.bench.experiments.compare import compare as compare_layouts
-            from pdctl.bench.experiments.deployments import idle_machine
-
             split = target.read_topology()
             machine = idle_machine(split, target.headers or ())
-            report = compare_layouts(split, options, machine, repeats, progress)
+            report = Comparison(split, options, machine, repeats, progress).run()
         else:
-            with target.server(load.timeout, progress) as server:
+            with target.server(progress, load.timeout) as server:
                 if sweep:
                     report = find_highest_rate(server, options, label, progress)
                 else:
@@ -135,26 +134,29 @@ def kv(
     Example:
       pdctl bench kv -t two-socket.yaml
     """
-    from pdctl.bench.experiments.deployments import idle_machine, running_server
-    from pdctl.bench.experiments.kv import bench_kv, measure_transfers
+    from pdctl.bench.experiments.kv import KvReport, measure_connectors, measure_transfers
+    from pdctl.bench.experiments.testbed import idle_machine
     from pdctl.bench.report.tables import kv_table
     from pdctl.cli import bench_output as output
     from pdctl.cli.output import print_json, warn
-    from pdctl.plan.connectors import SELECTABLE
 
     target = BenchTarget(
         name, topology, model=model, overrides=overrides, python=python, api_key_file=api_key_file
     )
     target.check(needs_topology=bool(connectors))
     output.check_writable(result_file)
-    with output.progress_bar() as progress:
-        if topology is None:
-            found = measure_transfers(running_server(name, api_key_file), tokens or (), repeats, progress)
-        else:
-            split = target.read_topology()
-            found = bench_kv(
-                split, idle_machine(split), connectors or SELECTABLE, tokens or (), repeats, progress
-            )
+    found, sizes = KvReport(), tokens or ()
+    try:
+        with output.progress_bar() as progress:
+            if topology is None:
+                with target.server(progress) as server:
+                    measure_transfers(server, sizes, repeats, progress, found)
+            else:
+                split = target.read_topology()
+                machine = idle_machine(split)
+                measure_connectors(split, machine, connectors or (), sizes, repeats, progress, found)
+    except KeyboardInterrupt:
+        found.interrupted = True
     output.save_json(found.to_json(), result_file)
     if as_json:
         print_json(found.to_json())

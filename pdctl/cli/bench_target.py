@@ -1,5 +1,6 @@
 """The flags that say what `bench` measures: a running deployment, a topology, or a URL."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -81,20 +82,26 @@ class BenchTarget:
         return load_topology(self.topology, self.model, self.overrides or (), self.python)
 
     @contextmanager
-    def server(self, timeout: float, progress: "BenchProgress") -> Iterator["BenchServer"]:
-        from pdctl.bench.experiments import deployments
+    def server(self, progress: "BenchProgress", timeout: float = 600) -> Iterator["BenchServer"]:
+        from pdctl.bench.experiments.testbed import idle_machine
+        from pdctl.bench.loadgen.connect import connect, make_headers, server_of, split_url
+        from pdctl.proxy.settings import read_api_key
+        from pdctl.runtime.client import find_status, running_statuses
 
         headers = self.headers or ()
         if self.topology is not None:
             topology = self.read_topology()
-            machine = deployments.idle_machine(topology, headers)
+            machine = idle_machine(topology, headers)
             progress.start(f"Starting {topology.name}")
             with machine.serve(topology) as server:
                 yield server
-        elif self.url is not None:
-            progress.start("Connecting")
-            yield deployments.server_at(
-                self.url, self.model, self.api_key_file, headers, self.endpoint, timeout
-            )
+        elif self.url is None:
+            yield server_of(find_status(self.name), make_headers(read_api_key(self.api_key_file), headers))
         else:
-            yield deployments.running_server(self.name, self.api_key_file, headers)
+            progress.start("Connecting")
+            # A URL may be that of a deployment here. Only such a server is sent pdctl's own key.
+            base = split_url(self.url)[0].replace("//localhost:", "//127.0.0.1:")
+            status = next((status for status in running_statuses() if status.url == base), None)
+            key = read_api_key(self.api_key_file) if self.api_key_file or status else None
+            all_headers = make_headers(key or os.environ.get("OPENAI_API_KEY"), headers)
+            yield connect(self.url, self.model, all_headers, self.endpoint, timeout, status)

@@ -42,9 +42,9 @@ def command(
     Example:
       pdctl tune -t two-socket.yaml --goodput ttft:5000 itl:500 --budget 15m
     """
-    from pdctl.bench.experiments.deployments import ThisMachine, idle_machine
-    from pdctl.bench.experiments.layouts import list_layouts
+    from pdctl.bench.experiments.layouts import Layouts
     from pdctl.bench.experiments.sweep import check_sweepable
+    from pdctl.bench.experiments.testbed import Testbed, idle_machine
     from pdctl.bench.tune.search import save_winner
     from pdctl.bench.tune.search import tune as search
     from pdctl.cli import bench_output as output
@@ -58,7 +58,7 @@ def command(
     base = load_topology(topology, model, overrides or (), python)
     options = replace(load, targets=[*(load.targets or ()), *(more_targets or ())]).to_options()
     if list_only:
-        layouts = list_layouts(base, ThisMachine(base), tuned_steps="itl" in options.targets)
+        layouts = Layouts(base, Testbed(base)).to_search(tuned_steps="itl" in options.targets)
         names = [layout.name for layout in layouts]
         if as_json:
             print_json({"layouts": [{"name": name} for name in names]})

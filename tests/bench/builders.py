@@ -1,18 +1,18 @@
-"""Made-up timings, and a testbed that plans for real but serves from a script."""
+"""Made-up timings, and a testbed that plans for real but serves from mock engines."""
 
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from pdctl.bench.experiments.layouts import list_layouts
+from pdctl.bench.experiments.layouts import Layouts
 from pdctl.bench.loadgen.request import BenchRequest, Recording, RequestOutcome
 from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.metrics.summary import summarize
 from pdctl.plan.planner import make_plan
 from pdctl.runtime.handoff import describe
 from pdctl.runtime.status import Status, TransferStatus
-from tests.bench.scripted import MODEL, scripted
 from tests.plan import builders as planning
+from tests.proxy.mock_engine import MODEL, timed_engine
 
 MACHINES = {
     "cpu": planning.machine(sockets=2, nodes=2, cores=16, smt=2, gib=256, shm=2**40),
@@ -36,10 +36,10 @@ def run_of(*outcomes, duration=10, targets=None, **known):
 
 
 @dataclass
-class ScriptedTestbed:
+class MockTestbed:
     host: object
     model: object = planning.MISTRAL
-    script_for: object = lambda topology: {}
+    settings_for: object = lambda topology: {}
     engines: list = field(default_factory=list)  # for each deployment, what answers at its engines' own URLs
     ways: list = field(default_factory=list)  # the topologies that were served
 
@@ -51,7 +51,7 @@ class ScriptedTestbed:
     @contextmanager
     def serve(self, topology):
         plan = self.plan(topology)
-        with scripted(**self.script_for(topology)) as proxy, scripted() as engine:
+        with timed_engine(**self.settings_for(topology)) as proxy, timed_engine() as engine:
             self.engines.append(engine)
             self.ways.append(topology)
             instances = [replace(describe(instance), url=engine.url, cpus=[]) for instance in plan.instances]
@@ -64,4 +64,4 @@ class ScriptedTestbed:
 def layouts_on(platform, tuned_steps=False):
     """Listed once, since it takes hundreds of plans."""
     base = planning.topology(planning.MISTRAL, platform=platform)
-    return list_layouts(base, ScriptedTestbed(MACHINES[platform]), tuned_steps=tuned_steps)
+    return Layouts(base, MockTestbed(MACHINES[platform])).to_search(tuned_steps=tuned_steps)

@@ -14,32 +14,32 @@ from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.result import Run
 from pdctl.errors import PdctlError
 from pdctl.runtime.client import running_statuses
-from tests.bench.scripted import MODEL, scripted
+from tests.proxy.mock_engine import MODEL, timed_engine
 from tests.standin.environment import make_engine, make_model
 
 SIZES = turns.FULL_SIZE.scaled(0.1)
 
 
 def test_a_wait_behind_the_long_prompt_is_in_the_first_token():
-    with scripted(gap=0.01, prefill_per_token=0.003) as script:
-        found = turns.behind_long_prompt(BenchServer(script.url, MODEL), ["a b"], SIZES, delay=0)
+    with timed_engine(gap=0.01, prefill_per_token=0.003) as engine:
+        found = turns.behind_long_prompt(BenchServer(engine.url, MODEL), ["a b"], SIZES, delay=0)
     assert found.first_token > 0.5 > found.median_gap
     assert found.longest_gap >= found.median_gap
 
 
 def test_a_request_sent_after_the_long_prompt_ended_is_no_sample():
-    with scripted(gap=0.01) as script:
-        assert turns.behind_long_prompt(BenchServer(script.url, MODEL), ["a b"], SIZES, delay=0.5) is None
+    with timed_engine(gap=0.01) as engine:
+        assert turns.behind_long_prompt(BenchServer(engine.url, MODEL), ["a b"], SIZES, delay=0.5) is None
 
 
 def test_a_stream_that_ends_early_stops_the_benchmark():
-    with scripted(prefill_per_token=0.001) as script, pytest.raises(PdctlError, match="too short"):
-        turns.behind_long_prompt(BenchServer(script.url, MODEL), ["a b"], replace(SIZES, stream=2), delay=0)
+    with timed_engine(prefill_per_token=0.001) as engine, pytest.raises(PdctlError, match="too short"):
+        turns.behind_long_prompt(BenchServer(engine.url, MODEL), ["a b"], replace(SIZES, stream=2), delay=0)
 
 
 def test_a_chats_computed_tokens_leave_out_the_cached_ones():
-    with scripted(counts_tokens=True) as script:
-        tokens = turns.chat_tokens(BenchServer(script.url, MODEL), [turns.words(80), turns.words(6)], 4)
+    with timed_engine(counts_tokens=True) as engine:
+        tokens = turns.chat_tokens(BenchServer(engine.url, MODEL), [turns.words(80), turns.words(6)], 4)
     assert (tokens.cached, tokens.computed) == (80, 81 + 11)
 
 

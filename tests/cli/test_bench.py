@@ -8,9 +8,9 @@ import pytest
 
 from pdctl.errors import PdctlError
 from pdctl.runtime.client import find_status
-from tests.bench.scripted import scripted
 from tests.cli.in_process import run as pdctl
 from tests.deployment import Deployment, free_port, wait_for
+from tests.proxy.mock_engine import timed_engine
 from tests.proxy.process import make_certificate
 from tests.runtime.conftest import deploy, faults, standin  # noqa: F401
 
@@ -57,27 +57,27 @@ def json_of(result):
     ids=" ".join,
 )
 def test_bad_input_is_refused_before_anything_is_sent(args):
-    with scripted() as script:
-        address = {"URL": script.url, "PORT": script.url.rpartition(":")[2]}
+    with timed_engine() as engine:
+        address = {"URL": engine.url, "PORT": engine.url.rpartition(":")[2]}
         result = pdctl("bench", *(address.get(word, word) for word in args))
-    assert (result.returncode, script.connections) == (2, 0)
+    assert (result.returncode, engine.connections) == (2, 0)
 
 
 def test_conversations_take_their_turns_and_think_time_from_flags():
     flags = ["--workload", "multi-turn", "--turns", 2, "--think-time", 0, "--num-prompts", 4, "--json"]
-    with scripted() as script:
-        run = json_of(pdctl("bench", "--url", script.url, "--backend", "openai-chat", *flags))
+    with timed_engine() as engine:
+        run = json_of(pdctl("bench", "--url", engine.url, "--backend", "openai-chat", *flags))
     assert [group["completed"] for group in run["groups"].values()] == [2, 2]
-    assert (run["version"], len(script.bodies[-1]["messages"])) == (1, 3)
+    assert (run["version"], len(engine.bodies[-1]["messages"])) == (1, 3)
 
 
 @pytest.mark.slow
 def test_json_has_vllms_keys_and_can_be_reported(tmp_path):
     saved = tmp_path / "out" / "a.json"
     flags = ["--goodput", "ttft:60000", "itl:60000", "--label", "[red]a\x1b[2J", "--result-dir", saved.parent]
-    with scripted(faults={3: "cut"}) as script:
+    with timed_engine(faults={3: "drop"}) as engine:
         run = json_of(
-            pdctl("bench", "--url", script.url, *SMALL, *flags, "--result-filename", "a.json", "--json")
+            pdctl("bench", "--url", engine.url, *SMALL, *flags, "--result-filename", "a.json", "--json")
         )
     assert set(VLLM_KEYS.split()) <= run.keys()
     assert (run["failed"], run["attainment"], list(run["targets"])) == (1, 0.75, ["ttft", "itl"])
@@ -91,19 +91,19 @@ def test_json_has_vllms_keys_and_can_be_reported(tmp_path):
 
 @pytest.mark.slow
 def test_it_fails_if_every_request_does():
-    with scripted(faults=dict.fromkeys(range(9), "500")) as script:
-        result = pdctl("bench", "--url", script.url, *SMALL)
+    with timed_engine(faults=dict.fromkeys(range(9), 500)) as engine:
+        result = pdctl("bench", "--url", engine.url, *SMALL)
     assert result.returncode == 1
     assert "4 failed: HTTP 500" in result.stderr
 
 
 @pytest.mark.slow
 def test_ctrl_c_prints_the_results_so_far():
-    with scripted() as script:
-        flags = ["--url", script.url, "--request-rate", "20", "--duration", "10m", "--max-concurrency", "1"]
+    with timed_engine() as engine:
+        flags = ["--url", engine.url, "--request-rate", "20", "--duration", "10m", "--max-concurrency", "1"]
         argv = [sys.executable, "-m", "pdctl", "bench", *flags, "--json"]
         with subprocess.Popen(argv, stdout=subprocess.PIPE) as process:
-            wait_for(lambda: len(script.bodies) > 5)
+            wait_for(lambda: len(engine.bodies) > 5)
             process.send_signal(signal.SIGINT)
             run = json.load(process.stdout)
     assert (process.returncode, run["interrupted"], run["failed"]) == (130, True, 0)
@@ -111,8 +111,8 @@ def test_ctrl_c_prints_the_results_so_far():
 
 
 def test_a_command_line_for_vllms_tool_works():
-    with scripted() as script:
-        address = ["--backend", "openai-chat", "--host", "127.0.0.1", "--port", script.url.rpartition(":")[2]]
+    with timed_engine() as engine:
+        address = ["--backend", "openai-chat", "--host", "127.0.0.1", "--port", engine.url.rpartition(":")[2]]
         flags = ["--dataset-name", "random", *SMALL, "--metric-percentiles", "50,99.9", "--json"]
         run = json_of(pdctl("bench", *address, *flags))
     assert (run["format"], run["version"], run["backend"]) == ("pdctl-bench", 1, "openai-chat")
@@ -206,7 +206,7 @@ class TestOnOnePair:
             yield find_status(pair.name)
             events.append("stop")
 
-        monkeypatch.setattr("pdctl.bench.experiments.deployments.deployed", deployed)
+        monkeypatch.setattr("pdctl.bench.experiments.testbed.deployed", deployed)
         return events
 
     def test_the_first_token_is_broken_down(self, key):

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from pdctl.topology.load import load_topology
-from tests.bench.builders import ScriptedTestbed
+from tests.bench.builders import MockTestbed
 from tests.cli.in_process import run as pdctl
 from tests.plan.builders import SMOL, machine
 
@@ -32,8 +32,8 @@ def test_it_needs_targets_and_replaces_no_file_unasked(tmp_path, flags, message)
 @pytest.mark.parametrize("workload", [[], ["--workload", "agent", "--turns", 2, "--think-time", 0]])
 def test_the_winner_is_written_as_a_topology(monkeypatch, workload):
     """The targets are loose, so that a busy machine meets them. test_bench.py starts real variants."""
-    testbed = ScriptedTestbed(machine(cores=2), SMOL)
-    monkeypatch.setattr("pdctl.bench.experiments.deployments.idle_machine", lambda _: testbed)
+    testbed = MockTestbed(machine(cores=2), SMOL)
+    monkeypatch.setattr("pdctl.bench.experiments.testbed.idle_machine", lambda _: testbed)
     monkeypatch.setattr("pdctl.bench.experiments.sweep.MAX_STEPS", 2)
     flags = ["--random-input-len", 64, "--random-output-len", 2, "--goodput", "ttft:60000", "itl:60000"]
     flags += workload

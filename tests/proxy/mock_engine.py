@@ -2,9 +2,15 @@
 
 import asyncio
 import json
+import sys
+import threading
 import zlib
 from codecs import getincrementaldecoder
+from collections import Counter
+from contextlib import contextmanager
+from time import perf_counter
 
+import uvloop
 from aiohttp import web
 
 CONTEXT = 4096
@@ -66,6 +72,7 @@ class MockEngine:
         self.models = [MODEL]  # the base model, and then its adapters
         self.aliases = []  # more names of the base model
         self.root = None  # the path of its weights
+        self.context = CONTEXT  # as its list of models gives it
         self.is_pooling = False
         self.api_key = None
         self.stored = None  # responses by id, if it keeps them
@@ -79,7 +86,7 @@ class MockEngine:
             web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.01
         )
         await self._runner.setup()
-        self._site = web.TCPSite(self._runner, host, port)
+        self._site = web.TCPSite(self._runner, host, port, backlog=4096)
         await self._site.start()
         self.host, self.port = self._runner.addresses[0]
         self.url = f"http://{self.host}:{self.port}"
@@ -108,7 +115,7 @@ class MockEngine:
             return web.json_response({"error": "Unauthorized"}, status=401)
         if request.path == "/v1/models":
             base, *adapters = self.models
-            facts = {"root": self.root or base, "max_model_len": CONTEXT}
+            facts = {"root": self.root or base, "max_model_len": self.context}
             cards = [{"id": name, **facts} for name in (base, *self.aliases)]
             cards += [{"id": name, "parent": base} for name in adapters]
             return web.json_response({"object": "list", "data": cards})
@@ -261,3 +268,100 @@ _EVENTS = {
     "/v1/messages": _named_events("message_start", "content_block_delta", "message_stop"),
     "/v1/responses": _named_events("response.created", "response.output_text.delta", "response.completed"),
 }
+
+
+class TimedEngine(MockEngine):
+    """For load generators. A token is a word, and answers are streamed at known times."""
+
+    def __init__(self, **settings):
+        super().__init__("unified-0", set())
+        self.ttft = self.gap = 0.0  # seconds
+        self.prefill_per_token = 0.0  # prompts wait for one another
+        self.paths = ("/v1/completions", "/v1/chat/completions")
+        self.strict = False  # refuses token ids, and fields that OpenAI does not have
+        self.faults = {}  # by the request's number: 500, "drop" or "error"
+        self.counts_tokens = False  # it serves vLLM's counters, and keeps text prompts in a prefix cache
+        assert settings.keys() <= vars(self).keys()
+        vars(self).update(settings)
+        self.tokens = Counter()  # by vLLM's name for their source
+        self.scraped_with = []  # the headers of each scrape
+        self.most_running = 0
+        self.busy_until = 0.0
+        self._cache = set()
+
+    @property
+    def connections(self):
+        return len(self._transports)
+
+    async def _handle(self, request):
+        if request.path == "/metrics":
+            series = 'vllm:prompt_tokens_by_source_total{source="%s"} %d\n'
+            self.metrics = "".join(series % count for count in self.tokens.items())
+            self.scraped_with.append(request.headers)
+        if request.path not in (*self.paths, "/v1/models", *["/metrics"] * self.counts_tokens):
+            return not_found("no such route")
+        return await super()._handle(request)
+
+    async def _generate(self, request, body, handle):
+        number, count, is_chat = len(self.bodies) - 1, body.get("max_tokens") or 1, "messages" in body
+        prompt = " ".join(each["content"] for each in body["messages"]) if is_chat else body["prompt"]
+        is_text, fault = isinstance(prompt, str), self.faults.get(number)
+        # A start token goes in front of a text, and a template around a chat.
+        length = len(prompt.split()) + (7 * len(body.get("messages", ())) or 1) if is_text else len(prompt)
+        if (self.strict and ("ignore_eos" in body or not is_text)) or length + count > self.context:
+            return web.json_response(self.error_body, status=400)
+        if isinstance(fault, int):
+            return web.json_response(self.error_body, status=fault)
+        self.most_running = max(self.most_running, self.running)
+        first = self._prefill(length, prompt.split() if is_text and self.counts_tokens else []) + self.ttft
+
+        def chunk(text, reason=None):
+            content = {"delta": {"content": text}} if is_chat else {"text": text}
+            return event({"choices": [{"index": 0, **content, "finish_reason": reason}]})
+
+        usage = event({"choices": [], "usage": {"prompt_tokens": length, "completion_tokens": count}})
+        last = chunk(f" answer{number}", "length") + usage + b"data: [DONE]\n\n"
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        for index, data in enumerate([*[chunk(" a")] * (count - 1), last]):
+            # Times are absolute, so that one late token does not delay the next.
+            await asyncio.sleep(first + index * self.gap - perf_counter())
+            if fault and index == 1:
+                if fault == "drop":
+                    request.transport.close()
+                    await asyncio.Event().wait()
+                await response.write(event(DEAD))
+                break
+            await response.write(data)
+        return response
+
+    def _prefill(self, length, words):
+        """When the prompt is done. It is computed even if its client leaves."""
+        blocks = {tuple(words[:end]) for end in range(8, len(words) + 1, 8)}  # each with all before it
+        cached = 8 * len(blocks & self._cache)
+        self._cache |= blocks
+        self.tokens.update(local_cache_hit=cached, local_compute=length - cached)
+        self.busy_until = max(self.busy_until, perf_counter()) + (length - cached) * self.prefill_per_token
+        return self.busy_until
+
+
+@contextmanager
+def timed_engine(**settings):
+    """It runs in a thread of its own, since a load generator runs its own loop."""
+    loop = uvloop.new_event_loop()
+    engine = loop.run_until_complete(TimedEngine(**settings).start())
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+    try:
+        yield engine
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.run_until_complete(engine.kill())
+        loop.close()
+
+
+if __name__ == "__main__":  # TTFT_MS GAP_MS; it prints its URL, and ends with its standard input
+    with timed_engine(ttft=float(sys.argv[1]) / 1000, gap=float(sys.argv[2]) / 1000) as running:
+        print(running.url, flush=True)
+        sys.stdin.read()

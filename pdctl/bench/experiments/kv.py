@@ -12,8 +12,8 @@ from pdctl.bench.experiments.testbed import Testbed
 from pdctl.bench.loadgen.generator import try_out
 from pdctl.bench.loadgen.request import BenchRequest
 from pdctl.bench.loadgen.server import BenchServer
-from pdctl.bench.metrics.breakdown import Counters, break_down, change_since, read_counters
-from pdctl.bench.progress import QUIET, BenchProgress
+from pdctl.bench.metrics.counters import Counted, counted_since, read_counters
+from pdctl.bench.progress import BenchProgress
 from pdctl.bench.result import FORMAT, VERSION
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.plan.connectors import CONNECTORS, SELECTABLE
@@ -21,7 +21,6 @@ from pdctl.topology.schema import Topology
 from pdctl.units import MIB
 
 TOKENS = (256, 1024, 2048, 8192, 32768)
-REPEATS = 3
 OUTPUT_TOKENS = 2  # one token would need no decode
 MEMCPY_POOL_BYTES = 256 * MIB
 
@@ -64,24 +63,24 @@ def memcpy_speed(size: int) -> float:
     return size / median(seconds)
 
 
-def _hand_over(server: BenchServer, tokens: int) -> Counters | None:
+def _hand_over(server: BenchServer, tokens: int) -> Counted | None:
     """What one fresh prompt added to the counters, if it was split."""
     before = read_counters(server)
     (outcome,) = try_out(server, [BenchRequest(tokens, OUTPUT_TOKENS)])
     if outcome.error:
         raise PdctlError(f"a prompt of {tokens} tokens failed: {outcome.error}", "see `pdctl logs`")
-    change = before and change_since(before, server)
-    if not change or change.routed.get("split") != 1:
+    change = counted_since(before, server)
+    if not change or change.routed["split"] != 1:
         return None
-    loaded = change.decode.get("transfer_seconds") and not change.decode["failed_loads"]
+    loaded = change.decode["transfer_seconds"] and not change.decode["failed_loads"]
     return change if loaded or not change.decode else None
 
 
-def _summarize(connector: str, tokens: int, changes: Sequence[Counters]) -> TransferTiming:
-    parts = [part for change in changes if (part := break_down(change))]
+def _summarize(connector: str, tokens: int, changes: Sequence[Counted]) -> TransferTiming:
+    parts = [part for change in changes if (part := change.breakdown)]
     after = median(part.decode_ms + (part.transfer_ms or 0) for part in parts) / 1000
     copies = [change.decode for change in changes if change.decode]
-    if not CONNECTORS[connector].counts_transfers or not copies:
+    if not copies:
         return TransferTiming(connector, tokens, len(changes), after)
     size = int(median(copy["transfer_bytes"] for copy in copies))
     seconds = median(copy["transfer_seconds"] / (copy["transfers"] or 1) for copy in copies)
@@ -99,43 +98,39 @@ def _sizes(tokens: Sequence[int], max_model_len: int) -> list[int]:
 
 
 def measure_transfers(
-    server: BenchServer, tokens: Sequence[int] = (), repeats: int = REPEATS, progress: BenchProgress = QUIET
-) -> KvReport:
-    """On a running split deployment. By default, at those of TOKENS that the model takes."""
+    server: BenchServer, tokens: Sequence[int], repeats: int, progress: BenchProgress, report: KvReport
+) -> None:
+    """On a running split deployment. It adds each size to `report` at once, so Ctrl-C loses only one."""
     status = server.deployment
     if not status or not CONNECTORS[status.transfer.connector].transfers_kv:
         raise BadInputError("this deployment is not split, so it hands nothing over", "give a split one")
     connector, sizes = status.transfer.connector, _sizes(tokens, server.max_model_len or TOKENS[-1])
-    report = KvReport()
     progress.start(f"{connector}: {len(sizes)} sizes", len(sizes) * repeats)
-    try:
-        _hand_over(server, sizes[0])  # warm-up: a pair's first transfer also sets up their link
-        for size in sizes:
-            changes = []
-            for _ in range(repeats):
-                changes.append(_hand_over(server, size))
-                progress.advance()
-            if split := [change for change in changes if change]:
-                report.handovers.append(_summarize(connector, size, split))
-            if len(split) < repeats:
-                report.warnings.append(
-                    f"{connector}: {repeats - len(split)} of {repeats} prompts of {size} tokens are left out:"
-                    " not split (see proxy.routing), not loaded, or mixed with other traffic"
-                )
-    except KeyboardInterrupt:
-        report.interrupted = True
-    return report
+    _hand_over(server, sizes[0])  # warm-up: a pair's first transfer also sets up their link
+    for size in sizes:
+        changes = []
+        for _ in range(repeats):
+            changes.append(_hand_over(server, size))
+            progress.advance()
+        if split := [change for change in changes if change]:
+            report.handovers.append(_summarize(connector, size, split))
+        if len(split) < repeats:
+            report.warnings.append(
+                f"{connector}: {repeats - len(split)} of {repeats} prompts of {size} tokens are left out:"
+                " not split (see proxy.routing), not loaded, or mixed with other traffic"
+            )
 
 
-def bench_kv(
+def measure_connectors(
     topology: Topology,
     testbed: Testbed,
-    connectors: Sequence[str] = SELECTABLE,
-    tokens: Sequence[int] = (),
-    repeats: int = REPEATS,
-    progress: BenchProgress = QUIET,
-) -> KvReport:
-    """Starts the topology once for each connector. One that is not available is named in a warning."""
+    connectors: Sequence[str],
+    tokens: Sequence[int],
+    repeats: int,
+    progress: BenchProgress,
+    report: KvReport,
+) -> None:
+    """Starts the topology once for each connector, or all. One that is not available gets a warning."""
     if unknown := set(connectors) - set(SELECTABLE):
         raise BadInputError(f"there is no connector {min(unknown)!r}", f"choose from {', '.join(SELECTABLE)}")
     if topology.unified is not None:
@@ -143,8 +138,7 @@ def bench_kv(
             f"{topology.name} is not split, so it hands nothing over", "give a split topology"
         )
     sizes = _sizes(tokens, testbed.plan(topology).max_model_len)
-    report = KvReport()
-    for connector in dict.fromkeys(connectors):
+    for connector in dict.fromkeys(connectors or SELECTABLE):
         transfer = topology.transfer.model_copy(update={"connector": connector})
         proxy = topology.proxy.model_copy(update={"routing": "always"})
         variant = topology.model_copy(update={"transfer": transfer, "proxy": proxy})
@@ -152,14 +146,6 @@ def bench_kv(
             testbed.plan(variant)  # refuses a connector that is not for this platform
             progress.start(f"Starting with {connector}")
             with testbed.serve(variant) as server:
-                part = measure_transfers(server, sizes, repeats, progress)
-                report.handovers += part.handovers
-                report.warnings += part.warnings
-                report.interrupted = part.interrupted
+                measure_transfers(server, sizes, repeats, progress, report)
         except PdctlError as error:
             report.warnings.append(f"{connector} was not measured: {error.message}")
-        except KeyboardInterrupt:
-            report.interrupted = True
-        if report.interrupted:
-            break
-    return report

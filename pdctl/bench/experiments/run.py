@@ -8,12 +8,10 @@ from datetime import datetime
 from functools import cache
 
 from pdctl import __version__
-from pdctl.bench.loadgen.connect import connect
 from pdctl.bench.loadgen.generator import generate, try_out
 from pdctl.bench.loadgen.request import BenchRequest, Recording
 from pdctl.bench.loadgen.server import BenchServer
-from pdctl.bench.metrics.breakdown import break_down, change_since, read_counters
-from pdctl.bench.metrics.prompt_tokens import read_engines, tokens_since
+from pdctl.bench.metrics.counters import counted_since, read_counters
 from pdctl.bench.metrics.summary import summarize
 from pdctl.bench.progress import QUIET, BenchProgress
 from pdctl.bench.result import Run
@@ -97,15 +95,15 @@ def measure(
     options = load.options
     pace = f"{load.rate:.3g}/s" if math.isfinite(load.rate) else "once"
     date = datetime.now().strftime("%Y%m%d-%H%M%S")
-    before, engines = read_counters(server), read_engines(server)
+    before = read_counters(server)
     progress.start(f"{label or 'Measuring'}: {load.count} requests at {pace}", load.count)
     recording = generate(server, load.requests, replace(options.sending, time_limit=time_limit), progress)
-    change = before and change_since(before, server)
+    counted = counted_since(before, server)
 
     warnings = [*load.workload.notes, *_ramp_warnings(load, recording)]
-    if before and not change:
-        warnings.append("a process restarted during the run, so the first token can't be broken down")
-    if change and change.answered > len(recording.outcomes) + recording.abandoned:
+    if not counted:
+        warnings.append("a process restarted during the run, so the server's own counts are left out")
+    elif counted.answered > len(recording.outcomes) + recording.abandoned:
         warnings.append("others used the deployment during the run, and the breakdown includes them")
     backend = "openai-chat" if server.is_chat else "openai"
     return summarize(
@@ -125,18 +123,16 @@ def measure(
         burstiness=options.burstiness if math.isfinite(options.burstiness) else "inf",
         max_concurrency=options.sending.max_concurrency,
         seed=options.seed,
-        breakdown=break_down(change) if change else None,
-        prompt_tokens=tokens_since(engines, server),
+        breakdown=counted and counted.breakdown,
+        prompt_tokens=counted and counted.prompt_tokens,
         environment=_environment(server),
     )
 
 
 def bench(
-    server: BenchServer | str, options: Options, label: str | None = None, progress: BenchProgress = QUIET
+    server: BenchServer, options: Options, label: str | None = None, progress: BenchProgress = QUIET
 ) -> Run:
-    """Sizes, warms up and measures one workload on a server, or at a URL."""
-    if isinstance(server, str):
-        server = connect(server)
+    """Sizes, warms up and measures one workload."""
     load = Sizer(server, options, progress).load()
     last = "conversation starts" if load.count > len(load.requests) else "request leaves"
     progress.note(f"Workload {load.workload.name}; the last {last} after {load.requests[-1].at:,.0f} s")

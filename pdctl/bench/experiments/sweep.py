@@ -66,9 +66,7 @@ def find_max_rate(
             run = run_at(rate)
         except KeyboardInterrupt:
             return replace(sweep, interrupted=True)
-        if run is None:
-            break
-        if (sweep := sweep.after(rate, run)).interrupted:
+        if run is None or (sweep := sweep.after(rate, run)).interrupted:
             break
     return sweep
 
@@ -98,38 +96,12 @@ def _patience(sizer: Sizer, lengths: Sequence[int]) -> float:
     return 1 + seconds.get("e2el", first + max(lengths) * (gap if gap < math.inf else 20 * sizer.costs.step))
 
 
-def _step_count(sizer: Sizer, rate: float, seconds: float) -> int:
-    """A step outlasts its conversations, or their turns would be spread thinner than the rate says."""
-    if (turns := sizer.workload.mean_turns) == 1:
-        return max(MIN_REQUESTS, round(rate * seconds))
-    seconds = max(seconds, 2 * sizer.conversation_seconds)
-    return round(max(MIN_REQUESTS, MIN_CONVERSATIONS * turns, rate * seconds))
-
-
-def _wait_out_backlog(server: BenchServer, sizer: Sizer, progress: BenchProgress) -> None:
-    """A server may go on with requests that were given up. These queue behind them, one for each engine."""
-    progress.start("Waiting for the backlog")
-    request = replace(sizer.workload.typical, output_len=1)
-    try_out(server, [request] * server.engines, sizer.options.sending)
-
-
 def _step_load(sizer: Sizer, rate: float, seconds: float) -> OfferedLoad:
-    return sizer.at_rate(rate, sizer.options.num_prompts or _step_count(sizer, rate, seconds))
-
-
-def _time_limit(sizer: Sizer, load: OfferedLoad) -> float:
-    patience = _patience(sizer, [turn.output_len for turn in all_turns(load.requests)])
-    return max(r.at + sum(turn.think_time + patience for turn in r.turns) for r in load.requests)
-
-
-def sample(server: BenchServer, sizer: Sizer, rate: float, seconds: float, progress: BenchProgress) -> Run:
-    """One step on a fresh server, which is left idle for a sweep."""
-    load = _step_load(sizer, rate, seconds)
-    warm_up(server, load, progress)
-    run = measure(server, load, "Trying the steps", progress, _time_limit(sizer, load))
-    if UNFINISHED in run.failures:
-        _wait_out_backlog(server, sizer, progress)
-    return run
+    least: float = MIN_REQUESTS
+    if (turns := sizer.workload.mean_turns) > 1:
+        # A step outlasts its conversations, or their turns would be spread thinner than the rate says.
+        least, seconds = max(least, MIN_CONVERSATIONS * turns), max(seconds, 2 * sizer.conversation_seconds)
+    return sizer.at_rate(rate, sizer.options.num_prompts or round(max(least, rate * seconds)))
 
 
 def sweep_server(
@@ -144,29 +116,31 @@ def sweep_server(
     deadline: float = math.inf,
 ) -> Sweep:
     """After the first, no step starts that is expected to end after `deadline`, on the monotonic clock."""
-    latency = sizer.costs.latency(sizer.workload.typical)
+    typical = sizer.workload.typical
     runs: list[Run] = []
 
     def run_at(rate: float) -> Run | None:
         load = _step_load(sizer, rate, step_seconds)
-        last = load.requests[-1].at
         if not runs:
             warm_up(server, load, progress)
-        elif monotonic() + last + sizer.conversation_seconds > deadline:
+        elif monotonic() + load.requests[-1].at + sizer.conversation_seconds > deadline:
             return None
         elif UNFINISHED in runs[-1].failures:
-            _wait_out_backlog(server, sizer, progress)
-        runs.append(measure(server, load, label, progress, _time_limit(sizer, load)))
+            # A server may go on with requests that were given up. These queue behind them.
+            progress.start("Waiting for the backlog")
+            try_out(server, [replace(typical, output_len=1)] * server.engines, sizer.options.sending)
+        patience = _patience(sizer, [turn.output_len for turn in all_turns(load.requests)])
+        time_limit = max(r.at + sum(turn.think_time + patience for turn in r.turns) for r in load.requests)
+        runs.append(measure(server, load, label, progress, time_limit))
         progress.note(f"  {rate:.3g} requests/s: {percent(runs[-1].attainment)} met the targets")
         return runs[-1]
 
-    return find_max_rate(run_at, start, growth=growth, floor=IDLE_LOAD / latency)
+    return find_max_rate(run_at, start, growth=growth, floor=IDLE_LOAD / sizer.costs.latency(typical))
 
 
 def sweep(
     server: BenchServer, options: Options, label: str | None = None, progress: BenchProgress = QUIET
 ) -> Report:
-    check_sweepable(options)
     sizer = Sizer(server, options, progress)
     start = options.request_rate or min(MAX_SIZED_RATE, 0.7 * sizer.costs.capacity(sizer.workload.typical))
     found = sweep_server(server, sizer, start, label, progress, step_seconds=options.duration or STEP_SECONDS)

@@ -1,56 +1,50 @@
-"""Trying variants of one topology on one machine."""
+"""Planning and starting variants of one topology on this machine."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Protocol
 
+from pdctl.bench.loadgen.connect import make_headers, server_of
 from pdctl.bench.loadgen.server import BenchServer
-from pdctl.host.machine import Host
+from pdctl.engine.hub import read_model
+from pdctl.engine.inspection import inspect_engine
+from pdctl.engine.locate import find_python
+from pdctl.engine.versions import assumed_engine
+from pdctl.errors import PdctlError
+from pdctl.host.detect import detect
 from pdctl.plan.result import Plan
-from pdctl.topology.schema import PLACEMENT_KEYS, LendingSpec, RoleSpec, Topology, TransferSpec
+from pdctl.proxy.settings import read_api_key
+from pdctl.runtime.client import deployed, running_statuses
+from pdctl.runtime.inputs import Inputs, survey
+from pdctl.topology.schema import Topology
 
 
-class Testbed(Protocol):
-    @property
-    def host(self) -> Host: ...
+class Testbed:
+    """It reads the machine once, since `tune` plans hundreds of layouts."""
+
+    def __init__(self, topology: Topology, headers: Mapping[str, str] | None = None) -> None:
+        self.host = detect()
+        python = find_python(topology.engine.python)
+        engine = inspect_engine(python) if python else assumed_engine(None)
+        model = read_model(topology.model, topology.engine.env)
+        self._inputs = Inputs(topology, self.host, engine, model, survey(topology.name))
+        self._headers = headers
 
     def plan(self, topology: Topology) -> Plan:
         """Raises BadInputError for what this machine or this model does not allow."""
+        return replace(self._inputs, topology=topology).plan()
 
-    def serve(self, topology: Topology) -> AbstractContextManager[BenchServer]:
-        """Starts it, and takes it down on exit."""
-
-
-def lone_engine(server: BenchServer) -> BenchServer:
-    """Any engine serves whole requests, so one of them shows both costs, without the proxy's routing."""
-    assert server.deployment
-    return replace(server, url=server.deployment.instances[-1].url, headers={})
+    @contextmanager
+    def serve(self, topology: Topology) -> Iterator[BenchServer]:
+        with deployed(topology) as status:
+            yield server_of(status, self._headers)
 
 
-def placed(spec: RoleSpec, plan: Plan, ids: tuple[int, ...], replicas: int, ranks: int | None) -> RoleSpec:
-    """`spec` on these devices, or on these CPUs if `plan` uses no device."""
-    where = {"cpus" if plan.platform == "cpu" else "devices": tuple(sorted(set(ids)))}
-    return spec.model_copy(
-        update={**dict.fromkeys(PLACEMENT_KEYS), **where, "replicas": replicas, "tensor_parallel": ranks}
-    )
-
-
-def hardware(plan: Plan) -> tuple[int, ...]:
-    """All the devices that the plan uses, or else all its CPUs."""
-    on_cpu = plan.platform == "cpu"
-    return tuple(sorted({unit for i in plan.instances for unit in (i.cpus if on_cpu else i.devices)}))
-
-
-def unsplit(
-    topology: Topology, plan: Plan, ids: tuple[int, ...], replicas: int, ranks: int | None
-) -> Topology:
-    """Keeps the settings that both roles share: one role's own would slow the other half of the work."""
-    specs = list(topology.roles.values())
-    first, last = specs[0], specs[-1]
-    common = RoleSpec(
-        args={key: value for key, value in first.args.items() if (key, value) in last.args.items()},
-        env={key: value for key, value in first.env.items() if (key, value) in last.env.items()},
-        kv_cache=last.kv_cache,
-    )
-    roles = {"prefill": None, "decode": None, "unified": placed(common, plan, ids, replicas, ranks)}
-    return topology.model_copy(update={**roles, "transfer": TransferSpec(), "lending": LendingSpec()})
+def idle_machine(topology: Topology, headers: Sequence[str] = ()) -> Testbed:
+    """For a command that starts the topology, or variants of it."""
+    if any(status.name == topology.name for status in running_statuses()):
+        raise PdctlError(
+            f"{topology.name} is running, and this needs its hardware",
+            f"stop it with `pdctl down {topology.name}`, or measure it as it is with `pdctl bench`",
+        )
+    return Testbed(topology, make_headers(read_api_key(topology.proxy.api_key_file), headers))

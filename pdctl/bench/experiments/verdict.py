@@ -74,10 +74,22 @@ def judge(runs: Mapping[str, Sequence[Run]], tuned: str | None = None) -> tuple[
         gain, loss = _trade(rivals[one], rivals[other])
         return bool(gain and not loss)
 
-    # The strongest rival first.
-    order = sorted(rivals, key=lambda label: (sum(beats(other, label) for other in rivals), label != tuned))
-    verdict, subject, winner = _verdict({label: trades[label] for label in order})
-    if tuned in trades and subject != tuned:
+    # The verdict is about the rival that does best against the split, and of equals about the strongest.
+    def weakness(label: str) -> tuple[int, int, bool]:
+        gain, loss = trades[label]
+        return 2 * bool(gain) + (not loss), sum(beats(other, label) for other in rivals), label != tuned
+
+    label = min(rivals, key=weakness)
+    gain, loss = trades[label]
+    if gain and loss:
+        verdict, winner = f"It is a trade: compared with {label}, {_balance(gain, loss)}.", None
+    elif gain:
+        verdict, winner = f"Split: it beats each unsplit layout ({gain} as {label}).", SPLIT
+    elif loss:
+        verdict, winner = f"Don't split: this workload runs better as {label} ({loss}).", label
+    else:
+        verdict, winner = f"Split and {label} can't be told apart on this workload.", None
+    if tuned in trades and label != tuned:
         verdict += f" Compared with {tuned}, {_balance(*trades[tuned])}."
     return verdict, winner
 
@@ -85,18 +97,3 @@ def judge(runs: Mapping[str, Sequence[Run]], tuned: str | None = None) -> tuple[
 def _balance(gain: str | None, loss: str | None) -> str:
     sides = [f"{verb} on {text}" for verb, text in (("wins", gain), ("loses", loss)) if text]
     return f"splitting {', and '.join(sides) or 'makes no clear difference'}"
-
-
-def _verdict(trades: Mapping[str, tuple[str | None, str | None]]) -> tuple[str, str, str | None]:
-    """The sentence, the rival whose figures it gives, and the winner."""
-    for label, (gain, loss) in trades.items():
-        if loss and not gain:
-            return f"Don't split: this workload runs better as {label} ({loss}).", label, label
-    for label, (gain, loss) in trades.items():
-        if not gain and not loss:
-            return f"Split and {label} can't be told apart on this workload.", label, None
-    for label, (gain, loss) in trades.items():
-        if loss:
-            return f"It is a trade: compared with {label}, {_balance(gain, loss)}.", label, None
-    label, (gain, _) = next(iter(trades.items()))
-    return f"Split: it beats each unsplit layout ({gain} as {label}).", label, SPLIT

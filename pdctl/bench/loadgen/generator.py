@@ -6,15 +6,18 @@ Only a conversation's later turns wait, each for the answer before it.
 import asyncio
 import gc
 import os
+import resource
 import signal
 import sys
 import threading
 from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, repeat
 from time import monotonic, perf_counter
+
+import uvloop
 
 from pdctl.bench.loadgen.client import StreamClient
 from pdctl.bench.loadgen.request import BenchRequest, Recording, RequestOutcome
@@ -165,31 +168,6 @@ class _Generator:
             signal.signal(signal.SIGINT, before)
 
 
-@contextmanager
-def _off_the_engines_cpus(server: BenchServer) -> Iterator[None]:
-    """An OpenMP team waits for its slowest thread, so sharing one of its cores slows all of them."""
-    if sys.platform != "linux" or not server.deployment:
-        yield
-        return
-    allowed = os.sched_getaffinity(0)
-    taken = {cpu for instance in server.deployment.instances for cpu in instance.cpus}
-    os.sched_setaffinity(0, allowed - taken or allowed)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, allowed)
-
-
-@contextmanager
-def _without_long_collections() -> Iterator[None]:
-    """A full garbage collection walks every imported module, and would show as a gap in all streams."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
 def generate(
     server: BenchServer,
     requests: Sequence[BenchRequest],
@@ -198,22 +176,21 @@ def generate(
 ) -> Recording:
     """Sends `requests`, which are in order of time. Ctrl-C ends the run and keeps what has finished."""
 
-    async def run() -> Recording:
-        with _without_long_collections():
-            return await _Generator(server, sending, progress).run(requests)
-
-    if sys.platform == "win32":
-        return asyncio.run(run())
-    import resource
-
-    import uvloop
-
     # Each stream is an open file, and the usual soft limit is 1,024.
     with suppress(ValueError, OSError):
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    with _off_the_engines_cpus(server):
-        return uvloop.run(run())
+    with ExitStack() as undo:
+        if server.deployment:
+            # An OpenMP team waits for its slowest thread, so sharing one of its cores slows all of them.
+            allowed = os.sched_getaffinity(0)
+            taken = {cpu for instance in server.deployment.instances for cpu in instance.cpus}
+            os.sched_setaffinity(0, allowed - taken or allowed)
+            undo.callback(os.sched_setaffinity, 0, allowed)
+        # A full garbage collection walks every imported module, and would show as a gap in all streams.
+        gc.freeze()
+        undo.callback(gc.unfreeze)
+        return uvloop.run(_Generator(server, sending, progress).run(requests))
 
 
 def try_out(

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle
 from typing import Any
 
@@ -50,6 +50,11 @@ class BenchServer:
     def checks_certificate(self) -> bool:
         """Not that of a deployment on this host, whose certificate is for the name that others use."""
         return self.url.startswith("https") and not self.deployment
+
+    def one_engine(self) -> "BenchServer":
+        """Any engine serves whole requests, so one of them shows both costs, without the proxy's routing."""
+        assert self.deployment
+        return replace(self, url=self.deployment.instances[-1].url, headers={})
 
     def http_client(self, timeout: float) -> httpx.Client:
         """For all but the load."""

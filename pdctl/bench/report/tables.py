@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from statistics import median
 
 from pdctl.bench.experiments.kv import KvReport
@@ -15,6 +14,8 @@ from pdctl.units import format_size
 COLUMNS = ("median", "p90", "p99", "max")
 STAGES = ("queue", "prefill", "transfer", "decode")
 
+Figure = tuple[float | None, Callable[[float], str]]  # a value, and how to show it
+
 
 @dataclass(frozen=True)
 class Table:
@@ -22,11 +23,45 @@ class Table:
     rows: Sequence[Sequence[str]]
 
 
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+    """Without the rows that hold no figure."""
+    return Table(header, [row for row in rows if set(row[1:]) != {MISSING}])
+
+
 def _latencies(title: str, latencies: Latencies) -> Table:
-    rows = [
-        [metric.upper(), *(number(latencies.ms(column, metric)) for column in COLUMNS)] for metric in METRICS
-    ]
-    return Table([title, *COLUMNS], [row for row in rows if set(row[1:]) != {MISSING}])
+    rows = [[metric.upper(), *(number(latencies.ms(c, metric)) for c in COLUMNS)] for metric in METRICS]
+    return _table([title, *COLUMNS], rows)
+
+
+def _figures(run: Run) -> dict[str, Figure]:
+    """All that can be compared between runs, by the name of its row."""
+    figures: dict[str, Figure] = {
+        "requests/s": (run.request_throughput, number),
+        "output tokens/s": (run.output_throughput, number),
+        "goodput, requests/s": (run.request_goodput, number),
+        "on target": (run.attainment, percent),
+        **{f"{m.upper()} {c}, ms": (run.ms(c, m), number) for m in METRICS for c in COLUMNS},
+    }
+    for name, group in run.groups.items():
+        for c, m in (("median", "ttft"), ("p90", "ttft"), ("max", "itl")):
+            figures[f"{name}: {m.upper()} {c}, ms"] = group.ms(c, m), number
+    if tokens := run.prompt_tokens:
+        figures |= {f"prompt tokens {source}": (tokens.share(source), percent) for source in TOKEN_SOURCES}
+        # Shares flatter a split layout, where a prompt counts twice.
+        figures["tokens computed"] = tokens.computed, "{:,.0f}".format
+    if parts := run.breakdown:
+        figures["really split"] = parts.split_share, percent
+        figures |= {f"first token: {stage}, ms": (getattr(parts, f"{stage}_ms"), number) for stage in STAGES}
+    return figures
+
+
+def _cell(name: str, *runs: Run) -> str:
+    """Of repeated runs, the median, with half the range as the noise."""
+    figures = [_figures(run).get(name, (None, number)) for run in runs]
+    if not (known := [(value, show) for value, show in figures if value is not None]):
+        return MISSING
+    values, show = [value for value, _ in known], known[0][1]
+    return show(median(values)) + (f" ±{show((max(values) - min(values)) / 2)}" if values[1:] else "")
 
 
 def _single(run: Run) -> list[Table]:
@@ -35,22 +70,14 @@ def _single(run: Run) -> list[Table]:
         ["failed", f"{run.failed:,}"],
         *([f"failed {name}", f"{group.failed:,}"] for name, group in run.groups.items() if group.failed),
         ["duration, s", number(run.duration)],
-        ["requests/s", number(run.request_throughput)],
-        ["output tokens/s", number(run.output_throughput)],
+        *([name, _cell(name, run)] for name in ("requests/s", "output tokens/s")),
         ["total tokens/s", number(run.total_token_throughput)],
+        *([name, _cell(name, run)] for name in ("goodput, requests/s", "on target", "really split")),
     ]
-    if run.request_goodput is not None:
-        totals += [
-            ["goodput, requests/s", number(run.request_goodput)],
-            ["on target", percent(run.attainment)],
-        ]
-    if run.breakdown:
-        totals.append(["really split", percent(run.breakdown.split_share)])
-    tables = [Table(["Requests", ""], totals), _latencies("Latency, ms", run)]
+    tables = [_table(["Requests", ""], totals), _latencies("Latency, ms", run)]
     tables += [_latencies(f"{name}, ms", group) for name, group in run.groups.items()]
-    if parts := run.breakdown:
-        means = [number(getattr(parts, f"{stage}_ms")) for stage in STAGES]
-        tables.append(Table(["First token, ms", *STAGES], [["mean", *means]]))
+    means = ["mean", *(_cell(f"first token: {stage}, ms", run) for stage in STAGES)]
+    tables.append(_table(["First token, ms", *STAGES], [means]))
     if tokens := run.prompt_tokens:
         counts = ["all engines", *(f"{getattr(tokens, source):,}" for source in TOKEN_SOURCES)]
         shares = ["share", *(percent(tokens.share(source)) for source in TOKEN_SOURCES)]
@@ -58,66 +85,17 @@ def _single(run: Run) -> list[Table]:
     return [table for table in tables if table.rows]
 
 
-def _token_share(source: str, run: Run) -> float | None:
-    return run.prompt_tokens.share(source) if run.prompt_tokens else None
-
-
-def _group_names(runs: Sequence[Run]) -> list[str]:
-    return list(dict.fromkeys(group for run in runs for group in run.groups))
-
-
-def _stage(stage: str, run: Run) -> float | None:
-    return getattr(run.breakdown, f"{stage}_ms") if run.breakdown else None
-
-
-def _latency(statistic: str, metric: str, run: Run) -> float | None:
-    return run.ms(statistic, metric)
-
-
-def _group_latency(group: str, statistic: str, metric: str, run: Run) -> float | None:
-    return run.groups[group].ms(statistic, metric) if group in run.groups else None
-
-
 def _side_by_side(report: Report) -> Table:
-    """Of repeated runs, the median, with half the range as the noise."""
     groups = report.by_label()
-
-    def row(
-        name: str, read: Callable[[Run], float | None], show: Callable[[float], str] = number
-    ) -> list[str]:
-        cells = [name]
-        for runs in groups.values():
-            whole = [run for run in runs if not run.interrupted] or runs
-            values = [value for run in whole if (value := read(run)) is not None]
-            noise = f" ±{show((max(values) - min(values)) / 2)}" if len(values) > 1 else ""
-            cells.append(show(median(values)) + noise if values else MISSING)
-        return cells
-
+    whole = [[run for run in runs if not run.interrupted] or runs for runs in groups.values()]
+    names = dict.fromkeys(name for run in report.runs for name in _figures(run))
     rows = [
         ["runs", *(str(len(runs)) for runs in groups.values())],
         ["completed", *(f"{sum(run.completed for run in runs):,}" for runs in groups.values())],
         ["failed", *(f"{sum(run.failed for run in runs):,}" for runs in groups.values())],
-        row("requests/s", lambda run: run.request_throughput),
-        row("output tokens/s", lambda run: run.output_throughput),
-        row("goodput, requests/s", lambda run: run.request_goodput),
-        row("on target", lambda run: run.attainment, percent),
-        *(row(f"{m.upper()} {c}, ms", partial(_latency, c, m)) for m in METRICS for c in COLUMNS),
-        *(
-            row(f"{group}: {m.upper()} {c}, ms", partial(_group_latency, group, c, m))
-            for group in _group_names(report.runs)
-            for c, m in (("median", "ttft"), ("p90", "ttft"), ("max", "itl"))
-        ),
-        *(row(f"prompt tokens {source}", partial(_token_share, source), percent) for source in TOKEN_SOURCES),
-        # Shares flatter a split layout, where a prompt counts twice.
-        row(
-            "tokens computed",
-            lambda run: run.prompt_tokens.computed if run.prompt_tokens else None,
-            "{:,.0f}".format,
-        ),
-        row("really split", lambda run: run.breakdown.split_share if run.breakdown else None, percent),
-        *(row(f"first token: {stage}, ms", partial(_stage, stage)) for stage in STAGES),
+        *([name, *(_cell(name, *runs) for runs in whole)] for name in names),
     ]
-    return Table(["", *groups], [row for row in rows if set(row[1:]) != {MISSING}])
+    return _table(["", *groups], rows)
 
 
 def rate_of(run: Run) -> float:
@@ -136,18 +114,15 @@ def _by_rate(label: str, runs: Sequence[Run]) -> list[Table]:
         for run in runs
     ]
     tables = [Table([label, "on target", "failed", "TTFT p90", "TPOT p90", "ITL max"], rows)]
-    groups = _group_names(runs)
-    sources = TOKEN_SOURCES if any(run.prompt_tokens for run in runs) else ()
-    if groups or sources:
+    columns = {f"{group}: TTFT p90": f"{group}: TTFT p90, ms" for run in runs for group in run.groups}
+    if any(run.prompt_tokens for run in runs):
+        columns |= {source: f"prompt tokens {source}" for source in TOKEN_SOURCES}
+    if columns:
         details = [
-            [
-                row[0],
-                *(number(_group_latency(group, "p90", "ttft", run)) for group in groups),
-                *(percent(_token_share(source, run)) for source in sources),
-            ]
+            [row[0], *(_cell(name, run) for name in columns.values())]
             for row, run in zip(rows, runs, strict=True)
         ]
-        tables.append(Table([label, *(f"{group}: TTFT p90" for group in groups), *sources], details))
+        tables.append(Table([label, *columns], details))
     return tables
 
 

@@ -8,14 +8,14 @@ from itertools import islice
 from pathlib import Path
 from time import monotonic
 
-from pdctl.bench.experiments.layouts import EngineLayout, list_layouts
+from pdctl.bench.experiments.layouts import EngineLayout, Layouts
 from pdctl.bench.experiments.steps import StepTuner
-from pdctl.bench.experiments.sweep import STEP_SECONDS, Sweep, check_sweepable, sample, sweep_server
-from pdctl.bench.experiments.testbed import Testbed, lone_engine
+from pdctl.bench.experiments.sweep import STEP_SECONDS, Sweep, sweep_server
+from pdctl.bench.experiments.testbed import Testbed
 from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.progress import QUIET, BenchProgress
 from pdctl.bench.report.tables import facts_of
-from pdctl.bench.result import Report
+from pdctl.bench.result import Report, Run
 from pdctl.bench.tune.forecast import Forecast, rank_layouts
 from pdctl.bench.workloads.sizing import Options, Sizer
 from pdctl.errors import PdctlError
@@ -116,10 +116,9 @@ def tune(
     topology: Topology, options: Options, testbed: Testbed, budget: float, progress: BenchProgress = QUIET
 ) -> tuple[Report, Topology | None]:
     """`budget` is in seconds. Returns what was measured, and the winner if any layout met the targets."""
-    check_sweepable(options)
     deadline = monotonic() + budget
     progress.start("Listing layouts")
-    layouts = list_layouts(topology, testbed, tuned_steps="itl" in options.targets)
+    layouts = Layouts(topology, testbed).to_search(tuned_steps="itl" in options.targets)
     own = next(iter(layouts))
     sweeps: dict[EngineLayout, Sweep] = {}
     warnings = []
@@ -128,7 +127,7 @@ def tune(
     started = monotonic()
     with testbed.serve(topology) as server:
         start_seconds = monotonic() - started
-        sizer = Sizer(lone_engine(server), options, progress)
+        sizer = Sizer(server.one_engine(), options, progress)
         forecast = Forecast(sizer.costs, own.pools[-1].engine_units, sizer.workload.typical, options.targets)
 
         left = deadline - monotonic()
@@ -153,10 +152,17 @@ def tune(
             with testbed.serve(layouts[layout]) as server:
                 yield server
             return
+
+        def trial(server: BenchServer) -> Run:
+            """One step. The warm-up of the sweep that follows waits out what it leaves."""
+            if (found := sweep(server, sizer, rate, "Trying the steps", deadline=0)).interrupted:
+                raise KeyboardInterrupt
+            return found.runs[0]
+
         tuner = StepTuner(
             options.targets["itl"] / 1000,
             forecast.costs_of(layout.pools[0]),
-            lambda server: sample(server, sizer, rate, step, progress),
+            trial,
             progress,
             may_restart=lambda: monotonic() + start_seconds + 2 * step < until,
         )

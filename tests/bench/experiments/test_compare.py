@@ -2,17 +2,22 @@ from dataclasses import replace
 
 import pytest
 
-from pdctl.bench.experiments.compare import ONE_ENGINE, REPLICAS, compare, three_ways
-from pdctl.bench.experiments.testbed import hardware
+from pdctl.bench.experiments.compare import ONE_ENGINE, REPLICAS, Comparison, three_ways
+from pdctl.bench.experiments.layouts import hardware
 from pdctl.bench.experiments.verdict import SPLIT
 from pdctl.bench.metrics.costs import Costs
+from pdctl.bench.progress import QUIET
 from pdctl.bench.workloads.presets import Span
 from pdctl.bench.workloads.sizing import Options
 from pdctl.errors import BadInputError, PdctlError
-from tests.bench.builders import ScriptedTestbed, outcome, run_of
+from tests.bench.builders import MockTestbed, outcome, run_of
 from tests.plan.builders import MISTRAL, SMOL, cards, machine, topology
 
 OPTIONS = Options(input_len=Span(10, 90), output_len=Span(2, 2), num_prompts=3, targets={"itl": 60_000})
+
+
+def compare(topology, options, testbed, repeats):
+    return Comparison(topology, options, testbed, repeats, QUIET).run()
 
 
 @pytest.mark.parametrize(
@@ -37,7 +42,7 @@ OPTIONS = Options(input_len=Span(10, 90), output_len=Span(2, 2), num_prompts=3, 
     ],
 )
 def test_all_three_ways_use_the_split_plans_hardware(host, settings, shapes):
-    testbed = ScriptedTestbed(host)
+    testbed = MockTestbed(host)
     ways, warnings = three_ways(topology(MISTRAL, **settings), testbed)
     plans = [testbed.plan(way) for way in ways.values()]
     assert [[instance.tensor_parallel for instance in plan.instances] for plan in plans] == shapes
@@ -46,7 +51,7 @@ def test_all_three_ways_use_the_split_plans_hardware(host, settings, shapes):
 
 
 def test_a_way_that_the_model_forbids_is_explained():
-    testbed = ScriptedTestbed(machine(devices=cards("cuda", 0, 0)), SMOL)  # 9 heads can't be halved
+    testbed = MockTestbed(machine(devices=cards("cuda", 0, 0)), SMOL)  # 9 heads can't be halved
     ways, (warning,) = three_ways(topology(SMOL, platform="cuda"), testbed)
     assert list(ways) == [SPLIT, REPLICAS]
     assert ONE_ENGINE in warning
@@ -54,15 +59,15 @@ def test_a_way_that_the_model_forbids_is_explained():
 
 def test_unsplit_engines_do_not_inherit_one_roles_tuning():
     roles = {"prefill": {"args": {"seed": 1}}, "decode": {"args": {"seed": 1, "max-num-seqs": 2}}}
-    ways, _ = three_ways(topology(MISTRAL, **roles), ScriptedTestbed(machine(gib=256)))
+    ways, _ = three_ways(topology(MISTRAL, **roles), MockTestbed(machine(gib=256)))
     assert ways[REPLICAS].unified.args == {"seed": 1}
     with pytest.raises(BadInputError, match="not split"):
-        three_ways(ways[REPLICAS], ScriptedTestbed(machine()))
+        three_ways(ways[REPLICAS], MockTestbed(machine()))
 
 
 @pytest.mark.slow
 def test_every_way_gets_the_same_requests():
-    testbed = ScriptedTestbed(machine(gib=256))
+    testbed = MockTestbed(machine(gib=256))
     report = compare(topology(MISTRAL), OPTIONS, testbed, repeats=2)
     assert [run.label for run in report.runs] == [SPLIT] * 2 + [REPLICAS] * 2 + [ONE_ENGINE] * 2
     assert len({tuple(run.input_lens) for run in report.runs}) == 1
@@ -71,7 +76,7 @@ def test_every_way_gets_the_same_requests():
 
 
 def test_replicas_do_not_lend():
-    testbed = ScriptedTestbed(machine(gib=256))
+    testbed = MockTestbed(machine(gib=256))
     ways, _ = three_ways(topology(MISTRAL, lending={"mode": "always", "token_gap": 0.2}), testbed)
     plans = {label: testbed.plan(way) for label, way in ways.items()}
     assert [label for label, plan in plans.items() if plan.instances[0].borrow_cpus] == [SPLIT]
@@ -96,7 +101,7 @@ def test_one_engine_is_tuned_to_the_token_gap_and_judged(monkeypatch, targets, l
         return run_of(outcome(0, ttft, [gap]), outcome(0, ttft, [0.01] * 300), label=label)
 
     monkeypatch.setattr("pdctl.bench.experiments.compare.measure", measure)
-    testbed = ScriptedTestbed(machine(gib=256))
+    testbed = MockTestbed(machine(gib=256))
     monkeypatch.setattr("pdctl.bench.experiments.compare.measure_costs", lambda *_: Costs(0.002, 0.008, 0, 1))
     report = compare(topology(MISTRAL, lending=lending), replace(OPTIONS, targets=targets), testbed, 2)
 
@@ -108,12 +113,12 @@ def test_one_engine_is_tuned_to_the_token_gap_and_judged(monkeypatch, targets, l
 
 @pytest.mark.parametrize(("trouble", "runs"), [(PdctlError("no memory"), 4), (KeyboardInterrupt(), 2)])
 def test_trouble_with_one_way_keeps_the_others(trouble, runs):
-    def script_for(way):
+    def settings_for(way):
         if way.unified and way.unified.replicas == 2:
             raise trouble
         return {}
 
-    report = compare(topology(MISTRAL), OPTIONS, ScriptedTestbed(machine(gib=256), script_for=script_for), 2)
+    report = compare(topology(MISTRAL), OPTIONS, MockTestbed(machine(gib=256), settings_for=settings_for), 2)
     assert len(report.runs) == runs
     assert report.interrupted != (report.warnings == ["replicas failed: no memory"])
 
@@ -123,6 +128,6 @@ def test_trouble_with_one_way_keeps_the_others(trouble, runs):
     [(machine(efficiency=8, gib=128), 1, "8 of"), (machine(sockets=2, nodes=3, gib=128), 4, "32 of")],
 )
 def test_one_engine_spans_what_it_can_and_a_handicap_is_told(host, ranks, share):
-    ways, (warning,) = three_ways(topology(MISTRAL), ScriptedTestbed(host))
+    ways, (warning,) = three_ways(topology(MISTRAL), MockTestbed(host))
     assert ways[ONE_ENGINE].unified.tensor_parallel == ranks
     assert warning.startswith(f"as {ONE_ENGINE}, only {share}")

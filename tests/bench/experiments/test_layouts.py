@@ -1,13 +1,16 @@
 import pytest
 
-from pdctl.bench.experiments.layouts import layout_of, list_layouts
-from pdctl.bench.experiments.testbed import hardware
-from tests.bench.builders import MACHINES, ScriptedTestbed, layouts_on
+from pdctl.bench.experiments.layouts import Layouts, hardware
+from tests.bench.builders import MACHINES, MockTestbed, layouts_on
 from tests.plan.builders import LLAMA_70B, MISTRAL, SMOL, machine, topology
 
 
+def list_layouts(base, testbed, **options):
+    return Layouts(base, testbed).to_search(**options)
+
+
 def names(host, model, **settings):
-    return [layout.name for layout in list_layouts(topology(model, **settings), ScriptedTestbed(host, model))]
+    return [layout.name for layout in list_layouts(topology(model, **settings), MockTestbed(host, model))]
 
 
 def test_two_cores_allow_three_layouts():
@@ -21,7 +24,7 @@ def test_on_a_hybrid_cpu_an_unsplit_layout_has_all_of_the_splits_cores():
 
 
 def plans(host, **settings):
-    testbed = ScriptedTestbed(host)
+    testbed = MockTestbed(host)
     layouts = list_layouts(topology(MISTRAL, **settings), testbed)
     return {layout: testbed.plan(way) for layout, way in layouts.items()}
 
@@ -56,7 +59,7 @@ def test_without_lending_the_roles_do_not_share_every_node():
 
 @pytest.mark.parametrize(("args", "count"), [({}, 2), ({"enable-chunked-prefill": False}, 0)])
 def test_unsplit_layouts_get_tuned_steps_where_prompts_can_be_cut(args, count):
-    base, testbed = topology(SMOL, engine={"args": args}), ScriptedTestbed(machine(cores=2), SMOL)
+    base, testbed = topology(SMOL, engine={"args": args}), MockTestbed(machine(cores=2), SMOL)
     assert sum(layout.tuned_steps for layout in list_layouts(base, testbed, tuned_steps=True)) == count
 
 
@@ -71,7 +74,7 @@ def test_layouts_respect_heads_and_memory():
 
 
 def test_a_file_that_places_its_roles_keeps_the_search_there():
-    testbed = ScriptedTestbed(MACHINES["cuda"])
+    testbed = MockTestbed(MACHINES["cuda"])
     base = topology(MISTRAL, platform="cuda", prefill={"devices": [2]}, decode={"devices": [3]})
     assert {hardware(testbed.plan(way)) for way in list_layouts(base, testbed).values()} == {(2, 3)}
 
@@ -79,6 +82,6 @@ def test_a_file_that_places_its_roles_keeps_the_search_there():
 @pytest.mark.slow
 @pytest.mark.parametrize("platform", MACHINES)
 def test_each_layouts_topology_plans_to_that_layout(platform):
-    testbed, layouts = ScriptedTestbed(MACHINES[platform]), layouts_on(platform)
+    testbed, layouts = MockTestbed(MACHINES[platform]), layouts_on(platform)
     assert len(layouts) > 20
-    assert [layout_of(testbed.plan(way), testbed) for way in layouts.values()] == list(layouts)
+    assert [Layouts(way, testbed).own for way in layouts.values()] == list(layouts)

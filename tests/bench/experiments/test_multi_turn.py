@@ -1,17 +1,18 @@
 import pytest
 
 from pdctl.bench.experiments import sweep as sweeping
-from pdctl.bench.experiments.compare import compare
+from pdctl.bench.experiments.compare import Comparison
 from pdctl.bench.experiments.run import bench
 from pdctl.bench.loadgen.server import BenchServer
+from pdctl.bench.progress import QUIET
 from pdctl.bench.report.page import render_page
 from pdctl.bench.report.tables import tables_of
 from pdctl.bench.result import Report
 from pdctl.bench.workloads.presets import Span
 from pdctl.bench.workloads.sizing import Options
-from tests.bench.builders import ScriptedTestbed
-from tests.bench.scripted import MODEL, scripted
+from tests.bench.builders import MockTestbed
 from tests.plan.builders import SMOL, machine, topology
+from tests.proxy.mock_engine import MODEL, timed_engine
 
 
 def chats(**options):
@@ -20,8 +21,8 @@ def chats(**options):
 
 def test_a_repeat_gains_nothing_from_the_cache_but_a_later_turn_does():
     options = Options("agent", turns=Span(3, 3), think_time=0, length_scale=0.1, num_prompts=6, num_warmups=0)
-    with scripted(counts_tokens=True) as script:
-        first, second = (bench(BenchServer(script.url, MODEL), options) for _ in range(2))
+    with timed_engine(counts_tokens=True) as engine:
+        first, second = (bench(BenchServer(engine.url, MODEL), options) for _ in range(2))
     assert first.prompt_tokens == second.prompt_tokens
     assert first.prompt_tokens.cached + first.prompt_tokens.computed == first.total_input_tokens
     assert first.prompt_tokens.share("cached") > 0.4
@@ -38,22 +39,24 @@ def test_a_repeat_gains_nothing_from_the_cache_but_a_later_turn_does():
 
 
 def test_turns_that_a_failure_cut_off_miss_the_targets():
-    with scripted(faults={0: "500"}) as script:
+    with timed_engine(faults={0: 500}) as engine:
         options = chats(num_prompts=6, num_warmups=0, targets={"ttft": 60_000})
-        run = bench(BenchServer(script.url, MODEL), options)
+        run = bench(BenchServer(engine.url, MODEL), options)
     assert (run.completed, run.failed, run.attainment) == (3, 3, 0.5)
     assert ["failed later turns", "2"] in tables_of(Report(kind="run", runs=[run]))[0].rows
 
 
 def test_a_run_shorter_than_its_conversations_says_so():
-    with scripted() as script:
-        run = bench(BenchServer(script.url, MODEL), chats(num_prompts=6, request_rate=1000, think_time=0.05))
+    with timed_engine() as engine:
+        run = bench(BenchServer(engine.url, MODEL), chats(num_prompts=6, request_rate=1000, think_time=0.05))
     assert any("never came at the full rate" in warning for warning in run.warnings)
 
 
 def test_rivals_get_the_same_turns():
-    testbed = ScriptedTestbed(machine(cores=2), SMOL)
-    report = compare(topology(SMOL), chats(num_prompts=6, targets={"itl": 60_000}), testbed, repeats=2)
+    testbed = MockTestbed(machine(cores=2), SMOL)
+    report = Comparison(
+        topology(SMOL), chats(num_prompts=6, targets={"itl": 60_000}), testbed, 2, QUIET
+    ).run()
     assert [run.completed for run in report.runs] == [6] * 6
     assert len({tuple(run.input_lens) for run in report.runs}) == 1
     assert "later turns: TTFT p90, ms" in [row[0] for row in tables_of(report)[0].rows]
@@ -64,8 +67,8 @@ def test_a_sweeps_step_outlasts_its_conversations_and_waits_for_their_last_turns
     monkeypatch.setattr(sweeping, "MAX_STEPS", 1)
     monkeypatch.setattr(sweeping, "_patience", lambda *_: 1)
     options = chats(think_time=0.6, duration=0.01, request_rate=10, targets={"ttft": 60_000})
-    with scripted(counts_tokens=True) as script:
-        report = sweeping.sweep(BenchServer(script.url, MODEL), options)
+    with timed_engine(counts_tokens=True) as engine:
+        report = sweeping.sweep(BenchServer(engine.url, MODEL), options)
     (run,) = report.runs
     assert (run.completed >= 23, run.failed, report.max_rate) == (True, 0, 10)
     turns = ["first turns: TTFT p90", "later turns: TTFT p90"]

@@ -3,7 +3,7 @@ import pytest
 from pdctl.bench.experiments.steps import StepTuner, held_gap, with_steps
 from pdctl.bench.metrics.costs import Costs
 from pdctl.bench.progress import QUIET
-from tests.bench.builders import ScriptedTestbed, outcome, run_of
+from tests.bench.builders import MockTestbed, outcome, run_of
 from tests.plan.builders import MISTRAL, machine, topology
 
 EXPECTED = Costs(prefill_per_token=0.001, step=0.05, step_per_stream=0, batch=1)
@@ -30,7 +30,7 @@ def test_the_held_gap_is_the_tightest_itl_target_that_a_run_meets():
     ],
 )
 def test_the_size_follows_what_was_measured(gap_of, may_restart, tried, holds):
-    testbed = ScriptedTestbed(machine(gib=256))
+    testbed = MockTestbed(machine(gib=256))
 
     def sizes():
         return [testbed.plan(way).instances[0].step_tokens for way in testbed.ways]

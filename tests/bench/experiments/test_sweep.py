@@ -12,7 +12,7 @@ from pdctl.bench.result import Run
 from pdctl.bench.workloads.presets import Span
 from pdctl.bench.workloads.sizing import Options
 from pdctl.errors import BadInputError
-from tests.bench.scripted import MODEL, scripted
+from tests.proxy.mock_engine import MODEL, timed_engine
 
 RUN = Run(completed=1, duration=1, request_throughput=1, output_throughput=1)
 
@@ -51,27 +51,27 @@ def test_the_sweep_finds_a_rate_and_none_above_a_servers_capacity(monkeypatch):
     monkeypatch.setattr(sweeping, "_patience", lambda *_: 60)
     lengths = {"input_len": Span(100, 100), "output_len": Span(2, 2)}
     options = Options(**lengths, targets={"ttft": 700}, duration=1, request_rate=200, burstiness=math.inf)
-    with scripted(prefill_per_token=2e-4) as script:  # 50 requests a second
-        report = sweep(BenchServer(script.url, MODEL), options)
+    with timed_engine(prefill_per_token=2e-4) as engine:  # 50 requests a second
+        report = sweep(BenchServer(engine.url, MODEL), options)
     assert 25 <= report.max_rate < 100
     assert report.runs[0].attainment < 0.5 < report.runs[0].completed
 
 
 @pytest.mark.slow
 def test_the_backlog_of_one_step_is_waited_out_before_the_next(monkeypatch):
-    """The scripted server computes prompts whose client has left."""
+    """The mock computes prompts whose client has left."""
     monkeypatch.setattr(sweeping, "MAX_STEPS", 2)
     monkeypatch.setattr(sweeping, "_patience", lambda *_: 0)
     backlogs = []
 
     def measure_when_idle(*arguments):
-        backlogs.append(script.busy_until - perf_counter())
+        backlogs.append(engine.busy_until - perf_counter())
         return measure(*arguments)
 
     monkeypatch.setattr(sweeping, "measure", measure_when_idle)
     lengths = {"input_len": Span(100, 100), "output_len": Span(1, 1)}
-    with scripted(prefill_per_token=2e-4) as script:
+    with timed_engine(prefill_per_token=2e-4) as engine:
         options = Options(**lengths, targets={"ttft": 1}, num_prompts=30, request_rate=200)
-        sweep(BenchServer(script.url, MODEL), options)
+        sweep(BenchServer(engine.url, MODEL), options)
     assert len(backlogs) == 2
     assert max(backlogs) < 0.002

@@ -1,4 +1,5 @@
 import asyncio
+import json
 from itertools import pairwise
 from unittest.mock import AsyncMock, Mock, patch
 
@@ -10,8 +11,18 @@ from pdctl.bench.loadgen.client import StreamClient
 from pdctl.bench.loadgen.request import BenchRequest, RequestOutcome
 from pdctl.bench.loadgen.server import BenchServer
 from pdctl.proxy.wire.client import UpstreamConnection
-from tests.bench.scripted import LAST_TOKEN, MODEL, STREAM_HEAD, TOKEN, event
+from tests.proxy.mock_engine import MODEL
 
+STREAM_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+
+
+def event(document):
+    """As one chunk of an HTTP body."""
+    data = b"data: %b\n\n" % (document if isinstance(document, bytes) else json.dumps(document).encode())
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+TOKEN, LAST_TOKEN = (event({"choices": [{"text": " a", "finish_reason": end}]}) for end in (None, "length"))
 END, DONE = b"0\r\n\r\n", event(b"[DONE]")
 USAGE = event({"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 3}})
 

@@ -2,19 +2,19 @@ import pytest
 
 from pdctl.bench.loadgen.connect import connect, make_headers, split_url
 from pdctl.errors import BadInputError, PdctlError
-from tests.bench.scripted import MODEL, scripted
+from tests.proxy.mock_engine import MODEL, timed_engine
 
 
 def test_connecting_explains_refusals():
-    with scripted(key="k") as script:
+    with timed_engine(api_key="k") as engine:
         with pytest.raises(PdctlError, match="HTTP 401"):
-            connect(script.url)
+            connect(engine.url)
         with pytest.raises(PdctlError, match="no such model") as caught:
-            connect(script.url, "other", make_headers("k"))
+            connect(engine.url, "other", make_headers("k"))
         assert MODEL in caught.value.fix
-        assert connect(script.url + "/v1/", headers=make_headers("k")).max_model_len == 4096
+        assert connect(engine.url + "/v1/", headers=make_headers("k")).max_model_len == 4096
     with pytest.raises(PdctlError, match="no answer"):
-        connect(script.url)
+        connect(engine.url)
 
 
 def test_urls_and_headers():

@@ -2,7 +2,7 @@ import pytest
 
 from pdctl.bench.loadgen.request import BenchRequest
 from pdctl.bench.loadgen.server import BenchServer, BodyMaker
-from tests.bench.scripted import MODEL
+from tests.proxy.mock_engine import MODEL
 
 
 @pytest.mark.parametrize("prefix_cache", [False, True])

@@ -7,7 +7,7 @@ from pdctl.bench.workloads.presets import Span
 from pdctl.bench.workloads.sizing import Options, Sizer
 from pdctl.bench.workloads.workload import all_turns
 from pdctl.errors import BadInputError
-from tests.bench.scripted import MODEL, scripted
+from tests.proxy.mock_engine import MODEL, timed_engine
 
 
 def load_of(preset, limit=None, **options):
@@ -56,8 +56,8 @@ def test_the_flags_of_conversations_are_refused_elsewhere(option):
 
 @pytest.mark.parametrize("route", [COMPLETIONS, CHAT])
 def test_a_run_reports_first_and_later_turns_apart(route):
-    with scripted(max_model_len=512, paths=(route,)) as script:
-        run = bench(connect(script.url), Options("agent", num_prompts=12, turns=Span(4, 4), think_time=0))
+    with timed_engine(context=512, paths=(route,)) as engine:
+        run = bench(connect(engine.url), Options("agent", num_prompts=12, turns=Span(4, 4), think_time=0))
     counts = {name: (group.completed, group.failed) for name, group in run.groups.items()}
     assert counts == {"first turns": (3, 0), "later turns": (9, 0)}
     assert not any("planned" in warning for warning in run.warnings)

@@ -13,7 +13,7 @@ from pdctl.bench.workloads.presets import LONG_PROMPTS, PRESETS, STREAMS, Span, 
 from pdctl.bench.workloads.sizing import Options, Sizer
 from pdctl.bench.workloads.workload import Workload, arrival_times
 from pdctl.errors import BadInputError
-from tests.bench.scripted import MODEL
+from tests.proxy.mock_engine import MODEL
 
 CORE = Costs(1 / 450, 0.04, 0.008, 16)
 CRAWLING = Costs(1 / 20, 0.5, 0.1, 4)
