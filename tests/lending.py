@@ -35,7 +35,8 @@ def kept_busy(deployment, name, faults):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(deployment.text, [1, 2, 3], 1, on=name)
         try:
-            wait_for(lambda: deployment.metrics(name).running, 120, f"{name} to work")
+            # Not its metrics: they change only when a step ends.
+            wait_for(fault.read_text, 120, f"{name} to work")
             yield
         finally:
             fault.unlink()

@@ -1,31 +1,18 @@
-"""The manifests' commands, with the real proxy and a mock engine. tests/real has the same with vLLM."""
+"""The manifests' commands, with the real proxy and the stand-in engine. tests/real has the same with vLLM."""
 
 import json
-import shutil
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from pdctl.engine.metrics import parse_metrics
-from pdctl.engine.versions import SERVER_MODULE
 from pdctl.export.stage import HOOKS
 from tests.deployment import wait_for
 from tests.export.cluster import Cluster, lacking
 from tests.export.manifests import AWKWARD, LAYOUTS, export
+from tests.standin.environment import make_engine
 
 KEY = {"Authorization": "Bearer open-sesame"}
-
-
-@pytest.fixture
-def site(tmp_path):
-    """What the engine's image would have installed."""
-    server = tmp_path / "site" / f"{SERVER_MODULE.replace('.', '/')}.py"
-    server.parent.mkdir(parents=True)
-    shutil.copy(Path(__file__).with_name("mock_engine.py"), server)
-    (tmp_path / "site/nixl.py").touch()
-    return tmp_path / "site"
 
 
 def shorten_the_waits(cluster):
@@ -41,25 +28,27 @@ def shorten_the_waits(cluster):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_deployment_serves_through_its_transfer_and_drains(layout, site, tmp_path):
+def test_a_deployment_serves_through_its_transfer_and_drains(layout, tmp_path):
     if reason := lacking():
         pytest.skip(reason)
     settings = ("proxy.routing=always", "proxy.api_key_file=/etc/key", "kubernetes.dns_ttl=0")
-    exported = export("two-socket", layout, *settings, f"engine.env.NOTE={AWKWARD}")
+    sizes = ("engine.args.max-model-len=512", "prefill.kv_cache=64MiB", "decode.kv_cache=64MiB")
+    exported = export("two-socket", layout, *settings, *sizes, f"engine.env.NOTE={AWKWARD}")
     with Cluster(
         exported.objects,
         tmp_path,
-        engine_python=sys.executable,
-        engine_env={"PYTHONPATH": str(site)},
+        engine_python=make_engine(tmp_path / "engine"),
+        engine_env={"STANDIN_FAULTS": str(tmp_path), "STANDIN_TOKEN_SECONDS": "0.1"},
         secrets={"PDCTL_API_KEY": "open-sesame"},
     ) as cluster:
         cluster.start(probe_period=0.5)
         shorten_the_waits(cluster)
         (decode,) = cluster.containers("decode")
+        assert decode.processes()[0].environ()["NOTE"] == AWKWARD
         proven = parse_metrics(cluster.metrics(decode)).transfers
         assert proven >= 2  # the canary's, without which the proxy would not be ready
         url = f"{cluster.url()}/v1/completions"
-        request = {"model": exported.flag(decode.spec["name"], "--served-model-name"), "prompt": "Hi"}
+        request = {"model": exported.flag(decode.spec["name"], "--served-model-name"), "prompt": "Hi there"}
         assert cluster.fetch(url, {**request, "max_tokens": 1})[0] == 401
         assert cluster.fetch(f"http://{decode.pod.ip}:8100/health")[0] == {"pod": 0, "split": 200}[layout]
 
@@ -71,4 +60,4 @@ def test_a_deployment_serves_through_its_transfer_and_drains(layout, site, tmp_p
             assert set(cluster.delete(cluster.pods)) == {0}
         status, text = answer.result()
         assert status == 200, text
-        assert json.loads(text)["choices"][0]["text"] == AWKWARD
+        assert json.loads(text)["choices"][0]["text"].count("w") == 15

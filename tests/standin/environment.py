@@ -40,6 +40,7 @@ def make_engine(folder, intel_openmp_from=None):
         "vllm/entrypoints/launchers/api_server/entry.py": "from tests.standin.server import main\nmain()\n",
         "vllm/model_executor/models/registry.py": REGISTRY,
         "vllm-0.32.0+cpu.dist-info/METADATA": "Name: vllm\nVersion: 0.32.0+cpu\n",
+        "nixl/__init__.py": "raise ImportError('the stand-in only plays NIXL')\n",
         "nixl-1.5.0.dist-info/METADATA": "Name: nixl\nVersion: 1.5.0\n",
         "torch-2.13.0+cpu.dist-info/METADATA": "Name: torch\nVersion: 2.13.0+cpu\n",
     }

@@ -1,4 +1,7 @@
-"""A test asks for a fault by making a file, such as `decode.hang`, in the folder STANDIN_FAULTS."""
+"""A test asks for a fault by making a file, such as `decode.hang`, in the folder STANDIN_FAULTS.
+
+In the processes of one data-parallel rank, a name such as `decode_dp1.hang` works too.
+"""
 
 import os
 from pathlib import Path
@@ -6,5 +9,6 @@ from pathlib import Path
 
 def fault(name):
     """The fault's file, if it is there."""
-    path = Path(os.environ["STANDIN_FAULTS"], f"{os.environ['STANDIN_ROLE']}.{name}")
-    return path if path.exists() else None
+    folder, role = Path(os.environ["STANDIN_FAULTS"]), os.environ["STANDIN_ROLE"]
+    owners = (role, role + os.environ.get("STANDIN_RANK", ""))
+    return next((path for owner in owners if (path := folder / f"{owner}.{name}").exists()), None)

@@ -20,13 +20,18 @@ def cpu_list(text):
     return [cpu for ends in ranges for cpu in range(ends[0], ends[-1] + 1)]
 
 
-def worker_environments(ranks):
+def worker_environments(ranks, data_rank):
     """vLLM never sets a worker's affinity. It only lists the CPUs, for OpenMP to bind its threads to."""
     lists = os.environ.get("VLLM_CPU_OMP_THREADS_BIND")
     if lists in (None, "nobind"):
         return [dict(os.environ)] * ranks
+    lists = lists.split("|")[data_rank * ranks :][:ranks]
+    if len(lists) != ranks:
+        sys.exit(
+            f"AssertionError: Given number of CPU id list {lists} doesn't match local world size {ranks}."
+        )
     preload, environments = os.environ.get("LD_PRELOAD", ""), []
-    for cpus in (list(map(str, cpu_list(part))) for part in lists.split("|")):
+    for cpus in (list(map(str, cpu_list(part))) for part in lists):
         if "libiomp" in preload:
             own = {
                 "KMP_AFFINITY": f"granularity=fine,explicit,proclist=[{','.join(cpus)}]",

@@ -1,6 +1,7 @@
 """The stand-in's API server."""
 
 import argparse
+import importlib.util
 import json
 import math
 import os
@@ -10,7 +11,7 @@ import threading
 import time
 import uuid
 import zlib
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -18,22 +19,49 @@ from tests.standin import worker
 from tests.standin.faults import fault
 
 TOKEN_SECONDS = float(os.environ.get("STANDIN_TOKEN_SECONDS", 0.005))
+LOGPROB = -0.1
 POOLING_PATHS = ("/pooling", "/v1/embeddings")
 
 
 class Core:
-    def __init__(self, options):
-        self.process, self.lock = worker.spawn("EngineCore", options), threading.Lock()
-        self.counts, self.running = {}, set()
-        self.call(None)
+    """One data-parallel rank."""
+
+    def __init__(self, rank, ranks, options):
+        suffix = f"_DP{rank}" if ranks > 1 else ""
+        env = {**os.environ, "STANDIN_RANK": suffix.lower()}
+        self.process = worker.spawn(
+            f"EngineCore{suffix}", {**options, "data_rank": rank, "suffix": suffix}, env
+        )
+        self.lock, self.counts, self.requests = threading.Lock(), {}, set()
+        self.running, self.finished, self.used_at = 0, 0, 0
 
     def call(self, *request):
         with self.lock:
             reply = worker.call(self.process, json.dumps(request) + "\n")
-        if not reply:
-            raise ConnectionError("the engine is dead")
-        result, self.counts = json.loads(reply)
+            if not reply:
+                raise ConnectionError("the engine is dead")
+            result, self.counts = json.loads(reply)
+            # As in vLLM, the gauge changes only when a step ends. It is 0 all through an idle engine's first.
+            if request[0] in ("step", "empty_step"):
+                self.running = len(self.requests)
         return result
+
+    @contextmanager
+    def request(self):
+        self.requests.add(id := uuid.uuid4().hex)
+        self.used_at = time.monotonic()
+        try:
+            yield id
+        finally:
+            self.requests.discard(id)
+            self.finished += 1
+            if not self.requests:
+                with suppress(ConnectionError):
+                    self.call("empty_step")
+
+    def metrics(self):
+        own = {"vllm:num_requests_running": self.running, "vllm:request_success_total": self.finished}
+        return {**self.counts, **own}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -54,14 +82,18 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(json.dumps({"error": {"message": message, "code": status}}), status)
 
     def do_GET(self):
-        core, arguments = self.server.core, self.server.arguments
+        arguments = self.server.arguments
         if self.path == "/v1/models":
             base = arguments.served_model_name
             cards = [{"id": name, "max_model_len": arguments.max_model_len, "parent": None} for name in base]
             cards += [{"id": name, "parent": base[0]} for name in self.server.adapters]
             return self.reply(json.dumps({"object": "list", "data": cards}))
-        counts = {**core.counts, 'vllm:num_requests_running{engine="0"}': len(core.running)}
-        self.reply("".join(f"{name} {value}\n" for name, value in counts.items()))
+        for_each_rank = (
+            f'{name}{{engine="{rank}"}} {value}\n'
+            for rank, core in enumerate(self.server.cores)
+            for name, value in core.metrics().items()
+        )
+        self.reply("".join(for_each_rank))
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -76,26 +108,34 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(json.dumps({"tokens": tokens_of(body["prompt"])}))
         if self.path not in (POOLING_PATHS if self.server.is_pooling else ("/v1/completions",)):
             return self.refuse(404, "Not Found")
+        cores, rank = self.server.cores, self.headers.get("X-data-parallel-rank", "")
+        if rank.isdecimal() and int(rank) >= len(cores):
+            return self.refuse(400, f"data_parallel_rank {rank} is out of range [0, {len(cores)}).")
+        core = (
+            cores[int(rank)] if rank.isdecimal() else min(cores, key=lambda c: (len(c.requests), c.used_at))
+        )
         if self.server.is_pooling:
-            return self.pool(body["input"])
+            return self.pool(core, body["input"])
         prompt = tokens_of(body["prompt"])
         if (sampler := fault("no-sampler")) and body.get("temperature"):
             return self.refuse(500, sampler.read_text())
         if fault("refuse") and "logprobs" not in body:
             return self.refuse(500, "refused")
-        id, core = uuid.uuid4().hex, self.server.core
-        core.running.add(id)
+        params = body.get("kv_transfer_params") or {}
+        # KV that is slightly wrong leaves the tokens as they are.
+        shift = params.get("do_remote_prefill") and fault("shift-logprobs")
         try:
-            handle = core.call("begin", id, prompt, body.get("kv_transfer_params") or {})
-            tokens = (time.sleep(TOKEN_SECONDS) or core.call("step", id) for _ in range(body["max_tokens"]))
-            self.stream(body, prompt, tokens) if body.get("stream") else self.answer(list(tokens), handle)
+            with core.request() as id:
+                handle = core.call("begin", id, prompt, params)
+                tokens = (
+                    time.sleep(TOKEN_SECONDS) or core.call("step", id) for _ in range(body["max_tokens"])
+                )
+                if body.get("stream"):
+                    self.stream(body, prompt, tokens)
+                else:
+                    self.answer(list(tokens), handle, LOGPROB - (float(shift.read_text()) if shift else 0))
         except ConnectionError:
             self.close_connection = True
-        finally:
-            core.running.discard(id)
-            if not core.running:
-                with suppress(ConnectionError):
-                    core.call("empty_step")
 
     def change_adapter(self, name, path):
         adapters = self.server.adapters
@@ -110,21 +150,17 @@ class Handler(BaseHTTPRequestHandler):
             adapters[name] = path
         return self.reply("Success")
 
-    def pool(self, texts):
-        core, data = self.server.core, []
+    def pool(self, core, texts):
+        data = []
         for index, text in enumerate([texts] if isinstance(texts, str) else texts):
-            id = uuid.uuid4().hex
-            core.running.add(id)
-            try:
+            with core.request() as id:
                 core.call("begin", id, tokens_of(text), {})
                 vector = [math.nan if fault("nan") else core.call("step", id) / 1000 for _ in range(4)]
-            finally:
-                core.running.discard(id)
             data.append({"index": index, "data" if self.path == "/pooling" else "embedding": vector})
         self.reply(json.dumps({"object": "list", "data": data}))
 
-    def answer(self, tokens, handle):
-        logprobs = {"tokens": list(map(str, tokens)), "top_logprobs": [{token: -0.1} for token in tokens]}
+    def answer(self, tokens, handle, logprob):
+        logprobs = {"tokens": list(map(str, tokens)), "top_logprobs": [{token: logprob} for token in tokens]}
         choice = {"index": 0, "text": text_of(tokens), "logprobs": logprobs, "finish_reason": "length"}
         self.reply(json.dumps({"choices": [choice], "kv_transfer_params": handle}))
 
@@ -172,6 +208,24 @@ def text_of(tokens):
     return "".join(f" w{token}" for token in tokens)
 
 
+def start_cores(arguments, has_experts):
+    config, ranks = arguments.kv_transfer_config, arguments.data_parallel_size
+    if config:
+        config.setdefault("engine_id", str(uuid.uuid4()))
+        if (module := config.get("kv_connector_module_path")) and not importlib.util.find_spec(module):
+            sys.exit(f"ModuleNotFoundError: No module named {module!r}")
+    if ranks > 1:
+        worker.spawn("DPCoordinator", {})
+    sizes = {"ranks": arguments.tensor_parallel_size, "kv_bytes": arguments.kv_cache_memory_bytes}
+    # Without experts the ranks are independent, and vLLM leaves the rank out of their workers' titles.
+    cores = [
+        Core(rank, ranks, {"config": config, "is_numbered": has_experts, **sizes}) for rank in range(ranks)
+    ]
+    for core in cores:
+        core.call(None)
+    return cores
+
+
 def main():
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--host", default="127.0.0.1")
@@ -185,6 +239,7 @@ def main():
     parser.add_argument("--lora-modules", nargs="+", type=read_adapter, default=[])
     parser.add_argument("--kv-transfer-config", type=json.loads)
     parser.add_argument("--tensor-parallel-size", type=int, default=1)
+    parser.add_argument("--data-parallel-size", type=int, default=1)
     parser.add_argument("--kv-cache-memory-bytes", type=int, default=0)
     parser.add_argument("--die", action="store_true")
     arguments, _ = parser.parse_known_args()
@@ -192,8 +247,9 @@ def main():
     roles = {"kv_producer": "prefill", "kv_consumer": "decode"}
     os.environ["STANDIN_ROLE"] = roles[config["kv_role"]] if config else "unified"
     print("non-default args: {}")
-    sizes = {"ranks": arguments.tensor_parallel_size, "kv_bytes": arguments.kv_cache_memory_bytes}
-    core = Core({"config": config, **sizes})
+    model_config = Path(arguments.model, "config.json")
+    model = model_config.read_text() if model_config.exists() else ""
+    cores = start_cores(arguments, has_experts="_experts" in model)
     print("Starting to load model")
     while fault("slow-start"):
         time.sleep(0.05)
@@ -207,8 +263,7 @@ def main():
     print("init engine took 0 s")
     arguments.served_model_name = arguments.served_model_name or [arguments.model]
     server = Server((arguments.host, arguments.port), Handler)
-    server.core, server.arguments, server.adapters = core, arguments, dict(arguments.lora_modules)
-    model_config = Path(arguments.model, "config.json")
-    server.is_pooling = model_config.exists() and '"BertModel"' in model_config.read_text()
+    server.cores, server.arguments, server.adapters = cores, arguments, dict(arguments.lora_modules)
+    server.is_pooling = '"BertModel"' in model
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # vLLM, too, drops what is in flight
     server.serve_forever()

@@ -1,4 +1,4 @@
-"""The stand-in's EngineCore, which only relays, and its Workers, each of which holds the whole KV."""
+"""The stand-in's EngineCores, which only relay, and their Workers, each of which holds the whole KV."""
 
 import ctypes
 import itertools
@@ -23,7 +23,7 @@ from pdctl.connector.holder import Holder
 from pdctl.connector.loader import Loader
 from pdctl.connector.pool import OwnPool
 from pdctl.connector.transfers import Transfers
-from tests.standin import machine
+from tests.standin import machine, side_channel
 from tests.standin.faults import fault
 
 BLOCK_TOKENS, BLOCKS = 128, 1024
@@ -78,8 +78,8 @@ class Worker:
             Transfers(folder, [Group(BLOCK_TOKENS)], 30, "stand-in", pools),
             Holder(folder),
         )
-        self.rank = rank
-        if config["kv_connector"] == "NixlConnector" and self.openmp:
+        self.rank, self.uses_nixl = rank, config["kv_connector"] == "NixlConnector"
+        if self.uses_nixl and self.openmp:
             machine.start_nixl()
 
     def begin(self, id, prompt, params):
@@ -113,6 +113,8 @@ class Worker:
         try:
             if poison and poison.stat().st_mtime > self.started:
                 raise TransferError("stale state")
+            if self.uses_nixl and not side_channel.reaches(request.kv_transfer_params):
+                raise TransferError("the handshake failed")
             if fault("ignore-handle") or (self.has_device_buffer and fault("device-buffer")):
                 return
             tokens = self.transfers.claim(request, 0)
@@ -145,6 +147,9 @@ class Worker:
             os.sched_setaffinity(0, map(int, escape.read_text().split()))
             escape.unlink()
         self.compute()
+        if long_step := fault("long-step"):
+            with suppress(FileNotFoundError), long_step.open("r+") as file:
+                file.write("begun")
         while fault("long-step"):
             self.compute()
         self.counts["vllm:iteration_tokens_total_count"] += 1
@@ -171,23 +176,28 @@ def set_title(title):
     ctypes.memmove(start, title.encode().ljust(end - start, b"\0"), end - start)
 
 
-def relay(options):
+def relay(data_rank, suffix, is_numbered, **options):
     machine.check_shared_memory(machine.INPUT_QUEUE)
-    ranks = options["ranks"]
+    ranks, config, address = options["ranks"], options["config"], {}
+    title = f"Worker{suffix if is_numbered else ''}"
     workers = [
-        spawn("Worker" if ranks == 1 else f"Worker_TP{rank}", {**options, "rank": rank}, env)
-        for rank, env in enumerate(machine.worker_environments(ranks))
+        spawn(title if ranks == 1 else f"{title}_TP{rank}", {**options, "rank": rank}, env)
+        for rank, env in enumerate(machine.worker_environments(ranks, data_rank))
     ]
+    if config and config["kv_connector"] == "NixlConnector":
+        address = side_channel.listen(config["engine_id"] + suffix.lower(), data_rank)
     for line in sys.stdin:
         replies = [json.loads(call(worker, line) or sys.exit(1)) for worker in workers]
         results = [result for result, _ in replies]
         result = results[0]
-        if isinstance(result, dict) and ranks > 1:
-            result["leases"] = [each["lease"] for each in results]
+        if isinstance(result, dict):
+            result |= address
+            if ranks > 1:
+                result["leases"] = [each["lease"] for each in results]
         print(json.dumps([result, sum((Counter(counts) for _, counts in replies), Counter())]), flush=True)
 
 
-def work(options):
+def work(**options):
     worker = Worker(**options)
     for line in sys.stdin:
         method, *arguments = json.loads(line)
@@ -197,7 +207,7 @@ def work(options):
 
 
 if __name__ == "__main__":
-    title = f"VLLM::{sys.argv[1]}"
-    set_title(title)
-    (relay if title.endswith("Core") else work)(json.loads(sys.argv[2]))
+    set_title(f"VLLM::{sys.argv[1]}")
+    if job := {"EngineCore": relay, "Worker": work}.get(sys.argv[1].partition("_")[0]):
+        job(**json.loads(sys.argv[2]))
     time.sleep(3600)  # like vLLM's, these outlive their parent
