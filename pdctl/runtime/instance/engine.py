@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 import signal
 import time
@@ -38,12 +39,12 @@ _METRICS_BUSY, _METRICS_IDLE = 1.0, 15.0
 _PIN_SECONDS = 20.0
 _MEMORY_SECONDS = 120.0
 _PROBE_SECONDS = 5.0
-# What vLLM logs as it enters each part of its start, in order.
+# What vLLM logs as it enters each part of its start, in order. Its two model runners word one differently.
 _ACTIVITIES = (
     ("non-default args", "reading the model's config"),
     ("Initializing a V1 LLM engine", "starting workers"),
-    ("Starting to load model", "loading weights"),
-    ("KV cache size", "preparing the KV cache"),
+    ("Starting to load model|Loading model from scratch", "loading weights"),
+    ("KV cache size:", "preparing the KV cache"),
     ("init engine", "starting the API server"),
 )
 
@@ -64,15 +65,18 @@ class EngineProcess:
         self._is_answering = True
         self._is_placed = False
         self._kv_dir = Path(record.kv_dir or "")
-        self._worker: psutil.Process | None = None  # the first
 
     async def start(self, may_bind_memory: bool, on_activity: Callable[[str], None]) -> None:
         """Returns when the engine is healthy."""
+        ahead = list(_ACTIVITIES)
 
         def follow(line: str) -> None:
-            if not self._vital and (new := next((name for sign, name in _ACTIVITIES if sign in line), None)):
-                self._activity = new
-                on_activity(new)
+            # Only forwards, since each rank logs its own start.
+            for index, (sign, activity) in enumerate(ahead):
+                if re.search(sign, line):
+                    del ahead[: index + 1]
+                    self._activity = activity
+                    return on_activity(activity)
 
         instance = self.instance
         with suppress(OSError):
@@ -82,6 +86,7 @@ class EngineProcess:
         tree.start(instance.argv, {**self._temporary_folders(), **instance.env}, instance.cpus, nodes)
         self.tree = tree
         await first(self._healthy(tree), _every(_CONFINE_SECONDS, self._confine))
+        ahead.clear()
 
         living = await asyncio.to_thread(tree.processes)
         if not await asyncio.to_thread(listens_on, instance.port, living):
@@ -93,7 +98,6 @@ class EngineProcess:
             for process in living
             if process.pid == tree.pid or processes.title(process)
         }
-        self._worker = next((each for each in self._vital if processes.worker_rank(each) == 0), None)
         self._shared_files = await asyncio.to_thread(processes.shared_files, living)
         self._record.shared_files += self._shared_files
 
@@ -132,9 +136,9 @@ class EngineProcess:
             await self._locate_memory()
 
     def borrowed_cpus(self) -> list[int]:
-        if not (self.instance.borrow_cpus and self._worker):
-            return []
-        return lending.borrowed_cpus(lending.read_teams(self._kv_dir)).get(self._worker.pid, [])
+        teams = lending.read_teams(self._kv_dir) if self.instance.borrow_cpus else []
+        by_worker = lending.borrowed_cpus(teams)
+        return sorted(cpu for process in self._vital for cpu in by_worker.get(process.pid, ()))
 
     async def stop(self) -> None:
         """Killing is safe: an engine keeps nothing, and its requests were drained or are retried."""
@@ -196,7 +200,7 @@ class EngineProcess:
         return {"TMPDIR": str(self._scratch), "TORCHINDUCTOR_CACHE_DIR": kept}
 
     def _is_idle(self) -> bool:
-        return not (self.has_requests or self.metrics.running or self.metrics.waiting)
+        return not (self.has_requests or self.metrics.has_work)
 
     def _sample(self) -> Sample:
         stopped, cpu_seconds, dead = None, 0.0, []

@@ -10,7 +10,8 @@ from pathlib import Path
 import psutil
 
 from pdctl.plan.result import Instance
-from pdctl.runtime.system.processes import title, worker_rank
+from pdctl.runtime.instance.pinning import worker_rank
+from pdctl.runtime.system.processes import title
 
 # Some always lies elsewhere: libraries' pages are wherever they were first read.
 _TOLERATED_SHARE = 0.1
@@ -29,9 +30,9 @@ def locate_memory(instance: Instance, tree: Iterable[psutil.Process]) -> MemoryP
         with suppress(OSError):
             numa_maps = Path(f"/proc/{process.pid}/numa_maps").read_text(errors="replace")
             maps = Path(f"/proc/{process.pid}/maps").read_text(errors="replace")
-            held, rank = bytes_by_node(numa_maps, maps), worker_rank(process)
+            held, rank = bytes_by_node(numa_maps, maps), worker_rank(instance, title(process))
             totals += held
-            if rank is not None and rank < len(instance.rank_cpus):
+            if rank is not None:
                 elsewhere = held.total() - held[str(instance.rank_nodes[rank])]
                 if elsewhere > _TOLERATED_SHARE * held.total():
                     misplaced[title(process)] = elsewhere

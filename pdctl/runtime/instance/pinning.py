@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from pdctl.plan.result import Instance
-from pdctl.runtime.system.processes import worker_rank
+from pdctl.runtime.system.processes import title
 
 # OpenMP's threads keep the name that the main thread had at their birth. Most helpers name themselves.
 _INHERITED_NAME = re.compile(r"python|pt_main|VLLM|openmp")
@@ -38,6 +38,17 @@ class Pinning:
     idle_cpus: frozenset[int] = frozenset()  # planned for compute threads, and without one
 
 
+def worker_rank(instance: Instance, name: str) -> int | None:
+    """Where the plan's `rank_` fields list the process of this title, if it is a worker that they list."""
+    if not name.startswith("Worker"):
+        return None
+    place = {kind: int(number) for kind, number in re.findall(r"_([A-Z]+)(\d+)", name)}
+    workers = len(instance.rank_cpus)
+    rank = place.get("DP", 0) * (workers // instance.data_parallel)
+    rank += place.get("PP", 0) * instance.tensor_parallel + place.get("TP", 0)
+    return rank if rank < workers else None
+
+
 def confine(instance: Instance, tree: Iterable[psutil.Process], spare: Collection[int] = ()) -> int:
     """While an engine starts, only fetch back what has left it: its workers inherit any narrower mask."""
     planned = set(instance.cpus)
@@ -51,9 +62,9 @@ def pin(instance: Instance, tree: Iterable[psutil.Process], spare: Collection[in
     repinned = stray = stacked = 0
     idle = {cpu for cores in instance.rank_cpus for cpu in cores}
     for process in tree:
-        threads, rank = _unlent_threads(instance, process.pid, spare), worker_rank(process)
+        threads, rank = _unlent_threads(instance, process.pid, spare), worker_rank(instance, title(process))
         own_core: dict[int, int] = {}
-        if rank is None or rank >= len(instance.rank_cpus):
+        if rank is None:
             # The API server and the scheduler keep off the compute cores, where some are set aside for them.
             home = set(instance.service_cpus if instance.rank_cpus else ()) or planned
         else:

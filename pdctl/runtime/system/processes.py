@@ -53,18 +53,22 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def title(process: psutil.Process) -> str:
-    """vLLM's name for one of its helpers, such as `EngineCore` or `Worker_TP1`; else empty."""
+    """vLLM's name for one of its helpers, such as `EngineCore` or `Worker_DP0_TP1`; else empty."""
+    name = _own_title(process)
+    if name.startswith("Worker") and "_DP" not in name:
+        # For a model without experts, vLLM puts the data-parallel rank only in the EngineCore's title.
+        with suppress(psutil.Error):
+            if rank := re.search(r"_DP\d+", _own_title(process.parent() or process)):
+                return name.replace("Worker", f"Worker{rank[0]}")
+    return name
+
+
+def _own_title(process: psutil.Process) -> str:
     with suppress(psutil.Error):
         for name in (*process.cmdline()[:1], process.name()):
             if match := re.match(r"\w+::(\S+)", name):
                 return match[1]
     return ""
-
-
-def worker_rank(process: psutil.Process) -> int | None:
-    """Its tensor-parallel rank, if it is one of vLLM's workers."""
-    worker = re.match(r"Worker(?:.*?TP(\d+))?", title(process))
-    return int(worker[1] or 0) if worker else None
 
 
 def shared_files(processes: Iterable[psutil.Process]) -> set[str]:

@@ -1,12 +1,13 @@
 import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from pdctl.runtime import client, inputs
 from pdctl.runtime.instance import pinning
 from pdctl.runtime.instance.memory import bytes_by_node
-from pdctl.runtime.instance.pinning import Thread, assign_cores
+from pdctl.runtime.instance.pinning import Thread, assign_cores, worker_rank
 from pdctl.topology.load import load_topology
 from tests.standin.environment import make_engine
 
@@ -37,6 +38,24 @@ HELPERS = [("gloo_tcp_loop", {8}, 500), ("kv-copy_0", CORES, 800), ("python", {8
 )
 def test_which_thread_gets_which_core(rows, poll_cpu, expected):
     assert assign_cores(0, threads(*rows, *HELPERS), CORES, poll_cpu) == {0: 8, **expected}
+
+
+@pytest.mark.parametrize(
+    ("data", "tensor", "titles"),
+    [
+        (1, 1, "Worker"),
+        (1, 2, "Worker_TP0_EP0 Worker_TP1_EP1"),
+        (2, 1, "Worker_DP0_EP0 Worker_DP1_EP1"),
+        (2, 2, "Worker_DP0_TP0_DCP0 Worker_DP0_TP1_DCP1 Worker_DP1_TP0_DCP0 Worker_DP1_TP1_DCP1"),
+        (2, 1, "Worker_DP0_PP0 Worker_DP0_PP1 Worker_DP1_PP0 Worker_DP1_PP1"),
+    ],
+)
+def test_a_workers_title_gives_its_place_in_the_plan(data, tensor, titles):
+    titles = titles.split()
+    instance = SimpleNamespace(data_parallel=data, tensor_parallel=tensor, rank_cpus=[CORES] * len(titles))
+    assert [worker_rank(instance, title) for title in titles] == list(range(len(titles)))
+    others = ("", "EngineCore_DP1", "DPCoordinator", "Worker_DP9")
+    assert {worker_rank(instance, title) for title in others} == {None}
 
 
 def test_only_private_memory_and_an_engines_own_pool_count():
