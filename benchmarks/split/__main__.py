@@ -1,4 +1,29 @@
-"""python -m benchmarks.split --python ENGINE: the split beside its rivals, as tables and a picture."""
+"""python -m benchmarks.split --python ENGINE: the split beside its rivals, as tables and a picture.
+
+Set-ups, which take turns on the same cores:
+  lending, never  the split as pdctl plans it, and with `lending.mode: never`
+  paced           the split with `lending.token_gap` at the median gap of `small`; only in `gaps` and `rate`
+  one, small      one engine on all the cores, and that engine with steps of --step-tokens
+  replicas        two engines with steps of half that size; only in `rate`
+
+Rows:
+  prompt, stream  the first token of a lone prompt of 1,500 tokens, and a lone stream's token gap
+  chats, burst    the time for eight short chats at once, and for four prompts of 600 tokens
+  gaps            two streams' gaps while a prompt of 1,500 arrives, and its first token
+  rate            the highest rate at which 90% meet their targets, on chats mixed with prompts of 1,000
+  transfer, nixl  the KV transfer's speed beside memcpy, and beside NIXL
+  recipe          a long prompt's first token, beside NIXL with `taskset` and vLLM's toy proxy
+  idle, start, commands
+                  idle CPU, the time to start, and the time of `pdctl --help` and `pdctl status`
+
+The rows after `rate` start their set-ups again in each round, which takes minutes.
+
+In `rate`, the better of `lending` and `paced` meets the better of `small` and `replicas`. The first-token
+target is twice the `prompt` figure of `one`, and the gap target is 1.5 times the longest gap of `small`.
+For a rate that a set-up can sustain, pass --rows rate --requests 100 --minutes 60.
+
+Each figure is saved at once in results/split-DATE, where tables.md holds the tables.
+"""
 
 import argparse
 import shutil
@@ -27,7 +52,7 @@ SETUPS = (LENDING, NEVER, PACED, ONE, SMALL, REPLICAS)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("--python", type=Path, help="the engine's")
     add("--model")

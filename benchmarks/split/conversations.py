@@ -1,4 +1,11 @@
-"""python -m benchmarks.split.conversations --python ENGINE: how turns fare beside a long prompt."""
+"""python -m benchmarks.split.conversations --python ENGINE: how turns fare beside a long prompt.
+
+Parts, for --only:
+  behind  a follow-up on 1,150 tokens and a new prompt of 200, each sent 10%, 40% and 70% of the way through
+          a prompt of 3,000 while a stream runs, against their times on the idle deployment
+  chat    the prompt tokens that all engines compute over six turns, against one engine on prefill's cores
+  lone    the first token of 3,000 with nothing else running, against the same engine
+"""
 
 import argparse
 import sys
@@ -131,7 +138,7 @@ class Conversations:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--python", required=True, type=Path, help="the engine's")
     parser.add_argument("--model")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for the split only")
