@@ -1,4 +1,4 @@
-"""The rules, loaded from rules/FAMILY.yaml. docs/doctor.md describes their fields."""
+"""The rules, loaded from rules/FAMILY.yaml. CONTRIBUTING.md describes their fields."""
 
 import difflib
 from dataclasses import dataclass, replace
@@ -52,7 +52,7 @@ class Rule(Conditions):
     cases: tuple[RuleCase, ...] = ()
     severity: Severity = "error"
     kind: Kind = "cause"
-    # Where its conditions hold, it fires on any of these, or on the function of its name in checks/.
+    # Where its conditions hold, it fires on any of these, or when a function in checks/ yields it.
     match: tuple[str, ...] = ()
     raised_in: tuple[str, ...] = ()  # the file that raised an error which no rule matches
     mentions: tuple[str, ...] = ()  # words in such an error
@@ -91,6 +91,7 @@ def _frozen(entry: dict[str, Any]) -> dict[str, Any]:
     return {key: tuple(value) if isinstance(value, list) else value for key, value in entry.items()}
 
 
+@cache
 def find_rule(rule_id: str) -> Rule:
     rules = {rule.id: rule for rule in all_rules()}
     if rule_id in rules:

@@ -3,7 +3,8 @@
 None, or an empty value, means unknown. No rule fires on what is unknown.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -30,6 +31,10 @@ class Command:
     flags: Mapping[str, str]
     kv_config: Mapping[str, Any] = field(default_factory=dict)
     kv_config_error: str = ""
+
+    @property
+    def connector(self) -> str:
+        return str(self.kv_config.get("kv_connector") or "")
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,10 @@ class Intent:
     taken_ports: tuple[int, ...] = ()
     warnings: tuple[str, ...] = ()
 
+    @property
+    def may_use_nixl(self) -> bool:
+        return self.connector in ("", "nixl")
+
 
 @dataclass(frozen=True)
 class Facts:
@@ -129,3 +138,12 @@ class Facts:
 
     def build_of(self, package: str) -> Build | None:
         return self.targets[package].build if package in self.targets else None
+
+
+@contextmanager
+def recording_failure(probe: str, failed: dict[str, str]) -> Iterator[None]:
+    """A probe or a check that raises leaves its facts unknown, and the others go on."""
+    try:
+        yield
+    except Exception as error:
+        failed[probe] = repr(error)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pdctl.doctor.catalog import KINDS, Rule
+from pdctl.doctor.catalog import KINDS, Rule, find_rule
 from pdctl.doctor.finding import Severity
 from pdctl.doctor.log_timeline import Timeline
 from pdctl.doctor.patterns import captures
@@ -40,6 +40,14 @@ class Hit:
         if self.rule.severity == "error" or self.rule.leads_to:
             self.severity = gravest(self.severity, effect.severity)
             self.is_harmless &= self.severity == "info"
+
+
+def seen(rule_id: str, evidence: str, values: Mapping[str, str] = {}, *, certain: bool = True) -> Hit:
+    """What a check found. An error that is not certain is a warning, until the log bears it out."""
+    rule = find_rule(rule_id)
+    return Hit(
+        rule, "warning" if rule.severity == "error" and not certain else rule.severity, [evidence], values
+    )
 
 
 def gravest(*severities: Severity) -> Severity:

@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from pdctl.doctor.catalog import Rule, find_rule
+from pdctl.doctor.catalog import find_rule
 from pdctl.doctor.checks import CHECKS
-from pdctl.doctor.checks.registry import Seen
-from pdctl.doctor.facts import Facts
+from pdctl.doctor.facts import Facts, recording_failure
 from pdctl.doctor.finding import Finding
 from pdctl.doctor.hits import Hit, fold, gravest, order
 from pdctl.doctor.level_zero import name_codes
@@ -39,16 +38,14 @@ def judge(facts: Facts) -> list[Finding]:
 def _checked(facts: Facts, matcher: Matcher, matched: list[Hit]) -> list[Hit]:
     """What the checks find. One that bears out a line of a log is added to that line's hit."""
     hits, failures = [], dict(facts.failed_probes)
-    for rule in (rule for rule in matcher.rules if rule.id in CHECKS):
-        try:
-            seen = CHECKS[rule.id](facts)
-        except Exception as error:
-            seen, failures[rule.id] = None, repr(error)
-        if seen is None:
-            continue
-        hit = _seen_hit(rule, seen)
-        if same := next((each for each in matched if each.rule is rule), None):
-            same.evidence, same.values = [*same.evidence, seen.evidence], {**seen.values, **same.values}
+    found: dict[str, Hit] = {}
+    for check in CHECKS:
+        with recording_failure(check.__name__, failures):
+            for hit in check(facts):
+                found.setdefault(hit.rule.id, hit)
+    for hit in (found[rule.id] for rule in matcher.rules if rule.id in found):
+        if same := next((each for each in matched if each.rule is hit.rule), None):
+            same.evidence, same.values = same.evidence + hit.evidence, {**hit.values, **same.values}
             same.severity = same.severity if same.is_harmless else gravest(same.severity, hit.severity)
         else:
             hits.append(hit)
@@ -56,11 +53,6 @@ def _checked(facts: Facts, matcher: Matcher, matched: list[Hit]) -> list[Hit]:
         evidence = [f"{name}: {error[:300]}" for name, error in failures.items()]
         hits.append(Hit(find_rule("check-failed"), "warning", evidence))
     return hits
-
-
-def _seen_hit(rule: Rule, seen: Seen) -> Hit:
-    severity = "warning" if rule.severity == "error" and not seen.certain else rule.severity
-    return Hit(rule, severity, [seen.evidence], seen.values, seen.timeline, seen.position)
 
 
 def _excuse_suspicions(facts: Facts, hits: list[Hit]) -> None:

@@ -3,7 +3,6 @@
 from itertools import groupby
 
 from pdctl.doctor.catalog import Rule, all_rules
-from pdctl.doctor.checks import CHECKS
 from pdctl.doctor.facts import Facts
 from pdctl.doctor.printing import wrapped
 from pdctl.doctor.wording import common_values, fill
@@ -40,8 +39,8 @@ def explain(rule: Rule) -> str:
     for title, entries in conditions.items():
         if entries:
             lines += [f"{title}:", *(line for entry in entries for line in wrapped(entry, "  ", "    "))]
-    if rule.id in CHECKS:
-        lines.append("Fires on versions, settings, hardware or trends that show it.")
+    if not (rule.match or rule.is_fallback):
+        lines.append("Fires on what doctor's own checks find, and on no pattern.")
     return "\n".join([*lines, "", *wrapped(f"Source: {rule.source}")])
 
 

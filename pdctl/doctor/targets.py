@@ -7,6 +7,7 @@ from pdctl.doctor.facts import BuildTarget
 from pdctl.engine.environment import Build
 
 TORCH_COMPANIONS = ("torchvision", "torchaudio", "torchcodec")
+TRITONS = ("triton", "triton-xpu", "pytorch-triton-xpu", "triton-cpu", "triton-ascend", "pytorch-triton-rocm")
 
 _TAG = re.compile(r"(?:^|\.)(cpu|xpu|rocm|cu)(\d\d)?")
 _BUILDS: dict[str, Build] = {"cpu": "cpu", "xpu": "xpu", "rocm": "rocm", "cu": "cuda"}

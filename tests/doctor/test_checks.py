@@ -144,10 +144,13 @@ def test_stacked_threads_and_idle_cores_are_both_named():
 
 
 def test_a_check_that_raises_does_not_stop_the_others(monkeypatch):
-    monkeypatch.setitem(CHECKS, "no-avx2", lambda facts: 1 / 0)
+    def broken(facts):
+        yield 1 / 0
+
+    monkeypatch.setattr("pdctl.doctor.judge.CHECKS", [broken, *CHECKS])
     first, second = judge(changed(installed={"vllm_files": ()}))
     assert (first.id, second.id, second.severity) == ("extension-absent", "check-failed", "warning")
-    assert second.evidence.startswith("no-avx2: ZeroDivisionError")
+    assert second.evidence.startswith("broken: ZeroDivisionError")
 
 
 def test_an_absent_transport_is_an_error_only_if_nothing_else_is_usable():

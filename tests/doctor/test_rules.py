@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from pdctl.doctor import checks
 from pdctl.doctor.api import diagnose_log
 from pdctl.doctor.catalog import all_rules
-from pdctl.doctor.checks import CHECKS
 from pdctl.doctor.facts import Facts
 from pdctl.doctor.manual import explain, rules_page
 from pdctl.doctor.wording import common_values, fill
@@ -32,7 +32,9 @@ def test_every_rule_has_a_case():
 
 def test_ids_are_unique_and_every_check_has_its_rule():
     assert len(RULES) == len(all_rules())
-    assert set(CHECKS) <= set(RULES)
+    source = "".join(path.read_text() for path in Path(checks.__file__).parent.glob("*.py"))
+    named = set(re.findall(r'seen\(\s*"([\w-]+)"', source))
+    assert named and named <= set(RULES)
 
 
 def test_causes_and_effects_are_known_rules_and_form_no_cycle():

@@ -1,6 +1,12 @@
-"""The rules' conditions on versions, hardware, settings and trends."""
+"""Conditions that a pattern can't express. A check reads one subject's facts, and yields the rules that fire.
 
-from pdctl.doctor.checks import builds, connector, deployment, host, platforms, trends, ucx
-from pdctl.doctor.checks.registry import CHECKS
+Of several hits for one rule, the first is shown.
+"""
 
-__all__ = ["CHECKS", "builds", "connector", "deployment", "host", "platforms", "trends", "ucx"]
+from pdctl.doctor.checks import builds, connector, deployment, host, platforms, trends, triton, ucx
+
+CHECKS = [
+    check
+    for module in (builds, connector, deployment, host, platforms, trends, triton, ucx)
+    for check in module.CHECKS
+]

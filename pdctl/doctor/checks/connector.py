@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pdctl.doctor.checks.registry import Seen, check
 from pdctl.doctor.facts import Facts
+from pdctl.doctor.hits import Hit, seen
 from pdctl.doctor.targets import is_final
 from pdctl.engine.versions import Feature, supports
 
@@ -26,109 +26,67 @@ _CONNECTORS_BY_RELEASE = {
 }
 
 
-def _configs(facts: Facts, prefix: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
-    for command in facts.commands:
-        name = str(command.kv_config.get("kv_connector", ""))
-        if command.kv_config and name.startswith(prefix):
-            yield name, command.kv_config
-
-
 def _shown(config: Mapping[str, Any], *keys: str) -> str:
     return json.dumps({key: config[key] for key in keys if key in config})[:400]
 
 
-@check
-def kv_config_not_json(facts: Facts) -> Seen | None:
-    return next((Seen(c.kv_config_error, certain=False) for c in facts.commands if c.kv_config_error), None)
-
-
-@check
-def nixl_ignores_storage_path(facts: Facts) -> Seen | None:
-    for _, config in _configs(facts, "Nixl"):
-        extra = config.get("kv_connector_extra_config")
-        if isinstance(extra, dict) and "shared_storage_path" in extra:
+def connector_keys(facts: Facts) -> Iterator[Hit]:
+    rejects_legacy = is_final(facts.vllm) and not supports(facts.vllm, Feature.LEGACY_KV_KEYS)
+    for command in facts.commands:
+        config, is_nixl = command.kv_config, command.connector.startswith("Nixl")
+        if command.kv_config_error:
+            yield seen("kv-config-not-json", command.kv_config_error, certain=False)
+        if (legacy := [key for key in _LEGACY_KEYS if key in config]) and (rejects_legacy or is_nixl):
+            values = {"keys": " and ".join(legacy)}
+            yield seen("kv-config-legacy-keys", _shown(config, *legacy), values, certain=rejects_legacy)
+        if (key := next((key for key in config if key not in _KEYS), None)) is not None:
+            values = {"key": key[:60], "meant": "".join(difflib.get_close_matches(key[:60], _KEYS, n=1))}
+            yield seen("kv-config-unknown-key", _shown(config, key), values, certain=False)
+        role, extra = config.get("kv_role"), config.get("kv_connector_extra_config")
+        if command.connector and role not in _ROLES and "$" not in str(role):
+            yield seen("kv-role-wrong", _shown(config, "kv_connector", "kv_role"))
+        if is_nixl and isinstance(extra, dict) and "shared_storage_path" in extra:
             evidence = _shown(config, "kv_connector", "kv_connector_extra_config")
-            return Seen(evidence, {"path": str(extra["shared_storage_path"])[:300]})
-    return None
+            yield seen(
+                "nixl-ignores-storage-path", evidence, {"path": str(extra["shared_storage_path"])[:300]}
+            )
+        if is_nixl and facts.platform in ("cpu", "xpu") and config.get("kv_buffer_device") == "cuda":
+            evidence = f"{_shown(config, 'kv_buffer_device')} on {facts.platform}"
+            yield seen("kv-buffer-device-wrong", evidence, certain=False)
 
 
-@check
-def kv_config_legacy_keys(facts: Facts) -> Seen | None:
-    rejected = is_final(facts.vllm) and not supports(facts.vllm, Feature.LEGACY_KV_KEYS)
-    for name, config in _configs(facts):
-        keys = [key for key in _LEGACY_KEYS if key in config]
-        if keys and (rejected or name.startswith("Nixl")):
-            return Seen(_shown(config, *keys), {"keys": " and ".join(keys)}, certain=rejected)
-    return None
-
-
-@check
-def kv_config_unknown_key(facts: Facts) -> Seen | None:
-    for _, config in _configs(facts):
-        for key in (key for key in config if key not in _KEYS):
-            close = difflib.get_close_matches(key[:60], _KEYS, n=1)
-            return Seen(_shown(config, key), {"key": key[:60], "meant": "".join(close)}, certain=False)
-    return None
-
-
-@check
-def kv_role_wrong(facts: Facts) -> Seen | None:
-    for name, config in _configs(facts):
-        if name and config.get("kv_role") not in _ROLES and "$" not in str(config.get("kv_role")):
-            return Seen(_shown(config, "kv_connector", "kv_role"))
-    return None
-
-
-@check
-def connector_unknown(facts: Facts) -> Seen | None:
-    for name, config in _configs(facts):
+def connector_names(facts: Facts) -> Iterator[Hit]:
+    for command in facts.commands:
+        name, shown = command.connector, _shown(command.kv_config, "kv_connector")
         feature = _CONNECTORS_BY_RELEASE.get(name)
         if feature and is_final(facts.vllm) and not supports(facts.vllm, feature):
-            return Seen(f"{_shown(config, 'kv_connector')} with vLLM {facts.vllm}", {"connector": name})
-    return None
+            yield seen("connector-unknown", f"{shown} with vLLM {facts.vllm}", {"connector": name})
+        if name in ("ExampleConnector", "SharedStorageConnector"):
+            yield seen("example-connector-in-use", shown)
+        if name in _V0_CONNECTORS and not any("V0 LLM engine" in line.text for line in facts.lines):
+            on_v1 = any("EngineCore" in line.text or "V1 LLM engine" in line.text for line in facts.lines)
+            evidence = f"{shown} names a connector of the V0 engine"
+            yield seen("connector-for-other-engine", evidence, certain=on_v1)
 
 
-@check
-def connector_for_other_engine(facts: Facts) -> Seen | None:
-    configs = [config for name, config in _configs(facts) if name in _V0_CONNECTORS]
-    if not configs or any("V0 LLM engine" in line.text for line in facts.lines):
-        return None
-    on_v1 = any("EngineCore" in line.text or "V1 LLM engine" in line.text for line in facts.lines)
-    return Seen(f"{_shown(configs[0], 'kv_connector')} names a connector of the V0 engine", certain=on_v1)
-
-
-@check
-def expandable_segments(facts: Facts) -> Seen | None:
+def allocator(facts: Facts) -> Iterator[Hit]:
     setting = facts.env.get("PYTORCH_CUDA_ALLOC_CONF", "")
     if "expandable_segments:True" not in setting:
-        return None
+        return
     for command in facts.commands:
         flags = command.flags.keys()
-        has_connector = command.kv_config.get("kv_connector") or "kv-offloading-size" in flags
+        has_connector = command.connector or "kv-offloading-size" in flags
         if has_connector and not flags & {"enable-sleep-mode", "enable-cumem-allocator"}:
-            return Seen(f"PYTORCH_CUDA_ALLOC_CONF={setting} with a KV connector", certain=False)
-    return None
+            evidence = f"PYTORCH_CUDA_ALLOC_CONF={setting} with a KV connector"
+            yield seen("expandable-segments", evidence, certain=False)
 
 
-@check
-def example_connector_in_use(facts: Facts) -> Seen | None:
-    names = ("ExampleConnector", "SharedStorageConnector")
-    return next((Seen(_shown(c, "kv_connector")) for name, c in _configs(facts) if name in names), None)
-
-
-@check
-def kv_buffer_device_wrong(facts: Facts) -> Seen | None:
-    for _, config in _configs(facts, "Nixl"):
-        if facts.platform in ("cpu", "xpu") and config.get("kv_buffer_device") == "cuda":
-            return Seen(f"{_shown(config, 'kv_buffer_device')} on {facts.platform}", certain=False)
-    return None
-
-
-@check
-def roles_disagree(facts: Facts) -> Seen | None:
-    commands = [c for c in facts.commands if str(c.kv_config.get("kv_connector")).startswith("Nixl")]
+def roles(facts: Facts) -> Iterator[Hit]:
+    commands = [command for command in facts.commands if command.connector.startswith("Nixl")]
     for flag in ("dtype", "kv-cache-dtype", "block-size"):
         values = {command.flags[flag] for command in commands if flag in command.flags}
         if len(values) > 1:
-            return Seen(f"--{flag} is {' and '.join(sorted(values))}", certain=False)
-    return None
+            yield seen("roles-disagree", f"--{flag} is {' and '.join(sorted(values))}", certain=False)
+
+
+CHECKS = (connector_keys, connector_names, allocator, roles)

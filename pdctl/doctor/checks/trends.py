@@ -3,10 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import takewhile
 
-from pdctl.doctor.checks.registry import Seen, check
 from pdctl.doctor.facts import Facts
+from pdctl.doctor.hits import Hit, seen
 from pdctl.doctor.log_timeline import ENGINE_BEGINS, Timeline
 from pdctl.doctor.statistics import EngineStatistics
 
@@ -19,84 +20,60 @@ _CACHE_IS_MADE = re.compile(r"KV cache size: |# \w{3,4} blocks: |init engine \(p
 Series = list[EngineStatistics]
 
 
-def _series(facts: Facts) -> Iterator[tuple[Timeline, Series]]:
-    """Each engine's statistics, since its server last came up."""
+def trends(facts: Facts) -> Iterator[Hit]:
+    """In each engine's statistics, since its server last came up."""
     for timeline in facts.timelines:
         by_engine: dict[str, Series] = defaultdict(list)
         for statistics in timeline.statistics:
             if statistics.position > timeline.last_ready:
                 by_engine[statistics.engine].append(statistics)
-        yield from ((timeline, series) for series in by_engine.values())
+        for series in by_engine.values():
+            yield from _stall(timeline, series)
+            pressed = [
+                each
+                for each in series[-_RECENT:]
+                if each.preemptions or (each.is_working and each.waiting and each.kv_percent >= _FULL_PERCENT)
+            ]
+            if len(pressed) >= _TREND:
+                yield _trend("kv-cache-preempts", timeline, pressed, "a full cache")
+            # pdctl's proxy sends short prompts straight to decode, and its canary proves the transfer.
+            if timeline.name in facts.instances or series[-1].transferred_percent != 0:
+                continue
+            computed = [each for each in series if each.prompt_rate and each.transferred_percent == 0]
+            if len(computed) >= 2 and timeline.role == "decode":
+                yield _trend("decode-recomputes", timeline, computed, "prompts computed and none received")
 
 
-def _seen(timeline: Timeline, series: Series, what: str, *, certain: bool = True) -> Seen:
-    first, last = (timeline.time_of(each.position) for each in (series[0], series[-1]))
-    span = f", over {(last - first).total_seconds():.0f} s" if first and last and last > first else ""
-    count = f"{len(series)} lines" if len(series) > 1 else "the last line"
-    evidence = f"{timeline.lines[series[-1].position].text[:400]}\n{what} in {count} of statistics{span}"
-    return Seen(evidence, certain=certain, timeline=timeline, position=series[0].position)
-
-
-def _stall(facts: Facts, *, for_kv: bool) -> Seen | None:
+def _stall(timeline: Timeline, series: Series) -> Iterator[Hit]:
     """Requests are in the engine at the log's end, and no token is made.
 
     A long prefill also makes none, but its cache grows. After one such line, V1 logs the rest at DEBUG.
     """
-    for timeline, series in _series(facts):
-        last = series[-1]
-        same = takewhile(lambda each: each.is_stalled and each.kv_percent == last.kv_percent, series[::-1])  # noqa: B023
-        stalled = list(same)[::-1]
-        is_sure = len(stalled) >= _TREND
-        is_growing = len(series) > len(stalled) and series[-len(stalled) - 1].is_stalled
-        if not stalled or (not is_sure and (is_growing or timeline.last_work > last.position)):
-            continue
-        has_connector = last.transferred_percent is not None or any(
-            _CONNECTOR.search(line.text) for line in timeline.lines.values()
-        )
-        if for_kv == (has_connector and not last.running):
-            return _seen(timeline, stalled, "no progress", certain=is_sure)
-    return None
+    last = series[-1]
+    same = takewhile(lambda each: each.is_stalled and each.kv_percent == last.kv_percent, series[::-1])
+    stalled = list(same)[::-1]
+    is_sure = len(stalled) >= _TREND
+    is_growing = len(series) > len(stalled) and series[-len(stalled) - 1].is_stalled
+    if not stalled or (not is_sure and (is_growing or timeline.last_work > last.position)):
+        return
+    has_connector = last.transferred_percent is not None or any(
+        _CONNECTOR.search(line.text) for line in timeline.lines.values()
+    )
+    rule_id = "kv-wait-endless" if has_connector and not last.running else "engine-hangs"
+    yield _trend(rule_id, timeline, stalled, "no progress", certain=is_sure)
 
 
-@check
-def engine_hangs(facts: Facts) -> Seen | None:
-    return _stall(facts, for_kv=False)
+def _trend(rule_id: str, timeline: Timeline, series: Series, what: str, *, certain: bool = True) -> Hit:
+    first, last = (timeline.time_of(each.position) for each in (series[0], series[-1]))
+    span = f", over {(last - first).total_seconds():.0f} s" if first and last and last > first else ""
+    count = f"{len(series)} lines" if len(series) > 1 else "the last line"
+    evidence = f"{timeline.lines[series[-1].position].text[:400]}\n{what} in {count} of statistics{span}"
+    return replace(seen(rule_id, evidence, certain=certain), timeline=timeline, position=series[0].position)
 
 
-@check
-def kv_wait_endless(facts: Facts) -> Seen | None:
-    return _stall(facts, for_kv=True)
-
-
-@check
-def kv_cache_preempts(facts: Facts) -> Seen | None:
-    for timeline, series in _series(facts):
-        pressed = [
-            each
-            for each in series[-_RECENT:]
-            if each.preemptions or (each.is_working and each.waiting and each.kv_percent >= _FULL_PERCENT)
-        ]
-        if len(pressed) >= _TREND:
-            return _seen(timeline, pressed, "a full cache")
-    return None
-
-
-@check
-def decode_recomputes(facts: Facts) -> Seen | None:
-    for timeline, series in _series(facts):
-        # pdctl's proxy sends short prompts straight to decode, and its canary proves the transfer.
-        if timeline.name in facts.instances or series[-1].transferred_percent != 0:
-            continue
-        computed = [each for each in series if each.prompt_rate and each.transferred_percent == 0]
-        if len(computed) >= 2 and timeline.role == "decode":
-            return _seen(timeline, computed, "prompts computed and none received")
-    return None
-
-
-@check
-def second_engine_on_device(facts: Facts) -> Seen | None:
+def second_engine(facts: Facts) -> Iterator[Hit]:
     if len({line.text for line in facts.lines if re.search(r"_VISIBLE_DEVICES=\d", line.text)}) > 1:
-        return None
+        return
     for timeline in facts.timelines:
         holder, ends = -1, {*timeline.deaths, *timeline.relaunches}
         for position, line in timeline.lines.items():
@@ -110,5 +87,8 @@ def second_engine_on_device(facts: Facts) -> Seen | None:
                 and not re.search("_DP[1-9]", line.process)
             ):
                 evidence = f"{timeline.lines[holder].text[:200]}\nand later: {line.text[:60]}"
-                return Seen(evidence, certain=False, timeline=timeline, position=position)
-    return None
+                hit = seen("second-engine-on-device", evidence, certain=False)
+                yield replace(hit, timeline=timeline, position=position)
+
+
+CHECKS = (trends, second_engine)

@@ -51,7 +51,7 @@ def _last_step(reply: Reply) -> str:
 def _import_failures(reply: Reply, facts: Facts) -> list[str]:
     texts = []
     for name, traceback in reply.answers.get("failures", {}).items():
-        if name != "nixl" or facts.intent.connector in ("", "nixl"):
+        if name != "nixl" or facts.intent.may_use_nixl:
             texts += [traceback, f"pdctl probe: import of {name} failed"]
     if reply.status is not None and not reply.answers.get("finished"):
         how = {-number: number.name for number in signal.Signals}.get(reply.status, reply.status)

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pdctl.doctor.facts import Facts
+from pdctl.doctor.facts import Facts, recording_failure
 from pdctl.doctor.live.deep import probe_deeply
-from pdctl.doctor.live.quick import quick_facts, recording_failure
+from pdctl.doctor.live.quick import quick_facts
 from pdctl.doctor.live.system import leftover_engines
 from pdctl.doctor.log_line import LogLine
 from pdctl.doctor.matching import all_patterns

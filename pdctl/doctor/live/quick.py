@@ -2,11 +2,10 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 
-from pdctl.doctor.facts import BuildTarget, Facts, Installation, Intent
+from pdctl.doctor.facts import BuildTarget, Facts, Installation, Intent, recording_failure
 from pdctl.doctor.live.libraries import read_installation, read_targets
 from pdctl.doctor.live.system import read_machine
 from pdctl.doctor.targets import is_ascend
@@ -33,15 +32,6 @@ def quick_facts(host: Host, engine: Engine | None, topology: Topology | None, pl
     with recording_failure("machine", failed):
         facts = replace(facts, machine=read_machine(host, facts.platform, env))
     return facts
-
-
-@contextmanager
-def recording_failure(probe: str, failed: dict[str, str]) -> Iterator[None]:
-    """A probe that raises leaves its facts unknown, and the others go on."""
-    try:
-        yield
-    except Exception as error:
-        failed[probe] = repr(error)
 
 
 def _platform(engine: Engine, targets: Mapping[str, BuildTarget]) -> Build | None:
