@@ -1,14 +1,12 @@
 """The supervisor's private socket. It sends the whole engine table, and only it lets an engine back in."""
 
 import asyncio
-from typing import Any
 
 import orjson
 
 from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.messages import EngineEntry, EngineReport, EngineTable, ProxyReport
-from pdctl.proxy.upstreams.groups import ROLES
 from pdctl.proxy.upstreams.health import Admitted, Drained
 from pdctl.proxy.upstreams.table import Upstream
 from pdctl.proxy.wire.errors import HttpError
@@ -44,6 +42,7 @@ class ControlApi:
     async def _replace_table(self, table: EngineTable) -> None:
         context, upstreams = self._context, self._context.upstreams
         wanted = {entry.name: entry for entry in table.engines}
+        earlier, self._entries = self._entries, wanted
         for engine in list(upstreams.engines.values()):
             entry = wanted.get(engine.name)
             if entry is None or (entry.role, entry.url) != (engine.role, engine.url):
@@ -51,14 +50,13 @@ class ControlApi:
         for name, entry in wanted.items():
             if name not in upstreams.engines:
                 upstreams.add(Upstream(name, entry.role, entry.url))
-            elif entry.epoch != self._entries[name].epoch:
+            elif entry.epoch != earlier[name].epoch:
                 upstreams.apply(upstreams.engines[name], Admitted())
             upstreams.apply(upstreams.engines[name], Drained(entry.draining))
         context.router.set_threshold(table.min_split_tokens)
         upstreams.reported_degraded = table.degraded
         upstreams.refresh()
-        changed = [name for name in wanted if wanted[name] != self._entries.get(name)]
-        self._entries = wanted
+        changed = [name for name in wanted if wanted[name] != earlier.get(name)]
         # The reply tells the supervisor that a new adapter can be asked for.
         if readings := [
             context.spawn(upstreams.read_listing_anew(upstreams.engines[name])) for name in changed
@@ -82,22 +80,11 @@ class ControlApi:
 
 
 def _read_table(body: bytes) -> EngineTable:
-    """Unknown keys are ignored, since the supervisor may be of another release."""
     try:
-        table = orjson.loads(body)
-        threshold = table.get("min_split_tokens")
-        return EngineTable(
-            engines=tuple(map(_read_entry, table["engines"])),
-            min_split_tokens=None if threshold is None else int(threshold),
-            degraded=bool(table.get("degraded")),
-        )
-    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        fields = orjson.loads(body)
+        fields["engines"] = tuple(EngineEntry(**entry) for entry in fields["engines"])
+        if fields.get("min_split_tokens") is not None:
+            fields["min_split_tokens"] = int(fields["min_split_tokens"])
+        return EngineTable(**fields)
+    except (ValueError, TypeError, LookupError) as error:
         raise HttpError(400, f"The engine table is malformed: {error!r}.") from None
-
-
-def _read_entry(entry: dict[str, Any]) -> EngineEntry:
-    if entry["role"] not in ROLES:
-        raise ValueError(f"unknown role {entry['role']}")
-    epoch, draining = int(entry.get("epoch", 0)), bool(entry.get("draining"))
-    adapters = tuple(map(str, entry.get("adapters", ())))
-    return EngineEntry(str(entry["name"]), entry["role"], str(entry["url"]), epoch, draining, adapters)
