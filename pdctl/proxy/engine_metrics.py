@@ -3,10 +3,10 @@
 import asyncio
 import re
 from collections import defaultdict
-from math import inf
 from time import monotonic
 
 from pdctl.proxy.upstreams.monitor import READ_SECONDS
+from pdctl.proxy.upstreams.poller import Poller
 from pdctl.proxy.upstreams.table import Upstream, UpstreamTable
 from pdctl.proxy.wire.client import fetch
 
@@ -46,18 +46,17 @@ class MergedPage:
         return b"".join(map(b"\n".join, families))
 
 
-class MetricsPage:
+class MetricsPage(Poller):
     def __init__(self, upstreams: UpstreamTable) -> None:
         self._upstreams = upstreams
-        self._reading: asyncio.Task[bytes] | None = None
-        self._read_at = -inf
+        self._text = b""
 
     async def render(self) -> bytes:
-        if self._reading is None or (self._reading.done() and monotonic() > self._read_at + FRESH_SECONDS):
-            self._read_at, self._reading = monotonic(), asyncio.create_task(self._read_all())
-        return await asyncio.shield(self._reading)
+        if self.is_being_read or monotonic() > self.read_at + FRESH_SECONDS:
+            await asyncio.shield(self.refresh())
+        return self._text
 
-    async def _read_all(self) -> bytes:
+    async def _read(self) -> None:
         page = MergedPage()
 
         async def read(engine: Upstream) -> None:
@@ -68,4 +67,4 @@ class MetricsPage:
             page.add(text or b"", labels)
 
         await asyncio.gather(*map(read, self._upstreams.engines.values()))
-        return page.render()
+        self._text = page.render()

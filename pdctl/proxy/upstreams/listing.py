@@ -1,13 +1,11 @@
 """What an engine's /v1/models says that it serves."""
 
-import asyncio
 from collections.abc import Callable
-from math import inf
-from time import monotonic
 from typing import Any
 
 import orjson
 
+from pdctl.proxy.upstreams.poller import Poller
 from pdctl.proxy.wire.client import fetch
 
 INTERVAL_SECONDS = 10.0
@@ -24,15 +22,13 @@ def parse_cards(data: bytes) -> Cards:
         return {}
 
 
-class ModelListing:
+class ModelListing(Poller):
     """It keeps the last good reading, so that a model whose engines are down is still known."""
 
     def __init__(self, url: str) -> None:
         self.cards: Cards = {}  # empty if the engine has never said
-        self.read_at = -inf
         self.has_failed = False  # the last reading, so the next is not worth a request's wait
         self._url = url
-        self._reading: asyncio.Task[None] | None = None
 
     @property
     def base_model(self) -> str:
@@ -44,21 +40,6 @@ class ModelListing:
         root = self.cards.get(self.base_model, {}).get("root")
         names = (name for name, card in self.cards.items() if card.get("root") == root)
         return tuple((name, root) for name in names) if type(root) is str else ()
-
-    @property
-    def is_being_read(self) -> bool:
-        return self._reading is not None and not self._reading.done()
-
-    def refresh(self, headers: bytes, on_change: Callable[[], None]) -> "asyncio.Task[None]":
-        """Starts a reading, unless one is under way."""
-        if self._reading is None or self._reading.done():
-            self.read_at = monotonic()
-            self._reading = asyncio.create_task(self._read(headers, on_change))
-        return self._reading
-
-    def stop(self) -> None:
-        if self._reading:
-            self._reading.cancel()
 
     async def _read(self, headers: bytes, on_change: Callable[[], None]) -> None:
         cards = parse_cards(await fetch(self._url, b"GET /v1/models", headers, READ_SECONDS) or b"")

@@ -1,11 +1,10 @@
 """Reading engines' /metrics: the size of their caches, where prompts' KV came from, and signs of progress."""
 
-import asyncio
-from math import inf
 from time import monotonic
 
 from pdctl.engine.metrics import EngineMetrics, parse_metrics
 from pdctl.proxy.upstreams.cache import PrefixCache
+from pdctl.proxy.upstreams.poller import Poller
 from pdctl.proxy.upstreams.usage import Usage
 from pdctl.proxy.wire.client import ConnectionPool, fetch
 
@@ -15,17 +14,15 @@ SOURCES = {"cached": "cached_tokens", "loaded": "loaded_tokens", "computed": "co
 _COUNTERS = ("steps", "generated_tokens", *SOURCES.values())
 
 
-class EngineMonitor:
+class EngineMonitor(Poller):
     """It reads only an engine that has had work since the last reading, since each costs it milliseconds."""
 
     def __init__(self, url: str, pool: ConnectionPool, cache: PrefixCache, usage: Usage) -> None:
         self.prompt_tokens = dict.fromkeys(SOURCES, 0.0)  # since the first reading, across restarts
-        self.read_at = -inf
         self._url, self._pool, self._cache, self._usage = url, pool, cache, usage
         self._finished: int | None = None  # the engine's requests, at the last reading
         self._last: EngineMetrics | None = None
         self._progressed = EngineMetrics()
-        self._reading: asyncio.Task[None] | None = None
 
     @property
     def is_stale(self) -> bool:
@@ -33,17 +30,6 @@ class EngineMonitor:
 
     def mark_stale(self) -> None:
         self._finished = None
-
-    def refresh(self) -> "asyncio.Task[None]":
-        """Starts a reading, unless one is under way."""
-        if self._reading is None or self._reading.done():
-            self._finished, self.read_at = self._usage.finished, monotonic()
-            self._reading = asyncio.create_task(self._read())
-        return self._reading
-
-    def stop(self) -> None:
-        if self._reading:
-            self._reading.cancel()
 
     def take(self, metrics: EngineMetrics) -> None:
         last, self._last = self._last, metrics
@@ -61,5 +47,6 @@ class EngineMonitor:
             self.prompt_tokens[source] += getattr(metrics, name) - getattr(last, name)
 
     async def _read(self) -> None:
+        self._finished = self._usage.finished
         if text := await fetch(self._url, b"GET /metrics", b"", READ_SECONDS):  # else routing does without
             self.take(parse_metrics(text.decode(errors="replace")))
