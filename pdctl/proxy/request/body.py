@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import cached_property
 from typing import Any
 
 import orjson
@@ -84,19 +85,8 @@ def parse_body(body: bytes, *, is_exact: bool = False) -> tuple[Document, bytes]
 
 
 class RequestBody:
-    __slots__ = (
-        "_fingerprint",
-        "_json",
-        "can_split",
-        "document",
-        "is_stream",
-        "kv_tokens",
-        "model",
-        "prompt",
-        "route",
-        "size",
-        "tokens",
-    )
+    kv_tokens = 0  # the space that admission keeps for it
+    is_batch = False  # of several prompts
 
     def __init__(self, route: ApiRoute, data: bytes) -> None:
         self.route = route
@@ -104,32 +94,27 @@ class RequestBody:
         self.size = len(data)
         # Kept for the first engine that generates, if it is small and fields can be appended to it.
         self._json = data if 2 < self.size < KEPT_BYTES and "return_token_ids" not in self.document else b""
-        self._fingerprint: int | None = None
         self.is_stream = bool(self.document.get("stream"))
         prompt = self.document.get(route.prompt_field)
-        is_batch = False
         self.model = model_of(self.document)
         if route.is_pooling:  # as an empty prompt, it counts against no cache and is never split
-            self.is_stream, self.tokens, self.can_split, self.kv_tokens = False, 0, False, 0
+            self.is_stream, self.tokens, self.can_split = False, 0, False
             self.prompt = Prompt({}, [], is_chat=False)
             return
         if route is not COMPLETIONS:
             self.tokens = self.size // BYTES_PER_TOKEN  # tools and instructions are prompt too
         else:
             if type(prompt) is list and prompt and type(prompt[0]) is not int:
-                is_batch, prompt = len(prompt) > 1, prompt[0]
+                self.is_batch, prompt = len(prompt) > 1, prompt[0]
             self.tokens = len(prompt) if type(prompt) is list else self.size // BYTES_PER_TOKEN
-        self.can_split = bool(prompt) and not is_batch and self._allows_split()
+        self.can_split = bool(prompt) and not self.is_batch and self._allows_split()
         self.prompt = Prompt(self.document, prompt, is_chat=route is not COMPLETIONS)
-        self.kv_tokens = 0  # the space that admission keeps for it
 
-    @property
+    @cached_property
     def fingerprint(self) -> int:
         """Equal for requests that ask the model for the same work. Valid within this process."""
-        if self._fingerprint is None:
-            work = {k: v for k, v in self.document.items() if v is not None and k not in _INCIDENTAL_FIELDS}
-            self._fingerprint = hash((self.route.path, orjson.dumps(work, option=orjson.OPT_SORT_KEYS)))
-        return self._fingerprint
+        work = {k: v for k, v in self.document.items() if v is not None and k not in _INCIDENTAL_FIELDS}
+        return hash((self.route.path, orjson.dumps(work, option=orjson.OPT_SORT_KEYS)))
 
     @property
     def is_text_only(self) -> bool:

@@ -57,11 +57,7 @@ class CannotResumeError(Exception):
 
 def is_resumable(body: RequestBody) -> bool:
     document = body.document
-    if body.route is COMPLETIONS:
-        prompt = document.get("prompt")
-        if type(prompt) is list and len(prompt) > 1 and type(prompt[0]) is not int:
-            return False
-    elif body.route is not CHAT or not body.is_text_only:
+    if (body.route is not COMPLETIONS and body.route is not CHAT) or body.is_batch or not body.is_text_only:
         return False
     for name in document.keys() - _STATELESS:
         value = document[name]

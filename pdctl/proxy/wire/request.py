@@ -1,5 +1,6 @@
 """One client request, and the means to answer it."""
 
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
@@ -13,39 +14,22 @@ _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 _STREAM_HEADERS = b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\n"
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class HttpRequest:
-    __slots__ = (
-        "body",
-        "connection",
-        "cost",
-        "headers",
-        "is_head_sent",
-        "is_modern",
-        "keep_alive",
-        "key_label",
-        "method",
-        "path",
-        "refusal",
-        "reply_headers",
-        "status",
-        "target",
-    )
-
-    def __init__(self, connection: "ClientConnection") -> None:
-        self.connection = connection
-        self.method = b""
-        self.target = b""
-        self.path = b""  # the target without its query
-        self.headers: dict[bytes, bytes] = {}  # names in lower case
-        self.body = b""
-        self.cost = 0  # its share of the budget for large bodies
-        self.key_label = ""  # what the log says of its API key
-        self.is_modern = True  # HTTP/1.1, which has chunks
-        self.keep_alive = False
-        self.refusal: HttpError | None = None  # why it was not read to its end
-        self.reply_headers = b""
-        self.is_head_sent = False  # from then on the status is final, and no retry can go unseen
-        self.status = 0
+    connection: "ClientConnection"
+    method: bytes = b""
+    target: bytes = b""
+    path: bytes = b""  # the target without its query
+    headers: dict[bytes, bytes] = field(default_factory=dict)  # names in lower case
+    body: bytes = b""
+    cost: int = 0  # its share of the budget for large bodies
+    key_label: str = ""  # what the log says of its API key
+    is_modern: bool = True  # HTTP/1.1, which has chunks
+    keep_alive: bool = False
+    refusal: HttpError | None = None  # why it was not read to its end
+    reply_headers: bytes = b""
+    is_head_sent: bool = False  # from then on the status is final, and no retry can go unseen
+    status: int = 0
 
     def respond(self, status: int, body: bytes, content_type: bytes = JSON, headers: bytes = b"") -> None:
         head = self._head(
