@@ -11,7 +11,7 @@ from pdctl.errors import BadInputError
 from pdctl.text import decode
 from pdctl.topology.binding import Cursor, Written
 from pdctl.topology.document import Node, Place, parse
-from pdctl.topology.messages import explain
+from pdctl.topology.messages import all_at_once, explain
 from pdctl.topology.overrides import nest, parse_override
 from pdctl.topology.proxy_keys import FILE_KEYS
 from pdctl.topology.schema import VERSION, Topology, name_from
@@ -67,19 +67,27 @@ def load_topology(
     for document in documents:
         _check_version(document)
     at = Cursor(Topology)
-    data = Topology.read(Written(tuple(documents), at))
+    faults: list[BadInputError] = []
+    data = Topology.read(Written(tuple(documents), at), faults)
     if "model" in data:
         data["model"] = _model_reference(data["model"], at.places[("model",)].folder)
+    elif not faults:  # else the model may be in what could not be read
+        faults.append(_no_model(reference, origin))
     stem = Path(data.get("model", "")).name.lower() if reference is None else path.stem
     try:
-        topology = Topology.model_validate({"name": name_from(stem), **data})
-        return adopt_script_settings(_with_absolute_paths(topology, at))
+        topology = Topology.model_validate({"name": name_from(stem), **data}, context={"faults": faults})
     except ValidationError as error:
-        if "model" in data:
-            raise explain(error, at, origin) from None
+        findings = (each for each in error.errors() if (each["type"], each["loc"]) != ("missing", ("model",)))
+        faults += (explain(finding, at, origin) for finding in findings)
+    if faults:
+        raise all_at_once(faults, origin)
+    return adopt_script_settings(_with_absolute_paths(topology, at))
+
+
+def _no_model(reference: str | None, origin: Place) -> BadInputError:
     if reference is None:
-        raise BadInputError("there is no topology and no model", "Pass --topology FILE or --model MODEL.")
-    raise origin.error("`model` is missing", "Add a line such as `model: Qwen/Qwen3-8B`, or pass --model.")
+        return BadInputError("there is no topology and no model", "Pass --topology FILE or --model MODEL.")
+    return origin.error("`model` is missing", "Add a line such as `model: Qwen/Qwen3-8B`, or pass --model.")
 
 
 def _check_version(document: Node) -> None:

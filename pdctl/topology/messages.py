@@ -1,11 +1,13 @@
 """Put pydantic's findings in the user's terms, at the line that caused them."""
 
-from pydantic import ValidationError
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from pdctl.errors import BadInputError
 from pdctl.topology.binding import Cursor, dotted
 from pdctl.topology.document import Place
-from pdctl.topology.section import SettingError
+from pdctl.topology.section import MAX_FAULTS, SettingError
 from pdctl.topology.spelling import nearest, shown
 
 _EXPECTED = {
@@ -24,8 +26,22 @@ _EXPECTED = {
 }
 
 
-def explain(error: ValidationError, at: Cursor, origin: Place) -> BadInputError:
-    finding = error.errors()[0]
+def all_at_once(faults: Sequence[BadInputError], origin: Place) -> BadInputError:
+    """One error that lists each fault with its fix: the file's by line, and then those of the options."""
+    if len(faults) == 1:
+        return faults[0]
+
+    def line(fault: BadInputError) -> float:
+        match = re.match(rf"{re.escape(origin.source)}:(\d+):", fault.message)
+        return int(match[1]) if match else float("inf")
+
+    listed = sorted(faults, key=line)[:MAX_FAULTS]
+    entries = (f"\n  {fault.message}" + (f"\n    fix: {fault.fix}" if fault.fix else "") for fault in listed)
+    count = len(faults) if len(faults) <= MAX_FAULTS else f"over {MAX_FAULTS}"
+    return origin.error(f"there are {count} faults{''.join(entries)}")
+
+
+def explain(finding: Mapping[str, Any], at: Cursor, origin: Place) -> BadInputError:
     context = finding.get("ctx", {})
     cause = context.get("error")
     path = tuple(part for part in finding["loc"] if part != "[key]")

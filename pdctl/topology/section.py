@@ -1,6 +1,8 @@
 """What every section of the topology file is built from."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
 
 from pydantic import (
@@ -9,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    ValidationInfo,
     WithJsonSchema,
     model_validator,
 )
@@ -22,6 +25,8 @@ from pdctl.topology.limits import limit_behind
 from pdctl.topology.overrides import overlay
 from pdctl.topology.spelling import nearest, same, section_in, shown, suggest, suggest_key
 from pdctl.units import MAX_CPU_ID, parse_cpu_list, parse_size
+
+MAX_FAULTS = 20  # a file with more is most likely no topology
 
 
 class SettingError(ValueError):
@@ -41,22 +46,29 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_document(cls, value: Any) -> Any:
-        return cls.read(value) if isinstance(value, Written) else value
+    def _from_document(cls, value: Any, info: ValidationInfo) -> Any:
+        return (
+            cls.read(value, info.context["faults"]) if info.context and isinstance(value, Written) else value
+        )
 
     @classmethod
-    def read(cls, written: Written) -> dict[str, Any]:
-        """The values by canonical key, each layer over the last. Inner sections are read in their turn."""
+    def read(cls, written: Written, faults: list[BadInputError]) -> dict[str, Any]:
+        """The values by canonical key, each layer over the last. Inner sections are read in their turn.
+
+        What can't be read is left out and added to `faults`, so that the rest is still checked.
+        """
         at, fields = written.at, cls.model_fields
         example = ", ".join(list(fields)[:4]) if at.path else "`model: Qwen/Qwen3-8B`"
         data: dict[str, Any] = {}
         for layer in written.layers:
             change = {}
-            for key, pair in binding.entries(layer, at, lambda key: same(key, fields) or key, example):
-                if key in fields:
-                    change[key] = _read_field(fields[key], pair.node, at / key, data.get(key))
-                elif at.path or not cls._is_scratch(pair):
-                    raise cls._unknown(key, pair, at)
+            with _noted(faults):
+                for key, pair in binding.entries(layer, at, lambda key: same(key, fields) or key, example):
+                    if key in fields:
+                        with _noted(faults):
+                            change[key] = _read_field(fields[key], pair.node, at / key, data.get(key))
+                    elif (at.path or not cls._is_scratch(pair)) and len(faults) <= MAX_FAULTS:
+                        faults.append(cls._unknown(key, pair, at))
             if any(change.get(key) is not None for key in cls.alternatives):
                 change = {**dict.fromkeys(cls.alternatives), **change}
             data = overlay(data, change, at.path)
@@ -75,6 +87,14 @@ class Section(BaseModel):
         """A top-level key that is there for an editor, or to hold an anchor, and is no misspelt setting."""
         holds_anchor = pair.node.anchored and not nearest(pair.key, cls.model_fields)
         return holds_anchor or pair.key.lower().startswith(("x-", ".", "$schema"))
+
+
+@contextmanager
+def _noted(faults: list[BadInputError]) -> Iterator[None]:
+    try:
+        yield
+    except BadInputError as error:
+        faults.append(error)
 
 
 def _read_field(field: FieldInfo, node: Node, at: Cursor, earlier: Any) -> Any:
@@ -97,6 +117,13 @@ def read_choice(node: Node, at: Cursor, literal: Any) -> Any:
     if (name := same(text, choices)) and not text.startswith("-"):
         return choices[name]
     raise node.place.error(f"{at}: {shown(text)} is not a valid choice", suggest(text, choices))
+
+
+def _read_env(node: Node, at: Cursor) -> dict[str, str | None]:
+    """In a file `null` is text like any other. In an option, which has no lines, it removes the variable."""
+    texts = binding.read_texts(node, at)
+    pairs = node.value if isinstance(node.value, tuple) and node.place.line is None else ()
+    return {**texts, **{pair.key: None for pair in pairs if is_bare(pair.node, "null") and not pair.merged}}
 
 
 def _size(value: Any) -> Any:
@@ -166,7 +193,7 @@ Args = Annotated[
 ]
 Env = Annotated[
     dict[Annotated[str, AfterValidator(_variable_name)], str],
-    ReadWith(binding.read_texts),
+    ReadWith(_read_env),
     WithJsonSchema(
         {"type": "object", "additionalProperties": {"type": ["string", "number", "boolean", "null"]}}
     ),

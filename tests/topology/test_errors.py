@@ -87,6 +87,41 @@ def test_a_mistake_names_the_file_the_line_and_the_fix(refusal, text, line, word
     assert words in message
 
 
+def test_all_faults_are_listed_at_once_in_the_files_order(refusal):
+    text = """\
+model: m
+decode:
+  replicas: two
+  sockt: 0
+  kv_cache: 4
+platform: cdua
+prefill: [a]
+engine:
+  env: {1A: x, B C: y}
+transfer: {tmpfs: {path: kv}}
+"""
+    head, *lines = refusal(text, "proxy.port=x").splitlines()
+    assert head == "t.yaml: there are 9 faults"
+    places = [line.strip().partition(": ")[0] for line in lines if not line.startswith("    fix: ")]
+    assert places == [*(f"t.yaml:{n}" for n in (3, 4, 5, 6, 7, 9, 9, 10)), "--set proxy.port"]
+    assert "    fix: Write 4GiB, 4MiB or 4B." in lines
+
+
+def test_a_missing_model_is_one_fault_among_others_unless_it_is_misspelt(refusal):
+    assert all(words in refusal("decode: {replicas: 0}") for words in ("`model` is missing", "1 or more"))
+    assert "missing" not in refusal("modle: m")
+
+
+def test_an_option_does_not_hide_a_fault_of_the_file(refusal):
+    assert "has no value" in refusal("model: m\nengine:\n  args:\n    seed:", "engine.args.dtype=half")
+
+
+def test_another_kind_of_file_gets_a_short_list(refusal):
+    message = refusal("".join(f"key{n}: 1\n" for n in range(500)))
+    assert message.startswith("t.yaml: there are over 20 faults")
+    assert message.count("unknown key") == 20
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [

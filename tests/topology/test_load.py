@@ -86,7 +86,16 @@ def test_times_take_units(load):
 )
 def test_env_values_stay_the_users_text(load, text):
     assert load(f"model: m\nengine:\n  env:\n    http_Proxy: {text}\n").engine.env == {"http_Proxy": text}
-    assert load("model: m", f"engine.env.A={text}").engine.env == {"A": text}
+    option = "engine.env={A: 'null'}" if text == "null" else f"engine.env.A={text}"
+    assert load("model: m", option).engine.env == {"A": text}
+
+
+@pytest.mark.parametrize("section", ["engine", "decode"])
+@pytest.mark.parametrize("option", ["{}.env.A=null", "{}.env={{A: null}}", "{}={{env: {{A: null}}}}"])
+def test_null_in_an_option_removes_a_variable(load, section, option):
+    text = f"model: m\n{section}: {{env: {{A: 1, B: null}}}}"
+    topology = load(text, option.format(section), f"{section}.env.C=null", f"{section}.env.D=~")
+    assert getattr(topology, section).env == {"B": "null", "D": "~"}
 
 
 def test_engine_args(load):
