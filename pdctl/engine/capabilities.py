@@ -161,8 +161,11 @@ def _flag_name(spelling: str) -> str:
 
 
 def _nearest(word: str, valid: Iterable[str], cutoff: float) -> str | None:
-    names = {name.lower(): name for name in valid}
-    return next((names[name] for name in get_close_matches(word[:80].lower(), names, 1, cutoff)), None)
+    def stem(name: str) -> str:
+        return name[:80].lower().replace("connector", "")  # else any two connectors look alike
+
+    names = {stem(name): name for name in valid}
+    return next((names[name] for name in get_close_matches(stem(word), names, 1, cutoff)), None)
 
 
 def _hint(word: str, valid: Iterable[str]) -> str:

@@ -63,7 +63,9 @@ def test_the_official_wheel_with_pytorchs_cpu_build(install, mirror, home):
     assert folders(home) == ["engine"]
 
     mirror.requests.clear()
-    assert "Already installed" in install().stdout
+    again = install()
+    assert "Already installed" in again.stdout
+    assert "did not list its flags" in again.stderr  # these wheels have no parser
     assert not mirror.requests
 
     Path(engine.site_dirs[0], "vllm/_C.abi3.so").unlink()

@@ -129,7 +129,7 @@ def test_connectors_are_judged_as_vllms_factory_does():
     assert fault("NixlConnector", None) is fault("NixlConnector", f"{V1}.nixl") is None
     assert fault("Mine", "my_connector") is None
     assert "the nearest is `NixlConnector`" in fault("NIXLConnector", None)
-    assert "no connector" in fault("SharedStorageConnector", None)
+    assert fault("SharedStorageConnector", None).endswith("has no connector `SharedStorageConnector`")
     assert f"is in `{V1}.nixl`" in fault("NixlConnector", f"{V1}.nixl_connector")
     assert "empty" in fault("NixlConnector", "")
 
@@ -157,6 +157,7 @@ def test_a_model_has_its_checkpoints_method(config, method):
     assert model_from_config("m", {**shape, **config}).quant_method == method
 
 
+@pytest.mark.slow
 def test_an_engine_is_asked_once_until_its_packages_change(small):
     found = capabilities_of(small.engine)
     assert (found.version, found.is_installed, found.connectors) == ("0.23.0", True, {"Acme": "acme.kv"})
@@ -171,6 +172,7 @@ def test_an_engine_is_asked_once_until_its_packages_change(small):
     assert not list(small.folder.glob("pdctl*"))
 
 
+@pytest.mark.slow
 def test_a_failure_gives_the_shipped_table_and_is_retried_only_later(small, home):
     small.write({"vllm/platforms.py": "raise ImportError('no torch')"})
     assert (
@@ -194,6 +196,7 @@ def test_an_answer_needs_no_writable_cache(small, home):
     assert capabilities_of(small.engine).is_installed
 
 
+@pytest.mark.slow
 def test_concurrent_runs_leave_one_whole_file(small, home):
     with ThreadPoolExecutor(4) as pool:
         assert all(found.is_installed for found in pool.map(capabilities_of, [small.engine] * 4))
@@ -201,6 +204,7 @@ def test_concurrent_runs_leave_one_whole_file(small, home):
     assert json.loads(path.read_text())["flags"]
 
 
+@pytest.mark.slow
 def test_installs_answer_serves_every_home_and_install_retries_a_failure(small, home):
     small.write({"vllm/platforms.py": "raise ImportError('no torch')"})
     assert "no torch" in store_capabilities(small.engine)
@@ -210,6 +214,7 @@ def test_installs_answer_serves_every_home_and_install_retries_a_failure(small, 
     assert (small.imports, home.exists()) == (2, False)
 
 
+@pytest.mark.slow
 def test_a_module_is_found_without_importing_anything(small, tmp_path):
     (tmp_path / "mine/acme/spaces").mkdir(parents=True)
     (tmp_path / "mine/acme/__init__.py").write_text("import vllm")
