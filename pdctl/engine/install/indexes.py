@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from pdctl.engine.install.network import NoAnswerError, status_of
+from pdctl.engine.install.network import status_of
 from pdctl.errors import BadInputError
 from pdctl.masking import mask_text
 
@@ -40,7 +40,7 @@ class Indexes:
             return None if path.exists() else f"{path} does not exist"
         try:
             status = status_of(url, REACH_SECONDS, self.proxy, self._verify(url))
-        except (NoAnswerError, OSError, ValueError) as error:
+        except (OSError, ValueError) as error:
             return mask_text(f"{url} can't be reached: {error}")
         if status >= (400 if must_exist else 500):
             return mask_text(f"{url} answers HTTP {status}")

@@ -6,11 +6,8 @@ import ssl
 import threading
 
 
-class NoAnswerError(Exception):
-    """No answer came. The text says why."""
-
-
 def status_of(url: str, seconds: float, proxy: str | None, verify: ssl.SSLContext | bool) -> int:
+    """Raises an OSError that says why no answer came."""
     import httpx  # slow to import
 
     results: queue.SimpleQueue[int | Exception] = queue.SimpleQueue()
@@ -32,5 +29,5 @@ def status_of(url: str, seconds: float, proxy: str | None, verify: ssl.SSLContex
         if isinstance(result, int):
             return result
         if not isinstance(result, httpx.TimeoutException):
-            raise NoAnswerError(str(result) or type(result).__name__)
-    raise NoAnswerError(f"no answer in {seconds:g} s")
+            raise ConnectionError(str(result) or type(result).__name__)
+    raise TimeoutError(f"no answer in {seconds:g} s")

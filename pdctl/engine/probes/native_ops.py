@@ -50,10 +50,6 @@ def load_accelerator(torch: Any, folder: Path) -> None:
         import_module("vllm_ascend.vllm_ascend_C")
         return
     extensions = [f"vllm.{name}" for name in ("_C_stable_libtorch", "_C") if any(folder.glob(f"{name}.*so"))]
-    if not extensions and find_spec("intel_extension_for_pytorch"):  # XPU builds before vllm-xpu-kernels
-        answer(extension="intel_extension_for_pytorch")
-        import_module("intel_extension_for_pytorch")
-        return
     for extension in extensions or ["vllm_xpu_kernels._C" if find_spec("vllm_xpu_kernels") else "vllm._C"]:
         answer(extension=extension)
         import_module(extension)
