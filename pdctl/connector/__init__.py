@@ -1,5 +1,7 @@
 """The tmpfs KV connector. It runs inside vLLM, as a copy named `pdctl_connector`, so imports are relative.
 
+`connector.py` hands vLLM's hooks to `scheduler_side.py` and `worker_side.py`, which talk in `messages.py`.
+
 Prefill's KV pool is a file on a tmpfs. When a prompt is done, prefill holds its blocks and writes a lease;
 decode copies the blocks that it lacks and deletes the lease. Prefill reuses blocks only after their lease
 is gone, so a lease that still exists after the copy proves the copy valid.

@@ -12,7 +12,7 @@ from .folder import ensure_private
 from .lending import EVEN_ENOUGH, Team, TeamFile, borrowed_cpus, read_teams, settle
 
 SETTINGS_VARIABLE = "PDCTL_LENDING"
-_NAP_SECONDS = 0.01
+_POLL_SECONDS = 0.01
 
 
 class Borrower:
@@ -50,7 +50,7 @@ class Borrower:
         if self._file.is_busy:
             self._lend()
         elif self._team.role == "prefill":
-            time.sleep(_NAP_SECONDS)  # else they would come a thousand a second, on a core that is lent
+            time.sleep(_POLL_SECONDS)  # else they would come a thousand a second, on a core that is lent
 
     def _lend(self) -> None:
         self._file.set_busy(False)
@@ -64,7 +64,7 @@ class Borrower:
         ):
             if self._file.is_busy:
                 self._lend()
-            time.sleep(min(left, _NAP_SECONDS))
+            time.sleep(min(left, _POLL_SECONDS))
 
     def _wanted_threads(self) -> int:
         """One a core. A prefill's step is long, so it keeps two a core for those that fall idle meanwhile."""

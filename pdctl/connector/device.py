@@ -52,7 +52,7 @@ class DeviceCache:
         )
         return Geometry(blocks, tuple(layers))
 
-    def follow_model(self) -> None:
+    def wait_for_model(self) -> None:
         """On the model's thread. Later copies wait for its work so far, which may touch their blocks."""
         if self._stream:
             self._stream.wait_stream(torch.accelerator.current_stream(self._device))

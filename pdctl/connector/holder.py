@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from .lease import Leases
-from .transfers import Hold
+from .messages import Hold
 
 
 class Holder:

@@ -9,35 +9,16 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from .folder import open_private
-from .pool import INDEX, create_locked, live_files
+from .folder import TransferError, file_in, open_private
+from .messages import Run
+from .pool import CACHE, INDEX, POOL, create_locked, live_files
 
 VERSION = 1
 _HEADER_BYTES = 4096
 _HASH_BYTES, _RECORD_BYTES = 24, 32
-
-
-@dataclass(frozen=True)
-class BlockRun:
-    """Where some blocks lie, and their records at the time."""
-
-    index: str  # a file's name
-    pools: Sequence[str]  # their files' names, by rank
-    blocks: Sequence[int]
-    records: Sequence[bytes]
-
-    def still_valid(self, folder: Path) -> int:
-        """How many of the blocks, from the first on, have kept their records."""
-        valid = 0
-        with suppress(OSError), os.fdopen(open_private(folder / self.index, os.O_RDONLY), "rb") as file:
-            for block, record in zip(self.blocks, self.records, strict=True):
-                if os.pread(file.fileno(), _RECORD_BYTES, _offset(block)) != record:
-                    break
-                valid += 1
-        return valid
 
 
 class OwnIndex:
@@ -61,38 +42,39 @@ class OwnIndex:
             self._listed.remove(block)
 
 
-class Catalog:
+class PeerIndexes:
     """What the living engines have listed, as it stood when this was made."""
 
     def __init__(self, folder: Path, layout: str, skip: Path | None = None) -> None:
         paths = (path for path in live_files(folder, INDEX) if path != skip)
-        self._tables = {path.name: table for path in paths if (table := _read(path, layout))}
+        self._tables = {path: table for path in paths if (table := _read(path, layout))}
 
-    def locate(self, hashes: Sequence[bytes]) -> list[BlockRun]:
+    def locate(self, hashes: Sequence[bytes]) -> list[Run]:
         """The blocks for the longest start of `hashes` that they hold between them."""
-        runs: list[BlockRun] = []
+        runs: list[Run] = []
         while hashes and self._tables:
-            offers = (_run_in(name, *table, hashes) for name, table in self._tables.items())
-            longest = max(offers, key=lambda run: len(run.blocks))
-            if not longest.blocks:
+            offers = (_run_in(path, *table, hashes) for path, table in self._tables.items())
+            longest = max(offers, key=lambda run: len(run.blocks[0]))
+            if not longest.blocks[0]:
                 break
             runs.append(longest)
-            hashes = hashes[len(longest.blocks) :]
+            hashes = hashes[len(longest.blocks[0]) :]
         return runs
 
 
-def _read(path: Path, layout: str) -> tuple[list[str], bytes] | None:
-    with suppress(OSError, ValueError, LookupError, TypeError):
+def _read(path: Path, layout: str) -> tuple[list[Path], bytes] | None:
+    with suppress(OSError, ValueError, LookupError, TypeError, TransferError):
         with os.fdopen(open_private(path, os.O_RDONLY), "rb") as file:
             data = file.read()
         header = json.loads(data[:_HEADER_BYTES].partition(b"\0")[0])
-        has_pools = all((path.parent / pool).exists() for pool in header["pools"])
-        if (header["version"], header["layout"]) == (VERSION, layout) and has_pools:
-            return header["pools"], data
+        files = map(Path, header["pools"])
+        pools = [file_in(path.parent, file.stem, CACHE if file.suffix == CACHE else POOL) for file in files]
+        if (header["version"], header["layout"]) == (VERSION, layout) and all(map(Path.exists, pools)):
+            return (pools, data) if pools else None
     return None
 
 
-def _run_in(index: str, pools: list[str], data: bytes, hashes: Sequence[bytes]) -> BlockRun:
+def _run_in(index: Path, pools: list[Path], data: bytes, hashes: Sequence[bytes]) -> Run:
     numbers, records, at = [], [], _HEADER_BYTES
     for key in map(_key, hashes):
         # A prompt's blocks mostly lie in a row, so the search starts at the last one.
@@ -103,7 +85,15 @@ def _run_in(index: str, pools: list[str], data: bytes, hashes: Sequence[bytes]) 
             break
         numbers.append((at - _HEADER_BYTES) // _RECORD_BYTES)
         records.append(record)
-    return BlockRun(index, pools, numbers, records)
+    return Run(pools, [numbers] * len(pools), partial(_count_unchanged, index, records))
+
+
+def _count_unchanged(index: Path, records: Sequence[bytes], pool: Path, blocks: Sequence[int]) -> int:
+    with os.fdopen(open_private(index, os.O_RDONLY), "rb") as file:
+        for count, block in enumerate(blocks):
+            if os.pread(file.fileno(), _RECORD_BYTES, _offset(block)) != records[count]:
+                return count
+    return len(blocks)
 
 
 def _key(block_hash: bytes) -> bytes:

@@ -28,18 +28,14 @@ class LendingWorker(CPUWorker):
         # Here, since attention aborts unless the step's metadata was built for the same number of threads.
         self._borrower = self._borrower or Borrower(self._matmuls.forget_kernels)
         counts, drafts = scheduler_output.num_scheduled_tokens, scheduler_output.scheduled_spec_decode_tokens
-        has_news = scheduler_output.scheduled_new_reqs or _starts_a_load(scheduler_output)
-        if counts or has_news:
+        loads = getattr(scheduler_output.kv_connector_metadata, "loads", None)  # the tmpfs connector's
+        starts_work = scheduler_output.scheduled_new_reqs or loads
+        if counts or starts_work:
             only_streams = all(count == 1 + len(drafts.get(name, ())) for name, count in counts.items())
-            self._borrower.begin_step(may_wait=only_streams and not has_news)
+            self._borrower.begin_step(may_wait=only_streams and not starts_work)
         else:
             self._borrower.skip_step()
         return super().execute_model(scheduler_output)
-
-
-def _starts_a_load(scheduler_output: Any) -> bool:
-    work = getattr(scheduler_output.kv_connector_metadata, "work", None)
-    return bool(work and work.loads)
 
 
 class _Matmuls:

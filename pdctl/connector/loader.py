@@ -10,10 +10,9 @@ from pathlib import Path
 
 from . import memory
 from .blocks import Geometry, plan_copies
-from .folder import TransferError, file_in
-from .index import BlockRun
-from .lease import Leases
-from .pool import CACHE, POOL, PeerPool, is_live, live_files
+from .folder import TransferError
+from .messages import Load
+from .pool import POOL, PeerPool, is_live, live_files
 from .threads import rank_cpus, set_up_thread
 
 _WATCH_SECONDS = 1.0
@@ -25,32 +24,12 @@ CopyIn = Callable[[PeerPool, Sequence[int], Sequence[int]], int]  # from its blo
 
 
 @dataclass(frozen=True)
-class Load:
-    """Of a prompt that prefill holds under a lease."""
-
-    request_id: str
-    lease: str
-    pools: Sequence[str]  # by rank
-    source_blocks: Sequence[Sequence[int]]  # by rank
-    target_blocks: Sequence[int]
-
-
-@dataclass(frozen=True)
-class SharedLoad:
-    """Of blocks that peers have listed, and may reuse at any moment."""
-
-    request_id: str
-    runs: Sequence[BlockRun]
-    target_blocks: Sequence[int]
-
-
-@dataclass(frozen=True)
 class Outcome:
-    load: Load | SharedLoad
-    bytes: int = 0
-    seconds: float = 0
-    error: str | None = None
-    valid_blocks: int = 0  # the targets, from the first on, that hold what they should
+    load: Load
+    bytes: int
+    seconds: float
+    error: str | None
+    valid_blocks: int  # the targets, from the first on, that hold what they should
 
 
 class Loader:
@@ -65,7 +44,6 @@ class Loader:
     ) -> None:
         self._takes_leases, self._to_device = takes_leases, to_device
         self._folder, self._rank, self._geometry = folder, rank, geometry
-        self._leases = Leases(folder)
         self._pools: dict[Path, PeerPool] = {}
         self._pools_lock = threading.Lock()
         self._pending: list[Future[Outcome]] = []
@@ -77,17 +55,14 @@ class Loader:
         self._helpers = ThreadPoolExecutor(_MAX_COPY_THREADS - 1, "kv-copy", set_up_thread, (cpus,))
         threading.Thread(target=self._watch_pools, args=(cpus,), name="kv-pools", daemon=True).start()
 
-    def start(self, load: Load | SharedLoad) -> None:
-        if isinstance(load, Load):
-            self._pending.append(self._queue.submit(self._load_leased, load))
-        else:
-            self._pending.append(self._queue.submit(self._load_shared, load))
+    def start(self, load: Load) -> None:
+        self._pending.append(self._queue.submit(self._load, load))
 
-    def collect(self, patience: float) -> list[Outcome]:
+    def collect(self, timeout: float) -> list[Outcome]:
         """The loads that have stopped writing, each exactly once."""
         if not self._pending:
             return []
-        done, _ = wait(self._pending, patience)
+        done, _ = wait(self._pending, timeout)
         self._pending = [future for future in self._pending if future not in done]
         return [future.result() for future in done]
 
@@ -96,34 +71,22 @@ class Loader:
         self._queue.shutdown(cancel_futures=True)
         self._helpers.shutdown()
 
-    def _load_leased(self, load: Load) -> Outcome:
-        started = time.perf_counter()
-        try:
-            pool = file_in(self._folder, load.pools[self._rank], POOL)
-            check_promise(self._leases, load.lease, pool)
-            size = self._copy(pool, load.source_blocks[self._rank], load.target_blocks)
-            check_promise(self._leases, load.lease, pool)
-        except (TransferError, OSError) as error:
-            return Outcome(load, error=str(error))
-        return Outcome(load, size, time.perf_counter() - started, valid_blocks=len(load.target_blocks))
-
-    def _load_shared(self, load: SharedLoad) -> Outcome:
-        """What came before a lost block is kept."""
+    def _load(self, load: Load) -> Outcome:
+        """Check, copy, check. What came before a lost block is kept."""
         started, done, size, error = time.perf_counter(), 0, 0, None
-        for run in load.runs:
-            count = len(run.blocks)
-            try:
-                name, _, kind = run.pools[self._rank].partition(".")
-                pool = file_in(self._folder, name, CACHE if f".{kind}" == CACHE else POOL)
-                copied = self._copy(pool, run.blocks, load.target_blocks[done : done + count])
-            except (TransferError, OSError) as failure:
-                error = str(failure)
-                break
-            valid = run.still_valid(self._folder)
-            done, size = done + valid, size + copied * valid // count
-            if valid < count:
-                error = "a block was reused, or its engine stopped, during the copy"
-                break
+        try:
+            if sum(len(run.blocks[self._rank]) for run in load.runs) != len(load.target_blocks):
+                raise TransferError("its source does not hold the blocks that are asked for")
+            for run in load.runs:
+                pool, listed = run.pools[self._rank], run.blocks[self._rank]
+                blocks = listed[: run.check(pool, listed)]
+                copied = self._copy(pool, blocks, load.target_blocks[done : done + len(blocks)])
+                valid = run.check(pool, blocks)
+                done, size = done + valid, size + copied * valid // max(1, len(blocks))
+                if valid < len(listed):
+                    raise TransferError("a block was reused, or its engine stopped, during the copy")
+        except (TransferError, OSError) as failure:
+            error = str(failure)
         return Outcome(load, size, time.perf_counter() - started, error, done)
 
     def _copy(self, path: Path, source_blocks: Sequence[int], target_blocks: Sequence[int]) -> int:
@@ -159,10 +122,3 @@ class Loader:
                 warm = live
             if self._closed.wait(_WATCH_SECONDS):
                 return
-
-
-def check_promise(leases: Leases, lease: str, pool: Path) -> None:
-    if not leases.exists(lease):
-        raise TransferError("the lease has ended")
-    if not is_live(pool):
-        raise TransferError("the prefill that made it has stopped, or its pool file is gone")

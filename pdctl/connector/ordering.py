@@ -5,7 +5,7 @@ from collections.abc import Mapping
 OLDEST_EVERY = 4  # of so many steps, the oldest prompt gets one at least
 
 
-class Turns:
+class PromptOrder:
     def __init__(self) -> None:
         self._oldest: str | None = None
         self._passed_over = 0  # steps in a row in which it got less than half of the tokens

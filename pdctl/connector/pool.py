@@ -59,7 +59,7 @@ class OwnPool:
         os.pwrite(self._descriptor, json.dumps(header).encode(), 0)
         self._path = self._path.rename(self._path.with_name(self.file))
 
-    def retire(self) -> None:
+    def delete(self) -> None:
         self._path.unlink(missing_ok=True)
 
 

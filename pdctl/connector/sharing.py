@@ -1,4 +1,4 @@
-"""The scheduler's side of the host's shared cache: publish this engine's blocks, and find its peers'."""
+"""The host's shared cache, in the scheduler: publish this engine's blocks, and find its peers'."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -7,8 +7,8 @@ from functools import cache
 from pathlib import Path
 
 from .groups import NULL_BLOCK, Blocks, Group, Kind
-from .index import BlockRun, Catalog, OwnIndex
-from .loader import SharedLoad
+from .index import OwnIndex, PeerIndexes
+from .messages import Load, Run
 from .transfers import Request, computes_all
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf", ".json")
@@ -42,11 +42,11 @@ class _Sequence:
 
 
 @dataclass
-class _Offer:
+class _Match:
     """What peers hold of a prompt, so that it can go on from block `end`."""
 
     end: int
-    runs: list[BlockRun] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
     starts: dict[int, int] = field(default_factory=dict)  # by group, in the order of the runs
 
 
@@ -62,13 +62,13 @@ class SharedCache:
         self._sequences: dict[str, _Sequence] = {}
         self._running: list[_Sequence] = []
         self._cached_blocks: dict[str, int] = {}  # of requests that wait for their first blocks
-        self._found: dict[str, _Offer] = {}
+        self._found: dict[str, _Match] = {}
         self._tried: set[str] = set()
         self._load_targets: list[int] = []
 
     def held_tokens(self, request: Request) -> int:
         """How much of a prompt some engine holds, this one included."""
-        return self._best_offer(request, 0, skip=None).end * self._block_size
+        return self._longest_match(request, 0, skip=None).end * self._block_size
 
     def begin(self, request: Request, cached_tokens: int) -> None:
         """vLLM has looked a request up in its own prefix cache, and may now allocate its blocks."""
@@ -80,10 +80,10 @@ class SharedCache:
         if request.request_id in self._tried:
             return 0
         cached, skip = self._cached_blocks[request.request_id], self._index.path if self._index else None
-        found = self._found[request.request_id] = self._best_offer(request, cached, skip)
+        found = self._found[request.request_id] = self._longest_match(request, cached, skip)
         return (found.end - cached) * self._block_size
 
-    def allocated(self, request: Request, blocks: Blocks, loaded_tokens: int) -> SharedLoad | None:
+    def allocated(self, request: Request, blocks: Blocks, loaded_tokens: int) -> Load | None:
         """`loaded_tokens` will be copied in: by the returned load, or else under a lease."""
         name, lists = request.request_id, [list(group) for group in blocks]
         cached = self._cached_blocks.pop(name, None)
@@ -100,7 +100,7 @@ class SharedCache:
         targets = [
             block for group, start in found.starts.items() for block in lists[group][start : found.end]
         ]
-        return SharedLoad(name, found.runs, targets)
+        return Load(name, found.runs, targets, is_leased=False)
 
     def step(self, spans: Mapping[str, tuple[int, int]], new_blocks: Mapping[str, Blocks]) -> None:
         """Before a step runs. `spans` has each request's tokens that are computed now, and after it."""
@@ -127,22 +127,22 @@ class SharedCache:
         self._found.pop(name, None)
         self._tried.discard(name)
 
-    def _best_offer(self, request: Request, cached: int, skip: Path | None) -> _Offer:
+    def _longest_match(self, request: Request, cached: int, skip: Path | None) -> _Match:
         """The furthest end for which every group has what it needs: all blocks, or a window's."""
         hashes = self._hashes(request)
-        offer = _Offer(len(hashes))
-        catalog = Catalog(self._folder, self._layout, skip) if offer.end > cached else None
-        while catalog and offer.end > cached:
+        match = _Match(len(hashes))
+        indexes = PeerIndexes(self._folder, self._layout, skip) if match.end > cached else None
+        while indexes and match.end > cached:
             for number, group in self._groups.items():
-                start = offer.starts[number] = max(cached, group.first_needed(offer.end))
-                runs = catalog.locate([_key(request, each, number) for each in hashes[start : offer.end]])
-                offer.runs += runs
-                if (reached := start + sum(len(run.blocks) for run in runs)) < offer.end:
-                    offer = _Offer(reached)
+                start = match.starts[number] = max(cached, group.first_needed(match.end))
+                runs = indexes.locate([_key(request, each, number) for each in hashes[start : match.end]])
+                match.runs += runs
+                if (reached := start + sum(len(run.blocks[0]) for run in runs)) < match.end:
+                    match = _Match(reached)
                     break
             else:
-                return offer
-        return _Offer(cached)
+                return match
+        return _Match(cached)
 
     def _publish(self, sequence: _Sequence) -> None:
         request = sequence.request

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from .ordering import Turns
+from .ordering import PromptOrder
 from .transfers import Request
 
 # A step that serves no prompt may have started a load. After two, the waiting one is taken to be stuck.
@@ -20,13 +20,13 @@ class ShortestFirstScheduler(Scheduler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._turns = Turns()
+        self._order = PromptOrder()
         self._held_tokens: dict[str, int] = {}  # by request, what the host's caches had when it came
         self._empty_steps = 0
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         remaining = self._remaining()
-        ranks = {name: rank for rank, name in enumerate(self._turns.order(remaining))}
+        ranks = {name: rank for rank, name in enumerate(self._order.order(remaining))}
 
         def rank(request: Request) -> int:
             return ranks.get(request.request_id, -1)  # a stream's one token goes ahead of every prompt
@@ -51,7 +51,7 @@ class ShortestFirstScheduler(Scheduler):
 
         served = {name: count for name, count in output.num_scheduled_tokens.items() if name in ranks}
         self._empty_steps = self._empty_steps + 1 if yielding and not served else 0
-        self._turns.record(served)
+        self._order.record(served)
         return output
 
     def _remaining(self) -> dict[str, int]:

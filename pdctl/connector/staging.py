@@ -13,8 +13,8 @@ from pathlib import Path
 
 from .holder import Holder
 from .lease import Leases
+from .messages import Hold
 from .threads import rank_cpus, set_up_thread
-from .transfers import Hold
 
 # How often to look for ended leases: while a prompt waits for room, and otherwise.
 _FULL_SECONDS, _IDLE_SECONDS = 0.002, 1.0
@@ -60,7 +60,7 @@ class Stager:
             self._wake.clear()
             if self._is_closed:
                 return
-            self._take_stock()
+            self._update_holds()
             # Strictly in order: ranks that staged different prompts could each wait for the other.
             oldest = next(iter(self._waiting.values()), None)
             if oldest and sum(map(len, oldest.blocks)) <= len(self._free):
@@ -68,7 +68,7 @@ class Stager:
             else:
                 self._wake.wait(_FULL_SECONDS if oldest else _IDLE_SECONDS)
 
-    def _take_stock(self) -> None:
+    def _update_holds(self) -> None:
         arrived = [self._arrived.popleft() for _ in range(len(self._arrived))]
         self._holder.hold(arrived)
         self._waiting.update((hold.lease, hold) for hold in arrived)

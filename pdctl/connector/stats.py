@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
+from vllm.logger import init_logger
+
+logger = init_logger("vllm.tmpfs_connector")
 
 COUNTERS = {
     "bytes_transferred": "Bytes of KV that were copied and then proven valid.",
@@ -35,6 +38,11 @@ class TmpfsStats(KVConnectorStats):
 
     def is_empty(self) -> bool:
         return not self.data
+
+
+def count_failure(stats: TmpfsStats, request_id: str, reason: str) -> None:
+    logger.warning("Computing the prompt of %s here instead of loading it: %s", request_id, reason)
+    stats.add(num_failed_transfers=1)
 
 
 class TmpfsMetrics(KVConnectorPromMetrics):

@@ -1,10 +1,10 @@
-"""The scheduler's side: prefill grants leases, and decode claims and ends them."""
+"""Leases in the scheduler: prefill grants them, and decode claims and ends them."""
 
 import hashlib
 import time
 from array import array
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,29 +12,13 @@ from typing import Any
 from .folder import TransferError, file_in, new_name
 from .groups import Blocks, Group, is_plain
 from .lease import Lease, Leases
-from .loader import Load, SharedLoad, check_promise
-from .pool import POOL
+from .messages import Hold, Load, Run, Work
+from .pool import POOL, is_live
 
 Request = Any  # vLLM's
 
 # Set on a request that must compute its whole prompt, as for prompt logprobs. vLLM 0.35 has the second.
 SKIP_FLAGS = ("skip_reading_prefix_cache", "skip_reading_external_kv")
-
-
-@dataclass(frozen=True)
-class Hold:
-    request_id: str
-    lease: str
-    deadline: float  # on the monotonic clock, which a host's processes share
-    blocks: Blocks
-
-
-@dataclass
-class Work:
-    """What the workers must start on in the next step."""
-
-    holds: list[Hold] = field(default_factory=list)
-    loads: list[Load | SharedLoad] = field(default_factory=list)
 
 
 def prompt_digest(request: Request) -> str:
@@ -61,7 +45,7 @@ class Transfers:
         self._layout, self._pools, self._staging_blocks = layout, list(pools), staging_blocks
         self._work = Work()
         self._shortened: dict[str, str] = {}  # request: its whole prompt's digest
-        self._claims: dict[str, Lease] = {}  # checked, and waiting for blocks
+        self._claims: dict[str, tuple[Lease, int]] = {}  # checked, with the first token that decode lacks
         self._loading: dict[str, str] = {}  # request: lease
 
     def take_work(self) -> Work:
@@ -104,7 +88,7 @@ class Transfers:
 
     def claim(self, request: Request, computed_tokens: int) -> int | None:
         """How many more tokens can be loaded. None while prefill is still staging them."""
-        name, lease = _take_handle(request), self._claims.pop(request.request_id, None)
+        name, (lease, _) = _take_handle(request), self._claims.pop(request.request_id, (None, 0))
         if lease and not lease.is_ready:
             name = lease.name
         if name is not None:
@@ -115,27 +99,26 @@ class Transfers:
                 raise
         if not lease:
             return 0
-        self._claims[request.request_id] = lease
+        self._claims[request.request_id] = lease, computed_tokens
         tokens = 0 if computes_all(request) else max(0, len(request.prompt_token_ids) - 1 - computed_tokens)
         # It waits without blocks, which the prompts that now fill the staging file may need.
         return tokens if lease.is_ready or not tokens else None
 
     def load(self, request: Request, blocks: Blocks, tokens: int) -> None:
         """Queue the one attempt. After a failure or a preemption, vLLM computes the prompt."""
-        lease = self._claims.pop(request.request_id, None)
+        lease, start = self._claims.pop(request.request_id, (None, 0))
         if lease is None:
             return
         if not tokens:
             self._leases.end(lease.name)
             return
-        end = len(request.prompt_token_ids) - 1
-        lacking = [
-            group.holding(own, end - tokens, end) for group, own in zip(self._groups, blocks, strict=True)
-        ]
+        end = start + tokens
+        lacking = [group.holding(own, start, end) for group, own in zip(self._groups, blocks, strict=True)]
         sources = [_last_blocks(lease.blocks_in_pool(rank), lacking) for rank in range(len(lease.pools))]
-        self._work.loads.append(
-            Load(request.request_id, lease.name, lease.pools, sources, list(chain(*lacking)))
-        )
+        run = Run(self._pools_of(lease), sources, partial(_check_lease, self._leases, lease.name))
+        # vLLM 0.36 may take fewer tokens than it was offered. A lease has the KV for one end only.
+        runs = [run] if end == len(request.prompt_token_ids) - 1 else []
+        self._work.loads.append(Load(request.request_id, runs, list(chain(*lacking)), is_leased=True))
         self._loading[request.request_id] = lease.name
 
     def loaded(self, request_ids: Iterable[str]) -> None:
@@ -146,32 +129,46 @@ class Transfers:
     def forget(self, request: Request) -> None:
         """Free prefill's blocks of a request that ended before its load began."""
         self._leases.end(_take_handle(request))
-        if lease := self._claims.pop(request.request_id, None):
-            self._leases.end(lease.name)
+        if claim := self._claims.pop(request.request_id, None):
+            self._leases.end(claim[0].name)
 
     def finished(self, request: Request) -> None:
         self.forget(request)
         self._shortened.pop(request.request_id, None)
 
     def _can_grant(self, request: Request) -> bool:
-        return bool(self._pools) and wants(request, "do_remote_decode") and _can_transfer(request)
+        return bool(self._pools) and _has_flag(request, "do_remote_decode") and _can_transfer(request)
 
     def _checked(self, name: object, request: Request, *, is_new: bool) -> Lease:
         lease = self._leases.read(name)
         if lease.layout != self._layout:
-            raise TransferError("prefill has another model, dtype, block size or tensor-parallel size")
+            raise TransferError(
+                "prefill has another model, dtype, block size or other setting that shapes KV"
+            )
         if is_new and not (_can_transfer(request) and lease.prompt == prompt_digest(request)):
             raise TransferError("the lease is for another prompt")
+        pools = self._pools_of(lease)
         if not lease.is_ready:
-            check_promise(self._leases, lease.name, file_in(self._folder, lease.pools[0], POOL))
+            _check_lease(self._leases, lease.name, pools[0], ())
         return lease
+
+    def _pools_of(self, lease: Lease) -> list[Path]:
+        return [file_in(self._folder, pool, POOL) for pool in lease.pools]
+
+
+def _check_lease(leases: Leases, name: str, pool: Path, blocks: Sequence[int]) -> int:
+    if not leases.exists(name):
+        raise TransferError("the lease has ended")
+    if not is_live(pool):
+        raise TransferError("the prefill that made it has stopped, or its pool file is gone")
+    return len(blocks)
 
 
 def computes_all(request: Request) -> bool:
     return any(getattr(request, flag, 0) for flag in SKIP_FLAGS)
 
 
-def wants(request: Request, flag: str) -> bool:
+def _has_flag(request: Request, flag: str) -> bool:
     params = request.kv_transfer_params
     return isinstance(params, dict) and bool(params.get(flag))
 
@@ -190,7 +187,7 @@ def _can_transfer(request: Request) -> bool:
 
 def _take_handle(request: Request) -> object | None:
     """The lease's name, the first time that it is asked for."""
-    if not wants(request, "do_remote_prefill"):
+    if not _has_flag(request, "do_remote_prefill"):
         return None
     params = request.kv_transfer_params
     request.kv_transfer_params = {**params, "do_remote_prefill": False}

@@ -74,7 +74,7 @@ def check(kind, folder, layout):
             wanted[targets] = as_bytes(layer)[sources]
         for value in range(201):  # a step that is still running when the load starts
             buffers[1].bitwise_xor_(value)
-        decode.follow_model()
+        decode.wait_for_model()
         assert on_a_thread(decode.copy_in, peer, staged, targets) == count * prefill.block_bytes
         assert all(map(torch.equal, map(as_bytes, theirs), expected))
     assert pinned == {own.address, peer.address}

@@ -1,5 +1,7 @@
 """Which of rig_checks.py run on which model. Both Pythons read this: the tests' and the engine's."""
 
+BLOCK, WINDOW, CHUNK, STEP, CONTEXT = 32, 75, 64, 96, 512
+PAGE = BLOCK * 64  # bytes, of one layer
 # Its layers, and whether it has a prefix cache.
 MODELS = {
     "full": (["full"] * 2, True),
@@ -24,4 +26,11 @@ CASES = [
     *((check, name, False) for check in _SHARING for name in ("full", "window", "mixed")),
     ("a_prompt_that_ends_in_an_image_is_not_cut", "mixed", False),
     ("a_prompt_larger_than_the_staging_file_gets_no_handle", "full", True),
+    ("staging_goes_unpinned_where_vllm_cannot_pin", "full", True),
+    ("only_engines_of_one_kv_identity_exchange_kv", "full", False),
+    ("cached_states_are_refused_where_v2_keeps_their_addresses", "hybrid", False),
+    *(("any_data_parallel_rank_reads_any_other", name, False) for name in ("full", "mixed", "hybrid")),
+    ("any_data_parallel_rank_reads_any_other", "full", True),
+    ("a_rank_that_steps_with_others_is_never_idle", "full", False),
+    ("each_data_parallel_rank_has_its_own_counters", "full", False),
 ]

@@ -1,5 +1,6 @@
 """The checks that test_on_scheduler.py reports. One process runs them all, since vLLM is slow to import."""
 
+import itertools
 import json
 import random
 import sys
@@ -7,11 +8,13 @@ import tempfile
 import traceback
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
+import prometheus_client
 from vllm.v1.request import RequestStatus
 
-from tests.connector.rig import BLOCK, CHUNK, PAGE, STEP, WINDOW, Engine, model_in, run
-from tests.connector.rig_cases import CASES, MODELS
+from tests.connector.rig import Engine, model_in, run
+from tests.connector.rig_cases import BLOCK, CASES, CHUNK, MODELS, PAGE, STEP, WINDOW
 
 FOR_DECODE = {"do_remote_decode": True}
 # Around a block, a chunk, a window, a step, and where a window lets go of its first block.
@@ -31,9 +34,14 @@ class Pair:
         settings = {"path": str(folder), "caching": caching, "share_cache": True, "blocks": 60}
         if is_staged:
             settings["staging_bytes"] = STAGING_BLOCKS * PAGE * min(map(self.layers.count, self.layers))
-        self.prefill = Engine(model, "kv_producer", self.layers, **{**settings, "blocks": 300})
-        self.decode = Engine(model, "kv_consumer", self.layers, **settings)
-        self.engines = (self.prefill, self.decode)
+        self.model, self.settings, self.engines = model, settings, []
+        self.prefill, self.decode = self.start("kv_producer"), self.start("kv_consumer")
+
+    def start(self, role, **settings):
+        """One more engine in the same folder."""
+        size = {"blocks": 300} if role == "kv_producer" else {}
+        self.engines.append(Engine(self.model, role, self.layers, **self.settings | size | settings))
+        return self.engines[-1]
 
     def prompt(self, length):
         return self.chance.choices(range(1000), k=length)
@@ -139,9 +147,68 @@ def shared_blocks_are_right_while_peers_reuse_them(pair):
 
 
 def a_prompt_larger_than_the_staging_file_gets_no_handle(pair):
-    pair.prefill.scheduler.connector._transfers._staging_blocks = 3
+    pair.prefill.scheduler.connector._scheduler.transfers._staging_blocks = 3
     assert pair.handles(pair.prompt(400)) == [None]
     assert pair.prefill.is_empty
+
+
+def staging_goes_unpinned_where_vllm_cannot_pin(pair):
+    modules = (f"vllm.v1.kv_offload.cpu.{name}" for name in ("host_register", "platforms.factory"))
+    with mock.patch.dict(sys.modules, dict.fromkeys(modules)):
+        pair.prefill, pair.decode = pair.start("kv_producer"), pair.start("kv_consumer")
+    prompt = pair.prompt(200)
+    assert pair.answer([prompt], pair.handles(prompt))["computed"] == 3
+
+
+def only_engines_of_one_kv_identity_exchange_kv(pair):
+    """Decode's is another, absent, and the same. It takes neither the lease nor the indexed blocks."""
+    pair.prefill = pair.start("kv_producer", kv_identity="0a")
+    for settings, computed in (({"kv_identity": "0b"}, 202), ({}, 202), ({"kv_identity": "0a"}, 3)):
+        pair.decode, prompt = pair.start("kv_consumer", **settings), pair.prompt(200)
+        counts = pair.answer([prompt], pair.handles(prompt))
+        assert (counts["computed"], counts["num_failed_transfers"]) == (computed, computed > 3), counts
+
+
+def cached_states_are_refused_where_v2_keeps_their_addresses(pair):
+    pair.start("kv_producer", is_v2=True)
+    pair.start("kv_producer", is_v2=True, caching=True, staging_bytes=STAGING_BLOCKS * PAGE)
+    pair.start("kv_consumer", is_v2=True, caching=True, share_cache=False)
+    try:
+        pair.start("kv_producer", is_v2=True, caching=True)
+    except NotImplementedError as error:
+        assert "enable-prefix-caching: false" in str(error)
+    else:
+        raise AssertionError("it was not refused")
+
+
+def any_data_parallel_rank_reads_any_other(pair):
+    """Each rank is a scheduler and its workers, all with the same settings."""
+    prefills, decodes = [pair.prefill, pair.start("kv_producer")], [pair.decode, pair.start("kv_consumer")]
+    for engine in pair.engines:
+        engine.config.parallel_config.data_parallel_size = 2
+    for pair.prefill, pair.decode in itertools.product(prefills, decodes):
+        prompt = pair.prompt(200)
+        counts = pair.answer([prompt], pair.handles(prompt))
+        assert (counts["computed"], counts["bytes_transferred"]) == (3, pair.bytes_of(200)), counts
+    if "state" not in pair.layers and not pair.is_staged:
+        pair.decode = decodes[0]  # the last prompt went through the other rank of each role
+        assert pair.answer([prompt], [None])["computed"] == 200 % BLOCK + 2
+
+
+def a_rank_that_steps_with_others_is_never_idle(pair):
+    assert pair.decode.scheduler.schedule().kv_connector_metadata.is_idle
+    pair.decode.config.parallel_config.data_parallel_size = 2
+    assert not pair.decode.scheduler.schedule().kv_connector_metadata.is_idle
+
+
+def each_data_parallel_rank_has_its_own_counters(pair):
+    kinds = (prometheus_client.Gauge, prometheus_client.Counter, prometheus_client.Histogram)
+    metrics = pair.decode.worker.build_prom_metrics(
+        pair.decode.config, {kind: kind for kind in kinds}, ["engine"], {0: ["0"], 1: ["1"]}
+    )
+    metrics.observe({"num_transfers": 1}, 1)
+    value = prometheus_client.REGISTRY.get_sample_value
+    assert [value("vllm:tmpfs_num_transfers_total", {"engine": rank}) for rank in "01"] == [0, 1]
 
 
 def main(folder):

@@ -1,4 +1,4 @@
-from pdctl.connector.ordering import OLDEST_EVERY, Turns
+from pdctl.connector.ordering import OLDEST_EVERY, PromptOrder
 
 STEP = 256
 
@@ -18,14 +18,14 @@ def step(turns, remaining):
 
 
 def test_a_short_prompt_goes_ahead_of_older_long_ones():
-    turns, remaining = Turns(), {"long": 3000, "longer": 4000}
+    turns, remaining = PromptOrder(), {"long": 3000, "longer": 4000}
     step(turns, remaining)
     remaining["short"] = 200
     assert step(turns, remaining) == ["short"]
 
 
 def test_an_endless_flood_of_short_prompts_leaves_the_oldest_its_share():
-    turns, remaining = Turns(), {"long": 10 * STEP}
+    turns, remaining = PromptOrder(), {"long": 10 * STEP}
     for number in range(10 * OLDEST_EVERY):
         remaining |= {f"{number}a": 200, f"{number}b": 200}
         step(turns, remaining)

@@ -135,25 +135,30 @@ def test_a_prompt_may_be_an_array_as_in_vllm_0_35(pair):
     assert pair.decode.claim(request(array("i", PROMPT), pair.grant()), 0) == 9
 
 
-def test_a_lease_that_the_first_release_wrote_is_loaded(pair, released):
-    code = (
-        "import sys; from pathlib import Path; from types import SimpleNamespace as Request;"
-        "from pdctl.connector.scheduler import Handovers;"
-        f"request = Request(**{vars(request())});"
-        "prefill = Handovers(Path(sys.argv[1]), 4, 60, 'layout', sys.argv[2:]);"
-        "print(prefill.grant(request, [6, 2, 3])['lease'])"
-    )
-    argv = [sys.executable, "-c", code, pair.folder, pair.pool.name]
-    lease = subprocess.check_output(argv, cwd=released, text=True).strip()
-    assert json.loads((pair.folder / f"{lease}.lease").read_text())["version"] == 1
-    wanted = request(handle={"do_remote_prefill": True, "lease": lease})
-    assert pair.load(wanted, pair.decode.claim(wanted, 0)).error is None
-    assert list(pair.target.raw[: 3 * BLOCK_BYTES : BLOCK_BYTES]) == [7, 3, 4]
+def test_a_load_that_vllm_cuts_short_copies_nothing(pair):
+    wanted = request(handle=pair.grant())
+    outcome = pair.load(wanted, pair.decode.claim(wanted, 0) - 5)
+    assert (outcome.load.target_blocks, outcome.valid_blocks, any(pair.target.raw)) == ([0], 0, False)
+    assert outcome.error
+
+
+def test_a_lease_with_too_few_blocks_proves_none(pair):
+    handle = pair.grant()
+    path = pair.folder / f"{handle['lease']}.lease"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"blocks": [[2, 3]]}))
+    wanted = request(handle=handle)
+    outcome = pair.load(wanted, pair.decode.claim(wanted, 0))
+    assert outcome.error and outcome.valid_blocks == 0
 
 
 @pytest.mark.parametrize(
     ("change", "error"),
-    [({"version": 3}, "another release"), ({"blocks": [6, 2, 3]}, "unreadable"), ({"new": 1}, "unreadable")],
+    [
+        ({"version": 3}, "another release"),
+        ({"blocks": [6, 2, 3]}, "unreadable"),
+        ({"new": 1}, "unreadable"),
+        ({"pools": ["../other"]}, "malformed"),
+    ],
 )
 def test_a_later_or_damaged_lease_is_refused(pair, change, error):
     handle = pair.grant()

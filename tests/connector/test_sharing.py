@@ -70,7 +70,7 @@ class Engine:
             if load := self.shared.allocated(wanted, [blocks], loadable):
                 self.shared.step({}, {})
                 yield
-                outcome = self.loader._load_shared(load)
+                outcome = self.loader._load(load)
                 computed += outcome.valid_blocks * BLOCK
                 self.counts.update(loaded=outcome.valid_blocks * BLOCK, discards=bool(outcome.error))
                 self.shared.allocated(wanted, [blocks], 0)

@@ -56,7 +56,7 @@ def test_decode_waits_for_every_rank_and_reads_where_each_put_the_blocks(start):
     pair.decode.load(wanted, [[7, 8, 9]], 5)
     (load,) = pair.decode.take_work().loads
     assert pair.copies == [([6, 2, 3], [0, 1, 2]), ([6, 2, 3], [0, 2, 3])]
-    assert (load.source_blocks, load.target_blocks) == ([[1, 2], [2, 3]], [8, 9])
+    assert (load.runs[0].blocks, load.target_blocks) == ([[1, 2], [2, 3]], [8, 9])
 
 
 def test_a_prompt_keeps_its_device_blocks_until_the_file_has_room(start):
@@ -79,7 +79,7 @@ def test_decode_stops_waiting_for_a_prefill_that_is_gone(start):
     pair = start()
     wanted = pair.grant("a", ranks=[])
     assert pair.decode.claim(wanted, 0) is None
-    pair.pools[0].retire()
+    pair.pools[0].delete()
     with pytest.raises(TransferError, match="has stopped"):
         pair.decode.claim(wanted, 0)
     assert pair.decode.claim(wanted, 0) == 0

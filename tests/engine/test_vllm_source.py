@@ -291,3 +291,17 @@ def test_the_worker_has_what_lending_wraps(source):
     assert re.search(r"\b(cpu_)?ops\.create_onednn_mm\(", source.text("model_executor/layers/utils.py"))
     handlers = source.text("_custom_ops.py", "_cpu_ops.py").partition("class CPUDNNLGEMMHandler")[2]
     assert {"k", "n", "handler_tensor"} <= set(re.findall(r"self\.(\w+)", handlers.partition("\ndef ")[0]))
+
+
+def test_blocks_are_zeroed_at_the_addresses_that_the_connector_gave_them(source):
+    """The V2 runner notes them once, so that must come after it has registered the cache."""
+    worker = methods(source.find_class("v1/worker/gpu_worker.py", "Worker"))
+    start = ast.unparse(worker["initialize_from_config"])
+    assert start.rindex(".initialize_kv_cache(") < start.index("._init_kv_zero_meta(")
+
+
+def test_an_idle_data_parallel_ranks_dummy_step_names_no_block(source):
+    """Otherwise it could write into a leased or indexed one."""
+    tables = methods(source.find_class("v1/worker/gpu/block_table.py", "BlockTables"))
+    assert ".fill_(PAD_SLOT_ID)" in ast.unparse(tables["get_dummy_slot_mappings"])
+    assert ".zero_()" in ast.unparse(tables["get_dummy_block_tables"]) or not has_later_hook(source)

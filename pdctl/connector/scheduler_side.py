@@ -1,0 +1,98 @@
+"""The connector in an engine's scheduler. It decides what is held and loaded, and touches no KV.
+
+With data parallelism each rank has a scheduler of its own, and so is one more peer in the folder.
+"""
+
+from typing import Any
+
+from vllm.v1.request import RequestStatus
+
+from .folder import TransferError
+from .groups import Blocks
+from .index import OwnIndex
+from .messages import Load, RankInfo, Work
+from .pool import POOL
+from .settings import Settings
+from .sharing import SharedCache, can_share, weights_stamp
+from .stats import TmpfsStats, count_failure, logger
+from .transfers import Request, Transfers
+
+_FINISHED_NORMALLY = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+
+
+class SchedulerSide:
+    def __init__(self, settings: Settings, ranks: list[RankInfo], stats: TmpfsStats) -> None:
+        self._settings, self._stats = settings, stats
+        config, folder, groups = settings.config, settings.folder, settings.groups
+        layout, pools = ranks[0].layout, [info.pool for info in ranks if info.pool]
+        leased = [pool.removesuffix(POOL) for pool in pools if pool.endswith(POOL)]
+        self.transfers = Transfers(
+            folder, groups, settings.lease_seconds, layout, leased, ranks[0].staging_blocks
+        )
+        self.shared: SharedCache | None = None
+        self._shared_loads: list[Load] = []
+        is_excluded = config.scheduler_config.async_scheduling or settings.staging_bytes
+        if config.cache_config.enable_prefix_caching and can_share(groups) and not is_excluded:
+            layout += weights_stamp(config.model_config.model)
+            index = OwnIndex(folder, layout, pools, settings.blocks) if pools else None
+            self.shared = SharedCache(folder, groups, layout, index)
+
+    def loadable_tokens(self, request: Request, computed_tokens: int) -> int | None:
+        """Under the request's lease, or else from peers. None: ask again later."""
+        tokens: int | None = 0
+        try:
+            if self._settings.is_consumer:
+                tokens = self.transfers.claim(request, computed_tokens)
+            else:
+                self.transfers.forget(request)
+        except TransferError as error:
+            count_failure(self._stats, request.request_id, str(error))
+        if self.shared and tokens is not None:
+            self.shared.begin(request, computed_tokens)
+            return tokens or self.shared.find(request)
+        return tokens
+
+    def allocated(self, request: Request, blocks: Blocks, loaded_tokens: int) -> None:
+        self.transfers.load(request, blocks, loaded_tokens)
+        if self.shared and (load := self.shared.allocated(request, blocks, loaded_tokens)):
+            self._shared_loads.append(load)
+
+    def take_work(self, scheduler_output: Any) -> Work:
+        work = self.transfers.take_work()
+        if self.shared:
+            self.shared.step(*_progress(scheduler_output))
+            work.loads += self._shared_loads
+            self._shared_loads = []
+        # An expert model's data-parallel ranks step together, so one that waits holds up all their streams.
+        # vLLM tells each rank of a dense model that it is alone.
+        steps_alone = self._settings.config.parallel_config.data_parallel_size == 1
+        work.is_idle = steps_alone and not scheduler_output.total_num_scheduled_tokens
+        return work
+
+    def finished(self, request: Request, blocks: Blocks) -> dict[str, Any] | None:
+        """The handle for decode, if the request's blocks are now held."""
+        handle = None
+        try:
+            if request.status in _FINISHED_NORMALLY:
+                handle = self.transfers.grant(request, blocks)
+        except (OSError, TransferError) as error:
+            logger.warning("Can't grant a lease, so decode will compute %s: %s", request.request_id, error)
+        self.transfers.finished(request)
+        if self.shared:
+            self.shared.finished(request)
+        return handle
+
+
+def _progress(output: Any) -> tuple[dict[str, tuple[int, int]], dict[str, Blocks]]:
+    """By request: its computed tokens before and after this step, and the blocks that it has gained."""
+    cached = output.scheduled_cached_reqs
+    before = {new.req_id: new.num_computed_tokens for new in output.scheduled_new_reqs}
+    before |= zip(cached.req_ids, cached.num_computed_tokens, strict=True)
+    spans = {
+        name: (before[name], before[name] + count) for name, count in output.num_scheduled_tokens.items()
+    }
+    # A resumed request lists all of its blocks, which update_state_after_alloc has seen.
+    # From vLLM 0.34 on, it is among the new ones.
+    resumed = getattr(cached, "resumed_req_ids", ())
+    gains = zip(cached.req_ids, cached.new_block_ids, strict=True)
+    return spans, {name: ids for name, ids in gains if ids and name not in resumed}

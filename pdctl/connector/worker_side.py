@@ -1,0 +1,131 @@
+"""The connector in each worker. It owns the rank's pool file, and copies what the scheduler asks for."""
+
+import hashlib
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import vllm
+
+from .device import DeviceCache, Pinning
+from .groups import is_plain
+from .holder import Holder
+from .loader import Loader, Outcome
+from .messages import RankInfo, Work
+from .pool import CACHE, POOL, OwnPool
+from .settings import Settings
+from .staging import Stager
+from .stats import TmpfsStats, count_failure, logger
+from .tensors import geometry_of, move_to_pool, pages_of
+
+# How long a step waits for copies. One that is waited for has the core to itself, and its request starts
+# a step sooner; running streams are held up only once, and for less than a CPU's token gap.
+_IDLE_WAIT_SECONDS = 0.1
+_BUSY_WAIT_SECONDS = 0.02
+
+
+class WorkerSide:
+    def __init__(self, settings: Settings, rank: int, kv_caches: dict[str, Any], stats: TmpfsStats) -> None:
+        """`rank` is tensor-parallel: it reads the same rank of any peer."""
+        self._settings, self._stats = settings, stats
+        self.failed_blocks: set[int] = set()
+        self.failed_requests: set[str] = set()
+        self._wait_seconds = 0.0
+        folder, layers = settings.folder, [kv_caches[name] for name in sorted(kv_caches)]
+        pages = pages_of(layers, settings.blocks)
+        self._device = DeviceCache(pages, _pinning()) if settings.staging_bytes else None
+        self.holder: Holder | Stager = Holder(folder)
+        self._pool, staging_blocks = None, None
+        if settings.moves_cache:
+            self._pool = move_to_pool(pages, folder, POOL if settings.is_producer else CACHE)
+        elif self._device and settings.is_producer:
+            self._pool = _staging_file(settings, self._device)
+            staging_blocks = self._pool.geometry.blocks
+            self.holder = Stager(folder, rank, staging_blocks, partial(self._device.copy_out, self._pool))
+        to_device = self._device.copy_in if self._device else None
+        self._loader = Loader(
+            folder, rank, geometry_of(pages), takes_leases=settings.is_consumer, to_device=to_device
+        )
+        pool = self._pool.file if self._pool else None
+        self.info = RankInfo(_layout_digest(settings, layers), pool, staging_blocks)
+
+    def start_loads(self, work: Work) -> None:
+        # A device's step must not wait: it is short, and the copy does not compete for its cores.
+        busy_wait = _BUSY_WAIT_SECONDS if work.loads and not self._device else 0
+        self._wait_seconds = _IDLE_WAIT_SECONDS if work.is_idle else busy_wait
+        if self._device and work.loads:
+            self._device.wait_for_model()
+        for load in work.loads:
+            self._loader.start(load)
+
+    def finished_loads(self) -> set[str]:
+        """Their requests, each exactly once. Those that failed are noted too."""
+        outcomes = self._loader.collect(self._wait_seconds)
+        for outcome in outcomes:
+            self._record(outcome)
+        return {outcome.load.request_id for outcome in outcomes}
+
+    def close(self) -> None:
+        self._loader.close()
+        if isinstance(self.holder, Stager):
+            self.holder.close()
+        if self._pool:
+            self._pool.delete()
+
+    def _record(self, outcome: Outcome) -> None:
+        load = outcome.load
+        if is_plain(self._settings.groups):  # vLLM keeps what came before the first bad block
+            self.failed_blocks.update(load.target_blocks[outcome.valid_blocks :])
+        elif outcome.error:
+            self.failed_requests.add(load.request_id)
+        if not load.is_leased:
+            self._stats.add(shared_bytes=outcome.bytes, shared_discards=bool(outcome.error))
+        elif outcome.error:
+            count_failure(self._stats, load.request_id, outcome.error)
+        else:
+            self._stats.add(
+                bytes_transferred=outcome.bytes, xfer_time_seconds=outcome.seconds, num_transfers=1
+            )
+
+
+def _staging_file(settings: Settings, device: DeviceCache) -> OwnPool:
+    shortest = device.block_bytes * len(settings.groups)
+    if settings.staging_bytes < shortest:
+        raise ValueError(
+            f"A staging file of {settings.staging_bytes} bytes holds no prompt: the shortest takes "
+            f"{shortest}. Raise transfer.tmpfs.staging."
+        )
+    geometry = device.file_geometry(settings.staging_bytes // device.block_bytes)
+    pool = OwnPool(settings.folder, geometry, geometry.end)
+    pool.publish()
+    return pool
+
+
+def _pinning() -> Pinning:
+    """vLLM's own, which knows each vendor's driver. It is private, so a release may have neither form."""
+    with suppress(ImportError):  # from 0.36 on
+        from vllm.v1.kv_offload.cpu.platforms.factory import get_device_runtime
+
+        runtime = get_device_runtime()
+        return Pinning(runtime.register_host, runtime.unregister_host)
+    with suppress(ImportError):
+        from vllm.v1.kv_offload.cpu.host_register import host_register, host_unregister
+
+        return Pinning(host_register, host_unregister)
+    logger.warning("This vLLM has no known way to pin the staging file, so copies will be slower.")
+    return Pinning(pin=lambda address, size: False, unpin=lambda address: None)
+
+
+def _layout_digest(settings: Settings, layers: list[Any]) -> str:
+    """Of what this engine has loaded and allocated. Which flags shape KV is for `kv_identity` to say."""
+    config, groups = settings.config, settings.groups
+    model = config.model_config
+    facts = (
+        (vllm.__version__, model.model, model.revision, model.quantization, model.dtype),
+        (config.cache_config.cache_dtype, config.parallel_config.tensor_parallel_size),
+        [(layer.dtype, layer.shape[1:], layer.stride()[1:]) for layer in layers],
+        # A state's block size is the context length unless it is cached, and says nothing about its bytes.
+        *[(group.kind, group.window, group.contents) for group in groups if not is_plain(groups)],
+        *filter(None, [settings.kv_identity]),
+    )
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
