@@ -34,22 +34,14 @@ class TeamFile:
     """Its first byte says whether the engine is busy, so that a change is one atomic write."""
 
     def __init__(self, folder: Path, team: Team) -> None:
-        self._path, self.descriptor = create_locked(folder, TEAM)
+        _, self.descriptor = create_locked(folder, TEAM)
         self.is_busy = True
         fields = {name: value for name, value in vars(team).items() if name != "is_busy"}
         os.write(self.descriptor, b"1" + json.dumps(fields).encode())
 
     def set_busy(self, is_busy: bool) -> None:
         self.is_busy = is_busy
-        write_busy(self.descriptor, is_busy)
-
-    def close(self) -> None:
-        self._path.unlink(missing_ok=True)
-        os.close(self.descriptor)
-
-
-def write_busy(descriptor: int, is_busy: bool) -> None:
-    os.pwrite(descriptor, b"1" if is_busy else b"0", 0)
+        os.pwrite(self.descriptor, b"1" if is_busy else b"0", 0)
 
 
 def read_teams(folder: Path) -> list[Team]:
