@@ -1,23 +1,25 @@
-"""`pdctl proxy --prove`: runs the canaries that the pairing asks for, and tells routing and /health."""
+"""`pdctl proxy --prove`: runs the canaries that the policy asks for, and tells routing and /health."""
 
 import asyncio
 import traceback
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 from time import monotonic
 
 from pdctl.errors import PdctlError
 from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.proof import canary
 from pdctl.proxy.proof.api import EngineApi
-from pdctl.proxy.proof.pairing import Pair, Pairing
+from pdctl.proxy.proof.policy import Canary, ProofPolicy
 from pdctl.proxy.upstreams.table import Upstream
 from pdctl.proxy.wire.timeouts import within
 from pdctl.tasks import cancel
 
 TICK_SECONDS = 0.5
 WATCH_SECONDS = 10.0
+PARTNERS = 8  # for each engine of the larger role
+FIRST_RETRY_SECONDS = 5.0
+RECHECK_SECONDS = 30.0  # the least between canaries that clients' failed loads prompt
 
 
 @asynccontextmanager
@@ -41,9 +43,10 @@ async def proving(context: ProxyContext, *, is_split: bool) -> AsyncIterator[Non
 class Prover:
     def __init__(self, context: ProxyContext) -> None:
         self._context, self._upstreams = context, context.upstreams
-        self._pairing = Pairing(context.settings.prove_interval)
+        interval = context.settings.prove_interval
+        self._policy = ProofPolicy[Upstream](RECHECK_SECONDS, PARTNERS, interval, FIRST_RETRY_SECONDS)
         self._present: dict[Upstream, str] = {}  # each with its model
-        self._canaries: dict[Pair, asyncio.Task[None]] = {}
+        self._canaries: dict[Canary[Upstream], asyncio.Task[None]] = {}
         self._failed_loads: dict[Upstream, float] = {}  # each decode's count, when it was last read
         self._upstreams.is_unproven = True
         self._upstreams.listeners.append(self._follow_table)
@@ -52,10 +55,9 @@ class Prover:
     async def run(self) -> None:
         try:
             while not self._context.is_draining:
-                for pair in self._pairing.take_due(monotonic()):
-                    task = asyncio.create_task(self._prove(pair, self._pairing.is_first(pair)))
-                    self._canaries[pair] = task
-                    task.add_done_callback(partial(self._forget, pair))
+                busy = {engine for each in self._canaries for engine in (each.prefill, each.decode)}
+                for due in self._policy.due(monotonic(), busy):
+                    self._canaries[due] = asyncio.create_task(self._prove(due))
                 if running := self._canaries.values():
                     await asyncio.wait(running, timeout=TICK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
                 else:
@@ -75,23 +77,22 @@ class Prover:
             await asyncio.gather(*map(self._read_failed_loads, worked))
 
     def _follow_table(self) -> None:
-        """An engine that is out may be restarting, so it loses its partners at once."""
+        """An engine that is out or has left DNS may be restarting, so it loses its partners at once."""
         engines = [each for each in self._upstreams.engines.values() if each.role != "unified"]
-        present = {engine: engine.deployment for engine in engines if not engine.health.state.is_out}
+        present = {engine: engine.deployment for engine in engines if engine.health.is_usable}
         if present == self._present:
             return
-        before, self._present, members = self._present, present, self._pairing.members
+        before, self._present = self._present, present
         for engine, _ in before.items() - present.items():
-            self._pairing.remove(engine)
+            self._policy.remove(engine)
             self._failed_loads.pop(engine, None)
-            for pair in [pair for pair in self._canaries if engine in pair]:
-                self._canaries.pop(pair).cancel()
-                self._pairing.release(pair)
-        for engine in present:
-            if engine not in members:
-                self._pairing.add(engine)
+            for running in [each for each in self._canaries if engine in (each.prefill, each.decode)]:
+                self._canaries.pop(running).cancel()
+        for engine, model in present.items():
+            if engine not in self._policy:
+                self._policy.add(engine, engine.role, model)
         self._warn_if_no_pair()
-        self._report()
+        self._publish(before | present)
 
     def _warn_if_no_pair(self) -> None:
         """With no canary to fail, nothing else would say why the proxy stays unready."""
@@ -105,38 +106,34 @@ class Prover:
                 f"and decode serves {sorted(decodes)}"
             )
 
-    def _forget(self, pair: Pair, task: "asyncio.Task[None]") -> None:
-        if self._canaries.get(pair) is task:
-            del self._canaries[pair]
-            self._pairing.release(pair)
-
-    async def _prove(self, pair: Pair, crosses_step: bool) -> None:
-        (prefill, decode), seconds = pair, self._context.settings.first_token_timeout
-        problem = ""
+    async def _prove(self, due: Canary[Upstream]) -> None:
+        prefill, decode, seconds = due.prefill, due.decode, self._context.settings.first_token_timeout
+        failure = None
         try:
-            await within(seconds, self._run_canary(prefill, decode, crosses_step))
+            await within(seconds, self._run_canary(prefill, decode, due.is_first))
         except PdctlError as error:
-            problem = error.message
+            failure = error
         except TimeoutError:
-            problem = f"it took over {seconds:g} s"
-        except Exception:  # without an outcome, the pair would be tried again at once
+            failure = PdctlError(f"it took over {seconds:g} s")
+        except Exception:  # without an outcome, the pair would stay busy for ever
             self._context.log.write(f"error: {traceback.format_exc()}")
-            problem = "the proxy could not run it"
-        if self._canaries.get(pair) is not asyncio.current_task():
+            failure = PdctlError("the proxy could not run it")
+        if self._canaries.get(due) is not asyncio.current_task():
             return  # an engine went out just as the canary ended
+        del self._canaries[due]
         totals = self._context.metrics.totals
         totals["canaries"] += 1
-        if problem:
+        if failure:
             totals["failed_canaries"] += 1
             self._failed_loads.pop(decode, None)  # the canary's own are no news
-        if self._pairing.record(pair, monotonic(), has_passed=not problem):
+        if self._policy.record(prefill, decode, failure, monotonic()):
             names = f"{prefill.name} and {decode.name}"
             self._context.log.write(
-                f"warning: {names} failed the canary, so they get no split requests: {problem}"
-                if problem
+                f"warning: {names} failed the canary, so they get no split requests: {failure.message}"
+                if failure
                 else f"{names} passed the canary"
             )
-            self._report()
+            self._publish([prefill, decode])
 
     async def _run_canary(self, prefill: Upstream, decode: Upstream, crosses_step: bool) -> None:
         settings = self._context.settings
@@ -159,18 +156,20 @@ class Prover:
     async def _read_failed_loads(self, decode: Upstream) -> None:
         with suppress(PdctlError):  # the health checks see to an engine that does not answer
             count = (await self._api(decode).metrics()).failed_loads
-            if decode in self._pairing.members:
+            if decode in self._policy:
                 if count > self._failed_loads.get(decode, count):
-                    self._pairing.doubt(decode)
+                    self._policy.recheck(decode)
                 self._failed_loads[decode] = count
 
     def _api(self, engine: Upstream) -> EngineApi:
         return EngineApi(engine.pool, engine.name, engine.deployment, self._upstreams.own_headers)
 
-    def _report(self) -> None:
-        is_proven = self._pairing.has_proven_pair
+    def _publish(self, changed: Iterable[Upstream]) -> None:
+        for engine in changed:
+            engine.partners = self._policy.partners(engine) if engine in self._policy else set()
+        is_proven = any(engine.partners for engine in self._present)
         self._upstreams.is_unproven &= not is_proven
-        self._upstreams.reported_degraded = self._pairing.has_failed_pair or not is_proven
+        self._upstreams.reported_degraded = any(map(self._policy.failures, self._present)) or not is_proven
 
 
 def _context_length(engine: Upstream) -> int:

@@ -15,7 +15,7 @@ def advance(decision: Decision) -> None:
     )
     for engine, change in changes:
         if change is None:
-            engine.instance = decision.planned(engine.name) or engine.instance
+            engine.instance = decision.planned[engine.name]
         elif not engine.is_changing_adapter and (change.loads or not (is_loading or is_replacing)):
             engine.is_changing_adapter = True
             decision.say(
@@ -44,7 +44,7 @@ def _staying(decision: Decision) -> list[EngineState]:
 
 
 def _next_change(decision: Decision, engine: EngineState) -> ChangeAdapter | None:
-    wanted = adapters_of(decision.planned(engine.name) or engine.instance)
+    wanted = adapters_of(decision.planned[engine.name])
     differing = (wanted ^ engine.adapters) - engine.stuck_adapters
     if not differing:
         return None

@@ -3,7 +3,7 @@
 from pdctl.errors import PdctlError
 from pdctl.plan.command.adapters import adapters_of
 from pdctl.runtime.reconciler.actions import StartEngine, StopEngine
-from pdctl.runtime.reconciler.state import Decision, EngineState, Phase, Stage, State
+from pdctl.runtime.reconciler.state import Decision, EngineState, Phase, Stage
 
 STABLE_SECONDS = 60.0  # an engine that served this long starts a new count of failures
 LONGEST_BACKOFF = 60.0
@@ -11,11 +11,13 @@ LONGEST_BACKOFF = 60.0
 
 def advance(decision: Decision) -> None:
     state, policy = decision.state, decision.plan.supervisor
-    for engine in list(state.engines.values()):
+    # Even when overdue, the proxy must have heard of a drain: else it would count the removal as a death.
+    heard = {each.epoch for each in state.confirmed.table.engines if each.draining} if state.confirmed else ()
+    busy = {each.name for each in state.report.engines if each.in_flight}
+    for engine in state.engines.values():
         waited = state.now - engine.since
-        if not engine.has_process:
-            _start_when_due(decision, engine)
-        elif engine.phase in (Phase.STARTING, Phase.PROVING) and decision.is_outdated(engine):
+        is_drained = engine.name not in busy or waited >= policy.drain_timeout
+        if engine.phase in (Phase.STARTING, Phase.PROVING) and decision.is_outdated(engine):
             stop(decision, engine)  # it serves nobody, so it need not wait for its turn
         elif engine.phase is Phase.STARTING and waited > policy.start_timeout:
             error = PdctlError(
@@ -23,8 +25,12 @@ def advance(decision: Decision) -> None:
                 f"See `pdctl logs {engine.name}`. If it is only slow, raise supervisor.start_timeout.",
             )
             fail(decision, engine, error)
-        elif engine.phase is Phase.DRAINING and _is_drained(state, engine, waited >= policy.drain_timeout):
+        elif engine.phase is Phase.DRAINING and engine.epoch in heard and is_drained:
             stop(decision, engine)
+    changing = state.engines_in(Phase.STARTING, Phase.STOPPING)
+    taken = {device for each in changing for device in each.instance.devices}
+    for engine in state.engines_in(Phase.DOWN, Phase.FAILED):
+        _start_when_due(decision, engine, taken)
 
 
 def admit(decision: Decision, engine: EngineState) -> None:
@@ -36,9 +42,10 @@ def admit(decision: Decision, engine: EngineState) -> None:
             decision.say(f"{engine.name} is ready")
 
 
-def condemn(decision: Decision, engine: EngineState, error: PdctlError) -> None:
+def drain_and_replace(decision: Decision, engine: EngineState, error: PdctlError) -> None:
     """Replace an engine that still runs, but can't be trusted with new work."""
     _blame(decision, engine, error)
+    decision.state.proofs.remove(engine.generation)
     decision.enter(engine, Phase.DRAINING)
 
 
@@ -47,7 +54,8 @@ def fail(decision: Decision, engine: EngineState, error: PdctlError) -> None:
     if state.stage is Stage.STARTING and state.fallback and engine.phase is Phase.PROVING:
         warning = f"the faster transfer failed the canary, so KV goes through a host buffer: {error.message}"
         decision.say(warning)
-        decision.plan, state.fallback, state.warnings = state.fallback, None, (*state.warnings, warning)
+        decision.follow(state.fallback)
+        state.fallback, state.warnings = None, (*state.warnings, warning)
         stop(decision, engine)
     else:
         _blame(decision, engine, error)
@@ -58,7 +66,7 @@ def stop(decision: Decision, engine: EngineState, diagnose: PdctlError | None = 
     state, generation = decision.state, engine.generation
     decision.enter(engine, Phase.STOPPING)
     state.canaries = frozenset(canary for canary in state.canaries if generation not in canary)
-    state.pairs = {pair: result for pair, result in state.pairs.items() if generation not in pair}
+    state.proofs.remove(generation)
     if state.measuring == generation:
         state.measuring = None
     decision.do(StopEngine(generation, diagnose))
@@ -88,8 +96,8 @@ def _blame(decision: Decision, engine: EngineState, error: PdctlError) -> None:
         decision.say(error.message)
 
 
-def _start_when_due(decision: Decision, engine: EngineState) -> None:
-    state, instance = decision.state, decision.planned(engine.name)
+def _start_when_due(decision: Decision, engine: EngineState, taken: set[int]) -> None:
+    state, instance = decision.state, decision.planned.get(engine.name)
     if instance is None:
         del state.engines[engine.name]
         return
@@ -97,9 +105,9 @@ def _start_when_due(decision: Decision, engine: EngineState) -> None:
     if not is_outdated and (engine.phase is Phase.FAILED or state.now < engine.since):
         return
     # Engines that start at once on one device mis-size each other's KV cache.
-    for other in state.engines_in(Phase.STARTING, Phase.STOPPING):
-        if set(other.instance.devices) & set(instance.devices):
-            return
+    if not taken.isdisjoint(instance.devices):
+        return
+    taken.update(instance.devices)
     is_restart = state.has_served and engine.generation > 0
     if state.has_served:
         decision.say(f"{'Restarting' if is_restart else 'Starting'} {engine.name}")
@@ -117,10 +125,3 @@ def _start_when_due(decision: Decision, engine: EngineState) -> None:
         adapters=adapters_of(instance),
     )
     decision.do(StartEngine(started.generation, instance))
-
-
-def _is_drained(state: State, engine: EngineState, is_overdue: bool) -> bool:
-    """Even when overdue, the proxy must have heard: else it would count the removal as a death."""
-    entries = state.confirmed.table.engines if state.confirmed else ()
-    has_heard = any(entry.epoch == engine.epoch and entry.draining for entry in entries)
-    return has_heard and (is_overdue or not state.requests_on(engine.name))

@@ -5,7 +5,7 @@ from pdctl.plan.connectors import CONNECTORS
 from pdctl.proxy.messages import EngineEntry, EngineTable
 from pdctl.runtime.reconciler.actions import DismissProxy, ProxyConfig, SendTable, StartProxy, StopProxy
 from pdctl.runtime.reconciler.events import ProxiesReported
-from pdctl.runtime.reconciler.state import Decision, Phase, ProxyState, Stage
+from pdctl.runtime.reconciler.state import IN_USE, Decision, Phase, ProxyState, Stage
 
 LEAVE_SECONDS = 600.0
 LONGEST_BACKOFF = 10.0
@@ -62,7 +62,6 @@ def on_reported(decision: Decision, event: ProxiesReported) -> None:
         if report.ejected and engine and (engine.phase, engine.epoch) == (Phase.SERVING, report.epoch):
             decision.say(f"The proxy took {engine.name} out: {report.reason}")
             decision.enter(engine, Phase.EJECTED)
-            engine.passed_alone = False
 
 
 def dismiss(decision: Decision, proxy: ProxyState) -> None:
@@ -88,7 +87,7 @@ def send_table(decision: Decision) -> None:
                 each.phase is Phase.DRAINING,
                 tuple(sorted(adapter.name for adapter in each.adapters)),
             )
-            for each in state.engines_in(Phase.SERVING, Phase.EJECTED, Phase.DRAINING)
+            for each in state.engines_in(*IN_USE)
         ),
         min_split_tokens=state.measured_split if wanted is None else wanted,
         degraded=any(engine.phase is not Phase.SERVING for engine in state.engines.values()),

@@ -107,9 +107,8 @@ def _advance(decision: Decision) -> None:
     if not state.rollout and len(failed := state.engines_in(Phase.FAILED)) == len(state.engines):
         shutdown.begin(decision, at_once=True, error=failed[0].failures[0])
     if state.stage in (Stage.STARTING, Stage.SERVING):
+        audit.advance(decision)
         proofs.advance(decision)
-        if state.stage is Stage.SERVING:
-            audit.advance(decision)
         rollout.call_off_drains(decision)
         rollout.advance(decision)
         engines.advance(decision)

@@ -47,7 +47,8 @@ def on_plan_loaded(decision: Decision, rollout: Rollout, event: PlanLoaded) -> N
     for engine in state.engines.values():
         engine.stuck_adapters = frozenset()
     rollout.is_loading, rollout.previous = False, (decision.plan, state.credentials)
-    decision.plan, state.credentials = event.plan, event.credentials
+    state.credentials = event.credentials
+    decision.follow(event.plan)
 
 
 def on_failure(decision: Decision, error: PdctlError) -> None:
@@ -59,7 +60,8 @@ def on_failure(decision: Decision, error: PdctlError) -> None:
         finish(decision, error)
         return
     decision.say("Rolling back")
-    decision.plan, state.credentials = rollout.previous
+    plan, state.credentials = rollout.previous
+    decision.follow(plan)
     rollout.error = PdctlError(f"the reload was rolled back: {error.message}", error.fix)
 
 
@@ -118,7 +120,7 @@ def finish(decision: Decision, error: PdctlError | None) -> None:
 
 def _turn(decision: Decision, engine: EngineState) -> tuple[bool, bool, bool]:
     """One that serves nobody goes first, since it may then stand in. Next come those that give room back."""
-    old, new = engine.instance, decision.planned(engine.name)
+    old, new = engine.instance, decision.planned.get(engine.name)
     shrinks = new is None or new.kv_cache_bytes < old.kv_cache_bytes or new.has_pool < old.has_pool
     return engine.phase is Phase.SERVING, new is not None, not shrinks
 

@@ -2,7 +2,7 @@
 
 from pdctl.errors import PdctlError
 from pdctl.runtime.reconciler import engines, proxies, rollout
-from pdctl.runtime.reconciler.state import Decision, Phase, Stage
+from pdctl.runtime.reconciler.state import IN_USE, Decision, Phase, Stage
 
 CLOSE_SECONDS = 5.0  # for a proxy to send its last answers, or its last errors
 
@@ -30,7 +30,7 @@ def advance(decision: Decision) -> None:
         is_idle = has_heard and not (state.report.in_flight or state.report.queued)
         if is_idle or state.now - state.stage_since >= decision.plan.supervisor.drain_timeout:
             begin(decision, at_once=True)
-    in_use = (Phase.SERVING, Phase.EJECTED, Phase.DRAINING) if state.stage is Stage.CLOSING else ()
+    in_use = IN_USE if state.stage is Stage.CLOSING else ()
     for engine in state.engines_in(Phase.STARTING, Phase.PROVING, *in_use):
         engines.stop(decision, engine)
     if state.stage is Stage.CLOSING:

@@ -9,9 +9,10 @@ from pdctl.plan.command.adapters import Adapter, can_become
 from pdctl.plan.result import Instance, Plan
 from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.messages import ProxyReport
+from pdctl.proxy.proof.policy import ProofPolicy
 from pdctl.runtime.reconciler.actions import Action, ProxyConfig, Say, SendTable
 
-Pair = tuple[int, int]  # the generations of a prefill and a decode
+RECHECK_SECONDS = 10.0  # the least between canaries that failed transfers prompt
 
 
 class Stage(Enum):
@@ -37,6 +38,9 @@ class Phase(Enum):
     FAILED = auto()  # it has no process, and was given up on
 
 
+IN_USE = (Phase.SERVING, Phase.EJECTED, Phase.DRAINING)  # the engines in the proxy's table
+
+
 @dataclass
 class EngineState:
     instance: Instance  # as it was last started or changed, which the plan may have left behind
@@ -47,8 +51,6 @@ class EngineState:
     min_generation: int = 0  # a restart raises it
     epoch: int = 0  # new each time that it is let in
     admitted_at: float | None = None
-    passed_alone: bool = False
-    crossed_step: bool = False  # it was part of a canary that did
     in_rollout: bool = False  # the rollout has begun to replace it, and waits for it
     may_blame_peers: bool = True
     fault: PdctlError | None = None  # why it is draining or stopping; None if that was planned
@@ -56,9 +58,7 @@ class EngineState:
     last_error: str = ""
     restarts: int = 0
     adapters: frozenset[Adapter] = frozenset()  # that it has now
-    stuck_adapters: frozenset[Adapter] = (
-        frozenset()
-    )  # it refused to change these; the next reload tries again
+    stuck_adapters: frozenset[Adapter] = frozenset()  # it refused to change these; a reload tries again
     is_changing_adapter: bool = False
 
     @property
@@ -94,19 +94,6 @@ class Rollout:
 
 
 @dataclass
-class Audit:
-    """The running check that KV still moves."""
-
-    transfer_bytes: float = 0
-    failures: float = 0
-    has_symptom: bool = False
-    proven_at: float = 0
-    ended_at: float = float("-inf")
-    pairs: tuple[Pair, ...] = ()  # of the round under way
-    results: tuple[tuple[Pair, PdctlError | None], ...] = ()
-
-
-@dataclass
 class State:
     credentials: Credentials = field(default_factory=Credentials)  # kept out of the Plan, which gets printed
     fallback: Plan | None = None  # to try if the first canary fails
@@ -120,12 +107,15 @@ class State:
 
     engines: dict[str, EngineState] = field(default_factory=dict)
     canaries: frozenset[tuple[int, ...]] = frozenset()  # running, by their engines' generations
-    pairs: dict[Pair, PdctlError | None] = field(default_factory=dict)  # the result of each one's canary
-    is_verified: bool = False  # the latest such result
+    # By generation, the engines that have passed a canary alone, until they are stopped or blamed.
+    proofs: ProofPolicy[int] = field(default_factory=lambda: ProofPolicy(RECHECK_SECONDS))
+    is_verified: bool = False  # the latest pair passed
+    proven_at: float = 0  # when KV last moved, or every pair was to be checked again
+    transfer_bytes: float = 0  # at the last tick
+    failed_transfers: float = 0
     measuring: int | None = None  # the generation on which the shortest split is being measured
     is_measured: bool = False
     measured_split: int | None = None
-    audit: Audit = field(default_factory=Audit)
 
     proxies: dict[int, ProxyState] = field(default_factory=dict)  # by generation
     proxy_min_generation: int = 0
@@ -142,8 +132,7 @@ class State:
         return replace(
             self,
             engines={name: copy(engine) for name, engine in self.engines.items()},
-            pairs=dict(self.pairs),
-            audit=copy(self.audit),
+            proofs=self.proofs.copy(),
             proxies={generation: copy(proxy) for generation, proxy in self.proxies.items()},
             rollout=copy(self.rollout),
         )
@@ -162,13 +151,6 @@ class State:
         """None once that start's process is gone."""
         return next((e for e in self.engines.values() if e.generation == generation and e.has_process), None)
 
-    def requests_on(self, name: str) -> int:
-        return sum(engine.in_flight for engine in self.report.engines if engine.name == name)
-
-    def has_work_for(self, name: str) -> bool:
-        """A lease is no work, and for an unstreamed answer it lasts until the last token."""
-        return any(engine.in_flight > engine.leases for engine in self.report.engines if engine.name == name)
-
 
 @dataclass
 class Decision:
@@ -177,6 +159,12 @@ class Decision:
     plan: Plan
     state: State
     actions: list[Action] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.follow(self.plan)
+
+    def follow(self, plan: Plan) -> None:
+        self.plan, self.planned = plan, {instance.name: instance for instance in plan.instances}
 
     def do(self, action: Action) -> None:
         self.actions.append(action)
@@ -187,13 +175,10 @@ class Decision:
     def enter(self, process: EngineState | ProxyState, phase: Phase) -> None:
         process.phase, process.since = phase, self.state.now
 
-    def planned(self, name: str) -> Instance | None:
-        return next((instance for instance in self.plan.instances if instance.name == name), None)
-
     def is_outdated(self, engine: EngineState) -> bool:
         """Whether it takes a restart to bring it into line with the plan."""
-        planned = self.planned(engine.name)
+        planned = self.planned.get(engine.name)
         if planned is None or engine.generation < engine.min_generation:
             return True
-        is_in_use = engine.phase in (Phase.SERVING, Phase.EJECTED, Phase.DRAINING)
+        is_in_use = engine.phase in IN_USE
         return engine.instance != planned and not (is_in_use and can_become(engine.instance, planned))

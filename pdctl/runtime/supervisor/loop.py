@@ -80,8 +80,10 @@ class Supervisor:
     def _apply(self, event: events.Event) -> None:
         decision = reconcile(self._plan, self._state, event)
         self._plan, self._state = decision.plan, decision.state
+        # A lease is no work, and for an unstreamed answer it lasts until the last token.
+        working = {each.name for each in self._state.report.engines if each.in_flight > each.leases}
         for process in self._engines.processes.values():
-            process.has_requests = self._state.has_work_for(process.name)
+            process.has_requests = process.name in working
         for action in decision.actions:
             self._carry_out(action)
         self._publisher.save_changes(self._plan, self._state)

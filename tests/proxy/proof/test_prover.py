@@ -14,7 +14,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from pdctl.engine.metrics import parse_metrics
-from pdctl.proxy.proof.pairing import PARTNERS
+from pdctl.proxy.proof.prover import PARTNERS
 from tests.conftest import ROOT
 from tests.deployment import free_port, wait_for
 
@@ -25,11 +25,11 @@ SERVER = "from tests.standin.server import main; main()"
 # The proxy's own process, with less patience.
 QUICK_PROXY = """
 from pdctl.proxy import __main__
-from pdctl.proxy.proof import canary, pairing, prover
-from pdctl.proxy.upstreams import health, monitor
-canary.VERDICT_SECONDS = pairing.DOUBT_SECONDS = 0
-pairing.FIRST_RETRY_SECONDS = prover.TICK_SECONDS = prover.WATCH_SECONDS = 0.1
-health.INTERVAL_SECONDS = monitor.INTERVAL_SECONDS = 0.1
+from pdctl.proxy.proof import canary, prover
+from pdctl.proxy.upstreams import checker, monitor
+canary.VERDICT_SECONDS = prover.RECHECK_SECONDS = 0
+prover.FIRST_RETRY_SECONDS = prover.TICK_SECONDS = prover.WATCH_SECONDS = 0.1
+checker.INTERVAL_SECONDS = monitor.INTERVAL_SECONDS = 0.1
 __main__.main()
 """
 

@@ -26,7 +26,7 @@ class Chaos(World):
         super().__init__(self.random_plan())
         self.living, self.instances, self.proven, self.late = set(), {}, set(), []
         self.faulty, self.frozen, self.told_draining = set(), set(), set()
-        self.adapters, self.refused = {}, set()
+        self.adapters, self.refused, self.broken = {}, set(), set()
 
     def random_plan(self):
         choice, names = self.random.choice, self.random.choice(self.layouts)
@@ -43,7 +43,9 @@ class Chaos(World):
         match event:
             case events.CanaryEnded(error=None):
                 self.proven.add(event.generations)
+                self.broken.discard(event.generations)
             case events.CanaryEnded():
+                self.broken.add(event.generations)
                 self.faulty.update(event.generations)  # either side may now be blamed
             case events.AdapterChanged(error=None):
                 self.adapters[event.generation] ^= {event.adapter}
@@ -69,6 +71,11 @@ class Chaos(World):
                 self.adapters[action.generation] = adapters_of(action.instance)
             case actions.ChangeAdapter():
                 assert action.loads != (action.adapter in self.adapters[action.generation])
+            case actions.RunCanary():
+                busy = {
+                    each for _, task in self.pending.values() for each in getattr(task, "generations", ())
+                }
+                assert busy.isdisjoint(action.generations), "two canaries share an engine's counters"
             case actions.StartProxy():
                 self.living.add(action.generation)
             case actions.StopEngine() if self.state.stage is Stage.SERVING:
@@ -160,6 +167,7 @@ class Chaos(World):
         assert {each.name for each in self.sent.table.engines if not each.draining} == {
             e.name for e in serving
         }
+        assert not any(self.living.issuperset(each) for each in self.broken), "a failed canary had no effect"
         (proxy,) = state.proxies.values()
         assert self.living == {proxy.generation, *(each.generation for each in serving)}
         for each in serving:

@@ -1,5 +1,6 @@
 """Tables of events, and the actions that each must cause. In a table, `~` marks a draining engine."""
 
+import sys
 from copy import deepcopy
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import pytest
 
 from pdctl.errors import PdctlError
 from pdctl.runtime.reconciler import events
+from pdctl.runtime.reconciler.reconcile import reconcile
 from pdctl.runtime.reconciler.state import Stage
 from tests.runtime.reconciler.world import World, make_plan, serving
 
@@ -308,6 +310,39 @@ def test_a_prefill_that_works_with_another_decode_is_innocent(other, table):
         bad canary prefill-0 decode-0     -> canary prefill-0 decode-1
         {other} canary prefill-0 decode-1 -> table {table}
     """)
+
+
+def test_two_engines_that_come_back_together_are_proven_with_each_other():
+    world = serving(TWO_DECODES)
+    world.die("prefill-0")
+    world.die("decode-0")
+    done = world.settle()
+    assert "long canary prefill-0 decode-0" in done and world.state.engines["decode-1"].restarts == 0
+    assert not world.sent.table.degraded
+
+
+@pytest.mark.slow
+def test_the_work_for_an_event_grows_no_faster_than_the_engines():
+    def lines_per_event(count):
+        names = [f"{role}-{number}" for role in ("prefill", "decode") for number in range(count)]
+        world, lines, calls = World(make_plan(" ".join(names))), 0, 0
+
+        def trace(frame, kind, _):
+            nonlocal lines, calls
+            lines += kind == "line"
+            calls += kind == "call" and frame.f_code is reconcile.__code__
+            return trace if "/pdctl/" in frame.f_code.co_filename else None
+
+        earlier = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            world.settle()
+        finally:
+            sys.settrace(earlier)
+        assert world.state.has_served
+        return lines / calls
+
+    assert lines_per_event(20) < 4 * lines_per_event(5)
 
 
 def test_reconcile_changes_neither_argument():

@@ -16,11 +16,12 @@ def make_plan(names="prefill-0 decode-0", changed="", devices=(), proxy=None, ad
     argv = ("vllm", "--enable-lora", "--lora-modules", *(f"{name}=/{name}" for name in adapters.split()))
     instances = [
         Instance(
-            *(name, name[:-2], (0,), ((0,),), (), (), (0,), devices, 8100 + port, ()),
+            *(name, role, (0,), ((0,),), (), (), (0,), devices, 8100 + port, ()),
             *((*argv, "--changed") if name in changed.split() else argv, {}, 1, 0, False),
         )
         for name in names.split()
-        for port in [100 * name.startswith("decode") + int(name[-1])]
+        for role, number in [name.split("-")]
+        for port in [100 * (role == "decode") + int(number)]
     ]
     transfer = Transfer("none", "") if "unified" in names else Transfer("tmpfs", "", kv_dir="/kv")
     front = Proxy("127.0.0.1", 8000, (0,), ProxySpec(**{"routing": "always", **(proxy or {})}))
