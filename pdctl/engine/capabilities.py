@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -92,14 +92,15 @@ class Capabilities:
 
     def matches(self, spelling: str) -> tuple[str, ...]:
         """The flags that vLLM's parser takes this for, as NAME or no-NAME. Several mean it is ambiguous."""
-        name, spellings = _flag_name(spelling), self._spellings()
+        name, spellings = _flag_name(spelling), self._spellings
         if name in spellings:
             return (spellings[name],)
         return tuple(sorted({full for other, full in spellings.items() if name and other.startswith(name)}))
 
     def nearest(self, spelling: str) -> str | None:
-        return _nearest(_flag_name(spelling), self._spellings(), cutoff=0.75)
+        return _nearest(_flag_name(spelling), self._spellings, cutoff=0.75)
 
+    @cached_property
     def _spellings(self) -> dict[str, str]:
         flags = self.flags.values()
         on = {name: flag.name for flag in flags for name in (flag.name, *flag.aliases)}

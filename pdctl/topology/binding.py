@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from pdctl.engine.settings import unaliased
 from pdctl.masking import mask_text
 from pdctl.topology.document import Node, Pair, Place
 from pdctl.topology.spelling import shown
@@ -22,30 +23,6 @@ _BOOLEANS = {"true": True, "false": False}
 _SWITCHES = {**_BOOLEANS, "yes": True, "no": False, "on": True, "off": False}
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,99}")
 _DECIMAL = re.compile(r"-?((0|[1-9][0-9]*)(\.[0-9]+)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
-_FLAG_ALIASES = {
-    "tp": "tensor-parallel-size",
-    "pp": "pipeline-parallel-size",
-    "dp": "data-parallel-size",
-    "ep": "enable-expert-parallel",
-    "q": "quantization",
-    "cc": "compilation-config",
-    "sc": "speculative-config",
-    "ac": "attention-config",
-    "n": "nnodes",
-    "r": "node-rank",
-    "asc": "api-server-count",
-    "dcp": "decode-context-parallel-size",
-    "pcp": "prefill-context-parallel-size",
-    "dpl": "data-parallel-size-local",
-    "dpn": "data-parallel-rank",
-    "dpr": "data-parallel-start-rank",
-    "dpa": "data-parallel-address",
-    "dpp": "data-parallel-rpc-port",
-    "dpb": "data-parallel-backend",
-    "dph": "data-parallel-hybrid-lb",
-    "dpe": "data-parallel-external-lb",
-    "device-memory-utilization": "gpu-memory-utilization",
-}
 
 
 def dotted(path: KeyPath) -> str:
@@ -56,7 +33,7 @@ def flag_name(key: str) -> str:
     """`max-model-len` for `--max_model_len`. What follows a dot is a JSON key, and stays as it is."""
     name, dot, rest = key.strip().lstrip("-").partition(".")
     name = name.lower().replace("_", "-")
-    return _FLAG_ALIASES.get(name, name) + dot + rest
+    return unaliased(name) + dot + rest
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
+from pdctl.engine.capabilities import Capabilities
+from pdctl.engine.settings import EngineSettings
 from pdctl.topology.binding import Cursor, ReadWith, read_json, read_mapping
 from pdctl.topology.document import Node, Place, parse
 from pdctl.topology.kubernetes import KubernetesSpec
@@ -241,6 +243,13 @@ class Topology(Section):
         if self.unified is not None:
             return {"unified": self.unified}
         return {"prefill": self.prefill or RoleSpec(), "decode": self.decode or RoleSpec()}
+
+    def settings(self, role: Role, capabilities: Capabilities | None = None) -> EngineSettings:
+        """A role's flags and variables over the engine's. `capabilities` says what an abbreviation means."""
+        engine, own = self.engine, self.roles[role]
+        return EngineSettings.read(
+            {"engine": (engine.args, engine.env), role: (own.args, own.env)}, capabilities
+        )
 
 
 def name_from(text: str) -> str:
