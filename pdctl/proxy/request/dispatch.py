@@ -12,7 +12,7 @@ import orjson
 from pdctl.proxy.request.body import Document, RequestBody
 from pdctl.proxy.request.exchange import NO_SUCH_ROUTE, Exchange
 from pdctl.proxy.request.generation import Generation
-from pdctl.proxy.request.lease import PrefillLease
+from pdctl.proxy.request.lease import give_back
 from pdctl.proxy.request.lookups import find_response
 from pdctl.proxy.request.relay import StreamRelay
 from pdctl.proxy.request.replies import (
@@ -224,17 +224,21 @@ class Dispatch(Exchange):
             metrics.totals["missing_handles"] += 1
             self.record.mode = "unsplittable"
             return await self._decode(decode, body, tokens) if decode else "no_decode"
-        lease = PrefillLease(context, prefill, prefilled["kv_transfer_params"], self.headers)
+        lease = prefill.usage.hold("lease")
         try:
             if not decode:
                 return "no_decode"
             metrics.totals["handovers"] += 1
-            outcome = await self._decode(decode, body, 0, prefilled, lease.hold)
+            outcome = await self._decode(decode, body, 0, prefilled, lease)
             if outcome in ("answered", "not_found"):  # decode frees the blocks on a rejection too
-                lease.hold.release()
+                lease.release()
             return outcome
         finally:
-            lease.release(self.record.engines[-1])
+            if lease.is_held:
+                lease.release()
+                give_back(
+                    context, prefill, prefilled["kv_transfer_params"], self.headers, self.record.engines[-1]
+                )
 
     async def _decode(
         self,

@@ -17,43 +17,35 @@ RELEASE_SECONDS = 30
 HEAD_START = 1.0
 
 
-class PrefillLease:
-    """Its handle is used once: a decode that failed may have read the blocks, and so freed them."""
+def give_back(
+    context: ProxyContext, prefill: Upstream, handle: Document, headers: bytes, last_asked: Upstream
+) -> None:
+    """Frees blocks that decode has not read. With no decode engine, the lease has to run out.
 
-    __slots__ = ("_context", "_handle", "_headers", "_prefill", "hold")
+    The handle is never tried again: a decode that failed may have read the blocks, and so freed them.
+    """
+    if decodes := context.upstreams.groups.of_engine(prefill).decodes:
+        context.metrics.totals["releases"] += 1
+        decode = min(decodes, key=lambda decode: decode is last_asked)
+        context.spawn(_get_rejected(decode, handle, headers, HEAD_START if last_asked in decodes else 0))
 
-    def __init__(self, context: ProxyContext, prefill: Upstream, handle: Document, headers: bytes) -> None:
-        self.hold = prefill.usage.hold("lease")  # released once decode shows that it is done with the blocks
-        self._context, self._prefill = context, prefill
-        self._handle = handle
-        self._headers = headers
 
-    def release(self, last_asked: Upstream) -> None:
-        """Frees the blocks unless decode has. With no decode engine, the lease has to run out."""
-        if not self.hold.is_held:
-            return
-        self.hold.release()
-        decodes = self._context.upstreams.groups.of_engine(self._prefill).decodes
-        if decodes:
-            self._context.metrics.totals["releases"] += 1
-            decode = min(decodes, key=lambda decode: decode is last_asked)
-            self._context.spawn(self._get_rejected(decode, HEAD_START if last_asked in decodes else 0))
+async def _get_rejected(decode: Upstream, handle: Document, headers: bytes, delay: float) -> None:
+    """No route frees blocks, but decode does so when it rejects a request that has their handle.
 
-    async def _get_rejected(self, decode: Upstream, delay: float) -> None:
-        """No route frees blocks, but decode does so when it rejects a request that has their handle.
-
-        vllm-ascend 0.23.0's Mooncake ignores this, and waits for the lease to end. A real request would
-        free its blocks, but might read ones that an earlier decode has freed and prefill has reused.
-        """
-        await asyncio.sleep(delay)
-        doomed = {
-            "model": f"pdctl-release-{secrets.token_hex(4)}",
-            "prompt": "release",
-            "max_tokens": 1,
-            # A second ground for rejection, for engines that accept any model name.
-            "stream": True,
-            "use_beam_search": True,
-            "kv_transfer_params": self._handle,
-        }
-        with suppress(UpstreamError, HttpError):
-            await decode.pool.request(COMPLETIONS.line, self._headers, orjson.dumps(doomed), RELEASE_SECONDS)
+    vllm-ascend 0.23.0's Mooncake ignores this, and waits for the lease to end; its main branch acts on it.
+    A real request would free the blocks, but might read ones that an earlier decode has freed and prefill
+    has reused.
+    """
+    await asyncio.sleep(delay)
+    doomed = {
+        "model": f"pdctl-release-{secrets.token_hex(4)}",
+        "prompt": "release",
+        "max_tokens": 1,
+        # A second ground for rejection, for engines that accept any model name.
+        "stream": True,
+        "use_beam_search": True,
+        "kv_transfer_params": handle,
+    }
+    with suppress(UpstreamError, HttpError):
+        await decode.pool.request(COMPLETIONS.line, headers, orjson.dumps(doomed), RELEASE_SECONDS)

@@ -163,8 +163,8 @@ class Router:
         for engine in engines:
             backlog, ahead = engine.backlog, 0.0
             own = engine.cache.look_up(prompt)[0]
-            if backlog.tokens:
-                own = min(own, max(prompt.tokens - backlog.overlap.shared_tokens(prompt), 1))
+            if backlog.tokens and (rest := prompt.tokens - backlog.overlap.shared_tokens(prompt)) < own:
+                own = rest or 1
             tokens = own if unshared is None else min(own, unshared)
             if backlog.tokens:
                 ahead = backlog.ahead_of(tokens, arrived, now)

@@ -23,24 +23,25 @@ class Usage:
         else:
             self.requests += 1
         self.kv_tokens += kv_tokens
-        return Hold(self, kind, kv_tokens)
+        hold = Hold()  # an `__init__` would cost as much as all the rest, three times a request
+        hold.usage, hold.kind, hold.kv_tokens = self, kind, kv_tokens
+        return hold
 
 
 class Hold:
-    __slots__ = ("_kind", "_kv_tokens", "_usage", "is_held")
-
-    def __init__(self, usage: Usage, kind: Kind, kv_tokens: int) -> None:
-        self.is_held = True
-        self._usage, self._kind, self._kv_tokens = usage, kind, kv_tokens
+    usage: Usage
+    kind: Kind
+    kv_tokens: int
+    is_held = True
 
     def release(self) -> None:
         """Only the first call counts."""
         if not self.is_held:
             return
-        self.is_held, usage = False, self._usage
-        if self._kind == "lease":
+        self.is_held, usage = False, self.usage
+        if self.kind == "lease":
             usage.leases -= 1
         else:
             usage.requests -= 1
             usage.finished += 1
-        usage.kv_tokens -= self._kv_tokens
+        usage.kv_tokens -= self.kv_tokens
