@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 def diagnose_log(text: str, engine: Engine | None = None) -> list[Finding]:
     """What went wrong in an engine's log, the root cause first."""
-    facts = read_facts(read_log("", split_text(text), all_patterns()))
+    facts = read_facts(read_log("", split_text(text)))
     if engine:
         facts = replace(
             facts,
@@ -47,7 +47,7 @@ def read_files(names: Sequence[str]) -> Facts:
     lines: list[LogLine] = []
     for name in names:
         shown = "standard input" if name == "-" else name
-        own = read_log(shown, read_blocks(name), all_patterns())
+        own = read_log(shown, read_blocks(name))
         known = any(all_patterns().found_in(line.text) for line in own)
         failures = Tracebacks(dict(enumerate(own)))
         if not (known or is_recognised(own) or failures.errors or failures.complaints):

@@ -72,6 +72,7 @@ def _fenced(text: str) -> str:
 
 def _setup(facts: Facts) -> Iterator[str]:
     machine = facts.machine
+    transports = facts.installation.ucx_transports if facts.installation else None
     fields = {
         "platform": facts.platform,
         "Python": facts.python_version,
@@ -82,9 +83,7 @@ def _setup(facts: Facts) -> Iterator[str]:
         "devices": ", ".join(machine.gpus),
         "NVIDIA driver": machine.nvidia_driver,
         "glibc": machine.glibc,
-        "UCX transports": ", ".join(sorted(facts.installation.ucx_transports or ()))
-        if facts.installation
-        else "",
+        "UCX transports": ", ".join(sorted(transports or ())),
     }
     yield from (f"{name}: {value}" for name, value in fields.items() if value)
     yield from (f"{name} build: {target.build}" for name, target in facts.targets.items())

@@ -107,7 +107,7 @@ class Facts:
     intent: Intent = field(default_factory=Intent)
     deployments: tuple[Mapping[str, Any], ...] = ()  # as `status --json` prints them
     refusals: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # input: (message, fix)
-    failed_probes: Mapping[str, str] = field(default_factory=dict)  # doctor's own, with what they raised
+    failed_probes: dict[str, str] = field(default_factory=dict)  # doctor's own, with what they raised
 
     @cached_property
     def timelines(self) -> tuple[Timeline, ...]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pdctl.doctor.catalog import KINDS, Rule, find_rule
 from pdctl.doctor.finding import Severity
 from pdctl.doctor.log_timeline import Timeline
-from pdctl.doctor.patterns import captures
+from pdctl.doctor.patterns import search
 
 _SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
 
@@ -16,7 +16,7 @@ class Hit:
     rule: Rule
     severity: Severity
     evidence: list[str]
-    values: Mapping[str, str] = field(default_factory=dict)
+    values: dict[str, str] = field(default_factory=dict)
     timeline: Timeline | None = None  # None if it rests on other facts than a log
     position: int = -1  # of its line
     consequences: list[str] = field(default_factory=list)
@@ -27,6 +27,10 @@ class Hit:
     @property
     def is_logged_error(self) -> bool:
         return self.severity == "error" and self.timeline is not None
+
+    def excuse(self, *, is_harmless: bool) -> None:
+        """An error that did not stop the server is a warning, or a note if the server worked."""
+        self.is_harmless, self.severity = is_harmless, "info" if is_harmless else "warning"
 
     def absorb(self, effect: "Hit") -> None:
         """A cause is as grave as the worst that it led to."""
@@ -45,9 +49,8 @@ class Hit:
 def seen(rule_id: str, evidence: str, values: Mapping[str, str] = {}, *, certain: bool = True) -> Hit:
     """What a check found. An error that is not certain is a warning, until the log bears it out."""
     rule = find_rule(rule_id)
-    return Hit(
-        rule, "warning" if rule.severity == "error" and not certain else rule.severity, [evidence], values
-    )
+    severity = "warning" if rule.severity == "error" and not certain else rule.severity
+    return Hit(rule, severity, [evidence], dict(values))
 
 
 def gravest(*severities: Severity) -> Severity:
@@ -111,4 +114,4 @@ def _led_to(link: Hit, effect: Hit) -> bool:
     # Where a rule knows the error, the file that raised it adds nothing.
     error = timeline.tracebacks.errors.get(effect.position) if effect.rule.is_fallback else None
     texts = [f"[{effect.rule.id}]", *effect.evidence, *map(str, error.frames[:1] if error else ())]
-    return any(captures(pattern, text) is not None for pattern in link.rule.leads_to for text in texts)
+    return any(search(pattern, text) for pattern in link.rule.leads_to for text in texts)

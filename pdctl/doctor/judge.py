@@ -62,8 +62,7 @@ def _excuse_suspicions(facts: Facts, hits: list[Hit]) -> None:
     has_worked = any(timeline.last_work >= 0 for timeline in facts.timelines)
     for hit in hits:
         if hit.timeline is None and hit.rule.severity == "error":
-            hit.is_harmless = has_worked and not hit.rule.degrades
-            hit.severity = "info" if hit.is_harmless else "warning"
+            hit.excuse(is_harmless=has_worked and not hit.rule.degrades)
 
 
 def _of_the_present(facts: Facts, hits: list[Hit]) -> list[Hit]:

@@ -20,15 +20,10 @@ Role = Literal["prefill", "decode"]
 
 ENGINE_BEGINS = r"Initializing an? (?:V\d )?LLM engine"
 _BANNER = r"vLLM API server version|non-default args: "  # a server logs each once
-_BEGINS = rf"{_BANNER}|{ENGINE_BEGINS}"
 _READY = r"Application startup complete|Uvicorn running on"
 _ANSWERED = r'"POST \S{1,200} HTTP/[\d.]{1,3}" 200|^[^"]{0,100}" 200 OK'
 _REFUSED = re.compile(r'"POST \S{1,200} HTTP/[\d.]{1,3}" 4\d\d')
-_WORK_BEGINS = r"Processed prompts: +\d\d?%|Adding requests: |Rendering prompts: "
 _WORK_ENDS = r"Processed prompts: 100%|Generated text: |Throughput: [\d.]+ requests/s|Avg latency: \d"
-_SIGNALLED = r"^\^C$|^KeyboardInterrupt$|Shutdown initiated|received signal=SIG(?:TERM|INT)"
-_STOPS = r"^Shutting down\.?$|Shutting down FastAPI|shutdown triggered|Application shutdown complete"
-_LAUNCHED = r"^\$ |vllm serve |detected platform|Platform plugin \w{1,30} is activated"
 DIES = (
     r"Engine\w{0,9}DeadError|EngineCore (?:failed to start|encountered|hit an exception)"
     r"|Engine (?:core initialization|process) failed|WorkerProc (?:failed|initialization failed|hit an exc)"
@@ -38,14 +33,14 @@ DIES = (
     r"|Connection closed by peer|Executor failed\."
 )
 _EVENTS = {
-    "begins": _BEGINS,
+    "begins": rf"{_BANNER}|{ENGINE_BEGINS}",
     "ready": _READY,
     "answered": _ANSWERED,
-    "work_begins": _WORK_BEGINS,
+    "work_begins": r"Processed prompts: +\d\d?%|Adding requests: |Rendering prompts: ",
     "work_ends": _WORK_ENDS,
-    "signalled": _SIGNALLED,
-    "stops": _STOPS,
-    "launched": _LAUNCHED,
+    "signalled": r"^\^C$|^KeyboardInterrupt$|Shutdown initiated|received signal=SIG(?:TERM|INT)",
+    "stops": r"^Shutting down\.?$|Shutting down FastAPI|shutdown triggered|Application shutdown complete",
+    "launched": r"^\$ |vllm serve |detected platform|Platform plugin \w{1,30} is activated",
     "dies": DIES,
 }
 _EVENT = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _EVENTS.items()))
@@ -171,9 +166,8 @@ class Timeline:
         stated = {match[1] for line in self.lines.values() for match in _ROLE.finditer(line.text)}
         if len(stated) == 1:
             return "prefill" if "producer" in stated else "decode"
-        name = "/".join(
-            self.name.lower().split("/")[-2:]
-        )  # a file and its folder, or a pod and its container
+        # A file and its folder, or a pod and its container.
+        name = "/".join(self.name.lower().split("/")[-2:])
         return "prefill" if "prefill" in name else "decode" if "decode" in name else None
 
     def time_of(self, position: int) -> datetime | None:
@@ -214,6 +208,9 @@ class Timeline:
     def outlived(self, position: int) -> bool:
         """Whether a server came up, or served a request, after this line, and no process failed."""
         return max(self.last_ready, self.last_work) > position and not self.deaths
+
+    def worked_after(self, position: int) -> bool:
+        return self.last_work > position and not self.deaths
 
 
 def _next(positions: Sequence[int], after: int) -> float:

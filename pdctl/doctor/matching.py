@@ -12,7 +12,7 @@ from pdctl.doctor.facts import Facts
 from pdctl.doctor.hits import Hit
 from pdctl.doctor.log_timeline import Timeline
 from pdctl.doctor.pasted import report
-from pdctl.doctor.patterns import PatternSet, captures, match_start
+from pdctl.doctor.patterns import PatternSet, search
 from pdctl.doctor.targets import is_final
 
 _EVIDENCE_LINES, _EVIDENCE_WIDTH = 3, 400
@@ -64,7 +64,7 @@ class Matcher:
 
     def _is_set(self, pattern: str) -> bool:
         pairs = (f"{name}={value}" for name, value in self._facts.settings.items())
-        return any(captures(f"^(?:{pattern})", pair) is not None for pair in pairs)
+        return any(search(f"^(?:{pattern})", pair) for pair in pairs)
 
     def _places(self, rule: Rule) -> list[tuple[int, str]]:
         return [(position, pattern) for pattern in rule.match for position in self._found.get(pattern, ())]
@@ -85,9 +85,8 @@ class Matcher:
             return False
         if rule.at_end and position != timeline.end:
             return False
-        if rule.kind == "consequence" and timeline.has_served and not timeline.deaths:
-            return False  # a client that went away
-        if rule.kind == "consequence" and timeline.got_past(position):
+        is_only_a_client = timeline.has_served and not timeline.deaths  # that went away
+        if rule.kind == "consequence" and (is_only_a_client or timeline.got_past(position)):
             return False
         return rule.severity == "info" or position not in self._harmless
 
@@ -102,12 +101,11 @@ class Matcher:
         if rule.leads_to and rule.severity == "error":
             hit.severity = "warning"  # until an error follows from it
         elif rule.survivable and timeline.outlived(last):
-            hit.severity, hit.is_harmless = "info", True
+            hit.excuse(is_harmless=True)
         elif rule.severity == "error":
             is_warning = lines[first].quiet and (timeline.outlived(last) or not rule.fatal_warning)
             if is_warning or (timeline.last_ready > last and timeline.outlived(last)):
-                hit.is_harmless = timeline.last_work > last and timeline.outlived(last) and not rule.degrades
-                hit.severity = "info" if hit.is_harmless else "warning"
+                hit.excuse(is_harmless=timeline.worked_after(last) and not rule.degrades)
             elif timeline.got_past(last) and not (rule.degrades and timeline.is_same_run(last, timeline.end)):
                 hit.severity = "warning"
                 hit.evidence.append(GOT_PAST)
@@ -118,9 +116,11 @@ class Matcher:
         cited: dict[str, str] = {}
         for position, pattern in places:
             text = self._facts.lines[position].text
-            if pattern not in cited and not (cited and text.startswith("raise ")):
-                hit.values = {**(captures(pattern, text) or {}), **hit.values}
-                cited[pattern] = excerpt_at(text, match_start(pattern, text))
+            if pattern in cited or (cited and text.startswith("raise ")):
+                continue
+            if match := search(pattern, text):
+                hit.values = {name: value for name, value in match.groupdict().items() if value} | hit.values
+                cited[pattern] = excerpt_at(text, match.start())
         hit.evidence += list(dict.fromkeys(cited.values()))[:_EVIDENCE_LINES]
 
     def aftermath(self, timeline: Timeline) -> Hit | None:

@@ -1,8 +1,9 @@
 """Pattern matching with RE2, whose time is linear in the text whatever the pattern."""
 
+import re
 from collections.abc import Iterable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import re2  # type: ignore[import-untyped]
 
@@ -16,15 +17,9 @@ def _compiled(pattern: str) -> Any:
     return re2.compile(pattern, _OPTIONS)
 
 
-def captures(pattern: str, text: str) -> dict[str, str] | None:
-    """The named groups that took part in the first match, or None without a match."""
-    match = _compiled(pattern).search(text)
-    return {name: value for name, value in match.groupdict().items() if value} if match else None
-
-
-def match_start(pattern: str, text: str) -> int:
-    match = _compiled(pattern).search(text)
-    return int(match.start()) if match else 0
+def search(pattern: str, text: str) -> re.Match[str] | None:
+    """RE2's match has the methods of Python's."""
+    return cast(re.Match[str] | None, _compiled(pattern).search(text))
 
 
 class PatternSet:

@@ -13,22 +13,14 @@ _WIDTH, _LABEL = 80, 12
 _QUOTED_PATH = re.compile(r"""(?<!\w)(?:'[~.]?/[^']*'|`[^`]*/[^`]*`)""")
 
 
-def wrapped(text: str, first: str = "", rest: str = "") -> list[str]:
-    return textwrap.wrap(text, _WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False)
-
-
-def _wrapped_advice(text: str, first: str, rest: str) -> list[str]:
-    """A path stays on one line, however long it is and whatever spaces it has, so that it can be copied."""
-    text = _QUOTED_PATH.sub(lambda path: path[0].replace(" ", "\0"), text)
-    lines = textwrap.wrap(
-        text,
-        _WIDTH,
-        initial_indent=first,
-        subsequent_indent=rest,
-        break_on_hyphens=False,
-        break_long_words=False,
+def wrapped(text: str, first: str = "", rest: str = "", *, is_advice: bool = False) -> list[str]:
+    """In advice a path stays on one line, whatever its length and its spaces, so that it can be copied."""
+    if is_advice:
+        text = _QUOTED_PATH.sub(lambda path: path[0].replace(" ", "\0"), text)
+    wrapper = textwrap.TextWrapper(
+        _WIDTH, first, rest, break_on_hyphens=False, break_long_words=not is_advice
     )
-    return [line.replace("\0", " ") for line in lines]
+    return [line.replace("\0", " ") for line in wrapper.wrap(text)]
 
 
 def finding_lines(finding: Finding) -> Iterator[Styled]:
@@ -44,8 +36,8 @@ def finding_lines(finding: Finding) -> Iterator[Styled]:
     for label, paragraphs in parts.items():
         for number, text in enumerate(paragraphs):
             first = ("" if number else f"  {label}:").ljust(_LABEL)
-            wrap = _wrapped_advice if label == "fix" else wrapped
-            yield from ((line, None) for line in wrap(text, first, " " * _LABEL))
+            for line in wrapped(text, first, " " * _LABEL, is_advice=label == "fix"):
+                yield line, None
     # Never wrapped, so that they can be pasted.
     yield from ((f"    {command}", "bold") for command in finding.commands)
     yield "", None
@@ -69,10 +61,8 @@ def _course(facts: Facts, *, has_warnings: bool) -> str:
     """How the logs end. What a server did earlier says nothing about that."""
     if any(timeline.phases[timeline.end] == "starting" for timeline in facts.timelines):
         return "The log ends while an engine is starting."
-    if (
-        any(each.is_stalled for timeline in facts.timelines for each in timeline.statistics[-1:])
-        and has_warnings
-    ):
+    is_stalled = any(each.is_stalled for timeline in facts.timelines for each in timeline.statistics[-1:])
+    if is_stalled and has_warnings:
         return "The log ends with requests that are not being served."
     if any(timeline.last_work >= 0 for timeline in facts.timelines):
         return "The log shows a server that worked."

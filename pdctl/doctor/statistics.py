@@ -17,7 +17,6 @@ class EngineStatistics:
     generation_rate: float
     running: int
     waiting: int
-    deferred: int  # of the waiting requests; such as those whose KV is on its way
     preemptions: int
     kv_percent: float
     transferred_percent: float | None  # of prompt tokens; None without a connector
@@ -43,7 +42,6 @@ def read_statistics(position: int, line: LogLine) -> EngineStatistics | None:
         generation_rate=fields.get("Avg generation throughput", 0),
         running=int(fields.get("Running", 0)),
         waiting=int(fields.get("Waiting", fields.get("Pending", 0))),
-        deferred=int(fields.get("Deferred", 0)),
         preemptions=int(fields.get("Preemptions", 0)),
         kv_percent=next((value for name, value in fields.items() if name.endswith("KV cache usage")), 0),
         transferred_percent=fields.get("External prefix cache hit rate"),

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from pdctl.doctor.catalog import Rule, all_rules, find_rule
+from pdctl.doctor.catalog import KINDS, Rule, all_rules, find_rule
 from pdctl.doctor.hits import Hit
 from pdctl.doctor.log_timeline import Timeline
 from pdctl.doctor.matching import GOT_PAST, Matcher, excerpt_at
-from pdctl.doctor.patterns import captures
+from pdctl.doctor.patterns import search
 from pdctl.doctor.tracebacks import LoggedError
 
 _FRAMES = 3
@@ -23,10 +23,9 @@ def unknown_error(timeline: Timeline, hits: Sequence[Hit], matcher: Matcher) -> 
         errors = _complaints(timeline, hits, matcher, only_logged=bool(named))
     if not errors:
         return None
-    refused = [error for error in errors if timeline.refused_request(error.position)]
-    if len(refused) == len(errors):
-        words = [*map(excerpt_at, refused[0].words)]
-        return Hit(find_rule("request-rejected"), "info", words, {}, timeline, refused[0].position)
+    if all(timeline.refused_request(error.position) for error in errors):
+        words = [*map(excerpt_at, errors[0].words)]
+        return Hit(find_rule("request-rejected"), "info", words, {}, timeline, errors[0].position)
     errors = [error for error in errors if not timeline.refused_request(error.position)]
     fatal = [error for error in errors if not _was_survived(timeline, error.position)]
     error = next(
@@ -38,9 +37,8 @@ def unknown_error(timeline: Timeline, hits: Sequence[Hit], matcher: Matcher) -> 
         excerpt_at(timeline.lines[later].text) for later in error.chain if later > error.position
     ]
     if not fatal:
-        hit.is_harmless = timeline.last_work > error.position and timeline.outlived(error.position)
+        hit.excuse(is_harmless=timeline.worked_after(error.position))
         hit.evidence += [] if hit.is_harmless else [GOT_PAST]
-        hit.severity = "info" if hit.is_harmless else "warning"
     return hit
 
 
@@ -66,7 +64,7 @@ def _complaints(
     timeline: Timeline, hits: Sequence[Hit], matcher: Matcher, *, only_logged: bool
 ) -> list[LoggedError]:
     """Without an exception: a line that reports a failure, or a traceback that ends before its error."""
-    known = _known_lines(hits, matcher, ("cause", "symptom", "wrapper", "consequence"))
+    known = _known_lines(hits, matcher, KINDS)
     since = max(timeline.last_ready, timeline.last_work)
     positions = [] if only_logged else list(timeline.tracebacks.complaints)
     if timeline.tracebacks.cut_short >= 0 and not hits:
@@ -101,6 +99,6 @@ def _nearest_rule(error: LoggedError) -> Rule:
     clues = [(rule, rule.mentions, words) for rule in all_rules()]
     clues += [(rule, rule.raised_in, frame.file) for frame in error.frames[:1] for rule in all_rules()]
     for rule, patterns, text in clues:
-        if any(captures(pattern, text) is not None for pattern in patterns):
+        if any(search(pattern, text) for pattern in patterns):
             return rule
     return find_rule("unknown-error")

@@ -20,11 +20,12 @@ def probe_deeply(facts: Facts, engine: Engine, timeout: float = 120) -> Facts:
     """What fails is added as log lines, so that the rules for pasted text judge it."""
     assert facts.installation
     reply = run_probe(engine.python, _IMPORT_PROBE, timeout=timeout, library_dirs=engine.library_dirs)
-    texts = _import_failures(reply, facts)
+    step = reply.answers.get("step", "torch")  # the last that it began
+    texts = _import_failures(reply, step, facts)
     installation = facts.installation
     if reply.status is None:
-        texts.append(_timed_out(_last_step(reply), timeout))
-    elif "usable" in reply.answers or _last_step(reply) != "torch":
+        texts.append(_timed_out(step, timeout))
+    elif "usable" in reply.answers or step != "torch":
         began = time.monotonic()
         ops = probe_native_ops(engine.python, engine.library_dirs, timeout=timeout)
         error = "" if ops.missing_ops else ops.error or ""
@@ -44,18 +45,14 @@ def _timed_out(module: str, timeout: float) -> str:
     return f"pdctl probe: import of {module} did not end in {timeout:g} s; {load}"
 
 
-def _last_step(reply: Reply) -> str:
-    return str(reply.answers.get("step", "torch"))
-
-
-def _import_failures(reply: Reply, facts: Facts) -> list[str]:
+def _import_failures(reply: Reply, step: str, facts: Facts) -> list[str]:
     texts = []
     for name, traceback in reply.answers.get("failures", {}).items():
         if name != "nixl" or facts.intent.may_use_nixl:
             texts += [traceback, f"pdctl probe: import of {name} failed"]
     if reply.status is not None and not reply.answers.get("finished"):
         how = {-number: number.name for number in signal.Signals}.get(reply.status, reply.status)
-        texts += [reply.last_line, f"pdctl probe: import of {_last_step(reply)} crashed with {how}"]
+        texts += [reply.last_line, f"pdctl probe: import of {step} crashed with {how}"]
     device = _TORCH_DEVICES.get(facts.platform or "")
     if device and device not in reply.answers.get("usable", [device]):
         texts += [reply.output, f"pdctl probe: torch sees no {facts.platform} device"]

@@ -10,7 +10,6 @@ from pdctl.doctor.live.deep import probe_deeply
 from pdctl.doctor.live.quick import quick_facts
 from pdctl.doctor.live.system import leftover_engines
 from pdctl.doctor.log_line import LogLine
-from pdctl.doctor.matching import all_patterns
 from pdctl.doctor.pasted.excerpt import read_log
 from pdctl.doctor.pasted.reading import read_blocks
 from pdctl.engine.environment import Engine
@@ -48,19 +47,12 @@ def examine(
             refusals["topology"] = error.message, error.fix
 
     facts = quick_facts(host, engine, topology, plan)
-    intent = facts.intent
+    intent, failed = facts.intent, facts.failed_probes
     if plan:
-        is_running = any(status["name"] == plan.name for status in deployments)
-        intent = replace(
-            intent,
-            taken_ports=tuple(busy & {plan.proxy.port}),
-            warnings=plan.warnings,
-            node_kv_bytes={} if is_running else intent.node_kv_bytes,
-        )
-    failed = dict(facts.failed_probes)
-    facts = replace(
-        facts, intent=intent, deployments=tuple(deployments), refusals=refusals, failed_probes=failed
-    )
+        intent = replace(intent, taken_ports=tuple(busy & {plan.proxy.port}), warnings=plan.warnings)
+        if any(status["name"] == plan.name for status in deployments):
+            intent = replace(intent, node_kv_bytes={})  # its caches have their memory already
+    facts = replace(facts, intent=intent, deployments=tuple(deployments), refusals=refusals)
     with recording_failure("processes", failed):
         facts = replace(facts, machine=replace(facts.machine, leftover_engines=leftover_engines()))
     with recording_failure("logs", failed):
@@ -75,5 +67,5 @@ def examine(
 def _instance_logs(facts: Facts) -> Iterator[LogLine]:
     for name, instance in facts.instances.items():
         if Path(instance["log"]).is_file():
-            lines = read_log(name, read_blocks(instance["log"]), all_patterns())
+            lines = read_log(name, read_blocks(instance["log"]))
             yield from (replace(line, log=name) for line in lines)

@@ -1,5 +1,6 @@
 """What an environment's packages were built for, from their metadata and the libraries they link."""
 
+import os
 import re
 import subprocess
 from collections.abc import Iterable, Mapping
@@ -128,16 +129,13 @@ def _missing(names: set[str], engine: Engine, env: Mapping[str, str]) -> tuple[s
             site / "torch/lib",
             site / "vllm/libs",
         ]
-    absent = [name for name in sorted(names) if not any(_is_file(folder / name) for folder in folders)]
+    absent = [name for name in sorted(names) if not _first_file(folder / name for folder in folders)]
     return tuple(name for name in absent if not _loads(name, engine.python))
 
 
-def _is_file(path: Path) -> bool:
-    """Python and the loader pass over a folder that they may not enter, as after `sudo -u`."""
-    try:
-        return path.is_file()
-    except OSError:
-        return False
+def _first_file(paths: Iterable[Path]) -> Path | None:
+    """Python and the loader pass over a folder that they may not enter, as `os.path` does and pathlib not."""
+    return next(filter(os.path.isfile, paths), None)
 
 
 def _loads(library: str, python: str) -> bool:
@@ -157,9 +155,8 @@ def _shadows(engine: Engine, env: Mapping[str, str]) -> dict[str, str]:
     shadows = {}
     for name in _SHADOWABLE:
         installed = _folder(engine, name)
-        for folder in earlier:
-            found = list(filter(_is_file, (folder / name / "__init__.py", folder / f"{name}.py")))
-            if found and installed and installed.parent != folder:
-                shadows[name] = str(found[0])
-                break
+        folders = [folder for folder in earlier if installed and folder != installed.parent]
+        files = (folder / file for folder in folders for file in (f"{name}/__init__.py", f"{name}.py"))
+        if found := _first_file(files):
+            shadows[name] = str(found)
     return shadows

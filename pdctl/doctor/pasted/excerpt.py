@@ -8,6 +8,7 @@ from itertools import groupby
 
 from pdctl.doctor.log_line import LogLine
 from pdctl.doctor.log_timeline import MILESTONES
+from pdctl.doctor.matching import all_patterns
 from pdctl.doctor.pasted.config_file import config_lines
 from pdctl.doctor.pasted.records import records, rejoined
 from pdctl.doctor.patterns import PatternSet
@@ -25,9 +26,9 @@ _HEADING = re.compile(
 )
 
 
-def read_log(name: str, blocks: Iterable[str], patterns: PatternSet) -> list[LogLine]:
+def read_log(name: str, blocks: Iterable[str]) -> list[LogLine]:
     """Its lines, each with the name of its log. Prefixes and headings divide a text that holds several."""
-    lines = _excerpt(blocks, patterns)
+    lines = _excerpt(blocks)
     # Code such as `a | b` looks like a prefix too, but not before a log's record.
     prefixes = {line.log for line in lines if line.quiet or line.loud or line.process} - {""}
     named = []
@@ -40,10 +41,10 @@ def read_log(name: str, blocks: Iterable[str], patterns: PatternSet) -> list[Log
     return named
 
 
-def _excerpt(blocks: Iterable[str], patterns: PatternSet) -> list[LogLine]:
+def _excerpt(blocks: Iterable[str]) -> list[LogLine]:
     lines: list[LogLine] = []
     head = ""
-    sampler = _Sampler(patterns)
+    sampler = _Sampler()
     held: deque[str] = deque()
     size = 0
     for block in blocks:
@@ -71,8 +72,8 @@ def _records(raw_lines: Iterable[str]) -> Iterator[LogLine]:
 class _Sampler:
     """Keeps the first few lines that match each pattern. Most blocks cost one pass of the automaton."""
 
-    def __init__(self, patterns: PatternSet) -> None:
-        self._patterns = patterns
+    def __init__(self) -> None:
+        self._patterns = all_patterns()
         self._kept: Counter[tuple[str, bool]] = Counter()
         self._seen: set[int] = set()
         self._milestones, self._milestones_left = PatternSet(MILESTONES), _MILESTONES
@@ -90,33 +91,33 @@ class _Sampler:
         return self._milestones_left > 0 and bool(self._milestones.found_in(text))
 
     def _sample(self, block: str) -> Iterator[LogLine]:
-        if not self._is_wanted(block, quiet=False):
+        if not self._is_wanted(block):
             return
         raw_lines = block.split("\n")
         # Lines that differ only in times, counts and ids are the same line. An access log has little else.
         shapes = list(map(hash, block.encode().translate(None, b"0123456789abcdef").split(b"\n")))
         fresh = [index for index, shape in enumerate(shapes) if shape not in self._seen]
-        if not self._is_wanted("\n".join(raw_lines[index] for index in fresh), quiet=False):
+        if not self._is_wanted("\n".join(raw_lines[index] for index in fresh)):
             return
         done = 0
         for index in fresh:
             raw = raw_lines[index]
-            if not (self._is_wanted(raw, quiet=False) and self._is_new(shapes[index])):
+            if not (self._is_wanted(raw) and self._is_new(shapes[index])):
                 continue
             if kept := [line for line in records(raw) if self._take(line)]:
                 yield from _records(text[:2000] for text in raw_lines[max(done, index - _CONTEXT) : index])
                 yield from kept
                 done = index + 1
 
-    def _is_wanted(self, text: str, *, quiet: bool) -> bool:
+    def _is_wanted(self, text: str, *, quiet: bool = False) -> bool:
         return any(self._kept[pattern, quiet] < _SAMPLES for pattern in self._patterns.found_in(text))
 
     def _is_new(self, shape: int) -> bool:
         if len(self._seen) > 100_000:
             self._seen.clear()
-        before = len(self._seen)
+        is_new = shape not in self._seen
         self._seen.add(shape)
-        return len(self._seen) > before
+        return is_new
 
     def _take(self, line: LogLine) -> bool:
         text = f"ERROR {line.text}" if line.loud else line.text

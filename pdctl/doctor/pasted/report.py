@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import cast
 
 from pdctl.doctor.facts import BuildTarget, Facts, Machine
 from pdctl.doctor.log_line import LogLine
@@ -52,7 +53,6 @@ _PLATFORM_SIGNS: dict[Build, str] = {
     "cpu": r"cpu_worker|cpu_model_runner|\n# CPU blocks|init_cpu_|VLLM_CPU_|VLLM_TARGET_DEVICE=cpu|_C_AVX",
     "rocm": r"HIP error|HIP out of|ROCm: Enabled",
 }
-_PLATFORM_NAMES: dict[str, Build] = {"cpu": "cpu", "cuda": "cuda", "xpu": "xpu", "rocm": "rocm"}
 
 # Lines that a long log's excerpt must keep for this module.
 WANTED = (
@@ -129,7 +129,7 @@ def _platform(text: str, stated: str | None, facts: Facts) -> Build | None:
     if is_ascend(facts.packages):
         return "ascend"
     if stated:
-        return _PLATFORM_NAMES.get(stated, "ascend")
+        return cast(Build, stated.replace("npu", "ascend"))
     for platform, sign in _PLATFORM_SIGNS.items():
         if re.search(sign, text):
             return platform
