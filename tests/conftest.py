@@ -18,7 +18,7 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
-RELEASE = "3638bce"
+FIRST_RELEASE, LAST_RELEASE = "3638bce", "6459603"
 
 
 @pytest.fixture
@@ -77,11 +77,20 @@ def mounter(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def released(tmp_path_factory):
-    """A folder with the released package, from the repository's history."""
-    archive = subprocess.run(["git", "archive", RELEASE, "pdctl"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this copy of the project lacks commit {RELEASE}")
-    folder = tmp_path_factory.mktemp("released")
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
-    return folder
+def checkout(tmp_path_factory):
+    """Gives a folder with a commit's package, from the repository's history."""
+
+    def unpack(commit):
+        archive = subprocess.run(["git", "archive", commit, "pdctl"], cwd=ROOT, capture_output=True)
+        if archive.returncode:
+            pytest.skip(f"this copy of the project lacks commit {commit}: fetch the whole history")
+        folder = tmp_path_factory.mktemp(commit)
+        subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+        return folder
+
+    return unpack
+
+
+@pytest.fixture(scope="session")
+def released(checkout):
+    return checkout(FIRST_RELEASE)

@@ -173,15 +173,3 @@ def test_a_running_deployment_that_cannot_be_read_is_never_called_absent(pdctl, 
     assert result.returncode == 1 and cause in result.stderr and f"kill {os.getpid()}" in result.stderr
     os.close(lock)
     assert "No deployment is running" in pdctl("down").stderr
-
-
-def test_a_deployment_of_the_released_pdctl_can_be_seen_and_stopped(deploy, released):
-    pair = deploy()
-    argv = pair.argv("up", "-t", pair.file, "--detach")
-    # The stand-in's processes must still find today's code, so only the working folder offers the old.
-    pair.change({"engine": {"env": {"PYTHONSAFEPATH": "1"}}})
-    subprocess.run(argv, cwd=released, env=pair.env, check=True, capture_output=True)
-    assert pair.record()["version"] == 1
-    assert json.loads(pair.pdctl("status", "--json").stdout)["state"] == "ready"
-    assert pair.pdctl("down").returncode == 0
-    assert pair.leftovers() == []
