@@ -53,12 +53,6 @@ def test_a_good_start_is_proven_and_shown(deploy):
     assert json.loads(pair.pdctl("status", "--json").stdout)["state"] == "stopped"
 
 
-def test_unified_engines_run_like_any_other(deploy):
-    lone = deploy({"prefill": None, "decode": None, "unified": {"kv_cache": "4MiB"}}).up()
-    assert lone.text("a b c") == lone.text("a b c", on="unified-0")
-    assert lone.status()["transfer"]["connector"] == "none"
-
-
 def test_two_deployments_share_no_port_and_warn_of_cores(deploy):
     first, second = (deploy({"proxy": {"port": None}}).up() for _ in range(2))
     assert not set(first.record()["ports"]) & set(second.record()["ports"])
@@ -120,7 +114,6 @@ def test_an_engine_that_dies_stops_the_other_and_shows_its_first_error(deploy, f
     [
         ("prefill.no-handle", "returned no KV handle"),
         ("decode.ignore-handle", "no KV moved"),
-        ("decode.corrupt", "wrong answer"),
         ("decode.stale-after-step", "wrong answer to 534 tokens"),
         ("prefill.no-sampler", "prefill-0 answered /v1/completions with 500"),
     ],

@@ -241,7 +241,6 @@ def main():
     parser.add_argument("--tensor-parallel-size", type=int, default=1)
     parser.add_argument("--data-parallel-size", type=int, default=1)
     parser.add_argument("--kv-cache-memory-bytes", type=int, default=0)
-    parser.add_argument("--die", action="store_true")
     arguments, _ = parser.parse_known_args()
     config = arguments.kv_transfer_config
     roles = {"kv_producer": "prefill", "kv_consumer": "decode"}
@@ -255,8 +254,6 @@ def main():
         time.sleep(0.05)
     if crash := fault("crash"):
         sys.exit(crash.read_text())
-    if arguments.die:
-        sys.exit("ValueError: this flag is fatal")
     for name, path in arguments.lora_modules:
         if not is_adapter(path):
             sys.exit(f"ValueError: Loading lora {name} failed: No adapter found for {path}")

@@ -33,6 +33,7 @@ def test_each_rank_is_pinned_and_the_death_of_one_replaces_all(deploy, monkeypat
     lone = deploy({"prefill": None, "decode": None, "unified": {"cpus": CPUS, "kv_cache": "4MiB"}})
     monkeypatch.setenv("PDCTL_HOME", str(lone.home))
     with client.deployed(load_topology(str(lone.file))) as status:
+        assert status.transfer.connector == "none"
         with Traffic(lone, ["a b c", "d e f"], 8):
             pass
         assert all(rank.steps for rank in lone.metrics("unified-0").by_rank)

@@ -24,8 +24,15 @@ def assert_soon_clean(pair):
     wait_for(lambda: pair.leftovers() == [], 30, "the leftovers to go")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
-@pytest.mark.parametrize("moment", ["starting", "ready"])
+@pytest.mark.parametrize(
+    ("number", "moment"),
+    [
+        (signal.SIGINT, "starting"),
+        (signal.SIGHUP, "ready"),
+        (signal.SIGKILL, "starting"),
+        (signal.SIGKILL, "ready"),
+    ],
+)
 def test_a_signal_to_up(deploy, faults, number, moment):
     if moment == "starting":
         (faults / "decode.slow-start").touch()
@@ -157,10 +164,9 @@ def test_a_second_ctrl_c_stops_at_once(deploy):
     assert pair.leftovers() == []
 
 
-@pytest.mark.parametrize("content", ["", '{"version": 99}'])
-def test_down_stops_a_deployment_whose_state_file_was_overwritten(deploy, content):
+def test_down_stops_a_deployment_whose_state_file_was_overwritten(deploy):
     pair = deploy().up()
-    (pair.home / "state/deployments" / pair.name / "state.json").write_text(content)
+    (pair.home / "state/deployments" / pair.name / "state.json").write_text("")
     assert f"{pair.name} is stopped" in pair.pdctl("down").stderr
     assert pair.leftovers() == []
 

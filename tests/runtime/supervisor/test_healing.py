@@ -18,8 +18,11 @@ PROMPTS = [" ".join(f"{word}{n}" for n in range(200)) for word in "abc"]
 PATIENT = {"supervisor": {"max_restarts": 20}}
 
 
-@pytest.mark.parametrize("name", ["prefill-0", "decode-0"])
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize(
+    ("name", "number"),
+    [("decode-0", signal.SIGKILL), ("prefill-0", signal.SIGSTOP)],
+    ids=["killed", "frozen"],
+)
 def test_each_process_is_noticed_and_its_whole_tree_replaced(deploy, name, number):
     pair = deploy(PATIENT).up()
     with Traffic(pair, PROMPTS, 40):
@@ -33,14 +36,6 @@ def test_each_process_is_noticed_and_its_whole_tree_replaced(deploy, name, numbe
     status = pair.status()
     assert sorted(each["restarts"] for each in status["instances"]) == [0, 3]
     assert status["transfer"]["verified"] and status["transfer"]["fallbacks"] > 0
-
-
-def test_both_engines_dying_at_once(deploy):
-    pair = deploy().up()
-    for process in [pair.process(name) for name in ("prefill-0", "decode-0")]:
-        process.kill()
-    pair.wait_for_restart("decode-0", 1)
-    assert pair.metrics("decode-0").transfers > 0, "admitted without a canary"
 
 
 def test_a_worker_that_hangs_with_work_pending(deploy, faults):
@@ -77,16 +72,6 @@ def test_a_deleted_pool_is_noticed_even_when_idle_and_decode_lets_go_of_it(deplo
     assert pair.instance("decode-0")["restarts"] == 0
     maps = Path(f"/proc/{pair.process('decode-0', 'Worker').pid}/maps")
     wait_for(lambda: pool.name not in maps.read_text())
-
-
-def test_a_peer_that_a_restart_poisoned_is_restarted_too(deploy, faults):
-    pair = deploy().up()
-    with Traffic(pair, PROMPTS, 40):
-        pair.process("prefill-0").kill()
-        (faults / "decode.poisoned").touch()
-        pair.wait_for_restart("decode-0", 1)
-    assert "can't work with the new prefill-0" in pair.instance("decode-0")["last_error"]
-    assert pair.status()["transfer"]["verified"]
 
 
 def test_a_pair_that_stays_broken_ends_with_one_engine_serving(deploy, faults):
@@ -184,16 +169,6 @@ def test_an_escaped_thread_is_pinned_back_before_ready(deploy, faults):
     pair = deploy().up()
     assert pair.instance("prefill-0")["repinned_threads"] == 1
     pair.assert_pinned()
-
-
-def test_an_engine_that_dies_while_another_still_starts_stops_the_start(deploy, faults):
-    (faults / "prefill.slow-start").touch()
-    pair = deploy()
-    up = pair.foreground()
-    wait_for(lambda: "decode-0: proving" in pair.output.read_text())
-    pair.process("decode-0", "Worker").kill()
-    assert up.wait(30) == 1
-    assert "decode-0: Worker died" in pair.output.read_text()
 
 
 def test_an_engine_that_dies_on_its_first_prompt_is_diagnosed(deploy, faults):

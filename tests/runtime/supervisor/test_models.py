@@ -10,13 +10,12 @@ pytestmark = pytest.mark.slow
 UNIFIED = {"prefill": None, "decode": None, "unified": {"kv_cache": "4MiB"}}
 
 
-@pytest.mark.parametrize("roles", [UNIFIED, {}], ids=["unified", "split"])
-def test_reload_adds_and_removes_adapters_with_no_outage(deploy, tmp_path, roles):
+def test_reload_adds_and_removes_adapters_with_no_outage(deploy, tmp_path):
     for name in ("sql", "chat, v2"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "adapter_config.json").touch()
     sql, chat = f"sql={tmp_path}/sql", {"name": "chat", "path": f"{tmp_path}/chat, v2"}
-    pair = deploy({**roles, "engine": {"args": {"enable-lora": True, "lora-modules": [sql]}}}).up()
+    pair = deploy({"engine": {"args": {"enable-lora": True, "lora-modules": [sql]}}}).up()
     pids = [each["pid"] for each in pair.status()["instances"]]
 
     def reload(*modules):

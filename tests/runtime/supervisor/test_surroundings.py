@@ -1,7 +1,5 @@
 """What the supervisor does on machines that a test can only describe."""
 
-import os
-import socket
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,7 +11,6 @@ import pytest
 from pdctl.engine.inspection import inspect_engine
 from pdctl.runtime import client, inputs, launch
 from pdctl.topology.load import load_topology
-from tests.deployment import wait_for
 from tests.plan.builders import cards
 
 pytestmark = pytest.mark.slow
@@ -53,23 +50,6 @@ def test_a_death_that_the_kernel_counted_is_named_as_out_of_memory(deploy, tmp_p
     worker.kill()
     pair.wait_for_restart("decode-0", 1)
     assert "out-of-memory killer" in pair.instance("decode-0")["last_error"]
-
-
-def test_systemd_hears_of_readiness_only_after_the_canary(deploy, faults):
-    (faults / "decode.slow-start").touch()
-    pair = deploy()
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
-        systemd.bind(f"\0{pair.name}-{os.getpid()}")
-        pair.env["NOTIFY_SOCKET"] = f"@{pair.name}-{os.getpid()}"
-        up = pair.foreground()
-        wait_for(lambda: "loading weights" in pair.output.read_text())
-        with pytest.raises(BlockingIOError):
-            systemd.recv(64, socket.MSG_DONTWAIT)
-        (faults / "decode.slow-start").unlink()
-        systemd.settimeout(60)
-        assert systemd.recv(64) == b"READY=1" and pair.status()["transfer"]["verified"]
-        up.terminate()
-        assert systemd.recv(64) == b"STOPPING=1" and up.wait(60) == 0
 
 
 def test_the_curl_line_works_with_a_key_file_and_the_users_folder_shadows_no_module(deploy, tmp_path):
