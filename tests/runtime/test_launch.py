@@ -123,6 +123,15 @@ def test_a_broken_transfer_fails_the_canary(deploy, faults, fault, complaint):
     assert complaint in refusal(deploy({"prefill": {"args": {"max-num-batched-tokens": 512}}}), 1)
 
 
+@pytest.mark.parametrize(("dtype", "within", "beyond"), [("float32", 0.04, 0.06), ("bfloat16", 0.45, 0.55)])
+def test_the_canary_allows_for_rounding_and_no_more(deploy, faults, dtype, within, beyond):
+    pair, shift = deploy({"engine": {"args": {"dtype": dtype}}}), faults / "decode.shift-logprobs"
+    shift.write_text(str(beyond))
+    assert "token 1 has logprob" in refusal(pair, 1)
+    shift.write_text(str(within))
+    assert pair.up().status()["transfer"]["verified"]
+
+
 def test_a_folder_with_files_is_never_mounted_over(deploy, tmp_path):
     (tmp_path / "kv").mkdir()
     (tmp_path / "kv/thesis.txt").write_text("years of work")
