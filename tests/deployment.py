@@ -18,13 +18,24 @@ import yaml
 
 from pdctl.engine.metrics import parse_metrics
 
+# It only ends a test that hangs, so it is far beyond what a busy machine needs.
+PATIENCE = 300
 
-def wait_for(condition, seconds=60, what="the condition"):
+
+def wait_for(condition, seconds=PATIENCE, what="the condition"):
+    """The condition must last until the test ends it. Polling misses one that passes by itself."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.05)
     return result
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def free_port():
@@ -121,11 +132,11 @@ class Deployment:
             return server
         return next(child for child in server.children(recursive=True) if f"::{title}" in child.name())
 
-    def wait_until(self, state, seconds=60):
+    def wait_until(self, state, seconds=PATIENCE):
         wait_for(lambda: self.status()["state"] in (state, "failed"), seconds, f"state {state}")
         assert state == "failed" or self.status()["state"] != "failed", self.status()["error"]
 
-    def wait_for_restart(self, name, count, seconds=60):
+    def wait_for_restart(self, name, count, seconds=PATIENCE):
         wait_for(lambda: self.instance(name)["restarts"] >= count, seconds, f"restart {count} of {name}")
         self.wait_until("ready", seconds)
 
@@ -218,7 +229,7 @@ class Traffic:
     def __enter__(self):
         for thread in self._threads:
             thread.start()
-        wait_for(lambda: len(self.sent) > len(self._threads), 120, "the first answers")
+        wait_for(lambda: len(self.sent) > len(self._threads), what="the first answers")
         return self
 
     def __exit__(self, kind, *_):

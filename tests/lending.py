@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tests.deployment import wait_for
+from tests.standin.faults import held_step
 
 
 def nanoseconds_by_thread(pid):
@@ -27,26 +28,27 @@ def computing_cpus(worker, seconds=0.5):
     return sorted(cpu for thread in ran for cpu in os.sched_getaffinity(thread))
 
 
+def wait_for_work(worker, cpu_seconds=0.5):
+    """Until a worker has computed for so long. vLLM's metrics show a step only when it has ended."""
+    before = sum(worker.cpu_times()[:2])
+    wait_for(lambda: sum(worker.cpu_times()[:2]) > before + cpu_seconds, what="the worker to compute")
+
+
 @contextmanager
 def kept_busy(deployment, name, faults):
     """Holds a stand-in engine in a request. It bypasses the proxy, of which lending knows nothing."""
-    fault = faults / f"{name.partition('-')[0]}.long-step"
-    fault.touch()
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as pool, held_step(faults, name.partition("-")[0]) as has_begun:
         pool.submit(deployment.text, [1, 2, 3], 1, on=name)
-        try:
-            # Not its metrics: they change only when a step ends.
-            wait_for(fault.read_text, 120, f"{name} to work")
-            yield
-        finally:
-            fault.unlink()
+        wait_for(has_begun, what=f"{name} to work")  # its metrics would show that only after the step
+        yield
 
 
 def watch_lending(deployment, faults, seconds=0.5):
     """Prefill works alone, then decode joins it, and then goes on alone."""
 
     def look(*names):
-        time.sleep(seconds)
+        for name in names:  # by its own clock, so that a busy machine gives it more time
+            wait_for_work(deployment.process(name, "Worker"), seconds / 4)
         borrowed = {each["name"]: each["borrowed_cpus"] for each in deployment.status()["instances"]}
         cpus = {name: computing_cpus(deployment.process(name, "Worker"), seconds) for name in names}
         return {"cpus": cpus, "borrowed": borrowed}

@@ -230,7 +230,7 @@ class Cluster(ExitStack):
             pod.start()
         what = f"every pod to be ready (logs: {self.folder})"
         wait_for(lambda: self._update_readiness(probe_period), 1200, what)
-        wait_for(self._proxy_knows_all_engines, 120, "the proxy to find the engines")
+        wait_for(self._proxy_knows_all_engines, what="the proxy to find the engines")
 
     def _proxy_knows_all_engines(self):
         metrics = self.fetch(f"{self.url()}/metrics")[1]

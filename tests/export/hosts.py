@@ -117,7 +117,7 @@ def check_recipe(hosts, prompt):
         before = hosts.decode_metrics()
         assert before.transfers >= 2  # the canary's
         assert hosts.text(PROXY, prompt, salt) == alone
-        wait_for(lambda: hosts.decode_metrics().transfers > before.transfers, 60, "decode to count its load")
+        wait_for(lambda: hosts.decode_metrics().transfers > before.transfers, what="decode to count its load")
         assert hosts.decode_metrics().failed_loads == 0
 
     hosts.start()

@@ -20,5 +20,5 @@ def test_the_recipe_serves_through_a_proven_transfer(tmp_path):
     topology = {"model": make_model(tmp_path / "model"), "platform": "cpu", "engine": engine}
     topology |= {role: {"kv_cache": "4MiB"} for role in ("prefill", "decode")}
     (tmp_path / "chat.yaml").write_text(yaml.safe_dump(topology))
-    with TwoHosts(tmp_path / "chat.yaml", tmp_path, patience=90) as hosts:
+    with TwoHosts(tmp_path / "chat.yaml", tmp_path, patience=300) as hosts:
         check_recipe(hosts, list(range(300)))

@@ -4,12 +4,15 @@ import select
 import shlex
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 
 from tests.cli.in_process import run
+from tests.deployment import wait_for
 from tests.runtime.conftest import deploy, faults, standin  # noqa: F401
+from tests.standin.faults import held_step
 
 pytestmark = pytest.mark.slow
 
@@ -43,15 +46,16 @@ def started(deployment):
                 main.terminate()
 
 
-def test_it_reports_ready_with_a_proven_transfer_and_drains_on_sigterm(deployment):
+def test_it_reports_ready_with_a_proven_transfer_and_drains_on_sigterm(deployment, faults):  # noqa: F811
     with started(deployment) as (main, manager):
         assert manager.recv(100) == b"READY=1"
         assert deployment.status()["transfer"]["verified"]
-        stream = deployment.stream("one two three", 100)
-        next(stream)
-        main.terminate()
-        assert manager.recv(100) == b"STOPPING=1"
-        assert len(list(stream)) == 99
+        with ThreadPoolExecutor() as pool, held_step(faults, "decode") as has_begun:
+            pieces = pool.submit(list, deployment.stream("one two three", 20))
+            wait_for(has_begun)
+            main.terminate()
+            assert manager.recv(100) == b"STOPPING=1"
+        assert len(pieces.result()) == 20
         assert main.wait() == 0
     assert deployment.processes() == []
 

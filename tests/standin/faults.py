@@ -4,6 +4,7 @@ In the processes of one data-parallel rank, a name such as `decode_dp1.hang` wor
 """
 
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -12,3 +13,13 @@ def fault(name):
     folder, role = Path(os.environ["STANDIN_FAULTS"]), os.environ["STANDIN_ROLE"]
     owners = (role, role + os.environ.get("STANDIN_RANK", ""))
     return next((path for owner in owners if (path := folder / f"{owner}.{name}").exists()), None)
+
+
+@contextmanager
+def held_step(folder, role):
+    """The role's next step computes until the block ends. Gives a function that says whether it has begun."""
+    (file := folder / f"{role}.long-step").touch()
+    try:
+        yield file.read_text
+    finally:
+        file.unlink()

@@ -54,7 +54,7 @@ class Core:
             yield id
         finally:
             self.requests.discard(id)
-            self.finished += 1
+            self.running, self.finished = min(self.running, len(self.requests)), self.finished + 1
             if not self.requests:
                 with suppress(ConnectionError):
                     self.call("empty_step")
@@ -131,9 +131,9 @@ class Handler(BaseHTTPRequestHandler):
                     time.sleep(TOKEN_SECONDS) or core.call("step", id) for _ in range(body["max_tokens"])
                 )
                 if body.get("stream"):
-                    self.stream(body, prompt, tokens)
-                else:
-                    self.answer(list(tokens), handle, LOGPROB - (float(shift.read_text()) if shift else 0))
+                    return self.stream(body, prompt, tokens)
+                tokens = list(tokens)
+            self.answer(tokens, handle, LOGPROB - (float(shift.read_text()) if shift else 0))
         except ConnectionError:
             self.close_connection = True
 

@@ -8,7 +8,7 @@ import pytest
 
 from pdctl.runtime import client, inputs
 from pdctl.topology.load import load_topology
-from tests.deployment import Traffic
+from tests.deployment import Traffic, is_gone
 
 CPUS = sorted(os.sched_getaffinity(0))[:2]
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(len(CPUS) < 2, reason="two ranks need two CPUs")]
@@ -44,4 +44,4 @@ def test_each_rank_is_pinned_and_the_death_of_one_replaces_all(deploy, monkeypat
         workers[1].send_signal(signal.SIGKILL)
         lone.wait_for_restart("unified-0", 1)
         assert "Worker_DP1 died" in lone.instance("unified-0")["last_error"]
-        assert not [each for each in tree if each.is_running() and each.status() != "zombie"]
+        assert all(map(is_gone, tree))

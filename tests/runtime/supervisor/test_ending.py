@@ -7,21 +7,22 @@ import secrets
 import signal
 import subprocess
 import sys
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from pdctl.runtime.store.state_file import folder_of, take_lock
 from pdctl.runtime.system.processes import mark
-from tests.deployment import wait_for
+from tests.deployment import is_gone, wait_for
+from tests.standin.faults import held_step
 
 pytestmark = pytest.mark.slow
 
 
 def assert_soon_clean(pair):
-    wait_for(lambda: pair.leftovers() == [], 30, "the leftovers to go")
+    wait_for(lambda: pair.leftovers() == [], what="the leftovers to go")
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_the_next_command_clears_up_when_the_janitor_was_killed_too(deploy, comm
     assert json.loads(pair.pdctl("status", "--json").stdout)["state"] == "failed"
     assert worker.is_running()
     assert (pair.try_up() if command == "up" else pair.pdctl("down")).returncode == 0
-    assert not pool.exists() and (not worker.is_running() or worker.status() == "zombie")
+    assert not pool.exists() and is_gone(worker)
 
 
 def test_a_reused_pid_and_a_strangers_file_are_left_alone(deploy):
@@ -139,15 +140,14 @@ def test_the_janitor_kills_nothing_while_another_sweeps(home):
         assert engine.wait(30) == -signal.SIGKILL
 
 
-def test_down_lets_a_stream_finish(deploy):
-    pair = deploy().up()
-    stream = pair.stream("a b c", 600)
-    next(stream)
-    down = threading.Thread(target=pair.pdctl, args=("down",))
-    down.start()
-    wait_for(lambda: pair.http.get(pair.url + "/health").status_code == 503)
-    assert len(list(stream)) == 599
-    down.join()
+def test_down_lets_a_stream_finish(deploy, faults):
+    pair = deploy({"supervisor": {"drain_timeout": 600}}).up()
+    with ThreadPoolExecutor() as pool, held_step(faults, "decode") as has_begun:
+        pieces = pool.submit(list, pair.stream("a b c", 20))
+        wait_for(has_begun)
+        down = pool.submit(pair.pdctl, "down")
+        wait_for(lambda: pair.http.get(pair.url + "/health").status_code == 503)
+    assert (len(pieces.result()), down.result().returncode) == (20, 0)
     assert pair.leftovers() == []
 
 

@@ -5,12 +5,13 @@ import os
 import shutil
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.deployment import Traffic, wait_for
+from tests.deployment import Traffic, is_gone, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +31,7 @@ def test_each_process_is_noticed_and_its_whole_tree_replaced(deploy, name, numbe
             tree = [pair.process(name), *pair.process(name).children(recursive=True)]
             pair.process(name, title).send_signal(number)
             pair.wait_for_restart(name, count)
-            assert not [each for each in tree if each.is_running() and each.status() != "zombie"]
+            assert all(map(is_gone, tree))
             error = pair.instance(name)["last_error"]
             assert (title or "API server") in error and ("frozen" in error) == (number == signal.SIGSTOP)
     status = pair.status()
@@ -59,7 +60,8 @@ def test_the_proxy_restarts_on_the_same_socket(deploy, number):
     pair = deploy().up()
     answer, proxy = pair.text("a b c", on="prefill-0"), psutil.Process(pair.status()["proxy"]["pid"])
     proxy.send_signal(number)
-    wait_for(lambda: not proxy.is_running() or proxy.status() in ("stopped", "zombie"))
+    with suppress(psutil.NoSuchProcess):
+        wait_for(lambda: is_gone(proxy) or proxy.status() == "stopped")
     assert pair.text("a b c") == answer, "a client waits in the socket, and is not refused"
     assert pair.status()["proxy"]["restarts"] == 1
 
@@ -86,7 +88,7 @@ def test_a_pair_that_stays_broken_ends_with_one_engine_serving(deploy, faults):
 def test_an_engine_that_the_proxy_took_out_returns_after_a_canary(deploy, faults):
     pair = deploy().up()
     (faults / "decode.refuse").touch()
-    wait_for(lambda: pair.text(PROMPTS[0]) and pair.status()["state"] == "degraded")
+    wait_for(lambda: pair.text(PROMPTS[0]) and "The proxy took decode-0 out" in str(pair.status()["events"]))
     (faults / "decode.refuse").unlink()
     pair.wait_until("ready")
     before = pair.metrics("decode-0").transfers

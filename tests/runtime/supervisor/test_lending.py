@@ -87,5 +87,5 @@ def test_decode_keeps_to_the_token_gap_only_while_prefill_works(pair, faults):
         made.text([1], 3, on="decode-0")
         assert time.monotonic() - began > 2
         with kept_busy(made, "decode-0", faults):
-            wait_for(lambda: made.instance("prefill-0")["borrowed_cpus"] == [decode], 5)
+            wait_for(lambda: made.instance("prefill-0")["borrowed_cpus"] == [decode])
     made.text([1], 1000, on="decode-0")  # at that pace, the client would give up first
