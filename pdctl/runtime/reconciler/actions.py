@@ -11,24 +11,28 @@ from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.messages import EngineTable
 
 
+class Action:
+    pass
+
+
 @dataclass(frozen=True)
-class StartEngine:
-    """Gives EngineStarted, and EngineFailed at any time."""
+class StartEngine(Action):
+    """Gives ProcessStarted, and ProcessFailed at any time."""
 
     generation: int
     instance: Instance
 
 
 @dataclass(frozen=True)
-class StopEngine:
-    """Gives EngineStopped. It cancels the engine's canaries, and waits until the proxy has let go of it."""
+class StopEngine(Action):
+    """Gives ProcessStopped. It cancels the engine's canaries, and waits until the proxy has let go of it."""
 
     generation: int
     diagnose: PdctlError | None = None  # a failure that the engine's log may explain
 
 
 @dataclass(frozen=True)
-class RunCanary:
+class RunCanary(Action):
     """Gives CanaryEnded."""
 
     generations: tuple[int, ...]  # one engine, or a prefill and a decode
@@ -37,7 +41,7 @@ class RunCanary:
 
 
 @dataclass(frozen=True)
-class ChangeAdapter:
+class ChangeAdapter(Action):
     """Load and prove it, or else unload it. Gives AdapterChanged."""
 
     generation: int
@@ -46,7 +50,7 @@ class ChangeAdapter:
 
 
 @dataclass(frozen=True)
-class MeasureSplit:
+class MeasureSplit(Action):
     """Gives SplitMeasured."""
 
     generation: int
@@ -62,72 +66,53 @@ class ProxyConfig:
 
 
 @dataclass(frozen=True)
-class StartProxy:
-    """Gives ProxyStarted, and ProxyFailed at any time."""
+class StartProxy(Action):
+    """Gives ProcessStarted, and ProcessFailed at any time."""
 
     generation: int
     config: ProxyConfig
 
 
 @dataclass(frozen=True)
-class DismissProxy:
+class DismissProxy(Action):
     """The proxy stops accepting, and exits after its last answer."""
 
     generation: int
 
 
 @dataclass(frozen=True)
-class StopProxy:
-    """Gives ProxyStopped."""
+class StopProxy(Action):
+    """Gives ProcessStopped."""
 
     generation: int
 
 
 @dataclass(frozen=True)
-class SendTable:
+class SendTable(Action):
     """To every living proxy. Gives ProxiesReported."""
 
     table: EngineTable
     refuses_requests: bool = False
 
 
-@dataclass(frozen=True)
-class CheckHealth:
+class CheckHealth(Action):
     """Ask the proxy as a client would. Gives HealthChecked."""
 
 
-@dataclass(frozen=True)
-class LoadPlan:
+class LoadPlan(Action):
     """Read the topology and the key again. Gives PlanLoaded or PlanRefused."""
 
 
 @dataclass(frozen=True)
-class Say:
+class Say(Action):
     """For the log, `status`, and the command that waits for a rollout."""
 
     text: str
 
 
 @dataclass(frozen=True)
-class EndCommand:
+class EndCommand(Action):
     """End a restart or reload command."""
 
     command: int
     error: PdctlError | None = None
-
-
-Action = (
-    StartEngine
-    | StopEngine
-    | RunCanary
-    | ChangeAdapter
-    | MeasureSplit
-    | StartProxy
-    | DismissProxy
-    | StopProxy
-    | SendTable
-    | CheckHealth
-    | LoadPlan
-    | Say
-    | EndCommand
-)

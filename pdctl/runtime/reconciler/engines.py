@@ -67,8 +67,6 @@ def stop(decision: Decision, engine: EngineState, diagnose: PdctlError | None = 
     decision.enter(engine, Phase.STOPPING)
     state.canaries = frozenset(canary for canary in state.canaries if generation not in canary)
     state.proofs.remove(generation)
-    if state.measuring == generation:
-        state.measuring = None
     decision.do(StopEngine(generation, diagnose))
 
 

@@ -1,4 +1,4 @@
-"""What the reconciler is told. An event about a process names its generation, so a late one is dropped."""
+"""What the reconciler is told."""
 
 from dataclasses import dataclass, field
 
@@ -25,31 +25,32 @@ class Tick(Event):
 
 
 @dataclass(frozen=True)
-class EngineProgressed(Event):
+class ProcessEvent(Event):
+    """It names one start of an engine or proxy, so that a late event is dropped."""
+
     generation: int
+
+
+@dataclass(frozen=True)
+class EngineProgressed(ProcessEvent):
     activity: str  # such as "loading weights"
 
 
-@dataclass(frozen=True)
-class EngineStarted(Event):
-    """It answers its health check, which proves nothing yet."""
-
-    generation: int
+class ProcessStarted(ProcessEvent):
+    """An engine answers its health check, which proves nothing yet. A proxy takes clients."""
 
 
 @dataclass(frozen=True)
-class EngineFailed(Event):
-    """It died, or is frozen."""
+class ProcessFailed(ProcessEvent):
+    """It has exited, or is frozen."""
 
-    generation: int
     error: PdctlError
 
 
 @dataclass(frozen=True)
-class EngineStopped(Event):
+class ProcessStopped(ProcessEvent):
     """Its processes, files and memory are gone."""
 
-    generation: int
     diagnosis: PdctlError | None = None
 
 
@@ -60,34 +61,14 @@ class CanaryEnded(Event):
 
 
 @dataclass(frozen=True)
-class AdapterChanged(Event):
-    generation: int
+class AdapterChanged(ProcessEvent):
     adapter: Adapter
     error: PdctlError | None = None  # if so, it is as it was
 
 
 @dataclass(frozen=True)
-class SplitMeasured(Event):
-    generation: int
+class SplitMeasured(ProcessEvent):
     min_split_tokens: int | None  # None if the measurement failed
-
-
-@dataclass(frozen=True)
-class ProxyStarted(Event):
-    generation: int
-
-
-@dataclass(frozen=True)
-class ProxyFailed(Event):
-    """It has exited, or does not answer."""
-
-    generation: int
-    error: PdctlError
-
-
-@dataclass(frozen=True)
-class ProxyStopped(Event):
-    generation: int
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from pdctl.errors import PdctlError
 from pdctl.runtime.reconciler import engines
 from pdctl.runtime.reconciler.actions import CheckHealth, MeasureSplit, RunCanary
-from pdctl.runtime.reconciler.events import CanaryEnded
+from pdctl.runtime.reconciler.events import CanaryEnded, SplitMeasured
 from pdctl.runtime.reconciler.state import IN_USE, Decision, EngineState, Phase, Stage
 
 EJECTION_SECONDS = 1.0  # before an ejected engine's canary, so that one that keeps failing does not flap
@@ -19,8 +19,6 @@ def advance(decision: Decision) -> None:
             if state.proofs.is_tried(engine.generation):
                 _admit_or_blame(decision, engine)
     busy = {generation for canary in state.canaries for generation in canary}
-    if state.measuring:
-        busy.add(state.measuring)
     for engine in state.engines_in(Phase.PROVING, Phase.EJECTED):
         is_ejected = engine.phase is Phase.EJECTED
         if engine.generation not in busy and (is_ejected or engine.generation not in state.proofs):
@@ -47,6 +45,11 @@ def on_canary_ended(decision: Decision, event: CanaryEnded) -> None:
     else:
         prefill, decode = event.generations
         state.proofs.record(prefill, decode, error, state.now)
+
+
+def on_split_measured(decision: Decision, event: SplitMeasured) -> None:
+    decision.state.canaries -= {(event.generation,)}
+    decision.state.is_measured, decision.state.measured_split = True, event.min_split_tokens
 
 
 def needs_split_measured(decision: Decision) -> bool:
@@ -110,6 +113,6 @@ def _open_when_all_are_proven(decision: Decision) -> None:
 def _measure_split(decision: Decision, candidates: list[EngineState]) -> None:
     state = decision.state
     decode = next((engine for engine in candidates if engine.role == "decode"), None)
-    if decode and needs_split_measured(decision) and state.measuring is None and not state.canaries:
-        state.measuring = decode.generation
+    if decode and needs_split_measured(decision) and not state.canaries:
+        state.canaries |= {(decode.generation,)}
         decision.do(MeasureSplit(decode.generation))

@@ -29,22 +29,12 @@ def _take_in(decision: Decision, event: events.Event) -> None:
     match event:
         case events.Tick():
             audit.on_tick(decision, event)
-        case (
-            events.EngineProgressed()
-            | events.EngineStarted()
-            | events.EngineFailed()
-            | events.EngineStopped()
-            | events.AdapterChanged()
-        ):
-            if engine := state.engine_of(event.generation):
-                _on_engine_event(decision, engine, event)
-        case events.ProxyStarted() | events.ProxyFailed() | events.ProxyStopped():
-            if proxy := state.proxies.get(event.generation):
-                _on_proxy_event(decision, proxy, event)
+        case events.ProcessEvent() if engine := state.engine_of(event.generation):
+            _on_engine_event(decision, engine, event)
+        case events.ProcessEvent() if proxy := state.proxies.get(event.generation):
+            _on_proxy_event(decision, proxy, event)
         case events.CanaryEnded():
             proofs.on_canary_ended(decision, event)
-        case events.SplitMeasured() if event.generation == state.measuring:
-            state.measuring, state.is_measured, state.measured_split = None, True, event.min_split_tokens
         case events.ProxiesReported():
             proxies.on_reported(decision, event)
         case events.HealthChecked(error=None) if state.stage is Stage.STARTING:
@@ -67,15 +57,17 @@ def _on_engine_event(decision: Decision, engine: EngineState, event: events.Even
     match event:
         case events.EngineProgressed():
             engine.activity = event.activity
-        case events.EngineStarted() if engine.phase is Phase.STARTING:
+        case events.ProcessStarted() if engine.phase is Phase.STARTING:
             decision.enter(engine, Phase.PROVING)
+        case events.SplitMeasured() if engine.phase is not Phase.STOPPING:
+            proofs.on_split_measured(decision, event)
         case events.AdapterChanged() if engine.phase is not Phase.STOPPING:
             adapters.on_changed(decision, engine, event)
             if event.error:
                 rollout.on_failure(decision, event.error)
-        case events.EngineFailed() if engine.phase is not Phase.STOPPING:
+        case events.ProcessFailed() if engine.phase is not Phase.STOPPING:
             engines.fail(decision, engine, event.error)
-        case events.EngineStopped():
+        case events.ProcessStopped():
             if failure := engines.on_stopped(decision, engine, event.diagnosis):
                 is_replacement = engine.in_rollout and not decision.is_outdated(engine)
                 engine.in_rollout = False
@@ -84,14 +76,14 @@ def _on_engine_event(decision: Decision, engine: EngineState, event: events.Even
 
 def _on_proxy_event(decision: Decision, proxy: ProxyState, event: events.Event) -> None:
     match event:
-        case events.ProxyStarted() if proxy.phase is Phase.STARTING:
+        case events.ProcessStarted() if proxy.phase is Phase.STARTING:
             proxies.on_started(decision, proxy)
-        case events.ProxyFailed() if proxy.phase is not Phase.STOPPING:
+        case events.ProcessFailed() if proxy.phase is not Phase.STOPPING:
             was_starting = proxy.phase is Phase.STARTING
             proxies.on_failed(decision, proxy, event.error)
             if was_starting:
                 _on_failure(decision, event.error, is_replacement=not proxies.is_current(decision))
-        case events.ProxyStopped():
+        case events.ProcessStopped():
             del decision.state.proxies[proxy.generation]
 
 

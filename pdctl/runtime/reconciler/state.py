@@ -106,15 +106,14 @@ class State:
     warnings: tuple[str, ...] = ()
 
     engines: dict[str, EngineState] = field(default_factory=dict)
-    canaries: frozenset[tuple[int, ...]] = frozenset()  # running, by their engines' generations
+    canaries: frozenset[tuple[int, ...]] = frozenset()  # running, by generation; a measurement counts
     # By generation, the engines that have passed a canary alone, until they are stopped or blamed.
     proofs: ProofPolicy[int] = field(default_factory=lambda: ProofPolicy(RECHECK_SECONDS))
     is_verified: bool = False  # the latest pair passed
     proven_at: float = 0  # when KV last moved, or every pair was to be checked again
     transfer_bytes: float = 0  # at the last tick
     failed_transfers: float = 0
-    measuring: int | None = None  # the generation on which the shortest split is being measured
-    is_measured: bool = False
+    is_measured: bool = False  # the shortest split
     measured_split: int | None = None
 
     proxies: dict[int, ProxyState] = field(default_factory=dict)  # by generation

@@ -51,10 +51,10 @@ class Engines:
                 plan.may_bind_memory,
                 lambda activity: self._post(events.EngineProgressed(generation, activity)),
             )
-            self._post(events.EngineStarted(generation))
+            self._post(events.ProcessStarted(generation))
             await process.watch(lambda: self._plan().supervisor.freeze_timeout)
         except PdctlError as error:
-            self._post(events.EngineFailed(generation, error))
+            self._post(events.ProcessFailed(generation, error))
 
     async def stop(self, action: actions.StopEngine) -> None:
         process, error = self.processes.get(action.generation), action.diagnose
@@ -68,7 +68,7 @@ class Engines:
                 with suppress(Exception):  # a fault in doctor must not stop the healing
                     error = await asyncio.to_thread(diagnosed, error, process.tree.recent, self._installed)
             del self.processes[action.generation]
-        self._post(events.EngineStopped(action.generation, error))
+        self._post(events.ProcessStopped(action.generation, error))
 
     async def run_canary(self, action: actions.RunCanary) -> None:
         tested = [self.processes[generation] for generation in action.generations]

@@ -33,7 +33,7 @@ class Proxies:
             ensure_scratch(self._record)
             process.start(action.config, self._listener)
         except PdctlError as error:
-            self._post(events.ProxyFailed(generation, error))
+            self._post(events.ProcessFailed(generation, error))
             return
         self.processes[generation], self._heard_at[generation] = process, time.monotonic()
         while generation in self._heard_at and process.table is None:
@@ -41,7 +41,7 @@ class Proxies:
             if process.is_listening:  # else the regular poll finds out why not
                 await self.sync()
         if generation in self._heard_at:
-            self._post(events.ProxyStarted(generation))
+            self._post(events.ProcessStarted(generation))
 
     async def dismiss(self, generation: int) -> None:
         await self.sync()
@@ -52,7 +52,7 @@ class Proxies:
         self._heard_at.pop(generation, None)
         if process := self.processes.pop(generation, None):
             await process.stop()
-        self._post(events.ProxyStopped(generation))
+        self._post(events.ProcessStopped(generation))
 
     async def sync(self) -> None:
         """Posts a report unless a proxy that takes clients may have missed the table."""
@@ -84,7 +84,7 @@ class Proxies:
                 message += " while starting" + "".join(
                     f"\n  {line}" for line in list(process.tree.recent)[-3:]
                 )
-            self._post(events.ProxyFailed(generation, PdctlError(message)))
+            self._post(events.ProcessFailed(generation, PdctlError(message)))
         return ProxyReport() if is_starting else None
 
 

@@ -51,9 +51,9 @@ class Chaos(World):
                 self.adapters[event.generation] ^= {event.adapter}
             case events.AdapterChanged():
                 self.refused.add(event.generation)
-            case events.EngineFailed():
+            case events.ProcessFailed():
                 self.faulty.add(event.generation)
-            case events.EngineStopped() | events.ProxyStopped():
+            case events.ProcessStopped():
                 self.living.discard(event.generation)
             case events.ProxiesReported():
                 self.told_draining |= {self.running(e.name) for e in event.sent.table.engines if e.draining}
@@ -131,7 +131,7 @@ class Chaos(World):
             self.totals["failed_loads"] += self.random.random() < 0.2
             self.wait(choice([0.5, 0.5, 4, 70]))
         elif roll < 0.77 and engines:
-            self.send(events.EngineFailed(choice(engines), PdctlError("it died")))
+            self.send(events.ProcessFailed(choice(engines), PdctlError("it died")))
         elif roll < 0.79 and engines:
             self.frozen.add(choice(engines))  # its canaries hang, until the watchdog notices
         elif roll < 0.81:
@@ -155,7 +155,7 @@ class Chaos(World):
 
     def notice_freezes(self):
         while self.frozen:
-            self.send(events.EngineFailed(self.frozen.pop(), PdctlError("it is frozen")))
+            self.send(events.ProcessFailed(self.frozen.pop(), PdctlError("it is frozen")))
 
     def check_converged(self):
         state = self.state

@@ -110,7 +110,7 @@ def test_a_late_event_about_an_earlier_start_is_dropped():
     world.die("decode-0")
     world.settle()
     for event in (
-        events.EngineFailed(old, PdctlError("late")),
+        events.ProcessFailed(old, PdctlError("late")),
         events.CanaryEnded((old,), PdctlError("late")),
     ):
         assert world.send(event) == []

@@ -84,24 +84,16 @@ class World:
 
     def result_of(self, action, error=None):
         match action:
-            case actions.StartEngine():
-                return (
-                    events.EngineFailed(action.generation, error)
-                    if error
-                    else events.EngineStarted(action.generation)
-                )
-            case actions.StartProxy():
-                return (
-                    events.ProxyFailed(action.generation, error)
-                    if error
-                    else events.ProxyStarted(action.generation)
-                )
+            case actions.StartEngine() | actions.StartProxy() if error:
+                return events.ProcessFailed(action.generation, error)
+            case actions.StartEngine() | actions.StartProxy():
+                return events.ProcessStarted(action.generation)
             case actions.StopEngine():
-                return events.EngineStopped(action.generation, action.diagnose)
+                return events.ProcessStopped(action.generation, action.diagnose)
             case actions.StopProxy():
-                return events.ProxyStopped(action.generation)
+                return events.ProcessStopped(action.generation)
             case actions.DismissProxy():
-                return events.ProxyFailed(action.generation, PdctlError("the proxy exited with status 0"))
+                return events.ProcessFailed(action.generation, PdctlError("the proxy exited with status 0"))
             case actions.RunCanary():
                 return events.CanaryEnded(action.generations, error)
             case actions.ChangeAdapter():
@@ -126,8 +118,7 @@ class World:
 
     def die(self, name):
         generation = max(number for number, each in self.names.items() if each == name)
-        kind = events.ProxyFailed if name == "proxy" else events.EngineFailed
-        return self.send(kind(generation, PdctlError(f"{name} died")))
+        return self.send(events.ProcessFailed(generation, PdctlError(f"{name} died")))
 
     def wait(self, seconds):
         self.now += float(seconds)
