@@ -39,13 +39,14 @@ class Fleet:
         self.folder, self.ports, self.processes = folder, {}, {}
         self.http = httpx.Client(trust_env=False, timeout=60)
 
-    def start(self, *names, model="m"):
+    def start(self, *names, model="m", ranks=1):
         for name in names:
             port = self.ports.setdefault(name, free_port())
             role = "kv_producer" if name.startswith("prefill") else "kv_consumer"
             extra = {"path": str(self.folder / "kv")}
             config = {"kv_connector": "Tmpfs", "kv_role": role, "kv_connector_extra_config": extra}
             flags = [f"--port={port}", f"--model={model}", f"--kv-transfer-config={json.dumps(config)}"]
+            flags.append(f"--data-parallel-size={ranks}")
             self.fault(name, "").parent.mkdir(exist_ok=True)
             self._spawn(name, "-c", SERVER, *flags, STANDIN_FAULTS=str(self.folder / name))
         wait_for(lambda: all(self.get(name, "/health") for name in names), 600, "the engines")
@@ -178,6 +179,18 @@ def test_the_first_canary_crosses_a_step(fleet):
     fleet.fault("decode-0", "stale-after-step").write_text("512")
     fleet.start_proxy(prove_step_tokens=512)
     wait_for(lambda: "gave a wrong answer to 534 tokens" in fleet.log)
+
+
+def test_one_damaged_rank_keeps_its_engine_out_of_splits_and_is_named(fleet):
+    fleet.start("prefill-0", "decode-0", ranks=2)
+    damage = fleet.folder / "decode-0" / "decode_dp1.corrupt"
+    damage.touch()
+    fleet.start_proxy()
+    wait_for(lambda: "to decode-0 rank 1 gave a wrong answer" in fleet.log)
+    assert fleet.health() == (503, "proving")
+    damage.unlink()
+    wait_for(lambda: fleet.health() == (200, "ok"))
+    assert fleet.split_answers(4) == 4
 
 
 def test_roles_that_serve_different_models_are_named(fleet):
