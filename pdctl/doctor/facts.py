@@ -12,6 +12,8 @@ from typing import Any
 from pdctl.doctor.log_line import LogLine
 from pdctl.doctor.log_timeline import Timeline, read_timelines
 from pdctl.engine.environment import Build
+from pdctl.engine.settings import EngineSettings
+from pdctl.errors import BadInputError
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,14 @@ class Facts:
 
     def build_of(self, package: str) -> Build | None:
         return self.targets[package].build if package in self.targets else None
+
+
+def meaning(name: str, text: str) -> str:
+    """Equal for the ways to write one value. What vLLM can't read, such as `$DTYPE`, is left as it is."""
+    try:
+        return str(EngineSettings({name: text}).meaning(name) or text)
+    except BadInputError:
+        return text
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import re
 import shlex
 from collections.abc import Mapping
 
-from pdctl.doctor.facts import Facts
+from pdctl.doctor.facts import Facts, meaning
 from pdctl.doctor.targets import is_final
 from pdctl.engine import versions
 
@@ -64,13 +64,12 @@ def _in_effect(text: str, facts: Facts) -> list[str]:
     return [
         written
         for written, (name, value, *_) in named.items()
-        if name in facts.settings and _plain(facts.settings[name]) == _plain(value)
+        if name in facts.settings and _plain(name, facts.settings[name]) == _plain(name, value)
     ]
 
 
-def _plain(value: str) -> str:
-    value = value.strip("'\"").lower().removeprefix("torch.")
-    return "float16" if value == "half" else value
+def _plain(name: str, value: str) -> str:
+    return meaning(name.lstrip("-"), value.strip("'\"").lower().removeprefix("torch."))
 
 
 def common_values(facts: Facts) -> dict[str, str]:

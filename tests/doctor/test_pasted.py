@@ -192,3 +192,19 @@ FRAGMENTS = [
 def test_no_text_crashes_doctor_or_reaches_the_terminal_raw(pieces):
     for finding in diagnose_log("".join(pieces)):
         assert "\x1b" not in finding.summary + finding.evidence + finding.fix
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode", "expected"),
+    [
+        ("--dtype half", "--dtype float16", []),
+        ("--dtype half", "--dtype bfloat16", ["roles-disagree"]),
+        ("--dtype $TYPE --block-size $SIZE", "--dtype $TYPE --block-size $SIZE", []),
+        ("--kv-cache-dt fp8", "--kv_cache_dtype auto", ["roles-disagree"]),
+        ("--attention-backend FLASH_ATTN", "--attention-backend TRITON_ATTN", ["roles-disagree"]),
+        ("--max-num-seqs 8", "--max-num-seqs 64", []),
+    ],
+)
+def test_roles_are_compared_by_what_shapes_kv(prefill, decode, expected):
+    config = """--kv-transfer-config '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}'"""
+    assert ids(diagnose_log(f"vllm serve m {prefill} {config}\nvllm serve m {decode} {config}\n")) == expected

@@ -1,21 +1,18 @@
 """The connector settings of pasted commands."""
 
-import difflib
 import json
 from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
 from typing import Any
 
-from pdctl.doctor.facts import Facts
+from pdctl.doctor.facts import Facts, meaning
 from pdctl.doctor.hits import Hit, seen
 from pdctl.doctor.targets import is_final
+from pdctl.engine.setting_table import KV_CONFIG_KEYS, LEGACY_KV_KEYS, SETTINGS
+from pdctl.engine.settings import EngineSettings
 from pdctl.engine.versions import Feature, supports
 
 _ROLES = ("kv_producer", "kv_consumer", "kv_both")
-_LEGACY_KEYS = ("kv_rank", "kv_parallel_size", "kv_ip", "kv_buffer_size")
-_KEYS = (
-    *("kv_connector", "kv_role", "engine_id", "kv_buffer_device", "kv_port", "kv_connector_extra_config"),
-    *("kv_connector_module_path", "enable_permute_local_kv", "kv_load_failure_policy", *_LEGACY_KEYS),
-)
 _V0_CONNECTORS = ("PyNcclConnector", "SimpleConnector", "LMCacheConnector")
 _CONNECTORS_BY_RELEASE = {
     "SharedStorageConnector": Feature.SHARED_STORAGE_CONNECTOR,
@@ -36,11 +33,11 @@ def connector_keys(facts: Facts) -> Iterator[Hit]:
         config, is_nixl = command.kv_config, command.connector.startswith("Nixl")
         if command.kv_config_error:
             yield seen("kv-config-not-json", command.kv_config_error, certain=False)
-        if (legacy := [key for key in _LEGACY_KEYS if key in config]) and (rejects_legacy or is_nixl):
+        if (legacy := [key for key in LEGACY_KV_KEYS if key in config]) and (rejects_legacy or is_nixl):
             values = {"keys": " and ".join(legacy)}
             yield seen("kv-config-legacy-keys", _shown(config, *legacy), values, certain=rejects_legacy)
-        if (key := next((key for key in config if key not in _KEYS), None)) is not None:
-            values = {"key": key[:60], "meant": "".join(difflib.get_close_matches(key[:60], _KEYS, n=1))}
+        if (key := next((key for key in config if key not in KV_CONFIG_KEYS), None)) is not None:
+            values = {"key": key[:60], "meant": "".join(get_close_matches(key[:60], KV_CONFIG_KEYS, n=1))}
             yield seen("kv-config-unknown-key", _shown(config, key), values, certain=False)
         role, extra = config.get("kv_role"), config.get("kv_connector_extra_config")
         if command.connector and role not in _ROLES and "$" not in str(role):
@@ -70,22 +67,19 @@ def connector_names(facts: Facts) -> Iterator[Hit]:
 
 
 def allocator(facts: Facts) -> Iterator[Hit]:
-    setting = facts.env.get("PYTORCH_CUDA_ALLOC_CONF", "")
-    if "expandable_segments:True" not in setting:
-        return
     for command in facts.commands:
-        flags = command.flags.keys()
-        has_connector = command.connector or "kv-offloading-size" in flags
-        if has_connector and not flags & {"enable-sleep-mode", "enable-cumem-allocator"}:
-            evidence = f"PYTORCH_CUDA_ALLOC_CONF={setting} with a KV connector"
+        settings = EngineSettings({flag: value or True for flag, value in command.flags.items()}, facts.env)
+        if (command.connector or "kv-offloading-size" in settings) and settings.breaks_connectors():
+            evidence = f"PYTORCH_CUDA_ALLOC_CONF={facts.env['PYTORCH_CUDA_ALLOC_CONF']} with a KV connector"
             yield seen("expandable-segments", evidence, certain=False)
 
 
 def roles(facts: Facts) -> Iterator[Hit]:
+    """Only flags that both give are compared, since a pasted command may be cut short."""
     commands = [command for command in facts.commands if command.connector.startswith("Nixl")]
-    for flag in ("dtype", "kv-cache-dtype", "block-size"):
+    for flag in (name for name, row in SETTINGS.items() if row.shapes and row.must_match):
         values = {command.flags[flag] for command in commands if flag in command.flags}
-        if len(values) > 1:
+        if len({meaning(flag, value) for value in values}) > 1:
             yield seen("roles-disagree", f"--{flag} is {' and '.join(sorted(values))}", certain=False)
 
 

@@ -5,12 +5,12 @@ import re
 from typing import Any
 
 from pdctl.doctor.facts import Command
+from pdctl.engine.settings import full_name
 
 START = r"vllm serve |vllm\.entrypoints\.[\w.]{0,40}(?:api_server|entry)\b"
 _LONGEST = 8000
 _FLAG = re.compile(r"""\s--?([a-z][\w.-]{0,60})(?:[= ] {0,20}["']?([^\s"'-][^\s"']{0,200}))?""")
 _KV_CONFIG = re.compile(r"""--kv[-_]transfer[-_]config["',= \s-]{1,40}(?=\{)""")
-_SHORT = {"tp": "tensor-parallel-size", "pp": "pipeline-parallel-size", "dp": "data-parallel-size"}
 _VARIABLE = re.compile(
     r"\b((?:VLLM|UCX|NIXL|OMP|ZE|ASCEND|TORCH|PYTORCH|TRITON|CUDA|HIP|LD|[NH]?CCL|GLOO|FI)_[A-Z0-9_]{1,60})="
     r"""(?:"([^"\n]{0,4000})"|'([^'\n]{0,4000})'|["']?([^\s"'`;]{0,4000}))"""
@@ -62,7 +62,7 @@ def find_commands(text: str) -> tuple[Command, ...]:
 
 def _command(text: str) -> Command:
     own_lines = re.split(r"""\n(?![-"'{}])""", text, maxsplit=1)[0]
-    flags = {_SHORT.get(name, name.replace("_", "-")): value for name, value in _FLAG.findall(own_lines)}
+    flags = {full_name(name.replace("_", "-")): value for name, value in _FLAG.findall(own_lines)}
     match = _KV_CONFIG.search(text)
     return Command(flags, *_kv_config(text[match.end() :])) if match else Command(flags)
 

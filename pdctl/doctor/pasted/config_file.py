@@ -1,10 +1,12 @@
 """A file for `vllm serve --config`, as the command line that vLLM makes of it."""
 
-import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 import yaml
+
+from pdctl.engine.settings import EngineSettings
 
 _KEY = re.compile(r"[a-z][\w.-]{0,60}")
 _OWN_KEYS = re.compile(
@@ -27,14 +29,6 @@ def config_lines(text: str) -> Iterator[str]:
                 yield f"ERROR Unable to read the config file: {' '.join(str(error).split())}"
             continue
         if isinstance(config, dict) and all(isinstance(key, str) and _KEY.fullmatch(key) for key in config):
-            flags = (
-                _flag(key, value) for key, value in config.items() if value is not False and value is not None
-            )
-            yield " ".join(["vllm serve", *flags])
-
-
-def _flag(key: str, value: object) -> str:
-    if value is True:
-        return f"--{key}"
-    text = json.dumps(value, default=str, skipkeys=True) if isinstance(value, dict) else str(value)
-    return f"--{key} '{' '.join(text.split())}'"
+            flags = {key: value for key, value in config.items() if value is not False}
+            with suppress(TypeError):  # a key that JSON can't hold, such as a date
+                yield " ".join(" ".join(["vllm serve", *EngineSettings(flags).argv()]).split())
