@@ -22,7 +22,7 @@ from pdctl.plan.result import Instance
 from pdctl.proxy.proof.api import EngineApi, EngineError
 from pdctl.runtime.instance.failure import oom_kills, out_of_memory
 from pdctl.runtime.instance.memory import MemoryPlacement, locate_memory
-from pdctl.runtime.instance.pinning import Pinning, confine, pin
+from pdctl.runtime.instance.pinning import Pinning, pin
 from pdctl.runtime.instance.process import ProcessTree
 from pdctl.runtime.instance.watchdog import Sample, Watchdog
 from pdctl.runtime.store.logs import Log
@@ -161,17 +161,22 @@ class EngineProcess:
                 self._fail(f"{self.name} {ending} while {self._activity}")
 
     async def _confine(self) -> None:
-        """An escaped worker would slow its neighbour."""
-        moved = await asyncio.to_thread(lambda: confine(self.instance, self._processes(), self._settle()))
-        self.pinning = replace(self.pinning, repinned=self.pinning.repinned + moved)
+        """While an engine starts, only fetch back what has left it: its workers inherit any narrower mask."""
+        found = await self._move_threads(replace(self.instance, rank_cpus=()))
+        self.pinning = replace(self.pinning, repinned=self.pinning.repinned + found.repinned)
 
     async def _pin(self) -> None:
-        found = await asyncio.to_thread(lambda: pin(self.instance, self._processes(), self._settle()))
+        found = await self._move_threads(self.instance)
         # GNU OpenMP ends threads that a small operation leaves out, and binds new ones for the next.
         idle = found.idle_cpus
         if self._is_placed and not found.stacked:
             idle &= self.pinning.idle_cpus
         self.pinning = replace(found, repinned=self.pinning.repinned + found.repinned, idle_cpus=idle)
+
+    async def _move_threads(self, instance: Instance) -> Pinning:
+        return await asyncio.to_thread(
+            lambda: pin(instance, processes.marked(self._record.token, self.name), self._settle())
+        )
 
     async def _locate_memory(self) -> None:
         if self._is_placed:
@@ -190,9 +195,6 @@ class EngineProcess:
         """Put the spare threads of all engines where lending wants them. Returns their ids."""
         teams = lending.settle(self._kv_dir) if self.instance.lender else []
         return {thread for team in teams for thread in team.spare_threads}
-
-    def _processes(self) -> list[psutil.Process]:
-        return self.tree.processes() if self.tree else []
 
     def _temporary_folders(self) -> dict[str, str]:
         """What an engine leaves in TMPDIR goes with it, so torch must keep its compile cache elsewhere."""

@@ -49,13 +49,6 @@ def worker_rank(instance: Instance, name: str) -> int | None:
     return rank if rank < workers else None
 
 
-def confine(instance: Instance, tree: Iterable[psutil.Process], spare: Collection[int] = ()) -> int:
-    """While an engine starts, only fetch back what has left it: its workers inherit any narrower mask."""
-    planned = set(instance.cpus)
-    threads = [thread for process in tree for thread in _unlent_threads(instance, process.pid, spare)]
-    return sum(_move(thread, planned) for thread in threads if not thread.cpus <= planned)
-
-
 def pin(instance: Instance, tree: Iterable[psutil.Process], spare: Collection[int] = ()) -> Pinning:
     """For an engine that has computed something, so that all of its threads exist."""
     planned = set(instance.cpus)
