@@ -36,7 +36,8 @@ def look_at(process, seconds_before, spare):
         for thread in process.threads()
     ]
     numa_maps = Path(f"/proc/{process.pid}/numa_maps").read_text().splitlines()
-    return {"title": process.cmdline()[0].strip(), "threads": threads, "numa_maps": numa_maps}
+    title, parent = (each.cmdline()[0].strip() for each in (process, process.parent()))
+    return {"title": title, "parent": parent, "threads": threads, "numa_maps": numa_maps}
 
 
 def snapshot(deployment, prompt):

@@ -14,8 +14,8 @@ def moment_of(run, name="start"):
 def workers_of(moment, instance):
     """By rank."""
     workers = [each for each in moment["processes"][instance["name"]] if "::Worker" in each["title"]]
-    assert len(workers) == instance["tensor_parallel"]
-    return sorted(workers, key=lambda worker: worker["title"])
+    assert len(workers) == instance["tensor_parallel"] * instance["data_parallel"]
+    return sorted(workers, key=lambda worker: (worker["parent"], worker["title"]))
 
 
 def bytes_by_node(lines):
