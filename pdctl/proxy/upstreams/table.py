@@ -48,10 +48,6 @@ class Upstream:
         self.pool.check_progress = self.monitor.refresh
         self.listing = ModelListing(self.url)
 
-    @property
-    def draining(self) -> bool:
-        return self.health.is_draining
-
     def forget(self) -> None:
         """What was learnt of it, since it has probably restarted."""
         self.proven_tokens = 0
