@@ -1,5 +1,6 @@
 """Reading engines' /metrics: the size of their caches, where prompts' KV came from, and signs of progress."""
 
+from math import inf
 from time import monotonic
 
 from pdctl.engine.metrics import EngineMetrics, parse_metrics
@@ -38,8 +39,12 @@ class EngineMonitor(Poller):
         if last is None:
             self._progressed = metrics
             return
-        if metrics.has_progressed_since(self._progressed):
-            self._progressed, self._pool.progressed_at = metrics, monotonic()
+        pool, has_progressed = self._pool, metrics.has_progressed_since(self._progressed)
+        if has_progressed:
+            self._progressed, pool.progressed_at = metrics, monotonic()
+        # The pool takes any token for progress, but one rank's tokens say nothing about another.
+        has_stalled_rank = metrics.ranks > 1 and metrics.has_work and not has_progressed
+        pool.stalled_since = min(pool.stalled_since, monotonic()) if has_stalled_rank else inf
         if any(getattr(metrics, name) < getattr(last, name) for name in _COUNTERS):
             self._cache.clear()  # it has restarted
             last = EngineMetrics()

@@ -82,7 +82,8 @@ class ConnectionPool:
         self.idle: dict[UpstreamConnection, None] = {}  # the most recently used one last
         self.heard = 0.0  # when the server last sent anything
         self.progressed_at = 0.0  # when it last showed that it computes: by a stream, or as the owner found
-        # Brings that up to date. With it, a request's timeout runs from the server's last progress.
+        self.stalled_since = inf  # part of it has stood still since then, whatever the rest has done
+        # Brings those up to date. With it, a request's timeout runs from the server's last progress.
         self.check_progress: Callable[[], asyncio.Task[None]] | None = None
         self._host = parts.hostname or ""
         self._tls = _tls_context(verify) if parts.scheme == "https" else None
@@ -277,10 +278,11 @@ class UpstreamConnection(asyncio.Protocol):
     def _judge_silence(self, answer: object, deadline: float, _: object) -> None:
         if self.answer is not answer or self.deadline != inf:  # it has spoken meanwhile
             return
-        self.deadline = self._pool.progressed_at + self._timeout
+        progressed_at = min(self._pool.progressed_at, self._pool.stalled_since)
+        self.deadline = progressed_at + self._timeout
         if self.deadline <= deadline:
             self._time_out(UpstreamFault.SILENT)
-        elif self._pool.progressed_at - self._heard > self._patience * self._timeout:
+        elif progressed_at - self._heard > self._patience * self._timeout:
             self._time_out(UpstreamFault.OVERDUE)
 
     def _time_out(self, fault: UpstreamFault) -> None:

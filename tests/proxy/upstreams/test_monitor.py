@@ -78,6 +78,24 @@ async def test_answers_to_others_are_progress_too():
         assert not proxy.ejected()
 
 
+@pytest.mark.parametrize("is_frozen", [True, False])
+async def test_one_ranks_answers_do_not_hide_a_frozen_rank(is_frozen):
+    async with rig(0, 0, 2) as proxy:
+        engine = proxy["unified-0"]
+        engine.fault = "hang"
+        engine.metrics = f'vllm:num_requests_running{{engine="1"}} {is_frozen:d}\n'
+        for _ in range(2):
+            await proxy.read_metrics()
+        request = asyncio.create_task(proxy.answer(stream=True))
+        await until(lambda: engine.running)
+        engine.fault = None
+        pool = proxy.context.upstreams.engines["unified-0"].pool
+        pool.progressed_at = monotonic() + 3500  # as rank 0's streams would
+        proxy.pass_deadline("unified-0")
+        assert await request == expected_text()
+        assert proxy.ejected() == ({"unified-0"} if is_frozen else set())
+
+
 @pytest.mark.parametrize("is_working", [True, False])
 async def test_a_trial_that_waits_behind_other_work_is_no_sign_of_a_hang(is_working):
     async with rig(0, 0, 1) as proxy:
