@@ -1,15 +1,33 @@
+import asyncio
+
 import pytest
 
 from pdctl.errors import BadInputError
+from pdctl.proxy.proof import canary
+from pdctl.proxy.proof.prover import proving
 from pdctl.proxy.settings import Settings, read_api_key
 from pdctl.topology.load import load_topology
 from pdctl.topology.schema import ProxySpec
+from tests.proxy.rig import rig, until
 
 
 def test_the_proxy_takes_a_topologys_keys_and_only_the_queue_has_another_default():
     assert Settings().max_queue == 4096
     assert Settings.from_document(ProxySpec().model_dump()) == Settings(max_queue=1024)
     assert Settings.from_document({"max_queue": 0, "connector": "custom", "novel": 1}).max_queue == 0
+
+
+async def test_the_canary_is_told_how_long_a_lease_lasts(monkeypatch):
+    told = []
+
+    async def prove_pair(prefill, decode, facts, *more):
+        told.append(facts.lease_seconds)
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(canary, "prove_pair", prove_pair)
+    async with rig(alone=True, prove=True, lease_seconds=120) as proxy, proving(proxy.context, is_split=True):
+        await until(lambda: told)
+    assert told == [120]
 
 
 def test_the_defaults_are_safe():
