@@ -28,7 +28,6 @@ class Declaration:
     may_be_zero: bool = False
     is_key: bool = True  # of the topology; else it is only a flag
     key_limit: int = 10**6  # of a count
-    key_default: int | None = None  # where `up` has another default
     key_unset: str = ""  # what `up` does without the key, if it has no default
 
 
@@ -89,9 +88,7 @@ class Settings:
         "count",
         "Requests at once for each decode; more are queued. Unset, `up` keeps it within `max-num-seqs`.",
     )
-    max_queue: int = _setting(
-        4096, "count", "Requests that may wait; more get 429.", may_be_zero=True, key_default=1024
-    )
+    max_queue: int = _setting(4096, "count", "Requests that may wait; more get 429.", may_be_zero=True)
     prove: bool = _setting(
         False,
         "switch",

@@ -40,8 +40,7 @@ def _key(declared: Declaration) -> Any:
         kind = Annotated[int, Field(ge=0 if declared.may_be_zero else 1, le=declared.key_limit)]
     else:
         kind = _TYPES[declared.kind]
-    default = declared.default if declared.key_default is None else declared.key_default
-    meaning = declared.meaning
+    default, meaning = declared.default, declared.meaning
     if declared.key_unset:
         default, meaning = None, f"{meaning} Unset: {declared.key_unset}."
     is_optional = default is None and declared.kind != "origins"  # whose reader must stay outermost

@@ -11,9 +11,9 @@ from pdctl.topology.schema import ProxySpec
 from tests.proxy.rig import rig, until
 
 
-def test_the_proxy_takes_a_topologys_keys_and_only_the_queue_has_another_default():
+def test_the_proxy_takes_a_topologys_keys_with_the_same_defaults():
     assert Settings().max_queue == 4096
-    assert Settings.from_document(ProxySpec().model_dump()) == Settings(max_queue=1024)
+    assert Settings.from_document(ProxySpec().model_dump()) == Settings()
     assert Settings.from_document({"max_queue": 0, "connector": "custom", "novel": 1}).max_queue == 0
 
 
