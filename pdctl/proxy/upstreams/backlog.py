@@ -54,7 +54,7 @@ class Backlog:
         if not (self.tokens and self.token_seconds):
             return self.tokens
         left = self.tokens + self._sample_tokens - (now - self._sample_began) / self.token_seconds
-        return min(max(left, 1), self.tokens)
+        return self.tokens if left > self.tokens else max(left, 1)
 
     def ahead_of(self, tokens: int, arrived: float, now: float) -> float:
         """The tokens that would be computed before a new job's, if nothing overtook in the engine."""

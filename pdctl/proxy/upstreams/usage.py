@@ -24,15 +24,17 @@ class Usage:
             self.requests += 1
         self.kv_tokens += kv_tokens
         hold = Hold()  # an `__init__` would cost as much as all the rest, three times a request
-        hold.usage, hold.kind, hold.kv_tokens = self, kind, kv_tokens
+        hold.usage, hold.kind, hold.kv_tokens, hold.is_held = self, kind, kv_tokens, True
         return hold
 
 
 class Hold:
+    __slots__ = ("is_held", "kind", "kv_tokens", "usage")
+
     usage: Usage
     kind: Kind
     kv_tokens: int
-    is_held = True
+    is_held: bool
 
     def release(self) -> None:
         """Only the first call counts."""
