@@ -39,6 +39,7 @@ def command(
       pdctl plan --model Qwen/Qwen3-8B --set decode.replicas=2 --shell
       pdctl plan -t chat.yaml --role decode --address 10.0.0.2 --shell
     """
+    from pdctl.masking import mask_text
     from pdctl.plan.render import documents, text
     from pdctl.runtime.inputs import preview
     from pdctl.topology.load import load_topology
@@ -56,14 +57,14 @@ def command(
         sys.stdout.flush()
     else:
         say("\n".join(text.draw(plan, host)))
-    for warning in documents.masked(plan).warnings:
-        warn(warning)
+    for warning in plan.warnings:
+        warn(mask_text(warning))
 
 
 def _own_host(role: str | None, address: str | None, *, is_here: bool) -> "Callable[[Site], Site]":
     from pdctl.host.network import interface_of, read_address
-    from pdctl.plan.command.raw_connectors import KV_ROLES
-    from pdctl.plan.one_role import on_own_host
+    from pdctl.plan.inputs.one_role import on_own_host
+    from pdctl.plan.inputs.raw_connectors import KV_ROLES
 
     known = next((each for each in KV_ROLES if each == role), None)
     if known is None or address is None:

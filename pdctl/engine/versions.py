@@ -21,9 +21,6 @@ class Feature(Enum):
 
     SHARED_STORAGE_CONNECTOR = ("SharedStorageConnector", "0", "0.13.0")
     EXAMPLE_CONNECTOR = ("ExampleConnector", "0.13.0")
-    KV_LOAD_FAILURE_POLICY = ("kv_load_failure_policy", "0.13.0")
-    AUTO_MODEL_LENGTH = ("--max-model-len auto", "0.14.0")
-    XPU_KV_BUFFER = ("kv_buffer_device: xpu", "0.17.0")
     P2P_NCCL_CONNECTOR = ("P2pNcclConnector", "0", "0.24.0")
     NIXL_PULL_AND_PUSH = ("NixlPullConnector and NixlPushConnector", "0.24.0")
     # The next three may well be older: 0.27.1 is the oldest source that they were checked against.

@@ -10,7 +10,7 @@ from pathlib import Path
 from pdctl.errors import BadInputError
 from pdctl.export.result import Export
 from pdctl.masking import is_secret, mask_text
-from pdctl.plan.command.config import check_before_boot
+from pdctl.plan.planner import check_before_boot
 from pdctl.proxy.settings import API_KEY_VARIABLE
 from pdctl.topology.schema import Topology
 

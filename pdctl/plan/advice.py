@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from pdctl.engine.settings import full_name
 from pdctl.errors import BadInputError
 from pdctl.topology.schema import Role, RoleSpec, Topology, TransferSpec
 
@@ -66,7 +67,7 @@ def use_connector(name: str) -> Advice:
 
 def set_flag(flag: str, value: object) -> Advice:
     def without(section: Any) -> dict[str, Any]:
-        return {key: each for key, each in section.args.items() if key != flag}
+        return {key: each for key, each in section.args.items() if full_name(key) != flag}
 
     def change(topology: Topology) -> Topology:
         engine = topology.engine.model_copy(update={"args": {**without(topology.engine), flag: value}})

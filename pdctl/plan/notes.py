@@ -23,7 +23,7 @@ class Notes:
             self.warnings.append(text)
 
     def copy(self) -> "Notes":
-        """For an attempt that may be given up."""
+        """Each stage adds to a copy, since its result may be given up."""
         return Notes([*self.choices], [*self.assumptions], [*self.warnings])
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pdctl.engine.settings import EngineSettings
 from pdctl.topology.schema import PlatformName, ProxySpec, Role, SupervisorSpec
 
 LOOPBACK = "127.0.0.1"
@@ -43,11 +44,11 @@ class Instance:
     devices: tuple[int, ...]
     port: int
     side_ports: tuple[int, ...]
-    argv: tuple[str, ...]  # with numactl and taskset in front, where the host has them
-    env: Mapping[str, str]  # added to pdctl's own
+    launcher: tuple[str, ...]  # python -m MODULE, with numactl and taskset in front where the host has them
+    settings: EngineSettings = field(repr=False)  # it may hold secrets
     tensor_parallel: int
     kv_cache_bytes: int  # for each rank
-    binds_memory: bool  # whether argv does
+    binds_memory: bool  # whether the launcher does
     rank_nodes: tuple[int, ...] = ()  # the node that holds each rank's memory
     step_tokens: int | None = None  # a longer prompt takes several steps; None if unknown, or never
     rank_poll_cpus: tuple[int, ...] = ()  # of `poll_cpus`, the one for each rank's polling thread
@@ -57,6 +58,15 @@ class Instance:
     lender: Lender | None = None  # who says when it is idle; None if it neither lends nor borrows
     host: str = LOOPBACK  # the address that it listens on
     data_parallel: int = 1  # the `rank_` fields list every worker, in data, pipeline, tensor order
+
+    @property
+    def argv(self) -> tuple[str, ...]:
+        return (*self.launcher, *self.settings.argv())
+
+    @property
+    def env(self) -> Mapping[str, str]:
+        """Added to pdctl's own."""
+        return self.settings.env
 
     @property
     def url(self) -> str:

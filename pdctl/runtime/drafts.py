@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pdctl.engine.hub import read_drafts
 from pdctl.engine.model import Model
-from pdctl.plan.speculation import draft_names
+from pdctl.plan.inputs.speculation import draft_names
 from pdctl.topology.schema import Topology
 
 

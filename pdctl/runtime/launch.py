@@ -21,7 +21,7 @@ from pdctl.engine.locate import find_python
 from pdctl.engine.support import missing_package_error
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.host.detect import detect
-from pdctl.plan.model_checks import may_load_other_code
+from pdctl.plan.inputs.model_checks import may_load_other_code
 from pdctl.plan.result import Plan
 from pdctl.proxy.credentials import read_credentials
 from pdctl.proxy.settings import API_KEY_VARIABLE, read_api_key

@@ -3,12 +3,13 @@
 One that contradicts its key, or can't be read, stays where it is, and the planner refuses it.
 """
 
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from pdctl.engine.flag_values import vllm_number
+from pdctl.engine.settings import full_name
 from pdctl.topology.schema import Topology
 from pdctl.topology.section import Section
 from pdctl.units import GIB
@@ -29,15 +30,6 @@ class _Equivalent(NamedTuple):
     may_be_shared: bool = True  # under `engine`, it means the same for each of two roles
 
 
-def vllm_number(value: Any) -> int | None:
-    """As vLLM reads it, where 8k is 8,000 and 8K is 8,192."""
-    match = re.fullmatch(r"(\d{1,18}(?:\.\d{1,3})?)([kKmMgGtT]?)", str(value))
-    if not match:
-        return None
-    power = " kmgt".index(match[2].lower() or " ")
-    return int(float(match[1]) * (1024 if match[2].isupper() else 1000) ** power)
-
-
 def adopt_script_settings(topology: Topology, platform: str | None = None) -> Topology:
     """`platform` is the one that `auto` came to, once that is known."""
     for equivalent in _equivalents(platform or topology.platform):
@@ -46,11 +38,8 @@ def adopt_script_settings(topology: Topology, platform: str | None = None) -> To
 
 
 def _equivalents(platform: str) -> Iterator[_Equivalent]:
-    # vLLM takes the start of a flag for the whole, and these two are often written so.
-    for flag in ("tensor-parallel-size", "tensor-parallel"):
-        yield _Equivalent("args", flag, "tensor_parallel")
-    for flag in ("kv-cache-memory-bytes", "kv-cache-memory"):
-        yield _Equivalent("args", flag, "kv_cache", lambda value: vllm_number(value) or 0)
+    yield _Equivalent("args", "tensor-parallel-size", "tensor_parallel")
+    yield _Equivalent("args", "kv-cache-memory-bytes", "kv_cache", lambda value: vllm_number(value) or 0)
     if platform == "cpu":
         yield _Equivalent("env", "VLLM_CPU_KVCACHE_SPACE", "kv_cache", lambda n: (vllm_number(n) or 0) * GIB)
     for mask, platforms in _DEVICE_MASKS.items():
@@ -60,12 +49,12 @@ def _equivalents(platform: str) -> Iterator[_Equivalent]:
 
 def _into_roles(topology: Topology, equivalent: _Equivalent) -> Topology:
     kind, name, key = equivalent[:3]
-    shared = getattr(topology.engine, kind).get(name)
+    shared = _given(topology.engine, kind).get(name)
     if shared is not None and len(topology.roles) > 1 and not equivalent.may_be_shared:
         return topology
     roles = {}
     for role, spec in topology.roles.items():
-        if (value := getattr(spec, kind).get(name, shared)) is not None:
+        if (value := _given(spec, kind).get(name, shared)) is not None:
             if not (changed := _with_key(spec, key, equivalent.convert(value))):
                 return topology
             roles[str(role)] = _without(changed, kind, name)
@@ -95,8 +84,11 @@ def _with_key(section: Section, key: str, value: Any) -> Section | None:
     return changed if getattr(section, key) in (None, "auto", getattr(changed, key)) else None
 
 
+def _given(section: Section, kind: str) -> dict[str, Any]:
+    return {full_name(key): value for key, value in getattr(section, kind).items()}
+
+
 def _without(section: Section, kind: str, name: str) -> Section:
-    settings = getattr(section, kind)
-    if name not in settings:
-        return section
-    return section.model_copy(update={kind: {key: value for key, value in settings.items() if key != name}})
+    given = getattr(section, kind)
+    kept = {key: value for key, value in given.items() if full_name(key) != name}
+    return section if kept == given else section.model_copy(update={kind: kept})

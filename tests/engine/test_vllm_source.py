@@ -21,10 +21,8 @@ pytestmark = pytest.mark.engine
 
 SIGNS = {
     Feature.LEGACY_KV_KEYS: ("config/kv_transfer.py", "    kv_rank: int"),
-    Feature.KV_LOAD_FAILURE_POLICY: ("config/kv_transfer.py", "    kv_load_failure_policy:"),
     Feature.MODEL_RUNNER_CHOICE: ("envs.py", '"VLLM_USE_V2_MODEL_RUNNER": '),
     Feature.NEEDS_TRITON_CPU: ("platforms/cpu.py", "x86 CPUs requires Triton"),
-    Feature.AUTO_MODEL_LENGTH: ("engine/arg_utils.py", "human_readable_int_or_auto"),
     Feature.P2P_NCCL_CONNECTOR: (f"{CONNECTORS}/factory.py", '"P2pNcclConnector"'),
     Feature.EXAMPLE_CONNECTOR: (f"{CONNECTORS}/factory.py", '"ExampleConnector"'),
     Feature.NIXL_PULL_AND_PUSH: (f"{CONNECTORS}/factory.py", '"NixlPullConnector"'),

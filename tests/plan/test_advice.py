@@ -27,7 +27,7 @@ SETTINGS = [
     {},
     {"unified": {}},
     {"transfer": {"connector": "nixl"}},
-    {"transfer": {"connector": "tmpfs"}, "using": engine(version="0.20.0")},
+    {"transfer": {"connector": "tmpfs"}, "using": engine(version="0.23.0")},
     {"transfer": {"connector": "tmpfs", "tmpfs": {"staging": "8MiB"}}},
     {"engine": {"args": {"max-model-len": 131072}}},
     {"engine": {"args": {"dtype": "float32"}}},
@@ -38,7 +38,7 @@ SETTINGS = [
     {"prefill": {"replicas": 3}},
     {"prefill": {"replicas": 12}},
 ]
-OUTSIDE_THE_TOPOLOGY = re.compile(r"a model of|free some|more devices|sudo|--shm-size|`pdctl install`|not enough")
+NOT_TRIED = re.compile(r"a model of|free some|more devices|sudo|--shm-size|`pdctl install`|not enough")
 SETTING = re.compile(r"`([\w-]+):\s?([^`]*)`")
 
 
@@ -79,7 +79,7 @@ def test_any_advice_in_a_refusal_itself_plans(host):
             assert error.fix, error.message
             fix = error.fix
         for advice in re.split(r", or (?!a quantized)|\. Or ", fix):
-            if SETTING.search(advice) and not OUTSIDE_THE_TOPOLOGY.search(advice):
+            if SETTING.search(advice) and not NOT_TRIED.search(advice):
                 tried += 1
                 try:
                     plan(HOSTS[host], model, **followed(settings, advice))

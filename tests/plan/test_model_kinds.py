@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from pdctl.errors import BadInputError
-from pdctl.plan.command.config import configure_without_host
+from pdctl.plan.planner import plan_roles
 from pdctl.units import GIB, MIB
 from tests.plan.builders import QWEN_8B, SITE, SMOL, cards, engine, flag, kv_config, machine, plan, topology
 from tests.plan.families import (
@@ -73,7 +73,7 @@ def test_auto_keeps_nixl_where_it_served(model, host, settings, why):
 @pytest.mark.parametrize(("shm", "name"), [("1GiB", "nixl"), ("64GiB", "tmpfs"), (None, "tmpfs")])
 def test_auto_keeps_nixl_in_a_pod_whose_shm_is_too_small(shm, name):
     given = topology(GPT_OSS, kubernetes={"shm": shm})
-    assert configure_without_host(given, "cpu", engine(), GPT_OSS, SITE).connector.name == name
+    assert plan_roles(given, engine(), GPT_OSS, SITE).connector.name == name
 
 
 def test_latent_attention_without_amx_has_small_blocks_and_no_prefix_cache_to_share():

@@ -7,7 +7,7 @@ import pytest
 from pdctl.errors import BadInputError
 from pdctl.host.network import interface_of, read_address
 from pdctl.plan.command.canary import flags_of_one_role
-from pdctl.plan.one_role import on_own_host
+from pdctl.plan.inputs.one_role import on_own_host
 from pdctl.plan.render.documents import as_shell
 from tests.plan.builders import SITE, SMOL, cards, engine, flag, kv_config, machine, plan
 
@@ -84,7 +84,7 @@ def test_the_script_ends_with_its_first_engine_and_each_has_its_own_variables(ho
     for name in ("pipe", "pipe.never"):
         subprocess.run(["mkfifo", tmp_path / name], check=True)
     instances = [
-        replace(each, argv=("sh", "-c", command, str(tmp_path / "pipe")))
+        replace(each, launcher=("sh", "-c", command, str(tmp_path / "pipe")))
         for each, command in zip(made.instances, commands, strict=True)
     ]
     script = as_shell(replace(made, instances=tuple(instances)), sys.executable)

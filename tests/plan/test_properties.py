@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
+from pdctl.engine.flag_values import DTYPE_BYTES
 from pdctl.errors import BadInputError
-from pdctl.plan.command.user_settings import DTYPE_BYTES
 from pdctl.plan.render.text import draw
 from pdctl.units import GIB
 from tests.plan.builders import GPT2, LLAMA_1B, MISTRAL, SMOL, cards, machine, plan

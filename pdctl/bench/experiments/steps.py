@@ -17,7 +17,6 @@ from pdctl.bench.metrics.slo import REQUIRED_ATTAINMENT
 from pdctl.bench.progress import BenchProgress
 from pdctl.bench.report.figures import duration
 from pdctl.bench.result import Run
-from pdctl.plan.command.user_settings import token_count
 from pdctl.topology.schema import Topology
 
 SIZES = (16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
@@ -38,7 +37,7 @@ def with_steps(unsplit: Topology, tokens: int) -> Topology:
     assert unsplit.unified
     args = {**unsplit.unified.args, "max-num-batched-tokens": tokens}
     # vLLM wants a token for each sequence. It lowers its own default, but refuses the user's.
-    if (token_count({**unsplit.engine.args, **args}, "max-num-seqs") or 0) > tokens:
+    if (unsplit.settings("unified").get("max-num-seqs") or 0) > tokens:
         args["max-num-seqs"] = tokens
     return unsplit.model_copy(update={"unified": unsplit.unified.model_copy(update={"args": args})})
 

@@ -13,9 +13,10 @@ from pdctl.export.kubernetes.portable import cluster_platform, is_local, portabl
 from pdctl.export.kubernetes.secrets import Secrets
 from pdctl.export.kubernetes.text import Object, object_name, present
 from pdctl.export.kubernetes.vendors import VENDORS, Vendor
-from pdctl.plan.command.config import DeploymentConfig, configure_without_host
+from pdctl.plan.command.result import DeploymentConfig
 from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.notes import Notes
+from pdctl.plan.planner import plan_roles
 from pdctl.plan.result import Site
 from pdctl.topology.kubernetes import KubernetesSpec
 from pdctl.topology.schema import PlatformName, Topology
@@ -117,9 +118,7 @@ def draw_blueprint(topology: Topology, model: Model, notes: Notes) -> Blueprint:
     if platform == "ascend":
         site = replace(site, side_channel_host=None, interface="eth0")
     model = replace(model, path=_model_path(topology, notes))
-    config = configure_without_host(
-        topology, platform, _engine(platform, image, version, notes), model, site, arch
-    )
+    config = plan_roles(topology, _engine(platform, image, version, notes), model, site, arch)
     return Blueprint(
         name=name,
         topology=topology,

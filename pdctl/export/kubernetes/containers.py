@@ -9,8 +9,9 @@ from pdctl.export.kubernetes.resources import engine_cpus, engine_resources, pro
 from pdctl.export.kubernetes.text import Object, present
 from pdctl.export.stage import HOOKS, LAUNCHER
 from pdctl.plan.command.canary import prove_flags, ranks_flag, step_to_cross
-from pdctl.plan.command.config import EngineConfig
-from pdctl.plan.command.defaults import proxy_flags, proxy_settings
+from pdctl.plan.command.proxy import proxy_flags, proxy_settings
+from pdctl.plan.command.result import EngineConfig
+from pdctl.plan.inputs.owned import conflicts, refuse_conflicts
 from pdctl.proxy.settings import API_KEY_VARIABLE
 from pdctl.topology.schema import Role
 
@@ -97,8 +98,10 @@ def files_container(blueprint: Blueprint) -> Object:
 def engine_container(
     blueprint: Blueprint, engine: PodEngine, mounts: Sequence[Object], claim: str | None
 ) -> Object:
-    (python, *argv), env = engine.config.command(engine.port, engine.side_ports)
-    env.pop("PYTHONPATH", None)  # the launcher puts its folder in front of the image's own
+    settings = engine.config.on_ports(engine.port, engine.side_ports)
+    refuse_conflicts(conflicts(engine.config.owned, settings))
+    python, *argv = (*engine.config.launcher, *settings.argv())
+    env = settings.without("PYTHONPATH").env  # the launcher puts its folder in front of the image's own
     # torch asks for the user's name, and an image may have none for this id.
     env = {"HOME": HOME_DIR, "USER": "vllm", "HF_HOME": CACHE_DIR, **env}
     args, variables = blueprint.secrets.argv(argv)
@@ -139,10 +142,10 @@ def engine_container(
 
 def _launcher_options(blueprint: Blueprint, role: EngineConfig) -> list[str]:
     options = ["--nixl"] if blueprint.connector.uses_nixl else []
-    if role.has_pool:
+    if role.pool_bytes:
         options.append(f"--kv-dir={blueprint.connector.transfer.kv_dir}")
     if blueprint.on_cpu:
-        options += [f"--cpus={engine_cpus(blueprint, role)}", f"--ranks={role.tensor_parallel}"]
+        options += [f"--cpus={engine_cpus(blueprint, role)}", f"--ranks={role.shape.engine_ranks}"]
     return options + (["--render-node"] if blueprint.vendor.render_groups else [])
 
 
@@ -183,5 +186,5 @@ def _prove_flags(blueprint: Blueprint) -> list[str]:
     if not config.connector.transfers_kv:
         return []
     step = step_to_cross(config.roles["prefill"].step_tokens, config.platform)
-    ranks = ranks_flag(config.connector.transfer, config.roles["decode"].tensor_parallel)
-    return [*prove_flags(config.dtype, step), ranks]
+    ranks = ranks_flag(config.connector.transfer, config.roles["decode"].shape.tensor_parallel)
+    return [*prove_flags(config.sized.candidate.dtype, step), ranks]

@@ -61,7 +61,7 @@ def portable(topology: Topology, platform: PlatformName, notes: Notes) -> Topolo
         transfer = transfer.model_copy(update={"connector": "auto"})
     if transfer.buffer == "auto" and platform in ("xpu", "cuda", "rocm"):
         transfer = transfer.model_copy(update={"buffer": _buffer(topology, platform)})
-    return topology.model_copy(update={**changes, "transfer": transfer})
+    return topology.model_copy(update={**changes, "transfer": transfer, "platform": platform})
 
 
 def _buffer(topology: Topology, platform: PlatformName) -> str:

@@ -30,8 +30,8 @@ def export_kubernetes(topology: Topology, model: Model) -> Export:
     review_memory(blueprint, notes)
     _review(blueprint, notes)
     config = blueprint.config
-    assumed = [f"assumed: {text}" for text in (*config.assumptions, *notes.assumptions)]
-    warnings = map(mask_text, dict.fromkeys((*notes.warnings, *config.warnings)))
+    assumed = [f"assumed: {text}" for text in (*config.notes.assumptions, *notes.assumptions)]
+    warnings = map(mask_text, dict.fromkeys((*notes.warnings, *config.notes.warnings)))
     return Export(dump(objects), tuple(warnings), (*map(mask_text, assumed), *_summary(blueprint)))
 
 
@@ -82,10 +82,12 @@ def _summary(blueprint: Blueprint) -> list[str]:
     lines = []
     for name, role in blueprint.config.roles.items():
         grants = [count(engine_cpus(blueprint, role), "CPU"), format_size(engine_memory(blueprint, role))]
-        devices = [] if blueprint.on_cpu else [count(role.tensor_parallel, "device")]
-        lines.append(f"{name}: {count(role.replicas, 'engine')}, each with {', '.join(devices + grants)}")
+        devices = [] if blueprint.on_cpu else [count(role.shape.engine_ranks, "device")]
+        lines.append(
+            f"{name}: {count(role.shape.replicas, 'engine')}, each with {', '.join(devices + grants)}"
+        )
     if not blueprint.model.assumed:
-        choices = (choice for choice in blueprint.config.choices if choice.subject == "max-model-len")
+        choices = (choice for choice in blueprint.config.notes.choices if choice.subject == "max-model-len")
         lines += [f"{choice.subject}: {choice.value} ({choice.reason})" for choice in choices]
     transfer = blueprint.connector.transfer
     if blueprint.connector.transfers_kv:

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pdctl.errors import BadInputError
 from pdctl.export.kubernetes.blueprint import Blueprint
 from pdctl.export.kubernetes.text import Object, present, quantity
-from pdctl.plan.command.config import EngineConfig
-from pdctl.plan.command.shared_cache import PRIVATE_COST, can_share, shared
+from pdctl.plan.command.instances import PRIVATE_COST
+from pdctl.plan.command.result import EngineConfig
+from pdctl.plan.inputs.model_sizes import checkpoint_bytes
 from pdctl.plan.memory.shm import LARGEST_QUEUE_BYTES, collective_bytes, touched_queue_bytes
-from pdctl.plan.memory.sizes import checkpoint_bytes
 from pdctl.plan.notes import Notes
 from pdctl.topology.kubernetes import ContainerSpec
 from pdctl.units import GIB, format_size
@@ -27,14 +27,14 @@ _DEVICE_RUNTIME_BYTES = 8 * GIB  # for each rank: the vendor's libraries, and co
 def engine_cpus(blueprint: Blueprint, role: EngineConfig) -> int:
     ids = blueprint.topology.roles[role.role].cpus
     is_heavy = blueprint.on_cpu and blueprint.model.parameters > _SMALL_MODEL
-    usual = role.tensor_parallel * (_MANY_CPUS if is_heavy else _FEW_CPUS)
+    usual = role.shape.engine_ranks * (_MANY_CPUS if is_heavy else _FEW_CPUS)
     cpus = _asked(blueprint, role).cpus or (
-        max(role.tensor_parallel, len(ids) // role.replicas) if ids else usual
+        max(role.shape.engine_ranks, len(ids) // role.shape.replicas) if ids else usual
     )
-    if blueprint.on_cpu and cpus < role.tensor_parallel:
+    if blueprint.on_cpu and cpus < role.shape.engine_ranks:
         raise BadInputError(
-            f"kubernetes.{role.role}.cpus is {cpus}, and each of {role.tensor_parallel} ranks needs a CPU",
-            f"Set it to {role.tensor_parallel} or more.",
+            f"kubernetes.{role.role}.cpus is {cpus}, and each of {role.shape.engine_ranks} ranks needs a CPU",
+            f"Set it to {role.shape.engine_ranks} or more.",
         )
     return cpus
 
@@ -43,7 +43,7 @@ def engine_memory(blueprint: Blueprint, role: EngineConfig) -> int:
     extra = _SEGMENT_BYTES + (
         0 if blueprint.on_cpu else _DEVICE_RUNTIME_BYTES + _unsized_buffer(blueprint, role)
     )
-    estimate = _HEADROOM * role.memory_bytes + role.tensor_parallel * extra
+    estimate = _HEADROOM * role.memory_bytes + role.shape.engine_ranks * extra
     estimate += _used_shm(blueprint, role) + _page_cache(blueprint)
     return _asked(blueprint, role).memory or math.ceil(estimate / GIB) * GIB
 
@@ -54,7 +54,7 @@ def _page_cache(blueprint: Blueprint) -> int:
 
 
 def _used_shm(blueprint: Blueprint, role: EngineConfig) -> int:
-    on_cpu, ranks = blueprint.on_cpu, role.tensor_parallel
+    on_cpu, ranks = blueprint.on_cpu, role.shape.engine_ranks
     return touched_queue_bytes(on_cpu, ranks) + collective_bytes(on_cpu, ranks, engine_cpus(blueprint, role))
 
 
@@ -62,12 +62,12 @@ def _unsized_buffer(blueprint: Blueprint, role: EngineConfig) -> int:
     """NIXL's host buffer is as large as the KV cache, which by default fills the card."""
     if role.kv_cache_bytes or not role.connector.has_host_buffer:
         return 0
-    weights = blueprint.model.weight_bytes(2) // role.tensor_parallel
+    weights = blueprint.model.weight_bytes(2) // role.shape.engine_ranks
     return max(blueprint.vendor.device_bytes - weights, blueprint.vendor.device_bytes // 4)
 
 
 def _all_engines(blueprint: Blueprint) -> list[EngineConfig]:
-    return [role for role in blueprint.config.roles.values() for _ in range(role.replicas)]
+    return [role for role in blueprint.config.roles.values() for _ in range(role.shape.replicas)]
 
 
 def _least_shm(blueprint: Blueprint, engines: Sequence[EngineConfig]) -> int:
@@ -77,7 +77,7 @@ def _least_shm(blueprint: Blueprint, engines: Sequence[EngineConfig]) -> int:
 
 def shm_bytes(blueprint: Blueprint, engines: Sequence[EngineConfig]) -> int:
     """The size of /dev/shm in a pod with these engines."""
-    segments = sum(role.tensor_parallel for role in engines) * _SEGMENT_BYTES
+    segments = sum(role.shape.engine_ranks for role in engines) * _SEGMENT_BYTES
     needed = math.ceil((_least_shm(blueprint, engines) + segments) / GIB) * GIB
     given, pools = blueprint.spec.shm, sum(role.pool_bytes for role in engines)
     if given and given <= pools:
@@ -90,9 +90,9 @@ def shm_bytes(blueprint: Blueprint, engines: Sequence[EngineConfig]) -> int:
 
 def with_shared_cache(blueprint: Blueprint, notes: Notes) -> Blueprint:
     """With decode's KV cache in /dev/shm too, unless the topology makes that too small."""
-    if not can_share(blueprint.config):
+    if not blueprint.config.can_share_decode_cache:
         return blueprint
-    sharing = replace(blueprint, config=shared(blueprint.config))
+    sharing = replace(blueprint, config=blueprint.config.with_shared_decode_cache())
     least = _least_shm(sharing, _all_engines(sharing))
     if blueprint.spec.shm and blueprint.spec.shm < least:
         notes.warn(
@@ -117,7 +117,9 @@ def _review_shm(blueprint: Blueprint, notes: Notes) -> None:
 def engine_resources(blueprint: Blueprint, role: EngineConfig, claim: str | None) -> Object:
     amounts = {"cpu": str(engine_cpus(blueprint, role)), "memory": quantity(engine_memory(blueprint, role))}
     if not blueprint.on_cpu and not claim:
-        amounts[str(blueprint.spec.devices.resource or blueprint.vendor.resource)] = str(role.tensor_parallel)
+        amounts[str(blueprint.spec.devices.resource or blueprint.vendor.resource)] = str(
+            role.shape.engine_ranks
+        )
     if blueprint.rdma:
         amounts[blueprint.rdma] = "1"
     return present({"requests": amounts, "limits": amounts, "claims": claim and [{"name": claim}]})
@@ -136,8 +138,8 @@ def review_memory(blueprint: Blueprint, notes: Notes) -> None:
         asked = _asked(blueprint, role).memory
         if asked and asked < (used := role.memory_bytes + _page_cache(blueprint)):
             notes.warn(f"kubernetes.{name}.memory is under the {format_size(used)} that it may use")
-        width = 1 if role.args.get("quantization") else 2
-        weights = blueprint.model.weight_bytes(width) // role.tensor_parallel
+        width = 1 if role.settings.get("quantization") else 2
+        weights = blueprint.model.weight_bytes(width) // role.shape.engine_ranks
         if 0 < blueprint.vendor.device_bytes < weights:
             notes.warn(
                 f"{name} puts {format_size(weights)} of weights on each device, and a usual card has "

@@ -11,7 +11,7 @@ from pdctl.export.kubernetes.blueprint import CACHE_DIR, FILES_DIR, HOME_DIR, MO
 from pdctl.export.kubernetes.containers import PodEngine
 from pdctl.export.kubernetes.resources import shm_bytes
 from pdctl.export.kubernetes.text import Object, present, quantity
-from pdctl.plan.command.config import EngineConfig
+from pdctl.plan.command.result import EngineConfig
 from pdctl.topology.schema import Role
 
 ENGINE_PORT = 8100
@@ -22,7 +22,9 @@ _PULL_SECONDS = 1800
 def workloads(blueprint: Blueprint) -> list[Object]:
     roles = blueprint.config.roles
     if not blueprint.is_split:
-        replicas = {f"{name}-{index}": role for name, role in roles.items() for index in range(role.replicas)}
+        replicas = {
+            f"{name}-{index}": role for name, role in roles.items() for index in range(role.shape.replicas)
+        }
         pod_engines = _pod_engines(blueprint, replicas)
         urls = {
             name: [f"http://127.0.0.1:{m.port}" for m in pod_engines if m.config.role == name]
@@ -32,7 +34,10 @@ def workloads(blueprint: Blueprint) -> list[Object]:
         return [_deployment(blueprint, ALL_IN_ONE, blueprint.spec.replicas, pod)]
     engines = [
         _deployment(
-            blueprint, name, role.replicas, _engine_pod(blueprint, _pod_engines(blueprint, {name: role}))
+            blueprint,
+            name,
+            role.shape.replicas,
+            _engine_pod(blueprint, _pod_engines(blueprint, {name: role})),
         )
         for name, role in roles.items()
     ]
@@ -155,7 +160,7 @@ def device_claims(blueprint: Blueprint) -> Iterator[Object]:
     selectors = [{"cel": {"expression": devices.selector}}] if devices.selector else []
     for name, role in blueprint.config.roles.items():
         exactly = present(
-            {"deviceClassName": device_class, "count": role.tensor_parallel, "selectors": selectors}
+            {"deviceClassName": device_class, "count": role.shape.engine_ranks, "selectors": selectors}
         )
         spec = {"spec": {"devices": {"requests": [{"name": "accelerator", "exactly": exactly}]}}}
         yield blueprint.object(

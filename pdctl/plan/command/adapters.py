@@ -2,8 +2,8 @@
 
 import json
 from dataclasses import dataclass, replace
-from itertools import takewhile
 
+from pdctl.engine.flag_values import as_word
 from pdctl.plan.result import Instance
 
 FLAG = "lora-modules"
@@ -18,30 +18,24 @@ class Adapter:
 
 
 def adapters_of(instance: Instance) -> frozenset[Adapter]:
-    return frozenset(map(_read, filter(None, _split(instance.argv)[1])))
+    given = instance.settings.get(FLAG)
+    return frozenset(
+        _read(as_word(each)) for each in (given if isinstance(given, list | tuple) else [given]) if each
+    )
 
 
 def with_runtime_updates(instance: Instance) -> Instance:
     """Only for `up`, whose engines listen on loopback: whoever reaches these routes can load any weights."""
-    if "--enable-lora" not in instance.argv:
+    if not instance.settings.get("enable-lora") or _RUNTIME_UPDATES in instance.settings:
         return instance
-    return replace(instance, env={_RUNTIME_UPDATES: "1", **instance.env})
+    return replace(instance, settings=instance.settings.with_env({_RUNTIME_UPDATES: "1"}))
 
 
 def can_become(running: Instance, wanted: Instance) -> bool:
     """Whether loading and unloading adapters is all that it takes."""
     is_allowed = with_runtime_updates(running).env.get(_RUNTIME_UPDATES, "").strip().lower() in ("1", "true")
-    one, other = (replace(each, argv=_split(each.argv)[0]) for each in (running, wanted))
+    one, other = (replace(each, settings=each.settings.without(FLAG)) for each in (running, wanted))
     return is_allowed and one == other
-
-
-def _split(argv: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The command without the flag, and the flag's values."""
-    if f"--{FLAG}" not in argv:
-        return argv, ()
-    at = argv.index(f"--{FLAG}")
-    values = tuple(takewhile(lambda word: not word.startswith("--"), argv[at + 1 :]))
-    return argv[:at] + argv[at + 1 + len(values) :], values
 
 
 def _read(word: str) -> Adapter:

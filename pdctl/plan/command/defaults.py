@@ -1,20 +1,19 @@
-"""A role's flags and variables, and the proxy's settings: pdctl's defaults, with the topology's on top."""
+"""A role's flags and variables: pdctl's defaults, with the topology's on top."""
 
 import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pdctl.engine.settings import EngineSettings
 from pdctl.plan.command.model_defaults import model_args, model_env
-from pdctl.plan.command.scheduling import scheduler_defaults
-from pdctl.plan.command.user_settings import token_count
-from pdctl.plan.connectors import CONNECTORS
 from pdctl.plan.connectors.base import KvConnector
-from pdctl.plan.inputs import PlanInputs
-from pdctl.plan.memory.sizes import Sizes
+from pdctl.plan.inputs.result import Inputs
+from pdctl.plan.memory.result import Sized
+from pdctl.plan.memory.steps import scheduler_defaults
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms.base import Default
-from pdctl.topology.schema import ProxySpec, Role, Topology
+from pdctl.topology.schema import Role
 
 QUIET_ENV = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -26,75 +25,50 @@ STEP_TIMEOUT, VLLM_STEP_SECONDS = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", 300
 COLON_LISTS = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "GLIBC_TUNABLES")  # ours, then the user's
 
 
-def role_args(
-    inputs: PlanInputs, role: Role, sizes: Sizes, connector: KvConnector, cores: int | None, notes: Notes
-) -> dict[str, Any]:
+def role_flags(sized: Sized, role: Role, notes: Notes) -> EngineSettings:
+    candidate, inputs, own = sized.candidate, sized.candidate.inputs, sized.candidate.settings[role]
     user, model = inputs.user, inputs.model
-    args: dict[str, Any] = {"model": model.path or model.name, "disable-uvicorn-access-log": True}
-    scheduling = scheduler_defaults(inputs, role, connector, sizes.max_model_len, cores)
-    defaults = (*inputs.platform.args(role), *scheduling, *model_args(inputs, role, sizes, notes))
+    ours: dict[str, Any] = {"model": model.path or model.name, "disable-uvicorn-access-log": True}
+    scheduling = scheduler_defaults(sized.placed, role, sized.max_model_len)
+    defaults = (*inputs.platform.args(role), *scheduling, *model_args(sized, role, notes))
     for default in {default.name: default for default in defaults}.values():
-        if default.name not in user.args[role]:
-            args[default.name] = default.value
+        if default.name not in own:
             shown = json.dumps(default.value) if isinstance(default.value, dict) else default.value
             notes.choose(
                 default.name, "on" if shown is True else "off" if shown is False else shown, default.reason
             )
-        elif isinstance(default.value, dict):
-            args[default.name] = default.value
-    for flag, value in user.args[role].items():
-        both_json = isinstance(value, dict) and isinstance(args.get(flag), dict)
-        args[flag] = {**args[flag], **value} if both_json else value
-    return args | {
-        "served-model-name": user.common("served-model-name") or user.served_model,
+        if default.name not in own or isinstance(default.value, dict):
+            ours[default.name] = default.value
+    planned = {
+        "served-model-name": user.common("served-model-name") or inputs.topology.model,
         # On a device, vLLM's own choice also allows for cards that lack bfloat16.
-        "dtype": sizes.dtype if inputs.on_cpu else user.dtype,
-        "max-model-len": _max_model_len(inputs, sizes),
+        "dtype": candidate.dtype if inputs.on_cpu else user.dtype,
+        "max-model-len": _max_model_len(sized),
         "block-size": user.block_size or inputs.platform.block_size(model),
-        "tensor-parallel-size": sizes.shapes[role].tensor_parallel,
-        "kv-cache-memory-bytes": sizes.kv_cache_bytes[role] or None,
+        "tensor-parallel-size": candidate.shapes[role].tensor_parallel,
+        "kv-cache-memory-bytes": sized.kv_cache_bytes[role] or None,
         "host": inputs.site.listen_host,
     }
+    return EngineSettings(own.flags).over(EngineSettings(ours)).with_flags(planned)
 
 
-def _max_model_len(inputs: PlanInputs, sizes: Sizes) -> int | str | None:
+def _max_model_len(sized: Sized) -> int | str | None:
+    inputs = sized.candidate.inputs
     # A pooling model's tokenizer may allow less than its config does, and vLLM refuses more.
-    if (
-        inputs.is_pooling
-        and not inputs.user.max_model_len
-        and sizes.max_model_len == inputs.model.max_positions
-    ):
+    is_whole = not inputs.user.max_model_len and sized.max_model_len == inputs.model.max_positions
+    if inputs.is_pooling and is_whole:
         return None
-    return "auto" if inputs.leaves_length_to_vllm else sizes.max_model_len
-
-
-def proxy_settings(topology: Topology) -> ProxySpec:
-    """Unless `max_active` is set, no more than decode runs at once: the rest would outwait their leases."""
-    spec, decode = topology.proxy, topology.roles.get("decode")
-    sequences = decode and token_count({**topology.engine.args, **decode.args}, "max-num-seqs")
-    if not sequences or "max_active" in spec.model_fields_set:
-        return spec
-    return spec.model_copy(update={"max_active": min(spec.max_active, sequences)})
-
-
-def proxy_flags(settings: ProxySpec, connector: str, drain_timeout: float) -> list[str]:
-    """For `pdctl proxy`. Every setting is spelled out, since that command has defaults of its own."""
-    values = settings.model_dump(exclude_none=True, exclude={"fallback"})
-    values |= {"connector": CONNECTORS[connector].proxy_protocol, "drain_timeout": drain_timeout}
-    flags = [
-        f"--{name.replace('_', '-')}={item}"
-        for name, value in values.items()
-        for item in (value if isinstance(value, tuple) else [value])
-    ]
-    return flags if settings.fallback else [*flags, "--no-fallback"]
+    return "auto" if sized.candidate.leaves_length_to_vllm else sized.max_model_len
 
 
 def role_env(
-    inputs: PlanInputs, role: Role, connector: KvConnector, addresses: Sequence[str], notes: Notes
+    inputs: Inputs, role: Role, connector: KvConnector, addresses: Sequence[str], notes: Notes
 ) -> dict[str, str]:
-    site, own = inputs.site, inputs.user.env[role]
+    site, own = inputs.site, inputs.user.settings[role].env
     inherited = {**site.inherited_env, **own}
-    env = dict(QUIET_ENV)
+    tls = inputs.topology.transfer.ucx_tls
+    env = {"UCX_TLS": tls} if inputs.user.connectors.stacks[role].caches and tls != "auto" else {}
+    env |= QUIET_ENV
     if site.side_channel_host:
         env |= dict.fromkeys(addresses, site.side_channel_host)
     if site.interface:
@@ -102,7 +76,7 @@ def role_env(
     env |= connector.role_env(inputs, role)
     if inputs.engine.library_dirs:
         env["LD_LIBRARY_PATH"] = ":".join(inputs.engine.library_dirs)
-    eager = inputs.user.args[role].get("enforce-eager") is not False
+    eager = inputs.user.settings[role].get("enforce-eager") is not False
     for default in (
         *inputs.platform.env(inputs.engine, inherited),
         *(inputs.platform.eager_env if eager else ()),
@@ -121,7 +95,7 @@ def role_env(
     return {**env, **own, **extended}
 
 
-def _step_timeout(inputs: PlanInputs, inherited: Mapping[str, str]) -> list[Default]:
+def _step_timeout(inputs: Inputs, inherited: Mapping[str, str]) -> list[Default]:
     seconds = math.ceil(inputs.topology.supervisor.freeze_timeout)
     if seconds <= VLLM_STEP_SECONDS or STEP_TIMEOUT in inherited:
         return []

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 
 from pdctl.errors import BadInputError
-from pdctl.plan.command.user_settings import token_count
 from pdctl.plan.connectors.base import KvConnector
-from pdctl.plan.inputs import PlanInputs
-from pdctl.plan.memory.sizes import Sizes
+from pdctl.plan.inputs.result import Inputs
+from pdctl.plan.memory.result import Sized
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms.base import Default
 from pdctl.topology.schema import Role
@@ -17,23 +16,17 @@ _STATE_LAYOUT = "VLLM_SSM_CONV_STATE_LAYOUT"
 _SMALL_CARD_SEQUENCES, _LARGE_CARD_SEQUENCES = 256, 1024  # vLLM's defaults
 
 
-def caches_prefixes(inputs: PlanInputs, role: Role) -> bool:
-    given = inputs.user.args[role].get(_PREFIX_CACHE)
-    if given is not None:
-        return bool(given)
-    return bool(inputs.model.attention_layers) and not _prefix_cache_fault(inputs)
-
-
-def model_args(inputs: PlanInputs, role: Role, sizes: Sizes, notes: Notes) -> list[Default]:
-    defaults = [*_sequence_limit(inputs, role, sizes, notes), *_rotation(inputs, role, notes)]
-    if fault := _prefix_cache_fault(inputs):
+def model_args(sized: Sized, role: Role, notes: Notes) -> list[Default]:
+    inputs = sized.candidate.inputs
+    defaults = [*_sequence_limit(sized, role, notes), *_rotation(inputs, role, notes)]
+    if fault := inputs.prefix_cache_fault:
         defaults.append(Default(_PREFIX_CACHE, False, f"with it, {fault}"))
-        if inputs.user.args[role].get(_PREFIX_CACHE):
+        if sized.candidate.settings[role].get(_PREFIX_CACHE):
             notes.warn(f"with `{_PREFIX_CACHE}`, {fault}: remove it")
     return defaults
 
 
-def model_env(inputs: PlanInputs, connector: KvConnector, own: Mapping[str, str]) -> list[Default]:
+def model_env(inputs: Inputs, connector: KvConnector, own: Mapping[str, str]) -> list[Default]:
     if not (inputs.model.has_state_layers and connector.uses_nixl):
         return []
     if own.get(_STATE_LAYOUT, "DS") != "DS":
@@ -41,18 +34,7 @@ def model_env(inputs: PlanInputs, connector: KvConnector, own: Mapping[str, str]
     return [Default(_STATE_LAYOUT, "DS", "NIXL reads a layer's state in this layout only")]
 
 
-def _prefix_cache_fault(inputs: PlanInputs) -> str | None:
-    model = inputs.model
-    if not (inputs.on_cpu and model.has_state_layers):
-        return None
-    if model.latent_size:
-        return "vLLM's CPU code can't run latent attention beside state layers"
-    if model.state is None or model.state.kind == "Mamba2":
-        return "vLLM's CPU code for Mamba2 crashes on a prompt longer than a block"
-    return None
-
-
-def _rotation(inputs: PlanInputs, role: Role, notes: Notes) -> list[Default]:
+def _rotation(inputs: Inputs, role: Role, notes: Notes) -> list[Default]:
     """The kernel takes a head's stride for a token's, and so gives wrong answers, split or not."""
     model = inputs.model
     # These give it a dimension for the heads. LFM2 is the family with short convolutions.
@@ -60,21 +42,26 @@ def _rotation(inputs: PlanInputs, role: Role, notes: Notes) -> list[Default]:
     if not (inputs.on_cpu and has_head_axis):
         return []
     fault = "vLLM's CPU kernel for rotary embeddings misreads this model's attention heads"
-    own = {flag: value for flag, value in inputs.user.args[role].items() if flag.startswith(_COMPILATION)}
+    own = {
+        flag: value
+        for flag, value in inputs.user.settings[role].flags.items()
+        if flag.startswith(_COMPILATION)
+    }
     is_merged = all(isinstance(value, dict) and "custom_ops" not in value for value in own.values())
     if not is_merged and _NO_ROTARY_KERNEL not in str(own):
         notes.warn(f"{fault}: write `{_COMPILATION}` as a mapping, with {_NO_ROTARY_KERNEL} in `custom_ops`")
     return [Default(_COMPILATION, {"custom_ops": [_NO_ROTARY_KERNEL]}, fault)]
 
 
-def _sequence_limit(inputs: PlanInputs, role: Role, sizes: Sizes, notes: Notes) -> list[Default]:
+def _sequence_limit(sized: Sized, role: Role, notes: Notes) -> list[Default]:
     """With CUDA graphs, vLLM does not start unless each sequence has a block for its state."""
-    args, cache, size = inputs.user.args[role], sizes.footprints[role].cache, sizes.kv_cache_bytes[role]
+    inputs, args = sized.candidate.inputs, sized.candidate.settings[role]
+    cache, size = sized.footprints[role].cache, sized.kv_cache_bytes[role]
     if not (cache.state_blocks and size and inputs.platform.captures_graphs) or args.get("enforce-eager"):
         return []
     blocks = size // cache.block_bytes
     held = max(1, blocks // cache.blocks_for(1))
-    if (given := token_count(args, _SEQUENCES)) and given > blocks:
+    if (given := args.get(_SEQUENCES)) and given > blocks:
         notes.warn(
             f"{role} may not start: its cache has about {blocks:,} blocks, and vLLM wants one for each of "
             f"{given:,} sequences; set `{_SEQUENCES}: {held}`"
@@ -82,5 +69,5 @@ def _sequence_limit(inputs: PlanInputs, role: Role, sizes: Sizes, notes: Notes) 
     if blocks > 2 * (_SMALL_CARD_SEQUENCES if role == "decode" else _LARGE_CARD_SEQUENCES):
         return []
     reason = "vLLM does not start with more sequences than its cache has states for"
-    budget = token_count(args, "max-num-batched-tokens") or held
+    budget = args.get("max-num-batched-tokens") or held
     return [Default(_SEQUENCES, min(held, budget, _SMALL_CARD_SEQUENCES), reason)]

@@ -4,17 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from pdctl.engine.environment import Engine
+from pdctl.engine.flag_values import merged
 from pdctl.engine.versions import Feature, supports
 from pdctl.errors import BadInputError
-from pdctl.plan.command.raw_connectors import Config, kv_role, merged
-from pdctl.plan.inputs import PlanInputs
+from pdctl.plan.inputs.raw_connectors import Config, kv_role
+from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms.base import Default
 from pdctl.plan.result import Transfer
+from pdctl.plan.shape import RoleShape
 from pdctl.topology.schema import Role
 
-Ranks = Mapping[Role, int]  # each role's tensor-parallel size
+Shapes = Mapping[Role, RoleShape]
+RECOMPUTE_FAILED_LOADS = {"kv_load_failure_policy": "recompute"}
 
 
 class UnusableError(BadInputError):
@@ -46,14 +48,12 @@ class KvConnector:
     role_configs: Mapping[Role, Config] = field(default_factory=dict)  # the topology's keys, on top of that
 
     @classmethod
-    def set_up(
-        cls, inputs: PlanInputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
-    ) -> "KvConnector":
-        """`raw` is the topology's own config, if any. `why` it was chosen is empty for a first choice."""
+    def set_up(cls, inputs: Inputs, shapes: Shapes, why: str, notes: Notes) -> "KvConnector":
+        """`why` it was chosen is empty for a first choice."""
         raise NotImplementedError
 
     @classmethod
-    def pairs_unequal_sizes(cls, inputs: PlanInputs) -> bool:
+    def pairs_unequal_sizes(cls, inputs: Inputs) -> bool:
         """Whether it is at hand for roles whose tensor-parallel sizes differ."""
         return False
 
@@ -77,7 +77,7 @@ class KvConnector:
         """Whether an engine can read blocks out of another's prefix cache."""
         return False
 
-    def keeps_windows(self, inputs: PlanInputs) -> bool:
+    def keeps_windows(self, inputs: Inputs) -> bool:
         """Whether vLLM is known to keep only a window's KV beside it. Else the plan counts all of it."""
         is_recent = supports(inputs.engine.version, Feature.WINDOWED_TRANSFER)
         return not self.transfers_kv or (is_recent and (self.uses_nixl or self.keeps_pools))
@@ -89,16 +89,16 @@ class KvConnector:
         """As an engine uses it whose KV cache is a file on the tmpfs."""
         return self
 
-    def side_port_count(self, tensor_parallel: int) -> int:
+    def side_port_count(self, shape: RoleShape) -> int:
         return 0
 
     def first_side_port(self, role: Role) -> int:
         return self.side_ports[role]
 
-    def role_env(self, inputs: PlanInputs, role: Role) -> dict[str, str]:
+    def role_env(self, inputs: Inputs, role: Role) -> dict[str, str]:
         return {}
 
-    def env_defaults(self, inputs: PlanInputs, role: Role) -> Sequence[Default]:
+    def env_defaults(self, inputs: Inputs, role: Role) -> Sequence[Default]:
         """Variables that the plan explains."""
         return ()
 
@@ -111,12 +111,11 @@ class KvConnector:
         return {**config, "kv_role": kv_role(config, role)}
 
 
-def recompute_failed_loads(engine: Engine) -> dict[str, str]:
-    """Releases without the setting always recompute."""
-    has_setting = supports(engine.version, Feature.KV_LOAD_FAILURE_POLICY)
-    return {"kv_load_failure_policy": "recompute"} if has_setting else {}
-
-
-def way_back_to_auto(inputs: PlanInputs) -> str:
+def way_back_to_auto(inputs: Inputs) -> str:
     is_flag = inputs.topology.transfer.connector == "auto" and inputs.user.connectors.shared
     return "Remove it from `kv-transfer-config`." if is_flag else "Use `connector: auto`."
+
+
+def tensor_sizes(shapes: Shapes) -> list[int]:
+    """The different ones, ascending."""
+    return sorted({shape.tensor_parallel for shape in shapes.values()})

@@ -1,16 +1,15 @@
 """A raw config for a connector that pdctl does not know."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from pdctl.plan.connectors.base import KvConnector, Ranks
+from pdctl.plan.connectors.base import KvConnector, Shapes
 from pdctl.plan.connectors.nixl import Nixl
-from pdctl.plan.inputs import PlanInputs
+from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.notes import Notes
 from pdctl.plan.result import Transfer
 
 _FOR_DEBUGGING = "is for debugging, and a long prompt kills decode: use `connector: tmpfs`"
-_DOUBTS = {
+_WARNINGS = {
     **dict.fromkeys(("ExampleConnector", "SharedStorageConnector"), _FOR_DEBUGGING),
     "TmpfsConnector": "gets its folder, its code and its room only as `connector: tmpfs`",
     "MoRIIOConnector": "expects a proxy of its own, so `up` may find that no KV moves: use `connector: auto`",
@@ -29,14 +28,13 @@ class Custom(Nixl):
     uses_nixl = False
 
     @classmethod
-    def set_up(
-        cls, inputs: PlanInputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
-    ) -> KvConnector:
+    def set_up(cls, inputs: Inputs, shapes: Shapes, why: str, notes: Notes) -> KvConnector:
+        raw = inputs.user.connectors.shared
         name, tls = raw["kv_connector"], inputs.topology.transfer.ucx_tls
-        if name in _DOUBTS:
-            notes.warn(f"{name} {_DOUBTS[name]}")
+        if name in _WARNINGS:
+            notes.warn(f"{name} {_WARNINGS[name]}")
         transfer = Transfer(cls.name, f"the topology's {name}", ucx_tls=None if tls == "auto" else tls)
-        return cls(transfer, raw, inputs.user.connectors.carriers)
+        return cls(transfer, raw, inputs.user.connectors.transfer_connectors)
 
     @property
     def copies_blocks_once(self) -> bool:

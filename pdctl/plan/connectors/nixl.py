@@ -4,20 +4,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pdctl.engine.environment import Engine
-from pdctl.engine.versions import Feature, supports
 from pdctl.errors import BadInputError
 from pdctl.plan.connectors.base import (
+    RECOMPUTE_FAILED_LOADS,
     KvConnector,
-    Ranks,
+    Shapes,
     UnusableError,
-    recompute_failed_loads,
     way_back_to_auto,
 )
 from pdctl.plan.connectors.ucx import choose_route
-from pdctl.plan.inputs import PlanInputs
+from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms.base import Default
 from pdctl.plan.result import Transfer
+from pdctl.plan.shape import RoleShape
 from pdctl.topology.schema import Role
 
 
@@ -28,25 +28,17 @@ class Nixl(KvConnector):
     address_variables = ("VLLM_NIXL_SIDE_CHANNEL_HOST",)
 
     @classmethod
-    def set_up(
-        cls, inputs: PlanInputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
-    ) -> KvConnector:
+    def set_up(cls, inputs: Inputs, shapes: Shapes, why: str, notes: Notes) -> KvConnector:
         spec, engine = inputs.topology.transfer, inputs.engine
-        given, own_extra = inputs.user.connectors, raw.get("kv_connector_extra_config", {})
-        _check(inputs, ranks)
-        for own in filter(None, given.carriers.values()):
+        given, raw = inputs.user.connectors, inputs.user.connectors.shared
+        own_extra = raw.get("kv_connector_extra_config", {})
+        _check(inputs, shapes)
+        for own in filter(None, given.transfer_connectors.values()):
             _review(inputs, own, notes)
         if "kv_buffer_device" in raw:
             spec = spec.model_copy(
                 update={"buffer": "host" if raw["kv_buffer_device"] == "cpu" else "device"}
             )
-        if inputs.platform.name == "xpu" and not supports(engine.version, Feature.XPU_KV_BUFFER):
-            if spec.buffer == "device":
-                raise BadInputError(
-                    f"a device buffer on Intel GPUs needs vLLM {Feature.XPU_KV_BUFFER.first} or later",
-                    "Upgrade vLLM, or use `buffer: auto`.",
-                )
-            spec = spec.model_copy(update={"buffer": "host"})
         if engine.packages and not _is_installed(engine):
             notes.warn("the engine's environment has no nixl package, which this transfer needs")
         route = choose_route(spec, inputs.platform, engine.ucx_transports, inputs.site, notes)
@@ -55,9 +47,9 @@ class Nixl(KvConnector):
         config = {
             "kv_connector": "NixlConnector",
             "kv_buffer_device": route.buffer,
-            **recompute_failed_loads(engine),
+            **RECOMPUTE_FAILED_LOADS,
             **raw,
-            "kv_connector_extra_config": {**extra, "kv_lease_duration": spec.lease_seconds, **own_extra},
+            "kv_connector_extra_config": {**extra, "kv_lease_duration": inputs.lease_seconds, **own_extra},
         }
         if raw or spec.connector == cls.name:
             why = "set in the topology"
@@ -72,10 +64,10 @@ class Nixl(KvConnector):
             has_fallback=route.has_fallback,
             may_be_bypassed=bool(given.stacks["decode"].before),
         )
-        return cls(transfer, config, given.carriers)
+        return cls(transfer, config, given.transfer_connectors)
 
     @classmethod
-    def pairs_unequal_sizes(cls, inputs: PlanInputs) -> bool:
+    def pairs_unequal_sizes(cls, inputs: Inputs) -> bool:
         is_asked_for = inputs.topology.transfer.connector != "auto" or inputs.user.connectors.shared
         return bool(is_asked_for) or _is_installed(inputs.engine)
 
@@ -83,16 +75,16 @@ class Nixl(KvConnector):
     def copies_blocks_once(self) -> bool:
         return self.has_host_buffer
 
-    def side_port_count(self, tensor_parallel: int) -> int:
+    def side_port_count(self, shape: RoleShape) -> int:
         return 1
 
-    def role_env(self, inputs: PlanInputs, role: Role) -> dict[str, str]:
+    def role_env(self, inputs: Inputs, role: Role) -> dict[str, str]:
         tls, interface = self.transfer.ucx_tls, inputs.site.interface
         if not tls:
             return {}
         return {"UCX_TLS": tls} | ({"UCX_NET_DEVICES": interface} if interface and "tcp" in tls else {})
 
-    def env_defaults(self, inputs: PlanInputs, role: Role) -> Sequence[Default]:
+    def env_defaults(self, inputs: Inputs, role: Role) -> Sequence[Default]:
         transports = inputs.platform.transports
         return transports.direct_env if transports and self.transfer.ucx_tls else ()
 
@@ -104,7 +96,7 @@ def _is_installed(engine: Engine) -> bool:
     return any(name.startswith(("nixl", "rixl")) for name in engine.packages)
 
 
-def _review(inputs: PlanInputs, raw: Mapping[str, Any], notes: Notes) -> None:
+def _review(inputs: Inputs, raw: Mapping[str, Any], notes: Notes) -> None:
     extra, transports = raw.get("kv_connector_extra_config", {}), inputs.platform.transports
     if raw.get("kv_buffer_device", "cpu") not in ("cpu", transports.buffer if transports else "cpu"):
         raise BadInputError(
@@ -125,13 +117,13 @@ def _review(inputs: PlanInputs, raw: Mapping[str, Any], notes: Notes) -> None:
         notes.warn("`up` can't prove a transfer by NixlPushConnector, and will stop: use NixlConnector")
 
 
-def _check(inputs: PlanInputs, ranks: Ranks) -> None:
+def _check(inputs: Inputs, shapes: Shapes) -> None:
     if not (inputs.on_cpu or inputs.platform.transports):
         raise UnusableError(
             f"NIXL can't reach the memory of an {inputs.platform.device_name}",
             way_back_to_auto(inputs),
         )
-    fewer, more = sorted(ranks.values())
+    fewer, more = sorted(shape.tensor_parallel for shape in shapes.values())
     if more % fewer:
         raise BadInputError(
             f"KV can't move between tensor-parallel sizes {fewer} and {more}",

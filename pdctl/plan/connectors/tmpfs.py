@@ -1,12 +1,17 @@
 """pdctl's own connector for engines on one host. Its code is in pdctl/connector."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from pdctl.engine.versions import Feature, supports
-from pdctl.plan.connectors.base import KvConnector, Ranks, UnusableError, recompute_failed_loads
-from pdctl.plan.inputs import PlanInputs
+from pdctl.plan.connectors.base import (
+    RECOMPUTE_FAILED_LOADS,
+    KvConnector,
+    Shapes,
+    UnusableError,
+    tensor_sizes,
+)
+from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms.base import Default
 from pdctl.plan.result import Transfer
@@ -26,18 +31,16 @@ class Tmpfs(KvConnector):
     can_match_prefixes: bool = True
 
     @classmethod
-    def set_up(
-        cls, inputs: PlanInputs, ranks: Ranks, raw: Mapping[str, Any], why: str, notes: Notes
-    ) -> KvConnector:
-        if obstacle := _obstacle(inputs, ranks):
+    def set_up(cls, inputs: Inputs, shapes: Shapes, why: str, notes: Notes) -> KvConnector:
+        if obstacle := _obstacle(inputs, shapes):
             is_old = inputs.on_cpu and not supports(inputs.engine.version, _needed_feature(inputs))
             fix = f"This one is {inputs.engine.version}: run `pdctl install`." if is_old else ""
             raise UnusableError(f"the tmpfs connector can't be used, since {obstacle}", fix)
-        extra = {"path": inputs.site.kv_dir, "lease_seconds": inputs.topology.transfer.lease_seconds}
+        extra = {"path": inputs.kv_dir, "lease_seconds": inputs.lease_seconds}
         config = {
             "kv_connector": "TmpfsConnector",
             "kv_connector_module_path": "pdctl_connector.connector",
-            **recompute_failed_loads(inputs.engine),
+            **RECOMPUTE_FAILED_LOADS,
             "kv_connector_extra_config": extra,
         }
         reason = "decode copies each block once from prefill's shared pool, with no polling thread"
@@ -47,7 +50,7 @@ class Tmpfs(KvConnector):
             notes.warn(f"no model has been served through the tmpfs connector on {inputs.platform.name} yet")
         model = inputs.model
         return cls(
-            Transfer(cls.name, reason, kv_dir=inputs.site.kv_dir),
+            Transfer(cls.name, reason, kv_dir=inputs.kv_dir),
             config,
             is_staged=is_staged,
             can_match_prefixes=not (
@@ -56,8 +59,8 @@ class Tmpfs(KvConnector):
         )
 
     @classmethod
-    def can_serve(cls, inputs: PlanInputs, ranks: Ranks) -> bool:
-        return _obstacle(inputs, ranks) is None
+    def can_serve(cls, inputs: Inputs, shapes: Shapes) -> bool:
+        return _obstacle(inputs, shapes) is None
 
     @property
     def stages(self) -> bool:
@@ -77,41 +80,42 @@ class Tmpfs(KvConnector):
         extra = {**self.config["kv_connector_extra_config"], **keys}
         return replace(self, config={**self.config, "kv_connector_extra_config": extra})
 
-    def role_env(self, inputs: PlanInputs, role: Role) -> dict[str, str]:
+    def role_env(self, inputs: Inputs, role: Role) -> dict[str, str]:
         return {"PYTHONPATH": inputs.site.connector_dir}
 
-    def env_defaults(self, inputs: PlanInputs, role: Role) -> Sequence[Default]:
+    def env_defaults(self, inputs: Inputs, role: Role) -> Sequence[Default]:
         return inputs.platform.copy_env if role == "decode" and inputs.arch == "x86_64" else ()
 
 
-def has_plain_attention(inputs: PlanInputs) -> bool:
+def has_plain_attention(inputs: Inputs) -> bool:
     return not (_has_cache_groups(inputs) or inputs.model.latent_size)
 
 
-def _has_cache_groups(inputs: PlanInputs) -> bool:
+def _has_cache_groups(inputs: Inputs) -> bool:
     has_windows = inputs.model.sliding_window and not inputs.user.common("disable-sliding-window")
     return bool(has_windows or inputs.model.has_state_layers)
 
 
-def _is_staged(inputs: PlanInputs) -> bool:
+def _is_staged(inputs: Inputs) -> bool:
     return not inputs.on_cpu or bool(inputs.topology.transfer.tmpfs.staging)
 
 
-def _needed_feature(inputs: PlanInputs) -> Feature:
+def _needed_feature(inputs: Inputs) -> Feature:
     is_simple = not (_has_cache_groups(inputs) or _is_staged(inputs))
     return Feature.TMPFS_CONNECTOR if is_simple else Feature.TRANSFER_RESULTS
 
 
-def _obstacle(inputs: PlanInputs, ranks: Ranks) -> str | None:
+def _obstacle(inputs: Inputs, shapes: Shapes) -> str | None:
     platform, feature = inputs.platform, _needed_feature(inputs)
-    shards = {str(args.get("decode-context-parallel-size") or 1) for args in inputs.user.args.values()}
     obstacles = {
         f"it can't reach the memory of an {platform.device_name}": not (inputs.on_cpu or platform.transports),
         "the roles don't share a host's memory": not inputs.site.same_host,
         f"it needs vLLM {feature.first} or later here": not supports(inputs.engine.version, feature),
         "the model has sparse attention": inputs.model.has_sparse_attention,
         "speculative decoding is on": inputs.user.speculates,
-        "context parallelism spreads a block's tokens over the ranks": shards != {"1"},
-        "the roles' tensor-parallel sizes differ": len(set(ranks.values())) > 1,
+        "context parallelism spreads a block's tokens over the ranks": inputs.user.anywhere(
+            "decode-context-parallel-size"
+        ),
+        "the roles' tensor-parallel sizes differ": len(tensor_sizes(shapes)) > 1,
     }
     return next((text for text, applies in obstacles.items() if applies), None)

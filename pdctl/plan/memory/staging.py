@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from pdctl.plan.advice import Advice, AdvisedError, set_flag
-from pdctl.plan.inputs import PlanInputs
+from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.memory.cache import CacheLayout
-from pdctl.plan.memory.sizes import KV_STEP, REQUEST_TOKENS
+from pdctl.plan.memory.result import KV_STEP, REQUEST_TOKENS
 from pdctl.plan.notes import Notes
 from pdctl.topology.schema import Topology
 from pdctl.units import MIB, format_size
@@ -14,7 +14,7 @@ from pdctl.units import MIB, format_size
 _PROMPTS_IN_FLIGHT = 8  # each stays only until decode has copied it
 
 
-def least_staging(inputs: PlanInputs, cache: CacheLayout, shortest: int) -> int:
+def least_staging(inputs: Inputs, cache: CacheLayout, shortest: int) -> int:
     """Room for one prompt, of the shortest context that the plan may settle for."""
     given, needed = inputs.topology.transfer.tmpfs.staging, cache.bytes_for(shortest, at_rest=True)
     if not given:
@@ -36,7 +36,7 @@ def wanted_staging(cache: CacheLayout, context: int) -> int:
 
 
 def size_staging(
-    inputs: PlanInputs, cache: CacheLayout, context: int, limits: Sequence[tuple[int, str]], notes: Notes
+    inputs: Inputs, cache: CacheLayout, context: int, limits: Sequence[tuple[int, str]], notes: Notes
 ) -> int:
     """`limits`: the largest size that each budget allows, and its name."""
     if given := inputs.topology.transfer.tmpfs.staging:

@@ -1,1 +1,1 @@
-"""Which cores, nodes, devices and ports each instance gets."""
+"""Stage 3: the cores, NUMA nodes and devices of each engine and rank."""

@@ -1,34 +1,23 @@
 """A last look at the placements: refusing or admitting what is shared, and what is wasted."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
-from pdctl.plan.inputs import PlanInputs
-from pdctl.plan.memory.budgets import device_shares
 from pdctl.plan.notes import Notes, count
-from pdctl.plan.placement.layout import SHARING_FIX, Placement
+from pdctl.plan.placement.result import Placed, Placement
 from pdctl.plan.platforms.cpu import instruction_set
 from pdctl.units import format_cpu_list, format_size
 
 
-def shared_cpus(host: Host, placements: Sequence[Placement]) -> set[int]:
-    """The CPUs of every physical core that serves two instances, or two ranks."""
-    core_of = {cpu: core.cpus for core in host.cores for cpu in core.cpus}
-    instances = Counter(core for placement in placements for core in {core_of[cpu] for cpu in placement.cpus})
-    threads = Counter(
-        core_of[cpu] for placement in placements for rank in placement.ranks for cpu in rank.cpus
-    )
-    return {cpu for core in instances if max(instances[core], threads[core]) > 1 for cpu in core}
-
-
-def review(inputs: PlanInputs, host: Host, placements: Sequence[Placement], notes: Notes) -> None:
-    if shared := format_cpu_list(shared_cpus(host, placements)):
+def review(placed: Placed, host: Host, notes: Notes) -> None:
+    inputs, placements = placed.candidate.inputs, placed.placements
+    if shared := format_cpu_list(placed.shared_cpus):
         if not inputs.may_share:
             raise BadInputError(
                 f"several engines would share the physical cores of CPUs {shared}",
-                f"Use fewer replicas, or give each role whole cores. {SHARING_FIX}",
+                "Use fewer replicas, or give each role whole cores. "
+                "Or set `oversubscribe: true` to let them share.",
             )
         notes.warn(f"engines share the physical cores of CPUs {shared}, so they will slow each other down")
     used = {cpu for placement in placements for cpu in placement.cpus}
@@ -55,13 +44,12 @@ def review(inputs: PlanInputs, host: Host, placements: Sequence[Placement], note
     if inputs.on_cpu:
         _review_threads(host, placements, notes)
     else:
-        _review_devices(inputs, placements, notes)
+        _review_devices(placed, notes)
 
 
-def _review_devices(inputs: PlanInputs, placements: Sequence[Placement], notes: Notes) -> None:
-    shares = device_shares(inputs, placements)
-    for device in sorted({device for placement in placements for device in placement.devices}):
-        total = sum(shares[placement.name] for placement in placements if device in placement.devices)
+def _review_devices(placed: Placed, notes: Notes) -> None:
+    for device in sorted(placed.device_users):
+        total = sum(placed.device_share(each) for each in placed.placements if device in each.devices)
         if round(total, 3) > 1:
             notes.warn(
                 f"`gpu-memory-utilization` is each engine's own share, and adds up to {total:.2g} "

@@ -18,9 +18,9 @@ PLATFORMS: dict[PlatformName, Platform] = {
 }
 
 
-def choose_platform(topology: Topology, host: Host, build: Build | None) -> tuple[PlatformName, str]:
+def choose_platform(topology: Topology, host: Host | None, build: Build | None) -> tuple[PlatformName, str]:
     """The platform and the reason. `build` is the installed vLLM's; None lets the hardware decide."""
-    devices = Counter(device.kind for device in host.devices)
+    devices = Counter(device.kind for device in (host.devices if host else ()))
     if topology.platform != "auto":
         hidden = "; the accelerators stay unused" if topology.platform == "cpu" and devices else ""
         return topology.platform, f"set in the topology{hidden}"

@@ -9,7 +9,7 @@ from typing import Any
 from pdctl.masking import MASK, mask_argv, mask_env, mask_text
 from pdctl.paths import cache_dir
 from pdctl.plan.command.canary import flags_of_one_role, proxy_flags_for_engines
-from pdctl.plan.command.defaults import proxy_flags
+from pdctl.plan.command.proxy import proxy_flags
 from pdctl.plan.connectors import CONNECTORS
 from pdctl.plan.result import Instance, Plan
 from pdctl.topology.section import Section
@@ -25,22 +25,25 @@ _FREE_POOLS = (
 _CONTROLS = re.compile(r"[\x01-\x08\x0b-\x1f\x7f-\x9f]+")
 
 
-def masked(plan: Plan) -> Plan:
-    return replace(
-        plan,
-        instances=tuple(
-            replace(i, argv=tuple(mask_argv(i.argv)), env=mask_env(i.env)) for i in plan.instances
-        ),
-        choices=tuple(replace(choice, value=mask_text(choice.value)) for choice in plan.choices),
-        warnings=tuple(map(mask_text, plan.warnings)),
-    )
-
-
 def as_json(plan: Plan) -> dict[str, Any]:
     def plain(fields: list[tuple[str, Any]]) -> dict[str, Any]:
         return {name: value.model_dump() if isinstance(value, Section) else value for name, value in fields}
 
-    return {"version": FORMAT_VERSION, **asdict(masked(plan), dict_factory=plain)}
+    return {
+        "version": FORMAT_VERSION,
+        **asdict(replace(plan, instances=()), dict_factory=plain),
+        "instances": tuple(map(_instance_as_json, plan.instances)),
+        "choices": tuple({**asdict(choice), "value": mask_text(choice.value)} for choice in plan.choices),
+        "warnings": tuple(map(mask_text, plan.warnings)),
+    }
+
+
+def _instance_as_json(instance: Instance) -> dict[str, Any]:
+    shown = {
+        "launcher": ("argv", tuple(mask_argv(instance.argv))),
+        "settings": ("env", mask_env(instance.env)),
+    }
+    return dict(shown.get(name, (name, value)) for name, value in vars(instance).items())
 
 
 def as_shell(plan: Plan, python: str, *, for_terminal: bool = False) -> str:
@@ -48,7 +51,6 @@ def as_shell(plan: Plan, python: str, *, for_terminal: bool = False) -> str:
 
     A terminal would act on control characters, so `for_terminal` has printf make them.
     """
-    shown = masked(plan)
     setup = []
     for mount in plan.mounts:
         if not mount.exists:
@@ -59,13 +61,13 @@ def as_shell(plan: Plan, python: str, *, for_terminal: bool = False) -> str:
         setup.append(shlex.join([python, "-c", _COPY_CONNECTOR]))
         setup.append(shlex.join([python, "-c", _FREE_POOLS, plan.transfer.kv_dir]))
     header = ["#!/bin/sh", "set -e"]
-    if shown.instances != plan.instances:
+    if any(mask_argv(each.argv) != [*each.argv] or mask_env(each.env) != each.env for each in plan.instances):
         header.append(f"# Secrets are shown as {MASK}: fill them in before running this.")
     if plan.is_one_role:
         header.append(f"# Flags for pdctl proxy: {shlex.join(flags_of_one_role(plan))}")
-        blocks = [header, setup, *_one_role(shown, python)]
+        blocks = [header, setup, *_one_role(plan, python)]
     else:
-        blocks = [header, setup, *map(_engine, shown.instances), _proxy(plan, python)]
+        blocks = [header, setup, *map(_engine, plan.instances), _proxy(plan, python)]
     script = "\n\n".join("\n".join(block) for block in blocks if block)
     return _CONTROLS.sub(_by_printf, script) if for_terminal else script
 
@@ -78,7 +80,7 @@ def _by_printf(controls: re.Match[str]) -> str:
 
 def _proxy(plan: Plan, python: str) -> list[str]:
     settings = plan.proxy.settings.model_copy(update={"host": plan.proxy.host, "port": plan.proxy.port})
-    has_taskset = "taskset" in plan.instances[0].argv
+    has_taskset = "taskset" in plan.instances[0].launcher
     argv = ["taskset", "-c", format_cpu_list(plan.proxy.cpus)] if has_taskset else []
     argv += [python, "-m", "pdctl", "proxy"]
     argv += proxy_flags(settings, plan.transfer.connector, plan.supervisor.drain_timeout)
@@ -87,8 +89,10 @@ def _proxy(plan: Plan, python: str) -> list[str]:
 
 
 def _engine(instance: Instance) -> list[str]:
-    variables = [f"{name}={shlex.quote(value)}" for name, value in instance.env.items()]
-    return [f"# {instance.name}", _continued([*variables, *_by_flag(instance.argv)]) + " &"]
+    return [
+        f"# {instance.name}",
+        _continued([*_variables(instance), *_by_flag(mask_argv(instance.argv))]) + " &",
+    ]
 
 
 def _one_role(plan: Plan, python: str) -> list[list[str]]:
@@ -100,8 +104,10 @@ def _one_role(plan: Plan, python: str) -> list[list[str]]:
         blocks.append(["# This vLLM plugin keeps NIXL's polling thread off the cores that compute.", stage])
         instances = tuple(_with_nixl_plugin(instance, folder) for instance in instances)
     for instance in instances:
-        variables = [f"{name}={shlex.quote(value)}" for name, value in instance.env.items()]
-        lines = [_continued(["export", *variables]), f"exec {_continued(_by_flag(instance.argv))}"]
+        lines = [
+            _continued(["export", *_variables(instance)]),
+            f"exec {_continued(_by_flag(mask_argv(instance.argv)))}",
+        ]
         if len(instances) > 1:
             lines = ["{ (", *lines, ") || true; kill $$; } &"]
         blocks.append([f"# {instance.name}", *lines])
@@ -111,7 +117,13 @@ def _one_role(plan: Plan, python: str) -> list[list[str]]:
 def _with_nixl_plugin(instance: Instance, folder: str) -> Instance:
     path = ":".join(filter(None, (folder, instance.env.get("PYTHONPATH"))))
     cpus = ",".join(map(str, instance.rank_poll_cpus))
-    return replace(instance, env={**instance.env, "PYTHONPATH": path, "PDCTL_POLL_CPUS": cpus})
+    return replace(
+        instance, settings=instance.settings.with_env({"PYTHONPATH": path, "PDCTL_POLL_CPUS": cpus})
+    )
+
+
+def _variables(instance: Instance) -> list[str]:
+    return [f"{name}={shlex.quote(value)}" for name, value in mask_env(instance.env).items()]
 
 
 def _by_flag(argv: Sequence[str]) -> list[str]:

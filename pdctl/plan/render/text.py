@@ -5,8 +5,8 @@ from itertools import groupby
 
 from pdctl.host.machine import Core, Host
 from pdctl.masking import mask_text
+from pdctl.plan.candidates.cores import ordered
 from pdctl.plan.command.canary import flags_of_one_role
-from pdctl.plan.placement.layout import ordered
 from pdctl.plan.result import Instance, Plan
 from pdctl.units import format_cpu_list, format_size
 

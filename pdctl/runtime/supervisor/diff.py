@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
+from pdctl.engine.setting_table import SETTINGS
 from pdctl.errors import BadInputError
 from pdctl.masking import mask_env, mask_text
 from pdctl.plan.command import adapters
-from pdctl.plan.command.user_settings import MATCHING_FLAGS
 from pdctl.plan.connectors import CONNECTORS
 from pdctl.plan.result import Plan
 from pdctl.topology.schema import Topology
@@ -29,25 +30,28 @@ def check_topologies(old: Topology, new: Topology) -> None:
         "engine.python": "engines of two environments may not read each other's KV",
         "proxy.host": "clients are connected to the listening socket",
     }
-    sections = ("engine", "prefill", "decode", "unified")
-    fixed |= {
-        f"{section}.args.{flag}": "old and new engines could not read each other's KV"
-        for section in sections
-        for flag in MATCHING_FLAGS
-        if flag != adapters.FLAG
-    }
     before, after = _settings(old), _settings(new)
     for key, reason in fixed.items():
         if before.get(key) != after.get(key):
             raise _refusal(key, reason, old.name)
     if old.roles.keys() != new.roles.keys():
         raise _refusal("the set of roles", "split and unified engines can't share requests", old.name)
+    # These limit what a request may ask. What shapes KV is compared in the plans, which also choose some.
+    limits = [name for name, row in SETTINGS.items() if row.must_match and not row.shapes]
+    for role, name in product(old.roles, limits):
+        if name != adapters.FLAG and old.settings(role).meaning(name) != new.settings(role).meaning(name):
+            raise _refusal(f"`{name}`", "old and new engines must agree on it", old.name)
 
 
 def check_plans(old: Plan, new: Plan) -> None:
     for subject, before in _shared(old).items():
         if before != _shared(new)[subject]:
             raise _refusal(subject, "old and new engines must agree on it", old.name)
+    running = {each.role: each.settings.kv_identity() for each in old.instances}
+    for instance in new.instances:
+        one, other = running[instance.role], instance.settings.kv_identity()
+        if changed := sorted(name for name in one.keys() | other.keys() if one.get(name) != other.get(name)):
+            raise _refusal(f"`{changed[0]}`", "old and new engines could not read each other's KV", old.name)
     loaded = {adapter.name: adapter for adapter in adapters.adapters_of(old.instances[0])}
     for adapter in sorted(adapters.adapters_of(new.instances[0])):
         if loaded.get(adapter.name, adapter) != adapter:

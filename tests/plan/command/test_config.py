@@ -3,19 +3,17 @@ from dataclasses import replace
 import pytest
 
 from pdctl.errors import BadInputError
-from pdctl.plan.command.config import configure_without_host
+from pdctl.plan.planner import plan_roles
 from pdctl.plan.result import Site
-from tests.plan.builders import MISTRAL, SITE, SMOL, engine, flag, kv_config, machine, plan, topology
+from tests.plan.builders import MISTRAL, SITE, SMOL, engine, flag, machine, plan, topology
 
 HOST = machine()
 
 
 def test_flags_follow_the_vllm_release():
-    old = plan(HOST, using=engine(version="0.12.0")).instances[0]
-    assert "kv_load_failure_policy" not in kv_config(old)
-    assert "VLLM_USE_V2_MODEL_RUNNER" not in old.env
+    assert "VLLM_USE_V2_MODEL_RUNNER" not in plan(HOST, using=engine(version="0.23.0")).instances[0].env
     with pytest.raises(BadInputError, match="too old"):
-        plan(HOST, using=engine(version="0.6.2"))
+        plan(HOST, using=engine(version="0.22.1"))
 
 
 @pytest.mark.parametrize(("version", "value"), [("0.33.0", "0"), ("0.34.0", None), ("0.40.0", None)])
@@ -28,11 +26,10 @@ def test_a_release_newer_than_any_known_is_planned_with_a_warning():
     assert "newer than pdctl knows" in warning
 
 
-@pytest.mark.parametrize(("version", "length"), [("0.13.0", "8192"), ("0.32.0", "auto")])
-def test_a_guessed_context_is_left_to_a_vllm_that_can_fit_it(version, length):
-    made = plan(HOST, replace(SMOL, assumed=True), using=engine(version=version))
-    assert flag(made.instances[0], "max-model-len") == length
-    assert [choice.value for choice in made.choices if choice.subject == "max-model-len"] == [length]
+def test_a_guessed_context_is_left_to_vllm():
+    made = plan(HOST, replace(SMOL, assumed=True))
+    assert flag(made.instances[0], "max-model-len") == "auto"
+    assert [choice.value for choice in made.choices if choice.subject == "max-model-len"] == ["auto"]
 
 
 def test_each_role_has_its_own_defaults_which_yield_to_the_topology():
@@ -66,9 +63,10 @@ def test_only_a_decode_that_copies_kv_itself_gets_streaming_copies():
 
 def test_a_config_across_hosts_has_no_loopback_cpu_ids_or_tmpfs():
     site = Site("/c", listen_host="0.0.0.0", side_channel_host=None, interface=None, same_host=False)
-    config = configure_without_host(topology(MISTRAL, decode={"replicas": 3}), "cpu", engine(), MISTRAL, site)
-    argv, env = config.roles["decode"].command(8200, [5600])
-    assert (config.connector.name, config.roles["decode"].replicas) == ("nixl", 3)
+    config = plan_roles(topology(MISTRAL, decode={"replicas": 3}), engine(), MISTRAL, site)
+    settings = config.roles["decode"].on_ports(8200, [5600])
+    argv, env = settings.argv(), settings.env
+    assert (config.connector.name, config.roles["decode"].shape.replicas) == ("nixl", 3)
     assert "0.0.0.0" in argv
     assert not {"127.0.0.1", "lo"} & set(env.values())
     assert "VLLM_CPU_OMP_THREADS_BIND" not in env
@@ -82,6 +80,6 @@ def test_engines_of_one_pod_are_warned_of_sharing_a_port_for_kv_events(same_host
         "env": {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"},
     }
     site = replace(SITE, same_host=same_host)
-    config = configure_without_host(topology(engine=shared), "cuda", engine(), SMOL, site)
-    assert any("KV events" in warning for warning in config.warnings) == same_host
-    assert "--kv-events-config.enable_kv_cache_events" in config.roles["decode"].command(8200, [5600])[0]
+    config = plan_roles(topology(engine=shared, platform="cuda"), engine(), SMOL, site)
+    assert any("KV events" in warning for warning in config.notes.warnings) == same_host
+    assert "--kv-events-config.enable_kv_cache_events" in config.roles["decode"].on_ports(8200, [5600]).argv()

@@ -1,6 +1,6 @@
 import pytest
 
-from pdctl.plan.command.defaults import proxy_settings
+from pdctl.plan.command.proxy import proxy_settings
 from pdctl.topology.load import load_topology
 from tests.plan.builders import machine, plan
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import pytest
 
-from pdctl.plan.command.user_settings import token_count
+from pdctl.engine.flag_values import vllm_number
 from tests.export.cluster import resolve
 from tests.export.manifests import export
 from tests.plan.builders import LLAMA_1B, SITE, cards, flag, kv_config, machine, plan
@@ -56,7 +56,7 @@ def stale_prompts(argv, model, seed):
 
     def number(name, default):
         given = [argv[i + 1] for i, word in enumerate(argv) if len(word) > 9 and f"--{name}".startswith(word)]
-        return token_count({name: given[-1]}, name) if given else default
+        return vllm_number(given[-1]) if given else default
 
     chunked = "--no-enable-chunked-prefill" not in argv
     context, sequences = number("max-model-len", 0), number("max-num-seqs", 256)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from pdctl.engine.inspection import inspect_engine
-from pdctl.plan.command.raw_connectors import KV_ROLES
+from pdctl.plan.inputs.raw_connectors import KV_ROLES
 from tests.plan.builders import QWEN_8B, cards, machine, plan
 from tests.plan.families import LATENT, MAMBA2
 

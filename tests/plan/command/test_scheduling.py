@@ -65,7 +65,7 @@ def test_a_devices_step_does_not_depend_on_cores():
         ("0.35.1", {"async-scheduling": False}, True, "256", None),
         ("0.32.0", {"max-num-seqs": 300}, True, "512", None),
         ("0.31.0", {}, False, "512", "384"),
-        ("0.36.0", {}, False, "512", "384"),
+        ("0.37.0", {}, False, "512", "384"),
         ("0.1.dev1", {}, False, "512", "384"),
         ("0.32.0", {"async-scheduling": True}, False, "512", "256"),
         ("0.32.0", {"scheduler-cls": "my.Scheduler"}, False, "512", None),

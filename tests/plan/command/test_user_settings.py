@@ -3,7 +3,7 @@ import json
 import pytest
 
 from pdctl.errors import BadInputError
-from tests.plan.builders import LLAMA_1B, cards, engine, flag, machine, plan
+from tests.plan.builders import LLAMA_1B, cards, flag, machine, plan
 
 HOST = machine()
 
@@ -119,14 +119,6 @@ def test_each_engine_publishes_kv_events_on_a_port_of_its_own():
     made = plan(HOST, engine={"args": {"kv-events-config": '{"enable_kv_cache_events": true}'}})
     assert [i.side_ports for i in made.instances] == [(5557,), (5558,)]
     assert json.loads(flag(made.instances[1], "kv-events-config"))["endpoint"] == "tcp://*:5558"
-
-
-def test_a_flag_that_this_vllm_has_retired_is_refused_with_its_successor():
-    settings = {"engine": {"args": {"rope-theta": 5, "swap-space": 0}}}
-    with pytest.raises(BadInputError, match="no longer has `rope-theta` or `swap-space`") as error:
-        plan(HOST, **settings)
-    assert "hf-overrides" in error.value.fix
-    assert flag(plan(HOST, using=engine(version="0.12.0"), **settings).instances[0], "swap-space") == "0"
 
 
 def test_expandable_segments_are_refused_only_with_a_connector():

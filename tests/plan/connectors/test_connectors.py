@@ -33,7 +33,7 @@ def test_the_tmpfs_connector_is_the_default_on_cpus():
     ("model", "settings", "reason"),
     [
         (replace(SMOL, has_sparse_attention=True), {}, "sparse attention"),
-        (SMOL, {"using": engine(version="0.20.0")}, "0.27.1 or later"),
+        (SMOL, {"using": engine(version="0.23.0")}, "0.27.1 or later"),
         (SMOL, {"prefill": {"tensor_parallel": 1}, "decode": {"tensor_parallel": 3}}, "sizes differ"),
     ],
 )

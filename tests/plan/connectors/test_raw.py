@@ -40,7 +40,7 @@ def test_a_nested_nixl_is_planned_as_a_lone_one(host):
         assert members(instance) == [LMCACHE, kv_config(expected)]
         assert members(instance)[1][EXTRA]["kv_lease_duration"] == 45
         assert kv_config(instance)["kv_load_failure_policy"] == "recompute"
-        assert replace(instance, argv=()) == replace(expected, argv=())
+        assert replace(instance, settings=instance.env) == replace(expected, settings=expected.env)
         assert flag(instance, "enable-chunked-prefill") == flag(expected, "enable-chunked-prefill")
 
 

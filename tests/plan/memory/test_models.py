@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from pdctl.plan.speculation import draft_names
+from pdctl.plan.inputs.speculation import draft_names
 from pdctl.units import GIB, MIB
 from tests.plan.builders import LLAMA_1B, QWEN_8B, SMOL, cards, engine, flag, machine, plan, topology
 from tests.plan.families import GEMMA_27B, QWEN3_5_9B, family
@@ -30,7 +30,7 @@ def test_windows_stay_window_sized():
     [
         {"engine": {"args": {"disable-hybrid-kv-cache-manager": True}}},
         {"transfer": {"connector": {"kv_connector": "Unknown", "kv_role": "kv_both"}}},
-        {"using": engine(version="0.14.0")},
+        {"using": engine(version="0.23.0")},
     ],
 )
 def test_windows_count_in_full_where_vllm_may_keep_all(settings):

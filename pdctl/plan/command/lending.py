@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from pdctl.connector.borrower import SETTINGS_VARIABLE
 from pdctl.engine.versions import has_known_insides
 from pdctl.host.machine import Host
-from pdctl.plan.command.config import EngineConfig
-from pdctl.plan.inputs import PlanInputs
+from pdctl.plan.candidates.cores import cpus_of
+from pdctl.plan.candidates.named_cores import region_of
+from pdctl.plan.command.result import EngineConfig
+from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.notes import Notes
-from pdctl.plan.placement.checks import shared_cpus
-from pdctl.plan.placement.layout import Placement, cpus_of
-from pdctl.plan.placement.named_cores import region_of
+from pdctl.plan.placement.result import Placed, Placement
 from pdctl.plan.result import Lender
 
 WORKER_CLASS = "pdctl_connector.lending_worker.LendingWorker"
@@ -29,18 +29,15 @@ class Lending:
 
 
 def plan_lending(
-    inputs: PlanInputs,
-    host: Host,
-    placements: Sequence[Placement],
-    configs: Mapping[str, EngineConfig],
-    notes: Notes,
+    placed: Placed, host: Host, configs: Mapping[str, EngineConfig], notes: Notes
 ) -> dict[str, Lending]:
+    inputs, placements = placed.candidate.inputs, placed.placements
     spec = inputs.topology.lending
     unlent = {name: Lending(config) for name, config in configs.items()}
     is_asked_for = spec.mode == "always" or spec.token_gap
-    if spec.mode == "never" or not (is_asked_for or (inputs.on_cpu and "prefill" in inputs.topology.roles)):
+    if spec.mode == "never" or not (is_asked_for or (inputs.on_cpu and "prefill" in inputs.roles)):
         return unlent
-    obstacle = _obstacle(inputs, host, placements, configs)
+    obstacle = _obstacle(placed, configs)
     borrowable = (
         {} if obstacle else {each.name: _borrowable(inputs, host, each, placements) for each in placements}
     )
@@ -64,7 +61,7 @@ def plan_lending(
 
 
 def _lending(
-    inputs: PlanInputs, host: Host, engine: Placement, config: EngineConfig, borrow_cpus: tuple[int, ...]
+    inputs: Inputs, host: Host, engine: Placement, config: EngineConfig, borrow_cpus: tuple[int, ...]
 ) -> Lending:
     own, computing = set(engine.cpus), set(engine.rank_cpus[0])
     others = (own.intersection(core.cpus) - computing for core in host.cores if computing & set(core.cpus))
@@ -77,32 +74,34 @@ def _lending(
         "sibling_cpus": sibling_cpus,
         "token_gap": inputs.topology.lending.token_gap if engine.role == "decode" else None,
     }
-    env = {**config.env, SETTINGS_VARIABLE: json.dumps(settings, separators=(",", ":"))}
+    env = {**config.settings.env, SETTINGS_VARIABLE: json.dumps(settings, separators=(",", ":"))}
     if engine.role == "prefill" and borrow_cpus:
         # That kernel's barrier never yields, which is slow for two threads on a core.
         env = {"VLLM_CPU_ATTN_SPLIT_KV": "0", **env}
-    config = replace(config, args={**config.args, "worker-cls": WORKER_CLASS}, env=env)
+    config = replace(
+        config, settings=replace(config.settings, env=env).with_flags({"worker-cls": WORKER_CLASS})
+    )
     return Lending(config, "worker", borrow_cpus, sibling_cpus)
 
 
-def _obstacle(
-    inputs: PlanInputs, host: Host, placements: Sequence[Placement], configs: Mapping[str, EngineConfig]
-) -> str | None:
+def _obstacle(placed: Placed, configs: Mapping[str, EngineConfig]) -> str | None:
+    inputs, placements = placed.candidate.inputs, placed.placements
+
     def has_lasting_threads(config: EngineConfig) -> bool:
-        preloaded = {**inputs.site.inherited_env, **config.env}.get("LD_PRELOAD", "")
+        preloaded = {**inputs.site.inherited_env, **config.settings.env}.get("LD_PRELOAD", "")
         will_be_installed = not inputs.engine.packages and inputs.arch == "x86_64"
         return "libiomp" in preloaded or "libomp" in preloaded or will_be_installed
 
-    connector, flags = configs[placements[0].name].connector, [config.args for config in configs.values()]
+    connector, flags = configs[placements[0].name].connector, [config.settings for config in configs.values()]
     obstacles = {
         "the engines compute on accelerators": not inputs.on_cpu,
-        "unified engines are all busy at the same times": "unified" in inputs.topology.roles,
+        "unified engines are all busy at the same times": "unified" in inputs.roles,
         "NIXL polls without a pause, and moves the worker's main thread": connector.uses_nixl,
         "it needs the tmpfs connector": not connector.transfer.kv_dir,
         "tensor parallelism fixes the number of threads at the start": any(
             len(each.ranks) > 1 for each in placements
         ),
-        "engines already share cores": bool(shared_cpus(host, placements)),
+        "engines already share cores": bool(placed.shared_cpus),
         "GNU's OpenMP ends and restarts its threads; put LLVM's libomp in LD_PRELOAD to lend": not all(
             map(has_lasting_threads, configs.values())
         ),
@@ -116,7 +115,7 @@ def _obstacle(
 
 
 def _borrowable(
-    inputs: PlanInputs, host: Host, engine: Placement, placements: Sequence[Placement]
+    inputs: Inputs, host: Host, engine: Placement, placements: Sequence[Placement]
 ) -> tuple[int, ...]:
     """Peers' service cores are listed, though never lent, so that their `replicas` changes nothing here."""
     topology = inputs.topology
@@ -126,7 +125,7 @@ def _borrowable(
     if any(each.role != engine.role and each.ranks[0].memory_node == node for each in peers):
         peers = [each for each in peers if each.ranks[0].memory_node == node]
     if topology.lending.mode == "auto":
-        regions = {role: region_of(topology, role, host, Notes()) for role in topology.roles}
+        regions = {role: region_of(topology, role, host, Notes()) for role in inputs.roles}
         peers = [each for each in peers if each.role == engine.role or not regions[each.role].exact]
         home = next(core for core in cores if engine.cpus[0] in core.cpus)
         named = set(cpus_of(regions[engine.role].cores))
@@ -138,7 +137,7 @@ def _borrowable(
 
 
 def _explain(
-    inputs: PlanInputs,
+    inputs: Inputs,
     host: Host,
     placements: Sequence[Placement],
     borrowable: Mapping[str, Sequence[int]],

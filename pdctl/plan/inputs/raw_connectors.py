@@ -1,16 +1,20 @@
 """A topology's raw KV connector configs, taken apart.
 
-One connector, the carrier, takes KV from prefill to decode. Any others are caches: they keep KV for one
-role's later use, and run beside the carrier in a MultiConnector.
+The transfer connector takes KV from prefill to decode. Any others are caches: they keep KV for one role's
+later use, and run beside it in a MultiConnector.
 """
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pdctl.engine.flag_values import merged, vllm_number
+from pdctl.engine.setting_table import LEGACY_KV_KEYS
+from pdctl.engine.settings import EngineSettings
+from pdctl.engine.versions import Feature, supports
 from pdctl.errors import BadInputError
+from pdctl.plan.notes import Notes
 from pdctl.topology.schema import Role, Topology
-from pdctl.topology.script_settings import vllm_number
 from pdctl.topology.spelling import same
 from pdctl.units import GIB
 
@@ -18,10 +22,11 @@ Config = Mapping[str, Any]
 
 FLAG, NAME, EXTRA = "kv-transfer-config", "kv_connector", "kv_connector_extra_config"
 OFFLOAD_SIZE, OFFLOAD_BACKEND = "kv-offloading-size", "kv-offloading-backend"
+CONNECTOR_FLAGS = (FLAG, OFFLOAD_SIZE, OFFLOAD_BACKEND)
 KV_ROLES: dict[Role, str] = {"prefill": "kv_producer", "decode": "kv_consumer"}
 _MULTI, _MODULE, _POLICY = "MultiConnector", "kv_connector_module_path", "kv_load_failure_policy"
 # By vLLM's name, the `transfer.connector` that plans each.
-_CARRIERS = {
+_TRANSFER_CONNECTORS = {
     **dict.fromkeys(("NixlConnector", "NixlPullConnector", "NixlPushConnector"), "nixl"),
     **dict.fromkeys(("MooncakeConnectorV1", "MooncakeHybridConnector"), "mooncake"),
 }
@@ -36,6 +41,7 @@ CACHES = (
     *("MooncakeStoreConnector", "MooncakeConnectorStoreV1", "AscendStoreConnector", "UMBPStoreConnector"),
     *("FlexKVConnectorV1", "HF3FSKVConnector", "HiSparseConnector", "UCMConnector", "DynamoConnector"),
 )
+_IDLE_KEYS = ("kv_rank", "kv_parallel_size")  # a release that takes them does nothing with them
 # Each of these stores names a local socket after `lookup_rpc_port`.
 _STORES = ("MooncakeStoreConnector", "MooncakeConnectorStoreV1", "AscendStoreConnector")
 
@@ -45,7 +51,7 @@ class Stack:
     """One role's connectors, in the order in which vLLM asks them."""
 
     before: tuple[Config, ...] = ()
-    carrier: Config = field(default_factory=dict)  # empty where the topology leaves it to pdctl
+    transfer_connector: Config = field(default_factory=dict)  # empty where the topology leaves it to pdctl
     after: tuple[Config, ...] = ()
     wrapper: Config = field(default_factory=dict)  # the topology's MultiConnector, without its members
     is_unique: bool = False  # no other engine has the same `lookup_rpc_port`
@@ -59,14 +65,14 @@ class Stack:
         """The host memory that one engine's caches take, where their configs say."""
         return sum(vllm_number(cache.get(EXTRA, {}).get("cpu_bytes_to_use")) or 0 for cache in self.caches)
 
-    def around(self, carrier: Config | None, role: Role, port: int) -> Config | None:
-        """The --kv-transfer-config of the engine on `port`, whose carrier has been planned."""
+    def around(self, transfer: Config | None, role: Role, port: int) -> Config | None:
+        """The --kv-transfer-config of the engine on `port`, given its planned transfer connector."""
         before, after = ([self._own(each, port) for each in side] for side in (self.before, self.after))
-        members = [*before, *filter(None, [carrier]), *after]
+        members = [*before, *filter(None, [transfer]), *after]
         if len(members) <= 1 and not self.wrapper:
             return next(iter(members), None)
         # The scheduler reads this from the outermost config only.
-        policy = {_POLICY: carrier[_POLICY]} if carrier and _POLICY in carrier else {}
+        policy = {_POLICY: transfer[_POLICY]} if transfer and _POLICY in transfer else {}
         outer = merged({NAME: _MULTI, **policy, **self.wrapper}, {EXTRA: {"connectors": members}})
         return {**outer, "kv_role": kv_role(outer, role)}
 
@@ -80,16 +86,16 @@ class Stack:
 @dataclass(frozen=True)
 class RawConnectors:
     stacks: Mapping[Role, Stack]
-    left_out: tuple[str, ...] = ()  # carriers that a unified role has no use for
+    left_out: tuple[str, ...] = ()  # transfer connectors, which a unified role has no use for
 
     @property
-    def carriers(self) -> dict[Role, Config]:
-        return {role: stack.carrier for role, stack in self.stacks.items()}
+    def transfer_connectors(self) -> dict[Role, Config]:
+        return {role: stack.transfer_connector for role, stack in self.stacks.items()}
 
     @property
     def shared(self) -> Config:
-        """What the roles' carriers have in common. Empty if the topology has no raw one."""
-        first, last = (list(self.carriers.values())[index] for index in (0, -1))
+        """What the roles' transfer connectors have in common. Empty if the topology has no raw one."""
+        first, last = (list(self.transfer_connectors.values())[index] for index in (0, -1))
         # A buffer is planned for both roles, whichever of them names it.
         buffers = {key: value for key, value in {**first, **last}.items() if key == "kv_buffer_device"}
         return {**_common(first, last), **buffers}
@@ -104,26 +110,21 @@ class RawConnectors:
             self.stacks[role], is_unique=replicas == 1 and lookups.count(_lookups(self.stacks[role])) == 1
         )
 
-    def without(self, keys: tuple[str, ...]) -> "RawConnectors":
-        def clean(config: Config) -> Config:
-            return {key: value for key, value in config.items() if key not in keys}
-
-        def clean_stack(s: Stack) -> Stack:
-            return Stack(
-                (*map(clean, s.before),), clean(s.carrier), (*map(clean, s.after),), clean(s.wrapper)
-            )
-
-        return replace(self, stacks={role: clean_stack(stack) for role, stack in self.stacks.items()})
+    @property
+    def lease_seconds(self) -> int | None:
+        """How long prefill really holds its blocks, where a raw config says."""
+        seconds = self.transfer_connectors.get("prefill", {}).get(EXTRA, {}).get("kv_lease_duration")
+        return seconds if isinstance(seconds, int) and seconds > 0 else None
 
     def configs(self) -> Iterator[Config]:
         for stack in self.stacks.values():
-            yield from filter(None, (stack.wrapper, stack.carrier, *stack.caches))
+            yield from filter(None, (stack.wrapper, stack.transfer_connector, *stack.caches))
 
 
 def planned_by(config: Config) -> str | None:
     """The named connector that is a raw config's own kind, if there is one."""
     is_ascends = config[NAME] == "MooncakeConnector" and str(config.get(_MODULE)).startswith("vllm_ascend.")
-    return "mooncake" if is_ascends else _CARRIERS.get(config[NAME])
+    return "mooncake" if is_ascends else _TRANSFER_CONNECTORS.get(config[NAME])
 
 
 def needs_own_proxy(config: Config) -> bool:
@@ -138,46 +139,62 @@ def kv_role(config: Config, role: Role) -> str:
     return "kv_both" if config.get("kv_role") == "kv_both" else KV_ROLES.get(role, "kv_both")
 
 
-def merged(under: Config, over: Config) -> dict[str, Any]:
-    both = (key for key in over if isinstance(over[key], Mapping) and isinstance(under.get(key), Mapping))
-    return {**under, **over, **{key: merged(under[key], over[key]) for key in both}}
-
-
-def read_connectors(topology: Topology, args: Mapping[Role, Mapping[str, Any]]) -> RawConnectors:
-    """`args` has each role's flags, whose connectors add to those of `transfer.connector`."""
+def read_connectors(
+    topology: Topology, given: Mapping[Role, EngineSettings], version: str, notes: Notes
+) -> RawConnectors:
+    """The connectors in each role's flags add to those of `transfer.connector`."""
     named = topology.transfer.connector
     common = _unwrap(named if isinstance(named, dict) else None, "transfer.connector")
     wrappers, members = {}, {}
-    for role, flags in args.items():
-        is_own = any(key.startswith("kv-transfer") for key in topology.roles[role].args)
-        where = f"{role if is_own else 'engine'}.args.{FLAG}"
-        wrapper, own = _unwrap(flags.get(FLAG), where)
+    for role, settings in given.items():
+        wrapper, own = _unwrap(settings.get(FLAG), f"{settings.sources.get(FLAG)}.{FLAG}")
         wrappers[role] = wrapper or common[0]
-        members[role] = _joined(common[1], [*own, *_offloading(flags)])
+        members[role] = _joined(common[1], [*own, *_offloading(settings)])
+    dead = _dead_keys(
+        [*wrappers.values(), *(each for own in members.values() for each in own)], version, notes
+    )
+    wrappers = {role: _without(wrapper, dead) for role, wrapper in wrappers.items()}
+    members = {role: [_without(each, dead) for each in own] for role, own in members.items()}
     if "unified" in members:
         caches = tuple(each for each in members["unified"] if not (planned_by(each) or needs_own_proxy(each)))
         left_out = tuple(each[NAME] for each in members["unified"] if each not in caches)
         return RawConnectors(
             {"unified": Stack(caches, wrapper=wrappers["unified"] if caches else {})}, left_out
         )
-    name = _carrier_name(topology, members, [each[NAME] for each in common[1]])
-    given = {role: next((each for each in own if each[NAME] == name), None) for role, own in members.items()}
+    name = _transfer_connector_name(topology, members, [each[NAME] for each in common[1]])
+    found = {role: next((each for each in own if each[NAME] == name), None) for role, own in members.items()}
     stacks = {}
     for role, own in members.items():
-        carrier = given[role] or next(filter(None, given.values()), {})
-        at = own.index(carrier) if given[role] else 0
-        rest = tuple(own[at + bool(given[role]) :])
-        stacks[role] = Stack(tuple(own[:at]), carrier, rest, wrappers[role])
+        transfer = found[role] or next(filter(None, found.values()), {})
+        at = own.index(transfer) if found[role] else 0
+        rest = tuple(own[at + bool(found[role]) :])
+        stacks[role] = Stack(tuple(own[:at]), transfer, rest, wrappers[role])
     return RawConnectors(stacks)
 
 
-def _carrier_name(topology: Topology, members: Mapping[Role, list[Config]], common: list[str]) -> str | None:
+def _dead_keys(configs: list[Config], version: str, notes: Notes) -> tuple[str, ...]:
+    given = {key for config in configs for key in config}
+    keys = _IDLE_KEYS if supports(version, Feature.LEGACY_KV_KEYS) else LEGACY_KV_KEYS
+    if dead := [key for key in keys if key in given]:
+        notes.warn(f"left {' and '.join(dead)} out of the connector's config: vLLM ignores or rejects them")
+    if "engine_id" in given:
+        notes.warn("left engine_id out of the connector's config: each start of an engine needs a new one")
+    return (*keys, "engine_id")
+
+
+def _without(config: Config, keys: tuple[str, ...]) -> Config:
+    return {key: value for key, value in config.items() if key not in keys}
+
+
+def _transfer_connector_name(
+    topology: Topology, members: Mapping[Role, list[Config]], common: list[str]
+) -> str | None:
     named = topology.transfer.connector
     known = {each[NAME]: kind for own in members.values() for each in own if (kind := planned_by(each))}
     by_role = ([each[NAME] for each in own if planned_by(each)] for own in members.values())
-    if len(carriers := max([*known], *by_role, key=len)) > 1:
+    if len(names := max([*known], *by_role, key=len)) > 1:
         raise BadInputError(
-            f"{' and '.join(carriers)} would each carry KV from prefill to decode, and a pair takes one",
+            f"{' and '.join(names)} would each carry KV from prefill to decode, and a pair takes one",
             "Name one of them, once, under `transfer.connector`.",
         )
     if isinstance(named, str) and named != "auto":
@@ -187,7 +204,7 @@ def _carrier_name(topology: Topology, members: Mapping[Role, list[Config]], comm
                 "Remove `transfer.connector`.",
             )
         return next(iter(known), None)
-    # Of those that pdctl does not know, only one that both roles have can be their carrier.
+    # Of those that pdctl does not know, only one that both roles have can carry their KV.
     prefill, decode = ([each[NAME] for each in own] for own in members.values())
     unknown = (name for name in (*common, *prefill) if name in decode and name not in CACHES)
     return next(iter(known), None) or next(unknown, None)
@@ -204,7 +221,7 @@ def _unwrap(config: Any, where: str) -> tuple[Config, list[Config]]:
         )
     if not isinstance(extra := config.get(EXTRA, {}), Mapping):
         raise BadInputError(f"{where}: {EXTRA} must be a mapping", "Write it as {key: value}.")
-    if meant := _misspelt_carrier(config):
+    if meant := _misspelt_name(config):
         raise BadInputError(f"{where}: vLLM has no connector {config[NAME]!r}", f"Write {meant}.")
     inner = extra.get("connectors")
     is_wrapper = isinstance(inner, list) and inner and all(isinstance(each, Mapping) for each in inner)
@@ -216,11 +233,11 @@ def _unwrap(config: Any, where: str) -> tuple[Config, list[Config]]:
     return wrapper, [member for each in inner or () for member in _unwrap(each, where)[1]]
 
 
-def _misspelt_carrier(config: Config) -> str | None:
+def _misspelt_name(config: Config) -> str | None:
     """Else it would pass for a cache that pdctl does not know."""
-    if config[NAME] in _CARRIERS or _MODULE in config:
+    if config[NAME] in _TRANSFER_CONNECTORS or _MODULE in config:
         return None
-    return same(config[NAME], _CARRIERS) or same(config[NAME] + "Connector", _CARRIERS)
+    return same(config[NAME], _TRANSFER_CONNECTORS) or same(config[NAME] + "Connector", _TRANSFER_CONNECTORS)
 
 
 def _joined(common: list[Config], own: list[Config]) -> list[Config]:
@@ -230,8 +247,8 @@ def _joined(common: list[Config], own: list[Config]) -> list[Config]:
     return [*rest, *(merged(by_name.get(each[NAME], {}), each) for each in own)]
 
 
-def _offloading(flags: Mapping[str, Any]) -> list[Config]:
-    """What vLLM makes of these two flags. Passed on, they would replace the carrier."""
+def _offloading(flags: EngineSettings) -> list[Config]:
+    """What vLLM makes of these two flags. Passed on, they would replace the transfer connector."""
     size, backend = flags.get(OFFLOAD_SIZE), flags.get(OFFLOAD_BACKEND) or "native"
     if size is None or size is False:
         return []

@@ -7,12 +7,11 @@ the prompt ends or where a block ends.
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
-from pdctl.plan.command.user_settings import token_count
 from pdctl.plan.connectors.base import KvConnector
-from pdctl.plan.inputs import PlanInputs
+from pdctl.plan.inputs.result import Inputs
+from pdctl.plan.inputs.user_settings import RoleSettings
 from pdctl.plan.notes import Notes
 
 _LARGEST_BLOCK = 256  # a multiple of every block size that vLLM picks for plain attention
@@ -23,12 +22,17 @@ _CUTTING_FLAGS = ("long-prefill-token-threshold", "max-num-scheduled-tokens", "p
 _DANGER = "NIXL's host buffer sends stale KV if a step ends inside a block"
 
 
-def guard_host_buffer(inputs: PlanInputs, connector: KvConnector, notes: Notes) -> PlanInputs:
-    """The same inputs, with the flags that make prefill's steps safe in place of the topology's."""
+def guard_host_buffer(
+    inputs: Inputs, connector: KvConnector, notes: Notes
+) -> tuple[RoleSettings, int | None]:
+    """Each role's settings, with the flags that make prefill's steps safe in place of the topology's.
+
+    Where no prompt may be cut, also the longest that a step takes.
+    """
     if inputs.on_cpu or not connector.copies_blocks_once:
-        return inputs
-    user, model, own = inputs.user, inputs.model, inputs.user.args["prefill"]
-    budget = token_count(own, _BUDGET) or inputs.platform.prefill_tokens
+        return inputs.user.settings, None
+    user, model, own = inputs.user, inputs.model, inputs.user.settings["prefill"]
+    budget = own.get(_BUDGET) or inputs.platform.prefill_tokens
     # vLLM cuts a prompt before an image that its encoder has no room for, and allocates ahead for drafts.
     cuts_anywhere = model.is_multimodal or model.is_encoder_decoder or user.speculates
     context = user.max_model_len or (math.inf if model.assumed else model.max_positions)
@@ -43,7 +47,7 @@ def guard_host_buffer(inputs: PlanInputs, connector: KvConnector, notes: Notes) 
         flags |= {_CHUNKED: False, _BUDGET: whole_prompt_tokens + _DRAFT_ROOM * user.speculates}
         how = "takes each prompt whole"
     else:
-        shards = token_count(own, "decode-context-parallel-size") or 1  # these share each block
+        shards = own.get("decode-context-parallel-size") or 1  # these share each block
         multiple = math.lcm(_LARGEST_BLOCK, user.block_size or 1) * shards
         flags |= {_BUDGET: max(1, budget // multiple) * multiple, "max-num-seqs": 1}
         how = f"takes one prompt at a time, in steps of {flags[_BUDGET]:,} tokens"
@@ -54,20 +58,15 @@ def guard_host_buffer(inputs: PlanInputs, connector: KvConnector, notes: Notes) 
     # vLLM's prefix cache for state layers cuts prompts. The roles' caches must be laid out alike.
     both = {"enable-prefix-caching": False} if model.has_state_layers else {}
     _warn_of_limits(inputs, {**flags, **both}, notes)
-    args = {role: _overriding(given, both) for role, given in user.args.items()}
-    args["prefill"] = _overriding(args["prefill"], flags)
-    return replace(inputs, user=replace(user, args=args), whole_prompt_tokens=whole_prompt_tokens)
+    settings = {role: given.without(*both).with_flags(both) for role, given in user.settings.items()}
+    settings["prefill"] = settings["prefill"].without(*flags).with_flags(flags)
+    return settings, whole_prompt_tokens
 
 
-def _overriding(args: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
-    """`flags` come last, since vLLM takes the last of two spellings of a flag."""
-    return {**{flag: value for flag, value in args.items() if flag not in flags}, **flags}
-
-
-def _warn_of_limits(inputs: PlanInputs, flags: Mapping[str, Any], notes: Notes) -> None:
-    own = inputs.user.args["prefill"]
+def _warn_of_limits(inputs: Inputs, flags: Mapping[str, Any], notes: Notes) -> None:
+    own = inputs.user.settings["prefill"]
     for flag, value in flags.items():
-        given = token_count(own, flag) if flag == _BUDGET else own.get(flag)
+        given = own.get(flag)
         if given not in (None, 0) and str(given) != str(value):
             change = "left out" if value is None else f"set to {str(value).lower()}"
             notes.warn(f"prefill's `{flag}` is {change}, since {_DANGER}")

@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
+from pdctl.engine.settings import EngineSettings
 from pdctl.errors import BadInputError
-from pdctl.plan.command.user_settings import json_flag
 from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.notes import Notes
 from pdctl.plan.result import Site
@@ -40,9 +39,9 @@ class Ports:
         raise BadInputError(f"no port from {base} up is free", "Stop some servers.")
 
 
-def event_ports(args: Mapping[str, Any]) -> dict[str, int]:
+def event_ports(settings: EngineSettings) -> dict[str, int]:
     """The ports at which an engine with these flags listens for subscribers to its KV events, by key."""
-    config = json_flag(args, _EVENTS)
+    config = settings.get(_EVENTS)
     if not isinstance(config, Mapping) or not config.get("enable_kv_cache_events"):
         return {}
     endpoints = {
@@ -54,15 +53,12 @@ def event_ports(args: Mapping[str, Any]) -> dict[str, int]:
 
 
 def with_own_event_ports(
-    args: Mapping[str, Any], engine: str, ports: Ports, notes: Notes
-) -> tuple[Mapping[str, Any], list[int]]:
+    settings: EngineSettings, engine: str, ports: Ports, notes: Notes
+) -> tuple[EngineSettings, list[int]]:
     moved, taken = {}, []
-    for key, wanted in event_ports(args).items():
+    for key, wanted in event_ports(settings).items():
         taken.append(ports.at_or_after(wanted))
         if taken[-1] != wanted:
             moved[key] = f"tcp://*:{taken[-1]}"
             notes.warn(f"{engine} has its KV events on port {taken[-1]}, since {wanted} is taken")
-    if not moved:
-        return args, taken
-    others = {flag: value for flag, value in args.items() if flag.partition(".")[0] != _EVENTS}
-    return {**others, _EVENTS: {**json_flag(args, _EVENTS), **moved}}, taken
+    return settings.with_flags({_EVENTS: settings.get(_EVENTS) | moved}) if moved else settings, taken

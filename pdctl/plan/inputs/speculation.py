@@ -1,18 +1,15 @@
 """What a role's speculative decoding adds to its model."""
 
-import json
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pdctl.engine.config_keys import number
 from pdctl.engine.model import Attention, Model
 from pdctl.engine.model_config import guess_model
+from pdctl.engine.settings import EngineSettings
 from pdctl.topology.schema import Topology
 
-_FLAG = "speculative-config"
-_SHORT_FLAGS = {"spec-method": "method", "spec-model": "model", "spec-tokens": "num_speculative_tokens"}
 _WITHOUT_MODEL = ("ngram", "suffix", "custom_class")
 _LARGEST_GUESS = 4  # a draft is worth running only if its target is this many times as large
 
@@ -25,12 +22,12 @@ class Speculation:
 
 
 def draft_names(topology: Topology) -> list[str]:
-    configs = (_config({**topology.engine.args, **spec.args}) for spec in topology.roles.values())
+    configs = (_config(topology.settings(role)) for role in topology.roles)
     return sorted({name for config in configs if (name := _draft_name(config, topology.model))})
 
 
-def read_speculation(args: Mapping[str, Any], model: Model) -> Speculation:
-    config = _config(args)
+def read_speculation(settings: EngineSettings, model: Model) -> Speculation:
+    config = _config(settings)
     tokens, method = number(config, "num_speculative_tokens"), str(config.get("method"))
     if name := _draft_name(config, model.name):
         draft = next((each for each in model.drafts if each.name == name and not each.assumed), None)
@@ -42,17 +39,9 @@ def read_speculation(args: Mapping[str, Any], model: Model) -> Speculation:
     return Speculation(tokens)
 
 
-def _config(args: Mapping[str, Any]) -> dict[str, Any]:
-    whole = args.get(_FLAG)
-    if isinstance(whole, str):
-        with suppress(ValueError, RecursionError):
-            whole = json.loads(whole)
-    config = dict(whole) if isinstance(whole, dict) else {}
-    for flag, value in args.items():
-        stem, _, key = flag.partition(".")
-        if key := key.replace("-", "_") if stem == _FLAG else _SHORT_FLAGS.get(flag, ""):
-            config[key] = value
-    return config
+def _config(settings: EngineSettings) -> dict[str, Any]:
+    config = settings.get("speculative-config")
+    return config if isinstance(config, dict) else {}
 
 
 def _draft_name(config: Mapping[str, Any], target: str) -> str | None:

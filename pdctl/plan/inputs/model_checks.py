@@ -1,14 +1,11 @@
 """What the config and the engine tell, before any start, about whether a model can run."""
 
-from collections.abc import Mapping
-from typing import Any
-
+from pdctl.engine.settings import EngineSettings
 from pdctl.engine.support import check_support, missing_package_error
 from pdctl.engine.versions import Feature, supports
 from pdctl.errors import BadInputError
 from pdctl.plan.advice import AdvisedError, set_flag, use_unified
-from pdctl.plan.command.user_settings import token_count
-from pdctl.plan.inputs import PlanInputs
+from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.notes import Notes
 from pdctl.topology.schema import Topology
 
@@ -16,7 +13,8 @@ _CPU_LATENT_SIZE = 576
 _OTHER_CODE = ("hf-overrides", "hf-config-path", "model-impl", "VLLM_PLUGINS", "PYTHONPATH")
 
 
-def check_model(inputs: PlanInputs, notes: Notes) -> None:
+def check_model(inputs: Inputs) -> None:
+    notes = inputs.notes
     _check_engine(inputs, notes)
     if inputs.on_cpu:
         _check_cpu_kernels(inputs, notes)
@@ -32,10 +30,10 @@ def check_model(inputs: PlanInputs, notes: Notes) -> None:
         notes.choose("task", "pooling", "the model gives embeddings or scores, and generates no text")
 
 
-def _check_engine(inputs: PlanInputs, notes: Notes) -> None:
+def _check_engine(inputs: Inputs, notes: Notes) -> None:
     try:
-        if doubt := check_support(inputs.model, inputs.engine):
-            notes.warn(doubt)
+        if warning := check_support(inputs.model, inputs.engine):
+            notes.warn(warning)
     except BadInputError as error:
         if not may_load_other_code(inputs.topology):
             raise
@@ -45,7 +43,7 @@ def _check_engine(inputs: PlanInputs, notes: Notes) -> None:
         notes.warn(f"{missing.message}. {missing.fix.rstrip('.')}")
 
 
-def _check_cpu_kernels(inputs: PlanInputs, notes: Notes) -> None:
+def _check_cpu_kernels(inputs: Inputs, notes: Notes) -> None:
     model, dtype = inputs.model, inputs.user.dtype
     if model.state and model.state.kind == "gated delta net" and dtype not in (None, "bfloat16"):
         if dtype != "float16" or not supports(inputs.engine.version, Feature.FLOAT16_DELTA_NET):
@@ -55,7 +53,7 @@ def _check_cpu_kernels(inputs: PlanInputs, notes: Notes) -> None:
             )
         notes.warn("on CPUs, gated delta nets run in float16 only with triton-cpu; bfloat16 needs nothing")
     is_masked = supports(inputs.engine.version, Feature.CPU_LORA_MASK)
-    if not is_masked and any(map(_fills_last_lora_slot, inputs.user.args.values())):
+    if not is_masked and any(map(_fills_last_lora_slot, inputs.user.settings.values())):
         notes.warn(
             f"on CPUs, vLLM before {Feature.CPU_LORA_MASK.first} can apply the adapter in its last slot to "
             "requests for the base model: keep `max-loras` above the number of adapters that an engine "
@@ -70,15 +68,23 @@ def _check_cpu_kernels(inputs: PlanInputs, notes: Notes) -> None:
         )
 
 
-def _fills_last_lora_slot(args: Mapping[str, Any]) -> bool:
-    modules = args.get("lora-modules")
+def _fills_last_lora_slot(settings: EngineSettings) -> bool:
+    modules = settings.get("lora-modules")
     adapters = len(modules) if isinstance(modules, list | tuple) else 1
-    return bool(args.get("enable-lora")) and (token_count(args, "max-loras") or 1) <= max(adapters, 1)
+    return bool(settings.get("enable-lora")) and (settings.get("max-loras") or 1) <= max(adapters, 1)
+
+
+def check_context(inputs: Inputs) -> None:
+    user, model = inputs.user, inputs.model
+    longer = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
+    stretched = user.anywhere("hf-overrides") or user.anywhere(longer) or longer in inputs.site.inherited_env
+    if (user.max_model_len or 0) > model.max_positions and not (model.assumed or stretched):
+        raise AdvisedError(
+            f"max-model-len is {user.max_model_len:,}, but the model has {model.max_positions:,} positions",
+            set_flag("max-model-len", model.max_positions),
+        )
 
 
 def may_load_other_code(topology: Topology) -> bool:
     """Whether vLLM may run something else than its own code for the config's architecture."""
-    names = {*topology.engine.args, *topology.engine.env}
-    for spec in topology.roles.values():
-        names |= {*spec.args, *spec.env}
-    return any(name.partition(".")[0] in _OTHER_CODE for name in names)
+    return any(name in _OTHER_CODE for role in topology.roles for name in topology.settings(role))

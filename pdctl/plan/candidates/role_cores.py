@@ -7,11 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from pdctl.errors import BadInputError
 from pdctl.host.machine import Core, Host
 from pdctl.plan.advice import OVERSUBSCRIBE, Advice, AdvisedError, use_unified
-from pdctl.plan.inputs import PlanInputs
-from pdctl.plan.notes import Notes, count
-from pdctl.plan.placement.layout import (
+from pdctl.plan.candidates.cores import (
     Cores,
     cpus_of,
     memory_node_of,
@@ -19,7 +18,9 @@ from pdctl.plan.placement.layout import (
     speed,
     split_evenly,
 )
-from pdctl.plan.placement.named_cores import Region, region_of
+from pdctl.plan.candidates.named_cores import Region, region_of
+from pdctl.plan.inputs.result import Inputs
+from pdctl.plan.notes import Notes, count
 from pdctl.topology.schema import Role
 from pdctl.units import format_cpu_list
 
@@ -38,8 +39,14 @@ class RoleCores:
     proxy: Cores  # empty where the machine can't afford it one
 
 
-def divide_host(inputs: PlanInputs, host: Host, notes: Notes) -> RoleCores:
-    specs = inputs.topology.roles
+def divide_host(inputs: Inputs, host: Host, notes: Notes) -> RoleCores:
+    specs = inputs.roles
+    for role, spec in specs.items():
+        if spec.devices:
+            raise BadInputError(
+                f"{role} names devices, but the platform is cpu",
+                "Remove `devices`, or set `platform` and install its vLLM with `pdctl install --platform`.",
+            )
     needs = {role: (spec.replicas or 1) * _rank_count(inputs, host, role) for role, spec in specs.items()}
     regions = {role: region_of(inputs.topology, role, host, notes) for role in specs}
     regions = {role: _with_memory(region, host, sum(needs.values())) for role, region in regions.items()}
@@ -55,9 +62,9 @@ def divide_host(inputs: PlanInputs, host: Host, notes: Notes) -> RoleCores:
     return RoleCores(owned, proxy)
 
 
-def _rank_count(inputs: PlanInputs, host: Host, role: Role) -> int:
+def _rank_count(inputs: Inputs, host: Host, role: Role) -> int:
     """The ranks of one engine. Left open, they follow the other role's where the cores allow."""
-    specs = inputs.topology.roles
+    specs = inputs.roles
     largest = max(spec.tensor_parallel or 1 for spec in specs.values())
     engines = sum(spec.replicas or 1 for spec in specs.values())
     follows = inputs.may_share or largest * engines <= len(host.cores)
@@ -72,7 +79,7 @@ def _with_memory(region: Region, host: Host, needed: int) -> Region:
 
 
 def _part(
-    inputs: PlanInputs, host: Host, regions: Mapping[Role, Region], needs: Mapping[Role, int], reason: str
+    inputs: Inputs, host: Host, regions: Mapping[Role, Region], needs: Mapping[Role, int], reason: str
 ) -> tuple[dict[Role, Cores], str]:
     owned = {role: region.cores for role, region in regions.items()}
     physical = {cpu: core for core in host.cores for cpu in core.cpus}

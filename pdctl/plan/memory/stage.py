@@ -1,25 +1,17 @@
-"""Sizing the KV caches and the context."""
+"""Placed in; Sized out, with the caches as large as is useful and the context as long as they hold."""
 
 import math
 from collections.abc import Mapping, Sequence
 
-from pdctl.plan.connectors.base import KvConnector
-from pdctl.plan.inputs import PlanInputs
-from pdctl.plan.memory.budgets import Budget
-from pdctl.plan.memory.footprint import footprints as rank_footprints
+from pdctl.plan.candidates.result import Candidate
+from pdctl.plan.inputs.result import Inputs
+from pdctl.plan.memory.budgets import list_budgets
+from pdctl.plan.memory.footprint import footprint
+from pdctl.plan.memory.result import KV_STEP, REQUEST_TOKENS, SHORTEST_CONTEXT, Budget, Footprint, Sized
 from pdctl.plan.memory.shortfall import check_budget, check_headroom, check_own_cache
-from pdctl.plan.memory.sizes import (
-    KV_STEP,
-    REQUEST_TOKENS,
-    SHORTEST_CONTEXT,
-    Footprint,
-    RoleShape,
-    Sizes,
-    accelerator_dtype,
-    longest_context,
-)
 from pdctl.plan.memory.staging import least_staging, size_staging
 from pdctl.plan.notes import Notes, count
+from pdctl.plan.placement.result import Placed
 from pdctl.topology.schema import Role
 from pdctl.units import GIB, format_size
 
@@ -30,58 +22,24 @@ _SURE_SHARE = 0.95  # of a cache with windows or states, whose blocks a backend 
 _CROWDED = 1.25  # full-length requests; with room for fewer, one of them fills a cache
 
 
-def shapes_without_host(inputs: PlanInputs) -> dict[Role, RoleShape]:
-    shapes = {}
-    for role, spec in inputs.topology.roles.items():
-        devices = 0 if inputs.on_cpu else len(spec.devices or ())
-        size = spec.tensor_parallel or max(1, devices // (spec.replicas or devices or 1))
-        shapes[role] = RoleShape(spec.replicas or max(1, devices // size), size)
-    return shapes
-
-
-def size_without_host(
-    inputs: PlanInputs, shapes: Mapping[Role, RoleShape], connector: KvConnector, notes: Notes
-) -> Sizes:
-    dtype = inputs.user.dtype or ("bfloat16" if inputs.on_cpu else accelerator_dtype(inputs.model))
-    if inputs.on_cpu and not inputs.user.dtype:
-        notes.assume("the CPUs have native bfloat16; for others, set `dtype: float32` under engine.args")
-    needs = rank_footprints(inputs, dtype, shapes, connector, [], notes)
-    return fit(inputs, dtype, shapes, needs, [], notes, staging_floor=staging_floor(inputs, connector, needs))
-
-
-def staging_floor(inputs: PlanInputs, connector: KvConnector, footprints: Mapping[Role, Footprint]) -> int:
-    return least_staging(inputs, footprints["prefill"].cache, _shortest(inputs)) if connector.stages else 0
-
-
-def _shortest(inputs: PlanInputs) -> int:
-    return inputs.user.max_model_len or min(longest_context(inputs), SHORTEST_CONTEXT)
-
-
-def fit(
-    inputs: PlanInputs,
-    dtype: str,
-    shapes: Mapping[Role, RoleShape],
-    footprints: Mapping[Role, Footprint],
-    budgets: Sequence[Budget],
-    notes: Notes,
-    *,
-    staging_floor: int = 0,
-    overdraw: bool = False,
-) -> Sizes:
-    """The caches as large as is useful, and the context as long as they hold.
-
-    A budget that is too small raises DoesNotFitError, or with `overdraw` gives a warning.
-    """
-    specs, longest, shortest = inputs.topology.roles, longest_context(inputs), _shortest(inputs)
-    least = {role: specs[role].kv_cache or footprints[role].least_kv(shortest) for role in shapes}
+def size_memory(placed: Placed, *, overdraw: bool = False) -> Sized:
+    """A budget that is too small raises DoesNotFitError, or with `overdraw` gives a warning."""
+    candidate, inputs, notes = placed.candidate, placed.candidate.inputs, placed.notes.copy()
+    specs, longest = inputs.roles, candidate.longest_context
+    shortest = inputs.user.max_model_len or min(longest, SHORTEST_CONTEXT)
+    footprints = {role: footprint(placed, role, notes) for role in specs}
+    stages = candidate.connector.stages
+    staging_floor = least_staging(inputs, footprints["prefill"].cache, shortest) if stages else 0
+    budgets = list_budgets(placed, inputs.host, footprints, staging_floor) if inputs.host else []
+    least = {role: specs[role].kv_cache or footprints[role].least_kv(shortest) for role in specs}
     for budget in budgets:
-        check_budget(inputs, budget, least, footprints, dtype, notes, overdraw=overdraw)
+        check_budget(candidate, budget, least, footprints, notes, overdraw=overdraw)
     if not budgets or not (inputs.on_cpu or any(budget.is_device for budget in budgets)):
         longest = inputs.user.max_model_len or min(longest, UNMEASURED_CONTEXT)
     caches, reasons, context, cause = {}, {}, longest, "the KV cache holds no more"
     for role, needs in footprints.items():
         if given := specs[role].kv_cache:
-            check_own_cache(inputs, role, given, needs)
+            check_own_cache(candidate, role, given, needs)
             caches[role], reasons[role] = given, "set in the topology"
         else:
             caches[role], reasons[role] = _default_cache(inputs, role, needs, longest, least, budgets)
@@ -101,8 +59,8 @@ def fit(
             context, cause = staged, "the staging file holds no more"
     for role, size in caches.items():
         _explain_cache(inputs, role, footprints[role], size, context, reasons[role], notes)
-    notes.choose("max-model-len", *_explain_context(inputs, context, cause if context < longest else None))
-    return Sizes(dtype, context, shapes, caches, footprints, staging)
+    notes.choose("max-model-len", *_explain_context(candidate, context, cause if context < longest else None))
+    return Sized(placed, context, caches, staging, footprints, tuple(budgets), notes)
 
 
 def _longest_in(needs: Footprint, size: int, shortest: int, longest: int) -> int:
@@ -123,7 +81,7 @@ def _spare(budget: Budget, caches: Mapping[Role, int], takers: int) -> int:
 
 
 def _default_cache(
-    inputs: PlanInputs,
+    inputs: Inputs,
     role: Role,
     needs: Footprint,
     context: int,
@@ -141,9 +99,7 @@ def _default_cache(
     else:
         return 0, "the device's memory is not known, so vLLM measures it"
     for budget in mine:
-        open_caches = sum(
-            n for other, n in budget.caches.items() if not inputs.topology.roles[other].kv_cache
-        )
+        open_caches = sum(n for other, n in budget.caches.items() if not inputs.roles[other].kv_cache)
         most = least[role] + _spare(budget, least, open_caches)
         useful = math.ceil(needs.least_kv(min(context, _USEFUL_CONTEXT)) / _SURE_SHARE / GIB) * GIB
         most = min(most, max(useful, most - budget.headroom.total() // open_caches))
@@ -155,7 +111,7 @@ def _default_cache(
 
 
 def _explain_cache(
-    inputs: PlanInputs, role: Role, needs: Footprint, size: int, context: int, reason: str, notes: Notes
+    inputs: Inputs, role: Role, needs: Footprint, size: int, context: int, reason: str, notes: Notes
 ) -> None:
     subject, cache = f"{role} KV cache", needs.cache
     if not (size and cache.block_bytes):
@@ -168,10 +124,11 @@ def _explain_cache(
         notes.warn(f"one request of {context:,} tokens fills a KV cache, and the others then wait: {fix}")
 
 
-def _explain_context(inputs: PlanInputs, context: int, cause: str | None) -> tuple[int | str, str]:
+def _explain_context(candidate: Candidate, context: int, cause: str | None) -> tuple[int | str, str]:
+    inputs = candidate.inputs
     if inputs.user.max_model_len:
         return context, "set in the topology"
-    if inputs.leaves_length_to_vllm:
+    if candidate.leaves_length_to_vllm:
         return "auto", "left to vLLM, since the model's config could not be read"
     if inputs.model.assumed:
         return context, "a guess, since the model's config could not be read"
@@ -180,6 +137,6 @@ def _explain_context(inputs: PlanInputs, context: int, cause: str | None) -> tup
     if context == inputs.model.max_positions:
         return context, "all of the model's positions"
     cause = cause or "the memory is not known"
-    if context == inputs.whole_prompt_tokens:
+    if context == candidate.whole_prompt_tokens:
         cause = "one step must take a whole prompt; set it for more"
     return context, f"capped from {inputs.model.max_positions:,}, since {cause}"

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from pdctl.errors import BadInputError
 from pdctl.host.machine import Host
+from pdctl.plan.candidates.cores import Cores, ordered
 from pdctl.plan.notes import Notes
-from pdctl.plan.placement.layout import Cores, ordered
 from pdctl.topology.schema import Role, RoleSpec, Topology
 from pdctl.units import format_cpu_list
 

@@ -1,58 +1,12 @@
-"""Where each instance runs, from which the sizing of memory follows."""
+"""Ordering and dividing physical cores."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from itertools import groupby
 
-from pdctl.host.machine import Core, Device, Host
-from pdctl.plan.advice import Advice, AdvisedError
-from pdctl.topology.schema import Role
+from pdctl.host.machine import Core, Host
 
 Cores = tuple[Core, ...]
-SHARING_FIX = "Or set `oversubscribe: true` to let them share."
 _EFFICIENCY_SPEED = 0.5  # an E-core against a P-core
-
-
-class DoesNotFitError(AdvisedError):
-    """Too little memory for this attempt; another dtype or shape may do."""
-
-    def __init__(self, message: str, advice: Iterable[Advice], short_bytes: int) -> None:
-        super().__init__(message, *advice)
-        self.short_bytes = short_bytes
-
-
-@dataclass(frozen=True)
-class Rank:
-    memory_node: int
-    cpus: tuple[int, ...] = ()  # one CPU of each core that it computes on
-    device: Device | None = None
-
-
-@dataclass(frozen=True)
-class Placement:
-    """One instance's share of the machine."""
-
-    role: Role
-    replica: int
-    cpus: tuple[int, ...]
-    ranks: tuple[Rank, ...]
-    service_cpus: tuple[int, ...] = ()
-    poll_cores: Cores = ()  # one for each rank's NIXL thread, or none
-
-    @property
-    def name(self) -> str:
-        return f"{self.role}-{self.replica}"
-
-    @property
-    def rank_cpus(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(rank.cpus for rank in self.ranks if rank.cpus)
-
-    @property
-    def threads(self) -> int:
-        return sum(map(len, self.rank_cpus))
-
-    @property
-    def devices(self) -> tuple[int, ...]:
-        return tuple(rank.device.index for rank in self.ranks if rank.device)
 
 
 def cpus_of(cores: Iterable[Core]) -> tuple[int, ...]:
@@ -86,3 +40,15 @@ def memory_node_of(host: Host, node_id: int) -> int:
     if node_id in with_memory or not with_memory:
         return node_id
     return min(with_memory, key=lambda other: (host.distance(node_id, other), abs(other - node_id)))
+
+
+def domains(cores: Cores) -> list[Cores]:
+    """The runs of ordered cores that one team may span: one NUMA node, and one kind."""
+    return [tuple(run) for _, run in groupby(cores, lambda core: (core.kind, core.socket, core.node))]
+
+
+def main_domains(cores: Cores) -> list[Cores]:
+    """Those worth a rank each: not the slower kind, and not the sliver of a node that a cpuset leaves."""
+    runs = domains(cores)
+    best = max(runs, key=speed)
+    return [run for run in runs if run[0].kind == best[0].kind and 2 * len(run) >= len(best)]

@@ -1,0 +1,34 @@
+"""One way to run the topology, before anything is known to fit."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pdctl.plan.candidates.role_cores import RoleCores
+from pdctl.plan.candidates.role_devices import Devices
+from pdctl.plan.connectors.base import KvConnector, Shapes
+from pdctl.plan.inputs.result import Inputs
+from pdctl.plan.inputs.user_settings import RoleSettings
+from pdctl.plan.notes import Notes
+from pdctl.topology.schema import Role
+
+
+@dataclass(frozen=True)
+class Candidate:
+    inputs: Inputs
+    shares: RoleCores | Mapping[Role, Devices] | None  # None where the host is not known
+    dtype: str
+    shapes: Shapes
+    connector: KvConnector
+    settings: RoleSettings  # the topology's, with those that the connector demands
+    whole_prompt_tokens: int | None  # where no prompt may be cut: the longest that a step takes
+    notes: Notes
+
+    @property
+    def longest_context(self) -> int:
+        """What the user asked for, or else all that the model and a step can take."""
+        positions = self.inputs.model.max_positions
+        return self.inputs.user.max_model_len or min(positions, self.whole_prompt_tokens or positions)
+
+    @property
+    def leaves_length_to_vllm(self) -> bool:
+        return self.inputs.model.assumed and not (self.inputs.user.max_model_len or self.whole_prompt_tokens)

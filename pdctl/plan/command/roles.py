@@ -1,0 +1,70 @@
+"""Sized in; a DeploymentConfig out."""
+
+from pdctl.engine.settings import EngineSettings
+from pdctl.plan.command.defaults import role_env, role_flags
+from pdctl.plan.command.ports import event_ports
+from pdctl.plan.command.result import DeploymentConfig, EngineConfig
+from pdctl.plan.command.warnings import warn_of_settings
+from pdctl.plan.inputs.owned import DEVICE_ORDER
+from pdctl.plan.memory.result import SERVICE_BYTES, WORKER_BYTES, Sized
+from pdctl.plan.memory.steps import step_tokens
+from pdctl.plan.notes import Notes
+from pdctl.plan.placement.checks import review
+from pdctl.topology.schema import Role
+
+
+def configure(sized: Sized) -> DeploymentConfig:
+    candidate, inputs, notes = sized.candidate, sized.candidate.inputs, sized.notes.copy()
+    if inputs.host:
+        review(sized.placed, inputs.host, notes)
+    elif inputs.site.same_host:
+        _warn_of_event_ports(sized, notes)
+    addresses = ("VLLM_HOST_IP", *inputs.platform.address_variables, *candidate.connector.address_variables)
+    warn_of_settings(candidate, addresses, notes)
+    roles = {role: _configure_role(sized, role, addresses, notes) for role in inputs.roles}
+    return DeploymentConfig(sized, roles, addresses, notes)
+
+
+def _configure_role(sized: Sized, role: Role, addresses: tuple[str, ...], notes: Notes) -> EngineConfig:
+    candidate, inputs, shape = sized.candidate, sized.candidate.inputs, sized.candidate.shapes[role]
+    connector = candidate.connector.with_staging(sized.staging_bytes)
+    kv_cache, needs = sized.kv_cache_bytes[role], sized.footprints[role]
+    rank_bytes = WORKER_BYTES + (sized.staging_bytes if role == "prefill" else 0)
+    if inputs.on_cpu:
+        rank_bytes += needs.weights + needs.activations + sum(needs.headroom.values()) + kv_cache
+    elif connector.has_host_buffer:
+        rank_bytes += kv_cache
+    settings = role_flags(sized, role, notes).with_env(role_env(inputs, role, connector, addresses, notes))
+    stack = inputs.user.connectors.stack(role, shape.replicas)
+    # These parts of the plan need not show in a command.
+    settled = EngineSettings({"dtype": candidate.dtype, "device": inputs.platform.name}, DEVICE_ORDER)
+    return EngineConfig(
+        role=role,
+        shape=shape,
+        kv_cache_bytes=kv_cache,
+        memory_bytes=SERVICE_BYTES + shape.engine_ranks * rank_bytes + stack.host_bytes,
+        pool_bytes=sized.pool_bytes(role) if connector.keeps_pools and role == "prefill" else 0,
+        launcher=(inputs.engine.python, "-m", inputs.engine.server_module),
+        settings=settings,
+        connector=connector,
+        stack=stack,
+        owned=tuple(
+            each
+            for each in inputs.user.owned[role]
+            if not (each.name in settled and each.agrees_with(settled))
+        ),
+        step_tokens=step_tokens(inputs, settings),
+    )
+
+
+def _warn_of_event_ports(sized: Sized, notes: Notes) -> None:
+    ports = [
+        port
+        for role, settings in sized.candidate.settings.items()
+        for port in [*event_ports(settings).values()] * sized.candidate.shapes[role].replicas
+    ]
+    if len(set(ports)) < len(ports):
+        notes.warn(
+            "engines of one pod would publish KV events on one port, and all but the first will stop: "
+            "use `kubernetes.layout: split`"
+        )

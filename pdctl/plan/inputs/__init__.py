@@ -1,0 +1,1 @@
+"""Stage 1: the topology's settings, read once, and every refusal that needs no hardware."""

@@ -1,0 +1,69 @@
+"""Flags and variables that the plan decides. A topology may repeat them, but not contradict them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from pdctl.engine.flag_values import canonical, vllm_number
+from pdctl.engine.setting_table import PLACEMENT_FIX, SETTINGS
+from pdctl.engine.settings import EngineSettings
+from pdctl.errors import BadInputError
+from pdctl.masking import mask_text
+from pdctl.plan.platforms import PLATFORMS
+from pdctl.units import GIB
+
+DEVICE_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # as pdctl numbers cards on any host
+_MASKS = [platform.mask_variable for platform in PLATFORMS.values() if platform.mask_variable]
+# By name, what to write in each one's place.
+OWNED = {name: row.owned_fix for name, row in SETTINGS.items() if row.owned_fix}
+OWNED |= dict.fromkeys(_MASKS, PLACEMENT_FIX)
+
+
+@dataclass(frozen=True)
+class OwnedSetting:
+    """What a topology says of one such setting. It is checked once the plan has a value of its own."""
+
+    settings: EngineSettings  # the topology's
+    name: str
+    fix: str
+
+    def agrees_with(self, planned: EngineSettings) -> bool:
+        value = self.settings.get(self.name)
+        if self.name == "distributed-executor-backend":
+            return (value, planned.get("tensor-parallel-size")) == ("uni", 1)
+        if self.name == "VLLM_CPU_KVCACHE_SPACE":
+            return bool((vllm_number(value) or 0) * GIB == planned.get("kv-cache-memory-bytes"))
+        if value is None or (self.name in _MASKS and value == "-1"):  # `auto`; a mask that hides every device
+            return value is None or not planned.get(self.name)
+        return bool(canonical(value) == canonical(planned.get(self.name)))
+
+
+def owned_in(settings: EngineSettings, model: str) -> Iterator[OwnedSetting]:
+    harmless = {"distributed-executor-backend": "mp", "model": model}
+    for name in settings:
+        if name in OWNED and settings.written(name) != harmless.get(name):
+            yield OwnedSetting(settings, name, OWNED[name])
+
+
+Conflict = tuple[OwnedSetting, object]  # with the plan's own value, if it has one
+
+
+def conflicts(owned: Iterable[OwnedSetting], planned: EngineSettings) -> list[Conflict]:
+    return [(each, planned.written(each.name)) for each in owned if not each.agrees_with(planned)]
+
+
+def refuse_conflicts(found: Iterable[Conflict]) -> None:
+    """Names them all at once, since a launch script tends to have several."""
+    problems: dict[tuple[str, str], str] = {}
+    fixes = {}
+    for owned, ours in found:
+        where, plan = (
+            owned.settings.sources[owned.name],
+            "the plan" if ours is None else f"the plan's {ours!r}",
+        )
+        problems.setdefault(
+            (where, owned.name), mask_text(f"{where} has `{owned.name}`, which would defeat {plan}")
+        )
+        fixes[owned.name] = owned.fix
+    if problems:
+        named = [f"`{name}`: {fix}" if len(fixes) > 1 else fix for name, fix in fixes.items()]
+        raise BadInputError("; ".join(problems.values()), " ".join(named))
