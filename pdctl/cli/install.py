@@ -100,7 +100,7 @@ def command(
         say(steps)
         return
 
-    from pdctl.engine.capabilities import store_capabilities
+    from pdctl.engine.capability_probe import store_capabilities
     from pdctl.engine.install.installer import download_wheels, install
     from pdctl.engine.install.request import Request
 

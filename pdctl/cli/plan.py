@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pdctl.cli.options import JsonOption, ModelOption, PythonOption, SetOption, SysrootOption, TopologyOption
-from pdctl.cli.output import print_json, say, warn
+from pdctl.cli.output import note, print_json, say, warn
 from pdctl.errors import BadInputError
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def command(
         raise BadInputError("--shell and --json are two forms of the same plan", "Pass one of them.")
     adapt = _own_host(role, address, is_here=sysroot is None) if role or address else None
     wanted = load_topology(topology, model, overrides or (), python)
-    plan, host = preview(wanted, sysroot=sysroot, adapt=adapt)
+    plan, host = preview(wanted, sysroot=sysroot, adapt=adapt, report=note)
     if as_json:
         print_json(documents.as_json(plan))
     elif shell:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pdctl.engine.capabilities import Capabilities, shipped
+
 Build = Literal["cpu", "cuda", "xpu", "rocm", "ascend"]
 
 
@@ -22,3 +24,5 @@ class Engine:
     libiomp: str | None = None
     tcmalloc: str | None = None
     model_modules: Mapping[str, str] = field(default_factory=dict)  # the code of each of `architectures`
+    capabilities: Capabilities = field(default_factory=shipped, repr=False)  # its own, once it has been asked
+    missing_modules: frozenset[str] = frozenset()  # of those that the topology's connectors name

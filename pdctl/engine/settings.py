@@ -7,6 +7,7 @@ from typing import Any
 from pdctl.engine.capabilities import Capabilities, shipped
 from pdctl.engine.flag_values import as_word, canonical, from_json, merged
 from pdctl.engine.setting_table import SETTINGS, Setting
+from pdctl.errors import BadInputError
 
 _EXTENDED_FLAGS = ("kv-transfer-config", "additional-config")  # pdctl adds keys to these
 
@@ -81,6 +82,15 @@ class EngineSettings:
         """As vLLM reads it, or None for its default. Raises for a value that its row can't read."""
         value = self.written(name)
         return None if value is None else (SETTINGS.get(name) or Setting(name)).parse(name, value)
+
+    def unreadable(self) -> dict[str, BadInputError]:
+        errors = {}
+        for name in self:
+            try:
+                self.get(name)
+            except BadInputError as error:
+                errors[name] = error
+        return errors
 
     def with_flags(self, flags: Mapping[str, Any]) -> "EngineSettings":
         """Each replaces the flag of its name, with all of that flag's parts."""

@@ -1,11 +1,14 @@
 """A topology, a host, an engine and a model in; a Plan out. Only this module loops over the stages."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
+from pdctl.engine.capabilities import shipped
 from pdctl.engine.environment import Engine
 from pdctl.engine.model import Model
 from pdctl.engine.settings import EngineSettings
-from pdctl.errors import BadInputError
+from pdctl.errors import BadInputError, refuse_all
 from pdctl.host.machine import Host
 from pdctl.plan.advice import with_tried_advice
 from pdctl.plan.candidates.connector import may_fall_back_to_nixl
@@ -14,10 +17,10 @@ from pdctl.plan.command.instances import plan_instances
 from pdctl.plan.command.ports import ENGINE_PORTS
 from pdctl.plan.command.result import DeploymentConfig
 from pdctl.plan.command.roles import configure
-from pdctl.plan.inputs.owned import DEVICE_ORDER, conflicts, owned_in, refuse_conflicts
+from pdctl.plan.inputs.faults import engine_faults, setting_faults
+from pdctl.plan.inputs.owned import DEVICE_ORDER, conflicts, owned_in
 from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.inputs.stage import read_inputs
-from pdctl.plan.inputs.user_settings import refuse_unsupported, without_unset
 from pdctl.plan.memory.result import DoesNotFitError, Sized
 from pdctl.plan.memory.shortfall import prefill_pool_shortage
 from pdctl.plan.memory.stage import size_memory
@@ -28,16 +31,16 @@ from pdctl.plan.result import LOOPBACK, Plan, Site
 from pdctl.topology.schema import Topology
 from pdctl.topology.script_settings import adopt_script_settings
 
+_T = TypeVar("_T")
+
 
 def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site: Site) -> Plan:
     def plan(tried: Topology) -> Plan:
-        return plan_instances(
-            configure(_best(read_inputs(tried, host, engine, model, site, host.arch))), host
-        )
+        sized = _best(read_inputs(tried, host, engine, model, site, host.arch))
+        return plan_instances(configure(sized), host)
 
-    return with_tried_advice(
-        plan, adopt_script_settings(topology, choose_platform(topology, host, engine.build)[0])
-    )
+    platform, _ = choose_platform(topology, host, engine.build)
+    return _unless_faulty(plan, adopt_script_settings(topology, platform), engine, model)
 
 
 def plan_roles(
@@ -48,17 +51,32 @@ def plan_roles(
     def plan(tried: Topology) -> DeploymentConfig:
         return configure(_best(read_inputs(tried, None, engine, model, site, arch)))
 
-    return with_tried_advice(plan, adopt_script_settings(topology))
+    return _unless_faulty(plan, adopt_script_settings(topology), engine, model)
 
 
 def check_before_boot(topology: Topology) -> None:
     """Refuses now what `up` would refuse later. With no plan at hand, few settings are known to agree."""
-    given = {role: without_unset(topology.settings(role)) for role in topology.roles}
-    refuse_unsupported(topology, given)
-    for role, settings in given.items():
-        port = ENGINE_PORTS[role] if (topology.roles[role].replicas or 1) == 1 else None
+    faults = [*setting_faults(topology, shipped())]
+    for role, spec in topology.roles.items():
+        port = ENGINE_PORTS[role] if (spec.replicas or 1) == 1 else None
         planned = EngineSettings({"host": LOOPBACK, "port": port, "device": topology.platform}, DEVICE_ORDER)
-        refuse_conflicts(conflicts(owned_in(settings, topology.model), planned))
+        settings = topology.settings(role)
+        faults += conflicts(
+            owned_in(settings.without(*settings.unreadable()), topology.model), planned
+        ).values()
+    refuse_all(faults)
+
+
+def _unless_faulty(plan: Callable[[Topology], _T], topology: Topology, engine: Engine, model: Model) -> _T:
+    """It plans in spite of faulty settings, to find what else there is to refuse."""
+    faults = [*setting_faults(topology, engine.capabilities)]
+    faults += (fault for fault, is_certain in engine_faults(topology, engine, model) if is_certain)
+    try:
+        result = with_tried_advice(plan, topology)
+    except BadInputError as error:
+        faults.append(error)
+    refuse_all(faults)
+    return result
 
 
 def _best(inputs: Inputs) -> Sized:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pdctl.engine.capability_probe import capabilities_of, module_exists
 from pdctl.engine.connector_copy import connector_dir
 from pdctl.engine.environment import Engine
 from pdctl.engine.hub import read_model
@@ -16,6 +17,7 @@ from pdctl.engine.versions import assumed_engine
 from pdctl.host.detect import detect
 from pdctl.host.machine import Host
 from pdctl.plan.connectors import CONNECTORS
+from pdctl.plan.inputs.faults import own_modules
 from pdctl.plan.planner import make_plan
 from pdctl.plan.result import Plan, Site
 from pdctl.runtime.drafts import with_drafts
@@ -54,17 +56,28 @@ def survey(name: str) -> Site:
     )
 
 
-def with_transports(inputs: Inputs) -> Inputs:
-    """Ask UCX what it offers, but only where the plan uses it: the probe takes a moment."""
-    if not CONNECTORS[inputs.plan().transfer.connector].uses_nixl:
-        return inputs
-    return replace(
-        inputs, engine=replace(inputs.engine, ucx_transports=probe_transports(inputs.engine.python))
+def with_answers(inputs: Inputs, report: Callable[[str], None] = lambda _: None) -> Inputs:
+    """With what only the engine's own Python can say."""
+    topology, engine = (
+        inputs.topology,
+        replace(inputs.engine, capabilities=capabilities_of(inputs.engine, report)),
     )
+    modules = (
+        (name, topology.settings(role).env) for role in topology.roles for name in own_modules(topology, role)
+    )
+    missing = frozenset(name for name, env in modules if not module_exists(engine, name, env))
+    inputs = replace(inputs, engine=replace(engine, missing_modules=missing))
+    if not CONNECTORS[inputs.plan().transfer.connector].uses_nixl:  # the probe of UCX takes a moment
+        return inputs
+    return replace(inputs, engine=replace(inputs.engine, ucx_transports=probe_transports(engine.python)))
 
 
 def preview(
-    topology: Topology, *, sysroot: Path | None = None, adapt: Callable[[Site], Site] | None = None
+    topology: Topology,
+    *,
+    sysroot: Path | None = None,
+    adapt: Callable[[Site], Site] | None = None,
+    report: Callable[[str], None] = lambda _: None,
 ) -> tuple[Plan, Host]:
     """The plan as far as it can be known, even with no engine and no access to the model."""
     host = detect(sysroot)
@@ -74,4 +87,4 @@ def preview(
     site = Site(str(connector_dir()), os.geteuid()) if sysroot else survey(topology.name)
     model = with_drafts(read_model(topology.model, topology.engine.env), topology)
     inputs = Inputs(topology, host, engine, model, adapt(site) if adapt else site)
-    return (with_transports(inputs) if python else inputs).plan(), host
+    return (with_answers(inputs, report) if python else inputs).plan(), host

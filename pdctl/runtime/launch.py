@@ -27,7 +27,7 @@ from pdctl.proxy.credentials import read_credentials
 from pdctl.proxy.settings import API_KEY_VARIABLE, read_api_key
 from pdctl.runtime.drafts import with_drafts
 from pdctl.runtime.handoff import Handoff, Report, Source, describe, ports_of
-from pdctl.runtime.inputs import Inputs, survey, with_transports
+from pdctl.runtime.inputs import Inputs, survey, with_answers
 from pdctl.runtime.status import Status, TransferStatus
 from pdctl.runtime.store import logs
 from pdctl.runtime.store.state_file import (
@@ -71,7 +71,7 @@ def launch(topology: Topology, source: Source | None = None, report: Report = la
         reservations = ports.Reservations()
         always.callback(reservations.hold, ())
         credentials = read_credentials(topology.proxy)
-        inputs, plan = _reserve(_gather(topology), reservations)
+        inputs, plan = _reserve(_gather(topology, report), reservations)
         listener = always.enter_context(ports.listen(plan.proxy.host, plan.proxy.port))
         record = _new_record(plan, inputs)
         if source:
@@ -162,7 +162,7 @@ def _reserve(inputs: Inputs, reservations: ports.Reservations) -> tuple[Inputs, 
     return inputs, plan
 
 
-def _gather(topology: Topology) -> Inputs:
+def _gather(topology: Topology, report: Report) -> Inputs:
     python = find_python(topology.engine.python)
     if python is None:
         raise PdctlError(
@@ -170,7 +170,7 @@ def _gather(topology: Topology) -> Inputs:
             "Run `pdctl install`, or name your own: --python /path/to/venv/bin/python",
         )
     engine, model = inspect_engine(python), with_drafts(resolve_model(*_model_source(topology)), topology)
-    return with_transports(Inputs(topology, detect(), engine, model, survey(topology.name)))
+    return with_answers(Inputs(topology, detect(), engine, model, survey(topology.name)), report)
 
 
 def _model_source(topology: Topology) -> tuple[str, dict[str, str], str | None, str]:

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pdctl.errors import BadInputError
+from pdctl.errors import BadInputError, SeveralFaultsError
 from pdctl.topology.binding import Cursor, dotted
 from pdctl.topology.document import Place
-from pdctl.topology.section import MAX_FAULTS, SettingError
+from pdctl.topology.section import SettingError
 from pdctl.topology.spelling import nearest, shown
 
 _EXPECTED = {
@@ -35,10 +35,7 @@ def all_at_once(faults: Sequence[BadInputError], origin: Place) -> BadInputError
         match = re.match(rf"{re.escape(origin.source)}:(\d+):", fault.message)
         return int(match[1]) if match else float("inf")
 
-    listed = sorted(faults, key=line)[:MAX_FAULTS]
-    entries = (f"\n  {fault.message}" + (f"\n    fix: {fault.fix}" if fault.fix else "") for fault in listed)
-    count = len(faults) if len(faults) <= MAX_FAULTS else f"over {MAX_FAULTS}"
-    return origin.error(f"there are {count} faults{''.join(entries)}")
+    return SeveralFaultsError(sorted(faults, key=line), f"{origin}: ")
 
 
 def explain(finding: Mapping[str, Any], at: Cursor, origin: Place) -> BadInputError:

@@ -17,7 +17,7 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
-from pdctl.errors import BadInputError
+from pdctl.errors import MAX_FAULTS, BadInputError
 from pdctl.topology import binding
 from pdctl.topology.binding import NULLS, Cursor, ReadWith, Written, flag_name, is_bare
 from pdctl.topology.document import Node, Pair
@@ -25,8 +25,6 @@ from pdctl.topology.limits import limit_behind
 from pdctl.topology.overrides import overlay
 from pdctl.topology.spelling import nearest, same, section_in, shown, suggest, suggest_key
 from pdctl.units import MAX_CPU_ID, parse_cpu_list, parse_size
-
-MAX_FAULTS = 20  # a file with more is most likely no topology
 
 
 class SettingError(ValueError):

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from pdctl.engine import capabilities
-from pdctl.engine.capabilities import capabilities_of, module_exists, shipped, store_capabilities
+from pdctl.engine.capabilities import shipped
+from pdctl.engine.capability_probe import capabilities_of, module_exists, store_capabilities
 from pdctl.engine.inspection import inspect_engine
 from pdctl.engine.model_config import model_from_config
 

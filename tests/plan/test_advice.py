@@ -7,7 +7,7 @@ import re
 import pytest
 import yaml
 
-from pdctl.errors import BadInputError
+from pdctl.errors import BadInputError, SeveralFaultsError
 from pdctl.units import GIB, MIB
 from tests.plan.builders import LLAMA_70B, QWEN_8B, SMOL, cards, engine, machine, plan
 from tests.plan.families import EMBEDDER, GEMMA_27B, MAMBA2, QWEN3_5_9B, SHORT_CONV
@@ -75,6 +75,8 @@ def test_any_advice_in_a_refusal_itself_plans(host):
         try:
             plan(HOSTS[host], model, **settings)
             continue
+        except SeveralFaultsError:  # no one piece of advice can mend them all
+            continue
         except BadInputError as error:
             assert error.fix, error.message
             fix = error.fix
@@ -97,6 +99,6 @@ def test_where_no_role_fits_the_advice_is_another_model_or_platform():
 
 
 def test_advice_that_is_not_enough_says_what_stands_behind_it():
-    with pytest.raises(BadInputError, match="can't be split") as error:
-        plan(machine(), EMBEDDER, engine={"args": {"max-model-len": 4096}})
-    assert re.search("`unified:` role. That is not enough.*512 positions", error.value.fix)
+    with pytest.raises(BadInputError, match="can't be 5") as error:
+        plan(machine(cores=2), prefill={"tensor_parallel": 5})
+    assert re.search("`tensor_parallel: 3`. That is not enough.* cores for 3 ranks", error.value.fix)

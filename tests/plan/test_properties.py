@@ -114,7 +114,7 @@ def test_a_plan_keeps_the_rules_or_is_refused_with_a_fix(seeds):
         try:
             made = plan(host, model, **settings)
         except BadInputError as error:
-            assert error.fix
+            assert all(each.fix for each in getattr(error, "faults", [error]))
             continue
         planned += 1
         check_cores(host, made, settings)

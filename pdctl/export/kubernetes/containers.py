@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from pdctl.errors import refuse_all
 from pdctl.export.kubernetes.blueprint import ANY_ADDRESS, CACHE_DIR, FILES_DIR, HOME_DIR, TLS_DIR, Blueprint
 from pdctl.export.kubernetes.resources import engine_cpus, engine_resources, proxy_resources
 from pdctl.export.kubernetes.text import Object, present
@@ -11,7 +12,7 @@ from pdctl.export.stage import HOOKS, LAUNCHER
 from pdctl.plan.command.canary import prove_flags, ranks_flag, step_to_cross
 from pdctl.plan.command.proxy import proxy_flags, proxy_settings
 from pdctl.plan.command.result import EngineConfig
-from pdctl.plan.inputs.owned import conflicts, refuse_conflicts
+from pdctl.plan.inputs.owned import conflicts
 from pdctl.proxy.settings import API_KEY_VARIABLE
 from pdctl.topology.schema import Role
 
@@ -99,7 +100,7 @@ def engine_container(
     blueprint: Blueprint, engine: PodEngine, mounts: Sequence[Object], claim: str | None
 ) -> Object:
     settings = engine.config.on_ports(engine.port, engine.side_ports)
-    refuse_conflicts(conflicts(engine.config.owned, settings))
+    refuse_all(conflicts(engine.config.owned, settings).values())
     python, *argv = (*engine.config.launcher, *settings.argv())
     env = settings.without("PYTHONPATH").env  # the launcher puts its folder in front of the image's own
     # torch asks for the user's name, and an image may have none for this id.

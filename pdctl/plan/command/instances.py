@@ -1,8 +1,10 @@
 """A DeploymentConfig and its host in; the Plan out, with each engine on its own cores and ports."""
 
+from collections import ChainMap
 from dataclasses import replace
 
 from pdctl.engine.settings import EngineSettings
+from pdctl.errors import refuse_all
 from pdctl.host.machine import Host
 from pdctl.plan.candidates.cores import cpus_of
 from pdctl.plan.command.lending import Lending, plan_lending
@@ -10,7 +12,7 @@ from pdctl.plan.command.ports import Ports, with_own_event_ports
 from pdctl.plan.command.proxy import proxy_settings
 from pdctl.plan.command.result import DeploymentConfig, EngineConfig
 from pdctl.plan.command.warnings import warn_of_unused_buffer
-from pdctl.plan.inputs.owned import OWNED, conflicts, refuse_conflicts
+from pdctl.plan.inputs.owned import OWNED, conflicts
 from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.memory.budgets import tmpfs_mount
 from pdctl.plan.memory.shortfall import decode_pool_shortage
@@ -36,7 +38,7 @@ def plan_instances(config: DeploymentConfig, host: Host) -> Plan:
     instances = [
         _instance(inputs, host, each, lending[each.name], ports, notes) for each in placed.placements
     ]
-    refuse_conflicts(each for i in instances for each in conflicts(config.roles[i.role].owned, i.settings))
+    refuse_all(ChainMap(*(conflicts(config.roles[i.role].owned, i.settings) for i in instances)).values())
     pool_bytes = sum(role.shape.replicas * role.pool_bytes for role in config.roles.values())
     proxy = Proxy(topology.proxy.host, ports.proxy, _proxy_cpus(placed, notes), proxy_settings(topology))
     names = inputs.user.common("served-model-name") or topology.model

@@ -51,7 +51,7 @@ def _configure_role(sized: Sized, role: Role, addresses: tuple[str, ...], notes:
         owned=tuple(
             each
             for each in inputs.user.owned[role]
-            if not (each.name in settled and each.agrees_with(settled))
+            if each.may_agree and not (each.name in settled and each.agrees_with(settled))
         ),
         step_tokens=step_tokens(inputs, settings),
     )

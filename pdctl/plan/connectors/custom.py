@@ -1,14 +1,20 @@
 """A raw config for a connector that pdctl does not know."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from pdctl.plan.connectors.base import KvConnector, Shapes
 from pdctl.plan.connectors.nixl import Nixl
 from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.notes import Notes
+from pdctl.plan.platforms.base import Default
 from pdctl.plan.result import Transfer
+from pdctl.topology.schema import Role
 
 _FOR_DEBUGGING = "is for debugging, and a long prompt kills decode: use `connector: tmpfs`"
+_UNKNOWN = (
+    "is not a connector that pdctl knows. Prefill must return a handle in `kv_transfer_params`, and decode "
+    "must load the KV by that handle. `up` stops if there is none"
+)
 _WARNINGS = {
     **dict.fromkeys(("ExampleConnector", "SharedStorageConnector"), _FOR_DEBUGGING),
     "TmpfsConnector": "gets its folder, its code and its room only as `connector: tmpfs`",
@@ -31,10 +37,12 @@ class Custom(Nixl):
     def set_up(cls, inputs: Inputs, shapes: Shapes, why: str, notes: Notes) -> KvConnector:
         raw = inputs.user.connectors.shared
         name, tls = raw["kv_connector"], inputs.topology.transfer.ucx_tls
-        if name in _WARNINGS:
-            notes.warn(f"{name} {_WARNINGS[name]}")
+        notes.warn(f"{name} {_WARNINGS.get(name, _UNKNOWN)}")
         transfer = Transfer(cls.name, f"the topology's {name}", ucx_tls=None if tls == "auto" else tls)
         return cls(transfer, raw, inputs.user.connectors.transfer_connectors)
+
+    def env_defaults(self, inputs: Inputs, role: Role) -> Sequence[Default]:
+        return ()
 
     @property
     def copies_blocks_once(self) -> bool:

@@ -12,7 +12,7 @@ from pdctl.plan.connectors.base import (
     UnusableError,
     way_back_to_auto,
 )
-from pdctl.plan.connectors.ucx import choose_route
+from pdctl.plan.connectors.ucx import UcxRoute, choose_route
 from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms.base import Default
@@ -41,7 +41,11 @@ class Nixl(KvConnector):
             )
         if engine.packages and not _is_installed(engine):
             notes.warn("the engine's environment has no nixl package, which this transfer needs")
-        route = choose_route(spec, inputs.platform, engine.ucx_transports, inputs.site, notes)
+        if "UCX" in str(own_extra.get("backends") or "UCX"):
+            route = choose_route(spec, inputs.platform, engine.ucx_transports, inputs.site, notes)
+        else:
+            device = inputs.platform.transports if spec.buffer != "host" else None
+            route = UcxRoute(device.buffer if device else "cpu", "", "the topology's backends")
         # Each of NIXL's own threads would spin on a core that a CPU engine computes on.
         extra = {"num_threads": 0} if inputs.on_cpu else {}
         config = {
@@ -60,7 +64,7 @@ class Nixl(KvConnector):
         transfer = Transfer(
             cls.name,
             f"{why}; it uses {route.reason}",
-            ucx_tls=route.tls,
+            ucx_tls=route.tls or None,
             has_fallback=route.has_fallback,
             may_be_bypassed=bool(given.stacks["decode"].before),
         )

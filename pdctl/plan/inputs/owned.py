@@ -26,6 +26,11 @@ class OwnedSetting:
     name: str
     fix: str
 
+    @property
+    def may_agree(self) -> bool:
+        """Whether any plan has a value for it."""
+        return self.name in _MASKS or SETTINGS[self.name].is_planned
+
     def agrees_with(self, planned: EngineSettings) -> bool:
         value = self.settings.get(self.name)
         if self.name == "distributed-executor-backend":
@@ -38,32 +43,28 @@ class OwnedSetting:
 
 
 def owned_in(settings: EngineSettings, model: str) -> Iterator[OwnedSetting]:
+    """Without those that are off, or that ask for what the plan does anyway."""
     harmless = {"distributed-executor-backend": "mp", "model": model}
     for name in settings:
-        if name in OWNED and settings.written(name) != harmless.get(name):
+        if name in OWNED and not _is_off(value := settings.written(name)) and value != harmless.get(name):
             yield OwnedSetting(settings, name, OWNED[name])
 
 
-Conflict = tuple[OwnedSetting, object]  # with the plan's own value, if it has one
+def _is_off(value: object) -> bool:
+    return value is None or value is False
 
 
-def conflicts(owned: Iterable[OwnedSetting], planned: EngineSettings) -> list[Conflict]:
-    return [(each, planned.written(each.name)) for each in owned if not each.agrees_with(planned)]
+def switched_off(settings: EngineSettings) -> list[str]:
+    """vLLM has no way to turn some of them off, so they are left out."""
+    return [name for name in settings if name in OWNED and _is_off(settings.written(name))]
 
 
-def refuse_conflicts(found: Iterable[Conflict]) -> None:
-    """Names them all at once, since a launch script tends to have several."""
-    problems: dict[tuple[str, str], str] = {}
-    fixes = {}
-    for owned, ours in found:
-        where, plan = (
-            owned.settings.sources[owned.name],
-            "the plan" if ours is None else f"the plan's {ours!r}",
-        )
-        problems.setdefault(
-            (where, owned.name), mask_text(f"{where} has `{owned.name}`, which would defeat {plan}")
-        )
-        fixes[owned.name] = owned.fix
-    if problems:
-        named = [f"`{name}`: {fix}" if len(fixes) > 1 else fix for name, fix in fixes.items()]
-        raise BadInputError("; ".join(problems.values()), " ".join(named))
+def conflicts(owned: Iterable[OwnedSetting], planned: EngineSettings) -> dict[str, BadInputError]:
+    """By where each was written, since one under `engine` may conflict with every engine's plan."""
+    found = {}
+    for each in owned:
+        if not each.agrees_with(planned):
+            ours, given = planned.written(each.name), f"{each.settings.sources[each.name]} has `{each.name}`"
+            plan = "the plan" if ours is None else f"the plan's {ours!r}"
+            found[given] = BadInputError(mask_text(f"{given}, which would defeat {plan}"), each.fix)
+    return found

@@ -96,12 +96,12 @@ def _check_pair(inputs: Inputs, raw: RawConnectors, notes: Notes) -> None:
             "prefill's `kv_role` is kv_consumer, and decode's is kv_producer", "Swap them, or leave them out."
         )
     for role, stack in raw.stacks.items():
-        for cache in stack.caches:
-            if cache[NAME] not in CACHES and cache.get("kv_role") == KV_ROLES[role]:
-                notes.warn(
-                    f"{role}'s {cache[NAME]} is taken for a cache, and another connector carries the KV: "
-                    "to have it carry the KV, name it alone under `transfer.connector`"
-                )
+        for name in (cache[NAME] for cache in stack.caches if cache[NAME] not in CACHES):
+            notes.warn(
+                f"{role}'s {name} is not a connector that pdctl knows. It is taken for a cache, which must "
+                "leave `kv_transfer_params` alone: to have it carry the KV, name it alone under "
+                "`transfer.connector`"
+            )
     if raw.shared:
         return
     prefill, decode = ({c[NAME]: c.get("kv_role") for c in raw.stacks[role].caches} for role in KV_ROLES)

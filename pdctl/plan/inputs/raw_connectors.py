@@ -5,6 +5,7 @@ later use, and run beside it in a MultiConnector.
 """
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +16,6 @@ from pdctl.engine.versions import Feature, supports
 from pdctl.errors import BadInputError
 from pdctl.plan.notes import Notes
 from pdctl.topology.schema import Role, Topology
-from pdctl.topology.spelling import same
 from pdctl.units import GIB
 
 Config = Mapping[str, Any]
@@ -24,7 +24,7 @@ FLAG, NAME, EXTRA = "kv-transfer-config", "kv_connector", "kv_connector_extra_co
 OFFLOAD_SIZE, OFFLOAD_BACKEND = "kv-offloading-size", "kv-offloading-backend"
 CONNECTOR_FLAGS = (FLAG, OFFLOAD_SIZE, OFFLOAD_BACKEND)
 KV_ROLES: dict[Role, str] = {"prefill": "kv_producer", "decode": "kv_consumer"}
-_MULTI, _MODULE, _POLICY = "MultiConnector", "kv_connector_module_path", "kv_load_failure_policy"
+_MULTI, MODULE, _POLICY = "MultiConnector", "kv_connector_module_path", "kv_load_failure_policy"
 # By vLLM's name, the `transfer.connector` that plans each.
 _TRANSFER_CONNECTORS = {
     **dict.fromkeys(("NixlConnector", "NixlPullConnector", "NixlPushConnector"), "nixl"),
@@ -123,12 +123,27 @@ class RawConnectors:
 
 def planned_by(config: Config) -> str | None:
     """The named connector that is a raw config's own kind, if there is one."""
-    is_ascends = config[NAME] == "MooncakeConnector" and str(config.get(_MODULE)).startswith("vllm_ascend.")
+    is_ascends = config[NAME] == "MooncakeConnector" and str(config.get(MODULE)).startswith("vllm_ascend.")
     return "mooncake" if is_ascends else _TRANSFER_CONNECTORS.get(config[NAME])
 
 
 def needs_own_proxy(config: Config) -> bool:
-    return config[NAME] in _OTHER_PROTOCOLS and _MODULE not in config
+    return config[NAME] in _OTHER_PROTOCOLS and MODULE not in config
+
+
+def is_known(config: Config) -> bool:
+    """Whether pdctl knows the name, from vLLM or from one of its plugins."""
+    return config[NAME] in (*_TRANSFER_CONNECTORS, *_OTHER_PROTOCOLS, *CACHES)
+
+
+def named_connectors(topology: Topology, settings: EngineSettings) -> list[Config]:
+    """Those that a role's flags or `transfer.connector` name, with any wrapper."""
+    configs: list[Config] = []
+    for given in (topology.transfer.connector, settings.get(FLAG)):
+        with suppress(BadInputError):  # read_connectors refuses it, and says where it stands
+            wrapper, members = _unwrap(given, FLAG)
+            configs += filter(None, (wrapper, *members))
+    return configs
 
 
 def has_valid_role(config: Config) -> bool:
@@ -221,8 +236,6 @@ def _unwrap(config: Any, where: str) -> tuple[Config, list[Config]]:
         )
     if not isinstance(extra := config.get(EXTRA, {}), Mapping):
         raise BadInputError(f"{where}: {EXTRA} must be a mapping", "Write it as {key: value}.")
-    if meant := _misspelt_name(config):
-        raise BadInputError(f"{where}: vLLM has no connector {config[NAME]!r}", f"Write {meant}.")
     inner = extra.get("connectors")
     is_wrapper = isinstance(inner, list) and inner and all(isinstance(each, Mapping) for each in inner)
     if config[NAME] != _MULTI and not (is_wrapper and all(NAME in each for each in inner or ())):
@@ -231,13 +244,6 @@ def _unwrap(config: Any, where: str) -> tuple[Config, list[Config]]:
         raise BadInputError(f"{where}: {_MULTI} has no list of configs", f"Write one as {EXTRA}.connectors.")
     wrapper = {**config, EXTRA: {key: value for key, value in extra.items() if key != "connectors"}}
     return wrapper, [member for each in inner or () for member in _unwrap(each, where)[1]]
-
-
-def _misspelt_name(config: Config) -> str | None:
-    """Else it would pass for a cache that pdctl does not know."""
-    if config[NAME] in _TRANSFER_CONNECTORS or _MODULE in config:
-        return None
-    return same(config[NAME], _TRANSFER_CONNECTORS) or same(config[NAME] + "Connector", _TRANSFER_CONNECTORS)
 
 
 def _joined(common: list[Config], own: list[Config]) -> list[Config]:

@@ -3,8 +3,9 @@
 from pdctl.engine.environment import Engine
 from pdctl.engine.model import Model
 from pdctl.engine.versions import check_version
-from pdctl.errors import BadInputError
+from pdctl.errors import BadInputError, refuse_all
 from pdctl.host.machine import Host
+from pdctl.plan.inputs.faults import engine_faults
 from pdctl.plan.inputs.model_checks import check_context, check_model
 from pdctl.plan.inputs.model_sizes import check_parallel_sizes
 from pdctl.plan.inputs.one_role import local_roles
@@ -39,6 +40,11 @@ def read_inputs(
             f"the config of {model.name} could not be read, so its sizes are a guess "
             f"({model.parameters / 1e9:.2g} billion parameters)"
         )
+    for fault, is_certain in engine_faults(topology, engine, model):
+        if not is_certain:
+            notes.warn(
+                f"{fault.message}, unless a plugin or another release adds it. {fault.fix.rstrip('.')}"
+            )
     user, roles = read_user_settings(topology, engine, model, notes), local_roles(topology, site, notes)
     inputs = Inputs(topology, roles, user, PLATFORMS[platform], engine, model, site, host, arch, notes)
     checks = (_check_scale, check_raw_connectors, check_model, check_parallel_sizes, check_context)
@@ -48,8 +54,7 @@ def read_inputs(
             check(inputs)
         except BadInputError as error:
             errors.append(error)
-    if errors:
-        raise errors[0]
+    refuse_all(errors)
     return inputs
 
 

@@ -8,13 +8,10 @@ from pdctl.engine.environment import Engine
 from pdctl.engine.model import Model
 from pdctl.engine.setting_table import SETTINGS
 from pdctl.engine.settings import EngineSettings
-from pdctl.errors import BadInputError
-from pdctl.masking import mask_text
 from pdctl.plan.inputs.cache_manager import cache_manager_flags
-from pdctl.plan.inputs.owned import OWNED, OwnedSetting, owned_in
+from pdctl.plan.inputs.owned import OwnedSetting, owned_in, switched_off
 from pdctl.plan.inputs.raw_connectors import CONNECTOR_FLAGS, NAME, RawConnectors, read_connectors
 from pdctl.plan.notes import Notes
-from pdctl.topology.limits import own_engines
 from pdctl.topology.schema import Role, Topology
 
 RoleSettings = Mapping[Role, EngineSettings]
@@ -52,8 +49,9 @@ class UserSettings:
 
 
 def read_user_settings(topology: Topology, engine: Engine, model: Model, notes: Notes) -> UserSettings:
-    given = {role: without_unset(topology.settings(role)) for role in topology.roles}
-    refuse_unsupported(topology, given)
+    """Without the values that can't be read: faults.py refuses those."""
+    written = {role: topology.settings(role, engine.capabilities) for role in topology.roles}
+    given = {role: own.without(*own.unreadable(), *switched_off(own)) for role, own in written.items()}
     connectors = read_connectors(topology, given, engine.version, notes)
     for role, stack in connectors.stacks.items():
         if names := " and ".join(cache[NAME] for cache in stack.caches):
@@ -70,46 +68,10 @@ def read_user_settings(topology: Topology, engine: Engine, model: Model, notes: 
     return UserSettings(passed_on, {role: tuple(own) for role, own in owned.items()}, connectors)
 
 
-def without_unset(settings: EngineSettings) -> EngineSettings:
-    return settings.without(*(name for name in settings if name in OWNED and _is_off(settings.written(name))))
-
-
-def _is_off(value: Any) -> bool:
-    return value is None or value is False
-
-
-def refuse_unsupported(topology: Topology, given: RoleSettings) -> None:
-    asked = {
-        name: (settings.written(name), row.unsupported)
-        for settings in given.values()
-        for name, row in SETTINGS.items()
-        if row.unsupported and not _is_off(settings.get(name))
-    }
-    if asked:
-        listed = " and ".join(f"`{name}: {str(value)[:20]}`" for name, (value, _) in asked.items())
-        facts = ", and ".join(dict.fromkeys(fact for _, fact in asked.values()))
-        raise BadInputError(
-            f"the topology has {listed}, but {facts}",
-            "Use `replicas` and `tensor_parallel`. "
-            f"To keep this layout, {own_engines(topology.roles, topology.platform)}.",
-        )
-
-
 def _one_sided(given: RoleSettings) -> Iterator[tuple[Role, str]]:
-    """Planned flags that only one role sets. Refuses any other difference in what must match."""
+    """Planned flags that only one role sets."""
     for name, row in SETTINGS.items():
-        meanings = {role: settings.meaning(name) for role, settings in given.items() if row.must_match}
-        if meanings.get("prefill") == meanings.get("decode"):
-            continue
-        setters = [role for role, meaning in meanings.items() if meaning is not None]
-        if not row.is_planned or len(setters) > 1:
-            prefill, decode = (
-                mask_text(str(given[role].written(name) if role in setters else "none"))[:200]
-                for role in given
-            )
-            raise BadInputError(
-                f"`{name}` must be the same for both roles, but prefill has {prefill} "
-                f"and decode has {decode}",
-                "Set it once, under `engine.args`.",
-            )
-        yield setters[0], name
+        if row.must_match and row.is_planned:
+            setters = [role for role, settings in given.items() if settings.meaning(name) is not None]
+            if len(setters) == 1:
+                yield setters[0], name

@@ -184,18 +184,16 @@ def test_a_unified_engine_goes_on_serving_without_a_carrier_of_any_protocol(name
     assert any(f"{name} is left out" in warning for warning in made.warnings)
 
 
+def test_a_doubled_transfer_connector_does_not_pass_for_a_cache():
+    with pytest.raises(BadInputError, match="a pair takes one"):
+        plan(GPUS, prefill=own(multi(NIXL, NIXL)))
+
+
 @pytest.mark.parametrize(
-    ("config", "words"),
-    [
-        (multi(NIXL, NIXL), "a pair takes one"),
-        ({"kv_connector": "nixl"}, "Write NixlConnector"),
-        (multi(LMCACHE, {"kv_connector": "NIXLConnector"}), "Write NixlConnector"),
-    ],
+    "config", [{"kv_connector": "nixl"}, multi(LMCACHE, {"kv_connector": "NIXLConnector"})]
 )
-def test_a_doubled_or_misspelt_carrier_does_not_pass_for_a_cache(config, words):
-    with pytest.raises(BadInputError) as error:
-        plan(GPUS, prefill=own(config))
-    assert words in f"{error.value.message} {error.value.fix}"
+def test_a_misspelt_one_is_told_its_name(config):
+    assert "the nearest is `NixlConnector`" in " ".join(plan(GPUS, prefill=own(config)).warnings)
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,15 @@ def test_split_falls_back_to_cores_then_siblings_then_sharing(host, cpus, shares
         (machine(cores=2), {"decode": {"replicas": 2}}, "1 physical core for 2 ranks", "oversubscribe"),
         (machine(smt=2), {"prefill": {"cpus": [0]}, "decode": {"cpus": [8]}}, "CPUs 0,8", "whole cores"),
         (machine(), {"decode": {"tensor_parallel": 2}}, "9 attention heads", "1, 3"),
-        (machine(), {"decode": {"replicas": 256, "tensor_parallel": 9}}, "2,305 ranks", "1,024"),
+        (
+            machine(),
+            {
+                "decode": {"replicas": 256, "tensor_parallel": 3},
+                "prefill": {"replicas": 256, "tensor_parallel": 3},
+            },
+            "1,536 ranks",
+            "1,024",
+        ),
     ],
 )
 def test_the_impossible_is_refused_with_a_fix(host, settings, message, fix):

@@ -30,7 +30,7 @@ def warnings(**settings):
         ({"env": {"VLLM_NIXL_ABORT_REQUEST_TIMEOUT": "600"}}, "`transfer.lease_seconds`"),
     ],
 )
-def test_a_doubtful_setting_is_planned_with_a_warning(decode, words):
+def test_a_questionable_setting_is_planned_with_a_warning(decode, words):
     assert words in warnings(decode=decode)
 
 
@@ -52,6 +52,6 @@ def test_the_plans_own_address_gets_none():
 
 
 @pytest.mark.parametrize(("selector", "warned"), [("level_zero:1", True), ("level_zero:*", False)])
-def test_intels_selector_is_doubted_where_it_numbers_cards(selector, warned):
+def test_intels_selector_is_warned_of_where_it_numbers_cards(selector, warned):
     made = plan(machine(devices=cards("xpu", 0, 0)), decode={"env": {"ONEAPI_DEVICE_SELECTOR": selector}})
     assert any("ONEAPI_DEVICE_SELECTOR" in warning for warning in made.warnings) == warned

@@ -45,14 +45,6 @@ def test_settings_that_would_defeat_the_plan_are_refused(settings, fix):
     assert fix in error.value.fix
 
 
-def test_one_refusal_names_each_setting_that_must_go_and_no_secret():
-    with pytest.raises(BadInputError) as error:
-        plan(HOST, prefill={"args": {"port": 9, "api-key": "hush"}}, decode={"env": {"VLLM_PORT": "20000"}})
-    assert all(f"`{name}`" in error.value.fix for name in ("port", "api-key", "VLLM_PORT"))
-    assert "8100" in error.value.message
-    assert "hush" not in error.value.message + error.value.fix
-
-
 @pytest.mark.parametrize(
     "prefill",
     [

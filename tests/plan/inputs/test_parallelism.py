@@ -11,7 +11,7 @@ NPUS = machine(cores=32, devices=cards("ascend", *[0] * 8))
     [
         ({"pipeline-parallel-size": 3}, "no pipeline parallelism"),
         ({"pipeline-parallel": 2}, "no pipeline parallelism"),
-        ({"nnodes": 2, "node-rank": 1}, "manages one host"),
+        ({"nnodes": 2}, "manages one host"),
     ],
 )
 def test_a_kind_that_is_not_planned_is_refused_with_the_nearest(args, fact):
