@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pdctl import __version__
 from pdctl.engine.connector_copy import install_connector
+from pdctl.plan.placement import teams
 
 LAUNCHER = "pdctl_launch.py"
 HOOKS = "pdctl_hooks.py"
@@ -20,6 +21,7 @@ def stage(target: Path, *, nixl_plugin: bool) -> None:
     install_connector(target)
     for name in (LAUNCHER, HOOKS):
         shutil.copyfile(_SOURCE / name, target / name)
+    shutil.copyfile(teams.__file__, target / "pdctl_teams.py")
     if nixl_plugin:
         shutil.copyfile(_SOURCE / f"{_PLUGIN}.py", target / f"{_PLUGIN}.py")
         # vLLM finds plugins by entry point, in any folder on its path.

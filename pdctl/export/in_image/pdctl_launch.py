@@ -11,12 +11,16 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+if __package__:
+    from pdctl.plan.placement.teams import deal, team_size
+else:  # in the image, where a copy lies beside this file
+    from pdctl_teams import deal, team_size  # type: ignore[import-not-found,no-redef]
+
 POLL_CPUS = "PDCTL_POLL_CPUS"  # read by pdctl_nixl_plugin
-_FEWEST_CORES_TO_SPARE_ONE = 8
 _UNMAP_SECONDS = 30
 
 
-def cores_by_node(cpus: set[int], root: Path) -> list[list[int]]:
+def cores_by_node(cpus: set[int], root: Path) -> list[tuple[int, ...]]:
     """One CPU of each physical core, grouped by NUMA node. The largest group is first."""
     nodes: dict[str, dict[str, int]] = defaultdict(dict)
     for cpu in sorted(cpus):
@@ -24,44 +28,30 @@ def cores_by_node(cpus: set[int], root: Path) -> list[list[int]]:
         siblings = folder / "topology/thread_siblings_list"
         node = next((path.name for path in folder.glob("node[0-9]*")), "")
         nodes[node].setdefault(siblings.read_text() if siblings.exists() else str(cpu), cpu)
-    return sorted((list(cores.values()) for cores in nodes.values()), key=len, reverse=True)
+    return sorted((tuple(cores.values()) for cores in nodes.values()), key=len, reverse=True)
 
 
-def _deal(cores: list[int], hands: int) -> list[list[int]]:
-    return [cores[hand * len(cores) // hands : (hand + 1) * len(cores) // hands] for hand in range(hands)]
-
-
-def _cores_of_ranks(nodes: list[list[int]], ranks: int) -> list[list[int]]:
+def _cores_of_ranks(granted: set[int], ranks: int, root: Path) -> list[tuple[int, ...]]:
     """Ranks keep to one node each, unless that would leave the slowest with too few cores."""
-    across = _deal([cpu for node in nodes for cpu in node], ranks)
-    if ranks % len(nodes):
-        return across
-    within = [hand for node in nodes for hand in _deal(node, ranks // len(nodes))]
-    return within if min(map(len, within)) >= 0.75 * min(map(len, across)) and all(within) else across
-
-
-def _spare_cores(cores: int, polls: bool) -> tuple[bool, bool]:
-    """Whether a rank gives up a core to NIXL's polling thread, and one to the scheduler."""
-    return polls and cores > 1, cores >= _FEWEST_CORES_TO_SPARE_ONE
+    nodes = cores_by_node(granted, root)
+    cores = tuple(cpu for node in nodes for cpu in node)
+    if len(cores) < ranks:
+        return deal([tuple(sorted(granted))], ranks)
+    within, across = deal(nodes, ranks), deal([cores], ranks)
+    return within if min(map(len, within)) >= 0.75 * min(map(len, across)) else across
 
 
 def thread_env(granted: set[int], asked: int, ranks: int, polls: bool, root: Path) -> dict[str, str]:
     """The variables that bind each rank's OpenMP team."""
     if len(granted) > asked or len(granted) < ranks:
         # The node's shared pool, where every container would pick the same cores.
-        share = max(1, min(asked, len(granted)) // ranks)
-        threads = share - sum(_spare_cores(share, polls))
+        threads, _ = team_size([max(1, min(asked, len(granted)) // ranks)] * ranks, polls)
         return {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
-    hands = _cores_of_ranks(cores_by_node(granted, root), ranks)
-    if not all(hands):
-        hands = _deal(sorted(granted), ranks)
-    fewest = min(map(len, hands))
-    for_polling, for_scheduler = _spare_cores(fewest, polls)
-    # Ranks wait for each other at every layer, so a larger team would gain nothing.
-    teams = [hand[: fewest - for_polling - for_scheduler] for hand in hands]
-    env = {"VLLM_CPU_OMP_THREADS_BIND": "|".join(",".join(map(str, team)) for team in teams)}
-    if for_polling:
-        env[POLL_CPUS] = ",".join(str(hand[-1]) for hand in hands)
+    groups = _cores_of_ranks(granted, ranks, root)
+    threads, has_poll_core = team_size([len(group) for group in groups], polls)
+    env = {"VLLM_CPU_OMP_THREADS_BIND": "|".join(",".join(map(str, group[:threads])) for group in groups)}
+    if has_poll_core:
+        env[POLL_CPUS] = ",".join(str(group[-1]) for group in groups)
     return env
 
 
