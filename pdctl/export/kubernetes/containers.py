@@ -188,4 +188,5 @@ def _prove_flags(blueprint: Blueprint) -> list[str]:
         return []
     step = step_to_cross(config.roles["prefill"].step_tokens, config.platform)
     ranks = ranks_flag(config.connector.transfer, config.roles["decode"].shape.tensor_parallel)
-    return [*prove_flags(config.sized.candidate.dtype, step), ranks]
+    candidate = config.sized.candidate
+    return [*prove_flags(candidate.dtype, step, candidate.inputs.lease_seconds), ranks]

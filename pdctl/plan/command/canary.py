@@ -33,7 +33,7 @@ def proxy_flags_for_engines(plan: Plan) -> list[str]:
     flags = [word for instance in plan.instances for word in (f"--{instance.role}", instance.url)]
     steps = [each.step_tokens for each in plan.instances if each.role == "prefill"]
     if steps:
-        flags += prove_flags(plan.dtype, step_to_cross(steps[0], plan.platform))
+        flags += prove_flags(plan.dtype, step_to_cross(steps[0], plan.platform), plan.lease_seconds)
     if any(instance.role == "decode" for instance in plan.instances):
         flags.append(ranks_flag(plan.transfer, canary_facts(plan).decode_ranks))
     return flags
@@ -44,10 +44,10 @@ def flags_of_one_role(plan: Plan) -> list[str]:
     return [*proxy_flags_for_engines(plan), *([f"--connector={protocol}"] if is_prefill else [])]
 
 
-def prove_flags(dtype: str, step_tokens: int | None) -> list[str]:
+def prove_flags(dtype: str, step_tokens: int | None, lease_seconds: int) -> list[str]:
     """With `ranks_flag`, they make `pdctl proxy` run the canary that `up` would."""
     step = [f"--prove-step-tokens={step_tokens}"] if step_tokens else []
-    return ["--prove", f"--prove-dtype={dtype}", *step]
+    return ["--prove", f"--prove-dtype={dtype}", *step, f"--lease-seconds={lease_seconds}"]
 
 
 def ranks_flag(transfer: Transfer, decode_ranks: int) -> str:
