@@ -228,3 +228,12 @@ def test_a_size_forces_staging_on_cpus():
     made = plan(HOST, SMOL, transfer={"tmpfs": {"staging": "256MiB"}})
     assert (staging(made), made.mounts[0].size_bytes, made.max_model_len) == (256 * MIB, 272 * MIB, 8192)
     assert staging(plan(HOST, SMOL)) is None
+
+
+@pytest.mark.parametrize(
+    ("version", "connector", "is_off"),
+    [("0.32.0", "tmpfs", False), ("0.36.0", "tmpfs", True), ("0.36.0", "nixl", False)],
+)
+def test_states_on_the_tmpfs_have_no_prefix_cache_under_the_v2_runner(version, connector, is_off):
+    made = plan(HOST, QWEN3_5_9B, using=engine(version=version), transfer={"connector": connector})
+    assert {"--no-enable-prefix-caching" in each.argv for each in made.instances} == {is_off}

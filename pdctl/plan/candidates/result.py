@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from pdctl.engine.versions import Feature, supports
 from pdctl.plan.candidates.role_cores import RoleCores
 from pdctl.plan.candidates.role_devices import Devices
 from pdctl.plan.connectors.base import KvConnector, Shapes
@@ -32,3 +33,18 @@ class Candidate:
     @property
     def leaves_length_to_vllm(self) -> bool:
         return self.inputs.model.assumed and not (self.inputs.user.max_model_len or self.whole_prompt_tokens)
+
+    @property
+    def prefix_cache_fault(self) -> str | None:
+        inputs, model = self.inputs, self.inputs.model
+        if not (inputs.on_cpu and model.has_state_layers):
+            return None
+        if model.latent_size:
+            return "vLLM's CPU code can't run latent attention beside state layers"
+        if model.state is None or model.state.kind == "Mamba2":
+            return "vLLM's CPU code for Mamba2 crashes on a prompt longer than a block"
+        has_v1_runner = supports(inputs.engine.version, Feature.MODEL_RUNNER_CHOICE)
+        runs_v2 = not has_v1_runner or inputs.user.common("VLLM_USE_V2_MODEL_RUNNER") == "1"
+        if runs_v2 and self.connector.keeps_pools and not self.connector.stages:
+            return "vLLM's V2 model runner copies states to where the cache was before it moved to the tmpfs"
+        return None

@@ -19,7 +19,7 @@ _SMALL_CARD_SEQUENCES, _LARGE_CARD_SEQUENCES = 256, 1024  # vLLM's defaults
 def model_args(sized: Sized, role: Role, notes: Notes) -> list[Default]:
     inputs = sized.candidate.inputs
     defaults = [*_sequence_limit(sized, role, notes), *_rotation(inputs, role, notes)]
-    if fault := inputs.prefix_cache_fault:
+    if fault := sized.candidate.prefix_cache_fault:
         defaults.append(Default(_PREFIX_CACHE, False, f"with it, {fault}"))
         if sized.candidate.settings[role].get(_PREFIX_CACHE):
             notes.warn(f"with `{_PREFIX_CACHE}`, {fault}: remove it")

@@ -61,14 +61,3 @@ class Inputs:
     def has_basic_latent_kernel(self) -> bool:
         """Without AMX, vLLM's CPU code for latent attention has no chunked prefill or prefix cache."""
         return bool(self.on_cpu and self.model.latent_size) and "amx_tile" not in self.cpu_flags
-
-    @property
-    def prefix_cache_fault(self) -> str | None:
-        model = self.model
-        if not (self.on_cpu and model.has_state_layers):
-            return None
-        if model.latent_size:
-            return "vLLM's CPU code can't run latent attention beside state layers"
-        if model.state is None or model.state.kind == "Mamba2":
-            return "vLLM's CPU code for Mamba2 crashes on a prompt longer than a block"
-        return None

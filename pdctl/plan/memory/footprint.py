@@ -90,7 +90,7 @@ def _cache(candidate: Candidate, role: Role, speculation: Speculation, step: int
     if state := model.state:
         caches_prefixes = args.get("enable-prefix-caching")
         if caches_prefixes is None:
-            caches_prefixes = model.attention_layers and not inputs.prefix_cache_fault
+            caches_prefixes = model.attention_layers and not candidate.prefix_cache_fault
         # With a prefix cache, the state before the running one; in Mamba2, also one from mid-step.
         saved = (1 + (state.kind == "Mamba2")) * bool(caches_prefixes)
         size = _state_bytes(inputs, args, state, dtype, ranks, speculation.tokens)
