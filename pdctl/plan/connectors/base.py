@@ -85,6 +85,10 @@ class KvConnector:
     def with_staging(self, size: int) -> "KvConnector":
         return self
 
+    def with_identity(self, digest: str) -> "KvConnector":
+        """As one that refuses KV from an engine with another digest of its settings, if it can."""
+        return self
+
     def with_pool(self, role: Role) -> "KvConnector":
         """As an engine uses it whose KV cache is a file on the tmpfs."""
         return self

@@ -73,6 +73,9 @@ class Tmpfs(KvConnector):
     def with_staging(self, size: int) -> KvConnector:
         return self._with_extra(staging_bytes=size) if size else self
 
+    def with_identity(self, digest: str) -> KvConnector:
+        return self._with_extra(kv_identity=digest)
+
     def with_pool(self, role: Role) -> KvConnector:
         return self if role == "prefill" else self._with_extra(share_cache=True)  # prefill always has one
 
