@@ -77,6 +77,7 @@ class Model:
     is_pooling: bool = False  # it gives embeddings or scores, and no text
     embedding_parameters: int = 0
     expert_width: int = 0  # of all the experts that one token passes through in a layer
+    expert_share: float = 0  # of the parameters, those of the routed experts
     prediction_layers: int = 0  # for multi-token prediction; they run only as a draft
     drafts: tuple["Model", ...] = ()  # those that the topology names for speculative decoding
     quant_method: str | None = None  # as the checkpoint's config names it

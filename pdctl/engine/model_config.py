@@ -87,7 +87,8 @@ def model_from_config(name: str, config: Config) -> Model:
     embeddings = vocab * hidden * (1 if text.get("tie_word_embeddings", True) else 2)
     encoders = _encoders(config)
     unquantized = embeddings + sum(encoder.parameters for encoder in encoders)
-    parameters = unquantized + layers * projections + _feed_forward_parameters(text, hidden, layers)
+    feed_forward, experts = _feed_forward_parameters(text, hidden, layers)
+    parameters = unquantized + layers * projections + feed_forward
     quantization = section(text, "quantization_config")
     bits = number(quantization, "bits", "w_bit") or (4 if "fp4" in str(quantization).lower() else 8)
     rank, index = number(text, "kv_lora_rank"), number(text, "index_head_dim")
@@ -128,6 +129,7 @@ def model_from_config(name: str, config: Config) -> Model:
         embedding_parameters=embeddings,
         expert_width=number(text, "num_experts_per_tok", "experts_per_token")
         * (number(text, "moe_intermediate_size") or _dense_width(text, hidden)),
+        expert_share=experts / parameters,
         prediction_layers=number(text, "num_nextn_predict_layers", "mtp_num_hidden_layers"),
         quant_method=_quant_method(config) or _quant_method(nested),
     )
@@ -170,22 +172,24 @@ def _quant_method(config: Config) -> str | None:
     return method if method and isinstance(method, str) else None
 
 
-def _feed_forward_parameters(text: Config, hidden: int, layers: int) -> int:
-    """Of all layers. Every expert is in memory, however few a token uses."""
+def _feed_forward_parameters(text: Config, hidden: int, layers: int) -> tuple[int, int]:
+    """Of all layers, and the routed experts' part. Every expert is in memory, however few a token uses."""
     dense = _dense_width(text, hidden)
     # Models with RMS norms have a gate, and so a third matrix.
     matrices = 3 if "rms_norm_eps" in text or "norm_eps" in text else 2
     if not (experts := number(text, "num_local_experts", "n_routed_experts", "num_experts")):
-        return matrices * hidden * dense * layers
+        return matrices * hidden * dense * layers, 0
     each = number(text, "moe_intermediate_size") or dense
     shared = number(text, "shared_expert_intermediate_size", "shared_intermediate_size")
     sparse = each * (experts + number(text, "n_shared_experts", "num_shared_experts")) + shared
     period = number(text, "decoder_sparse_step", "interleave_moe_layer_step", "expert_layer_period") or 1
     plain = number(text, "first_k_dense_replace", "num_dense_layers") + len(items(text, "mlp_only_layers"))
     with_experts = max(0, layers // period - plain)
+    without = layers - with_experts
     if isinstance(pattern := text.get("hybrid_override_pattern"), str):  # its other layers have no MLP
-        return matrices * hidden * (sparse * pattern.count("E") + dense * pattern.count("-"))
-    return matrices * hidden * (sparse * with_experts + dense * (layers - with_experts))
+        with_experts, without = pattern.count("E"), pattern.count("-")
+    width = matrices * hidden
+    return width * (sparse * with_experts + dense * without), width * each * experts * with_experts
 
 
 def _dense_width(text: Config, hidden: int) -> int:

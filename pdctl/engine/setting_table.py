@@ -88,6 +88,8 @@ _EXECUTOR = (
     "Remove it: only `mp` keeps the workers on their planned cores. For Ray or several hosts, start the "
     "engines yourself, and put `pdctl proxy --prefill URL --decode URL` in front."
 )
+_DATA_SIZE = "Give it once, as a role's `data_parallel`."
+_ALL_RANKS = "Remove it: all of an engine's `data_parallel` ranks run on one host."
 _BINDING = "Name those CPUs as the role's `cpus`, and pdctl gives each rank its part."
 _TLS = "Use `proxy.tls_cert_file` and `proxy.tls_key_file`: clients talk to the proxy."
 _HTTP = "Remove it: pdctl talks HTTP to each engine, and reads its metrics."
@@ -104,6 +106,11 @@ _OWNED = (
     _planned("port", f"{_OWN_PORT}, and clients use `proxy.port`."),
     _planned("distributed-executor-backend", _EXECUTOR),
     _planned("tensor-parallel-size", "Give it once, as a role's `tensor_parallel`."),
+    _planned("data-parallel-size", _DATA_SIZE),
+    _planned("VLLM_DP_SIZE", _DATA_SIZE),
+    _planned("data-parallel-size-local", _ALL_RANKS),
+    _planned("data-parallel-start-rank", _ALL_RANKS),
+    _planned("data-parallel-backend", _EXECUTOR),
     _planned("kv-cache-memory-bytes", _KV_SIZE, count),
     _planned("VLLM_CPU_KVCACHE_SPACE", _KV_SIZE),
     _planned("UCX_TLS", "Give it once, as `transfer.ucx_tls`."),
@@ -124,10 +131,9 @@ _OWNED = (
 )
 
 ONE_HOST = "`pdctl up` manages one host, the one that it runs on"
-_NO_DATA = "pdctl has no data parallelism"
+_ONE_PORT = "pdctl runs all of an engine's data-parallel ranks on one host, behind one port"
 
 _UNSUPPORTED = (
-    Setting("data-parallel-size", count_unless("1"), unsupported=_NO_DATA),
     Setting("pipeline-parallel-size", count_unless("1"), unsupported="pdctl has no pipeline parallelism"),
     Setting(
         "prefill-context-parallel-size",
@@ -136,10 +142,9 @@ _UNSUPPORTED = (
     ),
     Setting("nnodes", count_unless("1"), unsupported=ONE_HOST),
     Setting("node-rank", count_unless("0"), unsupported=ONE_HOST),
-    Setting("data-parallel-size-local", count_unless("1"), unsupported=_NO_DATA),
-    *_rows("data-parallel-rank data-parallel-external-lb", unsupported=_NO_DATA),
-    Setting("VLLM_DP_SIZE", count_unless("1"), unsupported=_NO_DATA),
-    Setting("data-parallel-start-rank", count_unless("0"), unsupported=_NO_DATA),
+    *_rows("data-parallel-rank data-parallel-external-lb data-parallel-hybrid-lb", unsupported=_ONE_PORT),
+    *_rows("data-parallel-multi-port-external-lb VLLM_DP_RANK VLLM_DP_RANK_LOCAL", unsupported=_ONE_PORT),
+    Setting("enable-elastic-ep", unsupported="the plan fixes the number of ranks"),
 )
 
 _RETIRED = (
@@ -171,6 +176,8 @@ _WITHOUT_EFFECT = (
     Setting(
         "enable-ssl-refresh", no_effect=f"{_FOR_CLIENTS}; use `proxy.tls_cert_file` and `proxy.tls_key_file`"
     ),
+    Setting("data-parallel-address", no_effect="an engine's ranks run on one host, and meet on loopback"),
+    Setting("data-parallel-rpc-port", no_effect="each engine gets its own"),
     Setting(
         "api-server-count",
         count_unless("1"),

@@ -7,7 +7,6 @@ from typing import TypeVar
 from pdctl.engine.capabilities import shipped
 from pdctl.engine.environment import Engine
 from pdctl.engine.model import Model
-from pdctl.engine.settings import EngineSettings
 from pdctl.errors import BadInputError, refuse_all
 from pdctl.host.machine import Host
 from pdctl.plan.advice import with_tried_advice
@@ -18,7 +17,7 @@ from pdctl.plan.command.ports import ENGINE_PORTS
 from pdctl.plan.command.result import DeploymentConfig
 from pdctl.plan.command.roles import configure
 from pdctl.plan.inputs.faults import engine_faults, setting_faults
-from pdctl.plan.inputs.owned import DEVICE_ORDER, conflicts, owned_in
+from pdctl.plan.inputs.owned import conflicts, implied, owned_in
 from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.inputs.stage import read_inputs
 from pdctl.plan.memory.result import DoesNotFitError, Sized
@@ -59,7 +58,9 @@ def check_before_boot(topology: Topology) -> None:
     faults = [*setting_faults(topology, shipped())]
     for role, spec in topology.roles.items():
         port = ENGINE_PORTS[role] if (spec.replicas or 1) == 1 else None
-        planned = EngineSettings({"host": LOOPBACK, "port": port, "device": topology.platform}, DEVICE_ORDER)
+        planned = implied(topology.platform, spec.data_parallel or 1).with_flags(
+            {"host": LOOPBACK, "port": port}
+        )
         settings = topology.settings(role)
         faults += conflicts(
             owned_in(settings.without(*settings.unreadable()), topology.model), planned

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 class RoleShape:
     replicas: int
     tensor_parallel: int
+    data_parallel: int  # groups of tensor-parallel ranks in one engine, each with its own scheduler
 
     @property
     def engine_ranks(self) -> int:
         """The workers of one engine, each with its own cores or device."""
-        return self.tensor_parallel
+        return self.data_parallel * self.tensor_parallel
 
     @property
     def ranks(self) -> int:

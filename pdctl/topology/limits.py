@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from pdctl.engine import setting_table
 from pdctl.topology.spelling import fold
 
 
@@ -20,7 +21,7 @@ def own_engines(roles: Collection[str] = ("prefill", "decode"), platform: str = 
 OWN_ENGINES = own_engines()
 
 ONE_HOST = Limit(
-    "`pdctl up` manages one host, the one that it runs on",
+    setting_table.ONE_HOST,
     "Remove it to run all engines here. For several hosts, run `pdctl plan --shell --role ROLE "
     "--address IP` on each, with `pdctl proxy` in front; "
     "or use `pdctl export kubernetes` with `kubernetes.layout: split`.",
@@ -29,11 +30,6 @@ _ONE_PLATFORM = Limit(
     "all roles share one platform and one vLLM",
     "Set `platform` once, at the top level, and `python` under `engine`. "
     f"To try a mixed pair, {OWN_ENGINES}.",
-)
-_NO_DATA_PARALLELISM = Limit(
-    "pdctl has no data parallelism",
-    "Use `replicas` for whole copies of the model, or `tensor_parallel` with `enable-expert-parallel: true` "
-    f"under `args` to share out experts. Or {OWN_ENGINES}.",
 )
 _NO_PIPELINE = Limit(
     "pdctl has no pipeline parallelism",
@@ -45,7 +41,7 @@ _CONTEXT = Limit(
     "Use `tensor_parallel`. For decode's kind, write `decode-context-parallel-size` under `engine.args`.",
 )
 _EXPERTS = Limit(
-    "experts are shared out among an engine's `tensor_parallel` ranks",
+    "experts are shared out among an engine's `data_parallel` and `tensor_parallel` ranks",
     "Write `enable-expert-parallel: true` under `args`.",
 )
 _NO_ENCODERS = Limit(
@@ -62,7 +58,6 @@ _ROLE_CONNECTOR = Limit(
 
 _ANYWHERE = {
     **dict.fromkeys(("hosts", "machines", "nnodes", "numnodes", "nodecount", "multinode", "ssh"), ONE_HOST),
-    **dict.fromkeys(("dp", "dpsize", "dataparallel", "dataparallelsize"), _NO_DATA_PARALLELISM),
     **dict.fromkeys(("pp", "ppsize", "pipelineparallel", "pipelineparallelsize"), _NO_PIPELINE),
     **dict.fromkeys(("ep", "epsize", "expertparallel", "expertparallelsize"), _EXPERTS),
     **dict.fromkeys(("cp", "pcp", "dcp", "contextparallel", "contextparallelsize"), _CONTEXT),

@@ -71,7 +71,9 @@ class RoleSpec(Section):
     replicas: Annotated[int, Field(ge=1, le=256)] | None = None
     """How many engines. Unset: pdctl chooses."""
     tensor_parallel: Annotated[int, Field(ge=1, le=256)] | None = None
-    """Ranks in each engine. Unset: pdctl chooses."""
+    """Ranks in each engine that share every layer out. Unset: pdctl chooses."""
+    data_parallel: Annotated[int, Field(ge=1, le=256)] | None = None
+    """Groups of such ranks in each engine, which take their own requests and share experts out."""
     kv_cache: Size | None = None
     """KV cache for each rank. Unset: pdctl sizes it from the model and the memory."""
     args: Args = Field(default={})
@@ -89,7 +91,7 @@ class RoleSpec(Section):
     @property
     def fewest_ranks(self) -> int:
         """With one of whatever is left to pdctl."""
-        return (self.replicas or 1) * (self.tensor_parallel or 1)
+        return (self.replicas or 1) * (self.data_parallel or 1) * (self.tensor_parallel or 1)
 
 
 class TmpfsSpec(Section):

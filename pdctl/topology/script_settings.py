@@ -39,6 +39,8 @@ def adopt_script_settings(topology: Topology, platform: str | None = None) -> To
 
 def _equivalents(platform: str) -> Iterator[_Equivalent]:
     yield _Equivalent("args", "tensor-parallel-size", "tensor_parallel")
+    yield _Equivalent("args", "data-parallel-size", "data_parallel")
+    yield _Equivalent("env", "VLLM_DP_SIZE", "data_parallel")
     yield _Equivalent("args", "kv-cache-memory-bytes", "kv_cache", lambda value: vllm_number(value) or 0)
     if platform == "cpu":
         yield _Equivalent("env", "VLLM_CPU_KVCACHE_SPACE", "kv_cache", lambda n: (vllm_number(n) or 0) * GIB)

@@ -13,6 +13,7 @@ from pdctl.masking import mask_text
 # What other tools call the same thing.
 _SYNONYMS = {
     "tp": "tensor_parallel",
+    "dp": "data_parallel",
     "gpu": "cuda",
     "gpus": "devices",
     "cores": "cpus",

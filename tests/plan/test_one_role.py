@@ -35,7 +35,7 @@ def test_the_hosts_flags_add_up_to_a_proxys():
     decode = plan_role("decode", address="fd00::2", **model, **settings)
     assert " ".join(flags_of_one_role(prefill) + flags_of_one_role(decode)) == (
         "--prefill http://10.0.0.1:8100 --prove --prove-dtype=bfloat16 --prove-step-tokens=1024 "
-        "--connector=nixl --decode http://[fd00::2]:8200 --prove-ranks=2"
+        "--lease-seconds=120 --connector=nixl --decode http://[fd00::2]:8200 --prove-ranks=2"
     )
 
 

@@ -48,6 +48,7 @@ def random_role(rng, host):
         **rng.choice([*places, *[{}] * 6]),
         "replicas": rng.choice([None, None, None, 1, 2, 3]),
         "tensor_parallel": rng.choice([None] * 6 + [1, 2]),
+        "data_parallel": rng.choice([None] * 7 + [2]),
     }
 
 
@@ -71,7 +72,9 @@ def check_cores(host, made, settings):
     assert made.proxy.cpus and set(made.proxy.cpus) <= set(core_of)
     for instance in made.instances:
         spec = settings[instance.role]
-        assert len(instance.rank_cpus or instance.devices) == instance.tensor_parallel
+        assert len(instance.rank_cpus or instance.devices) == instance.tensor_parallel * (
+            spec["data_parallel"] or 1
+        )
         assert spec["tensor_parallel"] in (None, instance.tensor_parallel)
         assert spec["replicas"] in (None, sum(i.role == instance.role for i in made.instances))
         assert set(instance.cpus) <= set(spec.get("cpus", instance.cpus))

@@ -21,6 +21,16 @@ _SLIDING, _FULL, _STATE = "sliding_attention", "full_attention", "linear_attenti
 # Each kind's type in Transformers, and what its config adds.
 KINDS = {
     "llama": ("llama", {"num_hidden_layers": 2}),
+    "experts": (
+        "qwen3_moe",
+        {
+            "num_hidden_layers": 2,
+            "head_dim": 64,
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 128,
+        },
+    ),
     "window": ("mistral", {"sliding_window": WINDOW}),
     "gemma3": (
         "gemma3_text",

@@ -28,7 +28,7 @@ MISTAKES = [
     ("prefill: {context_parallel: 2}", 2, "no context parallelism"),
     ("nodes: [a, b]", 2, "`pdctl export kubernetes`"),
     ("decode:\n  platform: cpu", 3, "all roles share one platform"),
-    ("decode: {data-parallel-size: 2}", 2, "no data parallelism | Use `replicas`"),
+    ("decode: {data-parallel-size: 2}", 2, "in decode | Did you mean `data_parallel`"),
     ("unified: {pp: 2}", 2, "no pipeline parallelism"),
     ("decode: {port: 8200}", 2, "`proxy.port`"),
     ("prefill: {connector: nixl}", 2, "`kv-transfer-config`"),

@@ -38,7 +38,7 @@ def _cores_of_ranks(granted: set[int], ranks: int, root: Path) -> list[tuple[int
     if len(cores) < ranks:
         return deal([tuple(sorted(granted))], ranks)
     within, across = deal(nodes, ranks), deal([cores], ranks)
-    return within if min(map(len, within)) >= 0.75 * min(map(len, across)) else across
+    return within if min(map(len, within)) > 0.75 * min(map(len, across)) else across
 
 
 def thread_env(granted: set[int], asked: int, ranks: int, polls: bool, root: Path) -> dict[str, str]:

@@ -9,7 +9,7 @@ from pdctl.export.kubernetes.blueprint import Blueprint
 from pdctl.export.kubernetes.text import Object, present, quantity
 from pdctl.plan.command.instances import PRIVATE_COST
 from pdctl.plan.command.result import EngineConfig
-from pdctl.plan.inputs.model_sizes import checkpoint_bytes
+from pdctl.plan.inputs.model_sizes import checkpoint_bytes, on_one_rank
 from pdctl.plan.memory.shm import LARGEST_QUEUE_BYTES, collective_bytes, touched_queue_bytes
 from pdctl.plan.notes import Notes
 from pdctl.topology.kubernetes import ContainerSpec
@@ -54,15 +54,15 @@ def _page_cache(blueprint: Blueprint) -> int:
 
 
 def _used_shm(blueprint: Blueprint, role: EngineConfig) -> int:
-    on_cpu, ranks = blueprint.on_cpu, role.shape.engine_ranks
-    return touched_queue_bytes(on_cpu, ranks) + collective_bytes(on_cpu, ranks, engine_cpus(blueprint, role))
+    on_cpu, shape = blueprint.on_cpu, role.shape
+    return touched_queue_bytes(on_cpu, shape) + collective_bytes(on_cpu, shape, engine_cpus(blueprint, role))
 
 
 def _unsized_buffer(blueprint: Blueprint, role: EngineConfig) -> int:
     """NIXL's host buffer is as large as the KV cache, which by default fills the card."""
     if role.kv_cache_bytes or not role.connector.has_host_buffer:
         return 0
-    weights = blueprint.model.weight_bytes(2) // role.shape.engine_ranks
+    weights = on_one_rank(blueprint.model.weight_bytes(2), blueprint.model, role.shape)
     return max(blueprint.vendor.device_bytes - weights, blueprint.vendor.device_bytes // 4)
 
 
@@ -139,7 +139,7 @@ def review_memory(blueprint: Blueprint, notes: Notes) -> None:
         if asked and asked < (used := role.memory_bytes + _page_cache(blueprint)):
             notes.warn(f"kubernetes.{name}.memory is under the {format_size(used)} that it may use")
         width = 1 if role.settings.get("quantization") else 2
-        weights = blueprint.model.weight_bytes(width) // role.shape.engine_ranks
+        weights = on_one_rank(blueprint.model.weight_bytes(width), blueprint.model, role.shape)
         if 0 < blueprint.vendor.device_bytes < weights:
             notes.warn(
                 f"{name} puts {format_size(weights)} of weights on each device, and a usual card has "

@@ -30,7 +30,7 @@ def allowed_connectors(inputs: Inputs) -> list[type[KvConnector]]:
 def choose_connector(inputs: Inputs, local: Shapes, tmpfs_shortage: str | None, notes: Notes) -> KvConnector:
     # A role on another host has the shape that the topology gives it.
     shapes = {
-        role: local.get(role) or RoleShape(1, spec.tensor_parallel or 1)
+        role: local.get(role) or RoleShape(1, spec.tensor_parallel or 1, spec.data_parallel or 1)
         for role, spec in inputs.topology.roles.items()
     }
     is_auto = inputs.topology.transfer.connector == "auto"

@@ -66,9 +66,9 @@ def _rank_count(inputs: Inputs, host: Host, role: Role) -> int:
     """The ranks of one engine. Left open, they follow the other role's where the cores allow."""
     specs = inputs.roles
     largest = max(spec.tensor_parallel or 1 for spec in specs.values())
-    engines = sum(spec.replicas or 1 for spec in specs.values())
+    engines = sum((spec.replicas or 1) * (spec.data_parallel or 1) for spec in specs.values())
     follows = inputs.may_share or largest * engines <= len(host.cores)
-    return specs[role].tensor_parallel or (largest if follows else 1)
+    return (specs[role].data_parallel or 1) * (specs[role].tensor_parallel or (largest if follows else 1))
 
 
 def _with_memory(region: Region, host: Host, needed: int) -> Region:

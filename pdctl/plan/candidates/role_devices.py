@@ -37,7 +37,7 @@ def divide_devices(inputs: Inputs, host: Host, notes: Notes) -> dict[Role, Devic
     }
     # A role whose share is too small for one engine has to use the other's too.
     return {
-        role: share if len(share) >= (specs[role].tensor_parallel or 1) else owned[role]
+        role: share if len(share) >= specs[role].fewest_ranks // (specs[role].replicas or 1) else owned[role]
         for role, share in shares.items()
     }
 

@@ -23,7 +23,8 @@ def shapes_on_cores(inputs: Inputs, owned: Mapping[Role, Cores]) -> Options:
     """The best shapes first, then those that need less memory, each with its reason."""
     specs, allowed = inputs.roles, parallel_sizes(inputs)
     runs = {role: main_domains(cores) for role, cores in owned.items()}
-    nodes = {role: len(runs[role]) for role in runs}
+    data = {role: spec.data_parallel or 1 for role, spec in specs.items()}
+    nodes = {role: max(1, len(runs[role]) // data[role]) for role in runs}  # for each data-parallel rank
 
     def largest(limit: int) -> int:
         return max(size for size in allowed if size <= max(limit, 1))
@@ -42,12 +43,15 @@ def shapes_on_cores(inputs: Inputs, owned: Mapping[Role, Cores]) -> Options:
         result = {}
         for role, spec in specs.items():
             # An open role follows the other, since the tmpfs connector needs equal sizes.
-            size = sizes.get(role) or next((s for s in sizes.values() if s <= len(owned[role])), open_size)
-            result[role] = RoleShape(spec.replicas or (max(1, nodes[role] // size) if fill else 1), size)
+            fitting = (size for size in sizes.values() if size * data[role] <= len(owned[role]))
+            size = sizes.get(role) or next(fitting, open_size)
+            result[role] = RoleShape(
+                spec.replicas or (max(1, nodes[role] // size) if fill else 1), size, data[role]
+            )
         return result
 
     per_socket = math.gcd(*(n for run in runs.values() for n in Counter(d[0].socket for d in run).values()))
-    best = max(size for size in allowed if per_socket % size == 0)
+    best = max(size for size in allowed if math.gcd(per_socket, *nodes.values()) % size == 0)
     if max(nodes.values()) > 1:
         yield shapes(best, fill=True), "a rank or a replica on each NUMA node, as the head count allows"
     else:
@@ -72,23 +76,25 @@ def shapes_on_devices(inputs: Inputs, owned: Mapping[Role, Devices]) -> Options:
         reason += f", if each has {format_size(ASSUMED_DEVICE_BYTES)}"
     room = _WEIGHT_SHARE * min(memory or ASSUMED_DEVICE_BYTES for memory in memories)
     dtype = inputs.user.dtype or accelerator_dtype(inputs.model)
-    sizes = [size for size in allowed if weight_bytes(inputs, dtype, size) <= room] or allowed[-1:]
+    data = min(spec.data_parallel or 1 for spec in specs.values())
+    sizes = [size for size in allowed if weight_bytes(inputs, dtype, RoleShape(1, size, data)) <= room]
     given = [spec.tensor_parallel for spec in specs.values() if spec.tensor_parallel]
-    for wanted in sizes:
+    for wanted in sizes or allowed[-1:]:
         shapes = {}
         for role, spec in specs.items():
-            most = max(1, len(owned[role]) // (spec.replicas or 1))
+            devices = len(owned[role]) // (spec.data_parallel or 1)
+            most = max(1, devices // (spec.replicas or 1))
             # Devices that are listed for a fixed number of replicas are all meant to be used.
             limit = most if spec.devices and spec.replicas else min(most, max([wanted, *given]))
             size = spec.tensor_parallel or max(size for size in allowed if size <= limit)
-            shapes[role] = RoleShape(spec.replicas or max(1, len(owned[role]) // size), size)
+            shapes[role] = RoleShape(spec.replicas or max(1, devices // size), size, spec.data_parallel or 1)
         yield shapes, reason
 
 
 def shapes_without_host(inputs: Inputs) -> Options:
     shapes = {}
     for role, spec in inputs.roles.items():
-        devices = 0 if inputs.on_cpu else len(spec.devices or ())
+        devices = 0 if inputs.on_cpu else len(spec.devices or ()) // (spec.data_parallel or 1)
         size = spec.tensor_parallel or max(1, devices // (spec.replicas or devices or 1))
-        shapes[role] = RoleShape(spec.replicas or max(1, devices // size), size)
+        shapes[role] = RoleShape(spec.replicas or max(1, devices // size), size, spec.data_parallel or 1)
     yield shapes, "the nodes are not known"

@@ -62,6 +62,13 @@ def _explain_shapes(inputs: Inputs, shapes: Shapes, reason: str, notes: Notes) -
     for role, shape in shapes.items():
         spec = inputs.roles[role]
         given = (spec.replicas or 1, spec.tensor_parallel or 1) == (shape.replicas, shape.tensor_parallel)
-        given = given and bool(spec.replicas or spec.tensor_parallel)
-        value = f"{count(shape.replicas, 'replica')} of {count(shape.tensor_parallel, 'rank')}"
+        given = given and bool(spec.replicas or spec.tensor_parallel or spec.data_parallel)
+        value = f"{count(shape.replicas, 'replica')} of {count(shape.engine_ranks, 'rank')}"
+        if shape.data_parallel > 1:
+            value += f", {shape.data_parallel} data-parallel by {shape.tensor_parallel} tensor-parallel"
         notes.choose(role, value, "set in the topology" if given else reason)
+        if shape.data_parallel > 1 and not (inputs.model.expert_share or inputs.model.assumed):
+            notes.warn(
+                f"{inputs.model.name} has no experts to share out, so `replicas` would do as much as "
+                "`data_parallel`, and each could be restarted alone"
+            )

@@ -27,7 +27,7 @@ COLON_LISTS = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "GLIBC_TUNABLES") 
 
 def role_flags(sized: Sized, role: Role, notes: Notes) -> EngineSettings:
     candidate, inputs, own = sized.candidate, sized.candidate.inputs, sized.candidate.settings[role]
-    user, model = inputs.user, inputs.model
+    user, model, shape = inputs.user, inputs.model, candidate.shapes[role]
     ours: dict[str, Any] = {"model": model.path or model.name, "disable-uvicorn-access-log": True}
     scheduling = scheduler_defaults(sized.placed, role, sized.max_model_len)
     defaults = (*inputs.platform.args(role), *scheduling, *model_args(sized, role, notes))
@@ -45,7 +45,9 @@ def role_flags(sized: Sized, role: Role, notes: Notes) -> EngineSettings:
         "dtype": candidate.dtype if inputs.on_cpu else user.dtype,
         "max-model-len": _max_model_len(sized),
         "block-size": user.block_size or inputs.platform.block_size(model),
-        "tensor-parallel-size": candidate.shapes[role].tensor_parallel,
+        "tensor-parallel-size": shape.tensor_parallel,
+        "data-parallel-size": shape.data_parallel if shape.data_parallel > 1 else None,
+        "data-parallel-address": None,
         "kv-cache-memory-bytes": sized.kv_cache_bytes[role] or None,
         "host": inputs.site.listen_host,
     }

@@ -137,6 +137,7 @@ def _instance(
         ),
         settings=settings,
         tensor_parallel=config.shape.tensor_parallel,
+        data_parallel=config.shape.data_parallel,
         kv_cache_bytes=config.kv_cache_bytes,
         binds_memory=binds_memory,
         rank_nodes=tuple(rank.memory_node for rank in placement.ranks),

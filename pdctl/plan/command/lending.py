@@ -85,22 +85,23 @@ def _lending(
 
 
 def _obstacle(placed: Placed, configs: Mapping[str, EngineConfig]) -> str | None:
-    inputs, placements = placed.candidate.inputs, placed.placements
+    inputs, shapes = placed.candidate.inputs, placed.candidate.shapes.values()
 
     def has_lasting_threads(config: EngineConfig) -> bool:
         preloaded = {**inputs.site.inherited_env, **config.settings.env}.get("LD_PRELOAD", "")
         will_be_installed = not inputs.engine.packages and inputs.arch == "x86_64"
         return "libiomp" in preloaded or "libomp" in preloaded or will_be_installed
 
-    connector, flags = configs[placements[0].name].connector, [config.settings for config in configs.values()]
+    connector, flags = placed.candidate.connector, [config.settings for config in configs.values()]
     obstacles = {
         "the engines compute on accelerators": not inputs.on_cpu,
         "unified engines are all busy at the same times": "unified" in inputs.roles,
         "NIXL polls without a pause, and moves the worker's main thread": connector.uses_nixl,
         "it needs the tmpfs connector": not connector.transfer.kv_dir,
         "tensor parallelism fixes the number of threads at the start": any(
-            len(each.ranks) > 1 for each in placements
+            s.tensor_parallel > 1 for s in shapes
         ),
+        "data-parallel ranks would all borrow the same cores": any(s.data_parallel > 1 for s in shapes),
         "engines already share cores": bool(placed.shared_cpus),
         "GNU's OpenMP ends and restarts its threads; put LLVM's libomp in LD_PRELOAD to lend": not all(
             map(has_lasting_threads, configs.values())

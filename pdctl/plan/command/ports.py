@@ -19,19 +19,17 @@ _EVENTS, _EVENTS_ENDPOINT = "kv-events-config", "tcp://*:5557"
 class Ports:
     def __init__(self, site: Site, proxy_port: int | None) -> None:
         self._taken = set(site.neighbour_ports)
-        self.proxy = self._take(PROXY_PORT, 1)[0] if proxy_port is None else proxy_port
+        self.proxy = self.take(PROXY_PORT, 1)[0] if proxy_port is None else proxy_port
         self._taken |= {self.proxy, *site.busy_ports}
 
     def engine(self, role: Role) -> int:
-        return self._take(ENGINE_PORTS[role], 1)[0]
+        return self.take(ENGINE_PORTS[role], 1)[0]
 
     def side(self, role: Role, connector: KvConnector, number: int) -> tuple[int, ...]:
-        return self._take(connector.first_side_port(role), number) if number else ()
+        return self.take(connector.first_side_port(role), number) if number else ()
 
-    def at_or_after(self, port: int) -> int:
-        return self._take(port, 1)[0]
-
-    def _take(self, base: int, number: int) -> tuple[int, ...]:
+    def take(self, base: int, number: int) -> tuple[int, ...]:
+        """The first run of free ones from `base` up."""
         for first in range(base, _LAST_PORT - number + 2):
             if self._taken.isdisjoint(run := range(first, first + number)):
                 self._taken.update(run)
@@ -55,10 +53,12 @@ def event_ports(settings: EngineSettings) -> dict[str, int]:
 def with_own_event_ports(
     settings: EngineSettings, engine: str, ports: Ports, notes: Notes
 ) -> tuple[EngineSettings, list[int]]:
-    moved, taken = {}, []
+    """Each data-parallel rank publishes on the named port plus its rank."""
+    moved, taken = {}, list[int]()
     for key, wanted in event_ports(settings).items():
-        taken.append(ports.at_or_after(wanted))
-        if taken[-1] != wanted:
-            moved[key] = f"tcp://*:{taken[-1]}"
-            notes.warn(f"{engine} has its KV events on port {taken[-1]}, since {wanted} is taken")
+        first, *_ = run = ports.take(wanted, settings.get("data-parallel-size") or 1)
+        taken += run
+        if first != wanted:
+            moved[key] = f"tcp://*:{first}"
+            notes.warn(f"{engine} has its KV events on port {first}, since {wanted} is taken")
     return settings.with_flags({_EVENTS: settings.get(_EVENTS) | moved}) if moved else settings, taken

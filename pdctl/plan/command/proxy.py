@@ -10,7 +10,8 @@ def proxy_settings(topology: Topology) -> ProxySpec:
     sequences = "decode" in topology.roles and topology.settings("decode").get("max-num-seqs")
     if not sequences or "max_active" in spec.model_fields_set:
         return spec
-    return spec.model_copy(update={"max_active": min(spec.max_active, sequences)})
+    at_once = sequences * (topology.roles["decode"].data_parallel or 1)
+    return spec.model_copy(update={"max_active": min(spec.max_active, at_once)})
 
 
 def proxy_flags(settings: ProxySpec, connector: str, drain_timeout: float) -> list[str]:

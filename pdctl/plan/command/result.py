@@ -29,14 +29,17 @@ class EngineConfig:
 
     @property
     def side_port_count(self) -> int:
-        """The consecutive ports that one engine's connector needs."""
-        return self.connector.side_port_count(self.shape)
+        """The consecutive ports that one engine needs: its connector's, and then one where its ranks meet."""
+        return self.connector.side_port_count(self.shape) + (self.shape.data_parallel > 1)
 
     def on_ports(self, port: int, side_ports: Sequence[int]) -> EngineSettings:
         """One engine's settings."""
         connector = self.connector.with_pool(self.role) if self.pool_bytes else self.connector
         kv_config = self.stack.around(connector.instance_config(self.role, side_ports), self.role, port)
-        settings = self.settings.with_flags({"port": port, FLAG: kv_config})
+        meeting = side_ports[-1] if self.shape.data_parallel > 1 else None
+        settings = self.settings.with_flags(
+            {"port": port, "data-parallel-rpc-port": meeting, FLAG: kv_config}
+        )
         return settings.with_env(self.connector.instance_env(side_ports))
 
 

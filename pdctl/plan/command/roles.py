@@ -4,13 +4,12 @@ import hashlib
 import json
 from dataclasses import replace
 
-from pdctl.engine.settings import EngineSettings
 from pdctl.plan.command.defaults import role_env, role_flags
 from pdctl.plan.command.ports import event_ports
 from pdctl.plan.command.result import DeploymentConfig, EngineConfig
 from pdctl.plan.command.warnings import warn_of_settings
-from pdctl.plan.inputs.owned import DEVICE_ORDER
-from pdctl.plan.memory.result import SERVICE_BYTES, WORKER_BYTES, Sized
+from pdctl.plan.inputs.owned import implied
+from pdctl.plan.memory.result import WORKER_BYTES, Sized, service_bytes
 from pdctl.plan.memory.steps import step_tokens
 from pdctl.plan.notes import Notes
 from pdctl.plan.placement.checks import review
@@ -46,13 +45,12 @@ def _configure_role(sized: Sized, role: Role, addresses: tuple[str, ...], notes:
         rank_bytes += kv_cache
     settings = role_flags(sized, role, notes).with_env(role_env(inputs, role, connector, addresses, notes))
     stack = inputs.user.connectors.stack(role, shape.replicas)
-    # These parts of the plan need not show in a command.
-    settled = EngineSettings({"dtype": candidate.dtype, "device": inputs.platform.name}, DEVICE_ORDER)
+    settled = implied(inputs.platform.name, shape.data_parallel).with_flags({"dtype": candidate.dtype})
     return EngineConfig(
         role=role,
         shape=shape,
         kv_cache_bytes=kv_cache,
-        memory_bytes=SERVICE_BYTES + shape.engine_ranks * rank_bytes + stack.host_bytes,
+        memory_bytes=service_bytes(shape) + shape.engine_ranks * rank_bytes + stack.host_bytes,
         pool_bytes=sized.pool_bytes(role) if connector.keeps_pools and role == "prefill" else 0,
         launcher=(inputs.engine.python, "-m", inputs.engine.server_module),
         settings=settings,
@@ -69,9 +67,10 @@ def _configure_role(sized: Sized, role: Role, addresses: tuple[str, ...], notes:
 
 def _warn_of_event_ports(sized: Sized, notes: Notes) -> None:
     ports = [
-        port
-        for role, settings in sized.candidate.settings.items()
-        for port in [*event_ports(settings).values()] * sized.candidate.shapes[role].replicas
+        port + rank
+        for role, shape in sized.candidate.shapes.items()
+        for port in [*event_ports(sized.candidate.settings[role]).values()] * shape.replicas
+        for rank in range(shape.data_parallel)
     ]
     if len(set(ports)) < len(ports):
         notes.warn(

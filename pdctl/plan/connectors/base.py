@@ -38,7 +38,11 @@ class KvConnector:
     prefill_scheduler: ClassVar[str] = ""  # a class for vLLM's --scheduler-cls that comes with the connector
     handles_chunked_prefill: ClassVar[bool] = True  # known to, so that a default may cut prompts further
     proxy_protocol: ClassVar[str] = "nixl"  # the proxy's `connector` setting
-    side_ports: ClassVar[Mapping[Role, int]] = {"prefill": 5600, "decode": 5700}  # each role's first
+    side_ports: ClassVar[Mapping[Role, int]] = {
+        "prefill": 5600,
+        "decode": 5700,
+        "unified": 5800,
+    }  # each role's first
     pod_side_port: ClassVar[int] = 5600  # the first in a pod
     address_variables: ClassVar[tuple[str, ...]] = ()  # take the engine's own address
     node_files: ClassVar[tuple[str, ...]] = ()  # a pod needs these from its node

@@ -74,7 +74,7 @@ class Mooncake(KvConnector):
 
 
 def _sizes(shape: RoleShape) -> dict[str, int]:
-    return {"dp_size": 1, "tp_size": shape.tensor_parallel}
+    return {"dp_size": shape.data_parallel, "tp_size": shape.tensor_parallel}
 
 
 def _check_raw(raw: Mapping[str, Any], shapes: Shapes) -> None:
@@ -86,8 +86,9 @@ def _check_raw(raw: Mapping[str, Any], shapes: Shapes) -> None:
         planned = {**_sizes(shape), "pp_size": 1}
         if not isinstance(sizes, Mapping) or any(sizes.get(key, n) != n for key, n in planned.items()):
             raise BadInputError(
-                f"the connector's sizes for {role} are not the plan's: tp_size {shape.tensor_parallel}, with "
-                "no data or pipeline parallelism",
-                f"Remove `prefill` and `decode` from {EXTRA}: pdctl fills them in from `tensor_parallel`. "
+                f"the connector's sizes for {role} are not the plan's: tp_size {shape.tensor_parallel} and "
+                f"dp_size {shape.data_parallel}, with no pipeline parallelism",
+                f"Remove `prefill` and `decode` from {EXTRA}: pdctl fills them in from `tensor_parallel` and "
+                "`data_parallel`. "
                 f"For another kind of parallelism, {own_engines(platform='ascend')}.",
             )

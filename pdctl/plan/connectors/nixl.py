@@ -80,7 +80,7 @@ class Nixl(KvConnector):
         return self.has_host_buffer
 
     def side_port_count(self, shape: RoleShape) -> int:
-        return 1
+        return shape.data_parallel  # each scheduler listens on the first one plus its rank
 
     def role_env(self, inputs: Inputs, role: Role) -> dict[str, str]:
         tls, interface = self.transfer.ucx_tls, inputs.site.interface

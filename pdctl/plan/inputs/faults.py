@@ -38,7 +38,7 @@ def _unsupported(topology: Topology, settings: EngineSettings) -> Faults:
             yield BadInputError(
                 f"{settings.sources[name]} has `{name}: {str(settings.written(name))[:20]}`, "
                 f"but {row.unsupported}",
-                "Use `replicas` and `tensor_parallel`. "
+                "Use `replicas`, `data_parallel` and `tensor_parallel`. "
                 f"To keep this layout, {own_engines(topology.roles, topology.platform)}.",
             )
 

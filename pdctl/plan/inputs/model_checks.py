@@ -10,6 +10,7 @@ from pdctl.plan.notes import Notes
 from pdctl.topology.schema import Topology
 
 _CPU_LATENT_SIZE = 576
+_EXPERTS = "enable-expert-parallel"
 _OTHER_CODE = ("hf-overrides", "hf-config-path", "model-impl", "VLLM_PLUGINS", "PYTHONPATH")
 
 
@@ -26,6 +27,8 @@ def check_model(inputs: Inputs) -> None:
             else "vLLM's connectors take no encoder-decoder"
         )
         raise AdvisedError(f"{model.name} can't be split: {cause}", use_unified(inputs.topology))
+    if inputs.user.anywhere(_EXPERTS) and not (model.expert_width or model.expert_share or model.assumed):
+        notes.warn(f"pdctl finds no experts in {model.name}, and without any vLLM stops at `{_EXPERTS}`")
     if inputs.is_pooling:
         notes.choose("task", "pooling", "the model gives embeddings or scores, and generates no text")
 

@@ -4,15 +4,22 @@ from pdctl.engine.flag_values import DTYPE_BYTES
 from pdctl.engine.model import Model
 from pdctl.plan.advice import AdvisedError, set_in_roles
 from pdctl.plan.inputs.result import Inputs
+from pdctl.plan.shape import RoleShape
 
 
-def weight_bytes(inputs: Inputs, dtype: str, tensor_parallel: int) -> int:
+def weight_bytes(inputs: Inputs, dtype: str, shape: RoleShape) -> int:
     """On one rank."""
     model, width = inputs.model, DTYPE_BYTES[dtype]
     if model.quantized_bytes or not inputs.user.common("quantization"):
-        return model.weight_bytes(width) // tensor_parallel
+        return on_one_rank(model.weight_bytes(width), model, shape)
     unquantized = model.embedding_parameters + sum(encoder.parameters for encoder in model.encoders)
-    return (model.parameters + min(unquantized, model.parameters) * (width - 1)) // tensor_parallel
+    return on_one_rank(model.parameters + min(unquantized, model.parameters) * (width - 1), model, shape)
+
+
+def on_one_rank(weights: int, model: Model, shape: RoleShape) -> int:
+    """Data-parallel ranks share the experts out, even without expert parallelism, and copy the rest."""
+    experts = int(weights * model.expert_share)
+    return (weights - experts + experts // shape.data_parallel) // shape.tensor_parallel
 
 
 def checkpoint_bytes(model: Model) -> int:

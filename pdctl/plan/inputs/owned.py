@@ -11,7 +11,6 @@ from pdctl.masking import mask_text
 from pdctl.plan.platforms import PLATFORMS
 from pdctl.units import GIB
 
-DEVICE_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # as pdctl numbers cards on any host
 _MASKS = [platform.mask_variable for platform in PLATFORMS.values() if platform.mask_variable]
 # By name, what to write in each one's place.
 OWNED = {name: row.owned_fix for name, row in SETTINGS.items() if row.owned_fix}
@@ -40,6 +39,13 @@ class OwnedSetting:
         if value is None or (self.name in _MASKS and value == "-1"):  # `auto`; a mask that hides every device
             return value is None or not planned.get(self.name)
         return bool(canonical(value) == canonical(planned.get(self.name)))
+
+
+def implied(platform: str, data_parallel: int) -> EngineSettings:
+    """What holds for an engine, though its command need not show it."""
+    ranks = {"data-parallel-size-local": data_parallel, "data-parallel-start-rank": 0}
+    flags = {"device": platform, "data-parallel-backend": "mp", **ranks}
+    return EngineSettings(flags, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"})
 
 
 def owned_in(settings: EngineSettings, model: str) -> Iterator[OwnedSetting]:

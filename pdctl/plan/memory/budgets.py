@@ -2,15 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from pdctl.engine.versions import Feature, supports
 from pdctl.host.machine import Host
 from pdctl.plan.inputs.model_sizes import checkpoint_bytes
 from pdctl.plan.inputs.result import Inputs
-from pdctl.plan.memory.result import POOL_HEADER_BYTES, SERVICE_BYTES, WORKER_BYTES, Budget, Footprint
+from pdctl.plan.memory.result import POOL_HEADER_BYTES, WORKER_BYTES, Budget, Footprint, service_bytes
 from pdctl.plan.memory.shm import LARGEST_QUEUE_BYTES, collective_bytes, touched_queue_bytes
-from pdctl.plan.placement.result import DEVICE_SHARE, Placed, Placement
+from pdctl.plan.placement.result import DEVICE_SHARE, Placed
 from pdctl.plan.result import DEFAULT_TMPFS, Mount
 from pdctl.topology.schema import Role
 from pdctl.units import GIB, MIB
@@ -41,10 +41,10 @@ def list_budgets(
     is_any_idle = len(users) < sum(device.kind == inputs.platform.name for device in host.devices)
     more_devices = "give each engine more devices" if is_any_idle else "use a machine with more devices"
     for placement in placements:
-        needs = footprints[placement.role]
+        needs, shape = footprints[placement.role], placed.candidate.shapes[placement.role]
         for index, rank in enumerate(placement.ranks):
-            processes = WORKER_BYTES + (0 if index else SERVICE_BYTES)
-            processes += collective_bytes(inputs.on_cpu, len(placement.ranks), len(rank.cpus))
+            processes = WORKER_BYTES + (0 if index else service_bytes(shape))
+            processes += collective_bytes(inputs.on_cpu, shape, len(rank.cpus))
             for budget in filter(None, (nodes.get(rank.memory_node), cgroup)):
                 if rank.device is None:
                     budget.add_rank(placement.role, needs, processes)
@@ -75,14 +75,13 @@ def list_budgets(
                     portions.append(Budget(name, size, fix, is_device=True))
                     portions[-1].add_rank(placement.role, needs, runtime)
     budgets = [*devices.values(), *portions, *nodes.values(), *[cgroup] * bool(cgroup.capacity)]
-    budgets += _tmpfs_budgets(inputs, host, placements, staging_bytes, has_pools=connector.keeps_pools)
+    budgets += _tmpfs_budgets(placed, host, staging_bytes)
     return [budget for budget in budgets if budget.overhead or budget.reserve]
 
 
-def _tmpfs_budgets(
-    inputs: Inputs, host: Host, placements: Sequence[Placement], staging_bytes: int, *, has_pools: bool
-) -> list[Budget]:
+def _tmpfs_budgets(placed: Placed, host: Host, staging_bytes: int) -> list[Budget]:
     """/dev/shm for vLLM's own use, and the tmpfs of the KV pools. They may be one and the same."""
+    inputs, shapes, placements = placed.candidate.inputs, placed.candidate.shapes, placed.placements
     budgets: dict[str, Budget] = {}
 
     def holding(path: str) -> Budget | None:
@@ -94,13 +93,13 @@ def _tmpfs_budgets(
         taken = (holder.size_bytes or capacity) - capacity
         return budgets.setdefault(holder.path, Budget(holder.path, capacity, "", is_tmpfs=True, taken=taken))
 
-    touched = sum(touched_queue_bytes(inputs.on_cpu, len(each.ranks)) for each in placements)
+    touched = sum(touched_queue_bytes(inputs.on_cpu, shapes[each.role]) for each in placements)
     if touched and (shm := holding(DEFAULT_TMPFS)):
-        shm.overhead = sum(collective_bytes(inputs.on_cpu, len(p.ranks), p.threads) for p in placements)
+        shm.overhead = sum(collective_bytes(inputs.on_cpu, shapes[p.role], p.threads) for p in placements)
         shm.reserves["vLLM's message queues"] = touched + LARGEST_QUEUE_BYTES
         if shm.capacity < LARGEST_QUEUE_BYTES and supports(inputs.engine.version, Feature.SHM_SPACE_CHECK):
             shm.overhead, shm.reserves = shm.overhead + shm.reserve, Counter()  # no engine could start
-    if has_pools and (pools := holding(inputs.tmpfs_path)):
+    if placed.candidate.connector.keeps_pools and (pools := holding(inputs.tmpfs_path)):
         for _ in range(sum(len(each.ranks) for each in placements if each.role == "prefill")):
             if staging_bytes:
                 pools.add_staging_file(staging_bytes)

@@ -30,8 +30,12 @@ def footprint(placed: Placed, role: Role, notes: Notes) -> Footprint:
     speculation = read_speculation(args, model)
     step = max(inputs.platform.prefill_tokens, candidate.whole_prompt_tokens or 0)
     token_bytes = (model.hidden_size or model.attention_heads * model.head_size) * width * _LIVE_ACTIVATIONS
-    weights, sequences = weight_bytes(inputs, candidate.dtype, ranks), args.get("max-num-seqs")
+    weights, sequences = (
+        weight_bytes(inputs, candidate.dtype, candidate.shapes[role]),
+        args.get("max-num-seqs"),
+    )
     headroom = {
+        # With data parallelism, a rank's part of the experts sees that many more tokens.
         "the experts' activations": step * model.expert_width * width * _LIVE_EXPERT_ACTIVATIONS // ranks,
         "a step's images": 0 if args.get("language-model-only") else _encoder_peak(inputs, step, width),
     }

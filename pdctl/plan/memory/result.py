@@ -10,16 +10,22 @@ from pdctl.plan.candidates.result import Candidate
 from pdctl.plan.memory.cache import CacheLayout
 from pdctl.plan.notes import Notes
 from pdctl.plan.placement.result import Placed
+from pdctl.plan.shape import RoleShape
 from pdctl.topology.schema import Role
 from pdctl.units import GIB, MIB
 
 # Python and torch in each process, apart from the model.
-SERVICE_BYTES = 5 * GIB // 4  # an instance's API server and scheduler
+_SERVICE_BYTES = 5 * GIB // 4  # an instance's API server and scheduler
 WORKER_BYTES = 5 * GIB // 8
 POOL_HEADER_BYTES = 16 * MIB  # on the tmpfs, beside each rank's pool
 KV_STEP = 64 * MIB
 SHORTEST_CONTEXT = 2048  # an unset max-model-len is never capped below this
 REQUEST_TOKENS = 4096  # a usual prompt with its answer
+
+
+def service_bytes(shape: RoleShape) -> int:
+    """Data parallelism adds a scheduler for each further rank, and a coordinator."""
+    return _SERVICE_BYTES + (shape.data_parallel * WORKER_BYTES if shape.data_parallel > 1 else 0)
 
 
 class DoesNotFitError(AdvisedError):

@@ -30,10 +30,13 @@ def place_on_devices(
     used = {role: [own[i % len(own)] for i in range(shapes[role].ranks)] for role, own in owned.items()}
     users = Counter(device for devices in used.values() for device in devices)
     for role, shape in shapes.items():
-        if shape.tensor_parallel > len(owned[role]):
+        if shape.engine_ranks > len(owned[role]):
+            sizes = {"data_parallel": shape.data_parallel, "tensor_parallel": shape.tensor_parallel}
+            sizes = {key: size for key, size in sizes.items() if size > 1}
             raise BadInputError(
-                f"{role} has {count(len(owned[role]), 'device')} for tensor_parallel {shape.tensor_parallel}",
-                "Lower `tensor_parallel`: each of an engine's ranks needs a device of its own.",
+                f"{role} has {count(len(owned[role]), 'device')} for "
+                + " and ".join(f"{key} {size}" for key, size in sizes.items()),
+                f"Lower `{'` or `'.join(sizes)}`: each of an engine's ranks needs a device of its own.",
             )
     if shared := format_cpu_list(device.index for device, number in users.items() if number > 1):
         if not inputs.may_share:

@@ -59,7 +59,10 @@ class Placed:
 
     def cores(self, role: Role) -> int | None:
         """The fewest that one scheduler's step computes on, where that is known."""
-        return min((placement.threads for placement in self.of(role)), default=None)
+        return min(
+            (each.threads // self.candidate.shapes[role].data_parallel for each in self.of(role)),
+            default=None,
+        )
 
     @property
     def device_users(self) -> Counter[int]:

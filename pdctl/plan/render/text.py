@@ -88,7 +88,7 @@ def _instance(instance: Instance) -> list[str]:
         parts.append(f"may borrow {_ids(instance.borrow_cpus)}")
     parts.append(f"node {format_cpu_list(instance.memory_nodes)}")
     if instance.kv_cache_bytes:
-        ranks = f"{instance.tensor_parallel} x " if instance.tensor_parallel > 1 else ""
+        ranks = f"{len(instance.rank_nodes)} x " if len(instance.rank_nodes) > 1 else ""
         parts.append(f"KV {ranks}{format_size(instance.kv_cache_bytes)}")
     return _entry(instance.name, ", ".join(parts))
 

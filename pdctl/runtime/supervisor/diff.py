@@ -63,16 +63,14 @@ def check_plans(old: Plan, new: Plan) -> None:
 
 
 def _shared(plan: Plan) -> dict[str, Any]:
-    sizes = {instance.tensor_parallel for instance in plan.instances}
+    sizes = {(each.role, each.tensor_parallel, each.data_parallel) for each in plan.instances}
     return {
         "the served model's name": plan.served_model,
         "the platform": plan.platform,
         "the dtype": plan.dtype,
         "the block size": plan.block_size,
         "the transfer": replace(plan.transfer, reason="", has_fallback=False),
-        "the tensor-parallel size": sizes
-        if CONNECTORS[plan.transfer.connector].fixes_parallel_sizes
-        else None,
+        "a parallel size": sizes if CONNECTORS[plan.transfer.connector].fixes_parallel_sizes else None,
         "proxy.port": plan.proxy.port,
         "whether the proxy has TLS": plan.proxy.settings.scheme,
     }

@@ -20,6 +20,7 @@ def test_the_tmpfs_connector_is_the_default_on_cpus():
         "kv_connector_extra_config": {
             "path": "/dev/shm/pdctl-1000-t",
             "lease_seconds": 120,
+            "kv_identity": kv_config(prefill)["kv_connector_extra_config"]["kv_identity"],
             "share_cache": True,
         },
     }

@@ -12,6 +12,8 @@ NPUS = machine(cores=32, devices=cards("ascend", *[0] * 8))
         ({"pipeline-parallel-size": 3}, "no pipeline parallelism"),
         ({"pipeline-parallel": 2}, "no pipeline parallelism"),
         ({"nnodes": 2}, "manages one host"),
+        ({"data-parallel-rank": 0}, "behind one port"),
+        ({"data-parallel-external-lb": True}, "behind one port"),
     ],
 )
 def test_a_kind_that_is_not_planned_is_refused_with_the_nearest(args, fact):

@@ -62,9 +62,9 @@ def test_a_setting_that_agrees_with_the_plan_changes_nothing(prefill):
 
 
 def test_flags_that_ask_for_nothing_new_are_passed_on():
-    args = {"distributed-executor-backend": "mp", "pipeline-parallel-size": 1, "data-parallel-size": 1}
+    args = {"distributed-executor-backend": "mp", "pipeline-parallel-size": 1}
     instance = plan(HOST, engine={"args": args}).instances[0]
-    assert [flag(instance, name) for name in args] == ["mp", "1", "1"]
+    assert [flag(instance, name) for name in args] == ["mp", "1"]
 
 
 def test_two_spellings_of_one_value_match():
