@@ -56,7 +56,7 @@ def test_the_scripts_proxy_is_pinned_and_set_as_under_up():
     made = plan(machine(sockets=2, cores=12), decode={"args": {"max-num-seqs": 8}})
     words = shlex.split(as_shell(made, "python").partition("# proxy")[2].replace("\\\n", ""))
     assert words[:3] == ["taskset", "-c", "0"]
-    assert {"--max-queue=1024", "--max-active=8", "--connector=tmpfs"} <= set(words)
+    assert {"--max-queue=4096", "--max-active=8", "--connector=tmpfs"} <= set(words)
 
 
 @pytest.mark.slow

@@ -67,7 +67,8 @@ def test_no_adapter_goes_before_the_engines_that_restart_are_back():
 def test_a_topology_that_forbids_the_routes_gets_a_restart():
     def forbidding(plan):
         env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "0"}
-        return replace(plan, instances=tuple(replace(each, env=env) for each in plan.instances))
+        instances = (replace(each, settings=each.settings.with_env(env)) for each in plan.instances)
+        return replace(plan, instances=tuple(instances))
 
     world = serving("unified-0")
     world.reload(forbidding(make_plan("unified-0")))

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from pdctl.engine.settings import EngineSettings
 from pdctl.errors import PdctlError
 from pdctl.plan.result import Instance, Plan, Proxy, Transfer
 from pdctl.proxy.credentials import Credentials
@@ -13,11 +14,17 @@ from pdctl.topology.schema import ProxySpec, SupervisorSpec
 
 def make_plan(names="prefill-0 decode-0", changed="", devices=(), proxy=None, adapters="", **policy):
     """The `changed` instances get another command line."""
-    argv = ("vllm", "--enable-lora", "--lora-modules", *(f"{name}=/{name}" for name in adapters.split()))
+    flags = {"enable-lora": True, "lora-modules": [f"{name}=/{name}" for name in adapters.split()]}
     instances = [
         Instance(
             *(name, role, (0,), ((0,),), (), (), (0,), devices, 8100 + port, ()),
-            *((*argv, "--changed") if name in changed.split() else argv, {}, 1, 0, False),
+            *(
+                ("vllm",),
+                EngineSettings({**flags, "seed": 1} if name in changed.split() else flags),
+                1,
+                0,
+                False,
+            ),
         )
         for name in names.split()
         for role, number in [name.split("-")]
