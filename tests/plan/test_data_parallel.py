@@ -6,6 +6,7 @@ import yaml
 from pdctl.engine.model_config import model_from_config
 from pdctl.errors import BadInputError
 from pdctl.export.kubernetes.render import export_kubernetes
+from pdctl.plan.render.documents import as_shell
 from pdctl.units import GIB
 from tests.plan.builders import SMOL, cards, engine, flag, kv_config, machine, plan, topology
 
@@ -44,6 +45,20 @@ def test_on_cpus_each_rank_has_a_node_a_team_and_a_pool():
     ]
     assert made.mounts[0].size_bytes > sum(2 * each.kv_cache_bytes for each in made.instances)
     assert not any(each.borrow_cpus for each in made.instances)
+
+
+@pytest.mark.parametrize("connector", ["tmpfs", "nixl"])
+def test_on_cpus_experts_are_sliced_and_get_pdctls_collectives(connector):
+    host, args = machine(gib=512, shm=512 * GIB), {"enable-expert-parallel": True}
+    made = plan(host, EXPERTS, **BOTH, engine={"args": args}, transfer={"connector": connector})
+    for each in made.instances:
+        assert "--enable-expert-parallel" not in each.argv
+        assert (flag(each, "worker-cls").rpartition(".")[2], each.env["PYTHONPATH"]) == (
+            "ExpertWorker",
+            "/connector",
+        )
+    assert "`enable-expert-parallel` is left out" in made.warnings[0]
+    assert "install_connector()" in as_shell(made, "python")
 
 
 @pytest.mark.parametrize("kind", ["cuda", "ascend"])

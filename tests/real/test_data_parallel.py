@@ -20,7 +20,11 @@ ROLE = {"data_parallel": 2, "kv_cache": "64MiB"}
 @pytest.fixture(scope="module")
 def experts(engine_python, tmp_path_factory):
     model = make_tiny_model(engine_python, tmp_path_factory.mktemp("experts"), "experts")
-    return {"model": model, "oversubscribe": True, "engine": {"args": {"max-model-len": 1024}}}
+    return {
+        "model": model,
+        "oversubscribe": True,
+        "engine": {"args": {"max-model-len": 1024, "enable-expert-parallel": True}},
+    }
 
 
 @pytest.fixture(scope="module")
@@ -28,15 +32,13 @@ def expected(stage, experts):
     return answers_alone(stage, experts, LENGTHS)
 
 
-def split(experts, connector, shares_experts):
-    args = {"enable-expert-parallel": shares_experts}
-    roles = {"prefill": ROLE, "decode": ROLE, "transfer": {"connector": connector}}
-    return merged(experts, {**roles, "engine": {"args": args}})
+def split(experts, connector):
+    return merged(experts, {"prefill": ROLE, "decode": ROLE, "transfer": {"connector": connector}})
 
 
-@pytest.mark.parametrize(("connector", "shares_experts"), [("nixl", False), ("tmpfs", True)])
-def test_every_rank_gives_an_unsplit_engines_answers(stage, experts, expected, connector, shares_experts):
-    pair = stage.shared(split(experts, connector, shares_experts))
+@pytest.mark.parametrize("connector", ["nixl", "tmpfs"])
+def test_every_rank_gives_an_unsplit_engines_answers(stage, experts, expected, connector):
+    pair = stage.shared(split(experts, connector))
     assert pair.status()["transfer"]["verified"]
     assert_split_answers_equal(pair, expected, LENGTHS, at_once=False)
     assert_split_answers_equal(pair, expected, LENGTHS, at_once=True)
@@ -49,7 +51,7 @@ def test_every_rank_gives_an_unsplit_engines_answers(stage, experts, expected, c
 
 
 def test_no_rank_listens_beyond_loopback(stage, experts, expected):
-    pair = stage.shared(split(experts, "tmpfs", True))
+    pair = stage.shared(split(experts, "tmpfs"))
     processes = [each for name in ("prefill-0", "decode-0") for each in pair.process(name).children(True)]
     sockets = [
         each for process in [*processes, pair.process("decode-0")] for each in process.net_connections()
@@ -58,7 +60,7 @@ def test_no_rank_listens_beyond_loopback(stage, experts, expected):
 
 
 def test_the_death_of_one_rank_restarts_its_engine(stage, experts, expected):
-    pair = stage.shared(split(experts, "tmpfs", True))
+    pair = stage.shared(split(experts, "tmpfs"))
     os.kill(pair.process("decode-0", "Worker_DP1").pid, signal.SIGKILL)
     pair.wait_for_restart("decode-0", 1, 900)
     assert_split_answers_equal(pair, expected, LENGTHS, at_once=True)

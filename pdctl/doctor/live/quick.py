@@ -48,5 +48,10 @@ def _intent(plan: Plan | None) -> Intent:
     by_node: Counter[int] = Counter()
     for instance in plan.instances:
         for node in instance.memory_nodes:
-            by_node[node] += instance.kv_cache_bytes * instance.tensor_parallel // len(instance.memory_nodes)
+            by_node[node] += (
+                instance.kv_cache_bytes
+                * instance.tensor_parallel
+                * instance.data_parallel
+                // len(instance.memory_nodes)
+            )
     return Intent(connector=plan.transfer.connector, node_kv_bytes=by_node)

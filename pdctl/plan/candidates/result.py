@@ -34,6 +34,10 @@ class Candidate:
     def leaves_length_to_vllm(self) -> bool:
         return self.inputs.model.assumed and not (self.inputs.user.max_model_len or self.whole_prompt_tokens)
 
+    def shares_experts_on_cpus(self, role: Role) -> bool:
+        may_have_experts = self.inputs.model.expert_share or self.inputs.model.assumed
+        return bool(self.inputs.on_cpu and may_have_experts) and self.shapes[role].data_parallel > 1
+
     @property
     def prefix_cache_fault(self) -> str | None:
         inputs, model = self.inputs, self.inputs.model

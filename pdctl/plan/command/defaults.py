@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pdctl.engine.settings import EngineSettings
+from pdctl.plan.candidates.result import Candidate
 from pdctl.plan.command.model_defaults import model_args, model_env
-from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.memory.result import Sized
 from pdctl.plan.memory.steps import scheduler_defaults
@@ -51,6 +51,12 @@ def role_flags(sized: Sized, role: Role, notes: Notes) -> EngineSettings:
         "kv-cache-memory-bytes": sized.kv_cache_bytes[role] or None,
         "host": inputs.site.listen_host,
     }
+    if inputs.on_cpu and shape.engine_ranks > 1 and own.get("enable-expert-parallel"):
+        planned["enable-expert-parallel"] = None
+        notes.warn(
+            "`enable-expert-parallel` is left out, since vLLM's CPU kernels would take one rank's experts for all "
+            "of them. Each rank holds a slice of every expert, which takes the same memory"
+        )
     return EngineSettings(own.flags).over(EngineSettings(ours)).with_flags(planned)
 
 
@@ -63,9 +69,8 @@ def _max_model_len(sized: Sized) -> int | str | None:
     return "auto" if sized.candidate.leaves_length_to_vllm else sized.max_model_len
 
 
-def role_env(
-    inputs: Inputs, role: Role, connector: KvConnector, addresses: Sequence[str], notes: Notes
-) -> dict[str, str]:
+def role_env(candidate: Candidate, role: Role, addresses: Sequence[str], notes: Notes) -> dict[str, str]:
+    inputs, connector = candidate.inputs, candidate.connector
     site, own = inputs.site, inputs.user.settings[role].env
     inherited = {**site.inherited_env, **own}
     tls = inputs.topology.transfer.ucx_tls
@@ -76,6 +81,8 @@ def role_env(
     if site.interface:
         env |= dict.fromkeys(("GLOO_SOCKET_IFNAME", *inputs.platform.interface_variables), site.interface)
     env |= connector.role_env(inputs, role)
+    if connector.keeps_pools or candidate.shares_experts_on_cpus(role):
+        env["PYTHONPATH"] = site.connector_dir
     if inputs.engine.library_dirs:
         env["LD_LIBRARY_PATH"] = ":".join(inputs.engine.library_dirs)
     eager = inputs.user.settings[role].get("enforce-eager") is not False

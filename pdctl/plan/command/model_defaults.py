@@ -12,6 +12,7 @@ from pdctl.topology.schema import Role
 
 _PREFIX_CACHE, _SEQUENCES = "enable-prefix-caching", "max-num-seqs"
 _COMPILATION, _NO_ROTARY_KERNEL = "compilation-config", "-rotary_embedding"
+_EXPERT_WORKER = "pdctl_connector.expert_worker.ExpertWorker"
 _STATE_LAYOUT = "VLLM_SSM_CONV_STATE_LAYOUT"
 _SMALL_CARD_SEQUENCES, _LARGE_CARD_SEQUENCES = 256, 1024  # vLLM's defaults
 
@@ -19,6 +20,7 @@ _SMALL_CARD_SEQUENCES, _LARGE_CARD_SEQUENCES = 256, 1024  # vLLM's defaults
 def model_args(sized: Sized, role: Role, notes: Notes) -> list[Default]:
     inputs = sized.candidate.inputs
     defaults = [*_sequence_limit(sized, role, notes), *_rotation(inputs, role, notes)]
+    defaults += _expert_worker(sized, role, notes)
     if fault := sized.candidate.prefix_cache_fault:
         defaults.append(Default(_PREFIX_CACHE, False, f"with it, {fault}"))
         if sized.candidate.settings[role].get(_PREFIX_CACHE):
@@ -32,6 +34,15 @@ def model_env(inputs: Inputs, connector: KvConnector, own: Mapping[str, str]) ->
     if own.get(_STATE_LAYOUT, "DS") != "DS":
         raise BadInputError(f"NIXL does not start with {_STATE_LAYOUT}={own[_STATE_LAYOUT]}", "Remove it.")
     return [Default(_STATE_LAYOUT, "DS", "NIXL reads a layer's state in this layout only")]
+
+
+def _expert_worker(sized: Sized, role: Role, notes: Notes) -> list[Default]:
+    if not sized.candidate.shares_experts_on_cpus(role):
+        return []
+    reason = "vLLM's CPU code lacks the collectives that bring data-parallel ranks' tokens to the experts"
+    if sized.candidate.settings[role].get("worker-cls"):
+        notes.warn(f"{reason}, so {role}'s `worker-cls` must extend {_EXPERT_WORKER}")
+    return [Default("worker-cls", _EXPERT_WORKER, reason)]
 
 
 def _rotation(inputs: Inputs, role: Role, notes: Notes) -> list[Default]:

@@ -43,7 +43,7 @@ def _configure_role(sized: Sized, role: Role, addresses: tuple[str, ...], notes:
         rank_bytes += needs.weights + needs.activations + sum(needs.headroom.values()) + kv_cache
     elif connector.has_host_buffer:
         rank_bytes += kv_cache
-    settings = role_flags(sized, role, notes).with_env(role_env(inputs, role, connector, addresses, notes))
+    settings = role_flags(sized, role, notes).with_env(role_env(candidate, role, addresses, notes))
     stack = inputs.user.connectors.stack(role, shape.replicas)
     settled = implied(inputs.platform.name, shape.data_parallel).with_flags({"dtype": candidate.dtype})
     return EngineConfig(

@@ -83,9 +83,6 @@ class Tmpfs(KvConnector):
         extra = {**self.config["kv_connector_extra_config"], **keys}
         return replace(self, config={**self.config, "kv_connector_extra_config": extra})
 
-    def role_env(self, inputs: Inputs, role: Role) -> dict[str, str]:
-        return {"PYTHONPATH": inputs.site.connector_dir}
-
     def env_defaults(self, inputs: Inputs, role: Role) -> Sequence[Default]:
         return inputs.platform.copy_env if role == "decode" and inputs.arch == "x86_64" else ()
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+from pdctl.engine.connector_copy import PACKAGE
 from pdctl.masking import MASK, mask_argv, mask_env, mask_text
 from pdctl.paths import cache_dir
 from pdctl.plan.command.canary import flags_of_one_role, proxy_flags_for_engines
@@ -58,7 +59,9 @@ def as_shell(plan: Plan, python: str, *, for_terminal: bool = False) -> str:
             setup += [f"sudo mkdir -p {path}", f"sudo mount -t tmpfs -o size={mount.size_bytes} tmpfs {path}"]
     if plan.transfer.kv_dir:
         setup.append(shlex.join(["mkdir", "-p", "-m", "700", plan.transfer.kv_dir]))
+    if any(PACKAGE in word for each in plan.instances for word in each.argv):
         setup.append(shlex.join([python, "-c", _COPY_CONNECTOR]))
+    if plan.transfer.kv_dir:
         setup.append(shlex.join([python, "-c", _FREE_POOLS, plan.transfer.kv_dir]))
     header = ["#!/bin/sh", "set -e"]
     if any(mask_argv(each.argv) != [*each.argv] or mask_env(each.env) != each.env for each in plan.instances):
