@@ -15,7 +15,7 @@ LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.10 --genera
 
 .PHONY: help demo test test-fast test-pythons lint engine wheelhouse docs lock
 .PHONY: test-layouts test-models test-front-door test-browser test-faults test-soak test-old-vllm test-doctor
-.PHONY: test-numa test-numa-vllm test-kubernetes test-kubelet test-hosts test-manifests test-installed
+.PHONY: test-data-parallel test-numa test-numa-vllm test-kubernetes test-kubelet test-hosts test-manifests test-installed
 .PHONY: bench bench-conversations bench-levers bench-proxy bench-routing bench-generator
 
 help: ## List the targets
@@ -42,13 +42,16 @@ lint: .venv/dev.stamp ## ruff, mypy and import-linter
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-layouts: engine ## Real vLLM: 2P2D, tensor parallelism, GPT-2, preemption, leases, dead workers, broken transfers, vLLM's own bench
+test-layouts: engine ## Real vLLM: 2P2D, tensor parallelism, GPT-2, preemption, leases, a broken NIXL, vLLM's own bench
 	$(BIN)/pytest -m long tests/real/test_layouts.py tests/real/test_canary.py tests/real/test_bench.py \
 		tests/real/test_tmpfs.py tests/real/test_conversations.py tests/real/test_lending.py \
 		tests/real/test_nixl.py tests/real/test_launch_script.py tests/bench/test_split_benchmark.py
 
 test-models: engine ## Real vLLM: each kind of model, an image and staging give an unsplit engine's answers
 	$(BIN)/pytest -m long tests/real/test_models.py
+
+test-data-parallel: engine ## Real vLLM: a tiny expert model on data-parallel ranks gives an unsplit engine's answers
+	$(BIN)/pytest -m long tests/real/test_data_parallel.py
 
 test-front-door: engine ## Real vLLM: a chat and an embedding model behind one URL, and adapters on reload
 	$(BIN)/pytest -m long -s tests/real/test_front_door.py

@@ -1,3 +1,3 @@
 """Run prefill/decode-disaggregated vLLM from one topology file."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

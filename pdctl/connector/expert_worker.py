@@ -1,7 +1,7 @@
 """The worker class that vLLM loads on CPUs where data-parallel ranks share a model's experts out.
 
-Each rank's part of the experts must see every rank's tokens. vLLM moves them with two collectives for parts of
-unequal size, which its CPU communicator lacks.
+Each rank's part of the experts must see every rank's tokens. vLLM moves them with two collectives for parts
+of unequal size, which its CPU communicator lacks.
 """
 
 from typing import Any

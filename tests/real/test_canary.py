@@ -11,7 +11,7 @@ import pytest
 from pdctl.connector.pool import HEADER_BYTES
 from tests.deployment import wait_for
 
-pytestmark = [pytest.mark.engine, pytest.mark.long]
+pytestmark = pytest.mark.engine
 
 
 def test_kv_that_arrives_damaged_fails_the_start(stage):
@@ -40,6 +40,7 @@ def test_kv_that_arrives_damaged_fails_the_start(stage):
     assert pair.leftovers() == []
 
 
+@pytest.mark.long
 def test_nixl_that_cannot_reach_its_peer_fails_the_start(stage):
     pair = stage.fresh({"transfer": {"connector": "nixl", "ucx_tls": "self"}})
     result = pair.try_up()

@@ -128,7 +128,6 @@ def test_files_are_private_and_threads_are_pinned(tmpfs_pair):
     tmpfs_pair.assert_pinned()
 
 
-@pytest.mark.long
 def test_streams_survive_the_deaths_of_workers_and_a_dead_prefills_kv_is_not_served(tmpfs_pair):
     pair = tmpfs_pair
     expected = {300: pair.text(prompt_of(300), ANSWER_TOKENS, on="prefill-0")}

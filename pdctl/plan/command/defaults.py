@@ -54,8 +54,8 @@ def role_flags(sized: Sized, role: Role, notes: Notes) -> EngineSettings:
     if inputs.on_cpu and shape.engine_ranks > 1 and own.get("enable-expert-parallel"):
         planned["enable-expert-parallel"] = None
         notes.warn(
-            "`enable-expert-parallel` is left out, since vLLM's CPU kernels would take one rank's experts for all "
-            "of them. Each rank holds a slice of every expert, which takes the same memory"
+            "`enable-expert-parallel` is left out, since vLLM's CPU kernels would take one rank's experts "
+            "for all of them. Each rank holds a slice of every expert, which takes the same memory"
         )
     return EngineSettings(own.flags).over(EngineSettings(ours)).with_flags(planned)
 
