@@ -19,6 +19,7 @@ ACROSS_NODES = {
     "prefill": {"cpus": "0-6,14-20", "tensor_parallel": 2},
     "decode": {"cpus": "7-13,21-27", "tensor_parallel": 2},
 }
+DATA_ACROSS_NODES = {role: {"cpus": spec["cpus"], "data_parallel": 2} for role, spec in ACROSS_NODES.items()}
 CASES = {
     # The reverse of pdctl's own choice, bound by numactl, on a tmpfs that pdctl mounts.
     "named": {
@@ -32,6 +33,8 @@ CASES = {
     # pdctl's own choice, bound through libnuma, in /dev/shm.
     "automatic": {"openmp": "gnu", "topology": {}, "tools": []},
     "ranks": {"topology": ACROSS_NODES, "then": ["heal"]},
+    # vLLM titles these workers alike, so only their EngineCores tell them apart.
+    "data ranks": {"topology": DATA_ACROSS_NODES, "then": ["heal"]},
     "nixl": {"topology": NIXL},
     "nixl ranks": {"openmp": "gnu", "topology": {**ACROSS_NODES, **NIXL}, "then": ["reload"]},
     "replicas": {
@@ -73,7 +76,13 @@ def seen(tmp_path_factory, engine_python):
 
 @pytest.mark.parametrize(
     ("case", "nodes"),
-    [("named", [[1], [0]]), ("automatic", [[0], [1]]), ("ranks", [[0, 1], [0, 1]]), ("replicas", [[0], [1]])],
+    [
+        ("named", [[1], [0]]),
+        ("automatic", [[0], [1]]),
+        ("ranks", [[0, 1], [0, 1]]),
+        ("data ranks", [[0, 1], [0, 1]]),
+        ("replicas", [[0], [1]]),
+    ],
 )
 def test_the_ranks_are_planned_on_their_nodes(seen, case, nodes):
     instances = seen[case]["instances"]

@@ -18,6 +18,7 @@ CONFIG = {
 REGISTRY = """\
 _TEXT_GENERATION_MODELS = {
     "LlamaForCausalLM": ("llama",),
+    "MixtralForCausalLM": ("mixtral",),
 }
 _EMBEDDING_MODELS = {
     "BertModel": ("bert",),

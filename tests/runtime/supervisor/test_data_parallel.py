@@ -1,47 +1,47 @@
 """The data-parallel ranks behind one port are one engine."""
 
 import os
-import signal
-from dataclasses import replace
 
 import pytest
 
-from pdctl.runtime import client, inputs
-from pdctl.topology.load import load_topology
 from tests.deployment import Traffic, is_gone
+from tests.standin.environment import make_model
 
 CPUS = sorted(os.sched_getaffinity(0))[:2]
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(len(CPUS) < 2, reason="two ranks need two CPUs")]
 
+TWO_RANKS = {
+    "oversubscribe": True,
+    "prefill": {"cpus": CPUS, "data_parallel": 2},
+    "decode": {"cpus": CPUS, "data_parallel": 2},
+}
+EXPERTS = {"architectures": ["MixtralForCausalLM"], "num_local_experts": 4, "num_experts_per_tok": 2}
 
-def test_each_rank_is_pinned_and_the_death_of_one_replaces_all(deploy, monkeypatch):
-    plan = inputs.Inputs.plan
 
-    def with_two_ranks(self):
-        (one,) = (made := plan(self)).instances
-        two = replace(
-            one,
-            data_parallel=2,
-            rank_cpus=tuple((cpu,) for cpu in CPUS),
-            rank_nodes=one.rank_nodes * 2,
-            argv=(*one.argv, "--data-parallel-size", "2"),
-            env={**one.env, "VLLM_CPU_OMP_THREADS_BIND": "|".join(map(str, CPUS))},
-        )
-        return replace(made, instances=(two,))
+def workers_of(pair, name):
+    return [pair.process(name, f"EngineCore_DP{rank}").children()[0] for rank in (0, 1)]
 
-    monkeypatch.setattr(inputs.Inputs, "plan", with_two_ranks)
-    lone = deploy({"prefill": None, "decode": None, "unified": {"cpus": CPUS, "kv_cache": "4MiB"}})
-    monkeypatch.setenv("PDCTL_HOME", str(lone.home))
-    with client.deployed(load_topology(str(lone.file))) as status:
-        assert status.transfer.connector == "none"
-        with Traffic(lone, ["a b c", "d e f"], 8):
-            pass
-        assert all(rank.steps for rank in lone.metrics("unified-0").by_rank)
-        tree = lone.process("unified-0").children(recursive=True)
-        workers = [lone.process("unified-0", f"EngineCore_DP{rank}").children()[0] for rank in (0, 1)]
-        assert [worker.cpu_affinity() for worker in workers] == [[cpu] for cpu in CPUS]
-        assert (status.instances[0].idle_cpus, status.instances[0].repinned_threads) == ([], 0)
-        workers[1].send_signal(signal.SIGKILL)
-        lone.wait_for_restart("unified-0", 1)
-        assert "Worker_DP1 died" in lone.instance("unified-0")["last_error"]
-        assert all(map(is_gone, tree))
+
+@pytest.mark.parametrize(
+    ("connector", "config"), [("tmpfs", {}), ("nixl", EXPERTS)], ids=["dense", "experts"]
+)
+def test_each_rank_is_pinned_and_the_death_of_one_replaces_all(deploy, tmp_path, connector, config):
+    model = make_model(tmp_path / "model", **config)
+    pair = deploy({**TWO_RANKS, "model": model, "transfer": {"connector": connector}}).up()
+    for each in pair.status()["instances"]:
+        assert [worker.cpu_affinity() for worker in workers_of(pair, each["name"])] == [[cpu] for cpu in CPUS]
+        assert each["idle_cpus"] == []
+    tree = pair.process("prefill-0").children(recursive=True)
+    with Traffic(pair, ["a b c", "d e f"], 8):
+        workers_of(pair, "prefill-0")[1].kill()
+        pair.wait_for_restart("prefill-0", 1)
+    assert "Worker_DP1 died" in pair.instance("prefill-0")["last_error"]
+    assert all(map(is_gone, tree)) and pair.instance("decode-0")["restarts"] == 0
+    if connector == "tmpfs":
+        assert len(list(pair.kv_dir.glob("*.pool"))) == 2
+
+
+def test_wrong_kv_on_one_rank_fails_the_start(deploy, faults):
+    (faults / "decode_dp1.corrupt").touch()
+    result = deploy(TWO_RANKS).try_up()
+    assert result.returncode == 1 and "wrong answer" in result.stderr

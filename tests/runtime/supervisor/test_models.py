@@ -46,7 +46,7 @@ def test_an_embedding_model_is_proven_watched_and_healed(deploy, faults, tmp_pat
     result = deployment.try_up()
     assert result.returncode == 1 and "not finite" in result.stderr
     (faults / "unified.nan").unlink()
-    deployment.up()
+    assert deployment.up().status()["transfer"]["connector"] == "none"
 
     def embed():
         return deployment.http.post(f"{deployment.url}/v1/embeddings", json={"model": model, "input": "a b"})
