@@ -13,7 +13,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = "qemu-system-x86 linux-image-amd64 tiny-initramfs busybox-static numactl"
-_NODE_GIB = 6  # what the planner wants for two ranks; the guest touches far less
+_NODE_GIB = 8  # what the planner wants for two data-parallel ranks; the guest touches far less
 _MODULES = ("virtio_pci", "9pnet_virtio", "9p")
 _SECONDS = 7000
 # With fixed addresses, QEMU translates a library once, and not again for each process.
