@@ -7,9 +7,11 @@ from itertools import groupby, product
 
 from pdctl.bench.experiments.steps import takes_small_steps
 from pdctl.bench.experiments.testbed import Testbed
+from pdctl.engine.settings import full_name
 from pdctl.errors import BadInputError
 from pdctl.plan.result import Instance, Plan
 from pdctl.topology.schema import PLACEMENT_KEYS, LendingSpec, RoleSpec, Topology, TransferSpec
+from pdctl.topology.script_settings import adopt_script_settings
 
 SHARES = (1 / 8, 1 / 4, 1 / 3, 3 / 8, 1 / 2, 5 / 8, 2 / 3, 3 / 4, 7 / 8)  # of the cores, for prefill
 NODE_SHARES = (1 / 2, 1 / 4, 3 / 4)  # of each node, where both roles are on all; lending evens out the rest
@@ -87,8 +89,10 @@ class Layouts:
     """The variants of one topology on one machine."""
 
     def __init__(self, topology: Topology, testbed: Testbed) -> None:
-        self._base, self._testbed = topology, testbed
+        self._file, self._testbed = topology, testbed
         self._plan = plan = testbed.plan(topology)
+        # As a flag, a parallel size or a device mask would contradict each variant's own.
+        self._base = adopt_script_settings(topology, plan.platform)
         self._on_cpu = plan.platform == "cpu"
         cores = sorted(testbed.host.cores, key=lambda core: (core.socket, core.node, core.cpus))
         devices = [Unit((device.index,)) for device in testbed.host.devices if device.kind == plan.platform]
@@ -137,7 +141,7 @@ class Layouts:
 
         With `tuned_steps`, each unsplit one is listed twice. The size of its steps is left to a StepTuner.
         """
-        units, layouts = self._units_to_divide(), {self.own: self._base}
+        units, layouts = self._units_to_divide(), {self.own: self._file}
         for layout, parts in self._shapes(units):
             ids = [[i for unit in part for i in unit.ids] for part in parts]
             with suppress(BadInputError):
@@ -228,12 +232,19 @@ class Layouts:
         update: dict[str, object] = dict.fromkeys(("prefill", "decode", "unified"))
         if len(pools) == 1:
             # Only the settings that both roles share: one role's own would slow the other half of the work.
-            args = {key: value for key, value in first.args.items() if (key, value) in last.args.items()}
-            env = {key: value for key, value in first.env.items() if (key, value) in last.env.items()}
+            theirs = self._base.settings(list(self._base.roles)[-1])
+            args = {
+                key: value for key, value in first.args.items() if theirs.flags.get(full_name(key)) == value
+            }
+            env = {key: value for key, value in first.env.items() if theirs.env.get(key) == value}
             roles = {"unified": RoleSpec(args=args, env=env, kv_cache=last.kv_cache)}
             update |= {"transfer": TransferSpec(), "lending": LendingSpec()}
         for (role, spec), pool, own_ids in zip(roles.items(), pools, ids, strict=True):
             place = {"cpus" if self._on_cpu else "devices": tuple(sorted(own_ids))}
-            shape = {"replicas": pool.engines, "tensor_parallel": pool.tensor_parallel}
+            shape = {
+                "replicas": pool.engines,
+                "tensor_parallel": pool.tensor_parallel,
+                "data_parallel": pool.data_parallel if pool.data_parallel > 1 else None,
+            }
             update[role] = spec.model_copy(update={**dict.fromkeys(PLACEMENT_KEYS), **place, **shape})
         return self._base.model_copy(update=update)

@@ -15,6 +15,7 @@ from pdctl.host.detect import detect
 from pdctl.plan.result import Plan
 from pdctl.proxy.settings import read_api_key
 from pdctl.runtime.client import deployed, running_statuses
+from pdctl.runtime.drafts import with_drafts
 from pdctl.runtime.inputs import Inputs, survey
 from pdctl.topology.schema import Topology
 
@@ -26,7 +27,7 @@ class Testbed:
         self.host = detect()
         python = find_python(topology.engine.python)
         engine = inspect_engine(python) if python else assumed_engine(None)
-        model = read_model(topology.model, topology.engine.env)
+        model = with_drafts(read_model(topology.model, topology.engine.env), topology)
         self._inputs = Inputs(topology, self.host, engine, model, survey(topology.name))
         self._headers = headers
 

@@ -3,14 +3,14 @@ from dataclasses import replace
 import pytest
 
 from pdctl.bench.experiments.compare import ONE_ENGINE, REPLICAS, Comparison, three_ways
-from pdctl.bench.experiments.layouts import hardware
+from pdctl.bench.experiments.layouts import Layouts, hardware
 from pdctl.bench.experiments.verdict import SPLIT
 from pdctl.bench.metrics.costs import Costs
 from pdctl.bench.progress import QUIET
 from pdctl.bench.workloads.presets import Span
 from pdctl.bench.workloads.sizing import Options
 from pdctl.errors import BadInputError, PdctlError
-from tests.bench.builders import MockTestbed, outcome, run_of
+from tests.bench.builders import MACHINES, MockTestbed, outcome, run_of
 from tests.plan.builders import MISTRAL, SMOL, cards, machine, topology
 
 OPTIONS = Options(input_len=Span(10, 90), output_len=Span(2, 2), num_prompts=3, targets={"itl": 60_000})
@@ -50,6 +50,24 @@ def test_all_three_ways_use_the_split_plans_hardware(host, settings, shapes):
     assert not warnings
 
 
+@pytest.mark.parametrize(
+    ("role", "rivals"),
+    [
+        ({"data_parallel": 4}, ["2 unsplit, 8 devices, DP 4", "1 unsplit, 8 devices, DP 8"]),
+        (
+            {"args": {"data-parallel-size": 2, "tensor-parallel": 2}},
+            ["2 unsplit, 8 devices, TP 2, DP 2", "1 unsplit, 8 devices, TP 2, DP 4"],
+        ),
+        ({"args": {"tensor-parallel-size": 2}}, ["4 unsplit, 8 devices, TP 2", "1 unsplit, 8 devices, TP 8"]),
+    ],
+)
+def test_rivals_follow_the_splits_parallelism_however_it_is_written(role, rivals):
+    testbed = MockTestbed(MACHINES["cuda"])
+    ways, warnings = three_ways(topology(MISTRAL, platform="cuda", prefill=role, decode=role), testbed)
+    assert [Layouts(ways[label], testbed).own.name for label in (REPLICAS, ONE_ENGINE)] == rivals
+    assert not warnings
+
+
 def test_a_way_that_the_model_forbids_is_explained():
     testbed = MockTestbed(machine(devices=cards("cuda", 0, 0)), SMOL)  # 9 heads can't be halved
     ways, (warning,) = three_ways(topology(SMOL, platform="cuda"), testbed)
@@ -58,7 +76,7 @@ def test_a_way_that_the_model_forbids_is_explained():
 
 
 def test_unsplit_engines_do_not_inherit_one_roles_tuning():
-    roles = {"prefill": {"args": {"seed": 1}}, "decode": {"args": {"seed": 1, "max-num-seqs": 2}}}
+    roles = {"prefill": {"args": {"seed": 1}}, "decode": {"args": {"see": 1, "max-num-seqs": 2}}}
     ways, _ = three_ways(topology(MISTRAL, **roles), MockTestbed(machine(gib=256)))
     assert ways[REPLICAS].unified.args == {"seed": 1}
     with pytest.raises(BadInputError, match="not split"):

@@ -73,6 +73,14 @@ def test_layouts_respect_heads_and_memory():
     assert all("TP" in name for name in large)
 
 
+def test_data_parallelism_is_searched_beside_replicas_only_where_the_file_has_it():
+    role = {"data_parallel": 4}
+    listed = names(MACHINES["cuda"], MISTRAL, platform="cuda", prefill=role, decode=role)
+    assert listed[0] == "1P:1D, 4+4 devices, DP 4+4"
+    assert {"1P:1D, 2+6 devices, DP 2+6", "4P:4D, 4+4 devices", "1 unsplit, 8 devices, DP 8"} <= set(listed)
+    assert not any("DP" in layout.name for layout in layouts_on("cuda"))
+
+
 def test_a_file_that_places_its_roles_keeps_the_search_there():
     testbed = MockTestbed(MACHINES["cuda"])
     base = topology(MISTRAL, platform="cuda", prefill={"devices": [2]}, decode={"devices": [3]})
