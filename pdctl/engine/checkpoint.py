@@ -81,6 +81,10 @@ def has_format(folder: Path, load_format: str) -> bool:
     )
 
 
+def is_small(file: str) -> bool:
+    return "/" not in file and any(fnmatchcase(file, pattern) for pattern in _SMALL_FILES)
+
+
 def small_files(files: Collection[str]) -> list[str]:
     """Configs, tokenizer and code, without what would point vLLM at weights that we leave out."""
     index = next(index for pattern, index in _FORMATS if any(map(pattern.fullmatch, files)))
@@ -90,8 +94,7 @@ def small_files(files: Collection[str]) -> list[str]:
         for file in files
         if _STEP_FILE.fullmatch(file)
         or (
-            "/" not in file
-            and any(fnmatchcase(file, pattern) for pattern in _SMALL_FILES)
+            is_small(file)
             and (file == index or not file.endswith(".index.json"))
             and (is_mistral or file != "params.json")
         )

@@ -6,32 +6,40 @@
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from pdctl.engine import checkpoint
 from pdctl.engine.hub_client import Listing, RateLimitError, Repository
-from pdctl.engine.model import Model
+from pdctl.engine.model import Model, Reference, Version
 from pdctl.engine.model_config import guess_model, model_from_config, parse_config
+from pdctl.engine.stamps import local_stamp
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.units import format_size
 
 _REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _PLANNING_SECONDS = 5  # a guess will do
 _SERVING_SECONDS = 20
+# By each setting that takes a name on the hub. These are fetched last, so one marks a whole snapshot.
+_LAST_FILES = {
+    "tokenizer": ("tokenizer_config.json", "tokenizer.json", "tekken.json"),
+    "hf-config-path": checkpoint.CONFIGS,
+    "lora-modules": ("adapter_model.safetensors", "adapter_model.bin"),
+    "speculative-config": checkpoint.CONFIGS,
+}
 
 
-def read_model(name: str, env: Mapping[str, str] = {}) -> Model:
+def read_model(name: str, env: Mapping[str, str] = {}, revision: str | None = None) -> Model:
     """For planning. Where the model can't be had, a guess with `assumed` set."""
     try:
         if folder := _local_folder(name):
-            return checkpoint.read_folder(name, folder)
+            return _read_local(name, folder)
         if not _REPOSITORY.fullmatch(name):
             return guess_model(name)
-        repository = Repository(name, env, None)
+        repository = Repository(name, env, revision)
         if snapshot := repository.cached().snapshot:
-            return checkpoint.read_folder(name, snapshot)
+            return _read_snapshot(name, snapshot)
     except OSError:
         return guess_model(name)
     try:
@@ -41,20 +49,46 @@ def read_model(name: str, env: Mapping[str, str] = {}) -> Model:
     except PdctlError:
         return guess_model(name)
     if isinstance(listing.config, PdctlError):  # a gated model still tells its size
-        guess = guess_model(name)
+        guess = replace(guess_model(name), version=Version(listing.commit))
         return replace(guess, parameters=listing.parameters or guess.parameters)
     return _listed_model(name, listing)
 
 
-def read_drafts(names: Iterable[str], env: Mapping[str, str] = {}) -> tuple[Model, ...]:
+def read_draft(reference: Reference, env: Mapping[str, str] = {}) -> Model:
     """vLLM takes kinds of draft whose configs pdctl can't read, so none is refused."""
-    drafts = []
-    for name in names:
-        try:
-            drafts.append(read_model(name, env))
-        except PdctlError:
-            drafts.append(guess_model(name))
-    return tuple(drafts)
+    try:
+        return read_model(reference.name, env, reference.revision)
+    except PdctlError:
+        return guess_model(reference.name)
+
+
+def read_version(reference: Reference, env: Mapping[str, str] = {}) -> Version:
+    """What can't be found is left for vLLM to refuse, since a plugin may read it."""
+    if stamp := stamp_of(reference.name):
+        return Version(local_stamp=stamp)
+    if reference.setting not in _LAST_FILES or not _REPOSITORY.fullmatch(reference.name):
+        return Version()
+    repository = Repository(reference.name, env, reference.revision)
+    if snapshot := repository.cached(_LAST_FILES[reference.setting]).snapshot:
+        return Version(snapshot.name, snapshot=str(snapshot))
+    try:
+        return Version(repository.listing(_PLANNING_SECONDS).commit)
+    except PdctlError:
+        return Version()
+
+
+def download_reference(reference: Reference, env: Mapping[str, str] = {}) -> None:
+    repository, last = Repository(reference.name, env, reference.revision), _LAST_FILES[reference.setting]
+    files = repository.listing(_SERVING_SECONDS).sizes
+    weights = checkpoint.weight_files(files) if reference.setting == "speculative-config" else []
+    first = [file for file in (*filter(checkpoint.is_small, files), *weights) if file not in last]
+    for batch in filter(None, (first, [file for file in last if file in files])):
+        repository.download(batch)
+
+
+def stamp_of(name: str) -> str:
+    """Empty unless it names a file or a folder."""
+    return local_stamp(Path(os.path.expanduser(name)))  # noqa: PTH111
 
 
 def resolve_model(
@@ -83,7 +117,16 @@ def download_model(
             f"the weights of {name} in {cached.cache} are damaged or incomplete",
             "Delete the model's folder there, and try again.",
         )
-    return checkpoint.read_folder(name, cached.snapshot)
+    return _read_snapshot(name, cached.snapshot)
+
+
+def _read_local(name: str, folder: Path) -> Model:
+    version = Version(local_stamp=local_stamp(folder))  # first, so that a change while we read shows later
+    return replace(checkpoint.read_folder(name, folder), version=version)
+
+
+def _read_snapshot(name: str, snapshot: Path) -> Model:
+    return replace(checkpoint.read_folder(name, snapshot), version=Version(snapshot.name))
 
 
 def _local_folder(name: str) -> Path | None:
@@ -100,7 +143,7 @@ def _local_folder(name: str) -> Path | None:
 def _on_disk(repository: Repository, load_format: str) -> Model | None:
     name = repository.name
     if folder := _local_folder(name):
-        model = checkpoint.read_folder(name, folder)
+        model = _read_local(name, folder)
         if not model.path:
             problem = checkpoint.missing_weights(folder)
             raise BadInputError(f"the model {name} is incomplete: {problem}", "Copy or fetch it again.")
@@ -112,7 +155,7 @@ def _on_disk(repository: Repository, load_format: str) -> Model | None:
         )
     snapshot = repository.cached().snapshot
     if snapshot and checkpoint.is_complete(snapshot) and checkpoint.has_format(snapshot, load_format):
-        return checkpoint.read_folder(name, snapshot)
+        return _read_snapshot(name, snapshot)
     return None
 
 
@@ -131,6 +174,7 @@ def _listed_model(name: str, listing: Listing) -> Model:
     if isinstance(listing.config, PdctlError):
         raise listing.config
     model = model_from_config(name, parse_config(name, listing.config))
+    model = replace(model, version=Version(listing.commit))
     model = replace(model, is_pooling=model.is_pooling or checkpoint.has_pooling_step(listing.sizes))
     if model.quantized_bytes:
         size = sum(listing.sizes[file] for file in checkpoint.weight_files(listing.sizes))

@@ -27,11 +27,12 @@ class Listing:
     sizes: Mapping[str, int]  # by file; 0 where the hub does not say
     parameters: int | None
     config: bytes | PdctlError  # a gated model lists its files, and refuses their content
+    commit: str
 
 
 class Cached(NamedTuple):
     cache: Path
-    snapshot: Path | None  # this revision's folder, if it has a config. It may lack any other file.
+    snapshot: Path | None  # this revision's folder, named for its commit, if it has any file asked for
 
 
 class Repository:
@@ -42,8 +43,8 @@ class Repository:
         self._env = {name: value for name, value in env.items() if not name.startswith(("PYTHON", "LD_"))}
         self._env |= {"HF_HUB_ETAG_TIMEOUT": "30", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
-    def cached(self) -> Cached:
-        reply = self._call("cached", CONFIGS, _CACHE_SECONDS)
+    def cached(self, files: Sequence[str] = CONFIGS) -> Cached:
+        reply = self._call("cached", files, _CACHE_SECONDS)
         if "cache" not in reply.answers:
             raise PdctlError(f"huggingface_hub does not load: {reply.last_line}", "Check the HF_* variables.")
         snapshot = reply.answers.get("snapshot")
@@ -54,9 +55,8 @@ class Repository:
         problem = None if "config" in answers else self._explain(answers, seconds)
         if problem and ("sizes" not in answers or isinstance(problem, RateLimitError)):
             raise problem
-        return Listing(
-            answers["sizes"], answers["parameters"] or None, problem or bytes.fromhex(answers["config"])
-        )
+        config = problem or bytes.fromhex(answers["config"])
+        return Listing(answers["sizes"], answers["parameters"] or None, config, answers["commit"])
 
     def download(self, files: Sequence[str]) -> None:
         """Progress goes to stderr, if that is a terminal."""

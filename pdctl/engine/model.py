@@ -1,7 +1,8 @@
 """A model's shape, from which its memory needs follow."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 StateKind = Literal["Mamba", "Mamba2", "gated delta net", "short convolution", "linear attention"]
 
@@ -47,6 +48,27 @@ class Encoder:
     largest_item_tokens: int  # 0 where an item is cut to a fixed size
 
 
+class Reference(NamedTuple):
+    """A file, a folder or a name on the hub, which a setting tells vLLM to read beside the model."""
+
+    setting: str
+    name: str
+    revision: str | None = None
+
+
+@dataclass(frozen=True)
+class Version:
+    """Which content a name stands for. Empty if that is not known."""
+
+    commit: str = ""  # on the hub
+    local_stamp: str = ""  # of a file or a folder
+    snapshot: str | None = None  # a reference's folder in the hub's cache, once it is there
+
+    @property
+    def stamp(self) -> str:
+        return self.commit or self.local_stamp
+
+
 @dataclass(frozen=True)
 class Model:
     name: str  # as the user wrote it
@@ -81,6 +103,9 @@ class Model:
     prediction_layers: int = 0  # for multi-token prediction; they run only as a draft
     drafts: tuple["Model", ...] = ()  # those that the topology names for speculative decoding
     quant_method: str | None = None  # as the checkpoint's config names it
+    rope_follows_context: bool = False  # its rotary embeddings depend on max-model-len
+    version: Version = Version()
+    references: Mapping[Reference, Version] = field(default_factory=dict)  # those of the topology
 
     @property
     def attention_layers(self) -> tuple[Attention, ...]:

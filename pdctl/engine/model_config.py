@@ -132,7 +132,13 @@ def model_from_config(name: str, config: Config) -> Model:
         expert_share=experts / parameters,
         prediction_layers=number(text, "num_nextn_predict_layers", "mtp_num_hidden_layers"),
         quant_method=_quant_method(config) or _quant_method(nested),
+        rope_follows_context=rope_follows_context(text),
     )
+
+
+def rope_follows_context(config: object) -> bool:
+    """LongRoPE takes its long factors at every position, once the context exceeds the original one."""
+    return bool(re.search(r"longrope|long_factor|'(su|dynamic)'", str(config)))
 
 
 def guess_model(name: str) -> Model:

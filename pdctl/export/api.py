@@ -6,21 +6,20 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pdctl.engine.hub import read_model
 from pdctl.engine.locate import find_python
 from pdctl.errors import BadInputError
 from pdctl.export.kubernetes.blueprint import require_image
 from pdctl.export.kubernetes.render import export_kubernetes
 from pdctl.export.result import Export
 from pdctl.export.systemd import Invocation, export_systemd
-from pdctl.runtime.drafts import with_drafts
+from pdctl.runtime.drafts import read_checkpoint
 from pdctl.topology.load import load_topology, locate
 
 
 def kubernetes_manifests(reference: str | None, model: str | None, overrides: Sequence[str]) -> Export:
     topology = load_topology(reference, model, overrides)
     require_image(topology)  # before the wait for the model's config
-    return export_kubernetes(topology, with_drafts(read_model(topology.model, topology.engine.env), topology))
+    return export_kubernetes(topology, read_checkpoint(topology))
 
 
 def systemd_unit(

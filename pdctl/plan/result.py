@@ -30,6 +30,7 @@ class Site:
     role: Role | None = None  # only this one runs here, and the other on a host of its own
     same_host: bool = True  # the roles share memory: one host, or one pod
     kv_dir: str | None = None  # the tmpfs connector's folder; None: one of this user and deployment
+    adapter_epoch: str = ""  # enters the fingerprint; a new one parts the KV of an adapter's old weights
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,10 @@ class Instance:
     lender: Lender | None = None  # who says when it is idle; None if it neither lends nor borrows
     host: str = LOOPBACK  # the address that it listens on
     data_parallel: int = 1  # the `rank_` fields list every worker, in data, pipeline, tensor order
+    fingerprint: str = ""  # a digest of all that decides its KV; equal for all engines of a plan
+    checkpoint: str = ""  # for people: NAME@COMMIT, or a folder and its stamp
+    adapter_stamps: Mapping[str, str] = field(default_factory=dict)  # of each adapter's weights, by its name
+    adapter_limit: int | None = None  # the most loads of adapters in its life, with those at its start
 
     @property
     def argv(self) -> tuple[str, ...]:

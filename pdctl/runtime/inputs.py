@@ -8,19 +8,20 @@ from pathlib import Path
 from pdctl.engine.capability_probe import capabilities_of, module_exists
 from pdctl.engine.connector_copy import connector_dir
 from pdctl.engine.environment import Engine
-from pdctl.engine.hub import read_model
+from pdctl.engine.hub import download_model, download_reference, resolve_model, stamp_of
 from pdctl.engine.inspection import inspect_engine
 from pdctl.engine.locate import find_python
 from pdctl.engine.model import Model
 from pdctl.engine.ucx import probe_transports
 from pdctl.engine.versions import assumed_engine
+from pdctl.errors import PdctlError
 from pdctl.host.detect import detect
 from pdctl.host.machine import Host
 from pdctl.plan.connectors import CONNECTORS
 from pdctl.plan.inputs.faults import own_modules
 from pdctl.plan.planner import make_plan
 from pdctl.plan.result import Plan, Site
-from pdctl.runtime.drafts import with_drafts
+from pdctl.runtime.drafts import model_source, read_checkpoint, with_drafts
 from pdctl.runtime.store.state_file import load_all
 from pdctl.runtime.system.ports import busy_ports, reserved_ports
 from pdctl.topology.schema import Topology
@@ -72,6 +73,41 @@ def with_answers(inputs: Inputs, report: Callable[[str], None] = lambda _: None)
     return replace(inputs, engine=replace(inputs.engine, ucx_transports=probe_transports(engine.python)))
 
 
+def gather(topology: Topology, report: Callable[[str], None] = lambda _: None) -> Inputs:
+    """For serving, so nothing is guessed. It downloads nothing."""
+    python = find_python(topology.engine.python)
+    if python is None:
+        raise PdctlError(
+            "no vLLM environment was found",
+            "Run `pdctl install`, or name your own: --python /path/to/venv/bin/python",
+        )
+    engine, model = inspect_engine(python), with_drafts(resolve_model(*model_source(topology)), topology)
+    return with_answers(Inputs(topology, detect(), engine, model, survey(topology.name)), report)
+
+
+def fetch(inputs: Inputs, report: Callable[[str], None] = lambda _: None) -> Inputs:
+    """With all that it names on the hub downloaded. Only then are its stamps final."""
+    topology, model = inputs.topology, inputs.model
+    absent = [each for each, version in model.references.items() if version.commit and not version.snapshot]
+    if model.path and not absent:
+        return inputs
+    if model.path is None:
+        report(f"Fetching {topology.model}")
+        model = download_model(*model_source(topology))
+    for reference in absent:
+        report(f"Fetching {reference.name}")
+        download_reference(reference, topology.engine.env)
+    return replace(inputs, model=with_drafts(model, topology))
+
+
+def changed_files(inputs: Inputs) -> list[str]:
+    """The local files and folders whose content is no longer what was planned for. It reads no weights."""
+    model = inputs.model
+    versions = {model.name: model.version, **{each.name: known for each, known in model.references.items()}}
+    stamps = {name: version.local_stamp for name, version in versions.items() if version.local_stamp}
+    return [name for name, stamp in stamps.items() if stamp_of(name) != stamp]
+
+
 def preview(
     topology: Topology,
     *,
@@ -85,6 +121,6 @@ def preview(
     python = find_python(topology.engine.python) if topology.engine.python or not sysroot else None
     engine = inspect_engine(python) if python else assumed_engine(None)
     site = Site(str(connector_dir()), os.geteuid()) if sysroot else survey(topology.name)
-    model = with_drafts(read_model(topology.model, topology.engine.env), topology)
+    model = read_checkpoint(topology)
     inputs = Inputs(topology, host, engine, model, adapt(site) if adapt else site)
     return (with_answers(inputs, report) if python else inputs).plan(), host

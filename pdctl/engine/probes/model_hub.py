@@ -46,6 +46,7 @@ def describe(name: str, revision: str, *configs: str) -> None:
         f"{constants.ENDPOINT}/api/models/{name}/revision/{quote(revision, safe='')}?blobs=true"
     ).json()
     sizes = {str(file["rfilename"]): int(file.get("size") or 0) for file in info["siblings"]}
+    answer(commit=str(info.get("sha") or ""))
     answer(sizes=sizes, parameters=int((info.get("safetensors") or {}).get("total", 0)))
     config = next(filter(sizes.__contains__, configs), None)
     answer(config=get(hf_hub_url(name, config, revision=revision)).content.hex() if config else "")

@@ -1,9 +1,11 @@
 """The LoRA adapters in an engine's command. They are the one part of it that can change while it runs."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from pdctl.engine.flag_values import as_word
+from pdctl.engine.flag_values import as_word, from_json
+from pdctl.engine.settings import EngineSettings
 from pdctl.plan.result import Instance
 
 FLAG = "lora-modules"
@@ -15,13 +17,30 @@ class Adapter:
     name: str
     path: str
     is_3d: bool = False  # how a mixture of experts' weights are laid out
+    stamp: str = ""  # of its weights; empty if they can't be found
 
 
 def adapters_of(instance: Instance) -> frozenset[Adapter]:
-    given = instance.settings.get(FLAG)
-    return frozenset(
-        _read(as_word(each)) for each in (given if isinstance(given, list | tuple) else [given]) if each
-    )
+    named = named_adapters(instance.settings)
+    return frozenset(replace(each, stamp=instance.adapter_stamps.get(each.name, "")) for each in named)
+
+
+def named_adapters(settings: EngineSettings) -> list[Adapter]:
+    return [_read(word) for word in _words(settings)]
+
+
+def with_paths(settings: EngineSettings, paths: Mapping[str, str]) -> EngineSettings:
+    """With other paths for some adapters, given by the paths that they have now."""
+
+    def moved(word: str) -> str:
+        adapter = _read(word)
+        if adapter.path not in paths:
+            return word
+        fields = from_json(word)
+        kept = fields if isinstance(fields, dict) else {"name": adapter.name}
+        return as_word({**kept, "path": paths[adapter.path]})
+
+    return settings.with_flags({FLAG: [*map(moved, _words(settings))]}) if paths else settings
 
 
 def with_runtime_updates(instance: Instance) -> Instance:
@@ -34,8 +53,15 @@ def with_runtime_updates(instance: Instance) -> Instance:
 def can_become(running: Instance, wanted: Instance) -> bool:
     """Whether loading and unloading adapters is all that it takes."""
     is_allowed = with_runtime_updates(running).env.get(_RUNTIME_UPDATES, "").strip().lower() in ("1", "true")
-    one, other = (replace(each, settings=each.settings.without(FLAG)) for each in (running, wanted))
+    one, other = (
+        replace(each, settings=each.settings.without(FLAG), adapter_stamps={}) for each in (running, wanted)
+    )
     return is_allowed and one == other
+
+
+def _words(settings: EngineSettings) -> list[str]:
+    given = settings.get(FLAG)
+    return [as_word(each) for each in (given if isinstance(given, list | tuple) else [given]) if each]
 
 
 def _read(word: str) -> Adapter:

@@ -7,9 +7,11 @@ from pdctl.engine.settings import EngineSettings
 from pdctl.errors import refuse_all
 from pdctl.host.machine import Host
 from pdctl.plan.candidates.cores import cpus_of
+from pdctl.plan.command.fingerprint import checkpoint_of
 from pdctl.plan.command.lending import Lending, plan_lending
 from pdctl.plan.command.ports import Ports, with_own_event_ports
 from pdctl.plan.command.proxy import proxy_settings
+from pdctl.plan.command.references import adapter_stamps
 from pdctl.plan.command.result import DeploymentConfig, EngineConfig
 from pdctl.plan.command.warnings import warn_of_unused_buffer
 from pdctl.plan.inputs.owned import OWNED, conflicts
@@ -36,7 +38,8 @@ def plan_instances(config: DeploymentConfig, host: Host) -> Plan:
     }
     lending, ports = plan_lending(placed, host, configs, notes), Ports(inputs.site, topology.proxy.port)
     instances = [
-        _instance(inputs, host, each, lending[each.name], ports, notes) for each in placed.placements
+        _instance(inputs, host, each, lending[each.name], config.fingerprint, ports, notes)
+        for each in placed.placements
     ]
     refuse_all(ChainMap(*(conflicts(config.roles[i.role].owned, i.settings) for i in instances)).values())
     pool_bytes = sum(role.shape.replicas * role.pool_bytes for role in config.roles.values())
@@ -109,7 +112,13 @@ def _leave_threads_to_vllm(settings: EngineSettings, engine: Placement, notes: N
 
 
 def _instance(
-    inputs: Inputs, host: Host, placement: Placement, lending: Lending, ports: Ports, notes: Notes
+    inputs: Inputs,
+    host: Host,
+    placement: Placement,
+    lending: Lending,
+    fingerprint: str,
+    ports: Ports,
+    notes: Notes,
 ) -> Instance:
     config = lending.config
     port = ports.engine(placement.role)
@@ -148,6 +157,9 @@ def _instance(
         borrow_cpus=lending.borrow_cpus,
         sibling_cpus=lending.sibling_cpus,
         lender=lending.lender,
+        fingerprint=fingerprint,
+        checkpoint=checkpoint_of(inputs.model),
+        adapter_stamps=adapter_stamps(inputs.user.settings[placement.role], inputs.model),
     )
 
 

@@ -48,6 +48,7 @@ class DeploymentConfig:
     sized: Sized
     roles: Mapping[Role, EngineConfig]
     address_variables: tuple[str, ...]  # each takes the address at which other engines reach this one
+    fingerprint: str
     notes: Notes
 
     @property

@@ -1,10 +1,9 @@
 """Sized in; a DeploymentConfig out."""
 
-import hashlib
-import json
 from dataclasses import replace
 
 from pdctl.plan.command.defaults import role_env, role_flags
+from pdctl.plan.command.fingerprint import fingerprint
 from pdctl.plan.command.ports import event_ports
 from pdctl.plan.command.result import DeploymentConfig, EngineConfig
 from pdctl.plan.command.warnings import warn_of_settings
@@ -25,13 +24,11 @@ def configure(sized: Sized) -> DeploymentConfig:
     addresses = ("VLLM_HOST_IP", *inputs.platform.address_variables, *candidate.connector.address_variables)
     warn_of_settings(candidate, addresses, notes)
     roles = {role: _configure_role(sized, role, addresses, notes) for role in inputs.roles}
-    # Of both roles' settings, which may differ where the plan only warns.
-    identities = json.dumps([each.settings.kv_identity() for each in roles.values()], sort_keys=True)
-    digest = hashlib.sha256(identities.encode()).hexdigest()[:16]
+    digest = fingerprint(sized, {role: each.settings for role, each in roles.items()})
     roles = {
         role: replace(each, connector=each.connector.with_identity(digest)) for role, each in roles.items()
     }
-    return DeploymentConfig(sized, roles, addresses, notes)
+    return DeploymentConfig(sized, roles, addresses, digest, notes)
 
 
 def _configure_role(sized: Sized, role: Role, addresses: tuple[str, ...], notes: Notes) -> EngineConfig:

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pdctl.engine.config_keys import number
-from pdctl.engine.model import Attention, Model
+from pdctl.engine.model import Attention, Model, Reference
 from pdctl.engine.model_config import guess_model
 from pdctl.engine.settings import EngineSettings
-from pdctl.topology.schema import Topology
 
 _WITHOUT_MODEL = ("ngram", "suffix", "custom_class")
 _LARGEST_GUESS = 4  # a draft is worth running only if its target is this many times as large
@@ -21,9 +20,10 @@ class Speculation:
     attention: tuple[Attention, ...] = ()  # the layers that it adds to the KV cache
 
 
-def draft_names(topology: Topology) -> list[str]:
-    configs = (_config(topology.settings(role)) for role in topology.roles)
-    return sorted({name for config in configs if (name := _draft_name(config, topology.model))})
+def draft_of(settings: EngineSettings, target: str) -> Reference | None:
+    config = _config(settings)
+    name, revision = _draft_name(config, target), config.get("revision")
+    return Reference("speculative-config", name, str(revision) if revision else None) if name else None
 
 
 def read_speculation(settings: EngineSettings, model: Model) -> Speculation:

@@ -40,7 +40,9 @@ def test_a_nested_nixl_is_planned_as_a_lone_one(host):
         assert members(instance) == [LMCACHE, kv_config(expected)]
         assert members(instance)[1][EXTRA]["kv_lease_duration"] == 45
         assert kv_config(instance)["kv_load_failure_policy"] == "recompute"
-        assert replace(instance, settings=instance.env) == replace(expected, settings=expected.env)
+        # The cache beside it turns vLLM's hybrid manager off, which shapes KV.
+        alike = replace(instance, settings=instance.env, fingerprint=expected.fingerprint)
+        assert alike == replace(expected, settings=expected.env)
         assert flag(instance, "enable-chunked-prefill") == flag(expected, "enable-chunked-prefill")
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from pdctl.plan.inputs.speculation import draft_names
+from pdctl.plan.inputs.speculation import draft_of
 from pdctl.units import GIB, MIB
 from tests.plan.builders import LLAMA_1B, QWEN_8B, SMOL, cards, engine, flag, machine, plan, topology
 from tests.plan.families import GEMMA_27B, QWEN3_5_9B, family
@@ -64,7 +64,8 @@ def test_a_draft_model_takes_room_for_its_weights_and_its_kv():
     ],
 )
 def test_a_draft_is_found_however_it_is_named(args, names):
-    assert draft_names(topology(decode={"args": args})) == names
+    draft = draft_of(topology(decode={"args": args}).settings("decode"), "smol")
+    assert ([draft.name] if draft else []) == names
 
 
 def test_a_draft_that_cannot_be_read_is_guessed_and_never_refused():

@@ -1,0 +1,51 @@
+"""One digest of all that decides an engine's KV. Engines exchange KV only where theirs are equal."""
+
+from collections.abc import Mapping
+
+from pdctl.engine.model import Model
+from pdctl.engine.model_config import rope_follows_context
+from pdctl.engine.settings import EngineSettings
+from pdctl.engine.stamps import digest
+from pdctl.plan.command import adapters
+from pdctl.plan.command.references import versions_in
+from pdctl.plan.memory.result import Sized
+from pdctl.plan.platforms.cpu import instruction_set
+from pdctl.topology.schema import Role
+
+
+def fingerprint(sized: Sized, settings: Mapping[Role, EngineSettings]) -> str:
+    """Adapters are left out, since each request carries the stamp of its own."""
+    candidate, inputs = sized.candidate, sized.candidate.inputs
+    model, engine, connector = inputs.model, inputs.engine, candidate.connector
+    sizes = {role: (shape.tensor_parallel, shape.data_parallel) for role, shape in candidate.shapes.items()}
+    return digest(
+        model.version.stamp or model.name,
+        {role: _of_role(sized, own) for role, own in settings.items()},
+        candidate.dtype,
+        (inputs.platform.name, inputs.host and inputs.on_cpu and instruction_set(inputs.host)),
+        (engine.packages.get("vllm", engine.version), engine.build),
+        (connector.name, connector.config.get("kv_connector"), connector.has_host_buffer, connector.stages),
+        (connector.transfer.kv_dir, connector.transfer.ucx_tls),
+        sizes if connector.fixes_parallel_sizes else None,
+        inputs.site.adapter_epoch,
+    )
+
+
+def _of_role(sized: Sized, settings: EngineSettings) -> object:
+    model = sized.candidate.inputs.model
+    needs_context = (
+        model.rope_follows_context
+        or rope_follows_context(settings.get("hf-overrides"))
+        or settings.get("hf-config-path")  # the planner has not read that config
+    )
+    versions = versions_in(settings, model)
+    return (
+        settings.kv_identity(),
+        [version.stamp for reference, version in versions.items() if reference.setting != adapters.FLAG],
+        sized.max_model_len if needs_context else None,
+        settings.get("enable-prefix-caching") if model.has_state_layers else None,  # it sizes their blocks
+    )
+
+
+def checkpoint_of(model: Model) -> str:
+    return f"{model.name}@{model.version.stamp[:12]}" if model.version.stamp else model.name
