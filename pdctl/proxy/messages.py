@@ -11,6 +11,10 @@ class EngineEntry:
     epoch: int = 0  # rises each time that the engine is let in
     draining: bool = False  # it takes no new work, and its removal will be a planned one
     adapters: tuple[str, ...] = ()  # when these change, the proxy asks the engine for its models again
+    # Engines pair, and resume each other's streams, only if this is equal. Among several, the one with the
+    # most usable decodes (and then prefills) takes all new requests.
+    fingerprint: str = ""
+    connector: str = ""  # its connector's `proxy_protocol`; empty for the proxy's own setting
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,8 @@ class EngineTable:
     engines: tuple[EngineEntry, ...]
     min_split_tokens: int | None = None
     degraded: bool = False
+    # True throughout a planned change: a role then serves whole requests even with `fallback: false`.
+    upgrading: bool = False
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,8 @@ class Attempts:
             return
         death = self._record_failure(engine, error)
         if engine.health.is_draining:  # it was to be stopped anyway, so this counts against nobody
+            if fault is UpstreamFault.ERROR:  # it stays in, and may be the request's last resort
+                self.avoided[engine] = error
             return
         self._failures += 1
         if fault is UpstreamFault.ERROR:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Container
+from contextlib import suppress
 from functools import partial
 from math import inf
 from time import monotonic
@@ -25,6 +26,7 @@ from pdctl.proxy.request.resume import CannotResumeError
 from pdctl.proxy.request.routes import RESPONSES, ApiRoute
 from pdctl.proxy.request.stream import ClientStream
 from pdctl.proxy.routing.admission import AdmissionQueue, overloaded, too_late
+from pdctl.proxy.routing.router import without
 from pdctl.proxy.upstreams.backlog import PromptJob
 from pdctl.proxy.upstreams.table import Upstream
 from pdctl.proxy.upstreams.usage import Hold
@@ -52,6 +54,8 @@ class Dispatch(Exchange):
     _was_held = False
     _holder: Upstream | None = None  # of the stored response that the request continues
     _unfit: frozenset[str] = frozenset()  # deployments whose model can't give this answer
+    # The deployment and fingerprint that began a broken stream, whose token ids mean nothing to another.
+    _begun_by: tuple[str, str] | None = None
 
     async def generate(self, route: ApiRoute) -> None:
         context, request, record = self.context, self.request, self.record
@@ -93,7 +97,8 @@ class Dispatch(Exchange):
                 case "answered":
                     return
                 case "engine_failed" if self.stream and self.request.is_head_sent:
-                    self._keep_to_deployment(self.record.engines[-1])
+                    failed = self.record.engines[-1]
+                    self._begun_by = self._begun_by or (failed.deployment, failed.fingerprint)
                     continuation = await self._resume(self.stream)
                     if continuation is None:
                         return
@@ -132,7 +137,8 @@ class Dispatch(Exchange):
         elif self._unfit:
             unfit = (each for each in context.upstreams.engines.values() if each.deployment in self._unfit)
             avoid = {*self._attempts.avoided, *unfit}
-        choice = context.router.choose(body, avoid, record.began, now)
+        within = self._begun_by and context.upstreams.groups.of_fingerprint(*self._begun_by, body.model)
+        choice = context.router.choose(body, avoid, record.began, now, within)
         if choice is None:
             return "no_engine"
         mode, engine, tokens = choice
@@ -197,7 +203,7 @@ class Dispatch(Exchange):
             reply = await prefill.pool.request(
                 body.route.line,
                 self.headers,
-                body.prefill_body(settings.connector),
+                body.prefill_body(prefill.connector),
                 settings.first_token_timeout,
                 None,
                 PATIENCE,
@@ -217,9 +223,7 @@ class Dispatch(Exchange):
         prefilled = read_object(reply)
         handle = prefilled.get("kv_transfer_params")
         has_handle = bool(handle) and type(handle) is dict
-        decode = context.router.pick_decode(
-            body, prefill if has_handle else None, self._attempts.avoided, now
-        )
+        decode = context.router.pick_decode(body, prefill, self._attempts.avoided, now, has_handle=has_handle)
         if not has_handle:
             metrics.totals["missing_handles"] += 1
             self.record.mode = "unsplittable"
@@ -292,12 +296,6 @@ class Dispatch(Exchange):
         self.answer(reply)
         return "answered"
 
-    def _keep_to_deployment(self, engine: Upstream) -> None:
-        """A stream goes on from token ids, which mean something else to another model."""
-        groups = self.context.upstreams.groups
-        if groups.has_several:
-            self._unfit = frozenset(groups.deployments) - {engine.deployment}
-
     def _is_route_elsewhere(self, body: RequestBody) -> bool:
         """After a 404: whether the request may have meant another deployment, with another kind of model."""
         groups = self.context.upstreams.groups
@@ -332,8 +330,15 @@ class Dispatch(Exchange):
         return continuation
 
     async def _ask_for_object(self, model: str, route: ApiRoute, document: Document | None) -> Document:
-        reply = await self.ask_any(route.line, orjson.dumps(document) if document else b"", model)
-        try:
-            return read_object(reply)
-        except UpstreamError as error:
-            raise CannotResumeError(f"{route.path} failed") from error
+        """Asks an engine of the model that began the stream, since another has its own tokenizer."""
+        assert self._begun_by
+        data, timeout = orjson.dumps(document) if document else b"", self.context.settings.token_gap_timeout
+        while True:
+            group = self.context.upstreams.groups.of_fingerprint(*self._begun_by, model)
+            if engines := without(self._attempts.avoided, group.usable + group.draining):
+                break
+            await self._wait_for_engine()
+        for engine in engines:
+            with suppress(UpstreamError):
+                return read_object(await engine.pool.request(route.line, self.headers, data, timeout))
+        raise CannotResumeError(f"{route.path} failed")

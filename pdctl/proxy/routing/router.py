@@ -19,6 +19,7 @@ FULL_PENALTY = 100  # for an engine whose KV cache has no room
 LOAD_COST = 0.05  # of loading a token's KV from a peer, against computing it
 IDLE_STALL_SECONDS = 2.0  # the longest that an idle decode may keep the next request waiting
 MIN_SAVING_SECONDS = 0.05
+SHARES_CACHE = "tmpfs"  # the connector whose engines load from each other's prefix caches
 
 _load = attrgetter("usage.requests")
 
@@ -29,7 +30,6 @@ class Router:
         self.min_split_tokens = 0
         self._upstreams = upstreams
         self._settings = settings
-        self._shares_cache = settings.connector == "tmpfs"
         self._weighs_cost = settings.routing == "auto" and settings.min_split_tokens is None
         self.set_threshold(None)
 
@@ -38,11 +38,21 @@ class Router:
         self.min_split_tokens = next(choice for choice in choices if choice is not None)
 
     def choose(
-        self, body: RequestBody, avoid: Container[Upstream], arrived: float, now: float
+        self,
+        body: RequestBody,
+        avoid: Container[Upstream],
+        arrived: float,
+        now: float,
+        within: EngineGroup | None = None,
     ) -> tuple[str, Upstream, int] | None:
-        """The mode, the engine for its first step, and the tokens that this has to compute."""
+        """The mode, the engine for its first step, and the tokens that this has to compute.
+
+        A broken stream stays `within` the group that began it.
+        """
         groups = self._upstreams.groups
-        group = (not avoid and groups.by_model.get(body.model)) or groups.of_model(body.model, avoid)
+        group = (
+            within or (not avoid and groups.by_model.get(body.model)) or groups.of_model(body.model, avoid)
+        )
         prefills, decodes, unified = group.prefills, group.decodes, group.unified
         if avoid:
             prefills, decodes, unified = (without(avoid, engines) for engines in (prefills, decodes, unified))
@@ -58,26 +68,34 @@ class Router:
             return self._split_or_not(body, group, prefills, decodes, arrived, now)
         elif decodes and self._weighs_cost and self._is_brief(body, *self._weigh(decodes, body, now)):
             mode, engines = "short", decodes
-        elif self._settings.fallback and (decodes or prefills):
+        elif decodes or prefills:
+            if not self._upstreams.may_fall_back:
+                return None
             mode, engines = "fallback", decodes or prefills
         else:
-            return None
+            # Only what was under way before a drain may prolong it, or it might never end.
+            draining = without(avoid, group.draining)
+            engines = [each for each in draining if within or arrived < each.health.draining_since]
+            if not engines:
+                return None
+            mode = "fallback"
         engine, tokens = self._weigh(engines, body, now)
         return mode, _to_back(engines, engine), tokens
 
     def pick_decode(
-        self, body: RequestBody, prefill: Upstream | None, avoid: Container[Upstream], now: float
+        self,
+        body: RequestBody,
+        prefill: Upstream,
+        avoid: Container[Upstream],
+        now: float,
+        *,
+        has_handle: bool,
     ) -> Upstream | None:
         """The decode that is to read this prefill's KV, if there is any to read."""
-        groups = self._upstreams.groups
-        if not groups.has_several:
-            group = groups.by_model.get(body.model) or groups.others
-        else:
-            group = groups.of_engine(prefill, body.model) if prefill else groups.of_model(body.model, avoid)
-        decodes = everyone = group.decodes
+        decodes = everyone = self._upstreams.groups.of_engine(prefill, body.model).decodes
         if avoid:
             decodes = without(avoid, decodes)
-        if prefill and prefill.partners is not None:
+        if has_handle and prefill.partners is not None:
             decodes = _partners_of(prefill, decodes)
         if len(decodes) > 1:
             return _to_back(everyone, self._weigh(decodes, body, now)[0])
@@ -114,7 +132,9 @@ class Router:
         self, prompt: Prompt, prefill: Upstream, tokens: int, ahead: float, decodes: list[Upstream]
     ) -> bool:
         """False for most new prompts, which saves weighing the decodes for them."""
-        if prompt.tokens < self.min_split_tokens or (self._shares_cache and tokens < prompt.tokens):
+        if prompt.tokens < self.min_split_tokens or (
+            prefill.connector == SHARES_CACHE and tokens < prompt.tokens
+        ):
             return True
         is_quick = 0 < (ahead + tokens) * prefill.backlog.token_seconds <= MIN_SAVING_SECONDS
         for decode in decodes:
@@ -148,8 +168,10 @@ class Router:
                 least_if_continued, best_if_continued = cost, (engine, uncached)
         engine, uncached = best_if_continued if is_conversation else best
         # Not from other decodes, whose caches are private if the tmpfs lacked room.
-        if self._shares_cache and engine.role == "decode":
-            uncached = min(uncached, _least_uncached(self._upstreams.groups.everyone.prefills, prompt))
+        if engine.connector == SHARES_CACHE and engine.role == "decode":
+            uncached = min(
+                uncached, _least_uncached(self._upstreams.groups.of_engine(engine).prefills, prompt)
+            )
         return engine, uncached
 
     def _weigh_prefills(
@@ -157,9 +179,9 @@ class Router:
     ) -> tuple[Upstream, int, float]:
         """The best prefill, the tokens that it would compute, and those that come before them."""
         least, unshared = inf, None
-        if self._shares_cache:
-            everyone = self._upstreams.groups.everyone
-            unshared = _least_uncached(everyone.prefills + everyone.decodes, prompt)
+        if engines[0].connector == SHARES_CACHE:
+            peers = self._upstreams.groups.of_engine(engines[0])
+            unshared = _least_uncached(peers.prefills + peers.decodes, prompt)
         for engine in engines:
             backlog, ahead = engine.backlog, 0.0
             own = engine.cache.look_up(prompt)[0]

@@ -45,16 +45,17 @@ class ControlApi:
         earlier, self._entries = self._entries, wanted
         for engine in list(upstreams.engines.values()):
             entry = wanted.get(engine.name)
-            if entry is None or (entry.role, entry.url) != (engine.role, engine.url):
+            if entry is None or _identity(entry) != _identity(earlier[engine.name]):
                 upstreams.remove(engine)
         for name, entry in wanted.items():
             if name not in upstreams.engines:
-                upstreams.add(Upstream(name, entry.role, entry.url))
+                connector = entry.connector or context.settings.connector
+                upstreams.add(Upstream(name, entry.role, entry.url, connector, entry.fingerprint))
             elif entry.epoch != earlier[name].epoch:
                 upstreams.apply(upstreams.engines[name], Admitted())
             upstreams.apply(upstreams.engines[name], Drained(entry.draining))
         context.router.set_threshold(table.min_split_tokens)
-        upstreams.reported_degraded = table.degraded
+        upstreams.reported_degraded, upstreams.is_upgrading = table.degraded, table.upgrading
         upstreams.refresh()
         changed = [name for name in wanted if wanted[name] != earlier.get(name)]
         # The reply tells the supervisor that a new adapter can be asked for.
@@ -76,7 +77,24 @@ class ControlApi:
 
     def _report_on(self, engine: Upstream) -> EngineReport:
         state, usage, epoch = engine.health.state, engine.usage, self._entries[engine.name].epoch
-        return EngineReport(engine.name, epoch, state.is_out, state.reason, usage.holds, usage.leases)
+        in_flight = usage.holds + self._queued_for(engine)
+        return EngineReport(engine.name, epoch, state.is_out, state.reason, in_flight, usage.leases)
+
+    def _queued_for(self, engine: Upstream) -> int:
+        """Queued requests may name a model that only draining engines still have."""
+        groups, queues = self._context.upstreams.groups, self._context.admission
+        if (
+            not (groups.has_several and engine.health.is_draining)
+            or groups.of_model(engine.deployment).usable
+        ):
+            return 0
+        # Until there were two names, all requests had one queue.
+        return sum(queues[name].queued for name in {"", engine.deployment})
+
+
+def _identity(entry: EngineEntry) -> tuple[str, ...]:
+    """If this changes, the name stands for another engine."""
+    return entry.role, entry.url, entry.fingerprint, entry.connector
 
 
 def _read_table(body: bytes) -> EngineTable:

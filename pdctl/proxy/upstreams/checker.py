@@ -76,7 +76,7 @@ class HealthChecker:
     def _create(self, role: str, url: str) -> Upstream:
         # Named by number, since /metrics shows names and must not show addresses.
         self._serials[role] += 1
-        return Upstream(f"{role}-{self._serials[role] - 1}", role, url)
+        return Upstream(f"{role}-{self._serials[role] - 1}", role, url, self._context.settings.connector)
 
     async def _welcome(self, engines: list[Upstream]) -> None:
         checks = asyncio.gather(*map(self._meet, engines))

@@ -1,7 +1,10 @@
-"""Which engines may share a request: those of one deployment that have the request's model.
+"""Which engines may share a request: those of one deployment and one fingerprint that have its model.
 
-A deployment is the engines with the same base model. One that has not said what it serves may serve
+A deployment is the engines with the same base model's name. One that has not said what it serves may serve
 anything, so it belongs to the only deployment if there is just one.
+
+A deployment has several fingerprints while its model is replaced. The one with the most usable engines
+takes all new requests, so clients change models once, and not back and forth.
 """
 
 from collections.abc import Collection, Container
@@ -14,10 +17,12 @@ ROLES = ("prefill", "decode", "unified")
 
 
 class EngineGroup:
-    __slots__ = ("decodes", "deployment", "is_split", "prefills", "unified")
+    __slots__ = ("decodes", "deployment", "engines", "fingerprint", "is_split", "prefills", "unified")
 
-    def __init__(self, engines: Collection["Upstream"], deployment: str = "") -> None:
+    def __init__(self, engines: Collection["Upstream"], deployment: str = "", fingerprint: str = "") -> None:
+        self.engines = list(engines)  # also those that are out or draining
         self.deployment = deployment  # its key in `Groups.deployments`
+        self.fingerprint = fingerprint
         self.is_split = any(engine.role != "unified" for engine in engines)
         # The usable engines of each role, the one that was chosen longest ago first.
         self.prefills, self.decodes, self.unified = (
@@ -28,6 +33,11 @@ class EngineGroup:
     @property
     def usable(self) -> list["Upstream"]:
         return self.decodes + self.unified + self.prefills
+
+    @property
+    def draining(self) -> list["Upstream"]:
+        """Those that still work, although they take no new requests."""
+        return [each for each in self.engines if each.health.is_draining and each.health.state.takes_work]
 
     @property
     def generators(self) -> list["Upstream"]:
@@ -41,31 +51,46 @@ class EngineGroup:
         return bool(self.usable if may_fall_back else self.unified or (self.prefills and self.decodes))
 
 
+NOBODY = EngineGroup(())
+
+
 class Groups:
     """Made anew at each change, so that a request finds its engines with one lookup."""
 
     def __init__(self, engines: Collection["Upstream"]) -> None:
         self.everyone = EngineGroup(engines)
-        members: dict[str, list[Upstream]] = {}
+        self.has_several = len({engine.deployment for engine in engines} - {""}) > 1
+        members: dict[str, dict[str, list[Upstream]]] = {}
         for engine in engines:
-            members.setdefault(engine.deployment, []).append(engine)
-        unlisted = members.pop("", [])
-        self.has_several = len(members) > 1
-        # By a model's name, a group for each deployment that has it. Any may serve a request with no name.
+            name = engine.deployment if self.has_several else ""
+            members.setdefault(name, {}).setdefault(engine.fingerprint, []).append(engine)
+        self.mixed = {name for name in members if len(members[name]) > 1}  # with several fingerprints
+        # Of each deployment, the group that takes its new requests.
+        self.deployments: dict[str, EngineGroup] = {}
+        self._whole: dict[tuple[str, str], EngineGroup] = {}  # by deployment and fingerprint
+        # By a model's name, each group that has it, the first choice first. Any may serve a nameless request.
         self.choices: dict[str, list[EngineGroup]] = {}
+        for name in sorted(members, key=lambda name: not name):
+            parts = [EngineGroup(own, name, fingerprint) for fingerprint, own in members[name].items()]
+            parts.sort(key=lambda group: (-len(group.decodes + group.unified), -len(group.prefills)))
+            self.deployments[name] = parts[0]
+            for group in parts:
+                self._whole[name, group.fingerprint] = group
+                self._add_models(group)
         if self.has_several:
-            self.others = EngineGroup(unlisted)  # for a name that no engine lists
-            self.deployments = {name: EngineGroup(members[name], name) for name in members}
-            for name in members:
-                self._add_models(members[name], self.deployments[name])
-            if unlisted:
-                self.deployments[""] = self.others
+            self.others = self.deployments.get("", NOBODY)  # for a name that no engine lists
         else:
-            self.others = self.everyone
-            self.deployments = {"": self.everyone}
-            self._add_models(engines, self.everyone)
-        self.ambiguous = {name for name, groups in self.choices.items() if len(groups) > 1}
-        self.choices[""] = sorted(self.deployments.values(), key=lambda each: not each.decodes + each.unified)
+            self.others = self.deployments.setdefault("", NOBODY)
+            # An engine of a new fingerprint takes work before its list has been read.
+            unlisted = [each for each in self._whole.values() if not any(e.deployment for e in each.engines)]
+            for groups in self.choices.values():
+                groups += unlisted
+        self.ambiguous = {
+            name for name, groups in self.choices.items() if len({each.deployment for each in groups}) > 1
+        }
+        self.choices[""] = sorted(
+            self._whole.values() or [NOBODY], key=lambda each: not each.decodes + each.unified
+        )
         for groups in self.choices.values():
             groups.sort(key=lambda group: not group.usable)
         self.by_model = {name: groups[0] for name, groups in self.choices.items()}
@@ -77,15 +102,23 @@ class Groups:
         return self.by_model.get(name) or self.others
 
     def of_engine(self, engine: "Upstream", model: str = "") -> EngineGroup:
-        """Its own deployment's engines with that model. One model's KV means nothing to another."""
-        own = self.deployments.get(engine.deployment) or self.others
-        return next((each for each in self.choices.get(model, ()) if each.deployment == own.deployment), own)
+        return self.of_fingerprint(engine.deployment, engine.fingerprint, model)
 
-    def _add_models(self, engines: Collection["Upstream"], deployment: EngineGroup) -> None:
+    def of_fingerprint(self, deployment: str, fingerprint: str, model: str = "") -> EngineGroup:
+        """Its engines with that model. One model's KV and token ids mean nothing to another."""
+        if not self.has_several:
+            deployment = ""
+        for group in self.choices.get(model, ()):
+            if group.fingerprint == fingerprint and group.deployment == deployment:
+                return group
+        return self._whole.get((deployment, fingerprint), NOBODY)
+
+    def _add_models(self, whole: EngineGroup) -> None:
+        engines = whole.engines
         for name in dict.fromkeys(name for engine in engines for name in engine.listing.cards):
             able = [engine for engine in engines if name in engine.listing.cards or not engine.deployment]
             is_whole = len(able) == len(engines)
-            group = deployment if is_whole else EngineGroup(able, deployment.deployment)
+            group = whole if is_whole else EngineGroup(able, whole.deployment, whole.fingerprint)
             self.choices.setdefault(name, []).append(group)
 
 

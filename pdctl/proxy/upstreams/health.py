@@ -81,6 +81,7 @@ class Health:
     def __init__(self, now: float) -> None:
         self.state: State = In()
         self.is_draining = False  # it finishes its work, and is then stopped on purpose
+        self.draining_since = 0.0
         self.admitted_at = now
         self.failed_at = 0.0  # when it last failed a request that had reached it
         self.trial_headers = b""
@@ -115,6 +116,8 @@ class Health:
             case TrialEnded(_, problem):
                 self.on(Ejected(problem), now)
             case Drained(is_draining):
+                if not self.is_draining:
+                    self.draining_since = now
                 self.is_draining = is_draining
             case Admitted():
                 self.state, self.admitted_at = In(), now

@@ -30,6 +30,8 @@ class Upstream:
     name: str
     role: str
     url: str
+    connector: str = "nixl"  # how it hands KV over; one of the choices of that setting
+    fingerprint: str = ""  # equal for engines that may exchange KV, and continue each other's streams
     deployment: str = ""  # a name of its base model; empty until it has said
     health: Health = field(default_factory=lambda: Health(monotonic()))
     usage: Usage = field(default_factory=Usage)
@@ -69,6 +71,7 @@ class UpstreamTable:
         self.listeners: list[Callable[[], None]] = []
         self.ejections = 0
         self.reported_degraded = False  # by the supervisor, which knows of more than missing roles
+        self.is_upgrading = False  # as the supervisor says
         self.is_unproven = False  # no pair has passed a canary yet
         self._settings = settings
         self._log = log
@@ -76,8 +79,13 @@ class UpstreamTable:
         self._changed = asyncio.Event()
 
     @property
+    def may_fall_back(self) -> bool:
+        """Whether one role may serve whole requests. The setting is about faults, and an upgrade is none."""
+        return self._settings.fallback or self.is_upgrading or bool(self.groups.mixed)
+
+    @property
     def can_serve(self) -> bool:
-        fallback = self._settings.fallback
+        fallback = self.may_fall_back
         return any(group.can_serve(may_fall_back=fallback) for group in self.groups.deployments.values())
 
     @property
@@ -213,7 +221,7 @@ class UpstreamTable:
         self._falling_back.intersection_update(deployments)
         for name, group in deployments.items():
             which = f" for {name!r}" if name else ""
-            if group.lacks_role and group.can_serve(may_fall_back=self._settings.fallback):
+            if group.lacks_role and group.can_serve(may_fall_back=self.may_fall_back):
                 if name not in self._falling_back:
                     role = "decode" if group.prefills else "prefill"
                     self._log.write(f"warning: degraded: no {role} engine is usable{which}")

@@ -94,7 +94,9 @@ class Fleet:
         self.context = ProxyContext(Settings(**settings), MemoryLog())
         self.engines = self.context.upstreams.engines
         for name in names:
-            self.engines[name] = engine = Upstream(name, name.split("-")[0], "http://127.0.0.1:1")
+            self.engines[name] = engine = Upstream(
+                name, name.split("-")[0], "http://127.0.0.1:1", self.context.settings.connector
+            )
             engine.cache.resize(128, 50_000, is_enabled=True)
             engine.backlog.token_seconds = 0.002
         self.context.upstreams.refresh()
@@ -125,7 +127,10 @@ def test_a_large_follow_up_is_split_and_returns_to_its_decode(connector, tokens)
     fleet = Fleet("prefill-0", "decode-0", "decode-1", connector=connector)
     fleet.converse("decode-1")
     assert fleet.route(1600) == ("split", "prefill-0", tokens)
-    assert fleet.context.router.pick_decode(body(1600), None, (), 0).name == "decode-1"
+    assert (
+        fleet.context.router.pick_decode(body(1600), fleet.engines["prefill-0"], (), 0, has_handle=True).name
+        == "decode-1"
+    )
 
 
 @pytest.mark.parametrize(("connector", "mode"), [("nixl", "split"), ("tmpfs", "short")])
