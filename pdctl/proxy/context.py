@@ -31,13 +31,16 @@ class ProxyContext:
         self.is_draining = False
         self.background_tasks: set[asyncio.Task[Any]] = set()
         self.keys: dict[bytes, str] = {}  # as `key_labels` gives them
+        self.has_engine_key = False  # else engines get each client's own
         self.tls: ssl.SSLContext | None = None
 
     def use(self, credentials: Credentials) -> None:
         """The keys hold from the next request on, and the certificate from the next connection."""
         self.tls = tls_context(credentials.certificate) if credentials.certificate else None
         self.keys = key_labels(credentials.keys)
-        own_key = os.environ.get("VLLM_API_KEY", "").strip() or next(iter(credentials.keys), "")
+        self.has_engine_key = bool(credentials.engine_key)
+        own_key = credentials.engine_key or os.environ.get("VLLM_API_KEY", "").strip()
+        own_key = own_key or next(iter(credentials.keys), "")
         self.upstreams.own_headers = b"authorization: Bearer %b\r\n" % own_key.encode() if own_key else b""
 
     def spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:

@@ -20,6 +20,7 @@ from pdctl.proxy.settings import Settings, read_keys, read_secret_file
 class Credentials:
     keys: dict[str, str] = field(default_factory=dict, repr=False)  # each with its name, which may be empty
     certificate: str = field(default="", repr=False)  # PEM: the chain, and its private key
+    engine_key: str = field(default="", repr=False)  # what engines get in place of a client's key
 
     def changes_from(self, earlier: "Credentials") -> list[str]:
         changes = {

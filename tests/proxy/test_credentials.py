@@ -85,6 +85,14 @@ async def test_the_list_of_models_is_read_with_the_proxys_key():
         assert list(proxy.context.upstreams.cards) == [MODEL]
 
 
+async def test_engines_get_their_own_key_in_place_of_a_clients():
+    async with rig(engines={name: {"api_key": "private"} for name in ("prefill-0", "decode-0")}) as proxy:
+        proxy.context.use(Credentials({"client": ""}, engine_key="private"))
+        assert (await proxy.post(headers={"x-api-key": "client"})).status == 200
+        assert "client" not in str([dict(engine.headers[0]) for engine in proxy.engines.values()])
+        assert (await proxy.post(headers={"authorization": "Bearer private"})).status == 401
+
+
 @pytest.mark.slow
 async def test_the_openai_client_works_over_tls_while_a_key_and_the_certificate_are_rotated(tmp_path):
     (certificate, key), renewed = make_certificate(tmp_path), make_certificate(tmp_path, "renewed")

@@ -27,18 +27,9 @@ _OWN_PATHS = (
     b"/metrics/engines",
 )  # open to probes and scrapers, as vLLM's are
 _FORWARDED = frozenset(
-    (
-        *(
-            b"authorization",
-            b"x-api-key",
-            b"anthropic-version",
-            b"anthropic-beta",
-            b"traceparent",
-            b"tracestate",
-        ),
-        *(b"x-session-id", b"x-vllm-priority"),
-    )
+    b"anthropic-version anthropic-beta traceparent tracestate x-session-id x-vllm-priority".split()
 )
+_FORWARDED_WITH_KEYS = _FORWARDED | {b"authorization", b"x-api-key"}
 _REQUEST_ID = re.compile(rb"[!-~]{1,200}")
 _OUTCOMES = {200: "ok", 429: "overloaded", 503: "unavailable"}
 
@@ -114,7 +105,10 @@ class PublicApi:
             request_id = b"%b%012x" % (self._id_prefix, next(self._serials))
         headers = b"x-request-id: %b\r\n" % request_id
         request.reply_headers += headers
-        for name in _FORWARDED.intersection(request.headers):
+        forwarded = _FORWARDED_WITH_KEYS
+        if self._context.has_engine_key:
+            forwarded, headers = _FORWARDED, headers + self._context.upstreams.own_headers
+        for name in forwarded.intersection(request.headers):
             headers += b"%b: %b\r\n" % (name, request.headers[name])
         return request_id.decode(), headers
 
