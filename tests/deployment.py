@@ -63,6 +63,26 @@ class Deployment:
         self.http = httpx.Client(trust_env=False, timeout=600, limits=httpx.Limits(keepalive_expiry=1))
         self._files_before = _shared_files()
 
+    @property
+    def http(self):
+        return self._http
+
+    @http.setter
+    def http(self, client):
+        client.event_hooks["request"].append(self._add_engine_key)
+        self._http = client
+
+    @property
+    def key_file(self):
+        return self.home / "state/deployments" / self.name / "engine.key"
+
+    def _add_engine_key(self, request):
+        with suppress(FileNotFoundError):  # an earlier release's engines have none
+            key, record = self.key_file.read_text().strip(), self.record()
+            instances = record["status"]["instances"] if record else []
+            if any(str(request.url).startswith(each["url"] + "/") for each in instances):
+                request.headers["Authorization"] = f"Bearer {key}"
+
     def change(self, topology):
         self.topology = merged(self.topology, topology)
         self.file.write_text(yaml.safe_dump(self.topology))

@@ -13,21 +13,18 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pdctl.connector.guard import KEY_VARIABLE
 from pdctl.doctor.api import preflight
 from pdctl.engine.connector_copy import install_connector
-from pdctl.engine.hub import download_model, resolve_model
-from pdctl.engine.inspection import inspect_engine
-from pdctl.engine.locate import find_python
 from pdctl.engine.support import missing_package_error
 from pdctl.errors import BadInputError, PdctlError
-from pdctl.host.detect import detect
 from pdctl.plan.inputs.model_checks import may_load_other_code
 from pdctl.plan.result import Plan
 from pdctl.proxy.credentials import read_credentials
 from pdctl.proxy.settings import API_KEY_VARIABLE, read_api_key
-from pdctl.runtime.drafts import with_drafts
 from pdctl.runtime.handoff import Handoff, Report, Source, describe, ports_of
-from pdctl.runtime.inputs import Inputs, survey, with_answers
+from pdctl.runtime.inputs import Inputs, fetch, gather, survey
+from pdctl.runtime.instance.engine_key import create_key
 from pdctl.runtime.status import Status, TransferStatus
 from pdctl.runtime.store import logs
 from pdctl.runtime.store.state_file import (
@@ -71,7 +68,7 @@ def launch(topology: Topology, source: Source | None = None, report: Report = la
         reservations = ports.Reservations()
         always.callback(reservations.hold, ())
         credentials = read_credentials(topology.proxy)
-        inputs, plan = _reserve(_gather(topology, report), reservations)
+        inputs, plan = _reserve(gather(topology, report), reservations)
         listener = always.enter_context(ports.listen(plan.proxy.host, plan.proxy.port))
         record = _new_record(plan, inputs)
         if source:
@@ -85,13 +82,11 @@ def launch(topology: Topology, source: Source | None = None, report: Report = la
         record.status.warnings += access_warnings(listener, topology.proxy.api_key_file)
         storage.prepare(plan, record)
         install_connector()
-        if inputs.model.path is None:
-            report(f"Fetching {topology.model}")
-            model = replace(download_model(*_model_source(topology)), drafts=inputs.model.drafts)
-            inputs = replace(inputs, model=model)
-            plan = inputs.plan()
+        engine_key = create_key(plan)
+        if (fetched := fetch(inputs, report)) is not inputs:
+            inputs, plan = fetched, fetched.plan()
         handoff = Handoff(inputs, plan, record, source, listener.fileno(), reservations, credentials)
-        supervisor = _spawn(handoff, lock)
+        supervisor = _spawn(handoff, lock, engine_key)
         on_failure.pop_all()
     return Launched(record, plan, supervisor)
 
@@ -162,27 +157,6 @@ def _reserve(inputs: Inputs, reservations: ports.Reservations) -> tuple[Inputs, 
     return inputs, plan
 
 
-def _gather(topology: Topology, report: Report) -> Inputs:
-    python = find_python(topology.engine.python)
-    if python is None:
-        raise PdctlError(
-            "no vLLM environment was found",
-            "Run `pdctl install`, or name your own: --python /path/to/venv/bin/python",
-        )
-    engine, model = inspect_engine(python), with_drafts(resolve_model(*_model_source(topology)), topology)
-    return with_answers(Inputs(topology, detect(), engine, model, survey(topology.name)), report)
-
-
-def _model_source(topology: Topology) -> tuple[str, dict[str, str], str | None, str]:
-    revision, load_format = (topology.engine.args.get(flag) for flag in ("revision", "load-format"))
-    return (
-        topology.model,
-        topology.engine.env,
-        str(revision) if revision else None,
-        str(load_format or "auto"),
-    )
-
-
 def _check(inputs: Inputs, plan: Plan) -> list[str]:
     """Doctor's quick checks. Raises the first error, and returns the warnings."""
     if (missing := missing_package_error(inputs.model, inputs.engine)) and not may_load_other_code(
@@ -220,12 +194,12 @@ def _new_record(plan: Plan, inputs: Inputs) -> Record:
     return Record(status, secrets.token_hex(8), boot_id(), owner, ports_of(plan))
 
 
-def _spawn(handoff: Handoff, lock: int) -> "subprocess.Popen[bytes]":
+def _spawn(handoff: Handoff, lock: int, engine_key: str) -> "subprocess.Popen[bytes]":
     record = handoff.record
     logs.begin_run(record.name)
     # `python -m` would let the user's folder shadow any module, vllm too. The whole run inherits this.
     runs_from_here = sys.path[0] in ("", str(Path(__file__).parents[2]))
-    env = {**os.environ, **({} if runs_from_here else {"PYTHONSAFEPATH": "1"})}
+    env = {**os.environ, KEY_VARIABLE: engine_key, **({} if runs_from_here else {"PYTHONSAFEPATH": "1"})}
     # In a session of its own, so that a terminal's signals reach only the command.
     with open(logs.path_of(record.name, logs.SUPERVISOR), "ab", opener=private) as crash_log:
         supervisor = subprocess.Popen(

@@ -16,6 +16,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from tests.standin import worker
+from tests.standin.access import Access
 from tests.standin.faults import fault
 
 TOKEN_SECONDS = float(os.environ.get("STANDIN_TOKEN_SECONDS", 0.005))
@@ -81,7 +82,14 @@ class Handler(BaseHTTPRequestHandler):
     def refuse(self, status, message):
         self.reply(json.dumps({"error": {"message": message, "code": status}}), status)
 
+    def is_refused(self):
+        if status := self.server.access.refusal(self.command, self.path, self.headers):
+            self.reply('{"error":"Unauthorized"}', status)
+        return status
+
     def do_GET(self):
+        if self.is_refused():
+            return None
         arguments = self.server.arguments
         if self.path == "/v1/models":
             base = arguments.served_model_name
@@ -93,10 +101,12 @@ class Handler(BaseHTTPRequestHandler):
             for rank, core in enumerate(self.server.cores)
             for name, value in core.metrics().items()
         )
-        self.reply("".join(for_each_rank))
+        return self.reply("".join(for_each_rank))
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.is_refused():
+            return None
         base, adapters = self.server.arguments.served_model_name, self.server.adapters
         if self.path.endswith("_lora_adapter") and os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING") == "1":
             return self.change_adapter(body["lora_name"], body.get("lora_path"))
@@ -235,6 +245,8 @@ def main():
     parser.add_argument(
         "--max-model-len", type=lambda text: int(text) if text.isdecimal() else 2048, default=2048
     )
+    parser.add_argument("--api-key", nargs="+")
+    parser.add_argument("--middleware", action="append", default=[])
     parser.add_argument("--enable-lora", action="store_true")
     parser.add_argument("--lora-modules", nargs="+", type=read_adapter, default=[])
     parser.add_argument("--kv-transfer-config", type=json.loads)
@@ -259,7 +271,9 @@ def main():
             sys.exit(f"ValueError: Loading lora {name} failed: No adapter found for {path}")
     print("init engine took 0 s")
     arguments.served_model_name = arguments.served_model_name or [arguments.model]
+    access = Access(arguments.api_key, arguments.middleware)
     server = Server((arguments.host, arguments.port), Handler)
+    server.access = access
     server.cores, server.arguments, server.adapters = cores, arguments, dict(arguments.lora_modules)
     server.is_pooling = '"BertModel"' in model
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # vLLM, too, drops what is in flight

@@ -12,6 +12,7 @@ import orjson
 from numpy.typing import NDArray
 
 from pdctl.bench.loadgen.request import BenchRequest
+from pdctl.runtime.instance.engine_key import key_headers
 from pdctl.runtime.status import Status
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -54,7 +55,7 @@ class BenchServer:
     def one_engine(self) -> "BenchServer":
         """Any engine serves whole requests, so one of them shows both costs, without the proxy's routing."""
         assert self.deployment
-        return replace(self, url=self.deployment.instances[-1].url, headers={})
+        return replace(self, url=self.deployment.instances[-1].url, headers=key_headers(self.deployment.name))
 
     def http_client(self, timeout: float) -> httpx.Client:
         """For all but the load."""

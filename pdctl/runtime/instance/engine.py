@@ -20,6 +20,7 @@ from pdctl.errors import PdctlError
 from pdctl.paths import cache_dir
 from pdctl.plan.result import Instance
 from pdctl.proxy.proof.api import EngineApi, EngineError
+from pdctl.runtime.instance.engine_key import running_key, with_key
 from pdctl.runtime.instance.failure import oom_kills, out_of_memory
 from pdctl.runtime.instance.memory import MemoryPlacement, locate_memory
 from pdctl.runtime.instance.pinning import Pinning, pin
@@ -51,7 +52,8 @@ _ACTIVITIES = (
 
 class EngineProcess:
     def __init__(self, instance: Instance, api: EngineApi, record: Record) -> None:
-        self.instance, self.name, self.api, self._record = instance, instance.name, api, record
+        self.instance, self.name, self._record = instance, instance.name, record
+        self.api = replace(api, headers=b"authorization: Bearer %b\r\n" % running_key().encode())
         self.metrics = EngineMetrics()
         self.has_requests = False  # by the proxy's count
         self.pinning, self.memory = Pinning(), MemoryPlacement()
@@ -78,7 +80,7 @@ class EngineProcess:
                     self._activity = activity
                     return on_activity(activity)
 
-        instance = self.instance
+        instance = with_key(self.instance)
         with suppress(OSError):
             self._scratch.mkdir(mode=0o700, exist_ok=True)
         nodes = instance.memory_nodes if may_bind_memory and not instance.binds_memory else ()

@@ -18,7 +18,7 @@ from pdctl.runtime.system.processes import end, mark, marked
 
 _KEPT_LINES = 600
 _LONGEST_LINE = 64 * 1024
-# The first would make engines refuse the proxy; the others are meant for pdctl alone.
+# The engines' key comes from the topology or from `up`. The others are meant for pdctl alone.
 _NOT_INHERITED = ("VLLM_API_KEY", "NOTIFY_SOCKET", "PDCTL_API_KEY")
 
 

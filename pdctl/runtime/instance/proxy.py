@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import httpx
 from pdctl.errors import PdctlError
 from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.messages import EngineReport, EngineTable, ProxyReport
+from pdctl.runtime.instance.engine_key import running_key
 from pdctl.runtime.instance.process import ProcessTree
 from pdctl.runtime.reconciler.actions import ProxyConfig
 from pdctl.runtime.store.logs import Log
@@ -44,7 +45,7 @@ class ProxyProcess:
     async def exchange(self, table: EngineTable, refuses_requests: bool) -> ProxyReport:
         """Tell it what it has not heard yet, and fetch its report."""
         if self._unsent:  # before the table, which lets clients in
-            await self._call("PUT", "/credentials", asdict(self._unsent))
+            await self._call("PUT", "/credentials", asdict(replace(self._unsent, engine_key=running_key())))
             self._unsent = None
         if refuses_requests and not self._refuses_requests:
             await self._call("POST", "/drain")

@@ -15,7 +15,7 @@ from pdctl.connector.folder import ensure_private
 from pdctl.connector.pool import POOL, free_dead_pools, live_files
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.plan.result import Mount, Plan
-from pdctl.runtime.store.state_file import Record
+from pdctl.runtime.store.state_file import Record, folder_of
 from pdctl.units import MIB, format_size
 
 _LEASE_FILE = re.compile(r"[0-9a-f]{32}\.lease")
@@ -46,6 +46,11 @@ def prepare(plan: Plan, record: Record) -> None:
             ) from None
 
 
+def key_file(name: str) -> Path:
+    """It holds the engines' API key while the deployment runs."""
+    return folder_of(name) / "engine.key"
+
+
 def ensure_scratch(record: Record) -> None:
     """Before each use, since cleaners of temporary files remove what has not changed for days."""
     try:
@@ -65,6 +70,8 @@ def grow(plan: Plan, record: Record) -> None:
 def release(record: Record) -> list[str]:
     """Returns what could not be taken back."""
     problems = []
+    with suppress(OSError):
+        key_file(record.name).unlink()
     if record.scratch:
         shutil.rmtree(record.scratch, ignore_errors=True)
     if record.kv_dir:

@@ -18,11 +18,11 @@ pytestmark = pytest.mark.slow
 
 def test_a_device_buffer_that_fails_the_canary_gives_way_to_a_host_buffer(deploy, faults, monkeypatch):
     pair = deploy({"platform": "cuda", "prefill": {"devices": [0]}, "decode": {"devices": [1]}})
-    host, offered = launch.detect(), frozenset(("cuda_copy", "cuda_ipc", "posix", "self", "tcp"))
+    host, offered = inputs.detect(), frozenset(("cuda_copy", "cuda_ipc", "posix", "self", "tcp"))
     monkeypatch.setenv("PDCTL_HOME", str(pair.home))
-    monkeypatch.setattr(launch, "detect", lambda: replace(host, devices=cards("cuda", 0, 0)))
+    monkeypatch.setattr(inputs, "detect", lambda: replace(host, devices=cards("cuda", 0, 0)))
     monkeypatch.setattr(
-        launch, "inspect_engine", lambda python: replace(inspect_engine(python), build="cuda")
+        inputs, "inspect_engine", lambda python: replace(inspect_engine(python), build="cuda")
     )
     monkeypatch.setattr(launch, "preflight", lambda *_: [])
     monkeypatch.setattr(inputs, "probe_transports", lambda _: offered)
