@@ -21,6 +21,7 @@ _FLAG_FORMS: dict[str, tuple[Any, str | None]] = {
     "seconds": (float, "SECONDS"),
     "size": (str, "SIZE"),
     "origins": (list[str] | None, "ORIGIN"),
+    "names": (list[str] | None, "NAME"),
 }
 
 

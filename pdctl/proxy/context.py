@@ -6,7 +6,8 @@ import ssl
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from pdctl.proxy.credentials import Credentials, key_labels, tls_context
+from pdctl.proxy.callers import Caller, callers_of
+from pdctl.proxy.credentials import Credentials, tls_context
 from pdctl.proxy.log import LogWriter
 from pdctl.proxy.metrics import ProxyMetrics
 from pdctl.proxy.routing.admission import Admission
@@ -30,14 +31,18 @@ class ProxyContext:
         self.in_flight = 0  # with those that are queued
         self.is_draining = False
         self.background_tasks: set[asyncio.Task[Any]] = set()
-        self.keys: dict[bytes, str] = {}  # as `key_labels` gives them
+        self.keys: dict[bytes, Caller] = {}  # by their digests
         self.has_engine_key = False  # else engines get each client's own
         self.tls: ssl.SSLContext | None = None
 
     def use(self, credentials: Credentials) -> None:
         """The keys hold from the next request on, and the certificate from the next connection."""
         self.tls = tls_context(credentials.certificate) if credentials.certificate else None
-        self.keys = key_labels(credentials.keys)
+        sharing = set(self.settings.shared_cache or ())
+        self.keys = callers_of(credentials.keys, sharing)
+        # Only a warning, so that it never holds up a key's revocation. What is unknown may be a key.
+        if unknown := len(sharing - set(credentials.keys.values())):
+            self.log.write(f"warning: no API key has {unknown} of the names in `shared_cache`")
         self.has_engine_key = bool(credentials.engine_key)
         own_key = credentials.engine_key or os.environ.get("VLLM_API_KEY", "").strip()
         own_key = own_key or next(iter(credentials.keys), "")

@@ -1,7 +1,5 @@
 """The API keys and the TLS certificate, read together so that they can be replaced together."""
 
-import hashlib
-import json
 import os
 import re
 import ssl
@@ -60,20 +58,6 @@ def tls_context(pem: str) -> ssl.SSLContext:
             "Check them with `openssl x509 -in FILE` and `openssl pkey -in FILE`.",
         ) from None
     return context
-
-
-def key_labels(keys: dict[str, str]) -> dict[bytes, str]:
-    """What the log says of each key, by `digest`."""
-    labels = {}
-    for number, (key, name) in enumerate(keys.items(), 1):
-        shown = json.dumps(name, ensure_ascii=False) if set(name) & set(' "=') else name
-        labels[digest(key.encode())] = f" client={shown or f'#{number}'}" if name or len(keys) > 1 else ""
-    return labels
-
-
-def digest(key: bytes) -> bytes:
-    """The time that looking this up takes tells nothing about any key."""
-    return hashlib.sha256(key).digest()
 
 
 def _read_pem(file: str, part: str) -> str:

@@ -11,18 +11,20 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pdctl.errors import BadInputError
+from pdctl.proxy.key_file import parse_keys
 from pdctl.text import decode
-from pdctl.units import KIB, MIB, format_size
+from pdctl.units import MIB, format_size
 
 API_KEY_VARIABLE = "PDCTL_API_KEY"
-MAX_KEY = 4 * KIB
 MAX_SECRET_FILE = MIB
 
 
 @dataclass(frozen=True)
 class Declaration:
     default: Any
-    kind: Literal["address", "port", "choice", "switch", "file", "count", "seconds", "size", "origins"]
+    kind: Literal[
+        "address", "port", "choice", "switch", "file", "count", "seconds", "size", "origins", "names"
+    ]
     meaning: str
     choices: tuple[str, ...] = ()
     may_be_zero: bool = False
@@ -69,6 +71,9 @@ class Settings:
         "file",
         "A file with the keys that clients may send, one a line, each with an optional name after a tab. "
         f"Unset: `{API_KEY_VARIABLE}`, or else no key.",
+    )
+    shared_cache: tuple[str, ...] | None = _setting(
+        None, "names", "The names of API keys that share one prefix cache. Each other key has its own."
     )
     tls_cert_file: str | None = _setting(None, "file", "A PEM certificate with its chain, to serve HTTPS.")
     tls_key_file: str | None = _setting(None, "file", "Its private key, unless that is in the same file.")
@@ -165,28 +170,7 @@ def read_keys(api_key_file: str | os.PathLike[str] | None) -> dict[str, str]:
             return {}
     else:
         source, text = str(api_key_file), read_secret_file(api_key_file, "the API key file")
-    fix = "Give one key a line, in printable ASCII and of 4 KiB at most. A name may follow, after a tab."
-    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
-    if not lines:
-        raise BadInputError(f"{source} does not hold an API key", fix)
-    keys: dict[str, str] = {}
-    for number, line in lines.items():
-        key, _, name = map(str.strip, (line if len(lines) > 1 else line.strip()).partition("\t"))
-        if key.startswith("#") and (name or len(lines) > 1):  # else `#` and a revoked key would let anyone in
-            raise BadInputError(
-                f"line {number} of {source} starts with `#`", "A key file has no comments. Delete the line."
-            )
-        if " " in key and len(lines) > 1:  # a name after a space must not become part of a key
-            raise BadInputError(f"line {number} of {source} has a space in its key", fix)
-        if not (0 < len(key) <= MAX_KEY and key.isascii() and key.isprintable()):
-            raise BadInputError(f"line {number} of {source} does not hold an API key", fix)
-        if len(name) > 100 or not name.isprintable():
-            raise BadInputError(
-                f"line {number} of {source} has a bad name", "Use up to 100 printable characters."
-            )
-        if keys.setdefault(key, name) != name:
-            raise BadInputError(f"line {number} of {source} repeats a key under another name", "Remove one.")
-    return keys
+    return parse_keys(text, source)
 
 
 def read_secret_file(file: str | os.PathLike[str], what: str) -> str:

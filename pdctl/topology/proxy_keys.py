@@ -29,6 +29,7 @@ _TYPES: dict[str, Any] = {
     "seconds": Timeout,
     "size": Size,
     "origins": Annotated[tuple[str, ...] | None, BeforeValidator(_origins), WithJsonSchema(_TEXTS), LIST],
+    "names": Annotated[tuple[str, ...] | None, WithJsonSchema(_TEXTS), LIST],
 }
 
 
@@ -43,7 +44,8 @@ def _key(declared: Declaration) -> Any:
     default, meaning = declared.default, declared.meaning
     if declared.key_unset:
         default, meaning = None, f"{meaning} Unset: {declared.key_unset}."
-    is_optional = default is None and declared.kind != "origins"  # whose reader must stay outermost
+    # A list's reader must stay outermost.
+    is_optional = default is None and declared.kind not in ("origins", "names")
     return kind | None if is_optional else kind, Field(default, description=meaning)
 
 

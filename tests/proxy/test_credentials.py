@@ -33,19 +33,6 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, encoding, newline
     assert read(certificate, key) == clean
 
 
-@pytest.mark.parametrize("key", ["a key with spaces", "#1"])
-def test_a_lone_line_is_the_key(tmp_path, key):
-    (tmp_path / "key").write_text(f"\n\t{key}\t\n")
-    assert read_keys(tmp_path / "key") == {key: ""}
-
-
-@pytest.mark.parametrize("text", ["one\talice\n#two\tbob", "#\none", "#key\tname\none", "#one\talice"])
-def test_a_comment_never_becomes_a_key(tmp_path, text):
-    (tmp_path / "keys").write_text(text)
-    with pytest.raises(BadInputError, match="starts with `#`"):
-        read_keys(tmp_path / "keys")
-
-
 def test_one_file_may_hold_the_certificate_and_its_key(tmp_path):
     certificate, key = make_certificate(tmp_path)
     (tmp_path / "both").write_text(key.read_text() + certificate.read_text())

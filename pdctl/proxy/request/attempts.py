@@ -34,7 +34,7 @@ class Attempts:
     def begin(self, body: RequestBody) -> None:
         self._body, self._began = body, monotonic()
 
-    def note_failure(self, engine: Upstream, error: UpstreamError) -> None:
+    def note_failure(self, engine: Upstream, error: UpstreamError, *, had_begun: bool) -> None:
         """Raises if the request should not be tried again."""
         fault = error.fault
         if fault is UpstreamFault.OVERDUE:
@@ -42,7 +42,7 @@ class Attempts:
                 raise HttpError(error.status, "The engines are working, but did not get to this request.")
             self._was_overdue = True
             return
-        death = self._record_failure(engine, error)
+        death = self._record_failure(engine, error, had_begun=had_begun)
         if engine.health.is_draining:  # it was to be stopped anyway, so this counts against nobody
             if fault is UpstreamFault.ERROR:  # it stays in, and may be the request's last resort
                 self.avoided[engine] = error
@@ -69,14 +69,14 @@ class Attempts:
             )
         return HttpError(503, "No engine is available.", b"retry-after: 5\r\n")
 
-    def _record_failure(self, engine: Upstream, error: UpstreamError) -> EngineDeath:
+    def _record_failure(self, engine: Upstream, error: UpstreamError, *, had_begun: bool) -> EngineDeath:
         """Tells the table, and returns what the quarantine needs if this proves to be a death."""
         health = engine.health
         since = max(self._began, health.admitted_at)
         # The requests on a dead engine fail one by one: the others are still on it, or have just failed.
         was_alone = not engine.usage.requests and health.failed_at < since and health.state.trial is None
         self._context.upstreams.report(engine, Failed(error, self._headers))
-        return EngineDeath(engine.name, self._request_id, since, was_alone, self.is_isolated)
+        return EngineDeath(engine.name, self._request_id, since, was_alone, self.is_isolated, had_begun)
 
     def _note_death(self, error: UpstreamError, death: EngineDeath) -> None:
         if self._body:

@@ -7,8 +7,9 @@ from typing import Any
 
 import orjson
 
+from pdctl.proxy.callers import Caller
 from pdctl.proxy.request.prompt import BYTES_PER_TOKEN, Prompt
-from pdctl.proxy.request.routes import CHAT, COMPLETIONS, RESPONSES, ApiRoute
+from pdctl.proxy.request.routes import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ApiRoute
 from pdctl.proxy.wire.errors import HttpError
 
 Document = dict[str, Any]
@@ -36,6 +37,7 @@ _ONE_ENGINE_ONLY = frozenset(
 _RARE_FIELDS = _ONE_ENGINE_ONLY.union(
     ("n", "best_of", "echo", "prompt_logprobs", "min_tokens", "max_completion_tokens", "truncation")
 )
+_CLIENT_TOOLS = ("function", "custom", "namespace")  # of /v1/responses; the engine runs all others
 # Clients vary these when they send a request again.
 _INCIDENTAL_FIELDS = frozenset(
     (
@@ -87,10 +89,15 @@ def parse_body(body: bytes, *, is_exact: bool = False) -> tuple[Document, bytes]
 class RequestBody:
     kv_tokens = 0  # the space that admission keeps for it
     is_batch = False  # of several prompts
+    caller: Caller | None = None
 
-    def __init__(self, route: ApiRoute, data: bytes) -> None:
+    def __init__(self, route: ApiRoute, data: bytes, caller: Caller | None = None) -> None:
         self.route = route
         self.document, data = parse_body(data)
+        if caller:
+            self.caller = caller
+            caller.claim(self.document, is_response=route is RESPONSES)
+            data = orjson.dumps(self.document)
         self.size = len(data)
         # Kept for the first engine that generates, if it is small and fields can be appended to it.
         self._json = data if 2 < self.size < KEPT_BYTES and "return_token_ids" not in self.document else b""
@@ -112,9 +119,15 @@ class RequestBody:
 
     @cached_property
     def fingerprint(self) -> int:
-        """Equal for requests that ask the model for the same work. Valid within this process."""
+        """Equal for one caller's requests that ask for the same work. Valid within this process."""
         work = {k: v for k, v in self.document.items() if v is not None and k not in _INCIDENTAL_FIELDS}
-        return hash((self.route.path, orjson.dumps(work, option=orjson.OPT_SORT_KEYS)))
+        return hash(
+            (
+                self.caller and self.caller.secret,
+                self.route.path,
+                orjson.dumps(work, option=orjson.OPT_SORT_KEYS),
+            )
+        )
 
     @property
     def is_text_only(self) -> bool:
@@ -174,6 +187,8 @@ class RequestBody:
             return False
         if document.get("stream_options") is not None and not self.is_stream:
             return False
+        if "tools" in document and not self._tools_allow_split():
+            return False
         if _RARE_FIELDS.isdisjoint(document):
             return True
         # Decode skips the prompt, so it has no log-probabilities for it.
@@ -189,6 +204,15 @@ class RequestBody:
             and _is_count(document.get("max_completion_tokens"), 1)
             and _is_count(document.get("min_tokens"), 0)
         )
+
+    def _tools_allow_split(self) -> bool:
+        tools, choice = self.document["tools"], self.document.get("tool_choice")
+        if self.route is MESSAGES:  # vLLM would parse prefill's one token as a forced call's arguments
+            return not (type(choice) is dict and choice.get("type") in ("tool", "any"))
+        if self.route is RESPONSES and type(tools) is list:
+            # Each turn of the engine's own tool loop would use the handle again, after its blocks are freed.
+            return all(type(tool) is dict and tool.get("type") in _CLIENT_TOOLS for tool in tools)
+        return True
 
 
 def _is_count(value: object, least: int) -> bool:

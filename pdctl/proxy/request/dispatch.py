@@ -25,7 +25,9 @@ from pdctl.proxy.request.replies import (
 from pdctl.proxy.request.resume import CannotResumeError
 from pdctl.proxy.request.routes import RESPONSES, ApiRoute
 from pdctl.proxy.request.stream import ClientStream
+from pdctl.proxy.request.usage import cache_figures, with_figures
 from pdctl.proxy.routing.admission import AdmissionQueue, overloaded, too_late
+from pdctl.proxy.routing.quarantine import STRIKES
 from pdctl.proxy.routing.router import without
 from pdctl.proxy.upstreams.backlog import PromptJob
 from pdctl.proxy.upstreams.table import Upstream
@@ -59,15 +61,13 @@ class Dispatch(Exchange):
 
     async def generate(self, route: ApiRoute) -> None:
         context, request, record = self.context, self.request, self.record
-        body = RequestBody(route, request.body)
+        body = RequestBody(route, request.body, self.caller)
         request.body = b""
         if context.quarantine.suspects:
             context.quarantine.check(body)
         group = context.upstreams.groups.by_model.get(body.model) or await self.find_model(body.model)
         if route is RESPONSES and (earlier := body.document.get("previous_response_id")):
-            choices = context.upstreams.groups.choices.get(body.model, [group])
-            engines = [engine for choice in choices for engine in choice.usable]
-            self._holder = (await find_response(self, earlier, engines))[0]
+            self._holder = (await find_response(self, earlier, body.model))[0]
         queue = self._queue = context.admission[group.deployment]
         if body.is_stream:
             self.stream = ClientStream(request, body, record)
@@ -117,17 +117,26 @@ class Dispatch(Exchange):
 
     async def _attempt_under_suspicion(self, body: RequestBody, original: RequestBody) -> AttemptOutcome:
         quarantine, timeout = self.context.quarantine, self.context.settings.first_token_timeout
-        if not (quarantine.suspects and await quarantine.isolate(original, timeout)):
+        release = await quarantine.isolate(original, timeout) if quarantine.suspects else None
+        if release is None:
             return await self._attempt(body)
+
+        def end_turn() -> None:
+            self._attempts.is_isolated = False
+            release()
+
         self._attempts.is_isolated = True
+        if self.stream and quarantine.check(original) == STRIKES:
+            self.stream.on_first_token = end_turn
         try:
             outcome = await self._attempt(body)
             if outcome == "engine_failed" and (trial := self.record.engines[-1].health.state.trial):
                 await asyncio.wait([trial])  # or the next in turn would be blamed for this death
             return outcome
         finally:
-            self._attempts.is_isolated = False
-            quarantine.end_isolation()
+            end_turn()
+            if self.stream:
+                self.stream.on_first_token = None
 
     async def _attempt(self, body: RequestBody) -> AttemptOutcome:
         context, record, now = self.context, self.record, monotonic()
@@ -216,7 +225,9 @@ class Dispatch(Exchange):
                 hold.release()
             backlog.finish(job, is_timed=is_computed)
         if not is_computed:
-            return self._conclude(reply, was_altered=True)
+            # With tools, the engine may have tried to parse its one token as a call.
+            may_be_parse_error = reply.status == 400 and bool(body.document.get("tools"))
+            return self._conclude(reply, blames_split=may_be_parse_error or quotes_transfer(reply))
         prefill.pool.progressed_at = now = monotonic()
         prefill.cache.add(body.prompt)
         metrics.prefill_seconds.observe(now - began)
@@ -257,6 +268,9 @@ class Dispatch(Exchange):
         # Given token ids, vLLM skips its check on length, so it gets them only for lengths it has passed.
         total = body.total_tokens(prefilled) if prefilled else 0
         reuses, wants_ids = 0 < total <= engine.proven_tokens, bool(stream and stream.asks_for_ids)
+        figures = cache_figures(prefilled) if prefilled else None
+        if stream and not self.request.is_head_sent:
+            stream.cache_figures = figures
         generation = Generation(engine, body, uncached, lease)
         relay = StreamRelay(stream, settings.token_gap_timeout, generation) if stream else None
         patience = PATIENCE if stream else inf  # an unstreamed answer is silent until it is whole
@@ -275,23 +289,27 @@ class Dispatch(Exchange):
                 engine.pool.progressed_at = engine.pool.heard
                 if not body.route.is_pooling:
                     generation.note_whole_answer(reply.body)
+                if figures:
+                    reply.body = with_figures(reply.body, figures)
         finally:
             generation.end()
         if total > engine.proven_tokens and reply.status == 200:
             engine.proven_tokens = total
         if not reply.was_streamed:
-            return self._conclude(reply, was_altered=prefilled is not None)
+            return self._conclude(
+                reply, blames_split=bool(reply.status != 200 and prefilled and quotes_transfer(reply))
+            )
         if not (stream and stream.is_done):
             raise UpstreamError(UpstreamFault.ERROR, "it ended a stream early")
         return "answered"
 
-    def _conclude(self, reply: HttpReply, *, was_altered: bool) -> AttemptOutcome:
+    def _conclude(self, reply: HttpReply, *, blames_split: bool) -> AttemptOutcome:
         if reply.status != 200:
             check_status(reply)
             if reply.status == 404:
                 self._not_found = reply
                 return "not_found"
-            if was_altered and not self.request.is_head_sent and quotes_transfer(reply):
+            if blames_split and not self.request.is_head_sent:
                 return "split_rejected"
         self.answer(reply)
         return "answered"
@@ -320,7 +338,7 @@ class Dispatch(Exchange):
             if transcript is None or not stream.can_resume:
                 raise CannotResumeError("its state cannot be rebuilt from token ids")
             if transcript.is_finished:
-                stream.end(transcript.closing_events())
+                stream.end(transcript.closing_events(stream.cache_figures or {}))
                 return None
             was_resumed = transcript.resumed_at is not None
             continuation = await transcript.continuation(partial(self._ask_for_object, stream.body.model))

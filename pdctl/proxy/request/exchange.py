@@ -1,5 +1,6 @@
 """What every request to an engine needs: finding its model's engines, asking one, and answering."""
 
+from pdctl.proxy.callers import Caller
 from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.request.attempts import Attempts
 from pdctl.proxy.request.record import RequestRecord
@@ -14,6 +15,8 @@ NO_SUCH_ROUTE = b'{"detail":"Not Found"}'
 
 
 class Exchange:
+    caller: Caller | None = None  # without API keys, all requests are one caller's
+
     def __init__(self, context: ProxyContext, request: HttpRequest, request_id: str, headers: bytes) -> None:
         self.record = RequestRecord(context.metrics)
         self.context = context
@@ -78,5 +81,5 @@ class Exchange:
 
     def _note_failure(self, error: UpstreamError) -> None:
         self.record.retries += 1
-        self._attempts.note_failure(self.record.engines[-1], error)
+        self._attempts.note_failure(self.record.engines[-1], error, had_begun=self.request.is_head_sent)
         self.context.metrics.totals["retries"] += 1

@@ -34,7 +34,7 @@ async def look_up(exchange: Exchange, route: ApiRoute) -> None:
 
 
 async def find_response(
-    exchange: Exchange, response_id: object, engines: list[Upstream]
+    exchange: Exchange, response_id: object, model: str = ""
 ) -> tuple[Upstream, HttpReply]:
     """A stored response lives in the engine that made it. Asking them all works for any number of proxies."""
     if not (type(response_id) is str and _RESPONSE_ID.fullmatch(response_id)):
@@ -49,7 +49,12 @@ async def find_response(
             return engine, reply
         return engine, HttpReply(502)
 
-    searches, statuses = [asyncio.create_task(ask(engine)) for engine in engines], set()
+    everyone = list(exchange.context.upstreams.engines.values())
+    engines = [each for each in everyone if model in each.listing.cards or not each.listing.cards]
+    if not any(each.listing.cards for each in engines):  # no model is named, or none that is listed
+        engines = everyone
+    searches = [asyncio.create_task(ask(each)) for each in engines if not each.health.state.is_out]
+    statuses = set()
     try:
         for search in asyncio.as_completed(searches):
             engine, reply = await search
@@ -61,7 +66,7 @@ async def find_response(
             task.cancel()
     if statuses == {401}:
         raise HttpError(401, "The engines refused the API key.")
-    if not statuses or max(statuses) >= 500:
+    if not statuses or max(statuses) >= 500 or len(searches) < len(engines):
         raise HttpError(503, "An engine that may hold the response is not available.", b"retry-after: 1\r\n")
     raise HttpError(
         404,
@@ -78,15 +83,14 @@ async def _reach_response(exchange: Exchange, route: ApiRoute) -> None:
     ):
         raise HttpError(400, "The proxy does not stream a stored response. Ask for it without `stream`.")
     response_id = route.id_in(request.path).decode(errors="replace")
-    engine, reply = await find_response(
-        exchange, response_id, exchange.context.upstreams.groups.everyone.usable
-    )
+    if exchange.caller:
+        response_id = exchange.caller.own_id(response_id)
+    engine, reply = await find_response(exchange, response_id)
     exchange.record.engines.append(engine)
     if route is CANCEL_RESPONSE:
         try:
-            reply = await engine.pool.request(
-                b"POST %b" % request.path, exchange.headers, b"", SEARCH_SECONDS
-            )
+            line = b"POST /v1/responses/%b/cancel" % response_id.encode()
+            reply = await engine.pool.request(line, exchange.headers, b"", SEARCH_SECONDS)
         except UpstreamError:
             raise HttpError(502, "The engine that holds the response failed.") from None
     exchange.answer(reply)

@@ -10,6 +10,7 @@ from pdctl.proxy.request.generation import Generation
 from pdctl.proxy.request.replies import ENGINE_DEAD, hide_transfer_fields
 from pdctl.proxy.request.routes import CHAT, MESSAGES
 from pdctl.proxy.request.stream import ClientStream
+from pdctl.proxy.request.usage import replace_figures
 from pdctl.proxy.wire.client import HttpReply
 from pdctl.proxy.wire.errors import UpstreamError, UpstreamFault
 from pdctl.proxy.wire.server import StreamSource
@@ -104,6 +105,8 @@ class StreamRelay:
         record = self._stream.record
         record.first_token_at = record.first_token_at or monotonic()
         self._generation.note_first_token()
+        if self._stream.on_first_token:
+            self._stream.on_first_token()
 
     def _whole_events(self, data: bytes) -> list[bytes]:
         pending = self._partial
@@ -156,7 +159,10 @@ class StreamRelay:
         self._generation.answer_tokens += self._is_flowing and chunk.get("choices") != []
         if chunk.get("usage") or "choices" not in chunk:
             self._generation.note_usage(event)
+        answer = chunk.get("response") or chunk.get("message") or chunk
+        is_changed = hide_transfer_fields(answer)
         if transcript and "choices" in chunk:
+            is_changed = True
             if is_resumed:
                 transcript.relabel(chunk)
                 event = orjson.dumps(chunk)
@@ -164,10 +170,10 @@ class StreamRelay:
             self._stream.can_resume &= transcript.note(chunk, event)
             if transcript.prompt and not had_prompt:
                 self._generation.prompt_tokens = transcript.prompt.count(b",") + 1
-            return True
-        is_changed = hide_transfer_fields(chunk.get("response") or chunk)
-        if kind in _ENDINGS:
+        elif kind in _ENDINGS:
             self._has_ended, self._is_flowing = True, False
+        if self._stream.cache_figures:
+            is_changed |= replace_figures(answer, self._stream.cache_figures)
         return is_changed
 
 

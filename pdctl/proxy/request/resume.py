@@ -4,6 +4,7 @@ The continuation is always a completion whose prompt is the old prompt's ids and
 Nothing is tokenized or templated again, so nothing can shift.
 """
 
+import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ _CARRIED = frozenset(
         *("allowed_token_ids", "stop_token_ids", "ignore_eos", "skip_special_tokens"),
         *("spaces_between_special_tokens", "include_stop_str_in_output", "cache_salt", "priority"),
         *("user", "request_id", "session_id", "stream_interval", "return_token_ids"),
+        "repetition_penalty",  # it treats the prompt and the answer alike
     )
 )
 # Fields that are worked out anew, are already in the prompt's ids, or do not bear on the text.
@@ -34,20 +36,21 @@ _SPENT = frozenset(
     )
 )
 _STATELESS = _CARRIED | _SPENT
+# These count the answer's tokens, so they must be 0. Left out, they would become the model's defaults.
+_PENALTIES = ("frequency_penalty", "presence_penalty")
 # Any other field may carry state, unless it is null or empty, or has the value that turns it off.
 _EMPTY: tuple[object, ...] = (None, "", [], {})
 _OFF: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("n", "best_of", "repetition_penalty", "length_penalty"), (1,)),
-    **dict.fromkeys(
-        ("frequency_penalty", "presence_penalty", "top_logprobs", "echo", "use_beam_search"), (0,)
-    ),
+    **dict.fromkeys(("n", "best_of", "length_penalty"), (1,)),
+    **dict.fromkeys((*_PENALTIES, "top_logprobs", "echo", "use_beam_search"), (0,)),
     **dict.fromkeys(("return_tokens_as_token_ids", "return_prompt_text"), (False,)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     "include_reasoning": (True,),
     "modalities": (["text"],),
     "response_format": ({"type": "text"},),
 }
-_COMPLETION_LIMIT = 16  # the API's default; chat's is the rest of the context
+_COMPLETION_LIMIT = 16  # the API's default
+_STATED_LIMIT = re.compile(r"max_tokens=(\d+)")
 _MAX_HELD_TOKENS = 8
 
 
@@ -112,9 +115,11 @@ class Transcript:
         if usage := chunk.get("usage"):
             usage["prompt_tokens"] -= self.resumed_at
             usage["completion_tokens"] += self.resumed_at
-            usage.pop("prompt_tokens_details", None)
+            details = usage.get("prompt_tokens_details") or {}
+            if details.get("cached_tokens"):  # the answer so far may be among them
+                details["cached_tokens"] = min(details["cached_tokens"], usage["prompt_tokens"])
 
-    def closing_events(self) -> bytes:
+    def closing_events(self, cache_figures: Document) -> bytes:
         """The end of a stream whose engine died after its last token."""
         done = b"data: [DONE]\n\n"
         if not (self.body.document.get("stream_options") or {}).get("include_usage"):
@@ -122,7 +127,10 @@ class Transcript:
         prompt, generated = self.prompt.count(b",") + 1, self.generated.count(b",")
         chunk = {name: self.first.get(name) for name in ("id", "object", "created", "model")}
         usage = {"prompt_tokens": prompt, "total_tokens": prompt + generated, "completion_tokens": generated}
-        return b"data: %b\n\n%b" % (orjson.dumps({**chunk, "choices": [], "usage": usage}), done)
+        return b"data: %b\n\n%b" % (
+            orjson.dumps({**chunk, "choices": [], "usage": usage | cache_figures}),
+            done,
+        )
 
     async def continuation(self, ask: Ask) -> RequestBody:
         document = self.body.document
@@ -131,9 +139,9 @@ class Transcript:
             generated = await self._delivered_tokens(ask)
             limit = document.get("max_completion_tokens") or document.get("max_tokens")
             if not limit and self.body.route is CHAT:
-                limit = await self._context_length(ask) - len(prompt)
+                limit = await self._default_limit(ask, len(prompt))
             fields = {
-                name: value for name, value in document.items() if name in _CARRIED and value is not None
+                name: document[name] for name in (*_CARRIED, *_PENALTIES) if document.get(name) is not None
             }
             fields["prompt"] = prompt + generated
             fields["max_tokens"] = int(limit or _COMPLETION_LIMIT) - len(generated)
@@ -168,6 +176,15 @@ class Transcript:
             raise CannotResumeError("it stopped inside a character, whose first ids were sent")
         return generated[:end]
 
-    async def _context_length(self, ask: Ask) -> int:
+    async def _default_limit(self, ask: Ask, prompt_tokens: int) -> int:
+        """A chat's limit if it sets none: the model's own default, or else the rest of the context.
+
+        No route shows that default, but vLLM states the limit when it refuses a `min_tokens` above it.
+        """
+        impossible = self.body.document | {"min_tokens": 2**31 - 1, "stream": False, "stream_options": None}
+        if stated := _STATED_LIMIT.search((await ask(CHAT, impossible))["error"]["message"]):
+            return int(stated[1])
         models: list[dict[str, Any]] = (await ask(MODELS, None))["data"]
-        return min(int(model["max_model_len"]) for model in models if model.get("max_model_len"))
+        return (
+            min(int(model["max_model_len"]) for model in models if model.get("max_model_len")) - prompt_tokens
+        )

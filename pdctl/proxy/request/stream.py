@@ -1,5 +1,7 @@
 """The client's side of a streamed answer, which outlives any one engine's."""
 
+from collections.abc import Callable
+
 import orjson
 
 from pdctl.proxy.request.body import Document, RequestBody
@@ -11,7 +13,8 @@ from pdctl.proxy.wire.request import HttpRequest
 
 
 class ClientStream:
-    __slots__ = ("asks_for_ids", "body", "can_resume", "is_done", "record", "request", "transcript")
+    cache_figures: Document | None = None  # of the prefill that computed the client's prompt
+    on_first_token: Callable[[], object] | None = None  # of the current attempt
 
     def __init__(self, request: HttpRequest, body: RequestBody, record: RequestRecord) -> None:
         self.request = request

@@ -8,7 +8,7 @@ from time import monotonic
 from pdctl.proxy.request.body import RequestBody
 from pdctl.proxy.request.prompt import PromptOverlap
 from pdctl.proxy.settings import Settings
-from pdctl.proxy.upstreams.table import UpstreamTable
+from pdctl.proxy.upstreams.table import Upstream, UpstreamTable
 from pdctl.proxy.wire.errors import HttpError
 
 QUEUED_BODIES = 8  # the queue's bytes, in bodies of the largest size
@@ -47,7 +47,7 @@ class AdmissionQueue:
         self._upstreams = upstreams
         self._settings = settings
         self._capacity = settings.max_active
-        self._kv_capacity = self._largest_kv_capacity = inf
+        self._kv_capacity = self._longest_prompt = inf
         self._places: dict[RequestBody, int] = {}  # with the KV space of each
         self._kv_tokens = 0
         self._overlap = PromptOverlap()
@@ -126,7 +126,8 @@ class AdmissionQueue:
         engines = groups.deployments.get(self._deployment, groups.others).generators
         self._capacity = self._settings.max_active * max(len(engines), 1)
         capacities = [engine.cache.capacity or inf for engine in engines] or [inf]
-        self._kv_capacity, self._largest_kv_capacity = sum(capacities), max(capacities)
+        self._kv_capacity = sum(capacities)
+        self._longest_prompt = min(max(capacities), max(map(_context_length, engines), default=inf))
         self._let_in()
 
     def _has_room(self, body: RequestBody) -> bool:
@@ -138,8 +139,8 @@ class AdmissionQueue:
         if len(self._places) >= self._capacity:
             return False
         tokens = 0
-        # No wait makes room for a prompt that fits no engine, and all others would wait behind it.
-        if 0 < body.prompt.tokens <= self._largest_kv_capacity < inf:
+        # No wait makes room for a prompt beyond every cache or context, and all others would wait behind it.
+        if self._kv_capacity < inf and 0 < body.prompt.tokens <= self._longest_prompt:
             tokens = body.prompt.tokens - self._overlap.shared_tokens(body.prompt) + ANSWER_TOKENS
             # Each engine may have one request whatever its size, which is only an estimate.
             is_crowded = len(self._places) * self._settings.max_active >= self._capacity
@@ -154,6 +155,11 @@ class AdmissionQueue:
         while self._turns and self._take_place(body := next(iter(self._turns))):
             self._turns.pop(body)[0].set_result(None)
             self._turns_given += 1
+
+
+def _context_length(engine: Upstream) -> float:
+    length = engine.listing.cards.get(engine.listing.base_model, {}).get("max_model_len")
+    return length if type(length) is int else inf
 
 
 def overloaded(reason: str, retry_after: float = 1) -> HttpError:

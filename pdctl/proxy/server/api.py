@@ -9,13 +9,14 @@ import traceback
 import orjson
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from pdctl.proxy.callers import Caller, digest
 from pdctl.proxy.context import ProxyContext
-from pdctl.proxy.credentials import digest
 from pdctl.proxy.engine_metrics import MetricsPage
 from pdctl.proxy.request.dispatch import Dispatch
 from pdctl.proxy.request.lookups import look_up
 from pdctl.proxy.request.routes import ROUTES, ApiRoute, route_with_id
 from pdctl.proxy.request.stream import ClientStream
+from pdctl.proxy.server.cors import check_origin
 from pdctl.proxy.wire.errors import HttpError, QuarantinedError
 from pdctl.proxy.wire.request import HttpRequest
 
@@ -42,16 +43,21 @@ class PublicApi:
         self._id_prefix = secrets.token_hex(10).encode()
         self._serials = itertools.count()
 
-    def screen(self, request: HttpRequest) -> ApiRoute:
-        """The request's route, if it may go to an engine. This needs only its head."""
+    def screen(self, request: HttpRequest) -> None:
+        """Raises if the request may not go to an engine. This needs only its head."""
+        if self._context.keys:
+            _identify_key(request, self._context.keys)
+        self._route_of(request)
+
+    def _route_of(self, request: HttpRequest) -> ApiRoute:
         context = self._context
-        if context.keys:
-            request.key_label = _identify_key(request, context.keys)
         route = ROUTES.get(request.path) or route_with_id(request.path)
         if route is None:
             raise HttpError(404, "The proxy does not serve this path.")
         if request.method != route.method:
             raise HttpError(405, f"This path takes {route.method.decode()}.", b"allow: %b\r\n" % route.method)
+        if b"origin" in request.headers:
+            check_origin(request, context.settings.allowed_origins or ())
         if context.is_draining or context.in_flight > self._max_requests:
             request.keep_alive = False
             reason = (
@@ -76,7 +82,11 @@ class PublicApi:
         try:
             if request.refusal:
                 raise request.refusal
-            route = self.screen(request)
+            if context.keys:
+                dispatch.caller = _identify_key(request, context.keys)
+            route = self._route_of(request)
+            if dispatch.caller and not dispatch.caller.secret:
+                await dispatch.caller.prepare()
             await (dispatch.generate(route) if route.prompt_field else look_up(dispatch, route))
             outcome = _outcome_of(request.status)
         except HttpError as error:
@@ -95,7 +105,7 @@ class PublicApi:
         context.metrics.requests[label, outcome] += 1
         context.log.write(
             f"id={request_id} route={label} status={request.status} outcome={outcome} "
-            f"{dispatch.record.summary()}{request.key_label}"
+            f"{dispatch.record.summary()}{dispatch.caller.label if dispatch.caller else ''}"
         )
 
     def _identify(self, request: HttpRequest) -> tuple[str, bytes]:
@@ -137,11 +147,11 @@ class PublicApi:
             request.respond(status, orjson.dumps({"status": state, "engines": usable}))
 
 
-def _identify_key(request: HttpRequest, labels: dict[bytes, str]) -> str:
+def _identify_key(request: HttpRequest, callers: dict[bytes, Caller]) -> Caller:
     scheme, _, token = request.headers.get(b"authorization", b"").partition(b" ")
     for key in (token if scheme.lower() == b"bearer" else b"", request.headers.get(b"x-api-key", b"")):
-        if (label := labels.get(digest(key.strip()))) is not None:
-            return label
+        if caller := callers.get(digest(key.strip())):
+            return caller
     raise HttpError(401, "The API key is missing or wrong.", b"www-authenticate: Bearer\r\n")
 
 

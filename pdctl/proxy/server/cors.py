@@ -1,6 +1,6 @@
-"""Letting pages of other origins call the proxy."""
+"""Which web pages may call the proxy."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from pdctl.proxy.wire.errors import HttpError
 from pdctl.proxy.wire.request import HttpRequest
@@ -8,6 +8,14 @@ from pdctl.proxy.wire.server import Handler
 
 _PREFLIGHT = b"access-control-allow-methods: GET, POST\r\naccess-control-max-age: 600\r\n"
 _EXPOSED = b"access-control-expose-headers: x-request-id, retry-after, x-should-retry, metadata\r\n"
+_FOREIGN = "This origin is not among the proxy's allowed origins."
+
+
+def check_origin(request: HttpRequest, origins: Collection[str]) -> None:
+    """A browser sends a plain POST without a preflight. The proxy has no pages, so every page is foreign."""
+    origin = request.headers[b"origin"].strip().decode(errors="replace")
+    if request.method == b"POST" and origin not in origins and "*" not in origins:
+        raise HttpError(403, _FOREIGN)
 
 
 def with_cors(handle: Handler, origins: Iterable[str]) -> Handler:
@@ -25,7 +33,7 @@ def with_cors(handle: Handler, origins: Iterable[str]) -> Handler:
         elif origin in allowed:  # a preflight, which browsers send without the API key
             request.respond(200, b"", b"text/plain", _PREFLIGHT + _grants(headers))
         else:
-            request.refuse(HttpError(403, "This origin is not among the proxy's allowed origins."))
+            request.refuse(HttpError(403, _FOREIGN))
 
     return handle_with_cors
 

@@ -23,7 +23,6 @@ class HttpRequest:
     headers: dict[bytes, bytes] = field(default_factory=dict)  # names in lower case
     body: bytes = b""
     cost: int = 0  # its share of the budget for large bodies
-    key_label: str = ""  # what the log says of its API key
     is_modern: bool = True  # HTTP/1.1, which has chunks
     keep_alive: bool = False
     refusal: HttpError | None = None  # why it was not read to its end

@@ -47,3 +47,20 @@ async def test_a_response_that_no_engine_holds_says_what_storing_needs():
 async def test_a_response_id_stays_an_id(name):
     async with rig() as proxy:
         assert (await proxy.post(RESPONSES, previous_response_id=name)).status == 400
+
+
+async def test_a_response_is_unavailable_while_its_engine_is_out():
+    async with rig(0, 0, 2, engines=storing("unified-0", "unified-1")) as proxy:
+        name = json.loads((await proxy.post(RESPONSES)).content_text)["id"]
+        await proxy["unified-0"].kill()
+        while not proxy.ejected():
+            await proxy.answer()
+        assert (await proxy.get(f"{RESPONSES}/{name}"))[0] == 503
+        assert (await proxy.post(RESPONSES, previous_response_id=name)).status == 503
+
+
+async def test_a_response_can_be_read_while_its_engine_drains():
+    async with rig(0, 0, 2, engines=storing("unified-0", "unified-1")) as proxy:
+        name = json.loads((await proxy.post(RESPONSES)).content_text)["id"]
+        await proxy.put_table(changes={"unified-0": {"draining": True}})
+        assert (await proxy.get(f"{RESPONSES}/{name}"))[0] == 200

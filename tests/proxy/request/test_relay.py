@@ -113,3 +113,12 @@ def test_an_engine_that_gives_no_ids_is_relayed_but_cannot_be_resumed():
 def test_an_aborted_answer_does_not_pass_for_a_whole_one(path, chunk):
     with pytest.raises(UpstreamError, match="aborted"):
         open_relay(path)[0].feed(event(chunk, chunk["type"]))
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
+def test_a_resumable_stream_shows_no_handle(path):
+    relay, stream, sent = open_relay(path)
+    start, _, end = engine_stream(path, return_token_ids=True).rpartition(b"}]}")
+    relay.feed(start + b'}],"kv_transfer_params":{"remote_host":"10.1.2.3"}}' + end)
+    assert stream.can_resume
+    assert b"".join(sent).endswith(b'"kv_transfer_params":null}\n\ndata: [DONE]\n\n')

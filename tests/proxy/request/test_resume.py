@@ -2,6 +2,7 @@ import asyncio
 from itertools import pairwise
 
 import pytest
+from aiohttp import web
 
 from pdctl.proxy.request import attempts
 from tests.proxy.mock_engine import CONTEXT
@@ -142,3 +143,34 @@ async def test_stopping_the_proxy_ends_a_stream_in_an_error_event():
         async with proxy.client.post(CHAT, json=BODIES[CHAT] | STREAM) as response:
             await proxy.server.close()
             assert "shutting down" in chunks_of(await response.text())[-1]["error"]["message"]
+
+
+@pytest.mark.parametrize("repetition", [1.0, 1.3])
+async def test_a_continuation_has_the_same_penalties(repetition):
+    penalties = {"repetition_penalty": repetition, "frequency_penalty": 0, "presence_penalty": 0.0}
+    async with rig(1, 2) as proxy:
+        proxy["decode-0"].fault, proxy["decode-0"].fault_after = "drop", 10
+        assert await proxy.answer(CHAT, stream=True, **penalties) == expected_text(CHAT)
+        assert penalties.items() <= proxy["decode-1"].bodies[0].items()
+
+
+def set_default_limit(engine, default):
+    """As a model's `max_new_tokens` does."""
+    generate = engine._generate
+
+    async def generate_within_default(request, body, handle):
+        limit, least = body.get("max_tokens") or default, body.get("min_tokens", 0)
+        if least > limit:
+            message = f"min_tokens must be less than or equal to max_tokens={limit}, got {least}."
+            return web.json_response({"error": {"message": message}}, status=400)
+        return await generate(request, body | {"max_tokens": limit}, handle)
+
+    engine._generate = generate_within_default
+
+
+async def test_a_chat_without_a_limit_ends_at_the_models_default():
+    async with rig(1, 2) as proxy:
+        for engine in proxy.engines.values():
+            set_default_limit(engine, 60)
+        proxy["decode-0"].fault, proxy["decode-0"].fault_after = "drop", 10
+        assert await proxy.answer(CHAT, stream=True, max_tokens=None) == expected_text(CHAT, max_tokens=60)

@@ -236,3 +236,17 @@ async def test_nothing_hangs_or_leaks_when_clients_leave_and_engines_are_replace
         assert await statuses([request for request in requests if not request.cancelled()]) == {200}
         await until(lambda: not proxy.context.in_flight)
         assert not proxy.ejected()
+
+
+async def test_a_prompt_beyond_the_context_waits_for_no_kv_space():
+    async with rig(0, 0, 1, engines={"unified-0": {"metrics": cache_metrics(16, 1024)}}) as proxy:
+        await proxy.read_metrics()
+        engine = proxy["unified-0"]
+        engine.go.clear()
+        requests = []
+        for token, length in ((97, 3000), (98, 3000), (99, 15_000)):
+            requests.append(asyncio.create_task(proxy.post(prompt=[token] * length)))
+            await until(lambda: engine.running + proxy.context.admission.queued == len(requests))
+        assert proxy.context.admission.queued == 0
+        engine.go.set()
+        await asyncio.gather(*requests)

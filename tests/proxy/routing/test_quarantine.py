@@ -6,6 +6,7 @@ from time import monotonic
 import openai
 import pytest
 
+from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.request.body import RequestBody
 from pdctl.proxy.request.routes import COMPLETIONS
 from pdctl.proxy.routing import quarantine
@@ -172,5 +173,54 @@ def test_a_crowd_of_bystanders_fills_neither_memory_nor_the_killers_place(monkey
     for prompt in (KILLER, KILLER, *map(str, range(50))):
         strike(book, body(prompt))
     assert len(book.suspects) == 8
+    with pytest.raises(QuarantinedError):
+        book.check(body(KILLER))
+
+
+async def test_a_refusal_holds_for_one_key_and_the_seed_that_killed():
+    alice, bob = {"x-api-key": "ka"}, {"x-api-key": "kb"}
+    async with rig(0, 0, 1) as proxy:
+        proxy.context.use(Credentials({"ka": "", "kb": ""}))
+        for _ in range(2):
+            proxy["unified-0"].fault = "dead"
+            await proxy.post(headers=alice, seed=13)
+            await heal(proxy)
+        proxy.context.use(Credentials({"kb": "", "ka": "renamed"}))
+        asked = ((bob, 13), (alice, None), (alice, 14), (alice, 13))
+        statuses = [(await proxy.post(headers=headers, seed=seed)).status for headers, seed in asked]
+        assert statuses == [200, 200, 200, 422]
+
+
+async def test_streams_that_saw_two_deaths_run_side_by_side_after_their_first_tokens():
+    async with rig(0, 0, 1) as proxy:
+        engine = proxy["unified-0"]
+
+        def send():
+            return asyncio.gather(*(proxy.post(prompt=str(number), stream=True) for number in range(8)))
+
+        for _ in range(2):
+            engine.fault = "dead"
+            engine.go.clear()
+            streams = send()
+            await until(lambda: engine.running == 8)
+            engine.go.set()
+            await streams
+            await heal(proxy)
+        assert [suspect.strikes for suspect in proxy.context.quarantine.suspects.values()] == [2] * 8
+        engine.pause_after = 3
+        streams = send()
+        await until(lambda: engine.running == 8, seconds=10)
+        engine.pause_after = None
+        assert [reply.status for reply in await streams] == [200] * 8
+
+
+@pytest.mark.parametrize(("had_begun", "deaths"), [(False, 3), (True, 4)])
+def test_a_stream_that_once_began_is_refused_only_after_a_whole_turn(had_begun, deaths):
+    book = Quarantine(MemoryLog())
+    for number in range(deaths):
+        assert book.check(body(KILLER)) == number
+        book.strike(
+            body(KILLER), EngineDeath("unified-0", "id", monotonic() + 1, False, number >= 2, had_begun)
+        )
     with pytest.raises(QuarantinedError):
         book.check(body(KILLER))

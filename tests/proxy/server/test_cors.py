@@ -70,6 +70,16 @@ async def test_another_origin_is_granted_nothing():
         )
 
 
+@pytest.mark.parametrize("allowed", [None, (APP,), ("*",)])
+@pytest.mark.parametrize("origin", [None, APP, "https://other.example", "null"])
+async def test_a_post_without_a_preflight_runs_only_for_an_allowed_origin(allowed, origin):
+    is_served = origin is None or allowed == ("*",) or allowed == (origin,)
+    async with rig(allowed_origins=allowed) as proxy:
+        headers = {"content-type": "text/plain", **({"origin": origin} if origin else {})}
+        reply = await proxy.post(CHAT, headers)
+        assert (reply.status, len(proxy["prefill-0"].bodies)) == ((200, 1) if is_served else (403, 0))
+
+
 PAGE = """<!doctype html><script type="module">
 const report = (what) => fetch("/report", {method: "POST", body: JSON.stringify(what)});
 const chat = (key) => fetch(URL_OF_CHAT, {

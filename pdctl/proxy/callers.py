@@ -1,0 +1,84 @@
+"""Who sends a request, and what keeps callers apart in the engines.
+
+All of it follows from a caller's key, so it is the same in every proxy and after every restart.
+"""
+
+import asyncio
+import hashlib
+import hmac
+import json
+import secrets
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from pdctl.proxy.key_file import is_generated
+from pdctl.proxy.wire.errors import HttpError
+
+_SIGNATURE_LENGTH = 32
+_stretching = ThreadPoolExecutor(1)  # one key at a time, since each takes 16 MiB
+
+
+class Caller:
+    def __init__(self, key: str, label: str, shared_cache: str) -> None:
+        self.label = label  # what the log says of it
+        self.secret = b""  # empty until `prepare`
+        self._key = key
+        self._shared_cache = shared_cache.encode()
+
+    async def prepare(self) -> None:
+        """Salts and ids show in engines' logs, so a slow hash makes each guess at a short key costly."""
+        await asyncio.get_running_loop().run_in_executor(_stretching, self._stretch)
+
+    def claim(self, document: dict[str, Any], *, is_response: bool) -> None:
+        """Makes every name by which an engine finds stored things this caller's own."""
+        salt = document.get("cache_salt")
+        if salt is not None and not (salt and type(salt) is str):
+            raise HttpError(400, "`cache_salt` must be a string that is not empty.")
+        document["cache_salt"] = _sign(self._shared_cache or self.secret, f"salt {salt or ''}")
+        if is_response:  # vLLM stores a response under its `request_id`
+            document["request_id"] = document.get("request_id") or f"resp_{secrets.token_hex(8)}"
+            self._own(document, "request_id")
+            self._own(document, "previous_response_id")
+        for message in _objects(document.get("messages") or document.get("input")):
+            for part in _objects(message.get("content")):
+                self._own(part, "uuid")  # vLLM's cache of images and sound trusts it
+
+    def own_id(self, name: str) -> str:
+        """The name with this caller's signature, unless it has that. Another's thus becomes unknown."""
+        stem, signature = name[:-_SIGNATURE_LENGTH], name[-_SIGNATURE_LENGTH:]
+        if hmac.compare_digest(signature.encode(), _sign(self.secret, f"id {stem}").encode()):
+            return name
+        return name + _sign(self.secret, f"id {name}")
+
+    def _own(self, holder: dict[str, Any], field: str) -> None:
+        if (name := holder.get(field)) and type(name) is str:
+            holder[field] = self.own_id(name)
+
+    def _stretch(self) -> None:
+        self.secret = self.secret or hashlib.scrypt(self._key.encode(), salt=b"pdctl", n=2**14, r=8, p=1)
+
+
+def callers_of(keys: dict[str, str], sharing: Collection[str]) -> dict[bytes, Caller]:
+    """By `digest`. The keys whose names are in `sharing` have one prefix cache."""
+    callers, shared_cache = {}, json.dumps(sorted(sharing))
+    for number, (key, name) in enumerate(keys.items(), 1):
+        shown = json.dumps(name, ensure_ascii=False) if set(name) & set(' "=') else name
+        if not name or any(word in keys or is_generated(word) for word in name.split()):
+            shown = f"#{number}"
+        label = f" client={shown}" if name or len(keys) > 1 else ""
+        callers[digest(key.encode())] = Caller(key, label, shared_cache if name and name in sharing else "")
+    return callers
+
+
+def digest(key: bytes) -> bytes:
+    """The time that looking this up takes tells nothing about any key."""
+    return hashlib.sha256(key).digest()
+
+
+def _sign(secret: bytes, text: str) -> str:
+    return hmac.digest(secret, text.encode(), "sha256").hex()[:_SIGNATURE_LENGTH]
+
+
+def _objects(items: object) -> list[dict[str, Any]]:
+    return [item for item in items if type(item) is dict] if type(items) is list else []

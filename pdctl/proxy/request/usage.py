@@ -1,0 +1,40 @@
+"""What an answer's usage says of the prefix cache.
+
+Those figures are true only in the reply of the engine that computed the client's prompt. Decode wrote
+nothing to a cache, and a continuation has another prompt.
+"""
+
+from contextlib import suppress
+
+import orjson
+
+from pdctl.proxy.request.body import Document, load_exactly
+
+_DETAILS = ("prompt_tokens_details", "input_tokens_details")
+# On /v1/messages, `input_tokens` leaves out the other two.
+_MESSAGES_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+
+
+def cache_figures(reply: Document) -> Document:
+    """Empty if it has none."""
+    usage = reply.get("usage")
+    if type(usage) is not dict:
+        return {}
+    names = _MESSAGES_COUNTS if "cache_read_input_tokens" in usage else _DETAILS
+    return {name: usage[name] for name in names if usage.get(name) is not None}
+
+
+def replace_figures(reply: Document, figures: Document) -> bool:
+    """True if it had others."""
+    own = cache_figures(reply)
+    if not (own and figures) or own == figures:
+        return False
+    reply["usage"].update(figures)
+    return True
+
+
+def with_figures(answer: bytes, figures: Document) -> bytes:
+    with suppress(ValueError, AttributeError):
+        if replace_figures(document := load_exactly(answer), figures):
+            return orjson.dumps(document)
+    return answer

@@ -1,0 +1,64 @@
+import pytest
+
+from pdctl.errors import BadInputError
+from pdctl.proxy.key_file import parse_keys
+
+A, B = "9f2c41d07be3a8556c10e4d9", "sk-Zq8xT3mLw0Rb7YhK2vNc"
+CLEAN = f"{A}\talice\n{B}\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"# The team's keys\n{CLEAN}  #revoked\tbob\n#\n",
+        f"{A}\talice  # since May\n{B} # laptop\n",
+        f"{A}\talice\t# since May\n{B}\t# laptop",
+    ],
+)
+def test_comments_are_left_out(text):
+    assert parse_keys(text, "keys") == {A: "alice", B: ""}
+
+
+def test_a_lone_key_takes_a_comment_and_is_revoked_by_one():
+    assert parse_keys(f"{A}  # laptop\n", "keys") == {A: ""}
+    with pytest.raises(BadInputError, match="does not hold"):
+        parse_keys(f"#{A}\n", "keys")
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        *[
+            (f"{first}\n{CLEAN}", 1)
+            for first in ("KEY\tNAME", "Keys:", "key\towner", "Production", "api_keys")
+        ],
+        *[(f"{first}\n{CLEAN}", 1) for first in ("```", "```text", "---", "[keys]", "key,name", "**keys**")],
+        *[(f"{CLEAN}{last}", 3) for last in ("//revoked", f";{A}", "```", "TODO", f"bob\t{A[::-1]}")],
+        *[(lone, 1) for lone in (f"{A} laptop", f"alice\t{A}", f'"{A}"', f"{A},alice", f"API_KEY={A}")],
+        (f"ci-runner-production-01\t{A}", 1),
+        ("KEY\tNAME\none\talice", 1),
+        ("alice\tsk-alice", 1),
+        ("alice\talices-secret", 1),
+        (f"{A}\talice\tMay", 1),
+    ],
+)
+def test_stray_text_is_refused_with_its_line_and_without_a_key(text, line):
+    with pytest.raises(BadInputError, match=f"line {line} of keys") as refusal:
+        parse_keys(text, "keys")
+    assert A not in f"{refusal.value.message} {refusal.value.fix}"
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"a key with spaces": ""},
+        {"secret": ""},
+        {"key": "alice", "key2": "bob"},
+        {"k1": "Alice Smith", "k2": "alice.smith42@example.com"},
+        {"test": "", A: "build-server-2024-eu", B: "laptop#2"},
+        {"p@ss#w0rd,!": "", "/Ab3+x9Qz7Lm2Rt5Vw8Yc==": "", f"team:{A}": ""},
+        {A: "550e8400-e29b-41d4-a716-446655440000"},
+    ],
+)
+def test_any_printable_word_can_be_a_key(keys):
+    assert parse_keys("".join(f"{key}\t{name}\n" for key, name in keys.items()), "keys") == keys
