@@ -11,7 +11,7 @@ _SERIES = {
     "running": ("vllm:num_requests_running",),
     "waiting": ("vllm:num_requests_waiting",),
     "kv_use": ("vllm:kv_cache_usage_perc",),
-    "steps": ("vllm:iteration_tokens_total_count",),
+    "steps": ("vllm:iteration_tokens_total_count", "pdctl_progress_total"),  # an inner proxy has the second
     "generated_tokens": ("vllm:generation_tokens_total",),
     "preemptions": ("vllm:num_preemptions_total",),
     "external_tokens": ("vllm:external_prefix_cache_hits_total",),

@@ -1,6 +1,19 @@
-"""What the supervisor and its proxy tell each other. Each travels as a JSON object of its fields."""
+"""What the supervisor and its proxy tell each other. Each travels as a JSON object of its fields.
 
-from dataclasses import dataclass
+    PUT /engines      an EngineTable. The first one lets clients in.
+    PUT /credentials  the fields of Credentials: clients' keys, the engines' key and the certificate.
+    PUT /settings     the object that `--settings` takes. The address, and whether there is TLS, can't change.
+    POST /drain       refuses new requests.
+    GET /state
+
+Each is answered with a ProxyReport once it holds, also on connections that are already open. A 400 means
+that nothing has changed. A dismissed proxy serves its open connections, so it needs each PUT too.
+
+A proxy is dismissed with SIGTERM, and ends with its last request. A second SIGTERM, or one after /drain,
+cuts its requests. Proxies whose control sockets share a folder add up each other's counters through it.
+"""
+
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -15,6 +28,8 @@ class EngineEntry:
     # most usable decodes (and then prefills) takes all new requests.
     fingerprint: str = ""
     connector: str = ""  # its connector's `proxy_protocol`; empty for the proxy's own setting
+    # The key that it was started with, since a reload may change that. Empty for the one in Credentials.
+    api_key: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True)
@@ -36,6 +51,8 @@ class EngineReport:
     reason: str = ""
     in_flight: int = 0
     leases: int = 0  # those of `in_flight` for which it only holds blocks
+    # Since it last gave a token or moved its counters, which are read every 5 s. 0 while it has no request.
+    stalled_seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -47,3 +64,4 @@ class ProxyReport:
     missing_handles: int = 0
     fallbacks: int = 0
     engines: tuple[EngineReport, ...] = ()
+    stalled_seconds: float = 0  # the least among the engines that have requests of this proxy's

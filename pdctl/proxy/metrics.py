@@ -3,13 +3,15 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
+from copy import deepcopy
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from pdctl.proxy.routing.admission import Admission
 from pdctl.proxy.routing.quarantine import Quarantine
+from pdctl.proxy.shared_counts import SharedCounts
 from pdctl.proxy.upstreams.table import UpstreamTable
 
 MODES = ("split", "short", "unified", "fallback", "unsplittable")
@@ -50,9 +52,10 @@ class ProxyMetrics:
         self.routed = dict.fromkeys(MODES, 0)
         self.totals = dict.fromkeys(_TOTALS, 0)
         self._upstreams, self._admission, self._quarantine = upstreams, admission, quarantine
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        self.shared: SharedCounts | None = None  # under a supervisor
+        self._prompt_tokens = upstreams.prompt_tokens
+        self._progress, self._progressed_at = 0, 0.0
+        self._process = ProcessCollector(registry=None)
         self.queue_seconds = Histogram("queue", "Wait for a free place on an engine.")
         self.prefill_seconds = Histogram("prefill", "Time that a prefill engine took.")
         self.first_token_seconds = Histogram(
@@ -60,9 +63,26 @@ class ProxyMetrics:
         )
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self)
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self) -> list[Metric]:
+        families = self.save()
+        if self.shared:
+            self.shared.add_others(families)
+        return families
+
+    def save(self) -> list[Metric]:
+        """This process's own figures, which the deployment's other proxies can then read."""
+        families = [*self._families(), *self._process.collect()]
+        if self.shared:
+            self.shared.save(families)
+        return families
+
+    def leave_engines_counts(self) -> None:
+        """To a successor, which reads the same engines, or their tokens would count twice."""
+        self._prompt_tokens = deepcopy(self._prompt_tokens)
+
+    def _families(self) -> Iterator[Metric]:
         requests = CounterMetricFamily("pdctl_requests", "Finished requests.", labels=("route", "outcome"))
         for labels, count in self.requests.items():
             requests.add_metric(labels, count)
@@ -77,11 +97,14 @@ class ProxyMetrics:
         partners = GaugeMetricFamily(
             "pdctl_engine_partners", "Engines that it has passed a canary with.", labels=("engine", "role")
         )
+        for labels, sources in self._prompt_tokens.items():
+            for source, amount in sources.items():
+                tokens.add_metric((*labels, source), amount)
         for engine in self._upstreams.engines.values():
+            if engine.progressed_at > self._progressed_at:
+                self._progress, self._progressed_at = self._progress + 1, engine.progressed_at
             if engine.partners is not None:
                 partners.add_metric((engine.name, engine.role), len(engine.partners))
-            for source, amount in engine.monitor.prompt_tokens.items():
-                tokens.add_metric((engine.name, engine.role, source), amount)
             usable.add_metric((engine.name, engine.role), engine.health.is_usable)
             load.add_metric((engine.name, engine.role), engine.usage.holds)
         yield from (requests, routed, usable, load, tokens, partners)
@@ -89,6 +112,9 @@ class ProxyMetrics:
             yield durations.family()
         for name, meaning in _TOTALS.items():
             yield CounterMetricFamily(f"pdctl_{name}", meaning, self.totals[name])
+        yield CounterMetricFamily(
+            "pdctl_progress", "Rises while engines compute. An outer proxy goes by it.", self._progress
+        )
         yield CounterMetricFamily(
             "pdctl_ejections", "Times that an engine was taken out.", self._upstreams.ejections
         )

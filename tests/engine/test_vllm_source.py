@@ -110,7 +110,11 @@ def test_every_planned_flag_exists(source, instances):
 
 def test_every_metric_that_is_read_exists(source):
     known = set(re.findall(r'"(vllm:\w+)"', source.text("v1/metrics/*.py", f"{CONNECTORS}/v1/nixl/*.py")))
-    read = {re.sub("_(total|sum|count)$", "", name) for name in metrics._NAMES if "tmpfs" not in name}
+    read = {
+        re.sub("_(total|sum|count)$", "", name)
+        for name in metrics._NAMES
+        if not re.search("tmpfs|pdctl", name)
+    }
     if Version(source.version) < Version("0.35.0"):
         read.remove("vllm:nixl_num_declined_expired_reads")
     assert read - known == set()

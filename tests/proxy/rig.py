@@ -150,13 +150,15 @@ async def rig(
                 stack.push_async_callback(engine.kill)
         listener = socket.create_server(("127.0.0.1", 0))
         this.port = listener.getsockname()[1]
-        this.server = await stack.enter_async_context(service.serving(this.context, listener))
-        if alone or targets:
+        control = None
+        if not (alone or targets):
+            path = str(Path(stack.enter_context(tempfile.TemporaryDirectory())) / "control")
+            control = await stack.enter_async_context(service.controlled(this.context, path))
+        this.server = await stack.enter_async_context(service.serving(this.context, listener, control))
+        if control is None:
             targets = targets or [parse_target(engine.role, engine.url) for engine in this.engines.values()]
             await stack.enter_async_context(checking_health(this.context, targets, resolver))
         else:
-            path = str(Path(stack.enter_context(tempfile.TemporaryDirectory())) / "control")
-            await stack.enter_async_context(service.controlled(this.context, path))
             this.supervisor = await stack.enter_async_context(
                 aiohttp.ClientSession(connector=aiohttp.UnixConnector(path))
             )

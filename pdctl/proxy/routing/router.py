@@ -30,10 +30,11 @@ class Router:
         self.min_split_tokens = 0
         self._upstreams = upstreams
         self._settings = settings
-        self._weighs_cost = settings.routing == "auto" and settings.min_split_tokens is None
         self.set_threshold(None)
 
     def set_threshold(self, tokens: int | None) -> None:
+        """Also after a change of the settings."""
+        self._weighs_cost = self._settings.routing == "auto" and self._settings.min_split_tokens is None
         choices = (tokens, self._settings.min_split_tokens, DEFAULT_GAP_TOKENS)
         self.min_split_tokens = next(choice for choice in choices if choice is not None)
 

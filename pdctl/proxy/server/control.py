@@ -1,12 +1,16 @@
 """The supervisor's private socket. It sends the whole engine table, and only it lets an engine back in."""
 
 import asyncio
+from collections.abc import Callable
+from time import monotonic
 
 import orjson
 
+from pdctl.errors import PdctlError
 from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.messages import EngineEntry, EngineReport, EngineTable, ProxyReport
+from pdctl.proxy.settings import Settings
 from pdctl.proxy.upstreams.health import Admitted, Drained
 from pdctl.proxy.upstreams.table import Upstream
 from pdctl.proxy.wire.errors import HttpError
@@ -19,7 +23,10 @@ class ControlApi:
     def __init__(self, context: ProxyContext) -> None:
         self._context = context
         self.has_table = asyncio.Event()
+        self.on_settings: Callable[[], None] = lambda: None
         self._entries: dict[str, EngineEntry] = {}
+        self._min_split_tokens: int | None = None
+        self._busy_since: dict[Upstream, float] = {}  # for those that had requests at the last report
 
     async def handle(self, request: HttpRequest) -> None:
         try:
@@ -28,8 +35,8 @@ class ControlApi:
             action = (request.method, request.path)
             if action == (b"PUT", b"/engines"):
                 await self._replace_table(_read_table(request.body))
-            elif action == (b"PUT", b"/credentials"):
-                self._context.use(Credentials(**orjson.loads(request.body)))
+            elif action in ((b"PUT", b"/credentials"), (b"PUT", b"/settings")):
+                self._configure(request)
             elif action == (b"POST", b"/drain"):
                 self._context.is_draining = True
             elif action != (b"GET", b"/state"):
@@ -38,6 +45,23 @@ class ControlApi:
             request.refuse(error)
         else:
             request.respond(200, orjson.dumps(self._report()))
+
+    def _configure(self, request: HttpRequest) -> None:
+        context = self._context
+        try:
+            document = orjson.loads(request.body)
+            if request.path == b"/credentials":
+                context.use(Credentials(**document))
+                return
+            settings = Settings.from_document(document)
+        except PdctlError as error:
+            raise HttpError(400, f"{error.message}. {error.fix}") from None
+        except (ValueError, TypeError, AttributeError) as error:  # whose text might quote a key
+            raise HttpError(400, f"The body is malformed ({type(error).__name__}).") from None
+        vars(context.settings).update(vars(settings))  # in place, since every part holds this one object
+        context.router.set_threshold(self._min_split_tokens)
+        context.upstreams.refresh()
+        self.on_settings()
 
     async def _replace_table(self, table: EngineTable) -> None:
         context, upstreams = self._context, self._context.upstreams
@@ -50,10 +74,13 @@ class ControlApi:
         for name, entry in wanted.items():
             if name not in upstreams.engines:
                 connector = entry.connector or context.settings.connector
-                upstreams.add(Upstream(name, entry.role, entry.url, connector, entry.fingerprint))
+                upstreams.add(
+                    Upstream(name, entry.role, entry.url, connector, entry.fingerprint, api_key=entry.api_key)
+                )
             elif entry.epoch != earlier[name].epoch:
                 upstreams.apply(upstreams.engines[name], Admitted())
             upstreams.apply(upstreams.engines[name], Drained(entry.draining))
+        self._min_split_tokens = table.min_split_tokens
         context.router.set_threshold(table.min_split_tokens)
         upstreams.reported_degraded, upstreams.is_upgrading = table.degraded, table.upgrading
         upstreams.refresh()
@@ -67,18 +94,23 @@ class ControlApi:
 
     def _report(self) -> ProxyReport:
         context, totals = self._context, self._context.metrics.totals
+        engines, now = context.upstreams.engines.values(), monotonic()
+        # An engine that was idle for an hour has not stalled for an hour when its next request comes.
+        self._busy_since = {each: self._busy_since.get(each, now) for each in engines if each.usage.requests}
+        stalls = {each: now - max(since, each.progressed_at) for each, since in self._busy_since.items()}
         return ProxyReport(
             in_flight=context.in_flight,
             queued=context.admission.queued,
             missing_handles=totals["missing_handles"],
             fallbacks=totals["fallbacks"],
-            engines=tuple(map(self._report_on, context.upstreams.engines.values())),
+            engines=tuple(self._report_on(engine, stalls.get(engine, 0)) for engine in engines),
+            stalled_seconds=min(stalls.values(), default=0),
         )
 
-    def _report_on(self, engine: Upstream) -> EngineReport:
+    def _report_on(self, engine: Upstream, stall: float) -> EngineReport:
         state, usage, epoch = engine.health.state, engine.usage, self._entries[engine.name].epoch
         in_flight = usage.holds + self._queued_for(engine)
-        return EngineReport(engine.name, epoch, state.is_out, state.reason, in_flight, usage.leases)
+        return EngineReport(engine.name, epoch, state.is_out, state.reason, in_flight, usage.leases, stall)
 
     def _queued_for(self, engine: Upstream) -> int:
         """Queued requests may name a model that only draining engines still have."""
@@ -94,7 +126,7 @@ class ControlApi:
 
 def _identity(entry: EngineEntry) -> tuple[str, ...]:
     """If this changes, the name stands for another engine."""
-    return entry.role, entry.url, entry.fingerprint, entry.connector
+    return entry.role, entry.url, entry.fingerprint, entry.connector, entry.api_key
 
 
 def _read_table(body: bytes) -> EngineTable:

@@ -19,6 +19,7 @@ from pdctl.proxy.server.api import PublicApi
 from pdctl.proxy.server.control import ControlApi
 from pdctl.proxy.server.cors import with_cors
 from pdctl.proxy.settings import API_KEY_VARIABLE, Settings
+from pdctl.proxy.shared_counts import SharedCounts
 from pdctl.proxy.wire.server import HttpServer
 from pdctl.proxy.wire.tls import TlsAcceptor
 from pdctl.units import MIB
@@ -51,7 +52,9 @@ def run(settings: Settings, main: Callable[[ProxyContext, asyncio.Semaphore], Aw
 
 
 @asynccontextmanager
-async def serving(context: ProxyContext, listener: socket.socket) -> AsyncIterator[HttpServer]:
+async def serving(
+    context: ProxyContext, listener: socket.socket, control: ControlApi | None = None
+) -> AsyncIterator[HttpServer]:
     """Leaving ends the requests that are still under way, each with an error."""
     settings = context.settings
     host = listener.getsockname()[0]
@@ -64,9 +67,17 @@ async def serving(context: ProxyContext, listener: socket.socket) -> AsyncIterat
     # idle connection can always make way for a probe.
     clients = max(min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], MAX_OPEN_FILES) - OWN_FILES, 20) // 2
     api = PublicApi(context, max_requests=clients * 4 // 5)
-    handle = with_cors(api.handle, settings.allowed_origins) if settings.allowed_origins else api.handle
-    server = HttpServer(handle, api.screen, settings.max_body, settings.upload_timeout)
-    server.max_connections, server.body_budget = clients, settings.body_budget
+    server = HttpServer(api.handle, api.screen, settings.max_body, max_connections=clients)
+
+    def follow_settings() -> None:
+        origins = settings.allowed_origins
+        server.handle = with_cors(api.handle, origins) if origins else api.handle
+        server.max_body, server.body_budget = settings.max_body, settings.body_budget
+        server.upload_timeout = settings.upload_timeout
+
+    follow_settings()
+    if control:
+        control.on_settings = follow_settings
     if context.tls:
         listener.listen(BACKLOG)
         server.acceptor = TlsAcceptor(server, listener, lambda: context.tls)
@@ -83,6 +94,7 @@ async def serving(context: ProxyContext, listener: socket.socket) -> AsyncIterat
         if context.background_tasks:  # releases, above all
             await asyncio.wait(context.background_tasks, timeout=HEAD_START + 1)
         clock.cancel()
+        context.metrics.save()
         for engine in context.upstreams.engines.values():
             engine.disconnect("the proxy stopped")
 
@@ -90,6 +102,7 @@ async def serving(context: ProxyContext, listener: socket.socket) -> AsyncIterat
 @asynccontextmanager
 async def controlled(context: ProxyContext, path: str) -> AsyncIterator[ControlApi]:
     control = ControlApi(context)
+    context.metrics.shared = SharedCounts(path)
     server = HttpServer(control.handle, lambda request: None, 16 * MIB)
     server.acceptor = await asyncio.get_running_loop().create_unix_server(server, path)
     try:
@@ -114,12 +127,14 @@ async def make_way(context: ProxyContext, server: HttpServer, signals: asyncio.S
     """
     was_drained = context.is_draining
     server.stop_accepting()
+    context.metrics.leave_engines_counts()
+    context.metrics.save()
     await asyncio.sleep(SWEEP_SECONDS)  # a connection that was just accepted is not listed yet
     while (server.connections or server.handshakes) and not (
         context.in_flight and (was_drained or not signals.locked())
     ):
-        # One by one, or a replaced API key would stay valid on them for as long as any stream runs.
         server.close_idle(since=monotonic() - QUIET_SECONDS)
+        context.metrics.save()
         await asyncio.sleep(SWEEP_SECONDS)
 
 

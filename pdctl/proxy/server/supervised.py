@@ -16,7 +16,7 @@ def serve(settings: Settings, listen_fd: int, control_path: str) -> None:
             stop = asyncio.create_task(signals.acquire())
             await first(asyncio.shield(stop), control.has_table.wait())
             if not stop.done():
-                async with service.serving(context, socket.socket(fileno=listen_fd)) as server:
+                async with service.serving(context, socket.socket(fileno=listen_fd), control) as server:
                     await stop
                     await service.make_way(context, server, signals)
 

@@ -97,6 +97,7 @@ class HealthChecker:
         engine = self._engines.pop(key)
         self._checkers.pop(engine).cancel()
         self._upstreams.remove(engine)
+        del self._upstreams.prompt_tokens[engine.name, engine.role]  # its name is never used again
         self._context.log.write(f"{engine.name} has left")
 
     async def _keep_checking(self, engine: Upstream) -> None:

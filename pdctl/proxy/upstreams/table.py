@@ -1,9 +1,11 @@
 """The engines, and which of them take work."""
 
 import asyncio
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from time import monotonic
+from typing import Any
 
 from pdctl.proxy.log import LogWriter
 from pdctl.proxy.settings import Settings
@@ -15,7 +17,7 @@ from pdctl.proxy.upstreams.health import Admitted, Ejected, Event, Health
 from pdctl.proxy.upstreams.listing import Cards, ModelListing
 from pdctl.proxy.upstreams.monitor import EngineMonitor
 from pdctl.proxy.upstreams.usage import Usage
-from pdctl.proxy.wire.client import ConnectionPool
+from pdctl.proxy.wire.client import ConnectionPool, HttpReply
 from pdctl.proxy.wire.timeouts import within
 
 LISTING_AGE_SECONDS = 1.0  # the oldest that a list of models may be, when a request depends on it
@@ -23,6 +25,20 @@ LISTING_AGE_SECONDS = 1.0  # the oldest that a list of models may be, when a req
 SLOW_RATIO = 1.5
 SLOW_TOKEN_SECONDS = 20e-6
 SPEED_MEMORY_SECONDS = 60
+_KEY_HEADER = re.compile(rb"^authorization: .*\n", re.MULTILINE)
+
+
+class KeyedPool(ConnectionPool):
+    """Sends one engine's own key, whichever a request came with."""
+
+    def __init__(self, url: str, key: str) -> None:
+        super().__init__(url)
+        self.key_header = b"authorization: Bearer %b\r\n" % key.encode()
+
+    def request(self, line: bytes, headers: bytes, *rest: Any, **more: Any) -> Coroutine[Any, Any, HttpReply]:
+        if self.key_header not in headers:
+            headers = _KEY_HEADER.sub(b"", headers) + self.key_header
+        return super().request(line, headers, *rest, **more)
 
 
 @dataclass(eq=False, slots=True)
@@ -33,6 +49,7 @@ class Upstream:
     connector: str = "nixl"  # how it hands KV over; one of the choices of that setting
     fingerprint: str = ""  # equal for engines that may exchange KV, and continue each other's streams
     deployment: str = ""  # a name of its base model; empty until it has said
+    api_key: str = field(default="", repr=False)  # if it has one of its own
     health: Health = field(default_factory=lambda: Health(monotonic()))
     usage: Usage = field(default_factory=Usage)
     slowness: float = 1  # its time for a prompt token, against the fastest of its role
@@ -45,10 +62,15 @@ class Upstream:
     listing: ModelListing = field(init=False)
 
     def __post_init__(self) -> None:
-        self.pool = ConnectionPool(self.url)
+        self.pool = KeyedPool(self.url, self.api_key) if self.api_key else ConnectionPool(self.url)
         self.monitor = EngineMonitor(self.url, self.pool, self.cache, self.usage)
         self.pool.check_progress = self.monitor.refresh
         self.listing = ModelListing(self.url)
+
+    @property
+    def progressed_at(self) -> float:
+        """When all of its ranks that have work were last seen to compute."""
+        return min(self.pool.progressed_at, self.pool.stalled_since)
 
     def forget(self) -> None:
         """What was learnt of it, since it has probably restarted."""
@@ -70,6 +92,8 @@ class UpstreamTable:
         self.own_headers = b""  # for what the proxy asks on its own account: an API key
         self.listeners: list[Callable[[], None]] = []
         self.ejections = 0
+        # By an engine's name and role, and then by source. An engine's replacement goes on from them.
+        self.prompt_tokens: dict[tuple[str, str], dict[str, float]] = {}
         self.reported_degraded = False  # by the supervisor, which knows of more than missing roles
         self.is_upgrading = False  # as the supervisor says
         self.is_unproven = False  # no pair has passed a canary yet
@@ -108,6 +132,8 @@ class UpstreamTable:
     def add(self, engine: Upstream, problem: str = "") -> None:
         """With a problem, it starts out. Call `refresh` afterwards."""
         self.engines[engine.name] = engine
+        counts = self.prompt_tokens.setdefault((engine.name, engine.role), engine.monitor.prompt_tokens)
+        engine.monitor.prompt_tokens = counts
         if problem:
             engine.health.on(Ejected(problem), monotonic())
 
@@ -154,7 +180,8 @@ class UpstreamTable:
         self._changed = asyncio.Event()
 
     def read_listing(self, engine: Upstream) -> "asyncio.Task[None]":
-        return engine.listing.refresh(self.own_headers, self.refresh)
+        headers = engine.pool.key_header if isinstance(engine.pool, KeyedPool) else self.own_headers
+        return engine.listing.refresh(headers, self.refresh)
 
     async def read_listing_anew(self, engine: Upstream) -> None:
         """A reading that is under way may date from before what the caller has just learnt."""

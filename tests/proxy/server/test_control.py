@@ -1,7 +1,10 @@
 import asyncio
 import json
+from time import monotonic
 
-from tests.proxy.rig import expected_text, rig, until
+from pdctl.proxy.server import control
+from pdctl.proxy.upstreams import monitor
+from tests.proxy.rig import COMPLETIONS, expected_text, rig, until
 
 
 async def test_only_a_new_epoch_lets_an_engine_back_in():
@@ -17,6 +20,7 @@ async def test_only_a_new_epoch_lets_an_engine_back_in():
             "reason": "it closed the connection",
             "in_flight": 0,
             "leases": 0,
+            "stalled_seconds": 0,
         }
         await proxy.put_table(changes={"decode-0": {"epoch": 2}})
         assert not proxy.ejected()
@@ -66,3 +70,66 @@ async def test_a_malformed_table_changes_nothing():
         for table in ([], {"engines": [{"name": "x"}]}, {"engines": [], "min_split_tokens": "many"}):
             assert (await proxy.control("PUT", "/engines", table))["error"]["code"] == 400
         assert await proxy.answer() == expected_text()
+
+
+async def test_settings_change_in_the_running_proxy_and_its_counts_stay():
+    async with rig(max_active=1) as proxy:
+        await proxy.answer()
+        proxy["decode-0"].go.clear()
+        answers = asyncio.gather(proxy.answer(), proxy.answer())
+        await until(lambda: proxy.context.admission.queued and proxy["decode-0"].running)
+        settings = {"max_active": 2, "max_body": 500, "allowed_origins": ["https://chat.example"]}
+        await proxy.control("PUT", "/settings", settings)
+        await until(lambda: proxy["decode-0"].running == 2)
+        proxy["decode-0"].go.set()
+        await answers
+        assert (await proxy.post(prompt="a" * 500)).status == 413
+        reply = await proxy.post(headers={"origin": "https://chat.example"})
+        assert reply.headers["access-control-allow-origin"] == "https://chat.example"
+        assert await proxy.metric("pdctl_requests_total", outcome="ok") == 4
+        assert await proxy.metric("pdctl_routed_total", mode="short") == 2  # `routing` is `auto` again
+
+
+async def test_bad_settings_or_credentials_change_nothing():
+    async with rig(api_key="key") as proxy:
+        for path, body in (
+            ("/settings", {"max_body": 1, "max_active": 0}),
+            ("/settings", []),
+            ("/credentials", {"keys": {}, "certificate": "not one"}),
+            ("/credentials", {"unknown": 1}),
+        ):
+            assert (await proxy.control("PUT", path, body))["error"]["code"] == 400
+        assert (await proxy.post()).status == 401
+        assert await proxy.answer(headers={"x-api-key": "key"}) == expected_text()
+
+
+async def test_old_and_new_engines_each_get_their_own_key():
+    keys = {"prefill-0": {"api_key": "new"}, "decode-0": {"api_key": "old"}}
+    async with rig(engines=keys) as proxy:
+        await proxy.control("PUT", "/credentials", {"engine_key": "new"})
+        await proxy.put_table(changes=keys)
+        assert await proxy.answer(headers={"authorization": "Bearer mine"}) == expected_text()
+        assert proxy["decode-0"].headers[0].getall("authorization") == ["Bearer old"]
+        assert all(engine.listing.cards for engine in proxy.context.upstreams.engines.values())
+
+
+async def test_the_report_tells_an_unstreamed_answers_progress_from_a_stall(monkeypatch):
+    async def stalls_after(seconds):
+        monkeypatch.setattr(control, "monotonic", lambda: monotonic() + seconds)
+        report = await proxy.control("GET", "/state")
+        return [round(each["stalled_seconds"], -3) for each in (report, *report["engines"])]
+
+    async with rig(0, 0, 2) as proxy:
+        engine = proxy["unified-0"]
+        await proxy.read_metrics()
+        engine.go.clear()
+        request = asyncio.create_task(proxy.post(COMPLETIONS))
+        await until(lambda: engine.running)
+        assert await stalls_after(0) == [0, 0, 0]
+        assert await stalls_after(1000) == [1000, 1000, 0]
+        monkeypatch.setattr(monitor, "monotonic", lambda: monotonic() + 1000)
+        engine.counter_moves = True
+        await proxy.read_metrics()
+        assert await stalls_after(1000) == [0, 0, 0]
+        engine.go.set()
+        await request

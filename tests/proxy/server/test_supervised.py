@@ -1,6 +1,7 @@
 """The proxy's real process, with the test as its supervisor."""
 
 import asyncio
+import itertools
 import socket
 import sys
 import tempfile
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import aiohttp
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.proxy.mock_engine import MockEngine
 from tests.proxy.rig import BODIES, COMPLETIONS, chunks_of, expected_text, text_of, until
@@ -21,9 +23,11 @@ class Supervisor:
         self.stack, self.engine = stack, engine
         self.listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         self.url = f"http://127.0.0.1:{self.listener.getsockname()[1]}"
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        self.paths = (Path(folder, f"proxy-{number}") for number in itertools.count())
 
     async def start(self):
-        path = Path(self.stack.enter_context(tempfile.TemporaryDirectory()), "control")
+        path = next(self.paths)
         descriptor = self.listener.fileno()
         argv = ["-m", "pdctl.proxy", "--listen-fd", str(descriptor), "--control", path]
         process = await asyncio.create_subprocess_exec(sys.executable, *argv, pass_fds=[descriptor])
@@ -128,3 +132,58 @@ async def test_a_replaced_proxy_stays_under_control_until_a_second_signal_ends_i
             old.terminate()
             assert "shutting down" in chunks_of(await response.text())[-1]["error"]["message"]
         assert await old.wait() == 0
+
+
+async def counts(supervisor):
+    async with aiohttp.request("GET", f"{supervisor.url}/metrics") as response:
+        families = text_string_to_metric_families(await response.text())
+    return {
+        (sample.name, *sample.labels.values()): sample.value
+        for family in families
+        if family.type != "gauge"
+        for sample in family.samples
+    }
+
+
+async def test_counts_go_on_across_a_replacement_with_what_ends_during_the_drain_and_across_a_crash():
+    answered = ("pdctl_requests_total", "ok", COMPLETIONS)
+    async with supervising() as (supervisor, client):
+        old, new, last = await asyncio.gather(*(supervisor.start() for _ in range(3)))
+        await supervisor.introduce(old)
+        await stream(client)
+        supervisor.engine.pause_after = 3
+        held = asyncio.create_task(stream(client))
+        await until(lambda: supervisor.engine.running)
+        seen = [await counts(supervisor)]
+        await supervisor.introduce(new)
+        old.terminate()
+        seen += [await counts(supervisor) for _ in range(5)]  # from either
+        supervisor.engine.pause_after = None
+        await held
+        await old.wait()
+        await stream(client)
+        seen.append(await counts(supervisor))
+        new.kill()
+        await new.wait()
+        await supervisor.introduce(last)
+        seen.append(await counts(supervisor))
+    assert (seen[0][answered], seen[-1][answered]) == (1, 3)
+    assert seen[-1][("pdctl_first_token_seconds_count",)] == 3
+    for before, after in itertools.pairwise(seen):
+        assert all(after[series] >= value for series, value in before.items())
+
+
+async def test_a_dismissed_proxy_refuses_a_revoked_key_on_a_connection_that_it_kept():
+    async with supervising() as (supervisor, client):
+        old = await supervisor.start()
+        await old.control.put("/credentials", json={"keys": {"revoked": ""}}, raise_for_status=True)
+        await supervisor.introduce(old)
+        client.headers["x-api-key"] = "revoked"
+        supervisor.engine.pause_after = 3
+        held = asyncio.create_task(stream(client))
+        await until(lambda: supervisor.engine.running)
+        old.terminate()
+        await old.control.put("/credentials", json={"keys": {"kept": ""}}, raise_for_status=True)
+        supervisor.engine.pause_after = None
+        assert text_of(await held) == expected_text()
+        assert (await client.post(COMPLETIONS, json=BODIES[COMPLETIONS])).status == 401

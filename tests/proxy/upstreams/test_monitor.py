@@ -4,6 +4,7 @@ from time import monotonic
 import pytest
 
 from pdctl.proxy.upstreams import probes
+from pdctl.proxy.upstreams.discovery import parse_target
 from tests.proxy.rig import expected_text, rig, until
 
 
@@ -105,3 +106,35 @@ async def test_a_trial_that_waits_behind_other_work_is_no_sign_of_a_hang(is_work
         engine.counter_moves = is_working
         engine.metrics = "vllm:kv_cache_usage_perc 0.5\n"  # a change from before the trial
         assert await probes.passes_trial(upstream, 0.6) == is_working  # long beside a sweep
+
+
+async def test_an_engines_replacement_goes_on_from_its_prompt_tokens():
+    async with rig(0, 0, 1) as proxy:
+        for total in (7, 14):
+            for computed in (0, 7):
+                proxy["unified-0"].metrics = by_source(computed, 0, 0)
+                await proxy.read_metrics()
+            await proxy.put_table([])
+            assert await proxy.metric("pdctl_prompt_tokens_total", engine="unified-0") == total
+            await proxy.put_table()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_an_outer_proxy_waits_for_as_long_as_an_inner_ones_engine_computes(stream):
+    async with rig(0, 0, 1) as inner:
+        targets = [parse_target("unified", f"http://127.0.0.1:{inner.port}")]
+        async with rig(0, 0, 0, targets=targets, first_token_timeout=3000) as outer:
+            engine, monitor = inner["unified-0"], outer.context.upstreams.engines["unified-0"].monitor
+            await outer.read_metrics()
+            engine.go.clear()
+            request = asyncio.create_task(outer.post(stream=stream))
+            await until(lambda: engine.running)
+            for use in (0.1, 0.2, 0.3):
+                engine.metrics = f"vllm:kv_cache_usage_perc {use}\n"
+                outer.pass_deadline("unified-0")
+                await monitor.refresh()
+                await outer.get("/livez")
+                assert not (outer.ejected() or request.done())
+            await until(lambda: outer.pass_deadline("unified-0") or outer.ejected())
+            assert (await request).status >= 500
+            await until(lambda: not inner.context.in_flight)
