@@ -38,6 +38,7 @@ class TmpfsConnector(KVConnectorBase_V1):
         return self._scheduler.shared.held_tokens(request) if self._scheduler.shared else 0
 
     def on_new_request(self, request: Request) -> None:
+        self._scheduler.adapters.salt(request)
         self._scheduler.transfers.prepare(request)
 
     def get_num_new_matched_tokens(
@@ -65,6 +66,11 @@ class TmpfsConnector(KVConnectorBase_V1):
     def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
         """An old vLLM calls this one, and so does MultiConnector if one of its connectors knows no groups."""
         return self.request_finished_all_groups(request, [block_ids])
+
+    def reset_cache(self) -> bool:
+        if self._scheduler.shared:
+            self._scheduler.shared.reset()
+        return True
 
     # In each worker. Here too the first comes first.
 

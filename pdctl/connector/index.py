@@ -7,9 +7,11 @@ has copied what the hash names. Nothing is held for a reader, and a miss only co
 
 import json
 import os
+import struct
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 
 from .folder import TransferError, file_in, open_private
@@ -19,21 +21,22 @@ from .pool import CACHE, INDEX, POOL, create_locked, live_files
 VERSION = 1
 _HEADER_BYTES = 4096
 _HASH_BYTES, _RECORD_BYTES = 24, 32
+_RECORD = struct.Struct(f"<{_HASH_BYTES}sQ")
 
 
 class OwnIndex:
-    def __init__(self, folder: Path, layout: str, pools: Sequence[str], blocks: int) -> None:
+    def __init__(self, folder: Path, fingerprint: str, pools: Sequence[str], blocks: int) -> None:
         self.path, self._descriptor = create_locked(folder, INDEX)
         self._serial = 0
         self._listed: set[int] = set()
         # With its space reserved, no later write can fail and leave a stale record.
         os.posix_fallocate(self._descriptor, 0, _offset(blocks))
-        header = {"version": VERSION, "layout": layout, "pools": list(pools)}
+        header = {"version": VERSION, "layout": fingerprint, "pools": list(pools)}
         os.pwrite(self._descriptor, json.dumps(header).encode(), 0)
 
     def publish(self, block: int, block_hash: bytes) -> None:
         self._serial += 1
-        os.pwrite(self._descriptor, _key(block_hash) + self._serial.to_bytes(8, "little"), _offset(block))
+        os.pwrite(self._descriptor, _RECORD.pack(_key(block_hash), self._serial), _offset(block))
         self._listed.add(block)
 
     def withdraw(self, blocks: Iterable[int]) -> None:
@@ -41,51 +44,67 @@ class OwnIndex:
             os.pwrite(self._descriptor, bytes(_RECORD_BYTES), _offset(block))
             self._listed.remove(block)
 
+    def withdraw_all(self) -> None:
+        self.withdraw(self._listed)
+
+
+@dataclass
+class _Table:
+    """One peer's index."""
+
+    path: Path
+    pools: list[Path]
+    records: bytes
+    is_searched: bool = False
+
+    def block_of(self, key: bytes) -> int | None:
+        # Most prompts miss at their first block, and one scan costs far less than the dictionary.
+        is_first, self.is_searched = not self.is_searched, True
+        return None if is_first and self.records.find(key) < 0 else self._blocks.get(key)
+
+    def run(self, blocks: list[int]) -> Run:
+        records = [self.records[block * _RECORD_BYTES : (block + 1) * _RECORD_BYTES] for block in blocks]
+        return Run(self.pools, [blocks] * len(self.pools), partial(_count_unchanged, self.path, records))
+
+    @cached_property
+    def _blocks(self) -> dict[bytes, int]:
+        # A record without a serial number is clear, or was read while it was written.
+        return {key: block for block, (key, serial) in enumerate(_RECORD.iter_unpack(self.records)) if serial}
+
 
 class PeerIndexes:
-    """What the living engines have listed, as it stood when this was made."""
+    """What the living engines of one fingerprint have listed, as it stood when this was made."""
 
-    def __init__(self, folder: Path, layout: str, skip: Path | None = None) -> None:
+    def __init__(self, folder: Path, fingerprint: str, skip: Path | None = None) -> None:
         paths = (path for path in live_files(folder, INDEX) if path != skip)
-        self._tables = {path: table for path in paths if (table := _read(path, layout))}
+        self._tables = [table for path in paths if (table := _read(path, fingerprint))]
 
-    def locate(self, hashes: Sequence[bytes]) -> list[Run]:
+    def locate(self, hashes: Iterable[bytes]) -> list[Run]:
         """The blocks for the longest start of `hashes` that they hold between them."""
-        runs: list[Run] = []
-        while hashes and self._tables:
-            offers = (_run_in(path, *table, hashes) for path, table in self._tables.items())
-            longest = max(offers, key=lambda run: len(run.blocks[0]))
-            if not longest.blocks[0]:
+        runs: list[tuple[_Table, list[int]]] = []
+        for key in map(_key, hashes):
+            if runs and (block := runs[-1][0].block_of(key)) is not None:
+                runs[-1][1].append(block)
+                continue
+            offers = ((table, [at]) for table in self._tables if (at := table.block_of(key)) is not None)
+            if not (offer := next(offers, None)):
                 break
-            runs.append(longest)
-            hashes = hashes[len(longest.blocks[0]) :]
-        return runs
+            runs.append(offer)
+        return [table.run(blocks) for table, blocks in runs]
 
 
-def _read(path: Path, layout: str) -> tuple[list[Path], bytes] | None:
-    with suppress(OSError, ValueError, LookupError, TypeError, TransferError):
-        with os.fdopen(open_private(path, os.O_RDONLY), "rb") as file:
-            data = file.read()
-        header = json.loads(data[:_HEADER_BYTES].partition(b"\0")[0])
-        files = map(Path, header["pools"])
-        pools = [file_in(path.parent, file.stem, CACHE if file.suffix == CACHE else POOL) for file in files]
-        if (header["version"], header["layout"]) == (VERSION, layout) and all(map(Path.exists, pools)):
-            return (pools, data) if pools else None
+def _read(path: Path, fingerprint: str) -> _Table | None:
+    unreadable = (OSError, ValueError, LookupError, TypeError, TransferError)
+    with suppress(*unreadable), os.fdopen(open_private(path, os.O_RDONLY), "rb") as file:
+        header = json.loads(file.read(_HEADER_BYTES).partition(b"\0")[0])
+        if (header["version"], header["layout"]) != (VERSION, fingerprint):
+            return None
+        names = map(Path, header["pools"])
+        pools = [file_in(path.parent, name.stem, CACHE if name.suffix == CACHE else POOL) for name in names]
+        records = file.read()
+        if pools and all(map(Path.exists, pools)) and not len(records) % _RECORD_BYTES:
+            return _Table(path, pools, records)
     return None
-
-
-def _run_in(index: Path, pools: list[Path], data: bytes, hashes: Sequence[bytes]) -> Run:
-    numbers, records, at = [], [], _HEADER_BYTES
-    for key in map(_key, hashes):
-        # A prompt's blocks mostly lie in a row, so the search starts at the last one.
-        after = data.find(key, at)
-        at = after if after >= 0 else data.rfind(key, _HEADER_BYTES, at)
-        record = data[at : at + _RECORD_BYTES]
-        if at < 0 or at % _RECORD_BYTES or not any(record[_HASH_BYTES:]):  # the last: read while written
-            break
-        numbers.append((at - _HEADER_BYTES) // _RECORD_BYTES)
-        records.append(record)
-    return Run(pools, [numbers] * len(pools), partial(_count_unchanged, index, records))
 
 
 def _count_unchanged(index: Path, records: Sequence[bytes], pool: Path, blocks: Sequence[int]) -> int:

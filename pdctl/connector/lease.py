@@ -19,8 +19,8 @@ VERSION = 2
 @dataclass(frozen=True)
 class Lease:
     name: str
-    layout: str  # digest of all that decides what a block's bytes mean
-    prompt: str  # digest of all that decides the KV's values
+    layout: str  # the engine's fingerprint, under the name that every version of the file has
+    prompt: str  # digest of all in the request that decides its KV
     pools: list[str]  # by rank
     blocks: Blocks
     staged: dict[int, Blocks] | None = None  # where each rank has put those in its staging file, so far

@@ -48,7 +48,8 @@ def read_teams(folder: Path) -> list[Team]:
     """An engine that is dead or still starts has none, and so lends nothing."""
     teams = []
     for path in live_files(folder, TEAM):
-        with suppress(OSError, ValueError):  # it has just been removed, or is not written yet
+        # It has just been removed, is not written yet, or has the fields of another release.
+        with suppress(OSError, ValueError, TypeError):
             data = path.read_bytes()
             teams.append(Team(**json.loads(data[1:]), is_busy=data[:1] == b"1"))
     return teams

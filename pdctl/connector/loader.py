@@ -38,12 +38,14 @@ class Loader:
         folder: Path,
         rank: int,
         geometry: Geometry,
+        fingerprint: str = "",
         *,
         takes_leases: bool = True,
         to_device: CopyIn | None = None,
     ) -> None:
         self._takes_leases, self._to_device = takes_leases, to_device
         self._folder, self._rank, self._geometry = folder, rank, geometry
+        self._fingerprint = fingerprint
         self._pools: dict[Path, PeerPool] = {}
         self._pools_lock = threading.Lock()
         self._pending: list[Future[Outcome]] = []
@@ -104,7 +106,7 @@ class Loader:
     def _pool(self, path: Path) -> PeerPool:
         with self._pools_lock:
             if path not in self._pools:
-                self._pools[path] = PeerPool(path, pinnable=bool(self._to_device))
+                self._pools[path] = PeerPool(path, self._fingerprint, pinnable=bool(self._to_device))
             return self._pools[path]
 
     def _watch_pools(self, cpus: set[int]) -> None:
@@ -117,7 +119,7 @@ class Loader:
                     self._pools = {path: pool for path, pool in self._pools.items() if is_live(path)}
                 live = set(live_files(self._folder, POOL) if self._takes_leases else ())
                 for path in live - warm:
-                    with suppress(TransferError):
+                    with suppress(TransferError):  # as for another fingerprint's
                         self._pool(path).fault_in()
                 warm = live
             if self._closed.wait(_WATCH_SECONDS):

@@ -13,9 +13,10 @@ Check = Callable[[Path, Sequence[int]], int]
 
 @dataclass(frozen=True)
 class RankInfo:
-    layout: str
+    fingerprint: str
     pool: str | None  # its file's name
     staging_blocks: int | None
+    adapter_log: Path | None
 
 
 @dataclass(frozen=True)

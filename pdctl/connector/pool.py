@@ -23,6 +23,7 @@ POOL = ".pool"  # prefill's, on which it grants leases
 CACHE = ".cache"  # decode's, which is read only through its index
 INDEX = ".index"
 TEAM = ".team"  # an engine's threads, for lending
+ADAPTERS = ".adapters"  # what one worker has loaded
 _UNFINISHED = ".reserving"
 HEADER_BYTES = 2 * 2**20  # keeps the blocks aligned to huge pages
 _OFD_GETLK, _OFD_SETLK = 36, 37  # not every build of Python names them
@@ -43,7 +44,7 @@ class OwnPool:
         self.address = self._base + HEADER_BYTES
         self.geometry = geometry.shifted(self.address)
 
-    def publish(self) -> None:
+    def publish(self, fingerprint: str = "") -> None:
         # Faulting first gets huge pages where the kernel gives them on advice. It fails quietly on a
         # full tmpfs; fallocate then says so, where a later write would be a bus error.
         memory.advise(self._base, self._size, memory.POPULATE_WRITE)
@@ -55,7 +56,11 @@ class OwnPool:
                 f"The tmpfs at {self._path.parent} has no room for a KV pool of {self._size >> 20} MiB "
                 f"({error.strerror}). Enlarge it, or lower kv_cache (with staging, the staging size)."
             ) from None
-        header = {"blocks": self._geometry.blocks, "layers": self._geometry.layers}
+        header = {
+            "blocks": self._geometry.blocks,
+            "layers": self._geometry.layers,
+            "fingerprint": fingerprint,
+        }
         os.pwrite(self._descriptor, json.dumps(header).encode(), 0)
         self._path = self._path.rename(self._path.with_name(self.file))
 
@@ -66,11 +71,13 @@ class OwnPool:
 class PeerPool:
     """Another engine's pool, mapped to read. The last reference unmaps it, so never during a copy."""
 
-    def __init__(self, path: Path, *, pinnable: bool = False) -> None:
+    def __init__(self, path: Path, fingerprint: str = "", *, pinnable: bool = False) -> None:
         """Drivers pin only memory that could be written."""
         try:
             with os.fdopen(open_private(path, os.O_RDWR if pinnable else os.O_RDONLY), "rb") as file:
                 header = json.loads(file.read(HEADER_BYTES).partition(b"\0")[0])
+                if header["fingerprint"] != fingerprint:
+                    raise TransferError("the pool has another fingerprint")
                 geometry = Geometry(header["blocks"], tuple(Layer(*layer) for layer in header["layers"]))
                 self._size = os.fstat(file.fileno()).st_size
                 if min(map(min, geometry.layers)) < 0 or HEADER_BYTES + geometry.end > self._size:
@@ -118,9 +125,8 @@ def free_dead_pools(folder: Path, patience: float) -> bool:
     if not folder.is_dir():
         return True
     with _listing_lock(folder):
-        files = [
-            path for suffix in (POOL, CACHE, INDEX, TEAM, _UNFINISHED) for path in folder.glob(f"*{suffix}")
-        ]
+        suffixes = (POOL, CACHE, INDEX, TEAM, ADAPTERS, _UNFINISHED)
+        files = [path for suffix in suffixes for path in folder.glob(f"*{suffix}")]
         dead = [path for path in files if not is_live(path)]
         Leases(folder).end_orphans({path.stem for path in live_files(folder, POOL)})
     deadline = time.monotonic() + patience

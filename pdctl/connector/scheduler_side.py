@@ -7,13 +7,14 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
+from .adapters import LoadedAdapters
 from .folder import TransferError
 from .groups import Blocks
 from .index import OwnIndex
 from .messages import Load, RankInfo, Work
 from .pool import POOL
 from .settings import Settings
-from .sharing import SharedCache, can_share, weights_stamp
+from .sharing import SharedCache, can_share
 from .stats import TmpfsStats, count_failure, logger
 from .transfers import Request, Transfers
 
@@ -24,18 +25,18 @@ class SchedulerSide:
     def __init__(self, settings: Settings, ranks: list[RankInfo], stats: TmpfsStats) -> None:
         self._settings, self._stats = settings, stats
         config, folder, groups = settings.config, settings.folder, settings.groups
-        layout, pools = ranks[0].layout, [info.pool for info in ranks if info.pool]
+        fingerprint, pools = ranks[0].fingerprint, [info.pool for info in ranks if info.pool]
         leased = [pool.removesuffix(POOL) for pool in pools if pool.endswith(POOL)]
         self.transfers = Transfers(
-            folder, groups, settings.lease_seconds, layout, leased, ranks[0].staging_blocks
+            folder, groups, settings.lease_seconds, fingerprint, leased, ranks[0].staging_blocks
         )
+        self.adapters = LoadedAdapters([info.adapter_log for info in ranks if info.adapter_log])
         self.shared: SharedCache | None = None
         self._shared_loads: list[Load] = []
         is_excluded = config.scheduler_config.async_scheduling or settings.staging_bytes
         if config.cache_config.enable_prefix_caching and can_share(groups) and not is_excluded:
-            layout += weights_stamp(config.model_config.model)
-            index = OwnIndex(folder, layout, pools, settings.blocks) if pools else None
-            self.shared = SharedCache(folder, groups, layout, index)
+            index = OwnIndex(folder, fingerprint, pools, settings.blocks) if pools else None
+            self.shared = SharedCache(folder, groups, fingerprint, index, self.adapters.is_current)
 
     def loadable_tokens(self, request: Request, computed_tokens: int) -> int | None:
         """Under the request's lease, or else from peers. None: ask again later."""
@@ -73,7 +74,7 @@ class SchedulerSide:
         """The handle for decode, if the request's blocks are now held."""
         handle = None
         try:
-            if request.status in _FINISHED_NORMALLY:
+            if request.status in _FINISHED_NORMALLY and self.adapters.is_current(request):
                 handle = self.transfers.grant(request, blocks)
         except (OSError, TransferError) as error:
             logger.warning("Can't grant a lease, so decode will compute %s: %s", request.request_id, error)

@@ -1,30 +1,14 @@
 """The host's shared cache, in the scheduler: publish this engine's blocks, and find its peers'."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 
 from .groups import NULL_BLOCK, Blocks, Group, Kind
 from .index import OwnIndex, PeerIndexes
 from .messages import Load, Run
 from .transfers import Request, computes_all
-
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf", ".json")
-
-
-@cache
-def weights_stamp(folder: str) -> str:
-    """Of a local model or adapter, as it was when first asked for. vLLM's hashes cover only its name.
-
-    Without it, KV of the old weights would outlive a rolling restart, passed on from engine to engine.
-    """
-    files = [
-        path for path in sorted(Path(folder).glob("*")) if path.suffix in _WEIGHT_SUFFIXES and path.exists()
-    ]
-    facts = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 def can_share(groups: Sequence[Group]) -> bool:
@@ -39,6 +23,7 @@ class _Sequence:
     blocks: list[list[int]]  # by group
     published: int  # blocks before this one are listed already, or came from the prefix cache
     computed: int = 0  # tokens, once the running step has ended
+    is_stale: bool = False  # some of its KV is older than a reset
 
 
 @dataclass
@@ -53,12 +38,19 @@ class _Match:
 class SharedCache:
     """It counts on vLLM ending one step before it schedules the next, as it does on CPUs."""
 
-    def __init__(self, folder: Path, groups: Sequence[Group], layout: str, index: OwnIndex | None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        groups: Sequence[Group],
+        fingerprint: str,
+        index: OwnIndex | None,
+        may_publish: Callable[[Request], bool],
+    ) -> None:
         """An engine whose cache is private has no `index`, and only reads."""
-        self._folder, self._layout, self._index = folder, layout, index
+        self._folder, self._fingerprint, self._index = folder, fingerprint, index
+        self._may_publish = may_publish
         self._block_size = groups[0].block_size
-        # Full attention comes first, since one look at it rules out most.
-        self._groups = dict(sorted(enumerate(groups), key=lambda item: item[1].kind is not Kind.FULL))
+        self._groups = dict(enumerate(groups))
         self._sequences: dict[str, _Sequence] = {}
         self._running: list[_Sequence] = []
         self._cached_blocks: dict[str, int] = {}  # of requests that wait for their first blocks
@@ -127,33 +119,53 @@ class SharedCache:
         self._found.pop(name, None)
         self._tried.discard(name)
 
+    def reset(self) -> None:
+        """Withdraw every block, and keep back those of the requests that have begun."""
+        for sequence in self._sequences.values():
+            sequence.is_stale = True
+        if self._index:
+            self._index.withdraw_all()
+
     def _longest_match(self, request: Request, cached: int, skip: Path | None) -> _Match:
         """The furthest end for which every group has what it needs: all blocks, or a window's."""
         hashes = self._hashes(request)
-        match = _Match(len(hashes))
-        indexes = PeerIndexes(self._folder, self._layout, skip) if match.end > cached else None
-        while indexes and match.end > cached:
-            for number, group in self._groups.items():
-                start = match.starts[number] = max(cached, group.first_needed(match.end))
-                runs = indexes.locate([_key(request, each, number) for each in hashes[start : match.end]])
-                match.runs += runs
-                if (reached := start + sum(len(run.blocks[0]) for run in runs)) < match.end:
-                    match = _Match(reached)
-                    break
-            else:
-                return match
-        return _Match(cached)
+        end = len(hashes)
+        if end <= cached:
+            return _Match(cached)
+        indexes = PeerIndexes(self._folder, self._fingerprint, skip)
+
+        def locate(number: int, end: int) -> tuple[int, list[Run]]:
+            start = max(cached, self._groups[number].first_needed(end))
+            return start, indexes.locate(_key(hashes[position], number) for position in range(start, end))
+
+        def reach(kind: Kind, end: int) -> int:
+            found = (locate(number, end) for number, group in self._groups.items() if group.kind is kind)
+            return min(
+                (start + sum(len(run.blocks[0]) for run in runs) for start, runs in found), default=end
+            )
+
+        # Full attention has every shorter start too, so it is not asked again while the windows move back.
+        end = reach(Kind.FULL, end)
+        while (reached := reach(Kind.WINDOW, end)) < end:
+            end = reached
+        match = _Match(end)
+        for number in self._groups:
+            match.starts[number], runs = locate(number, end)
+            match.runs += runs
+        return match
 
     def _publish(self, sequence: _Sequence) -> None:
         request = sequence.request
         complete = min(sequence.computed // self._block_size, len(request.block_hashes))
-        if self._index and self._has_block_hashes(request):
+        if complete <= sequence.published or sequence.is_stale:
+            return
+        if self._index and self._has_block_hashes(request) and self._may_publish(request):
             for position in range(sequence.published, complete):
                 for number, group in self._groups.items():
                     block = sequence.blocks[number][position]
                     if group.kind is Kind.FULL or block != NULL_BLOCK:
-                        self._index.publish(block, _key(request, request.block_hashes[position], number))
-        sequence.published = max(sequence.published, complete)
+                        self._index.publish(block, _key(request.block_hashes[position], number))
+        sequence.published = complete
 
     def _hashes(self, request: Request) -> Sequence[bytes]:
         """Of the blocks that need not be computed. The last token must be, for sampling."""
@@ -167,8 +179,5 @@ class SharedCache:
         return bool(len(request.block_hashes) == request.num_tokens // self._block_size)
 
 
-def _key(request: Request, block_hash: bytes, group: int) -> bytes:
-    extra = weights_stamp(request.lora_request.lora_path) if request.lora_request else ""
-    if group:
-        extra += f"/{group}"
-    return hashlib.sha256(block_hash + extra.encode()).digest() if extra else block_hash
+def _key(block_hash: bytes, group: int) -> bytes:
+    return hashlib.sha256(block_hash + f"/{group}".encode()).digest() if group else block_hash

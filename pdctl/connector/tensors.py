@@ -30,7 +30,7 @@ def geometry_of(pages: Sequence[torch.Tensor]) -> Geometry:
     return Geometry(len(pages[0]), tuple(layers))
 
 
-def move_to_pool(pages: Sequence[torch.Tensor], folder: Path, suffix: str) -> OwnPool:
+def move_to_pool(pages: Sequence[torch.Tensor], folder: Path, suffix: str, fingerprint: str) -> OwnPool:
     """Put a new pool file under the still empty cache."""
     storages = {page.untyped_storage().data_ptr(): page.untyped_storage() for page in pages}
     offsets, size = {}, 0
@@ -46,7 +46,7 @@ def move_to_pool(pages: Sequence[torch.Tensor], folder: Path, suffix: str) -> Ow
         memory.advise(address, storage.nbytes(), mmap.MADV_DONTNEED)
         # This moves every view, where Tensor.set_ would miss those that latent and state layers have cut.
         storage._swap_data_ptr_(bytes_at(pool.address + offsets[address], storage.nbytes()).untyped_storage())
-    pool.publish()
+    pool.publish(fingerprint)
     return pool
 
 

@@ -4,6 +4,7 @@ import hashlib
 import time
 from array import array
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -25,6 +26,8 @@ def prompt_digest(request: Request) -> str:
     digest = hashlib.sha256(array("q", request.prompt_token_ids).tobytes())
     adapter = request.lora_request and request.lora_request.lora_name
     digest.update(repr((adapter, [item.identifier for item in request.mm_features])).encode())
+    if adapter:  # its stamp, which adapters.py has put at the end of the salt
+        digest.update(request.cache_salt.rpartition("/")[2].encode())
     return digest.hexdigest()
 
 
@@ -36,13 +39,13 @@ class Transfers:
         folder: Path,
         groups: Sequence[Group],
         lease_seconds: float,
-        layout: str,
+        fingerprint: str,
         pools: Sequence[str],
         staging_blocks: int | None = None,
     ) -> None:
         self._folder, self._leases = folder, Leases(folder)
         self._groups, self._lease_seconds = groups, lease_seconds
-        self._layout, self._pools, self._staging_blocks = layout, list(pools), staging_blocks
+        self._fingerprint, self._pools, self._staging_blocks = fingerprint, list(pools), staging_blocks
         self._work = Work()
         self._shortened: dict[str, str] = {}  # request: its whole prompt's digest
         self._claims: dict[str, tuple[Lease, int]] = {}  # checked, with the first token that decode lacks
@@ -79,7 +82,7 @@ class Transfers:
         if self._staging_blocks and (count := sum(map(len, held))) > self._staging_blocks:
             raise TransferError(f"it has {count} blocks, and the staging file holds {self._staging_blocks}")
         lease = Lease(
-            new_name(), self._layout, prompt, self._pools, held, {} if self._staging_blocks else None
+            new_name(), self._fingerprint, prompt, self._pools, held, {} if self._staging_blocks else None
         )
         self._leases.write(lease)
         deadline = time.monotonic() + self._lease_seconds
@@ -95,7 +98,7 @@ class Transfers:
             try:
                 lease = self._checked(name, request, is_new=not lease)
             except TransferError:
-                self._leases.end(name)
+                self._decline(name)
                 raise
         if not lease:
             return 0
@@ -128,7 +131,7 @@ class Transfers:
 
     def forget(self, request: Request) -> None:
         """Free prefill's blocks of a request that ended before its load began."""
-        self._leases.end(_take_handle(request))
+        self._decline(_take_handle(request))
         if claim := self._claims.pop(request.request_id, None):
             self._leases.end(claim[0].name)
 
@@ -136,15 +139,19 @@ class Transfers:
         self.forget(request)
         self._shortened.pop(request.request_id, None)
 
+    def _decline(self, name: object) -> None:
+        """A lease of another fingerprint or release is left for its own decodes, or to run out."""
+        with suppress(TransferError):
+            if self._leases.read(name).layout == self._fingerprint:
+                self._leases.end(name)
+
     def _can_grant(self, request: Request) -> bool:
         return bool(self._pools) and _has_flag(request, "do_remote_decode") and _can_transfer(request)
 
     def _checked(self, name: object, request: Request, *, is_new: bool) -> Lease:
         lease = self._leases.read(name)
-        if lease.layout != self._layout:
-            raise TransferError(
-                "prefill has another model, dtype, block size or other setting that shapes KV"
-            )
+        if lease.layout != self._fingerprint:
+            raise TransferError("prefill has another model, other weights, or another setting that shapes KV")
         if is_new and not (_can_transfer(request) and lease.prompt == prompt_digest(request)):
             raise TransferError("the lease is for another prompt")
         pools = self._pools_of(lease)

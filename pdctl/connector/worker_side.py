@@ -1,13 +1,15 @@
 """The connector in each worker. It owns the rank's pool file, and copies what the scheduler asks for."""
 
-import hashlib
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import vllm
 
+from .adapters import AdapterLog
 from .device import DeviceCache, Pinning
+from .fingerprint import digest, engine_facts, process_start, weights_stamp
 from .groups import is_plain
 from .holder import Holder
 from .loader import Loader, Outcome
@@ -33,21 +35,34 @@ class WorkerSide:
         self._wait_seconds = 0.0
         folder, layers = settings.folder, [kv_caches[name] for name in sorted(kv_caches)]
         pages = pages_of(layers, settings.blocks)
+        config = settings.config
+        fingerprint = digest(
+            settings.kv_identity,
+            vllm.__version__,
+            weights_stamp(config.model_config, process_start()),
+            engine_facts(config, settings.groups, kv_caches),
+        )
         self._device = DeviceCache(pages, _pinning()) if settings.staging_bytes else None
         self.holder: Holder | Stager = Holder(folder)
         self._pool, staging_blocks = None, None
         if settings.moves_cache:
-            self._pool = move_to_pool(pages, folder, POOL if settings.is_producer else CACHE)
+            self._pool = move_to_pool(pages, folder, POOL if settings.is_producer else CACHE, fingerprint)
         elif self._device and settings.is_producer:
-            self._pool = _staging_file(settings, self._device)
+            self._pool = _staging_file(settings, self._device, fingerprint)
             staging_blocks = self._pool.geometry.blocks
             self.holder = Stager(folder, rank, staging_blocks, partial(self._device.copy_out, self._pool))
         to_device = self._device.copy_in if self._device else None
         self._loader = Loader(
-            folder, rank, geometry_of(pages), takes_leases=settings.is_consumer, to_device=to_device
+            folder,
+            rank,
+            geometry_of(pages),
+            fingerprint,
+            takes_leases=settings.is_consumer,
+            to_device=to_device,
         )
         pool = self._pool.file if self._pool else None
-        self.info = RankInfo(_layout_digest(settings, layers), pool, staging_blocks)
+        adapter_log = _log_adapters(folder) if config.lora_config else None
+        self.info = RankInfo(fingerprint, pool, staging_blocks, adapter_log)
 
     def start_loads(self, work: Work) -> None:
         # A device's step must not wait: it is short, and the copy does not compete for its cores.
@@ -71,6 +86,8 @@ class WorkerSide:
             self.holder.close()
         if self._pool:
             self._pool.delete()
+        if self.info.adapter_log:
+            self.info.adapter_log.unlink(missing_ok=True)
 
     def _record(self, outcome: Outcome) -> None:
         load = outcome.load
@@ -88,7 +105,7 @@ class WorkerSide:
             )
 
 
-def _staging_file(settings: Settings, device: DeviceCache) -> OwnPool:
+def _staging_file(settings: Settings, device: DeviceCache, fingerprint: str) -> OwnPool:
     shortest = device.block_bytes * len(settings.groups)
     if settings.staging_bytes < shortest:
         raise ValueError(
@@ -97,7 +114,7 @@ def _staging_file(settings: Settings, device: DeviceCache) -> OwnPool:
         )
     geometry = device.file_geometry(settings.staging_bytes // device.block_bytes)
     pool = OwnPool(settings.folder, geometry, geometry.end)
-    pool.publish()
+    pool.publish(fingerprint)
     return pool
 
 
@@ -116,16 +133,10 @@ def _pinning() -> Pinning:
     return Pinning(pin=lambda address, size: False, unpin=lambda address: None)
 
 
-def _layout_digest(settings: Settings, layers: list[Any]) -> str:
-    """Of what this engine has loaded and allocated. Which flags shape KV is for `kv_identity` to say."""
-    config, groups = settings.config, settings.groups
-    model = config.model_config
-    facts = (
-        (vllm.__version__, model.model, model.revision, model.quantization, model.dtype),
-        (config.cache_config.cache_dtype, config.parallel_config.tensor_parallel_size),
-        [(layer.dtype, layer.shape[1:], layer.stride()[1:]) for layer in layers],
-        # A state's block size is the context length unless it is cached, and says nothing about its bytes.
-        *[(group.kind, group.window, group.contents) for group in groups if not is_plain(groups)],
-        *filter(None, [settings.kv_identity]),
-    )
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
+def _log_adapters(folder: Path) -> Path:
+    from vllm.lora.utils import get_adapter_absolute_path
+    from vllm.lora.worker_manager import WorkerLoRAManager
+
+    log = AdapterLog(folder)
+    log.watch(WorkerLoRAManager, get_adapter_absolute_path)
+    return log.path

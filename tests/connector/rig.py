@@ -1,7 +1,8 @@
 """An engine made of vLLM's own scheduler and cache tensors, the connector, and a model that only checks.
 
-A token's right KV is a hash of the prompt up to it and of the layer. The model fails wherever it would attend
-to anything else. The worker's hooks are called by the V2 model runner's own code; tests/real runs V1.
+A token's right KV is a hash of the prompt up to it, of the adapter and of the layer. The model fails wherever
+it would attend to anything else.
+The worker's hooks are called by the V2 model runner's own code; tests/real runs V1.
 The engine's Python runs this.
 """
 
@@ -11,13 +12,16 @@ import pickle
 import time
 import zlib
 from collections import Counter
+from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import numpy
 import torch
-from vllm.config import CacheConfig, KVTransferConfig, ModelConfig, SchedulerConfig, VllmConfig
+from vllm.config import CacheConfig, KVTransferConfig, LoRAConfig, ModelConfig, SchedulerConfig, VllmConfig
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils
@@ -39,13 +43,27 @@ kv_cache_utils.init_none_hash(sha256)
 _numbers = itertools.count()
 
 
-def model_in(folder):
+def model_in(folder, **settings):
     (folder / "config.json").write_text(json.dumps(LLAMA))
-    return ModelConfig(model=str(folder), skip_tokenizer_init=True, dtype="float32", enforce_eager=True)
+    return ModelConfig(
+        model=str(folder), skip_tokenizer_init=True, dtype="float32", **{"enforce_eager": True, **settings}
+    )
 
 
 class Engine:
-    def __init__(self, model, role, layers, *, caching=True, blocks=200, is_v2=False, **settings):
+    def __init__(
+        self,
+        model,
+        role,
+        layers,
+        *,
+        caching=True,
+        blocks=200,
+        is_v2=False,
+        has_lora=False,
+        kernel=None,
+        **settings,
+    ):
         transfer = KVTransferConfig(
             kv_connector="TmpfsConnector",
             kv_connector_module_path=connector.__name__,
@@ -63,6 +81,7 @@ class Engine:
         )
         config.cache_config.kv_cache_layout, config.cache_config.num_gpu_blocks_override = "LBHNC", blocks
         config.cache_config.num_gpu_blocks = blocks
+        config.lora_config = LoRAConfig(max_loras=4) if has_lora else None
         # A device schedules a step before it has the last one's output.
         self.lag = config.scheduler_config.async_scheduling = "staging_bytes" in settings
         self.kinds = {f"model.layers.{number}.attn": kind for number, kind in enumerate(layers)}
@@ -77,11 +96,16 @@ class Engine:
             sizes = kv_cache_utils.resolve_kv_cache_block_sizes(scheduler_cache, config)
             self.scheduler = kind(config, scheduler_cache, StructuredOutputManager(config), *sizes)
         kv_transfer_state._KV_CONNECTOR_AGENT = self.worker
-        self.hooks, self.config = runner_hooks(config, cache, tensors), config
+        if kernel:
+            config.compilation_config.static_forward_context |= dict.fromkeys(self.kinds, kernel)
+        # Engines share this process, so each keeps its own copy of the method that the connector wraps.
+        with mock.patch.object(WorkerLoRAManager, "_load_adapter", self._read_adapter):
+            self.hooks, self.config = runner_hooks(config, cache, tensors), config
+            self.load_adapter = partial(WorkerLoRAManager._load_adapter, None)
         self.scheduler.connector.set_xfer_handshake_metadata({0: self.worker.get_handshake_metadata()})
         self.hasher = kv_cache_utils.get_request_block_hasher(sizes[1], sha256)
         self.groups, self.counts, self.replies = scheduler_cache.kv_cache_groups, Counter(), {}
-        self.outputs, self.tokens = [], {}
+        self.outputs, self.tokens, self.adapters = [], {}, {}
 
     def add(self, prompt, tokens, params=None, **fields):
         sampling = SamplingParams(max_tokens=tokens, extra_args={"kv_transfer_params": params})
@@ -127,11 +151,16 @@ class Engine:
     def is_empty(self):
         return not self.scheduler.requests and self.scheduler.kv_cache_manager.usage == 0
 
+    def _read_adapter(self, manager, adapter):
+        weights = Path(adapter.lora_path, "adapter_model.safetensors").read_text()
+        self.adapters[adapter.lora_int_id] = _mix(0, weights)
+
     def _compute(self, request, count):
         start, end = request.num_computed_tokens - count, request.num_computed_tokens
         self.counts["computed"] += count
         tokens = self.tokens[request.request_id]
-        hashes = itertools.accumulate(tokens[:end], _mix, initial=0)
+        adapter = self.adapters[request.lora_request.lora_int_id] if request.lora_request else 0
+        hashes = itertools.accumulate(tokens[:end], _mix, initial=adapter)
         hashes = numpy.array(list(hashes)[1:], dtype=numpy.int32)
         tables = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
         for group, table in zip(self.groups, tables, strict=True):

@@ -21,13 +21,20 @@ _ALWAYS = (
     "requests_that_are_dropped_or_preempted_strand_nothing",
 )
 _SHARING = ("the_next_turn_loads_the_answer_from_decode", "shared_blocks_are_right_while_peers_reuse_them")
+_KEEPING_APART = (
+    "only_engines_of_one_fingerprint_exchange_kv",
+    "an_adapter_is_stamped_as_each_engine_loaded_it",
+    "kv_of_an_adapter_that_was_replaced_meanwhile_is_not_offered",
+)
 CASES = [
     *((check, name, is_staged) for check in _ALWAYS for name in MODELS for is_staged in (False, True)),
     *((check, name, False) for check in _SHARING for name in ("full", "window", "mixed")),
     ("a_prompt_that_ends_in_an_image_is_not_cut", "mixed", False),
     ("a_prompt_larger_than_the_staging_file_gets_no_handle", "full", True),
     ("staging_goes_unpinned_where_vllm_cannot_pin", "full", True),
-    ("only_engines_of_one_kv_identity_exchange_kv", "full", False),
+    *((check, "full", is_staged) for check in _KEEPING_APART for is_staged in (False, True)),
+    ("an_adapter_is_stamped_as_each_engine_loaded_it", "mixed", False),
+    ("a_reset_withdraws_the_index", "full", False),
     ("cached_states_are_refused_where_v2_keeps_their_addresses", "hybrid", False),
     *(("any_data_parallel_rank_reads_any_other", name, False) for name in ("full", "mixed", "hybrid")),
     ("any_data_parallel_rank_reads_any_other", "full", True),

@@ -5,16 +5,19 @@ import json
 import random
 import sys
 import tempfile
+import time
 import traceback
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import prometheus_client
+from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
+from pdctl.connector import worker_side
 from tests.connector.rig import Engine, model_in, run
-from tests.connector.rig_cases import BLOCK, CASES, CHUNK, MODELS, PAGE, STEP, WINDOW
+from tests.connector.rig_cases import BLOCK, CASES, CHUNK, CONTEXT, MODELS, PAGE, STEP, WINDOW
 
 FOR_DECODE = {"do_remote_decode": True}
 # Around a block, a chunk, a window, a step, and where a window lets go of its first block.
@@ -37,22 +40,24 @@ class Pair:
         self.model, self.settings, self.engines = model, settings, []
         self.prefill, self.decode = self.start("kv_producer"), self.start("kv_consumer")
 
-    def start(self, role, **settings):
+    def start(self, role, model=None, **settings):
         """One more engine in the same folder."""
         size = {"blocks": 300} if role == "kv_producer" else {}
-        self.engines.append(Engine(self.model, role, self.layers, **self.settings | size | settings))
+        self.engines.append(Engine(model or self.model, role, self.layers, **self.settings | size | settings))
         return self.engines[-1]
 
     def prompt(self, length):
         return self.chance.choices(range(1000), k=length)
 
-    def handles(self, *prompts):
-        return self.prefill.finish(*(self.prefill.add(prompt, 1, FOR_DECODE) for prompt in prompts))
+    def handles(self, *prompts, **fields):
+        return self.prefill.finish(*(self.prefill.add(prompt, 1, FOR_DECODE, **fields) for prompt in prompts))
 
-    def answer(self, prompts, handles, tokens=3):
+    def answer(self, prompts, handles, tokens=3, **fields):
         """Returns what decode counted meanwhile."""
         self.decode.counts.clear()
-        requests = [self.decode.add(p, tokens, handle) for p, handle in zip(prompts, handles, strict=True)]
+        requests = [
+            self.decode.add(p, tokens, handle, **fields) for p, handle in zip(prompts, handles, strict=True)
+        ]
         run(self.engines, lambda: all(engine.is_empty for engine in self.engines))
         assert [len(request.output_token_ids) for request in requests] == [tokens] * len(prompts)
         self.requests = requests
@@ -160,13 +165,82 @@ def staging_goes_unpinned_where_vllm_cannot_pin(pair):
     assert pair.answer([prompt], pair.handles(prompt))["computed"] == 3
 
 
-def only_engines_of_one_kv_identity_exchange_kv(pair):
-    """Decode's is another, absent, and the same. It takes neither the lease nor the indexed blocks."""
-    pair.prefill = pair.start("kv_producer", kv_identity="0a")
-    for settings, computed in (({"kv_identity": "0b"}, 202), ({}, 202), ({"kv_identity": "0a"}, 3)):
-        pair.decode, prompt = pair.start("kv_consumer", **settings), pair.prompt(200)
-        counts = pair.answer([prompt], pair.handles(prompt))
-        assert (counts["computed"], counts["num_failed_transfers"]) == (computed, computed > 3), counts
+def only_engines_of_one_fingerprint_exchange_kv(pair):
+    """A decode that differs takes neither the lease nor the indexed blocks."""
+    folder = Path(tempfile.mkdtemp(dir=pair.folder.parent))
+    weights = folder / "pytorch_model.bin"
+    weights.write_text("first")
+
+    def kernel(name="Cpu", isa="vec"):
+        return SimpleNamespace(get_attn_backend=lambda: type(name, (), {}), isa=isa)
+
+    def start(role, **changes):
+        settings = {"model": model, "kv_identity": "0a", "kernel": kernel(), **changes}
+        # As if each engine were a new process.
+        with mock.patch.object(worker_side, "process_start", time.time):
+            return pair.start(role, **settings)
+
+    def is_loaded(**changes):
+        pair.decode, prompt = start("kv_consumer", **changes), pair.prompt(200)
+        (handle,) = pair.handles(prompt)
+        run([pair.prefill, pair.decode], pair.decode.add(prompt, 3, handle).is_finished)
+        counts = pair.decode.counts
+        assert (counts["computed"], counts["num_failed_transfers"]) in ((3, 0), (202, 1)), counts
+        return counts["computed"] == 3
+
+    model = model_in(folder)
+    pair.prefill = start("kv_producer")
+    assert is_loaded(model=model_in(folder, served_model_name="b", max_model_len=CONTEXT - 1, seed=5))
+    assert not is_loaded(kv_identity="0b") and not is_loaded(kv_identity=None)
+    assert not is_loaded(model=model_in(folder, hf_overrides={"rope_theta": 500000}))
+    assert not is_loaded(kernel=kernel(name="Triton")) and not is_loaded(kernel=kernel(isa="amx"))
+    with mock.patch.object(worker_side.vllm, "__version__", "9.9"):
+        assert not is_loaded()
+    weights.write_text("other")
+    assert not is_loaded()
+
+
+def with_adapter(pair):
+    """Both roles load it. Returns its file, and what a request names it by."""
+    folder = Path(tempfile.mkdtemp(dir=pair.folder.parent))
+    weights, adapter = folder / "adapter_model.safetensors", LoRARequest("sql", 1, str(folder))
+    weights.write_text("first")
+    pair.prefill, pair.decode = (pair.start(role, has_lora=True) for role in ("kv_producer", "kv_consumer"))
+    pair.prefill.load_adapter(adapter)
+    pair.decode.load_adapter(adapter)
+    return weights, adapter
+
+
+def an_adapter_is_stamped_as_each_engine_loaded_it(pair):
+    (weights, adapter), prompt = with_adapter(pair), pair.prompt(200)
+
+    def computed():
+        handles = pair.handles(prompt, lora_request=adapter)
+        return pair.answer([prompt], handles, lora_request=adapter)["computed"]
+
+    weights.write_text("retrained")
+    assert computed() == 3, "neither has read the new file"
+    pair.decode.load_adapter(adapter)
+    assert computed() == 202, "no lease, no shared block and nothing in its own cache is of the new weights"
+    pair.prefill.load_adapter(adapter)
+    assert computed() == 3
+
+
+def kv_of_an_adapter_that_was_replaced_meanwhile_is_not_offered(pair):
+    """As when vLLM has evicted it, and reads it again for the request's first step."""
+    (weights, adapter), prompt = with_adapter(pair), pair.prompt(200)
+    request = pair.prefill.add(prompt, 1, FOR_DECODE, lora_request=adapter)
+    weights.write_text("retrained")
+    pair.prefill.load_adapter(adapter)
+    assert pair.prefill.finish(request) == [None]
+    assert pair.answer([prompt], [None], lora_request=adapter)["computed"] == 202
+
+
+def a_reset_withdraws_the_index(pair):
+    prompt = pair.prompt(200)
+    pair.prefill.finish(pair.prefill.add(prompt, 1))
+    assert pair.prefill.scheduler.reset_prefix_cache(reset_connector=True)
+    assert pair.answer([prompt], [None])["computed"] == 202
 
 
 def cached_states_are_refused_where_v2_keeps_their_addresses(pair):

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -17,8 +18,10 @@ from pdctl.connector.blocks import Geometry, Layer
 from pdctl.connector.folder import TransferError, ensure_private
 from pdctl.connector.groups import Group
 from pdctl.connector.holder import Holder
+from pdctl.connector.index import PeerIndexes
+from pdctl.connector.lending import read_teams
 from pdctl.connector.loader import Loader
-from pdctl.connector.pool import OwnPool, PeerPool, free_dead_pools
+from pdctl.connector.pool import OwnPool, PeerPool, create_locked, free_dead_pools
 from pdctl.connector.threads import rank_cpus
 from pdctl.connector.transfers import SKIP_FLAGS, Transfers
 
@@ -29,6 +32,7 @@ PROMPT = list(range(10))
 
 def request(prompt=PROMPT, handle=None, **fields):
     defaults = {"request_id": "r", "lora_request": None, "mm_features": [], "prompt_embeds": None}
+    defaults["cache_salt"] = None
     return SimpleNamespace(prompt_token_ids=prompt, kv_transfer_params=handle, **{**defaults, **fields})
 
 
@@ -122,7 +126,7 @@ def test_prompt_logprobs_load_nothing_and_free_prefill(pair, flag):
     "other",
     [
         {"prompt": [*PROMPT[:-1], 99]},
-        {"lora_request": SimpleNamespace(lora_name="other")},
+        {"lora_request": SimpleNamespace(lora_name="other"), "cache_salt": "/stamp"},
         {"mm_features": [SimpleNamespace(identifier="another image")]},
     ],
 )
@@ -168,9 +172,34 @@ def test_a_later_or_damaged_lease_is_refused(pair, change, error):
         pair.decode.claim(request(handle=handle), 0)
 
 
-def test_another_layout_is_refused(pair):
+def test_a_lease_of_another_fingerprint_is_refused_and_left_alone(pair):
+    other, handle = Transfers(pair.folder, GROUPS, 60, "float16", []), pair.grant()
     with pytest.raises(TransferError, match="another model"):
-        Transfers(pair.folder, GROUPS, 60, "float16", []).claim(request(handle=pair.grant()), 0)
+        other.claim(request(handle=handle), 0)
+    other.forget(request(handle=handle))
+    assert (pair.holder.release(), pair.decode.claim(request(handle=handle), 0)) == (set(), 9)
+
+
+def test_a_decode_maps_only_the_pools_of_its_fingerprint(tmp_path):
+    pools = {name: OwnPool(tmp_path, GEOMETRY, GEOMETRY.end) for name in ("old", "new")}
+    for name, pool in pools.items():
+        pool.publish(name)
+    loader = Loader(tmp_path, 0, GEOMETRY, "new")
+    loader.close()
+    loader._watch_pools(rank_cpus())  # one round, now that it is closed
+    assert [path.name for path in loader._pools] == [pools["new"].file]
+
+
+def test_the_live_files_of_a_later_release_are_skipped_and_kept(pair):
+    for suffix in (".pool", ".cache", ".index", ".team"):
+        _, descriptor = create_locked(pair.folder, suffix)
+        os.write(descriptor, b"1" * (suffix == ".team") + b'{"version": 99, "layout": "layout"}')
+    (pair.folder / f"{'b' * 32}.lease").write_text('{"version": 99}\n')
+    files = set(pair.folder.iterdir())
+    with pytest.raises(TransferError, match="another release"):
+        pair.decode.claim(request(handle={"do_remote_prefill": True, "lease": "b" * 32}), 0)
+    assert (PeerIndexes(pair.folder, "layout").locate([b"x"]), read_teams(pair.folder)) == ([], [])
+    assert free_dead_pools(pair.folder, patience=0) and set(pair.folder.iterdir()) == files
 
 
 @pytest.mark.parametrize("name", ["../victim", "/etc/passwd", "", None, 5, ["a"], "a" * 32 + "\n"])

@@ -15,7 +15,7 @@ from pdctl.connector.groups import Group
 from pdctl.connector.index import OwnIndex
 from pdctl.connector.loader import Loader
 from pdctl.connector.pool import CACHE, OwnPool, free_dead_pools
-from pdctl.connector.sharing import SharedCache, weights_stamp
+from pdctl.connector.sharing import SharedCache
 
 BLOCK, BLOCKS, BYTES, LAYERS = 4, 6, 32, 2
 GEOMETRY = Geometry(BLOCKS, tuple(Layer(n * BLOCKS * BYTES, BYTES, BYTES) for n in range(LAYERS)))
@@ -38,7 +38,7 @@ class Engine:
         self.pool.publish()
         self.geometry = GEOMETRY.shifted(self.pool.address)
         self.index = OwnIndex(folder, layout, [self.pool.file], BLOCKS)
-        self.shared = SharedCache(folder, [Group(BLOCK)], layout, self.index)
+        self.shared = SharedCache(folder, [Group(BLOCK)], layout, self.index, lambda _: True)
         self.loader = Loader(folder, 0, self.geometry, takes_leases=False)
         self.free, self.cached, self.counts = list(range(BLOCKS)), {}, Counter()
 
@@ -127,16 +127,16 @@ def test_an_engine_loads_just_the_blocks_with_the_same_content(start, wanted, lo
     assert start().run(wanted) == (loaded, wanted.num_tokens - loaded)
 
 
-def test_an_adapters_kv_is_shared_only_until_its_files_change(start, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("adapter")
-    (folder / "adapter_model.safetensors").write_text("old")
-    adapter = {"lora_request": SimpleNamespace(lora_path=str(folder))}
-    start().run(request(HISTORY, **adapter))
-    assert start().run(request(HISTORY, **adapter)) == (16, 1)
-    assert start().run(request(HISTORY)) == (0, 17)
-    (folder / "adapter_model.safetensors").write_text("retrained")
-    weights_stamp.cache_clear()  # as in a restarted engine
-    assert start().run(request(HISTORY, **adapter)) == (0, 17)
+def test_a_reset_withdraws_all_blocks_and_those_of_a_running_request(start):
+    holder = start()
+    running = holder.serve(request(HISTORY))
+    for _ in range(10):  # into its third step, with three blocks listed
+        next(running)
+    holder.shared.reset()
+    list(running)
+    assert not any(holder.index.path.read_bytes()[4096:])
+    holder.run(request([7] * 9))
+    assert start().run(request([7] * 9)) == (8, 1)
 
 
 def test_another_layout_is_never_read(start):
