@@ -63,7 +63,6 @@ def command(
         "tool-call-parser": tool_call_parser,
         "reasoning-parser": reasoning_parser,
         "enable-lora": bool(adapter),
-        "max-loras": max(8, len(adapter) + 1) if adapter else None,  # a spare slot, which CPUs need
         "lora-modules": list(map(_read_adapter, adapter or ())),
     }
     keys = {f"engine.args.{flag}": value for flag, value in flags.items()}

@@ -57,7 +57,7 @@ def command(
         sys.stdout.flush()
     else:
         say("\n".join(text.draw(plan, host)))
-    for warning in plan.warnings:
+    for warning in (*plan.warnings, *(plan.unpinned if shell else ())):
         warn(mask_text(warning))
 
 

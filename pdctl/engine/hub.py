@@ -4,7 +4,6 @@
 """
 
 import os
-import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,13 +11,12 @@ from pathlib import Path
 
 from pdctl.engine import checkpoint
 from pdctl.engine.hub_client import Listing, RateLimitError, Repository
-from pdctl.engine.model import Model, Reference, Version
+from pdctl.engine.model import HUB_NAME, Model, Reference, Version
 from pdctl.engine.model_config import guess_model, model_from_config, parse_config
 from pdctl.engine.stamps import local_stamp
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.units import format_size
 
-_REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _PLANNING_SECONDS = 5  # a guess will do
 _SERVING_SECONDS = 20
 # By each setting that takes a name on the hub. These are fetched last, so one marks a whole snapshot.
@@ -30,16 +28,19 @@ _LAST_FILES = {
 }
 
 
-def read_model(name: str, env: Mapping[str, str] = {}, revision: str | None = None) -> Model:
+def read_model(
+    name: str, env: Mapping[str, str] = {}, revision: str | None = None, load_format: str = "auto"
+) -> Model:
     """For planning. Where the model can't be had, a guess with `assumed` set."""
     try:
         if folder := _local_folder(name):
             return _read_local(name, folder)
-        if not _REPOSITORY.fullmatch(name):
+        if not HUB_NAME.fullmatch(name):
             return guess_model(name)
         repository = Repository(name, env, revision)
         if snapshot := repository.cached().snapshot:
-            return _read_snapshot(name, snapshot)
+            model = _read_snapshot(name, snapshot)
+            return model if checkpoint.has_format(snapshot, load_format) else replace(model, path=None)
     except OSError:
         return guess_model(name)
     try:
@@ -66,7 +67,7 @@ def read_version(reference: Reference, env: Mapping[str, str] = {}) -> Version:
     """What can't be found is left for vLLM to refuse, since a plugin may read it."""
     if stamp := stamp_of(reference.name):
         return Version(local_stamp=stamp)
-    if reference.setting not in _LAST_FILES or not _REPOSITORY.fullmatch(reference.name):
+    if reference.setting not in _LAST_FILES or not HUB_NAME.fullmatch(reference.name):
         return Version()
     repository = Repository(reference.name, env, reference.revision)
     if snapshot := repository.cached(_LAST_FILES[reference.setting]).snapshot:
@@ -148,7 +149,7 @@ def _on_disk(repository: Repository, load_format: str) -> Model | None:
             problem = checkpoint.missing_weights(folder)
             raise BadInputError(f"the model {name} is incomplete: {problem}", "Copy or fetch it again.")
         return model
-    if not _REPOSITORY.fullmatch(name):
+    if not HUB_NAME.fullmatch(name):
         raise BadInputError(
             f"the model {name} is neither a folder nor a name on the hub",
             "Give a folder that exists, or a name such as HuggingFaceTB/SmolLM2-135M-Instruct.",

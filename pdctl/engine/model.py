@@ -1,9 +1,11 @@
 """A model's shape, from which its memory needs follow."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 StateKind = Literal["Mamba", "Mamba2", "gated delta net", "short convolution", "linear attention"]
 
 

@@ -138,7 +138,7 @@ def model_from_config(name: str, config: Config) -> Model:
 
 def rope_follows_context(config: object) -> bool:
     """LongRoPE takes its long factors at every position, once the context exceeds the original one."""
-    return bool(re.search(r"longrope|long_factor|'(su|dynamic)'", str(config)))
+    return bool(re.search(r"longrope|long_factor", str(config)))
 
 
 def guess_model(name: str) -> Model:
@@ -181,8 +181,10 @@ def _quant_method(config: Config) -> str | None:
 def _feed_forward_parameters(text: Config, hidden: int, layers: int) -> tuple[int, int]:
     """Of all layers, and the routed experts' part. Every expert is in memory, however few a token uses."""
     dense = _dense_width(text, hidden)
-    # Models with RMS norms have a gate, and so a third matrix.
-    matrices = 3 if "rms_norm_eps" in text or "norm_eps" in text else 2
+    # A gate is a third matrix. SiLU comes with one, and so does any activation beside RMS norms.
+    activation = str(text.get("hidden_act") or text.get("activation_function") or text.get("activation"))
+    is_gated = re.search("silu|swish|glu", activation) or "rms_norm_eps" in text or "norm_eps" in text
+    matrices = 3 if is_gated else 2
     if not (experts := number(text, "num_local_experts", "n_routed_experts", "num_experts")):
         return matrices * hidden * dense * layers, 0
     each = number(text, "moe_intermediate_size") or dense

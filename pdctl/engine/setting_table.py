@@ -60,15 +60,20 @@ _SHAPING_KV = (
     *_rows("VLLM_ATTENTION_BACKEND VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT", shapes="layout"),
     Setting("speculative-config", parts=_DRAFT_FLAGS, shapes="layout", kv_part=_draft_layers),
     *_rows("quantization revision hf-overrides", shapes="values", must_match=True),
-    *_rows("hf-config-path code-revision config-format model-class-overrides", shapes="values"),
-    *_rows("quantization-config default-mm-loras lora-dtype runner convert", shapes="values"),
+    *_rows("hf-config-path code-revision model-class-overrides", shapes="values", must_match=True),
+    *_rows("quantization-config default-mm-loras", shapes="values", must_match=True),
+    # For these, a value and vLLM's own choice often come to the same.
+    *_rows("config-format lora-dtype runner convert", shapes="values"),
     Setting("calculate-kv-scales", shapes="values", retired_fix="use a checkpoint that has KV scales"),
-    *_rows("rope-scaling rope-theta", shapes="values", retired_fix="put it in `hf-overrides`"),
-    Setting("load-format", shapes="values", kv_part=lambda name: name == "dummy"),
+    *_rows(
+        "rope-scaling rope-theta", shapes="values", must_match=True, retired_fix="put it in `hf-overrides`"
+    ),
+    Setting("load-format", shapes="values", kv_part=lambda name: name == "dummy", must_match=True),
     *_rows("tokenizer tokenizer-mode tokenizer-revision chat-template", shapes="tokens", must_match=True),
-    *_rows("default-chat-template-kwargs chat-template-content-format", shapes="tokens"),
-    *_rows("mm-processor-kwargs media-io-kwargs interleave-mm-strings", shapes="tokens"),
-    *_rows("language-model-only video-pruning-rate", shapes="tokens"),
+    *_rows("default-chat-template-kwargs chat-template-content-format", shapes="tokens", must_match=True),
+    *_rows("mm-processor-kwargs media-io-kwargs", shapes="tokens", must_match=True),
+    *_rows("interleave-mm-strings video-pruning-rate", shapes="tokens", must_match=True),
+    Setting("language-model-only", shapes="tokens"),  # that role refuses media, and text is the same
     *_rows("prefix-caching-hash-algo PYTHONHASHSEED", shapes="hashes"),
 )
 
@@ -120,9 +125,6 @@ _OWNED = (
     Setting("config", owned_fix="Put that file's flags under `engine.args`."),
     Setting("num-gpu-blocks-override", owned_fix=_KV_SIZE),
     Setting("VLLM_PORT", owned_fix=f"{_OWN_PORT}."),
-    *_rows(
-        "api-key VLLM_API_KEY", owned_fix="Use `proxy.api_key_file`: the engines listen on loopback only."
-    ),
     *_rows("ssl-keyfile ssl-certfile", owned_fix=_TLS),
     *_rows("uds grpc headless disable-log-stats", owned_fix=_HTTP),
     *_rows("device-ids numa-bind numa-bind-nodes numa-bind-cpus", owned_fix=PLACEMENT_FIX),
@@ -182,6 +184,11 @@ _WITHOUT_EFFECT = (
         "api-server-count",
         count_unless("1"),
         no_effect="each engine has one API server, so use `replicas` for more",
+    ),
+    Setting(
+        "VLLM_USE_RUST_FRONTEND",
+        lambda name, value: None if value == "0" else value,
+        no_effect="pdctl runs vLLM's Python front end",
     ),
     Setting(
         "VLLM_NIXL_ABORT_REQUEST_TIMEOUT",

@@ -133,6 +133,7 @@ class Plan:
     lease_seconds: int = 120
     may_bind_memory: bool = True
     is_pooling: bool = False  # an embedding or reranking model, which generates nothing
+    unpinned: tuple[str, ...] = ()  # warnings for a script; `up` downloads what they name, which pins it
 
     @property
     def is_one_role(self) -> bool:

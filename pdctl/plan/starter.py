@@ -74,7 +74,6 @@ def _first_flags(topology: Topology, plan: Plan) -> list[str]:
                 f"parts thinking from the answer; {_parser_hint(reasoning)}",
             ),
             "enable-lora": (True, "needed from the start, if `pdctl reload` is to add adapters"),
-            "max-loras": (8, "on CPUs, keep it above the number of adapters"),
             "lora-modules": (["NAME=FOLDER"], "clients send NAME as the `model`"),
         }
     given = topology.engine.args

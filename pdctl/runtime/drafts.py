@@ -17,8 +17,7 @@ def model_source(topology: Topology) -> tuple[str, dict[str, str], str | None, s
 
 def read_checkpoint(topology: Topology) -> Model:
     """For planning: what can't be had is guessed."""
-    name, env, revision, _ = model_source(topology)
-    return with_drafts(read_model(name, env, revision), topology)
+    return with_drafts(read_model(*model_source(topology)), topology)
 
 
 def with_drafts(model: Model, topology: Topology) -> Model:

@@ -50,7 +50,6 @@ def test_what_a_team_sets_first_reaches_the_engines_and_the_proxy(tmp_path, monk
         "tool-call-parser": "hermes",
         "reasoning-parser": "qwen3",
         "enable-lora": True,
-        "max-loras": 8,
         "lora-modules": [f"sql={tmp_path / 'sql'}", "law=org/law"],
     }
     assert topology.proxy.api_key_file == str(tmp_path / "keys")

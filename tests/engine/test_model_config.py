@@ -101,3 +101,8 @@ def test_any_config_gives_a_usable_model_or_a_clear_error(damage):
 )
 def test_a_guess_takes_the_size_from_the_name(name, parameters):
     assert guess_model(name).parameters == parameters
+
+
+def test_a_gate_is_known_by_its_activation():
+    config = {key: value for key, value in LLAMA_8B.items() if key != "rms_norm_eps"} | {"hidden_act": "silu"}
+    assert model_from_config("m", config).parameters == pytest.approx(8.03e9, rel=0.01)

@@ -1,5 +1,6 @@
 """The defaults, the connector and the refusals that each kind of model gets."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -82,17 +83,19 @@ def test_latent_attention_without_amx_has_small_blocks_and_no_prefix_cache_to_sh
 
 
 @pytest.mark.parametrize(
-    ("own", "is_off"),
+    ("own", "kept"),
     [
-        ({}, True),
-        ({"compilation-config": {"mode": 0}}, True),
-        ({"compilation-config": {"custom_ops": ["all"]}}, False),
+        ({}, {"custom_ops": []}),
+        ({"compilation-config": '{"mode": 0}'}, {"mode": 0, "custom_ops": []}),
+        ({"compilation-config": {"custom_ops": ["all", "+rotary_embedding"]}}, {"custom_ops": ["all"]}),
+        ({"compilation-config.custom_ops+": "+rms_norm"}, {"custom_ops": ["+rms_norm"]}),
     ],
 )
-def test_latent_attention_on_cpus_does_without_the_rotary_kernel_or_is_warned(own, is_off):
-    made = plan(HOST, LATENT, engine={"args": own})
-    assert ["-rotary_embedding" in flag(i, "compilation-config") for i in made.instances] == [is_off] * 2
-    assert ("misreads" in str(made.warnings)) != is_off
+def test_latent_attention_on_cpus_does_without_the_rotary_kernel(own, kept):
+    for instance in plan(HOST, LATENT, engine={"args": own}).instances:
+        assert sum(word.startswith("--compilation-config") for word in instance.argv) == 1
+        config = json.loads(flag(instance, "compilation-config"))
+        assert config["custom_ops"].pop() == "-rotary_embedding" and config == kept
     assert flag(plan(GPUS, LATENT).instances[0], "compilation-config") is None
 
 
@@ -122,13 +125,13 @@ def test_what_nixl_cannot_carry_is_refused_with_what_can():
     assert "`connector: auto`" in refusal(HOST, SHORT_CONV, transfer=NIXL).fix
 
 
-def test_mamba2_runs_without_a_prefix_cache_on_cpus_unless_told_to():
+def test_mamba2_runs_without_a_prefix_cache_on_cpus():
     made = plan(HOST, MAMBA2)
     assert all("--no-enable-prefix-caching" in i.argv for i in made.instances)
     assert "crashes" in reason(made, "enable-prefix-caching")
     assert "--no-enable-prefix-caching" not in plan(GPUS, MAMBA2).instances[0].argv
     told = plan(HOST, MAMBA2, engine={"args": {"enable-prefix-caching": True}})
-    assert "--enable-prefix-caching" in told.instances[0].argv and "crashes" in told.warnings[0]
+    assert told.instances == made.instances and "crashes" in told.warnings[0]
 
 
 @pytest.mark.parametrize(("arch", "flags"), [("x86_64", {"avx2"}), ("aarch64", {"asimd"})])
@@ -237,3 +240,10 @@ def test_a_size_forces_staging_on_cpus():
 def test_states_on_the_tmpfs_have_no_prefix_cache_under_the_v2_runner(version, connector, is_off):
     made = plan(HOST, QWEN3_5_9B, using=engine(version=version), transfer={"connector": connector})
     assert {"--no-enable-prefix-caching" in each.argv for each in made.instances} == {is_off}
+
+
+def test_media_that_only_the_rust_front_end_reads_is_refused():
+    glm = replace(GPT_OSS, architecture="Glm5NextForConditionalGeneration")
+    with pytest.raises(BadInputError, match="Rust front end") as error:
+        plan(HOST, glm, using=engine(version="0.36.0"))
+    assert "language-model-only" in error.value.fix

@@ -1,17 +1,29 @@
-"""An engine container's probe and preStop hook. Standard library only, and quick to start.
+"""An engine container's probes and preStop hook. Standard library only, and quick to start.
 
 pdctl_hooks.py health PORT
+pdctl_hooks.py progress PORT SECONDS
 pdctl_hooks.py drain PORT LEAST_SECONDS MOST_SECONDS [PROXY_PORT]
 """
 
+import os
+import re
+import select
 import socket
 import sys
 import time
+from contextlib import suppress
 
 QUIET_SECONDS = 3.0
 # Blocks in use with no request running are a prefill's, held until decode has read them.
 _WORK = (b"vllm:num_requests_running{", b"vllm:num_requests_waiting{", b"vllm:kv_cache_usage_perc{")
 _DONE = (b"vllm:request_success_total{",)
+# A prefill chunk gives no token and counts no step, but it does take blocks.
+_POSITION = re.compile(
+    rb'^vllm:(?:iteration_tokens_total_count|generation_tokens_total|kv_cache_usage_perc)\{.*engine="(\d+)".*',
+    re.MULTILINE,
+)
+# A model has one route or the other.
+_SMALLEST_REQUESTS = {"/v1/completions": '{"prompt": "a", "max_tokens": 1}', "/pooling": '{"input": "a"}'}
 
 
 def get(port: int, path: str) -> bytes | None:
@@ -31,6 +43,49 @@ def is_listening(port: int) -> bool:
         socket.create_connection(("127.0.0.1", port), timeout=10).close()
     except ConnectionError:
         return False
+    return True
+
+
+def makes_progress(port: int, seconds: float) -> bool:
+    """Whether each data-parallel rank moves, or answers a request, in that time.
+
+    /health only reads a flag. Metrics alone won't do either, since a frozen core reports no new request.
+    """
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with suppress(TimeoutError):
+            if get(port, "/health") is None:
+                return False
+            start = _positions(port)
+            time.sleep(1)  # a busy engine then needs no request
+            return all(_wakes(port, rank, start.get(rank), deadline) for rank in start or [0])
+    return False
+
+
+def _positions(port: int) -> dict[int, list[bytes]]:
+    positions: dict[int, list[bytes]] = {}
+    for sample in _POSITION.finditer(get(port, "/metrics") or b""):
+        positions.setdefault(int(sample[1]), []).append(sample[0])
+    return positions
+
+
+def _wakes(port: int, rank: int, start: list[bytes] | None, deadline: float) -> bool:
+    if _positions(port).get(rank) != start:
+        return True
+    for path, body in _SMALLEST_REQUESTS.items():
+        with socket.create_connection(("127.0.0.1", port), timeout=10) as connection:
+            connection.sendall(
+                f"POST {path} HTTP/1.0\r\nHost: 127.0.0.1\r\nX-data-parallel-rank: {rank}\r\n"
+                f"Authorization: Bearer {os.environ.get('VLLM_API_KEY', 'none')}\r\n"
+                f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+            )
+            while not select.select([connection], [], [], 1)[0]:
+                if _positions(port).get(rank) != start:
+                    return True
+                if time.monotonic() > deadline:
+                    return False
+            if connection.makefile("rb").read().split()[1:2] != [b"404"]:
+                break
     return True
 
 
@@ -64,5 +119,8 @@ if __name__ == "__main__":
     action, port, *rest = sys.argv[1:]
     if action == "drain":
         drain(int(port), float(rest[0]), float(rest[1]), *map(int, rest[2:]))
+    elif action == "progress":
+        if not makes_progress(int(port), float(rest[0])):
+            sys.exit(f"the engine on port {port} is dead, or has made no progress for {rest[0]} s")
     elif get(int(port), "/health") is None:
         sys.exit(f"the engine on port {port} is not healthy")

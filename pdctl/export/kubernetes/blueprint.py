@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from pdctl import __version__
 from pdctl.engine.environment import Engine
-from pdctl.engine.model import Model
+from pdctl.engine.model import Model, Version
 from pdctl.engine.versions import assumed_engine, default_release
 from pdctl.errors import BadInputError
 from pdctl.export.kubernetes.portable import cluster_platform, is_local, portable
@@ -117,7 +117,10 @@ def draw_blueprint(topology: Topology, model: Model, notes: Notes) -> Blueprint:
         site = replace(site, listen_host=ANY_ADDRESS, side_channel_host=None, interface=None, same_host=False)
     if platform == "ascend":
         site = replace(site, side_channel_host=None, interface="eth0")
-    model = replace(model, path=_model_path(topology, notes))
+    # Only a commit means the same in a pod as on this machine.
+    references = {each: Version(known.commit) for each, known in model.references.items()}
+    path = _model_path(topology, notes)
+    model = replace(model, path=path, version=Version(model.version.commit), references=references)
     config = plan_roles(topology, _engine(platform, image, version, notes), model, site, arch)
     return Blueprint(
         name=name,

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from pdctl.connector import guard
 from pdctl.errors import refuse_all
 from pdctl.export.kubernetes.blueprint import ANY_ADDRESS, CACHE_DIR, FILES_DIR, HOME_DIR, TLS_DIR, Blueprint
 from pdctl.export.kubernetes.resources import engine_cpus, engine_resources, proxy_resources
@@ -12,6 +13,7 @@ from pdctl.export.stage import HOOKS, LAUNCHER
 from pdctl.plan.command.canary import prove_flags, ranks_flag, step_to_cross
 from pdctl.plan.command.proxy import proxy_flags, proxy_settings
 from pdctl.plan.command.result import EngineConfig
+from pdctl.plan.inputs.engine_key import GUARD, KEY_VARIABLE
 from pdctl.plan.inputs.owned import conflicts
 from pdctl.proxy.settings import API_KEY_VARIABLE
 from pdctl.topology.schema import Role
@@ -76,6 +78,12 @@ def _probes(ready: Object, live: Object, start_seconds: float) -> Object:
     }
 
 
+def _progress_probe(port: int, seconds: int) -> Object:
+    """The hook itself waits out a slow step, so one failure is enough."""
+    limits = {"periodSeconds": 60, "timeoutSeconds": seconds + 60, "failureThreshold": 1}
+    return {**_hook("progress", port, seconds), **limits}
+
+
 def _http(path: str, *, has_tls: bool = False) -> Object:
     return {"httpGet": {"path": path, "port": "http", **({"scheme": "HTTPS"} if has_tls else {})}}
 
@@ -107,6 +115,9 @@ def engine_container(
     env = {"HOME": HOME_DIR, "USER": "vllm", "HF_HOME": CACHE_DIR, **env}
     args, variables = blueprint.secrets.argv(argv)
     variables += blueprint.secrets.env(env)
+    if KEY_VARIABLE in env:
+        args += GUARD
+        variables += [{**reference, "name": guard.KEY_VARIABLE} for reference in _engine_key(blueprint)]
     if "HF_TOKEN" not in env:
         variables.append(blueprint.secrets.optional("HF_TOKEN"))
     if blueprint.uses_pod_address:
@@ -130,6 +141,9 @@ def engine_container(
         "resources": engine_resources(blueprint, engine.config, claim),
         "volumeMounts": [*mounts],
         **_probes(health, health, blueprint.topology.supervisor.start_timeout),
+        "livenessProbe": _progress_probe(
+            engine.port, math.ceil(blueprint.topology.supervisor.freeze_timeout)
+        ),
         "lifecycle": {"preStop": drain},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         # CANN and ROCm compile kernels into their own folders.
@@ -139,6 +153,12 @@ def engine_container(
             read_only=blueprint.config.platform not in ("ascend", "rocm"),
         ),
     }
+
+
+def _engine_key(blueprint: Blueprint) -> list[Object]:
+    """The variable with the key that the topology gives its engines, if it gives one."""
+    key = next(iter(blueprint.config.roles.values())).settings.env.get(KEY_VARIABLE)
+    return [blueprint.secrets.required(KEY_VARIABLE, key)] if key else []
 
 
 def _launcher_options(blueprint: Blueprint, role: EngineConfig) -> list[str]:
@@ -167,7 +187,7 @@ def proxy_container(blueprint: Blueprint, engines: Mapping[Role, Sequence[str]])
         "image": blueprint.pdctl_image,
         "command": ["pdctl"],
         "args": args,
-        "env": [key],
+        "env": [key, *_engine_key(blueprint)],
         "ports": [{"name": "http", "containerPort": PROXY_PORT}],
         "resources": proxy_resources(blueprint),
         **({"volumeMounts": [{"name": "tls", "mountPath": TLS_DIR, "readOnly": True}]} if has_tls else {}),

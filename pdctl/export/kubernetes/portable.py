@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 
 from pdctl.errors import BadInputError
-from pdctl.plan.command.defaults import VLLM_STEP_SECONDS
 from pdctl.plan.connectors import CONNECTORS
 from pdctl.plan.notes import Notes
 from pdctl.topology.schema import EngineSpec, PlatformName, RoleSpec, Topology
@@ -104,8 +103,6 @@ def _warn_of_host_settings(topology: Topology, notes: Notes) -> None:
         "oversubscribe": topology.oversubscribe and "each container asks for whole CPUs and devices",
         "supervisor.max_restarts": "max_restarts" in topology.supervisor.model_fields_set
         and "the kubelet restarts engines",
-        "supervisor.freeze_timeout": topology.supervisor.freeze_timeout < VLLM_STEP_SECONDS
-        and f"vLLM's own limit of {VLLM_STEP_SECONDS} s ends a frozen step",
     }
     for key, reason in lost.items():
         if reason:

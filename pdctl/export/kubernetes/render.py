@@ -31,7 +31,7 @@ def export_kubernetes(topology: Topology, model: Model) -> Export:
     _review(blueprint, notes)
     config = blueprint.config
     assumed = [f"assumed: {text}" for text in (*config.notes.assumptions, *notes.assumptions)]
-    warnings = map(mask_text, dict.fromkeys((*notes.warnings, *config.notes.warnings)))
+    warnings = map(mask_text, dict.fromkeys((*notes.warnings, *config.notes.warnings, *config.unpinned)))
     return Export(dump(objects), tuple(warnings), (*map(mask_text, assumed), *_summary(blueprint)))
 
 

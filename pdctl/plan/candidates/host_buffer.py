@@ -35,7 +35,9 @@ def guard_host_buffer(
     budget = own.get(_BUDGET) or inputs.platform.prefill_tokens
     # vLLM cuts a prompt before an image that its encoder has no room for, and allocates ahead for drafts.
     cuts_anywhere = model.is_multimodal or model.is_encoder_decoder or user.speculates
-    context = user.max_model_len or (math.inf if model.assumed else model.max_positions)
+    # Nor can we tell what a model of unknown kind needs, or where another scheduler would cut.
+    cuts_anywhere = cuts_anywhere or model.assumed or bool(own.get("scheduler-cls"))
+    context = user.max_model_len or model.max_positions
     whole_prompt_tokens = None
     flags: dict[str, Any] = dict.fromkeys(_CUTTING_FLAGS)
     if own.get(_CHUNKED) is False:
@@ -56,7 +58,7 @@ def guard_host_buffer(
         how += ", one at a time"
     notes.choose("prefill's steps", f"it {how}", _DANGER)
     # vLLM's prefix cache for state layers cuts prompts. The roles' caches must be laid out alike.
-    both = {"enable-prefix-caching": False} if model.has_state_layers else {}
+    both = {"enable-prefix-caching": False} if model.has_state_layers or model.assumed else {}
     _warn_of_limits(inputs, {**flags, **both}, notes)
     settings = {role: given.without(*both).with_flags(both) for role, given in user.settings.items()}
     settings["prefill"] = settings["prefill"].without(*flags).with_flags(flags)
@@ -70,7 +72,3 @@ def _warn_of_limits(inputs: Inputs, flags: Mapping[str, Any], notes: Notes) -> N
         if given not in (None, 0) and str(given) != str(value):
             change = "left out" if value is None else f"set to {str(value).lower()}"
             notes.warn(f"prefill's `{flag}` is {change}, since {_DANGER}")
-    if own.get("scheduler-cls"):
-        notes.warn(f"{_DANGER}, and pdctl can't tell where prefill's `scheduler-cls` ends them")
-    if inputs.model.assumed:
-        notes.assume("the model takes only text and has no state layers; else NIXL's host buffer is unsafe")

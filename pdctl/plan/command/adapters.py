@@ -1,12 +1,15 @@
 """The LoRA adapters in an engine's command. They are the one part of it that can change while it runs."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from pdctl.engine.flag_values import as_word, from_json
 from pdctl.engine.settings import EngineSettings
+from pdctl.plan.inputs.adapter_slots import LAST_SLOT, adapter_limit, slot_count
+from pdctl.plan.inputs.result import Inputs
+from pdctl.plan.notes import Notes
 from pdctl.plan.result import Instance
+from pdctl.topology.schema import Role
 
 FLAG = "lora-modules"
 _RUNTIME_UPDATES = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
@@ -29,18 +32,26 @@ def named_adapters(settings: EngineSettings) -> list[Adapter]:
     return [_read(word) for word in _words(settings)]
 
 
-def with_paths(settings: EngineSettings, paths: Mapping[str, str]) -> EngineSettings:
-    """With other paths for some adapters, given by the paths that they have now."""
-
+def with_path(settings: EngineSettings, old: str, new: str) -> EngineSettings:
     def moved(word: str) -> str:
-        adapter = _read(word)
-        if adapter.path not in paths:
-            return word
-        fields = from_json(word)
+        adapter, fields = _read(word), from_json(word)
         kept = fields if isinstance(fields, dict) else {"name": adapter.name}
-        return as_word({**kept, "path": paths[adapter.path]})
+        return as_word({**kept, "path": new}) if adapter.path == old else word
 
-    return settings.with_flags({FLAG: [*map(moved, _words(settings))]}) if paths else settings
+    return settings.with_flags({FLAG: [*map(moved, _words(settings))]})
+
+
+def with_spare_slot(settings: EngineSettings, inputs: Inputs, role: Role, notes: Notes) -> EngineSettings:
+    """Only the supervisor counts what an engine has loaded, so nobody else may load adapters."""
+    if adapter_limit(inputs, role) is None:
+        return settings
+    if not settings.get("max-loras"):
+        settings = settings.with_flags({"max-loras": slot_count(inputs, role)})
+        notes.choose("max-loras", slot_count(inputs, role), f"the last slot stays empty, since {LAST_SLOT}")
+    if _allows_updates(settings):
+        notes.warn(f"{_RUNTIME_UPDATES} is left out, since {LAST_SLOT}; `pdctl reload` still loads adapters")
+        return settings.without(_RUNTIME_UPDATES)
+    return settings
 
 
 def with_runtime_updates(instance: Instance) -> Instance:
@@ -52,11 +63,15 @@ def with_runtime_updates(instance: Instance) -> Instance:
 
 def can_become(running: Instance, wanted: Instance) -> bool:
     """Whether loading and unloading adapters is all that it takes."""
-    is_allowed = with_runtime_updates(running).env.get(_RUNTIME_UPDATES, "").strip().lower() in ("1", "true")
+    is_allowed = _allows_updates(with_runtime_updates(running).settings)
     one, other = (
         replace(each, settings=each.settings.without(FLAG), adapter_stamps={}) for each in (running, wanted)
     )
     return is_allowed and one == other
+
+
+def _allows_updates(settings: EngineSettings) -> bool:
+    return settings.env.get(_RUNTIME_UPDATES, "").strip().lower() in ("1", "true")
 
 
 def _words(settings: EngineSettings) -> list[str]:

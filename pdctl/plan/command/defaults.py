@@ -8,6 +8,7 @@ from typing import Any
 from pdctl.engine.settings import EngineSettings
 from pdctl.plan.candidates.result import Candidate
 from pdctl.plan.command.model_defaults import model_args, model_env
+from pdctl.plan.inputs.engine_key import KEY_VARIABLE
 from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.memory.result import Sized
 from pdctl.plan.memory.steps import scheduler_defaults
@@ -81,7 +82,7 @@ def role_env(candidate: Candidate, role: Role, addresses: Sequence[str], notes: 
     if site.interface:
         env |= dict.fromkeys(("GLOO_SOCKET_IFNAME", *inputs.platform.interface_variables), site.interface)
     env |= connector.role_env(inputs, role)
-    if connector.keeps_pools or candidate.shares_experts_on_cpus(role):
+    if connector.keeps_pools or candidate.shares_experts_on_cpus(role) or KEY_VARIABLE in own:
         env["PYTHONPATH"] = site.connector_dir
     if inputs.engine.library_dirs:
         env["LD_LIBRARY_PATH"] = ":".join(inputs.engine.library_dirs)

@@ -14,6 +14,7 @@ from pdctl.plan.command.proxy import proxy_settings
 from pdctl.plan.command.references import adapter_stamps
 from pdctl.plan.command.result import DeploymentConfig, EngineConfig
 from pdctl.plan.command.warnings import warn_of_unused_buffer
+from pdctl.plan.inputs.adapter_slots import adapter_limit
 from pdctl.plan.inputs.owned import OWNED, conflicts
 from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.memory.budgets import tmpfs_mount
@@ -65,6 +66,7 @@ def plan_instances(config: DeploymentConfig, host: Host) -> Plan:
         lease_seconds=inputs.lease_seconds,
         may_bind_memory=host.may_bind_memory,
         is_pooling=inputs.is_pooling,
+        unpinned=config.unpinned,
     )
 
 
@@ -160,6 +162,7 @@ def _instance(
         fingerprint=fingerprint,
         checkpoint=checkpoint_of(inputs.model),
         adapter_stamps=adapter_stamps(inputs.user.settings[placement.role], inputs.model),
+        adapter_limit=adapter_limit(inputs, placement.role),
     )
 
 

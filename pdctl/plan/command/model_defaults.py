@@ -1,8 +1,11 @@
 """The flags and variables that a kind of model needs."""
 
+import json
 from collections.abc import Mapping
 
+from pdctl.engine.settings import EngineSettings
 from pdctl.errors import BadInputError
+from pdctl.plan.candidates.result import Candidate
 from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.memory.result import Sized
@@ -11,21 +14,24 @@ from pdctl.plan.platforms.base import Default
 from pdctl.topology.schema import Role
 
 _PREFIX_CACHE, _SEQUENCES = "enable-prefix-caching", "max-num-seqs"
-_COMPILATION, _NO_ROTARY_KERNEL = "compilation-config", "-rotary_embedding"
+_COMPILATION, _ROTARY = "compilation-config", "rotary_embedding"
 _EXPERT_WORKER = "pdctl_connector.expert_worker.ExpertWorker"
 _STATE_LAYOUT = "VLLM_SSM_CONV_STATE_LAYOUT"
 _SMALL_CARD_SEQUENCES, _LARGE_CARD_SEQUENCES = 256, 1024  # vLLM's defaults
 
 
 def model_args(sized: Sized, role: Role, notes: Notes) -> list[Default]:
-    inputs = sized.candidate.inputs
-    defaults = [*_sequence_limit(sized, role, notes), *_rotation(inputs, role, notes)]
-    defaults += _expert_worker(sized, role, notes)
-    if fault := sized.candidate.prefix_cache_fault:
-        defaults.append(Default(_PREFIX_CACHE, False, f"with it, {fault}"))
-        if sized.candidate.settings[role].get(_PREFIX_CACHE):
-            notes.warn(f"with `{_PREFIX_CACHE}`, {fault}: remove it")
-    return defaults
+    return [*_sequence_limit(sized, role, notes), *_expert_worker(sized, role, notes)]
+
+
+def with_model_fixes(settings: EngineSettings, candidate: Candidate, notes: Notes) -> EngineSettings:
+    """Without these vLLM crashes or answers wrongly, so a topology can't turn them off."""
+    if fault := candidate.prefix_cache_fault:
+        if settings.get(_PREFIX_CACHE):
+            notes.warn(f"`{_PREFIX_CACHE}` is turned off, since with it {fault}")
+        notes.choose(_PREFIX_CACHE, "off", f"with it, {fault}")
+        settings = settings.with_flags({_PREFIX_CACHE: False})
+    return _without_rotary_kernel(settings, candidate.inputs, notes)
 
 
 def model_env(inputs: Inputs, connector: KvConnector, own: Mapping[str, str]) -> list[Default]:
@@ -45,23 +51,23 @@ def _expert_worker(sized: Sized, role: Role, notes: Notes) -> list[Default]:
     return [Default("worker-cls", _EXPERT_WORKER, reason)]
 
 
-def _rotation(inputs: Inputs, role: Role, notes: Notes) -> list[Default]:
+def _without_rotary_kernel(settings: EngineSettings, inputs: Inputs, notes: Notes) -> EngineSettings:
     """The kernel takes a head's stride for a token's, and so gives wrong answers, split or not."""
     model = inputs.model
     # These give it a dimension for the heads. LFM2 is the family with short convolutions.
     has_head_axis = model.latent_size or (model.state and model.state.kind == "short convolution")
     if not (inputs.on_cpu and has_head_axis):
-        return []
-    fault = "vLLM's CPU kernel for rotary embeddings misreads this model's attention heads"
-    own = {
-        flag: value
-        for flag, value in inputs.user.settings[role].flags.items()
-        if flag.startswith(_COMPILATION)
-    }
-    is_merged = all(isinstance(value, dict) and "custom_ops" not in value for value in own.values())
-    if not is_merged and _NO_ROTARY_KERNEL not in str(own):
-        notes.warn(f"{fault}: write `{_COMPILATION}` as a mapping, with {_NO_ROTARY_KERNEL} in `custom_ops`")
-    return [Default(_COMPILATION, {"custom_ops": [_NO_ROTARY_KERNEL]}, fault)]
+        return settings
+    given = settings.get(_COMPILATION) or {}
+    if not isinstance(given, Mapping):
+        raise BadInputError(f"`{_COMPILATION}` can't be {given!r}", "Write it as a mapping.")
+    config = dict(given)
+    lists = filter(None, (config.pop("custom_ops", None), config.pop("custom_ops+", None)))
+    ops = [op for each in lists for op in (each if isinstance(each, list) else str(each).split(","))]
+    config["custom_ops"] = [*(op for op in ops if op not in (f"+{_ROTARY}", f"-{_ROTARY}")), f"-{_ROTARY}"]
+    reason = "vLLM's CPU kernel for rotary embeddings misreads this model's attention heads"
+    notes.choose(_COMPILATION, json.dumps({"custom_ops": config["custom_ops"]}), reason)
+    return settings.with_flags({_COMPILATION: config})
 
 
 def _sequence_limit(sized: Sized, role: Role, notes: Notes) -> list[Default]:

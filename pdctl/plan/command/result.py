@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pdctl.engine.settings import EngineSettings
+from pdctl.plan.command.references import unpinned
 from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.inputs.owned import OwnedSetting
 from pdctl.plan.inputs.raw_connectors import FLAG, Stack
@@ -58,6 +59,11 @@ class DeploymentConfig:
     @property
     def connector(self) -> KvConnector:
         return self.sized.candidate.connector
+
+    @property
+    def unpinned(self) -> tuple[str, ...]:
+        model = self.sized.candidate.inputs.model
+        return tuple({text: None for role in self.roles.values() for text in unpinned(role.settings, model)})
 
     @property
     def can_share_decode_cache(self) -> bool:

@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
+from pdctl.plan.command.adapters import with_spare_slot
 from pdctl.plan.command.defaults import role_env, role_flags
 from pdctl.plan.command.fingerprint import fingerprint
+from pdctl.plan.command.model_defaults import with_model_fixes
 from pdctl.plan.command.ports import event_ports
+from pdctl.plan.command.references import pinned
 from pdctl.plan.command.result import DeploymentConfig, EngineConfig
 from pdctl.plan.command.warnings import warn_of_settings
 from pdctl.plan.inputs.owned import implied
@@ -26,7 +29,10 @@ def configure(sized: Sized) -> DeploymentConfig:
     roles = {role: _configure_role(sized, role, addresses, notes) for role in inputs.roles}
     digest = fingerprint(sized, {role: each.settings for role, each in roles.items()})
     roles = {
-        role: replace(each, connector=each.connector.with_identity(digest)) for role, each in roles.items()
+        role: replace(
+            each, settings=pinned(each.settings, inputs.model), connector=each.connector.with_identity(digest)
+        )
+        for role, each in roles.items()
     }
     return DeploymentConfig(sized, roles, addresses, digest, notes)
 
@@ -41,6 +47,7 @@ def _configure_role(sized: Sized, role: Role, addresses: tuple[str, ...], notes:
     elif connector.has_host_buffer:
         rank_bytes += kv_cache
     settings = role_flags(sized, role, notes).with_env(role_env(candidate, role, addresses, notes))
+    settings = with_spare_slot(with_model_fixes(settings, candidate, notes), inputs, role, notes)
     stack = inputs.user.connectors.stack(role, shape.replicas)
     settled = implied(inputs.platform.name, shape.data_parallel).with_flags({"dtype": candidate.dtype})
     return EngineConfig(

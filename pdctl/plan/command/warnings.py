@@ -19,9 +19,8 @@ _RISKS = {
 }
 _OWN_WARNINGS = {
     "speculative-config": "the roles differ in speculative decoding, so their KV layers may differ, and a "
-    "transfer may fail or corrupt answers: give both the same `speculative-config`; only the number of "
+    "pair may fail its canary: give both the same `speculative-config`; only the number of "
     "tokens may differ",
-    "load-format": "only one role has `load-format: dummy`, so the answers will be noise",
 }
 _XPU_SELECTOR = "ONEAPI_DEVICE_SELECTOR"
 
@@ -74,10 +73,6 @@ def _compare_roles(inputs: Inputs, prefill: EngineSettings, decode: EngineSettin
         section = "engine.env" if name.isupper() else "engine.args"
         usual = f"the roles differ in `{name}`, so they may {_RISKS[aspect]}: set it once, under `{section}`"
         notes.warn(_OWN_WARNINGS.get(name, usual))
-    if prefill.get("calculate-kv-scales") and decode.get("calculate-kv-scales"):
-        notes.warn(
-            "with `calculate-kv-scales`, each engine finds its own scales, and no transfer carries them"
-        )
 
 
 def _warn_of_unused_keys(inputs: Inputs, connector: KvConnector, notes: Notes) -> None:

@@ -9,6 +9,7 @@ from pdctl.engine.setting_table import SETTINGS
 from pdctl.engine.settings import EngineSettings
 from pdctl.errors import BadInputError
 from pdctl.masking import mask_text
+from pdctl.plan.inputs.engine_key import key_faults
 from pdctl.plan.inputs.owned import OWNED, conflicts, owned_in
 from pdctl.plan.inputs.raw_connectors import CONNECTOR_FLAGS, MODULE, NAME, is_known, named_connectors
 from pdctl.topology.limits import own_engines
@@ -28,8 +29,14 @@ def setting_faults(topology: Topology, capabilities: Capabilities) -> Faults:
         yield from _unsupported(topology, settings)
         owned = owned_in(settings, topology.model)
         yield from conflicts((each for each in owned if not each.may_agree), EngineSettings()).values()
+    yield from key_faults(readable.values())
     if topology.unified is None:
         yield from _mismatches(readable)
+        if any(settings.get("calculate-kv-scales") for settings in readable.values()):
+            yield BadInputError(
+                "with `calculate-kv-scales`, each engine finds its own scales, and no transfer carries them",
+                "Use a checkpoint that has KV scales, or a `unified` role.",
+            )
 
 
 def _unsupported(topology: Topology, settings: EngineSettings) -> Faults:

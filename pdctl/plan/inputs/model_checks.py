@@ -1,6 +1,5 @@
 """What the config and the engine tell, before any start, about whether a model can run."""
 
-from pdctl.engine.settings import EngineSettings
 from pdctl.engine.support import check_support, missing_package_error
 from pdctl.engine.versions import Feature, supports
 from pdctl.errors import BadInputError
@@ -11,12 +10,14 @@ from pdctl.topology.schema import Topology
 
 _CPU_LATENT_SIZE = 576
 _EXPERTS = "enable-expert-parallel"
+_RUST_MEDIA = ("Glm5NextForConditionalGeneration",)
 _OTHER_CODE = ("hf-overrides", "hf-config-path", "model-impl", "VLLM_PLUGINS", "PYTHONPATH")
 
 
 def check_model(inputs: Inputs) -> None:
     notes = inputs.notes
     _check_engine(inputs, notes)
+    _check_front_end(inputs)
     if inputs.on_cpu:
         _check_cpu_kernels(inputs, notes)
     model = inputs.model
@@ -55,13 +56,6 @@ def _check_cpu_kernels(inputs: Inputs, notes: Notes) -> None:
                 set_flag("dtype", "bfloat16"),
             )
         notes.warn("on CPUs, gated delta nets run in float16 only with triton-cpu; bfloat16 needs nothing")
-    is_masked = supports(inputs.engine.version, Feature.CPU_LORA_MASK)
-    if not is_masked and any(map(_fills_last_lora_slot, inputs.user.settings.values())):
-        notes.warn(
-            f"on CPUs, vLLM before {Feature.CPU_LORA_MASK.first} can apply the adapter in its last slot to "
-            "requests for the base model: keep `max-loras` above the number of adapters that an engine "
-            "ever loads, or upgrade vLLM"
-        )
     if model.has_sparse_attention:
         notes.warn("vLLM's CPU code refuses sparse attention, apart from DeepSeek-V4's on AMX: use a GPU")
     elif model.latent_size not in (None, _CPU_LATENT_SIZE):
@@ -71,10 +65,14 @@ def _check_cpu_kernels(inputs: Inputs, notes: Notes) -> None:
         )
 
 
-def _fills_last_lora_slot(settings: EngineSettings) -> bool:
-    modules = settings.get("lora-modules")
-    adapters = len(modules) if isinstance(modules, list | tuple) else 1
-    return bool(settings.get("enable-lora")) and (settings.get("max-loras") or 1) <= max(adapters, 1)
+def _check_front_end(inputs: Inputs) -> None:
+    model = inputs.model
+    needs_rust = supports(inputs.engine.version, Feature.RUST_MEDIA) and model.architecture in _RUST_MEDIA
+    if needs_rust and not any(map(inputs.user.anywhere, ("language-model-only", "limit-mm-per-prompt"))):
+        raise AdvisedError(
+            f"only vLLM's Rust front end reads media for {model.name}, and pdctl runs the Python one",
+            set_flag("language-model-only", True),
+        )
 
 
 def check_context(inputs: Inputs) -> None:

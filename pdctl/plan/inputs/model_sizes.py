@@ -3,6 +3,7 @@
 from pdctl.engine.flag_values import DTYPE_BYTES
 from pdctl.engine.model import Model
 from pdctl.plan.advice import AdvisedError, set_in_roles
+from pdctl.plan.inputs.adapter_slots import slot_parameters
 from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.shape import RoleShape
 
@@ -10,10 +11,11 @@ from pdctl.plan.shape import RoleShape
 def weight_bytes(inputs: Inputs, dtype: str, shape: RoleShape) -> int:
     """On one rank."""
     model, width = inputs.model, DTYPE_BYTES[dtype]
-    if model.quantized_bytes or not inputs.user.common("quantization"):
-        return on_one_rank(model.weight_bytes(width), model, shape)
-    unquantized = model.embedding_parameters + sum(encoder.parameters for encoder in model.encoders)
-    return on_one_rank(model.parameters + min(unquantized, model.parameters) * (width - 1), model, shape)
+    weights = model.weight_bytes(width)
+    if inputs.user.common("quantization") and not model.quantized_bytes:
+        unquantized = model.embedding_parameters + sum(encoder.parameters for encoder in model.encoders)
+        weights = model.parameters + min(unquantized, model.parameters) * (width - 1)
+    return on_one_rank(weights, model, shape) + slot_parameters(inputs) * width // shape.tensor_parallel
 
 
 def on_one_rank(weights: int, model: Model, shape: RoleShape) -> int:

@@ -26,6 +26,13 @@ def draft_of(settings: EngineSettings, target: str) -> Reference | None:
     return Reference("speculative-config", name, str(revision) if revision else None) if name else None
 
 
+def drafts_itself(settings: EngineSettings, target: str) -> bool:
+    """Whether the draft's weights are in the target's own files. vLLM gives it no `revision` of theirs."""
+    config = _config(settings)
+    is_inside = any(method in str(config.get("method")) for method in ("mtp", "dspark"))
+    return is_inside and not (config.get("revision") or _draft_name(config, target))
+
+
 def read_speculation(settings: EngineSettings, model: Model) -> Speculation:
     config = _config(settings)
     tokens, method = number(config, "num_speculative_tokens"), str(config.get("method"))

@@ -5,6 +5,7 @@ from pdctl.engine.model import Model
 from pdctl.engine.versions import check_version
 from pdctl.errors import BadInputError, refuse_all
 from pdctl.host.machine import Host
+from pdctl.plan.inputs.adapter_slots import check_slots
 from pdctl.plan.inputs.faults import engine_faults
 from pdctl.plan.inputs.model_checks import check_context, check_model
 from pdctl.plan.inputs.model_sizes import check_parallel_sizes
@@ -49,7 +50,7 @@ def read_inputs(
     inputs = Inputs(topology, roles, user, PLATFORMS[platform], engine, model, site, host, arch, notes)
     checks = (_check_scale, check_raw_connectors, check_model, check_parallel_sizes, check_context)
     errors = []
-    for check in (*checks, _check_agreement, _check_allocator):
+    for check in (*checks, check_slots, _check_agreement, _check_allocator):
         try:
             check(inputs)
         except BadInputError as error:

@@ -9,6 +9,7 @@ from pdctl.engine.model import Model
 from pdctl.engine.setting_table import SETTINGS
 from pdctl.engine.settings import EngineSettings
 from pdctl.plan.inputs.cache_manager import cache_manager_flags
+from pdctl.plan.inputs.engine_key import with_key_in_env
 from pdctl.plan.inputs.owned import OwnedSetting, owned_in, switched_off
 from pdctl.plan.inputs.raw_connectors import CONNECTOR_FLAGS, NAME, RawConnectors, read_connectors
 from pdctl.plan.notes import Notes
@@ -50,7 +51,7 @@ class UserSettings:
 
 def read_user_settings(topology: Topology, engine: Engine, model: Model, notes: Notes) -> UserSettings:
     """Without the values that can't be read: faults.py refuses those."""
-    written = {role: topology.settings(role, engine.capabilities) for role in topology.roles}
+    written = {role: with_key_in_env(topology.settings(role, engine.capabilities)) for role in topology.roles}
     given = {role: own.without(*own.unreadable(), *switched_off(own)) for role, own in written.items()}
     connectors = read_connectors(topology, given, engine.version, notes)
     for role, stack in connectors.stacks.items():

@@ -93,7 +93,7 @@ def _cache(candidate: Candidate, role: Role, speculation: Speculation, step: int
     states, tokens = None, _block_size(inputs)
     if state := model.state:
         caches_prefixes = args.get("enable-prefix-caching")
-        if caches_prefixes is None:
+        if caches_prefixes is None or candidate.prefix_cache_fault:
             caches_prefixes = model.attention_layers and not candidate.prefix_cache_fault
         # With a prefix cache, the state before the running one; in Mamba2, also one from mid-step.
         saved = (1 + (state.kind == "Mamba2")) * bool(caches_prefixes)

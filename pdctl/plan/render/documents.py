@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+from pdctl.connector import guard
 from pdctl.engine.connector_copy import PACKAGE
 from pdctl.masking import MASK, mask_argv, mask_env, mask_text
 from pdctl.paths import cache_dir
 from pdctl.plan.command.canary import flags_of_one_role, proxy_flags_for_engines
 from pdctl.plan.command.proxy import proxy_flags
 from pdctl.plan.connectors import CONNECTORS
+from pdctl.plan.inputs.engine_key import GUARD, KEY_VARIABLE
 from pdctl.plan.result import Instance, Plan
 from pdctl.topology.section import Section
 from pdctl.units import format_cpu_list
@@ -22,6 +24,11 @@ _COPY_CONNECTOR = "from pdctl.engine.connector_copy import install_connector; in
 _FREE_POOLS = (
     "import pathlib, sys; from pdctl.connector.pool import free_dead_pools; "
     "free_dead_pools(pathlib.Path(sys.argv[1]), 30)"
+)
+# The engines and the proxy inherit it. A mask left in its place would be a key that anyone can guess.
+_NEED_KEY = (
+    f': "${{{KEY_VARIABLE}:?export the key that the topology gives its engines}}"',
+    f'export {guard.KEY_VARIABLE}="${KEY_VARIABLE}"',
 )
 _CONTROLS = re.compile(r"[\x01-\x08\x0b-\x1f\x7f-\x9f]+")
 
@@ -52,7 +59,11 @@ def as_shell(plan: Plan, python: str, *, for_terminal: bool = False) -> str:
 
     A terminal would act on control characters, so `for_terminal` has printf make them.
     """
-    setup = []
+    header, setup = ["#!/bin/sh", "set -e"], []
+    header += [f"# {line}" for text in plan.unpinned for line in mask_text(text).splitlines()]
+    if KEY_VARIABLE in plan.instances[0].env:
+        header += _NEED_KEY
+        plan = replace(plan, instances=tuple(map(_with_inherited_key, plan.instances)))
     for mount in plan.mounts:
         if not mount.exists:
             path = shlex.quote(mount.path)
@@ -63,7 +74,6 @@ def as_shell(plan: Plan, python: str, *, for_terminal: bool = False) -> str:
         setup.append(shlex.join([python, "-c", _COPY_CONNECTOR]))
     if plan.transfer.kv_dir:
         setup.append(shlex.join([python, "-c", _FREE_POOLS, plan.transfer.kv_dir]))
-    header = ["#!/bin/sh", "set -e"]
     if any(mask_argv(each.argv) != [*each.argv] or mask_env(each.env) != each.env for each in plan.instances):
         header.append(f"# Secrets are shown as {MASK}: fill them in before running this.")
     if plan.is_one_role:
@@ -73,6 +83,11 @@ def as_shell(plan: Plan, python: str, *, for_terminal: bool = False) -> str:
         blocks = [header, setup, *map(_engine, plan.instances), _proxy(plan, python)]
     script = "\n\n".join("\n".join(block) for block in blocks if block)
     return _CONTROLS.sub(_by_printf, script) if for_terminal else script
+
+
+def _with_inherited_key(instance: Instance) -> Instance:
+    settings = instance.settings.without(KEY_VARIABLE)
+    return replace(instance, launcher=(*instance.launcher, *GUARD), settings=settings)
 
 
 def _by_printf(controls: re.Match[str]) -> str:

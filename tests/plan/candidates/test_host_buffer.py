@@ -154,3 +154,12 @@ def test_whole_prompts_cap_an_open_context_and_take_memory_for_a_set_one():
 
 def test_cpus_have_no_second_buffer_to_guard():
     assert not flag(plan(machine(), transfer={"connector": "nixl"}).instances[0], "max-num-seqs")
+
+
+@pytest.mark.parametrize(
+    ("model", "args"), [(replace(LLAMA_1B, assumed=True), {}), (LLAMA_1B, {"scheduler-cls": "my.Scheduler"})]
+)
+def test_prompts_stay_whole_where_the_model_or_the_scheduler_is_unknown(model, args):
+    prefill = plan(machine(devices=cards("xpu", 0, 0)), model, prefill={"args": args}).instances[0]
+    assert "--no-enable-chunked-prefill" in prefill.argv and flag(prefill, "max-num-seqs") == "1"
+    assert ("--no-enable-prefix-caching" in prefill.argv) == model.assumed

@@ -1,5 +1,6 @@
 import pytest
 
+from pdctl.errors import BadInputError
 from tests.plan.builders import LLAMA_1B, cards, machine, plan
 
 GPUS = machine(devices=cards("cuda", 0, 0))
@@ -18,10 +19,9 @@ def warnings(**settings):
         ({"args": {"speculative-config.method": "mtp"}}, "KV layers may differ"),
         ({"args": {"spec-method": "mtp"}}, "KV layers may differ"),
         ({"args": {"attention-config.backend": "FLASHINFER"}}, "differ in `attention-config`"),
-        ({"args": {"default-chat-template-kwargs": {"enable_thinking": False}}}, "different tokens"),
         ({"env": {"VLLM_KV_CACHE_LAYOUT": "NHD"}}, "under `engine.env`"),
         ({"env": {"PYTHONHASHSEED": "0"}}, "hash blocks differently"),
-        ({"args": {"load-format": "dummy"}}, "noise"),
+        ({"env": {"VLLM_USE_RUST_FRONTEND": "1"}}, "Python front end"),
         ({"args": {"api-server-count": 4}}, "`replicas`"),
         ({"args": {"allowed-origins": '["*"]'}}, "`proxy.allowed_origins`"),
         ({"env": {"LD_LIBRARY_PATH": "/opt/lib:$LD_LIBRARY_PATH"}}, "write the value out"),
@@ -45,6 +45,22 @@ def test_a_questionable_setting_is_planned_with_a_warning(decode, words):
 )
 def test_differences_that_leave_the_kv_alone_get_none(prefill, decode):
     assert "differ" not in warnings(prefill={"args": prefill}, decode={"args": decode})
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        {"load-format": "dummy"},
+        {"calculate-kv-scales": True},
+        {"hf-config-path": "/other"},
+        {"code-revision": "v2"},
+        {"default-chat-template-kwargs": {"enable_thinking": False}},
+        {"mm-processor-kwargs.max_pixels": 1000},
+    ],
+)
+def test_what_gives_the_roles_different_kv_is_refused(args):
+    with pytest.raises(BadInputError, match=next(iter(args)).partition(".")[0]):
+        warnings(decode={"args": args})
 
 
 def test_the_plans_own_address_gets_none():

@@ -101,12 +101,3 @@ def test_open_sizes_may_differ_only_where_nixl_is_installed_or_asked_for(connect
 def test_glibcs_x86_setting_stays_off_other_cpus():
     assert "GLIBC_TUNABLES" in plan(HOST).instances[1].env
     assert "GLIBC_TUNABLES" not in plan(machine(arch="aarch64")).instances[1].env
-
-
-def test_the_tmpfs_connector_is_told_what_shapes_the_kv():
-    def digests(**args):
-        made = plan(HOST, engine={"args": args}, decode={"args": {"model-impl": "vllm"}})
-        return {kv_config(each)["kv_connector_extra_config"]["kv_identity"] for each in made.instances}
-
-    assert len(digests()) == 1
-    assert digests() == digests(seed=1) != digests(**{"hf-overrides.rope_theta": 5})

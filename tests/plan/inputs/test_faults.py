@@ -31,7 +31,7 @@ def refusal(model=SMOL, capabilities=OWN, **settings):
 
 LACKS = [
     (args(enforce_eagre=True), "no flag of vLLM.*`enforce-eager`"),
-    (args(calculate_kv_scales=True), "no longer has.*KV scales"),
+    ({**args(calculate_kv_scales=True), "unified": {}}, "no longer has.*KV scales"),
     (args(rope_theta=5), "no longer has.*`hf-overrides`"),
     (args(max_num_partial_prefills=2), "no flag of vLLM"),
     (args(max_num=4), "`max-num-batched-tokens` or"),
