@@ -114,10 +114,10 @@ def engine_container(
     # torch asks for the user's name, and an image may have none for this id.
     env = {"HOME": HOME_DIR, "USER": "vllm", "HF_HOME": CACHE_DIR, **env}
     args, variables = blueprint.secrets.argv(argv)
-    variables += blueprint.secrets.env(env)
+    variables += blueprint.secrets.env({name: text for name, text in env.items() if name != KEY_VARIABLE})
     if KEY_VARIABLE in env:
         args += GUARD
-        variables += [{**reference, "name": guard.KEY_VARIABLE} for reference in _engine_key(blueprint)]
+        variables += _engine_key(blueprint)
     if "HF_TOKEN" not in env:
         variables.append(blueprint.secrets.optional("HF_TOKEN"))
     if blueprint.uses_pod_address:
@@ -156,9 +156,10 @@ def engine_container(
 
 
 def _engine_key(blueprint: Blueprint) -> list[Object]:
-    """The variable with the key that the topology gives its engines, if it gives one."""
+    """The variables with the key that the topology gives its engines, if it gives one."""
     key = next(iter(blueprint.config.roles.values())).settings.env.get(KEY_VARIABLE)
-    return [blueprint.secrets.required(KEY_VARIABLE, key)] if key else []
+    names = (KEY_VARIABLE, guard.KEY_VARIABLE) if key else ()
+    return [{**blueprint.secrets.required(KEY_VARIABLE, str(key)), "name": name} for name in names]
 
 
 def _launcher_options(blueprint: Blueprint, role: EngineConfig) -> list[str]:

@@ -66,5 +66,5 @@ def test_pods_take_the_key_from_the_secret(layout):
     assert "hush" not in exported.text and "--from-file=VLLM_API_KEY" in exported.warnings
     for name, container in exported.containers.items():
         argv, env = resolve(container, secrets={"VLLM_API_KEY": "stored"})
-        assert env["VLLM_API_KEY"] == "stored"
-        assert name == "proxy" or (GUARD in " ".join(argv) and env["PDCTL_ENGINE_KEY"] == "stored")
+        assert env["VLLM_API_KEY"] == env["PDCTL_ENGINE_KEY"] == "stored"
+        assert name == "proxy" or GUARD in " ".join(argv)
