@@ -62,6 +62,7 @@ class EngineMetrics:
     kv_capacity: int = 0  # in tokens; 0 if the engine does not say
     block_tokens: int = 0
     caches_prefixes: bool = True
+    kv_dtype: str = ""
     ranks: int = 1  # data-parallel ones, which share the engine's port
     by_rank: tuple["EngineMetrics", ...] = ()  # empty for a single rank
 
@@ -121,5 +122,9 @@ def _cache_of_a_rank(config: dict[str, str], ranks: int) -> dict[str, Any]:
         capacity = int(tokens) if tokens.isdecimal() else int(config["num_gpu_blocks"]) * block // ranks
     except (ValueError, KeyError):
         return {}
-    caches_prefixes = config.get("enable_prefix_caching") != "False"
-    return {"kv_capacity": capacity, "block_tokens": block, "caches_prefixes": caches_prefixes}
+    return {
+        "kv_capacity": capacity,
+        "block_tokens": block,
+        "caches_prefixes": config.get("enable_prefix_caching") != "False",
+        "kv_dtype": config.get("cache_dtype", ""),
+    }

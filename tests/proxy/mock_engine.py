@@ -72,7 +72,9 @@ class MockEngine:
         self.models = [MODEL]  # the base model, and then its adapters
         self.aliases = []  # more names of the base model
         self.root = None  # the path of its weights
+        self.adapter_root = None
         self.context = CONTEXT  # as its list of models gives it
+        self.version = "0.32.0"
         self.is_pooling = False
         self.api_key = None
         self.stored = None  # responses by id, if it keeps them
@@ -110,14 +112,14 @@ class MockEngine:
             count = self.scrapes * self.counter_moves
             return web.Response(text=f'vllm:generation_tokens_total{{engine="0"}} {count}\n{self.metrics}')
         if request.path == "/version":
-            return web.json_response({"version": "0.32.0"})
+            return web.json_response({"version": self.version})
         if self.api_key and request.headers.get("authorization") != f"Bearer {self.api_key}":
             return web.json_response({"error": "Unauthorized"}, status=401)
         if request.path == "/v1/models":
             base, *adapters = self.models
             facts = {"root": self.root or base, "max_model_len": self.context}
             cards = [{"id": name, **facts} for name in (base, *self.aliases)]
-            cards += [{"id": name, "parent": base} for name in adapters]
+            cards += [{"id": name, "parent": base, "root": self.adapter_root} for name in adapters]
             return web.json_response({"object": "list", "data": cards})
         if request.path.startswith("/v1/responses/"):
             if not (response := (self.stored or {}).get(request.path.split("/")[3])):

@@ -45,7 +45,7 @@ class Prover:
         self._context, self._upstreams = context, context.upstreams
         interval = context.settings.prove_interval
         self._policy = ProofPolicy[Upstream](RECHECK_SECONDS, PARTNERS, interval, FIRST_RETRY_SECONDS)
-        self._present: dict[Upstream, str] = {}  # each with its model
+        self._present: dict[Upstream, tuple[str, str]] = {}  # each with its model and its canary group
         self._canaries: dict[Canary[Upstream], asyncio.Task[None]] = {}
         self._failed_loads: dict[Upstream, float] = {}  # each decode's count, when it was last read
         self._upstreams.is_unproven = True
@@ -79,7 +79,7 @@ class Prover:
     def _follow_table(self) -> None:
         """An engine that is out or has left DNS may be restarting, so it loses its partners at once."""
         engines = [each for each in self._upstreams.engines.values() if each.role != "unified"]
-        present = {engine: engine.deployment for engine in engines if engine.health.is_usable}
+        present = {each: (each.deployment, each.canary_group) for each in engines if each.health.is_usable}
         if present == self._present:
             return
         before, self._present = self._present, present
@@ -88,16 +88,16 @@ class Prover:
             self._failed_loads.pop(engine, None)
             for running in [each for each in self._canaries if engine in (each.prefill, each.decode)]:
                 self._canaries.pop(running).cancel()
-        for engine, model in present.items():
+        for engine, group in present.items():
             if engine not in self._policy:
-                self._policy.add(engine, engine.role, model)
+                self._policy.add(engine, engine.role, " ".join(group))
         self._warn_if_no_pair()
         self._publish(before | present)
 
     def _warn_if_no_pair(self) -> None:
         """With no canary to fail, nothing else would say why the proxy stays unready."""
         prefills, decodes = (
-            {model for engine, model in self._present.items() if engine.role == role}
+            {engine.deployment for engine in self._present if engine.role == role}
             for role in ("prefill", "decode")
         )
         if prefills and decodes and prefills.isdisjoint(decodes):
@@ -134,6 +134,9 @@ class Prover:
                 else f"{names} passed the canary"
             )
             self._publish([prefill, decode])
+        if not failure and prefill.fingerprint != decode.fingerprint and self._upstreams.fingerprints:
+            self._upstreams.fingerprints.note_canary(prefill, decode)
+            self._upstreams.refresh()
 
     async def _run_canary(self, prefill: Upstream, decode: Upstream, crosses_step: bool) -> None:
         settings = self._context.settings

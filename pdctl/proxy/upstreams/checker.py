@@ -9,6 +9,7 @@ from time import monotonic
 from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.upstreams import probes
 from pdctl.proxy.upstreams.discovery import DiscoveryTarget, Resolver
+from pdctl.proxy.upstreams.evidence import Fingerprints, read_kv_settings
 from pdctl.proxy.upstreams.health import Admitted, Drained, Ejected
 from pdctl.proxy.upstreams.table import Upstream
 from pdctl.proxy.wire.errors import HttpError, UpstreamError, UpstreamFault
@@ -24,6 +25,7 @@ class HealthChecker:
     def __init__(self, context: ProxyContext, targets: Sequence[DiscoveryTarget], resolve: Resolver) -> None:
         self._context = context
         self._upstreams = context.upstreams
+        self._upstreams.fingerprints = Fingerprints()
         self._resolve = resolve
         self._hosts: dict[DiscoveryTarget, list[str] | None] = dict.fromkeys(targets)
         self._failing: set[DiscoveryTarget] = set()
@@ -118,14 +120,19 @@ class HealthChecker:
             elif engine.health.state.is_out:
                 timeout = min(self._context.settings.first_token_timeout, TRIAL_SECONDS)
                 if not engine.health.state.needs_trial or await probes.passes_trial(engine, timeout):
-                    await self._upstreams.read_listing_anew(engine)  # it may have restarted with others
+                    await self._identify(engine)  # it may have restarted with another model
                     self._upstreams.report(engine, Admitted())
 
     async def _meet(self, engine: Upstream) -> UpstreamError | None:
         problem = await self._check(engine)
         if not problem:
-            await self._upstreams.read_listing_anew(engine)
+            await self._identify(engine)
         return problem
+
+    async def _identify(self, engine: Upstream) -> None:
+        if engine.role != "unified":
+            engine.kv_settings = await read_kv_settings(engine.url)
+        await self._upstreams.read_listing_anew(engine)
 
     async def _check(self, engine: Upstream) -> UpstreamError | None:
         with suppress(HttpError):  # our own shortage of sockets says nothing about the engine

@@ -64,7 +64,8 @@ class Groups:
         for engine in engines:
             name = engine.deployment if self.has_several else ""
             members.setdefault(name, {}).setdefault(engine.fingerprint, []).append(engine)
-        self.mixed = {name for name in members if len(members[name]) > 1}  # with several fingerprints
+        # The fingerprints of each deployment that has several.
+        self.mixed = {name: set(parts) for name, parts in members.items() if len(parts) > 1}
         # Of each deployment, the group that takes its new requests.
         self.deployments: dict[str, EngineGroup] = {}
         self._whole: dict[tuple[str, str], EngineGroup] = {}  # by deployment and fingerprint

@@ -10,6 +10,7 @@ from pdctl.proxy.wire.client import fetch
 
 INTERVAL_SECONDS = 10.0
 READ_SECONDS = 2.0
+FINGERPRINT_FIELD = "pdctl_fingerprint"  # of a card, by which a supervised proxy tells an outer one
 
 Cards = dict[str, dict[str, Any]]  # by name, base models before their adapters
 
@@ -45,6 +46,12 @@ class ModelListing(Poller):
         cards = parse_cards(await fetch(self._url, b"GET /v1/models", headers, READ_SECONDS) or b"")
         self.has_failed = not cards
         if cards:
-            names, self.cards = list(self.cards), cards
-            if names != list(cards):
+            earlier, self.cards = self.cards, cards
+            if _identities(earlier) != _identities(cards):
                 on_change()
+
+
+def _identities(cards: Cards) -> list[list[object]]:
+    """The rest of a card, such as its time, differs at each reading."""
+    names = ("id", "root", "max_model_len", FINGERPRINT_FIELD)
+    return [[card.get(name) for name in names] for card in cards.values()]

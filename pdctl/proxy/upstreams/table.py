@@ -12,9 +12,10 @@ from pdctl.proxy.settings import Settings
 from pdctl.proxy.upstreams import listing, monitor
 from pdctl.proxy.upstreams.backlog import Backlog
 from pdctl.proxy.upstreams.cache import PrefixCache
+from pdctl.proxy.upstreams.evidence import Evidence, Fingerprints
 from pdctl.proxy.upstreams.groups import Groups, name_deployments
 from pdctl.proxy.upstreams.health import Admitted, Ejected, Event, Health
-from pdctl.proxy.upstreams.listing import Cards, ModelListing
+from pdctl.proxy.upstreams.listing import FINGERPRINT_FIELD, Cards, ModelListing
 from pdctl.proxy.upstreams.monitor import EngineMonitor
 from pdctl.proxy.upstreams.usage import Usage
 from pdctl.proxy.wire.client import ConnectionPool, HttpReply
@@ -50,6 +51,8 @@ class Upstream:
     fingerprint: str = ""  # equal for engines that may exchange KV, and continue each other's streams
     deployment: str = ""  # a name of its base model; empty until it has said
     api_key: str = field(default="", repr=False)  # if it has one of its own
+    kv_settings: Evidence = field(default_factory=Evidence)  # which only a proxy that runs alone reads
+    canary_group: str = ""  # equal for engines that a canary may show to have one fingerprint
     health: Health = field(default_factory=lambda: Health(monotonic()))
     usage: Usage = field(default_factory=Usage)
     slowness: float = 1  # its time for a prompt token, against the fastest of its role
@@ -89,6 +92,7 @@ class UpstreamTable:
     def __init__(self, settings: Settings, log: LogWriter) -> None:
         self.engines: dict[str, Upstream] = {}
         self.groups = Groups(())
+        self.fingerprints: Fingerprints | None = None  # unless a supervisor gives them
         self.own_headers = b""  # for what the proxy asks on its own account: an API key
         self.listeners: list[Callable[[], None]] = []
         self.ejections = 0
@@ -126,7 +130,8 @@ class UpstreamTable:
         cards: Cards = {}
         for name, group in self.groups.by_model.items():
             if card := next(filter(None, (engine.listing.cards.get(name) for engine in group.usable)), None):
-                cards[name] = card
+                is_known = group.fingerprint and not self.fingerprints
+                cards[name] = card | {FINGERPRINT_FIELD: group.fingerprint} if is_known else card
         return cards
 
     def add(self, engine: Upstream, problem: str = "") -> None:
@@ -167,6 +172,8 @@ class UpstreamTable:
     def refresh(self) -> None:
         """Takes in any change to `engines`."""
         name_deployments(self.engines.values())
+        if self.fingerprints:
+            self.fingerprints.assign(self.engines.values())
         earlier, self.groups = self.groups, Groups(self.engines.values())
         for engine in self.engines.values():
             if not engine.health.is_usable:
@@ -174,6 +181,7 @@ class UpstreamTable:
         for name in self.groups.ambiguous - earlier.ambiguous:
             base = self.groups.by_model[name].deployment
             self._log.write(f"warning: several base models have the name {name!r}; it now means {base!r}'s")
+        self._log_mixtures(earlier)
         self._log_fallbacks()
         self._notify()
         self._changed.set()
@@ -242,6 +250,17 @@ class UpstreamTable:
         if stale:
             await asyncio.wait([engine.monitor.refresh() for engine in stale], timeout=seconds)
             self._notify()
+
+    def _log_mixtures(self, earlier: Groups) -> None:
+        """Under a supervisor they are planned, and `status` shows them."""
+        for name in self.groups.mixed if self.fingerprints else ():
+            chosen = self.groups.deployments[name].fingerprint
+            if name not in earlier.mixed or chosen != earlier.deployments[name].fingerprint:
+                others = "; ".join(sorted(self.groups.mixed[name] - {chosen}))
+                self._log.write(
+                    f"warning: engines with one model name differ, so they share no request. New requests "
+                    f"go to those with [{chosen}], and not to those with [{others}]"
+                )
 
     def _log_fallbacks(self) -> None:
         deployments = self.groups.deployments
