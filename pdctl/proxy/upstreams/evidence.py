@@ -35,7 +35,7 @@ class Evidence:
     repository: str = ""
     commit: str = ""
     context: str = ""
-    inner_fingerprint: str = ""  # if the engine is another proxy
+    fingerprint: str = ""  # that an inner proxy or a served name gives
     adapters: tuple[tuple[str, str], ...] = ()  # each name, with the last part of its path
     # These bear only on KV, so unified engines are not asked.
     vllm: str = ""
@@ -68,7 +68,7 @@ async def read_kv_settings(url: str) -> Evidence:
 
 def evidence_of(engine: "Upstream") -> Evidence:
     card = engine.listing.cards.get(engine.listing.base_model, {})
-    root, context, inner = (
+    root, context, given = (
         str(card.get(name) or "") for name in ("root", "max_model_len", FINGERPRINT_FIELD)
     )
     root, commit = root.rstrip("/"), ""
@@ -83,7 +83,7 @@ def evidence_of(engine: "Upstream") -> Evidence:
         repository=repository,
         commit=commit,
         context=context,
-        inner_fingerprint=inner,
+        fingerprint=given,
         adapters=tuple(
             (name, PurePosixPath(str(each["root"])).name)
             for name, each in engine.listing.cards.items()

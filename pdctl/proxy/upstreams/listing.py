@@ -11,6 +11,8 @@ from pdctl.proxy.wire.client import fetch
 INTERVAL_SECONDS = 10.0
 READ_SECONDS = 2.0
 FINGERPRINT_FIELD = "pdctl_fingerprint"  # of a card, by which a supervised proxy tells an outer one
+# A served name that starts so is no model. It is the one way to have vLLM itself report a fingerprint.
+FINGERPRINT_ALIAS = "pdctl-fingerprint-"
 
 Cards = dict[str, dict[str, Any]]  # by name, base models before their adapters
 
@@ -18,9 +20,13 @@ Cards = dict[str, dict[str, Any]]  # by name, base models before their adapters
 def parse_cards(data: bytes) -> Cards:
     """Empty if this is no list of models."""
     try:
-        return {card["id"]: card for card in orjson.loads(data)["data"] if type(card["id"]) is str}
+        cards = {card["id"]: card for card in orjson.loads(data)["data"] if type(card["id"]) is str}
     except (ValueError, TypeError, LookupError):
         return {}
+    if alias := next((name for name in cards if name.startswith(FINGERPRINT_ALIAS)), None):
+        fingerprint = {FINGERPRINT_FIELD: alias.removeprefix(FINGERPRINT_ALIAS)}
+        return {name: card | fingerprint for name, card in cards.items() if name != alias}
+    return cards
 
 
 class ModelListing(Poller):

@@ -28,6 +28,7 @@ def adapters(*paths):
 
 
 OTHER_MODELS = [
+    ({"aliases": ["pdctl-fingerprint-1f"]}, {"aliases": ["pdctl-fingerprint-2e"]}),
     adapters("/lora/v1", "/lora/v2"),
     roots("org/a", "org/b"),
     roots("org/a", "other/a"),
@@ -38,6 +39,7 @@ OTHER_MODELS = [
 ]
 OTHER_KV = [({}, {"version": "0.36.0"}), (cache("auto"), cache("fp8"))]
 SAME = [
+    ({"aliases": ["pdctl-fingerprint-1f"]}, {"aliases": ["pdctl-fingerprint-1f"]}),
     adapters("/lora/sql", "/mnt/sql"),
     roots("/data/a", "/mnt/models/a/"),
     roots("org/a", "/mnt/A"),
@@ -54,6 +56,7 @@ async def test_a_prefill_pairs_only_with_a_decode_of_its_model_and_kv(pair):
     async with rig(alone=True, engines=dict(zip(("prefill-0", "decode-0"), pair, strict=True))) as proxy:
         assert await proxy.answer(model="mock") == expected_text()
         assert await proxy.metric("pdctl_handovers_total") == (pair in SAME)
+        assert "pdctl-fingerprint" not in (await proxy.get("/v1/models"))[1]
         assert any("engines with one model name differ" in line for line in proxy.log) == (pair not in SAME)
 
 
