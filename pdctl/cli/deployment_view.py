@@ -134,7 +134,11 @@ def _cells(instance: InstanceStatus) -> dict[str, str]:
 
 
 def _details(status: Status) -> list[tuple[str, str]]:
-    lines = [(f"Model: {status.model}", ""), (_transfer_line(status), "")]
+    lines = [(f"Model: {status.model}", "")]
+    for checkpoint in dict.fromkeys(each.checkpoint for each in status.instances if each.checkpoint):
+        names = ", ".join(each.name for each in status.instances if each.checkpoint == checkpoint)
+        lines.append((f"Checkpoint: {checkpoint} on {names}", ""))
+    lines.append((_transfer_line(status), ""))
     sources = asdict(status.prompt_tokens)
     if total := sum(sources.values()):
         shares = ", ".join(f"{count / total:.0%} {source}" for source, count in sources.items())

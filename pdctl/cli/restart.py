@@ -4,13 +4,14 @@ from typing import TYPE_CHECKING
 
 from pdctl.cli.options import NameOption, TargetArgument
 from pdctl.cli.output import note, require_linux, say
+from pdctl.cli.reload import TimeoutOption
 
 if TYPE_CHECKING:
     from pdctl.runtime.status import Status
     from pdctl.runtime.store.state_file import Record
 
 
-def command(target: TargetArgument = None, name: NameOption = None) -> None:
+def command(target: TargetArgument = None, name: NameOption = None, timeout: TimeoutOption = None) -> None:
     """Restart engines one at a time, without dropping a request.
 
     INSTANCE is an engine, a role, or `proxy`; without it, every engine.
@@ -27,7 +28,9 @@ def command(target: TargetArgument = None, name: NameOption = None) -> None:
     if client.status_of(record).state == "failed":
         status = _start_again(record)
     else:
-        status = client.ask(client.find_running(record.name), "restart", say, instance=instance)
+        status = client.ask(
+            client.find_running(record.name), "restart", say, instance=instance, drain_timeout=timeout
+        )
     say(f"{status.name} is {status.state}")
 
 

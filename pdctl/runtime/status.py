@@ -33,6 +33,7 @@ class InstanceStatus:
     misplaced_memory: dict[str, int] = field(default_factory=dict)  # by worker, the bytes off its node
     borrow_cpus: list[int] = field(default_factory=list)  # other engines', which it may use
     borrowed_cpus: list[int] = field(default_factory=list)  # of those, the ones that it has now
+    checkpoint: str = ""  # the weights that it serves: NAME@COMMIT, or a folder and its stamp
 
 
 @dataclass

@@ -17,7 +17,7 @@ class Action:
 
 @dataclass(frozen=True)
 class StartEngine(Action):
-    """Gives ProcessStarted, and ProcessFailed at any time."""
+    """Gives ProcessStarted or FilesChanged, and ProcessFailed at any time."""
 
     generation: int
     instance: Instance
@@ -99,8 +99,11 @@ class CheckHealth(Action):
     """Ask the proxy as a client would. Gives HealthChecked."""
 
 
+@dataclass(frozen=True)
 class LoadPlan(Action):
-    """Read the topology and the key again. Gives PlanLoaded or PlanRefused."""
+    """Read the topology and the key again, and fetch what they name. Gives PlanLoaded or PlanRefused."""
+
+    adapters: frozenset[Adapter] = frozenset()  # all that the running engines have ever loaded
 
 
 @dataclass(frozen=True)

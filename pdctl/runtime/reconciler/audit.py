@@ -12,7 +12,8 @@ def on_tick(decision: Decision, tick: Tick) -> None:
     prefills = [each for each in state.engines_in(Phase.SERVING) if each.role == "prefill"]
     failures = tick.failed_loads + state.report.missing_handles
     # A deleted pool file would not otherwise show on an idle deployment.
-    workers = sum(each.instance.tensor_parallel * each.instance.data_parallel for each in prefills)
+    owners = [each.instance for each in prefills if each.fingerprint == decision.fingerprint]
+    workers = sum(each.tensor_parallel * each.data_parallel for each in owners)
     lacks_pools = bool(decision.plan.transfer.kv_dir) and tick.pools < workers
     if tick.transfer_bytes > state.transfer_bytes or not state.has_served:
         state.proven_at = state.now

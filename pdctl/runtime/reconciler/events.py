@@ -8,6 +8,7 @@ from pdctl.plan.result import Plan
 from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.messages import ProxyReport
 from pdctl.runtime.reconciler.actions import SendTable
+from pdctl.runtime.reconciler.room import Room
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,16 @@ class ProcessFailed(ProcessEvent):
     """It has exited, or is frozen."""
 
     error: PdctlError
+
+
+@dataclass(frozen=True)
+class FilesChanged(ProcessEvent):
+    """The engine can't be what its plan describes, since files that the plan names were replaced."""
+
+    files: tuple[str, ...]
+    stale: Plan
+    plan: Plan  # of the same topology, for the files as they are now
+    room: Room = field(default_factory=Room)
 
 
 @dataclass(frozen=True)
@@ -86,11 +97,13 @@ class HealthChecked(Event):
 class RestartRequested(Event):
     command: int  # tells the answer's way back
     target: str | None = None  # an instance, a role or "proxy"; None for every engine
+    timeout: float | None = None  # the longest that an engine drains
 
 
 @dataclass(frozen=True)
 class ReloadRequested(Event):
     command: int
+    timeout: float | None = None
 
 
 @dataclass(frozen=True)
@@ -98,6 +111,7 @@ class PlanLoaded(Event):
     plan: Plan
     credentials: Credentials = field(default_factory=Credentials)
     differences: tuple[str, ...] = ()
+    room: Room = field(default_factory=Room)
 
 
 @dataclass(frozen=True)

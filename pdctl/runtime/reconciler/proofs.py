@@ -10,7 +10,10 @@ EJECTION_SECONDS = 1.0  # before an ejected engine's canary, so that one that ke
 
 
 def advance(decision: Decision) -> None:
-    """An engine passes a canary alone, and then joins the proof policy, which pairs it with every peer."""
+    """An engine passes a canary alone, and then joins the proof policy, which pairs it with every peer.
+
+    Its peers are the other role's engines with its fingerprint.
+    """
     state = decision.state
     if state.stage is Stage.STARTING:
         _open_when_all_are_proven(decision)
@@ -47,15 +50,20 @@ def on_canary_ended(decision: Decision, event: CanaryEnded) -> None:
         state.proofs.record(prefill, decode, error, state.now)
 
 
-def on_split_measured(decision: Decision, event: SplitMeasured) -> None:
+def on_split_measured(decision: Decision, engine: EngineState, event: SplitMeasured) -> None:
     decision.state.canaries -= {(event.generation,)}
-    decision.state.is_measured, decision.state.measured_split = True, event.min_split_tokens
+    decision.state.measured_for, decision.state.measured_split = engine.fingerprint, event.min_split_tokens
 
 
 def needs_split_measured(decision: Decision) -> bool:
     settings, state = decision.plan.proxy.settings, decision.state
-    is_open = settings.routing == "auto" and settings.min_split_tokens is None and not state.is_measured
-    return is_open and any(e.role == "decode" for e in state.engines_in(Phase.PROVING, Phase.SERVING))
+    is_open = settings.routing == "auto" and settings.min_split_tokens is None
+    is_due = is_open and state.measured_for != decision.fingerprint
+    return is_due and _measurable(decision, state.engines_in(Phase.PROVING, Phase.SERVING)) is not None
+
+
+def _measurable(decision: Decision, candidates: list[EngineState]) -> EngineState | None:
+    return next((e for e in candidates if (e.role, e.fingerprint) == ("decode", decision.fingerprint)), None)
 
 
 def _run(decision: Decision, canary: RunCanary) -> None:
@@ -73,7 +81,7 @@ def _on_alone(decision: Decision, engine: EngineState, error: PdctlError | None)
         decision.say(f"{engine.name} passed the canary after the proxy took it out")
         engines.admit(decision, engine)
     elif engine.phase is Phase.PROVING:
-        decision.state.proofs.add(engine.generation, engine.role)
+        decision.state.proofs.add(engine.generation, engine.role, engine.fingerprint)
 
 
 def _admit_or_blame(decision: Decision, engine: EngineState) -> None:
@@ -111,8 +119,7 @@ def _open_when_all_are_proven(decision: Decision) -> None:
 
 
 def _measure_split(decision: Decision, candidates: list[EngineState]) -> None:
-    state = decision.state
-    decode = next((engine for engine in candidates if engine.role == "decode"), None)
+    state, decode = decision.state, _measurable(decision, candidates)
     if decode and needs_split_measured(decision) and not state.canaries:
         state.canaries |= {(decode.generation,)}
         decision.do(MeasureSplit(decode.generation))

@@ -7,16 +7,12 @@ from pdctl.runtime.reconciler.actions import DismissProxy, ProxyConfig, SendTabl
 from pdctl.runtime.reconciler.events import ProxiesReported
 from pdctl.runtime.reconciler.state import IN_USE, Decision, Phase, ProxyState, Stage
 
-LEAVE_SECONDS = 600.0
 LONGEST_BACKOFF = 10.0
 
 
 def advance(decision: Decision, *, may_replace: bool) -> None:
     """A proxy that can't start is tried for ever: the engines are healthy, and cost far more to start."""
     state = decision.state
-    for proxy in state.proxies_in(Phase.DRAINING):
-        if state.now - proxy.since > LEAVE_SECONDS:
-            stop(decision, proxy)
     if state.proxies_in(Phase.STARTING) or state.now < state.proxy_start_at:
         return
     if not state.proxies_in(Phase.SERVING) or (may_replace and not is_current(decision)):
@@ -86,11 +82,14 @@ def send_table(decision: Decision) -> None:
                 each.epoch,
                 each.phase is Phase.DRAINING,
                 tuple(sorted(adapter.name for adapter in each.adapters)),
+                fingerprint=each.fingerprint,
+                connector=each.protocol,
             )
             for each in state.engines_in(*IN_USE)
         ),
         min_split_tokens=state.measured_split if wanted is None else wanted,
         degraded=any(engine.phase is not Phase.SERVING for engine in state.engines.values()),
+        upgrading=any(engine.in_rollout for engine in state.engines.values()),
     )
     action = SendTable(table, refuses_requests=state.stage not in (Stage.STARTING, Stage.SERVING))
     if action != state.sent:

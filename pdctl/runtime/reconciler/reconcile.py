@@ -60,16 +60,19 @@ def _on_engine_event(decision: Decision, engine: EngineState, event: events.Even
         case events.ProcessStarted() if engine.phase is Phase.STARTING:
             decision.enter(engine, Phase.PROVING)
         case events.SplitMeasured() if engine.phase is not Phase.STOPPING:
-            proofs.on_split_measured(decision, event)
+            proofs.on_split_measured(decision, engine, event)
         case events.AdapterChanged() if engine.phase is not Phase.STOPPING:
             adapters.on_changed(decision, engine, event)
             if event.error:
                 rollout.on_failure(decision, event.error)
+        case events.FilesChanged() if engine.phase is Phase.STARTING:
+            rollout.on_files_changed(decision, event)
+            engines.stop(decision, engine)
         case events.ProcessFailed() if engine.phase is not Phase.STOPPING:
             engines.fail(decision, engine, event.error)
         case events.ProcessStopped():
             if failure := engines.on_stopped(decision, engine, event.diagnosis):
-                is_replacement = engine.in_rollout and not decision.is_outdated(engine)
+                is_replacement = rollout.is_replacement(decision, engine)
                 engine.in_rollout = False
                 _on_failure(decision, failure, is_replacement)
 
@@ -101,7 +104,6 @@ def _advance(decision: Decision) -> None:
     if state.stage in (Stage.STARTING, Stage.SERVING):
         audit.advance(decision)
         proofs.advance(decision)
-        rollout.call_off_drains(decision)
         rollout.advance(decision)
         engines.advance(decision)
         adapters.advance(decision)

@@ -1,16 +1,19 @@
 """What the reconciler remembers between events."""
 
+from collections import Counter
 from copy import copy
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from math import inf
 
 from pdctl.errors import PdctlError
-from pdctl.plan.command.adapters import Adapter, can_become
+from pdctl.plan.command.adapters import Adapter, adapters_of, can_become
 from pdctl.plan.result import Instance, Plan
 from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.messages import ProxyReport
 from pdctl.proxy.proof.policy import ProofPolicy
 from pdctl.runtime.reconciler.actions import Action, ProxyConfig, Say, SendTable
+from pdctl.runtime.reconciler.room import Room
 
 RECHECK_SECONDS = 10.0  # the least between canaries that failed transfers prompt
 
@@ -46,7 +49,8 @@ class EngineState:
     instance: Instance  # as it was last started or changed, which the plan may have left behind
     phase: Phase = Phase.DOWN
     since: float = 0  # when the phase began; while DOWN, when it will end
-    activity: str = ""  # while STARTING
+    activity: str = ""  # while STARTING or DRAINING
+    protocol: str = ""  # the proxy's `connector` setting that its connector needs
     generation: int = 0  # new with each start
     min_generation: int = 0  # a restart raises it
     epoch: int = 0  # new each time that it is let in
@@ -58,6 +62,7 @@ class EngineState:
     last_error: str = ""
     restarts: int = 0
     adapters: frozenset[Adapter] = frozenset()  # that it has now
+    loaded: tuple[Adapter, ...] = ()  # each load in its life; even one that failed may have filled a slot
     stuck_adapters: frozenset[Adapter] = frozenset()  # it refused to change these; a reload tries again
     is_changing_adapter: bool = False
 
@@ -68,6 +73,10 @@ class EngineState:
     @property
     def role(self) -> str:
         return self.instance.role
+
+    @property
+    def fingerprint(self) -> str:
+        return self.instance.fingerprint
 
     @property
     def has_process(self) -> bool:
@@ -84,13 +93,16 @@ class ProxyState:
 
 @dataclass
 class Rollout:
-    """A restart or reload under way."""
+    """A restart, reload or upgrade under way."""
 
-    command: int
+    command: int | None = None  # None if nobody waits for it, and then a command may take its place
+    timeout: float | None = None  # the command's limit on each engine's drain
     is_loading: bool = False
     previous: tuple[Plan, Credentials] | None = None  # the plan and API key that a failed reload returns to
     error: PdctlError | None = None  # set while rolling back
     waits_for: str = ""  # the engine that the user was last told about
+    told_at: float = -inf  # when the user last heard what a drain waits for
+    cut: tuple[str, ...] = ()  # what a limit on draining has cut short
 
 
 @dataclass
@@ -113,7 +125,7 @@ class State:
     proven_at: float = 0  # when KV last moved, or every pair was to be checked again
     transfer_bytes: float = 0  # at the last tick
     failed_transfers: float = 0
-    is_measured: bool = False  # the shortest split
+    measured_for: str | None = None  # the fingerprint whose shortest split was measured
     measured_split: int | None = None
 
     proxies: dict[int, ProxyState] = field(default_factory=dict)  # by generation
@@ -126,6 +138,7 @@ class State:
     report: ProxyReport = field(default_factory=ProxyReport)
 
     rollout: Rollout | None = None
+    room: Room | None = None  # None until a second plan is followed
 
     def copy(self) -> "State":
         return replace(
@@ -146,6 +159,11 @@ class State:
     def proxies_in(self, *phases: Phase) -> list[ProxyState]:
         return [proxy for proxy in self.proxies.values() if proxy.phase in phases]
 
+    def taken(self) -> Counter[str]:
+        """What the running engines take of the room."""
+        running = (each.instance for each in self.engines.values() if each.has_process)
+        return self.room.taken_by(running) if self.room else Counter()
+
     def engine_of(self, generation: int) -> EngineState | None:
         """None once that start's process is gone."""
         return next((e for e in self.engines.values() if e.generation == generation and e.has_process), None)
@@ -164,6 +182,7 @@ class Decision:
 
     def follow(self, plan: Plan) -> None:
         self.plan, self.planned = plan, {instance.name: instance for instance in plan.instances}
+        self.fingerprint = plan.instances[0].fingerprint
 
     def do(self, action: Action) -> None:
         self.actions.append(action)
@@ -179,5 +198,10 @@ class Decision:
         planned = self.planned.get(engine.name)
         if planned is None or engine.generation < engine.min_generation:
             return True
-        is_in_use = engine.phase in IN_USE
-        return engine.instance != planned and not (is_in_use and can_become(engine.instance, planned))
+        is_in_use, limit = engine.phase in IN_USE, engine.instance.adapter_limit
+        if engine.instance != planned and not (is_in_use and can_become(engine.instance, planned)):
+            return True
+        if limit is None or not is_in_use:
+            return False
+        loads = len(adapters_of(planned) - engine.adapters - engine.stuck_adapters)
+        return loads > 0 and len(engine.loaded) + loads > limit

@@ -8,6 +8,8 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import psutil
+
 from pdctl.runtime.handoff import Handoff
 from pdctl.runtime.reconciler.events import StopRequested
 from pdctl.runtime.supervisor import control
@@ -16,7 +18,7 @@ from pdctl.runtime.system.cleanup import sweep
 from pdctl.tasks import first
 
 
-async def _supervise(handoff: Handoff) -> None:
+async def _supervise(handoff: Handoff, janitor: int) -> None:
     supervisor = Supervisor(handoff)
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -28,7 +30,14 @@ async def _supervise(handoff: Handoff) -> None:
             supervisor.post(StopRequested(at_once=True))
 
     loop.add_reader(sys.stdin, on_parent_gone)
-    await first(supervisor.run(), control.serve(supervisor))
+    try:
+        await first(supervisor.run(), control.serve(supervisor))
+    finally:
+        # The loop can't close before a reload's thread ends, and that may be waiting for a download.
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):
+                if child.pid != janitor:
+                    child.kill()
 
 
 def main() -> None:
@@ -45,7 +54,7 @@ def main() -> None:
         start_new_session=True,
     )
     try:
-        asyncio.run(_supervise(handoff))
+        asyncio.run(_supervise(handoff, janitor.pid))
     except Exception as error:
         record.status.state, record.status.error = "failed", f"the supervisor crashed: {error!r}"
         record.status.fix = f"Please report this, with the output of `pdctl logs --name {record.name} pdctl`."

@@ -43,14 +43,15 @@ async def _answer(supervisor: Supervisor, reader: asyncio.StreamReader, writer: 
 
 
 async def _obey(supervisor: Supervisor, request: dict[str, Any], report: Report) -> None:
+    timeout = request.get("drain_timeout")
     match request["command"]:
         case "status":
             pass
         case "stop":
             supervisor.post(StopRequested(request["at_once"]))
         case "restart":
-            await supervisor.command(RestartRequested, report, target=request["instance"])
+            await supervisor.command(RestartRequested, report, target=request["instance"], timeout=timeout)
         case "reload":
-            await supervisor.command(ReloadRequested, report)
+            await supervisor.command(ReloadRequested, report, timeout=timeout)
         case unknown:
             raise PdctlError(f"the running supervisor is too old for `{unknown}`", "Restart the deployment.")

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TypeVar
 
 from pdctl.connector.pool import free_dead_pools
-from pdctl.engine.environment import Engine
 from pdctl.errors import PdctlError
 from pdctl.masking import mask_text
 from pdctl.plan.command.adapters import Adapter, with_runtime_updates
@@ -22,6 +21,7 @@ from pdctl.runtime.instance.engine import EngineProcess
 from pdctl.runtime.instance.failure import diagnosed
 from pdctl.runtime.reconciler import actions, events
 from pdctl.runtime.store.state_file import Record
+from pdctl.runtime.supervisor.reload import Replanner
 from pdctl.runtime.system.storage import ensure_scratch
 
 T = TypeVar("T")
@@ -32,51 +32,66 @@ class Engines:
     def __init__(
         self,
         record: Record,
-        installed: Engine,
+        replanner: Replanner,
         plan: Callable[[], Plan],
         post: Callable[[events.Event], None],
     ) -> None:
-        self._record, self._installed, self._plan, self._post = record, installed, plan, post
+        self._record, self._replanner, self._plan, self._post = record, replanner, plan, post
         self.processes: dict[int, EngineProcess] = {}  # by generation
+        self._plans: dict[int, Plan] = {}  # that each was started under; a reload may have left it behind
 
-    async def run(self, action: actions.StartEngine) -> None:
-        generation, instance, plan = action.generation, with_runtime_updates(action.instance), self._plan()
+    async def run(self, action: actions.StartEngine, plan: Plan) -> None:
+        generation, instance = action.generation, with_runtime_updates(action.instance)
+        self._plans[generation] = plan
         api = EngineApi(
             ConnectionPool(instance.url), instance.name, plan.served_model, is_pooling=plan.is_pooling
         )
         process = self.processes[generation] = EngineProcess(instance, api, self._record)
         try:
             ensure_scratch(self._record)
+            if await self._have_files_changed(generation, plan):
+                return
             await process.start(
                 plan.may_bind_memory,
                 lambda activity: self._post(events.EngineProgressed(generation, activity)),
             )
+            if await self._have_files_changed(generation, plan):  # while it was reading them
+                return
             self._post(events.ProcessStarted(generation))
             await process.watch(lambda: self._plan().supervisor.freeze_timeout)
         except PdctlError as error:
             self._post(events.ProcessFailed(generation, error))
 
+    async def _have_files_changed(self, generation: int, plan: Plan) -> bool:
+        if event := await asyncio.to_thread(self._replanner.check_files, generation, plan):
+            self._replanner.prepare(event.plan)
+            self._post(event)
+        return event is not None
+
     async def stop(self, action: actions.StopEngine) -> None:
         process, error = self.processes.get(action.generation), action.diagnose
         if process:
+            plan = self._plans.pop(action.generation)
             await process.stop()
             process.api.pool.abort("it was stopped")
-            if self._record.kv_dir:
+            if plan.transfer.kv_dir:
                 with suppress(OSError):  # the next start will say what is wrong with the folder
-                    await asyncio.to_thread(free_dead_pools, Path(self._record.kv_dir), _UNMAP_SECONDS)
+                    await asyncio.to_thread(free_dead_pools, Path(plan.transfer.kv_dir), _UNMAP_SECONDS)
             if error and process.tree:
                 with suppress(Exception):  # a fault in doctor must not stop the healing
-                    error = await asyncio.to_thread(diagnosed, error, process.tree.recent, self._installed)
+                    installed = self._replanner.inputs_of(plan).engine
+                    error = await asyncio.to_thread(diagnosed, error, process.tree.recent, installed)
             del self.processes[action.generation]
         self._post(events.ProcessStopped(action.generation, error))
 
     async def run_canary(self, action: actions.RunCanary) -> None:
         tested = [self.processes[generation] for generation in action.generations]
+        plan = self._plans[action.generations[0]]
         await asyncio.sleep(action.delay)
         if len(tested) == 1:
-            proof = canary.prove_alone(tested[0].api, canary_facts(self._plan()))
+            proof = canary.prove_alone(tested[0].api, canary_facts(plan))
         else:
-            proof = self._prove_pair(tested[0], tested[1], crosses_step=action.crosses_step)
+            proof = self._prove_pair(plan, tested[0], tested[1], crosses_step=action.crosses_step)
         try:
             await self._in_time(proof, " and ".join(process.name for process in tested))
         except PdctlError as error:
@@ -87,17 +102,20 @@ class Engines:
                 await process.check_placement()
             self._post(events.CanaryEnded(action.generations))
 
-    async def _prove_pair(self, prefill: EngineProcess, decode: EngineProcess, *, crosses_step: bool) -> None:
-        plan = self._plan()
+    async def _prove_pair(
+        self, plan: Plan, prefill: EngineProcess, decode: EngineProcess, *, crosses_step: bool
+    ) -> None:
+        facts = replace(canary_facts(plan), decode_ranks=decode.instance.tensor_parallel)
         step = step_to_cross(prefill.instance.step_tokens, plan.platform) if crosses_step else None
         decode.metrics = await canary.prove_pair(
-            prefill.api, decode.api, canary_facts(plan), step, lambda: decode.has_requests
+            prefill.api, decode.api, facts, step, lambda: decode.has_requests
         )
 
     async def change_adapter(self, action: actions.ChangeAdapter) -> None:
         api, adapter = self.processes[action.generation].api, action.adapter
+        plan = self._plans[action.generation]
         try:
-            change = self._load(api, adapter) if action.loads else api.unload_adapter(adapter.name)
+            change = self._load(api, adapter, plan) if action.loads else api.unload_adapter(adapter.name)
             await self._in_time(change, api.name)
         except PdctlError as error:
             await asyncio.sleep(canary.VERDICT_SECONDS)
@@ -110,11 +128,11 @@ class Engines:
         else:
             self._post(events.AdapterChanged(action.generation, adapter))
 
-    async def _load(self, api: EngineApi, adapter: Adapter) -> None:
+    async def _load(self, api: EngineApi, adapter: Adapter, plan: Plan) -> None:
         await api.unload_adapter(adapter.name)  # an attempt that timed out may have loaded it after all
         await api.load_adapter(adapter.name, adapter.path, is_3d=adapter.is_3d)
         try:
-            await canary.prove_alone(replace(api, model=adapter.name), canary_facts(self._plan()))
+            await canary.prove_alone(replace(api, model=adapter.name), canary_facts(plan))
         except PdctlError:
             await api.unload_adapter(adapter.name)
             raise
@@ -122,7 +140,7 @@ class Engines:
     async def measure_split(self, generation: int) -> None:
         tokens = None
         with suppress(PdctlError):  # the proxy's default then holds
-            api, facts = self.processes[generation].api, canary_facts(self._plan())
+            api, facts = self.processes[generation].api, canary_facts(self._plans[generation])
             tokens = await self._in_time(canary.measure_min_split_tokens(api, facts), api.name)
         self._post(events.SplitMeasured(generation, tokens))
 

@@ -25,6 +25,7 @@ from pdctl.tasks import cancel
 
 TICK_SECONDS = 0.5
 _KEPT_EVENTS = 20
+_REMINDER_SECONDS = 30
 
 
 @dataclass
@@ -40,9 +41,11 @@ class Supervisor:
         self._plan = handoff.plan
         self._state = initial_state(handoff.plan, handoff.credentials, self._replanner.fallback())
         self._inbox: asyncio.Queue[events.Event | BaseException] = asyncio.Queue()
-        self._engines = Engines(self.record, handoff.inputs.engine, lambda: self._plan, self.post)
+        self._engines = Engines(self.record, self._replanner, lambda: self._plan, self.post)
         self._proxies = Proxies(self.record, handoff.listener, self.post)
-        self._publisher = Publisher(self.record, self._engines.processes, self._proxies.processes)
+        self._publisher = Publisher(
+            self.record, self._engines.processes, self._proxies.processes, self._replanner
+        )
         self._log = logs.Log(self.record.name, logs.SUPERVISOR)
         self._tasks: dict[asyncio.Task[None], tuple[int, ...]] = {}  # each with the engines that it needs
         self._commands: dict[int, _Command] = {}
@@ -80,6 +83,7 @@ class Supervisor:
     def _apply(self, event: events.Event) -> None:
         decision = reconcile(self._plan, self._state, event)
         self._plan, self._state = decision.plan, decision.state
+        self.record.kv_dir = self._plan.transfer.kv_dir or self.record.kv_dir
         # A lease is no work, and for an unstreamed answer it lasts until the last token.
         working = {each.name for each in self._state.report.engines if each.in_flight > each.leases}
         for process in self._engines.processes.values():
@@ -91,7 +95,7 @@ class Supervisor:
     def _carry_out(self, action: actions.Action) -> None:
         match action:
             case actions.StartEngine():
-                self._spawn(self._engines.run(action), action.generation)
+                self._spawn(self._engines.run(action, self._plan), action.generation)
             case actions.StopEngine():
                 self._spawn(self._stop_engine(action, self._cancel_work_on(action.generation)))
             case actions.RunCanary():
@@ -112,7 +116,7 @@ class Supervisor:
             case actions.CheckHealth():
                 self._spawn(self._check_health())
             case actions.LoadPlan():
-                self._spawn(self._load_plan())
+                self._spawn(self._load_plan(action))
             case actions.Say():
                 self._say(action.text)
             case actions.EndCommand():
@@ -158,10 +162,16 @@ class Supervisor:
             self._say(f"Ready at {self.record.status.url}")
             self.post(events.HealthChecked())
 
-    async def _load_plan(self) -> None:
+    async def _load_plan(self, action: actions.LoadPlan) -> None:
+        loop, reminder = asyncio.get_running_loop(), asyncio.create_task(self._remind())
+
+        def report(text: str) -> None:
+            loop.call_soon_threadsafe(self._say, text)
+
         try:
-            loaded = await asyncio.to_thread(self._replanner.load, self._plan)
-            self._hold_ports(sorted({*ports_of(self._plan), *ports_of(loaded.plan)}))
+            loaded = await asyncio.to_thread(self._replanner.load, self._plan, action.adapters, report)
+            self._hold_ports(sorted({*self.record.ports, *ports_of(loaded.plan)}))
+            self._replanner.prepare(loaded.plan)
         except PdctlError as error:
             self.post(events.PlanRefused(error))
         except Exception as error:  # it must not end a deployment that serves
@@ -170,6 +180,15 @@ class Supervisor:
             self.post(events.PlanRefused(PdctlError(f"planning crashed: {error!r}", fix)))
         else:
             self.post(loaded)
+        finally:
+            reminder.cancel()
+
+    async def _remind(self) -> None:
+        """A download can take an hour."""
+        for seconds in itertools.count(_REMINDER_SECONDS, _REMINDER_SECONDS):
+            await asyncio.sleep(_REMINDER_SECONDS)
+            for command in self._commands.values():
+                command.report(f"Still preparing after {seconds} s; the engines serve meanwhile")
 
     def _cancel_work_on(self, generation: int) -> list["asyncio.Task[None]"]:
         tasks = [task for task, generations in self._tasks.items() if generation in generations]

@@ -8,6 +8,7 @@ from dataclasses import replace
 import httpx
 
 from pdctl.errors import PdctlError
+from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.messages import ProxyReport
 from pdctl.runtime.instance.proxy import FROZEN_SECONDS, ProxyProcess
 from pdctl.runtime.reconciler import actions, events
@@ -18,17 +19,27 @@ from pdctl.runtime.system.storage import ensure_scratch
 START_SECONDS = 300.0  # it takes under a second, unless engines' imports have the disk
 
 
+class _Proxy(ProxyProcess):
+    def use(self, credentials: Credentials) -> None:
+        """From the next exchange on."""
+        self._unsent = credentials
+
+    @property
+    def has_credentials(self) -> bool:
+        return self._unsent is None
+
+
 class Proxies:
     def __init__(self, record: Record, listener: int, post: Callable[[events.Event], None]) -> None:
         self._record, self._listener, self._post = record, listener, post
         self._log = Log(record.name, "proxy")
         self._lock = asyncio.Lock()
         self._heard_at: dict[int, float] = {}  # by generation, for those that have not failed
-        self.processes: dict[int, ProxyProcess] = {}
+        self.processes: dict[int, _Proxy] = {}
         self.wanted: actions.SendTable | None = None
 
     async def start(self, action: actions.StartProxy) -> None:
-        generation, process = action.generation, ProxyProcess(action.generation, self._record, self._log)
+        generation, process = action.generation, _Proxy(action.generation, self._record, self._log)
         try:
             ensure_scratch(self._record)
             process.start(action.config, self._listener)
@@ -41,7 +52,17 @@ class Proxies:
             if process.is_listening:  # else the regular poll finds out why not
                 await self.sync()
         if generation in self._heard_at:
+            await self._share(action.config.credentials)
             self._post(events.ProcessStarted(generation))
+
+    async def _share(self, credentials: Credentials) -> None:
+        """Earlier proxies still serve their open connections, where a revoked key must be refused too."""
+        async with self._lock:
+            for process in self.processes.values():
+                process.use(credentials)
+        await self.sync()
+        while not all(self.processes[generation].has_credentials for generation in self._heard_at):
+            await asyncio.sleep(0.05)  # the regular poll tries again, or finds that the proxy has failed
 
     async def dismiss(self, generation: int) -> None:
         await self.sync()

@@ -18,6 +18,7 @@ from pdctl.runtime.status import (
 )
 from pdctl.runtime.store import logs
 from pdctl.runtime.store.state_file import Record
+from pdctl.runtime.supervisor.reload import Replanner
 from pdctl.units import format_cpu_list, format_size
 
 _STATES: dict[Phase, InstanceState] = {
@@ -31,9 +32,14 @@ _STATES: dict[Phase, InstanceState] = {
 
 class Publisher:
     def __init__(
-        self, record: Record, engines: Mapping[int, EngineProcess], proxies: Mapping[int, ProxyProcess]
+        self,
+        record: Record,
+        engines: Mapping[int, EngineProcess],
+        proxies: Mapping[int, ProxyProcess],
+        replanner: Replanner,
     ) -> None:
         self._record, self._engines, self._proxies = record, engines, proxies
+        self._replanner = replanner
         self._launch_warnings = list(record.status.warnings)
         self._first_plan: Plan | None = None
         self._saved: object = None
@@ -50,6 +56,9 @@ class Publisher:
     def status(self, plan: Plan, state: State) -> Status:
         status = self._record.status
         status.state, status.max_model_len = _state_of(state), plan.max_model_len
+        status.model, status.transfer.connector = plan.served_model, plan.transfer.connector
+        installed = self._replanner.inputs_of(plan).engine
+        status.vllm_version, status.python = installed.version, installed.python
         if state.error:
             status.error, status.fix = state.error.message, state.error.fix
         order = [instance.name for instance in plan.instances] + list(state.engines)
@@ -95,11 +104,16 @@ class Publisher:
             between = "starting"
         elif state.stage not in (Stage.STARTING, Stage.SERVING):
             between = "stopped"
-        activities = {Phase.STARTING: engine.activity, Phase.PROVING: "running the canary"}
+        activities = {
+            Phase.STARTING: engine.activity,
+            Phase.DRAINING: engine.activity,
+            Phase.PROVING: "running the canary",
+        }
         status = replace(
             describe(engine.instance),
             state=_STATES.get(engine.phase, between),
             phase=activities.get(engine.phase, ""),
+            checkpoint=engine.instance.checkpoint,
             restarts=engine.restarts,
             last_error=engine.last_error,
             fix=engine.failures[0].fix if engine.phase is Phase.FAILED else "",

@@ -1,15 +1,35 @@
-"""Plan again for a running deployment."""
+"""Plan again for a running deployment. All but `prepare` may take minutes, and run off the loop."""
 
+import secrets
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 
+from pdctl.doctor.api import preflight
+from pdctl.engine.flag_values import DTYPE_BYTES
+from pdctl.engine.hub import resolve_model
+from pdctl.engine.inspection import inspect_engine
+from pdctl.engine.locate import find_python
+from pdctl.engine.support import missing_package_error
 from pdctl.errors import BadInputError, PdctlError
+from pdctl.host.machine import Host
+from pdctl.plan.command.adapters import Adapter, adapters_of
+from pdctl.plan.inputs.model_checks import may_load_other_code
+from pdctl.plan.placement.result import DEVICE_SHARE
 from pdctl.plan.result import Plan
 from pdctl.proxy.credentials import read_credentials
-from pdctl.runtime.handoff import Handoff
-from pdctl.runtime.inputs import Inputs, survey
-from pdctl.runtime.reconciler.events import PlanLoaded
+from pdctl.runtime.drafts import model_source, with_drafts
+from pdctl.runtime.handoff import Handoff, Report
+from pdctl.runtime.inputs import Inputs, changed_files, fetch, survey, with_answers
+from pdctl.runtime.instance.engine_key import check_key_is_kept
+from pdctl.runtime.reconciler import room
+from pdctl.runtime.reconciler.events import FilesChanged, PlanLoaded
 from pdctl.runtime.supervisor import diff
 from pdctl.runtime.system import storage
+from pdctl.topology.schema import Topology
+
+_HOST_SHARE = 0.9  # the room's estimate leaves out activations and other small needs
 
 
 class Replanner:
@@ -17,8 +37,11 @@ class Replanner:
 
     def __init__(self, handoff: Handoff) -> None:
         self._source, self._record = handoff.source, handoff.record
-        # What each plan that the reconciler may hold was made from.
+        # What each plan was made from. Engines of several may run, and each is known by its identity.
         self._origins: list[tuple[Plan, Inputs]] = [(handoff.plan, handoff.inputs)]
+
+    def inputs_of(self, plan: Plan) -> Inputs:
+        return next(inputs for each, inputs in reversed(self._origins) if each is plan)
 
     def fallback(self) -> Plan | None:
         """The plan with a safer transfer, if there is one and it fits."""
@@ -32,20 +55,92 @@ class Replanner:
             return None
         return self._origins[-1][0]
 
-    def load(self, current: Plan) -> PlanLoaded:
+    def load(self, current: Plan, loaded: Iterable[Adapter], report: Report) -> PlanLoaded:
         if self._source is None or self._source.path is None:
             raise BadInputError(
                 "this deployment was not started from a file", "Start it with `pdctl up -t FILE`."
             )
-        old = next(inputs for plan, inputs in self._origins if plan is current)
-        topology = self._source.load()
-        diff.check_topologies(old.topology, topology)
-        credentials, fresh = read_credentials(topology.proxy), survey(topology.name)
+        old, topology = self.inputs_of(current).topology, self._source.load()
+        credentials = read_credentials(topology.proxy)
+        plan = self._plan_again(current, topology, loaded, report)
+        lines = (*diff.differences(old, topology), *diff.consequences(current, plan))
+        return PlanLoaded(plan, credentials, lines, self._room(plan))
+
+    def check_files(self, generation: int, plan: Plan) -> FilesChanged | None:
+        """An engine that starts from replaced files must not get the fingerprint of the old ones."""
+        inputs = self.inputs_of(plan)
+        files = changed_files(inputs)
+        with suppress(PdctlError):  # the engine's own failure will say more
+            if inspect_engine(inputs.engine.python).packages.get("vllm") != inputs.engine.packages.get(
+                "vllm"
+            ):
+                files.append("vLLM")
+        if not files:
+            return None
+        fresh = self._plan_again(plan, inputs.topology, adapters_of(plan.instances[0]), lambda _: None)
+        return FilesChanged(generation, tuple(files), plan, fresh, self._room(fresh))
+
+    def prepare(self, plan: Plan) -> None:
+        """Make the plan's mounts and KV folder. Those of earlier plans stay until the deployment ends."""
+        record, kv_dir = self._record, self._record.kv_dir
+        new_mounts = tuple(mount for mount in plan.mounts if mount.path not in record.mounts)
+        try:
+            storage.prepare(replace(plan, mounts=new_mounts), record)
+            if kv_dir not in (None, record.kv_dir):
+                record.made_dirs += [each for each in (kv_dir, record.kv_dir) if each]
+        finally:
+            record.kv_dir = kv_dir or record.kv_dir
+        storage.grow(plan, record)
+
+    def _plan_again(
+        self, current: Plan, topology: Topology, loaded: Iterable[Adapter], report: Report
+    ) -> Plan:
+        old, fresh = self.inputs_of(current), survey(current.name)
+        engine = inspect_engine(find_python(topology.engine.python) or old.engine.python)
+        model = with_drafts(resolve_model(*model_source(topology)), topology)
         # Ports that were passed over at the start still are, so that running engines keep theirs.
         site = replace(old.site, busy_ports=old.site.busy_ports | fresh.busy_ports | fresh.neighbour_ports)
-        inputs = replace(old, topology=topology, site=site)
+        inputs = with_answers(Inputs(topology, old.host, engine, model, site), report)
+        _check(current, inputs)  # a refusal should not cost a download
+        inputs = fetch(inputs, report)
         plan = inputs.plan()
-        diff.check_plans(current, plan)
-        storage.grow(plan, self._record)
-        self._origins = [(current, old), (plan, inputs)]
-        return PlanLoaded(plan, credentials, tuple(diff.differences(old.topology, topology)))
+        if plan.instances[0].fingerprint == current.instances[0].fingerprint and (
+            diff.must_keep_apart(current, plan, loaded) or engine.python != old.engine.python
+        ):
+            inputs = replace(inputs, site=replace(site, adapter_epoch=secrets.token_hex(8)))
+            plan = inputs.plan()
+        self._origins.append((plan, inputs))
+        return plan
+
+    def _room(self, plan: Plan) -> room.Room:
+        weights = {
+            each.instances[0].fingerprint: inputs.model.weight_bytes(DTYPE_BYTES[each.dtype])
+            for each, inputs in self._origins
+        }
+        return room.Room(weights, _capacities(self.inputs_of(plan).host, plan))
+
+
+def _check(current: Plan, inputs: Inputs) -> None:
+    plan, topology, engine = inputs.plan(), inputs.topology, inputs.engine
+    diff.check_fixed(current, plan)
+    check_key_is_kept(*plan.instances)
+    if plan.instances == current.instances:
+        return
+    if (missing := missing_package_error(inputs.model, engine)) and not may_load_other_code(topology):
+        raise missing
+    for finding in preflight(topology, inputs.host, engine, plan):
+        if finding.severity == "error":
+            raise PdctlError(f"{finding.summary}\n{finding.cause}", finding.fix)
+
+
+def _capacities(host: Host, plan: Plan) -> Counter[str]:
+    memory = {room.node_memory(node.id): node.available_bytes for node in host.nodes}
+    memory[room.MEMORY] = host.memory_limit_bytes or sum(memory.values())
+    sizes = Counter({name: int(size * _HOST_SHARE) for name, size in memory.items()})
+    for device in host.devices:
+        if device.kind == plan.platform:
+            sizes[room.device_memory(device.index)] = int((device.memory_bytes or 0) * DEVICE_SHARE)
+    for mount in plan.mounts:
+        holder = host.filesystem_of(mount.path) if mount.exists else None
+        sizes[room.TMPFS] = (holder and holder.free_bytes) or mount.size_bytes
+    return sizes

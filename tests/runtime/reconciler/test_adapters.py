@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tests.runtime.reconciler.world import make_plan, serving
+from tests.runtime.reconciler.world import World, make_plan, serving, vary
 
 TABLE = "table prefill-0 decode-0"
 
@@ -75,3 +75,17 @@ def test_a_topology_that_forbids_the_routes_gets_a_restart():
     world.settle()
     world.reload(forbidding(make_plan("unified-0", adapters="new")))
     assert "start unified-0" in world.settle() and served(world) == ["new"]
+
+
+def test_an_engine_restarts_where_one_more_load_would_fill_its_last_slot():
+    def plan(adapters):
+        return vary(make_plan("unified-0", adapters=adapters), adapter_limit=[2])
+
+    world = World(plan("a"))
+    world.settle()
+    world.reload(plan("b"))
+    assert "stop unified-0" not in world.settle()
+    world.reload(plan("c"))
+    assert {each.name for each in world.pending[world.key_of("load")][1].adapters} == {"a", "b"}
+    done = world.settle()
+    assert "start unified-0" in done and "add c unified-0" not in done and served(world) == ["c"]

@@ -1,14 +1,16 @@
-"""Random interleavings of deaths, freezes, restarts, reloads and `down`, checked at each step."""
+"""Random interleavings of deaths, freezes, restarts, reloads, upgrades and `down`, checked at each step."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
-from pdctl.errors import PdctlError
+from pdctl.errors import BadInputError, PdctlError
 from pdctl.plan.command.adapters import adapters_of, can_become
+from pdctl.plan.memory.result import WORKER_BYTES
 from pdctl.runtime.reconciler import actions, events
 from pdctl.runtime.reconciler.state import Phase, Stage
-from tests.runtime.reconciler.world import World, make_plan
+from tests.runtime.reconciler.world import World, make_plan, vary
 
 RUNS, STEPS, BATCHES = 2000, 60, 4
 SPLIT = [
@@ -22,24 +24,33 @@ class Chaos(World):
 
     def __init__(self, seed):
         self.random = random.Random(seed)
-        self.layouts = UNIFIED if seed % 5 == 0 else SPLIT
+        self.layouts = [UNIFIED, UNIFIED + SPLIT, SPLIT, SPLIT, SPLIT][seed % 5]
+        self.models = ["a", "b", "c"] if seed % 3 else ["a"]
         super().__init__(self.random_plan())
         self.living, self.instances, self.proven, self.late = set(), {}, set(), []
         self.faulty, self.frozen, self.told_draining = set(), set(), set()
         self.adapters, self.refused, self.broken = {}, set(), set()
+        self.busy, self.loads, self.most_memory = set(), {}, 0
 
     def random_plan(self):
         choice, names = self.random.choice, self.random.choice(self.layouts)
         changed = " ".join(name for name in names.split() if choice([0, 1]))
         proxy = {"routing": choice(["always", "auto"])}
-        policy = {
-            "max_restarts": choice([0, 2, 50, 50]),
-            "drain_timeout": choice([0, 5]),
-            "start_timeout": 200,
-        }
-        return make_plan(names, changed, proxy=proxy, adapters=choice(["", "", "a", "a b", "b"]), **policy)
+        policy = {"max_restarts": choice([0, 2, 50, 50]), "start_timeout": 200}
+        policy |= choice([{}, {}, {"drain_timeout": 0}, {"drain_timeout": 5}])
+        adapters = choice(["", "", "a", "a b", "b"])
+        plan = make_plan(names, changed, proxy=proxy, adapters=adapters, model=choice(self.models), **policy)
+        if len(self.models) == 1:
+            return plan
+        # Each model takes the machine in its own way, so that its engines get in the old ones' way.
+        size, count = choice([1, 2, 3]) * 2**30, len(plan.instances)
+        cpus = [(cpu,) for cpu in self.random.sample(range(5), count)]
+        return vary(plan, cpus=cpus, kv_cache_bytes=[size] * count, adapter_limit=[3] * count)
 
     def send(self, event):
+        for plan in (self.plan, getattr(event, "plan", self.plan)):
+            memory = sum(each.kv_cache_bytes + WORKER_BYTES for each in plan.instances)
+            self.most_memory = max(self.most_memory, memory)
         match event:
             case events.CanaryEnded(error=None):
                 self.proven.add(event.generations)
@@ -57,6 +68,8 @@ class Chaos(World):
                 self.living.discard(event.generation)
             case events.ProxiesReported():
                 self.told_draining |= {self.running(e.name) for e in event.sent.table.engines if e.draining}
+        if isinstance(event, events.ProxiesReported):
+            self.busy = {each.name for each in event.report.engines if each.in_flight}
         self.before = self.sent.table.engines if self.sent else ()
         labels = super().send(event)
         self.check_table()
@@ -69,13 +82,20 @@ class Chaos(World):
                 self.living.add(action.generation)
                 self.instances[action.generation] = action.instance
                 self.adapters[action.generation] = adapters_of(action.instance)
+                self.loads[action.generation] = len(adapters_of(action.instance))
+                self.check_memory()
             case actions.ChangeAdapter():
                 assert action.loads != (action.adapter in self.adapters[action.generation])
+                self.loads[action.generation] += action.loads
+                assert self.loads[action.generation] <= (
+                    self.instances[action.generation].adapter_limit or 99
+                )
             case actions.RunCanary():
                 busy = {
                     each for _, task in self.pending.values() for each in getattr(task, "generations", ())
                 }
                 assert busy.isdisjoint(action.generations), "two canaries share an engine's counters"
+                assert len({self.instances[each].fingerprint for each in action.generations}) == 1
             case actions.StartProxy():
                 self.living.add(action.generation)
             case actions.StopEngine() if self.state.stage is Stage.SERVING:
@@ -96,7 +116,10 @@ class Chaos(World):
         roles = {number: self.instances[number].role for number in active}
         assert all((number,) in self.proven for number in active), "an unproven engine gets traffic"
         for pair in [(p, d) for p in active for d in active if (roles[p], roles[d]) == ("prefill", "decode")]:
-            assert pair in self.proven, "an unproven pair gets traffic"
+            one, other = (self.instances[each].fingerprint for each in pair)
+            assert (pair in self.proven) == (one == other), "an unproven pair gets traffic"
+        for entry in self.sent.table.engines:  # the proxy pairs by this
+            assert entry.fingerprint == self.instances[self.running(entry.name)].fingerprint
         was_active = [self.running(each.name) for each in self.before if not each.draining]
         if (
             not active
@@ -111,19 +134,31 @@ class Chaos(World):
         assert name not in [each.name for each in self.sent.table.engines], "it is killed with traffic"
         if name in [each.name for each in self.before] and generation not in self.faulty:
             assert generation in self.told_draining, "the proxy would count a planned removal as a death"
+            has_limit = "drain_timeout" in self.plan.supervisor.model_fields_set
+            assert has_limit or name not in self.busy, "a planned step cut a request"
             if all(each.draining for each in self.sent.table.engines):
                 self.check_nobody_is_on_the_way_back([generation])
 
     def check_nobody_is_on_the_way_back(self, leaving):
         others = [each for each in self.state.engines.values() if each.generation not in leaving]
-        assert all(each.phase is Phase.FAILED for each in others), "a planned step took the last engine"
+        # Where plans compete for room, deaths can leave one engine with all that its successors need.
+        excused = (Phase.FAILED, Phase.DOWN) if len(self.models) > 1 else (Phase.FAILED,)
+        assert all(each.phase in excused for each in others), "a planned step took the last engine"
+
+    def check_memory(self):
+        running = [self.instances[each] for each in self.living if each in self.instances]
+        assert sum(each.kv_cache_bytes + WORKER_BYTES for each in running) <= self.most_memory
 
     def disturb(self):
         choice, roll = self.random.choice, self.random.random()
         error = PdctlError("it broke") if self.random.random() < 0.1 else None
         engines = sorted(number for number in self.living if number in self.instances)
         ready = [key for key, (_, action) in self.pending.items() if not self.is_stuck(action)]
-        if roll < 0.5 and ready:
+        starts = [key for key in ready if isinstance(self.pending[key][1], actions.StartEngine)]
+        if roll < 0.01 and starts and len(self.models) > 1:
+            instances = (replace(each, fingerprint=f"at {self.now}") for each in self.plan.instances)
+            self.replace_files(choice(starts), replace(self.plan, instances=tuple(instances)))
+        elif roll < 0.5 and ready:
             self.finish(choice(ready), error)
         elif roll < 0.62:
             self.report(busy=choice(["", "", choice(self.plan.instances).name]))
@@ -159,7 +194,12 @@ class Chaos(World):
 
     def check_converged(self):
         state = self.state
-        assert state.rollout is None and not state.canaries
+        if state.rollout:  # old engines stay, since no new one can start
+            assert (
+                state.rollout.command is None and state.engines_in(Phase.FAILED) and self.sent.table.engines
+            )
+            return
+        assert not state.canaries
         assert {each.name: each.instance for each in state.engines.values()} == {
             each.name: each for each in self.plan.instances
         }
@@ -201,3 +241,32 @@ def test_whatever_overlaps_it_stays_safe_converges_and_leaves_nothing(batch):
         except AssertionError as error:
             raise AssertionError(f"seed {seed}: {error}") from error
     assert converged > RUNS / BATCHES / 2
+
+
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_something_always_serves_through_an_upgrade_and_its_roll_back(batch):
+    """The only faults are of new engines that do not serve yet."""
+    outcomes = set()
+    for seed in range(batch, RUNS // 4, BATCHES):
+        world = Chaos(3 * seed + 1)
+        world.settle()
+        old, new = world.plan, world.random_plan()
+        if len(old.instances) == 1 and old.instances[0].name in [each.name for each in new.instances]:
+            continue  # the only engine's replacement needs its name
+        world.reload(vary(new, fingerprint=["new"] * len(new.instances)))
+        while not world.replies:
+            if world.pending and world.random.random() < 0.8:
+                key = world.random.choice(list(world.pending))
+                action = world.pending[key][1]
+                is_new = isinstance(action, actions.StartEngine) and action.instance.fingerprint == "new"
+                world.finish(key, PdctlError("it broke") if is_new and world.random.random() < 0.2 else None)
+            else:
+                world.wait(1)
+                world.report(busy=world.random.choice(["", *world.state.engines]))
+            assert not all(each.draining for each in world.sent.table.engines), f"seed {seed}"
+        world.settle()
+        world.check_converged()
+        error = world.replies[0].error
+        assert (world.plan is old) == bool(error and not error.message.startswith("the limit"))
+        outcomes.add(type(error))
+    assert outcomes == {type(None), PdctlError, BadInputError}

@@ -2,7 +2,6 @@
 
 import sys
 from copy import deepcopy
-from dataclasses import replace
 
 import pytest
 
@@ -10,7 +9,7 @@ from pdctl.errors import PdctlError
 from pdctl.runtime.reconciler import events
 from pdctl.runtime.reconciler.reconcile import reconcile
 from pdctl.runtime.reconciler.state import Stage
-from tests.runtime.reconciler.world import World, make_plan, serving
+from tests.runtime.reconciler.world import World, make_plan, serving, vary
 
 TWO_DECODES = "prefill-0 decode-0 decode-1"
 UNTIL_THE_PAIR_CANARY = """
@@ -86,7 +85,7 @@ def test_healing_backs_off_and_gives_up_with_the_first_failure():
         wait 100           ->
     """)
     assert world.state.engines["decode-0"].last_error == "decode-0 died"
-    world.play("restart decode -> start decode-0")
+    world.play("restart decode -> table prefill-0, start decode-0")
 
 
 def test_a_minute_of_service_forgives_earlier_failures():
@@ -159,10 +158,11 @@ def test_a_restart_takes_one_engine_at_a_time_and_waits_for_its_requests():
         ok canary decode-0                -> long canary prefill-0 decode-0
         ok long canary prefill-0 decode-0 -> table prefill-0 decode-0 ~decode-1
         report decode-1                   ->
-        wait 60                           -> table prefill-0 decode-0, stop decode-1
+        wait 200                          ->
+        report                            -> table prefill-0 decode-0, stop decode-1
         ok stop decode-1                  -> start decode-1
         bad start decode-1                -> stop decode-1
-        ok stop decode-1                  -> reply it broke, start decode-1
+        ok stop decode-1                  -> table prefill-0 decode-0, reply it broke, start decode-1
     """)
 
 
@@ -189,11 +189,11 @@ def test_a_drain_is_called_off_when_the_other_engine_dies():
     assert [engine.restarts for engine in world.state.engines.values()] == [1, 1]
 
 
-def test_a_reload_removes_first_and_adds_last():
+def test_a_reload_removes_first_and_adds_as_soon_as_there_is_room():
     world = serving(TWO_DECODES)
     world.reload(make_plan("prefill-0 prefill-1 decode-0", changed="decode-0"))
     steps = [label for label in world.settle() if label.startswith(("start", "stop", "reply"))]
-    assert steps == ["stop decode-1", "stop decode-0", "start decode-0", "start prefill-1", "reply ok"]
+    assert steps == ["stop decode-1", "start prefill-1", "stop decode-0", "start decode-0", "reply ok"]
 
 
 def test_a_reload_applies_the_supervisors_policy_to_its_own_engines():
@@ -211,8 +211,7 @@ def test_a_failed_reload_rolls_every_engine_and_the_key_back():
     world = serving()
     before = world.plan
     world.reload(make_plan(changed="prefill-0 decode-0"), "new key")
-    while "start decode-0" not in [label for label, _ in world.pending.values()]:
-        world.finish(next(iter(world.pending))) if world.pending else world.report()
+    world.run_until("start decode-0")
     world.bad("start decode-0")
     steps = [label for label in world.settle() if label.startswith(("start", "reply"))]
     assert steps == ["start decode-0", "start prefill-0", "reply the reload was rolled back: it broke"]
@@ -355,14 +354,9 @@ def test_reconcile_changes_neither_argument():
 
 
 def test_a_cache_that_shrinks_goes_before_one_that_grows():
-    def sized(*sizes):
-        plan = make_plan()
-        pairs = zip(plan.instances, sizes, strict=True)
-        return replace(plan, instances=tuple(replace(each, kv_cache_bytes=size) for each, size in pairs))
-
-    world = World(sized(2, 2))
+    world = World(vary(make_plan(), kv_cache_bytes=[2, 2]))
     world.settle()
-    world.reload(sized(3, 1))
+    world.reload(vary(make_plan(), kv_cache_bytes=[3, 1]))
     world.play("ok load -> table prefill-0 ~decode-0")
 
 

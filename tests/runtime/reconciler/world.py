@@ -12,8 +12,10 @@ from pdctl.runtime.reconciler.reconcile import initial_state, reconcile
 from pdctl.topology.schema import ProxySpec, SupervisorSpec
 
 
-def make_plan(names="prefill-0 decode-0", changed="", devices=(), proxy=None, adapters="", **policy):
-    """The `changed` instances get another command line."""
+def make_plan(
+    names="prefill-0 decode-0", changed="", devices=(), proxy=None, adapters="", model="", **policy
+):
+    """The `changed` instances get another command line. The `model` is their fingerprint."""
     flags = {"enable-lora": True, "lora-modules": [f"{name}=/{name}" for name in adapters.split()]}
     instances = [
         Instance(
@@ -25,15 +27,23 @@ def make_plan(names="prefill-0 decode-0", changed="", devices=(), proxy=None, ad
                 0,
                 False,
             ),
+            fingerprint=model,
         )
         for name in names.split()
         for role, number in [name.split("-")]
-        for port in [100 * (role == "decode") + int(number)]
+        for port in [100 * ["prefill", "decode", "unified"].index(role) + int(number)]
     ]
     transfer = Transfer("none", "") if "unified" in names else Transfer("tmpfs", "", kv_dir="/kv")
     front = Proxy("127.0.0.1", 8000, (0,), ProxySpec(**{"routing": "always", **(proxy or {})}))
     plan = Plan("d", "m", "m", "cpu", "float32", 4096, 128, tuple(instances), transfer, (), front)
     return replace(plan, supervisor=SupervisorSpec(**policy))
+
+
+def vary(plan, **fields):
+    """Each field's list has a value for each instance."""
+    values = (dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True))
+    pairs = zip(plan.instances, values, strict=True)
+    return replace(plan, instances=tuple(replace(each, **own) for each, own in pairs))
 
 
 class World:
@@ -144,9 +154,9 @@ class World:
     def eject(self, name):
         return self.report(ejected=name)
 
-    def restart(self, target=None):
+    def restart(self, target=None, timeout=None):
         self.commands += 1
-        return self.send(events.RestartRequested(self.commands, target))
+        return self.send(events.RestartRequested(self.commands, target, timeout))
 
     def reload(self, plan, api_key=None):
         self.commands += 1
@@ -154,6 +164,22 @@ class World:
         if "load" in asked:
             self.on_disk = plan, Credentials({api_key: ""} if api_key else {})
         return asked
+
+    def replace_files(self, key, plan):
+        """The pending start finds other files than its plan describes."""
+        generation = self.pending.pop(key)[1].generation
+        return self.send(events.FilesChanged(generation, ("/model",), self.plan, plan))
+
+    def key_of(self, label):
+        return next((key for key, (each, _) in self.pending.items() if each == label), None)
+
+    def run_until(self, label):
+        """Everything succeeds, until this action is pending."""
+        for _ in range(1000):
+            if self.key_of(label):
+                return
+            self.finish(next(iter(self.pending))) if self.pending else (self.report(), self.wait(1))
+        raise AssertionError(f"{label} never came")
 
     def down(self, at_once=""):
         return self.send(events.StopRequested(bool(at_once)))

@@ -34,8 +34,15 @@ def test_version_1_opens_and_survives_a_save(home):
     assert records.load("d") == record
 
 
+def test_version_2_opens_with_no_checkpoints(home):
+    origin = {"folder": "/", "path": "t.yaml", "model": None, "overrides": [], "has_key_variable": False}
+    store(json.dumps({**VERSION_1, "version": 2, "origin": origin}))
+    record = records.load("d")
+    assert (record.origin.path, record.status.instances[0].checkpoint) == ("t.yaml", "")
+
+
 @pytest.mark.parametrize(
-    ("text", "complaint"), [('{"version": 3}', "newer pdctl"), ("{", "damaged"), ("[]", "damaged")]
+    ("text", "complaint"), [('{"version": 4}', "newer pdctl"), ("{", "damaged"), ("[]", "damaged")]
 )
 def test_an_unreadable_record_is_explained_and_kept(home, text, complaint):
     store(text)

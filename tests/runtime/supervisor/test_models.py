@@ -15,7 +15,7 @@ def test_reload_adds_and_removes_adapters_with_no_outage(deploy, tmp_path):
         (tmp_path / name).mkdir()
         (tmp_path / name / "adapter_config.json").touch()
     sql, chat = f"sql={tmp_path}/sql", {"name": "chat", "path": f"{tmp_path}/chat, v2"}
-    pair = deploy({"engine": {"args": {"enable-lora": True, "lora-modules": [sql]}}}).up()
+    pair = deploy({"engine": {"args": {"enable-lora": True, "max-loras": 8, "lora-modules": [sql]}}}).up()
     pids = [each["pid"] for each in pair.status()["instances"]]
 
     def reload(*modules):
@@ -29,14 +29,16 @@ def test_reload_adds_and_removes_adapters_with_no_outage(deploy, tmp_path):
         assert pair.text("one two", model="chat")
         status, listed, error = reload(f"lost={tmp_path}/lost")
         assert (status, listed) == (1, ["chat"]) and "the adapter lost could not be loaded" in error
-        status, listed, error = reload(f"chat={tmp_path}/sql")
-        assert (status, listed) == (2, ["chat"]) and "a name of its own" in error
         for path in ("/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/adapters"):
             body = {"lora_name": "sql", "lora_path": f"{tmp_path}/sql"}
             assert pair.http.post(pair.url + path, json=body).status_code == 404
         assert reload()[:2] == (0, [])
     assert [each["pid"] for each in pair.status()["instances"]] == pids
     assert pair.pdctl("restart", pair.status()["instances"][0]["name"]).returncode == 0
+    # The other engine still has KV that the first `chat` made.
+    pids = {each["pid"] for each in pair.status()["instances"]}
+    assert reload(f"chat={tmp_path}/sql")[:2] == (0, ["chat"])
+    assert pids.isdisjoint(each["pid"] for each in pair.status()["instances"])
 
 
 def test_an_embedding_model_is_proven_watched_and_healed(deploy, faults, tmp_path):

@@ -1,13 +1,18 @@
 """Restart and reload, under load."""
 
+import json
+from contextlib import closing, suppress
+from http.client import HTTPConnection
+
 import pytest
 
 from tests.deployment import Traffic, wait_for
-from tests.standin.environment import make_model
+from tests.standin.faults import held_step
 
 pytestmark = pytest.mark.slow
 
 PROMPTS = [" ".join(f"{word}{n}" for n in range(200)) for word in "abc"]
+KEPT, REVOKED = "sk-4f9a1c7e2b8d4063a5e1", "sk-7b2e9d0c6a1f48e3b7c4"
 
 
 def pids(pair):
@@ -72,8 +77,8 @@ def test_a_refused_or_bad_file_changes_nothing(deploy, tmp_path):
     pair = deploy().up()
     before, good = pids(pair), pair.topology
     for change, reason in [
-        ({"model": make_model(tmp_path / "other")}, "model can't change"),
-        ({"engine": {"args": {"dtype": "float16"}}}, "dtype can't change"),
+        ({"model": str(tmp_path / "absent")}, "absent"),
+        ({"name": "other"}, "name can't change"),
         ({"proxy": {"port": 1234}}, "proxy.port can't change"),
         ({"proxy": {"api_key_file": str(tmp_path / "absent")}}, "cannot read the API key file"),
         ({"decode": {"replicaz": 2}}, "replicas"),
@@ -91,3 +96,30 @@ def test_down_counts_and_ends_the_streams_of_an_earlier_proxy(deploy):
         assert pair.status()["proxy"]["in_flight"] == 1
         assert pair.down().returncode == 0
         assert len([event for event in reply.iter_lines() if '"error"' in event]) == 1
+
+
+def test_reload_revokes_a_key_on_open_connections_and_keeps_the_counters(deploy, tmp_path):
+    (keys := tmp_path / "keys").write_text(f"{KEPT}\n{REVOKED}\n")
+    pair = deploy({"proxy": {"api_key_file": str(keys)}}).up()
+    connection = HTTPConnection(pair.url.removeprefix("http://"))
+
+    def ask(**fields):
+        body = json.dumps({"prompt": "a b c", "max_tokens": 2, **fields})
+        headers = {"Authorization": f"Bearer {REVOKED}", "Content-Type": "application/json"}
+        connection.request("POST", "/v1/completions", body, headers)
+        return connection.getresponse()
+
+    def requests_counted():
+        lines = pair.http.get(f"{pair.url}/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith("pdctl_requests_total"))
+
+    with closing(connection):
+        assert ask().read() and (counted := requests_counted()) >= 1
+        reply = ask(stream=True, max_tokens=400)
+        with held_step(tmp_path / "faults", "decode"):
+            keys.write_text(f"{KEPT}\n")
+            reload(pair, {})
+        assert reply.read().endswith(b"data: [DONE]\n\n")
+        with suppress(ConnectionError):  # closing it is a refusal too
+            assert ask().status == 401
+    assert requests_counted() >= counted
