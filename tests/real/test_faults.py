@@ -1,4 +1,4 @@
-"""Every fault in turn, under steady streams. With -s it prints the table in docs/operating.md."""
+"""Every fault in turn, under steady streams. With -s it prints what each one cost."""
 
 import signal
 import time

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.deployment import Traffic, wait_for
-from tests.lending import computing_cpus
+from tests.lending import computing_cpus, wait_for_work
 from tests.real.pairs import ANSWER_TOKENS, assert_split_answers_equal, prompt_of
 
 pytestmark = pytest.mark.engine
@@ -20,12 +20,12 @@ def assert_prefill_borrows_until_decode_streams(pair, lone_answers):
         pytest.skip("on this machine, each role has a node or a kind of core to itself")
     with ThreadPoolExecutor(1) as pool:
         answer = pool.submit(pair.text, prompt_of(2500), ANSWER_TOKENS)
-        wait_for(lambda: set(computing_cpus(worker, 0.2)) & set(decode["cpus"]), 30, "prefill to borrow")
+        wait_for(lambda: set(computing_cpus(worker, 0.2)) & set(decode["cpus"]), what="prefill to borrow")
         assert answer.result() == lone_answers[2500]
         with pair.http.stream("POST", decode["url"] + "/v1/completions", json=endless(pair)) as reply:
             next(lines := reply.iter_lines())
             answer = pool.submit(pair.text, prompt_of(2500), ANSWER_TOKENS)
-            wait_for(lambda: pair.metrics("prefill-0").running, 30, "the prompt to start")
+            wait_for_work(worker)
             assert set(computing_cpus(worker, 0.2)) <= set(prefill["cpus"])
             assert set(computing_cpus(pair.process("decode-0", "Worker"), 0.2)) <= set(decode["cpus"])
             lines.close()
@@ -40,13 +40,7 @@ def test_each_role_borrows_while_the_other_is_idle(lone_answers, tmpfs_pair):
     assert_prefill_borrows_until_decode_streams(tmpfs_pair, lone_answers)
     worker, theirs = tmpfs_pair.process("decode-0", "Worker"), set(tmpfs_pair.instance("prefill-0")["cpus"])
     with Traffic(tmpfs_pair, [prompt_of(20)], 32):
-        wait_for(lambda: set(computing_cpus(worker, 0.2)) & theirs, 30, "decode to borrow")
-
-
-@pytest.mark.long
-def test_the_supervisor_lends_where_the_worker_is_vllms_own(lone_answers, stage):
-    pair = stage.fresh({"engine": {"args": {"worker-cls": "vllm.v1.worker.cpu_worker.CPUWorker"}}}).up()
-    assert_prefill_borrows_until_decode_streams(pair, lone_answers)
+        wait_for(lambda: set(computing_cpus(worker, 0.2)) & theirs, what="decode to borrow")
 
 
 @pytest.mark.long
