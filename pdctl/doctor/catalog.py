@@ -1,4 +1,4 @@
-"""The rules, loaded from rules/FAMILY.yaml. CONTRIBUTING.md describes their fields."""
+"""The rules, loaded from rulebook/FAMILY.yaml. CONTRIBUTING.md describes their fields."""
 
 import difflib
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from pdctl.doctor.finding import Severity
 from pdctl.doctor.log_timeline import DIES, Phase
 from pdctl.errors import BadInputError
 
-_FOLDER = Path(__file__).parent / "rules"
+_FOLDER = Path(__file__).parent / "rulebook"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 

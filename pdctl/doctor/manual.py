@@ -9,7 +9,7 @@ from pdctl.doctor.wording import common_values, fill
 
 _HEADER = """# Doctor's rules
 
-Generated from `pdctl/doctor/rules/` by `python -m pdctl.doctor.manual > docs/doctor-rules.md`.
+Generated from `pdctl/doctor/rulebook/` by `python -m pdctl.doctor.manual > docs/doctor-rules.md`.
 `pdctl doctor --explain ID` prints one rule with its patterns, and [doctor.md](doctor.md) says how they are
 applied. A word in capitals stands for a value from the case at hand. Each severity is the highest that the
 rule gives by itself."""

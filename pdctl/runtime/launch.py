@@ -15,7 +15,7 @@ from pathlib import Path
 
 from pdctl.connector.guard import KEY_VARIABLE
 from pdctl.doctor.api import preflight
-from pdctl.engine.connector_copy import install_connector
+from pdctl.engine.locate import find_python
 from pdctl.engine.support import missing_package_error
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.plan.inputs.model_checks import may_load_other_code
@@ -37,7 +37,7 @@ from pdctl.runtime.store.state_file import (
     private,
     take_lock,
 )
-from pdctl.runtime.system import ports, storage
+from pdctl.runtime.system import environment, ports, storage
 from pdctl.runtime.system.cleanup import sweep
 from pdctl.topology.schema import Topology
 
@@ -81,12 +81,12 @@ def launch(topology: Topology, source: Source | None = None, report: Report = la
         record.status.warnings += _check(inputs, plan)
         record.status.warnings += access_warnings(listener, topology.proxy.api_key_file)
         storage.prepare(plan, record)
-        install_connector()
+        python = environment.create(storage.environment_dir(record))
         engine_key = create_key(plan)
         if (fetched := fetch(inputs, report)) is not inputs:
             inputs, plan = fetched, fetched.plan()
         handoff = Handoff(inputs, plan, record, source, listener.fileno(), reservations, credentials)
-        supervisor = _spawn(handoff, lock, engine_key)
+        supervisor = _spawn(python, handoff, lock, engine_key)
         on_failure.pop_all()
     return Launched(record, plan, supervisor)
 
@@ -194,16 +194,18 @@ def _new_record(plan: Plan, inputs: Inputs) -> Record:
     return Record(status, secrets.token_hex(8), boot_id(), owner, ports_of(plan))
 
 
-def _spawn(handoff: Handoff, lock: int, engine_key: str) -> "subprocess.Popen[bytes]":
+def _spawn(python: Path, handoff: Handoff, lock: int, engine_key: str) -> "subprocess.Popen[bytes]":
     record = handoff.record
     logs.begin_run(record.name)
     # `python -m` would let the user's folder shadow any module, vllm too. The whole run inherits this.
-    runs_from_here = sys.path[0] in ("", str(Path(__file__).parents[2]))
-    env = {**os.environ, KEY_VARIABLE: engine_key, **({} if runs_from_here else {"PYTHONSAFEPATH": "1"})}
+    env = {**os.environ, "PYTHONSAFEPATH": "1", KEY_VARIABLE: engine_key}
+    # Else a reload would take the supervisor's Python for the one that has vLLM.
+    if not env.get("PDCTL_PYTHON") and find_python(None) == sys.executable:
+        env["PDCTL_PYTHON"] = sys.executable
     # In a session of its own, so that a terminal's signals reach only the command.
     with open(logs.path_of(record.name, logs.SUPERVISOR), "ab", opener=private) as crash_log:
         supervisor = subprocess.Popen(
-            [sys.executable, "-m", "pdctl.runtime.supervisor"],
+            [python, "-m", "pdctl.runtime.supervisor"],
             env=env,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,

@@ -14,6 +14,7 @@ import psutil
 from pdctl.connector.folder import ensure_private
 from pdctl.connector.pool import POOL, free_dead_pools, live_files
 from pdctl.errors import BadInputError, PdctlError
+from pdctl.paths import data_dir
 from pdctl.plan.result import Mount, Plan
 from pdctl.runtime.store.state_file import Record, folder_of
 from pdctl.units import MIB, format_size
@@ -51,6 +52,11 @@ def key_file(name: str) -> Path:
     return folder_of(name) / "engine.key"
 
 
+def environment_dir(record: Record) -> Path:
+    """The run's own copy of pdctl."""
+    return data_dir() / "runs" / record.token
+
+
 def ensure_scratch(record: Record) -> None:
     """Before each use, since cleaners of temporary files remove what has not changed for days."""
     try:
@@ -85,6 +91,7 @@ def release(record: Record) -> list[str]:
     for folder in reversed(record.made_dirs):
         with suppress(OSError):
             Path(folder).rmdir()
+    shutil.rmtree(environment_dir(record), ignore_errors=True)
     record.scratch = record.kv_dir = None
     if not record.mounts:
         record.made_dirs = []
