@@ -72,6 +72,16 @@ def _plain(name: str, value: str) -> str:
     return meaning(name.lstrip("-"), value.strip("'\"").lower().removeprefix("torch."))
 
 
+def _uv() -> str:
+    """pdctl's own, since many environments have no pip. An upgrade may have taken it from a supervisor."""
+    try:
+        from uv import find_uv_bin
+
+        return find_uv_bin()
+    except (ImportError, OSError):
+        return "uv"
+
+
 def common_values(facts: Facts) -> dict[str, str]:
     """The values that every rule may use."""
     python, pip = "python", "python -m pip"
@@ -81,10 +91,7 @@ def common_values(facts: Facts) -> dict[str, str]:
         f"{pip} install --force-reinstall",
     )
     if facts.installation:
-        # pdctl's own uv, since many environments have no pip.
-        from uv import find_uv_bin
-
-        python, pip = shlex.quote(facts.installation.python), f"{shlex.quote(find_uv_bin())} pip"
+        python, pip = shlex.quote(facts.installation.python), f"{shlex.quote(_uv())} pip"
         install, uninstall = f"{pip} install --python {python}", f"{pip} uninstall --python {python}"
         reinstall = f"{install} --reinstall"
     fragments = {
