@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import asdict
 from time import monotonic
 
 import orjson
@@ -23,6 +24,8 @@ class ControlApi:
     def __init__(self, context: ProxyContext) -> None:
         self._context = context
         self.has_table = asyncio.Event()
+        self.has_credentials = False
+        self._takes_stalls = True
         self.on_settings: Callable[[], None] = lambda: None
         self._entries: dict[str, EngineEntry] = {}
         self._min_split_tokens: int | None = None
@@ -44,7 +47,11 @@ class ControlApi:
         except HttpError as error:
             request.refuse(error)
         else:
-            request.respond(200, orjson.dumps(self._report()))
+            report = asdict(self._report())
+            if not self._takes_stalls:
+                for part in (report, *report["engines"]):
+                    del part["stalled_seconds"]
+            request.respond(200, orjson.dumps(report))
 
     def _configure(self, request: HttpRequest) -> None:
         context = self._context
@@ -52,6 +59,9 @@ class ControlApi:
             document = orjson.loads(request.body)
             if request.path == b"/credentials":
                 context.use(Credentials(**document))
+                self.has_credentials = True
+                # After an upgrade in place, a supervisor of 0.1 starts us. An unknown field would crash it.
+                self._takes_stalls = set(document) != {"keys", "certificate"}
                 return
             settings = Settings.from_document(document)
         except PdctlError as error:

@@ -4,6 +4,7 @@ import asyncio
 import socket
 
 from pdctl.proxy.context import ProxyContext
+from pdctl.proxy.credentials import read_credentials
 from pdctl.proxy.server import service
 from pdctl.proxy.settings import Settings
 from pdctl.tasks import first
@@ -16,6 +17,8 @@ def serve(settings: Settings, listen_fd: int, control_path: str) -> None:
             stop = asyncio.create_task(signals.acquire())
             await first(asyncio.shield(stop), control.has_table.wait())
             if not stop.done():
+                if not control.has_credentials:  # the first release's supervisor leaves the keys to us
+                    context.use(read_credentials(settings))
                 async with service.serving(context, socket.socket(fileno=listen_fd), control) as server:
                     await stop
                     await service.make_way(context, server, signals)

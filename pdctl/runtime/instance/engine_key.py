@@ -9,28 +9,19 @@ from contextlib import suppress
 from dataclasses import replace
 
 from pdctl.connector.guard import KEY_VARIABLE
-from pdctl.engine.connector_copy import PACKAGE, install_connector
+from pdctl.engine.connector_copy import install_connector
 from pdctl.engine.versions import SERVER_MODULE
 from pdctl.errors import BadInputError
+from pdctl.plan.inputs.engine_key import GUARD
+from pdctl.plan.inputs.engine_key import KEY_VARIABLE as VLLM_VARIABLE
 from pdctl.plan.result import Instance, Plan
 from pdctl.runtime.store.state_file import private
 from pdctl.runtime.system.storage import key_file
 
-_VLLM_VARIABLE = "VLLM_API_KEY"
-
 
 def create_key(plan: Plan) -> str:
     """The topology's, or else a random one."""
-    given = {each.env.get(_VLLM_VARIABLE) for each in plan.instances} - {None, ""}
-    if len(given) > 1:
-        raise BadInputError(
-            "the engines have different API keys", f"Set one, in engine.env.{_VLLM_VARIABLE}."
-        )
-    key = next(iter(given), None) or secrets.token_hex(32)
-    if not (key.isascii() and key.isprintable()) or key != key.strip():
-        raise BadInputError(
-            "the engines' API key can't be sent in a header", "Use printable ASCII, with no space around it."
-        )
+    key = plan.instances[0].env.get(VLLM_VARIABLE) or secrets.token_hex(32)
     with open(key_file(plan.name), "w", opener=private) as file:
         file.write(f"{key}\n")
     return key
@@ -50,7 +41,7 @@ def running_key() -> str:
 
 def check_key_is_kept(*instances: Instance) -> None:
     """The proxy sends one key to all engines, so old and new ones can't differ in it."""
-    if any(each.env.get(_VLLM_VARIABLE, "") not in ("", running_key()) for each in instances):
+    if any(each.env.get(VLLM_VARIABLE, "") not in ("", running_key()) for each in instances):
         raise BadInputError(
             "the engines' API key can't change while they run", "Run `pdctl down`, and then `pdctl up`."
         )
@@ -66,10 +57,10 @@ def with_key(instance: Instance) -> Instance:
     }
     # Releases with an older server module write this variable into their compile cache, for all to read.
     if SERVER_MODULE in instance.launcher:
-        env[_VLLM_VARIABLE] = running_key()
+        env[VLLM_VARIABLE] = running_key()
     return replace(
         instance,
         # vLLM adds up repeats of this flag, so the topology's own middleware stays.
-        launcher=(*instance.launcher, "--middleware", f"{PACKAGE}.guard.RequireKey"),
-        settings=instance.settings.without(_VLLM_VARIABLE).with_env(env),
+        launcher=(*instance.launcher, *GUARD),
+        settings=instance.settings.without(VLLM_VARIABLE).with_env(env),
     )

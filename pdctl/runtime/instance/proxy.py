@@ -38,6 +38,14 @@ class ProxyProcess:
         self._unsent = config.credentials
         self.tree.start(argv, {}, config.cpus, pass_fds=[listener])
 
+    def use(self, credentials: Credentials) -> None:
+        """From the next exchange on."""
+        self._unsent = credentials
+
+    @property
+    def has_credentials(self) -> bool:
+        return self._unsent is None
+
     @property
     def is_listening(self) -> bool:
         return self._socket.exists()

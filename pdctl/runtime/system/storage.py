@@ -22,25 +22,29 @@ from pdctl.units import MIB, format_size
 _LEASE_FILE = re.compile(r"[0-9a-f]{32}\.lease")
 # A socket's path holds 107 bytes, of which the instance's folder and vLLM's own names take about 80.
 _LONGEST_TEMP_DIR = 24
+_ENVIRONMENT_BYTES = 200 * MIB  # about twice its size, where hard links can't be made
 
 
 def prepare(plan: Plan, record: Record) -> None:
+    """Also for a reload's plan. What earlier plans needed stays until the end, for their engines."""
     temp = tempfile.gettempdir()
     scratch = Path(temp if len(os.fsencode(temp)) <= _LONGEST_TEMP_DIR else "/tmp", f"pdctl-{record.token}")
     record.scratch = str(scratch)
     record.save()
     ensure_scratch(record)
     for mount in plan.mounts:
-        if not mount.exists:
+        if not (mount.exists or _is_ours(mount.path, record)):
             _mount(mount, record)
-    if plan.transfer.kv_dir:
-        _make_dirs(Path(plan.transfer.kv_dir).parent, record)
-        record.kv_dir = plan.transfer.kv_dir
+    if kv_dir := plan.transfer.kv_dir:
+        _make_dirs(Path(kv_dir).parent, record)
+        earlier = record.kv_dir, record.made_dirs
+        record.kv_dir = record.kv_dir or kv_dir
+        record.made_dirs = list(dict.fromkeys([*record.made_dirs, kv_dir]))
         record.save()
         try:
-            ensure_private(Path(plan.transfer.kv_dir))
+            ensure_private(Path(kv_dir))
         except OSError as error:
-            record.kv_dir = None
+            record.kv_dir, record.made_dirs = earlier
             raise PdctlError(
                 f"can't use the KV folder: {error}",
                 "Set transfer.tmpfs.path to a tmpfs that you may write to.",
@@ -53,7 +57,15 @@ def key_file(name: str) -> Path:
 
 
 def environment_dir(record: Record) -> Path:
-    """The run's own copy of pdctl."""
+    """For the run's own copy of pdctl. Temporary files may be cleaned away, so they are the second choice."""
+    with suppress(OSError):
+        (folder := _lasting_environment(record)).parent.mkdir(parents=True, exist_ok=True)
+        if shutil.disk_usage(folder.parent).free >= _ENVIRONMENT_BYTES:
+            return folder
+    return Path(record.scratch or "", "environment")
+
+
+def _lasting_environment(record: Record) -> Path:
     return data_dir() / "runs" / record.token
 
 
@@ -81,8 +93,10 @@ def release(record: Record) -> list[str]:
     if record.scratch:
         shutil.rmtree(record.scratch, ignore_errors=True)
     if record.kv_dir:
-        with suppress(OSError):
-            _clear_kv_folder(Path(record.kv_dir))
+        for folder in map(Path, {record.kv_dir, *record.made_dirs}):
+            if folder.name == Path(record.kv_dir).name:  # a reload may have moved it to another tmpfs
+                with suppress(OSError):
+                    _clear_kv_folder(folder)
     for point in list(record.mounts):
         if _is_ours(point, record) and (error := _unmount(point)):
             problems.append(f"{point} is still mounted: {error}")
@@ -91,7 +105,7 @@ def release(record: Record) -> list[str]:
     for folder in reversed(record.made_dirs):
         with suppress(OSError):
             Path(folder).rmdir()
-    shutil.rmtree(environment_dir(record), ignore_errors=True)
+    shutil.rmtree(_lasting_environment(record), ignore_errors=True)
     record.scratch = record.kv_dir = None
     if not record.mounts:
         record.made_dirs = []

@@ -9,9 +9,8 @@ import pytest
 
 from pdctl.bench.loadgen.connect import server_of
 from pdctl.engine.versions import OLD_SERVER_MODULE
-from pdctl.errors import BadInputError
 from pdctl.runtime.client import find_status
-from pdctl.runtime.instance.engine_key import create_key, with_key
+from pdctl.runtime.instance.engine_key import with_key
 from tests.plan import builders
 
 CLOSED = ("/v1/completions", "/v1/load_lora_adapter", "/invocations", "/pooling", "/score", "/tokenize")
@@ -61,13 +60,12 @@ def test_engines_take_a_private_key_that_lasts_and_shows_nowhere(deploy, monkeyp
     assert not pair.key_file.exists()
 
 
-def test_two_keys_are_refused(home):
-    plan = builders.plan(builders.machine())
-    instances = [
-        replace(each, settings=each.settings.with_env({"VLLM_API_KEY": each.name})) for each in plan.instances
-    ]
-    with pytest.raises(BadInputError, match="different API keys"):
-        create_key(replace(plan, instances=tuple(instances)))
+@pytest.mark.slow
+def test_the_topologys_key_is_used_in_its_place(deploy):
+    pair = deploy({"engine": {"env": {"VLLM_API_KEY": "our-own"}}}).up()
+    url = pair.engine_url("decode-0") + "/tokenize"
+    assert (status_of(url), status_of(url, "our-own")) == (401, 200)
+    assert pair.text("a b c") == pair.text("a b c", on="decode-0")
 
 
 def test_a_release_that_would_store_vllms_variable_does_not_get_it(home, monkeypatch):

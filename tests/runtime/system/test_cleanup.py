@@ -1,6 +1,7 @@
 """What a sweep must leave alone, and what it says when it can't finish."""
 
 import fcntl
+from types import SimpleNamespace
 
 import pytest
 import typer
@@ -9,7 +10,7 @@ from pdctl.cli import down
 from pdctl.connector.lease import Lease, Leases
 from pdctl.runtime.status import Status, TransferStatus
 from pdctl.runtime.store.state_file import Record, boot_id, folder_of
-from pdctl.runtime.system import cleanup
+from pdctl.runtime.system import cleanup, storage
 
 
 @pytest.fixture
@@ -49,3 +50,12 @@ def test_down_fails_when_something_stays(record, monkeypatch):
     with pytest.raises(typer.Exit) as ending:
         down.command()
     assert ending.value.exit_code == 1
+
+
+def test_the_kv_folders_of_all_plans_are_cleared(record, tmp_path):
+    folders = [tmp_path / place / "pdctl-0-d" for place in ("old", "new", "old")]
+    for folder in folders:
+        storage.prepare(SimpleNamespace(mounts=(), transfer=SimpleNamespace(kv_dir=str(folder))), record)
+        (folder / f"{'a' * 32}.pool").touch()
+    cleanup.sweep(record)
+    assert [folder for folder in folders if folder.parent.exists()] == []
