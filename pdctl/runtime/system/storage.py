@@ -102,9 +102,9 @@ def release(record: Record) -> list[str]:
             problems.append(f"{point} is still mounted: {error}")
         else:
             record.mounts.remove(point)
-    for folder in reversed(record.made_dirs):
+    for folder in map(Path, reversed(record.made_dirs)):
         with suppress(OSError):
-            Path(folder).rmdir()
+            folder.rmdir()
     shutil.rmtree(_lasting_environment(record), ignore_errors=True)
     record.scratch = record.kv_dir = None
     if not record.mounts:

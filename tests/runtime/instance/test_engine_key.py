@@ -9,8 +9,9 @@ import pytest
 
 from pdctl.bench.loadgen.connect import server_of
 from pdctl.engine.versions import OLD_SERVER_MODULE
+from pdctl.errors import BadInputError
 from pdctl.runtime.client import find_status
-from pdctl.runtime.instance.engine_key import with_key
+from pdctl.runtime.instance.engine_key import check_key_is_kept, with_key
 from tests.plan import builders
 
 CLOSED = ("/v1/completions", "/v1/load_lora_adapter", "/invocations", "/pooling", "/score", "/tokenize")
@@ -75,3 +76,13 @@ def test_a_release_that_would_store_vllms_variable_does_not_get_it(home, monkeyp
     started = with_key(replace(instance, launcher=("python", "-m", OLD_SERVER_MODULE), settings=settings))
     assert [name for name, value in started.env.items() if value == "secret"] == ["PDCTL_ENGINE_KEY"]
     assert Path(started.env["PYTHONPATH"].split(":")[-1], "pdctl_connector/guard.py").exists()
+
+
+def test_a_reload_cannot_change_the_key(monkeypatch):
+    monkeypatch.setenv("PDCTL_ENGINE_KEY", "secret")
+    same, other = (
+        builders.plan(builders.machine(), engine={"env": {"VLLM_API_KEY": key}}) for key in ("secret", "new")
+    )
+    check_key_is_kept(*same.instances)
+    with pytest.raises(BadInputError, match="can't change"):
+        check_key_is_kept(*other.instances)
