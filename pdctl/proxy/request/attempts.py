@@ -2,7 +2,6 @@
 
 import asyncio
 from functools import partial
-from time import monotonic
 
 from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.request.body import RequestBody
@@ -20,19 +19,20 @@ MAX_FAILURES = 200  # unreachable engines cost nothing to try, and a cluster may
 class Attempts:
     """After a 5xx an engine is only avoided, until another serves the request or it fails a trial."""
 
+    is_isolated = False  # the current attempt, by the quarantine
+    _body: RequestBody | None = None  # what a death counts against
+    _began = 0.0
+    _failures = _deaths = 0
+    _was_overdue = False
+
     def __init__(self, context: ProxyContext, request_id: str, headers: bytes) -> None:
         self.avoided: dict[Upstream, UpstreamError] = {}
-        self.is_isolated = False  # the current attempt, by the quarantine
         self._context = context
         self._request_id = request_id
         self._headers = headers
-        self._body: RequestBody | None = None  # what a death counts against
-        self._began = 0.0
-        self._failures = self._deaths = 0
-        self._was_overdue = False
 
-    def begin(self, body: RequestBody) -> None:
-        self._body, self._began = body, monotonic()
+    def begin(self, body: RequestBody, now: float) -> None:
+        self._body, self._began = body, now
 
     def note_failure(self, engine: Upstream, error: UpstreamError, *, had_begun: bool) -> None:
         """Raises if the request should not be tried again."""

@@ -172,7 +172,7 @@ class RequestBody:
         data, self._json = self._json, b""
         if not data:
             return orjson.dumps(self.document | added)
-        return data[:-1] + b"," + orjson.dumps(added)[1:] if added else data
+        return b",".join((data[:-1], orjson.dumps(added)[1:])) if added else data
 
     def _can_reuse_tokens(self) -> bool:
         """vLLM's chat route takes prefill's token ids in place of templating and tokenizing again."""

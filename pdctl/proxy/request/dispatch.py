@@ -23,7 +23,7 @@ from pdctl.proxy.request.replies import (
     read_object,
 )
 from pdctl.proxy.request.resume import CannotResumeError
-from pdctl.proxy.request.routes import RESPONSES, ApiRoute
+from pdctl.proxy.request.routes import CHAT, RESPONSES, ApiRoute
 from pdctl.proxy.request.stream import ClientStream
 from pdctl.proxy.request.usage import cache_figures, with_figures
 from pdctl.proxy.routing.admission import AdmissionQueue, overloaded, too_late
@@ -74,8 +74,8 @@ class Dispatch(Exchange):
         try:
             if not queue.try_enter(body):
                 await queue.wait(body, record.began)
-            context.metrics.queue_seconds.observe(monotonic() - record.began)
-            self._attempts.begin(body)
+            context.metrics.queue_seconds.observe((now := monotonic()) - record.began)
+            self._attempts.begin(body, now)
             if not context.quarantine.suspects:  # nearly every request ends here
                 outcome = await self._attempt(body)
             else:
@@ -85,7 +85,8 @@ class Dispatch(Exchange):
             if request.status == 200:
                 if not (record.first_token_at or route.is_pooling):
                     record.first_token_at = monotonic()
-                self._attempts.note_success()
+                if record.retries or context.quarantine.suspects:
+                    self._attempts.note_success()
         finally:
             queue.leave(body)
             record.count()
@@ -266,7 +267,7 @@ class Dispatch(Exchange):
         """Has one engine generate the answer. Without prefill's reply, it computes `uncached` tokens too."""
         settings, stream = self.context.settings, self.stream
         # Given token ids, vLLM skips its check on length, so it gets them only for lengths it has passed.
-        total = body.total_tokens(prefilled) if prefilled else 0
+        total = body.total_tokens(prefilled) if prefilled and body.route is CHAT else 0
         reuses, wants_ids = 0 < total <= engine.proven_tokens, bool(stream and stream.asks_for_ids)
         figures = cache_figures(prefilled) if prefilled else None
         if stream and not self.request.is_head_sent:
@@ -295,22 +296,22 @@ class Dispatch(Exchange):
             generation.end()
         if total > engine.proven_tokens and reply.status == 200:
             engine.proven_tokens = total
+        if reply.status != 200:
+            return self._conclude(reply, blames_split=prefilled is not None and quotes_transfer(reply))
         if not reply.was_streamed:
-            return self._conclude(
-                reply, blames_split=bool(reply.status != 200 and prefilled and quotes_transfer(reply))
-            )
-        if not (stream and stream.is_done):
+            self.answer(reply)
+        elif not (stream and stream.is_done):
             raise UpstreamError(UpstreamFault.ERROR, "it ended a stream early")
         return "answered"
 
     def _conclude(self, reply: HttpReply, *, blames_split: bool) -> AttemptOutcome:
-        if reply.status != 200:
-            check_status(reply)
-            if reply.status == 404:
-                self._not_found = reply
-                return "not_found"
-            if blames_split and not self.request.is_head_sent:
-                return "split_rejected"
+        """Deals with any status but 200."""
+        check_status(reply)
+        if reply.status == 404:
+            self._not_found = reply
+            return "not_found"
+        if blames_split and not self.request.is_head_sent:
+            return "split_rejected"
         self.answer(reply)
         return "answered"
 

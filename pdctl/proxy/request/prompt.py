@@ -36,7 +36,7 @@ class Prompt:
         self.data = data
         self.tokens = len(data) // BYTES_PER_TOKEN + (type(content) is not list)
         # Models, adapters and salts share no cache.
-        self.scope = hash(f"{document.get('model')} {document.get('cache_salt')}")
+        self.scope = hash(f"{document.get('model')} {document.get('cache_salt', '')}")
         self.head = self.scope + hash((data[:CHUNK_BYTES],))  # keys[1], which is all that most lookups need
         self._keys: list[int] = []
 

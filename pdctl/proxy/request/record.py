@@ -1,9 +1,12 @@
 """What the log and the metrics learn of one request."""
 
+from operator import attrgetter
 from time import monotonic
 
 from pdctl.proxy.metrics import ProxyMetrics
 from pdctl.proxy.upstreams.table import Upstream
+
+_name = attrgetter("name")
 
 
 class RequestRecord:
@@ -31,7 +34,7 @@ class RequestRecord:
             metrics.first_token_seconds.observe(self.first_token_at - self.began)
 
     def summary(self) -> str:
-        engines = ",".join([engine.name for engine in self.engines])
+        engines = ",".join(map(_name, self.engines))
         return (
             f"mode={self.mode or '-'} engines={engines or '-'} "
             f"retries={self.retries} ms={int((monotonic() - self.began) * 1000)}"

@@ -10,7 +10,6 @@ import orjson
 
 from pdctl.proxy.request.body import Document, load_exactly
 
-_DETAILS = ("prompt_tokens_details", "input_tokens_details")
 # On /v1/messages, `input_tokens` leaves out the other two.
 _MESSAGES_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
@@ -20,8 +19,13 @@ def cache_figures(reply: Document) -> Document:
     usage = reply.get("usage")
     if type(usage) is not dict:
         return {}
-    names = _MESSAGES_COUNTS if "cache_read_input_tokens" in usage else _DETAILS
-    return {name: usage[name] for name in names if usage.get(name) is not None}
+    if details := usage.get("prompt_tokens_details"):
+        return {"prompt_tokens_details": details}
+    if details := usage.get("input_tokens_details"):
+        return {"input_tokens_details": details}
+    if "cache_read_input_tokens" in usage:
+        return {name: usage[name] for name in _MESSAGES_COUNTS if name in usage}
+    return {}
 
 
 def replace_figures(reply: Document, figures: Document) -> bool:

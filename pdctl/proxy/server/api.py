@@ -21,12 +21,8 @@ from pdctl.proxy.wire.errors import HttpError, QuarantinedError
 from pdctl.proxy.wire.request import HttpRequest
 
 METRICS_SECONDS = 0.5  # that a scrape waits for the engines' own counters
-_OWN_PATHS = (
-    b"/health",
-    b"/livez",
-    b"/metrics",
-    b"/metrics/engines",
-)  # open to probes and scrapers, as vLLM's are
+# Open to probes and scrapers, as vLLM's are.
+_OWN_PATHS = frozenset((b"/health", b"/livez", b"/metrics", b"/metrics/engines"))
 _FORWARDED = frozenset(
     b"anthropic-version anthropic-beta traceparent tracestate x-session-id x-vllm-priority".split()
 )
@@ -88,7 +84,7 @@ class PublicApi:
             if dispatch.caller and not dispatch.caller.secret:
                 await dispatch.caller.prepare()
             await (dispatch.generate(route) if route.prompt_field else look_up(dispatch, route))
-            outcome = _outcome_of(request.status)
+            outcome = "ok" if request.status == 200 else _outcome_of(request.status)
         except HttpError as error:
             outcome = _fail(request, dispatch.stream, error)
         except asyncio.CancelledError:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from pdctl.proxy.wire.server import ClientConnection
 
 JSON = b"application/json"
-_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+_STATUS_LINES = {each.value: b"HTTP/1.1 %d %b\r\n" % (each, each.phrase.encode()) for each in HTTPStatus}
 _STREAM_HEADERS = b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\n"
 
 
@@ -58,9 +58,5 @@ class HttpRequest:
             headers += b"connection: close\r\n"
         elif not self.is_modern:
             headers += b"connection: keep-alive\r\n"
-        return b"HTTP/1.1 %d %b\r\n%b%b\r\n" % (
-            status,
-            _PHRASES.get(status, b""),
-            headers,
-            self.reply_headers,
-        )
+        line = _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
+        return b"".join((line, headers, self.reply_headers, b"\r\n"))
