@@ -8,11 +8,11 @@ import hashlib
 import hmac
 import json
 import secrets
-from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from pdctl.proxy.key_file import is_generated
+from pdctl.proxy.settings import Settings
 from pdctl.proxy.wire.errors import HttpError
 
 _SIGNATURE_LENGTH = 32
@@ -20,11 +20,12 @@ _stretching = ThreadPoolExecutor(1)  # one key at a time, since each takes 16 Mi
 
 
 class Caller:
-    def __init__(self, key: str, label: str, shared_cache: str) -> None:
+    def __init__(self, key: str, name: str, label: str, settings: Settings) -> None:
         self.label = label  # what the log says of it
         self.secret = b""  # empty until `prepare`
         self._key = key
-        self._shared_cache = shared_cache.encode()
+        self._name = name
+        self._settings = settings  # which a reload changes in place
 
     async def prepare(self) -> None:
         """Salts and ids show in engines' logs, so a slow hash makes each guess at a short key costly."""
@@ -35,7 +36,9 @@ class Caller:
         salt = document.get("cache_salt")
         if salt is not None and not (salt and type(salt) is str):
             raise HttpError(400, "`cache_salt` must be a string that is not empty.")
-        document["cache_salt"] = _sign(self._shared_cache or self.secret, f"salt {salt or ''}")
+        sharing = self._settings.shared_cache or ()
+        owner = json.dumps(sorted(sharing)).encode() if self._name and self._name in sharing else self.secret
+        document["cache_salt"] = _sign(owner, f"salt {salt or ''}")
         if is_response:  # vLLM stores a response under its `request_id`
             document["request_id"] = document.get("request_id") or f"resp_{secrets.token_hex(8)}"
             self._own(document, "request_id")
@@ -59,15 +62,15 @@ class Caller:
         self.secret = self.secret or hashlib.scrypt(self._key.encode(), salt=b"pdctl", n=2**14, r=8, p=1)
 
 
-def callers_of(keys: dict[str, str], sharing: Collection[str]) -> dict[bytes, Caller]:
-    """By `digest`. The keys whose names are in `sharing` have one prefix cache."""
-    callers, shared_cache = {}, json.dumps(sorted(sharing))
+def callers_of(keys: dict[str, str], settings: Settings) -> dict[bytes, Caller]:
+    """By `digest`."""
+    callers = {}
     for number, (key, name) in enumerate(keys.items(), 1):
         shown = json.dumps(name, ensure_ascii=False) if set(name) & set(' "=') else name
         if not name or any(word in keys or is_generated(word) for word in name.split()):
             shown = f"#{number}"
         label = f" client={shown}" if name or len(keys) > 1 else ""
-        callers[digest(key.encode())] = Caller(key, label, shared_cache if name and name in sharing else "")
+        callers[digest(key.encode())] = Caller(key, name, label, settings)
     return callers
 
 

@@ -13,7 +13,7 @@ from pdctl.proxy.metrics import ProxyMetrics
 from pdctl.proxy.routing.admission import Admission
 from pdctl.proxy.routing.quarantine import Quarantine
 from pdctl.proxy.routing.router import Router
-from pdctl.proxy.settings import Settings
+from pdctl.proxy.settings import ENGINE_KEY_VARIABLE, Settings
 from pdctl.proxy.upstreams.table import UpstreamTable
 
 Result = TypeVar("Result")
@@ -38,13 +38,13 @@ class ProxyContext:
     def use(self, credentials: Credentials) -> None:
         """The keys hold from the next request on, and the certificate from the next connection."""
         self.tls = tls_context(credentials.certificate) if credentials.certificate else None
-        sharing = set(self.settings.shared_cache or ())
-        self.keys = callers_of(credentials.keys, sharing)
+        self.keys = callers_of(credentials.keys, self.settings)
         # Only a warning, so that it never holds up a key's revocation. What is unknown may be a key.
-        if unknown := len(sharing - set(credentials.keys.values())):
+        if unknown := len(set(self.settings.shared_cache or ()) - set(credentials.keys.values())):
             self.log.write(f"warning: no API key has {unknown} of the names in `shared_cache`")
-        self.has_engine_key = bool(credentials.engine_key)
-        own_key = credentials.engine_key or os.environ.get("VLLM_API_KEY", "").strip()
+        engine_key = credentials.engine_key or os.environ.get(ENGINE_KEY_VARIABLE, "").strip()
+        self.has_engine_key = bool(engine_key)
+        own_key = engine_key or os.environ.get("VLLM_API_KEY", "").strip()
         own_key = own_key or next(iter(credentials.keys), "")
         self.upstreams.own_headers = b"authorization: Bearer %b\r\n" % own_key.encode() if own_key else b""
 

@@ -16,6 +16,7 @@ from pdctl.text import decode
 from pdctl.units import MIB, format_size
 
 API_KEY_VARIABLE = "PDCTL_API_KEY"
+ENGINE_KEY_VARIABLE = "PDCTL_ENGINE_KEY"
 MAX_SECRET_FILE = MIB
 
 

@@ -62,6 +62,8 @@ async def test_named_keys_share_a_cache():
         proxy.context.use(KEYS)
         assert await salt_of(proxy, ALICE) == await salt_of(proxy, BOB) != await salt_of(proxy, CAROL)
         assert await salt_of(proxy, ALICE, cache_salt="x") != await salt_of(proxy, BOB)
+        await proxy.control("PUT", "/settings", {"routing": "always", "shared_cache": ["bob", "carol"]})
+        assert await salt_of(proxy, ALICE) != await salt_of(proxy, BOB) == await salt_of(proxy, CAROL)
 
 
 @pytest.mark.parametrize(("text", "names"), [("[alice, 7]", ("alice", "7")), ("alice", ("alice",))])

@@ -72,9 +72,11 @@ async def test_the_list_of_models_is_read_with_the_proxys_key():
         assert list(proxy.context.upstreams.cards) == [MODEL]
 
 
-async def test_engines_get_their_own_key_in_place_of_a_clients():
+@pytest.mark.parametrize("is_in_environment", [False, True])
+async def test_engines_get_their_own_key_in_place_of_a_clients(monkeypatch, is_in_environment):
+    monkeypatch.setenv("PDCTL_ENGINE_KEY", "private" if is_in_environment else "")
     async with rig(engines={name: {"api_key": "private"} for name in ("prefill-0", "decode-0")}) as proxy:
-        proxy.context.use(Credentials({"client": ""}, engine_key="private"))
+        proxy.context.use(Credentials({"client": ""}, engine_key="" if is_in_environment else "private"))
         assert (await proxy.post(headers={"x-api-key": "client"})).status == 200
         assert "client" not in str([dict(engine.headers[0]) for engine in proxy.engines.values()])
         assert (await proxy.post(headers={"authorization": "Bearer private"})).status == 401

@@ -147,13 +147,13 @@ class RequestBody:
             document["max_completion_tokens"] = 1
         if self.route is RESPONSES:
             document["store"] = False
-        elif self._can_reuse_tokens():
+        elif self.route is CHAT and self._can_reuse_tokens():
             document["return_token_ids"] = True
         document.update(prefill_fields(connector))
         return orjson.dumps(document)
 
     def total_tokens(self, prefilled: Document) -> int:
-        """The prompt's tokens and the most that may follow; 0 if prefill did not list the prompt's."""
+        """A chat's prompt tokens and the most that may follow; 0 if prefill did not list them."""
         ids = prefilled.get("prompt_token_ids")
         if type(ids) is not list or not self._can_reuse_tokens():
             return 0
@@ -178,7 +178,7 @@ class RequestBody:
         """vLLM's chat route takes prefill's token ids in place of templating and tokenizing again."""
         document = self.document
         needs_text = document.get("echo") or document.get("return_prompt_text")
-        return self.route is CHAT and not needs_text and self.is_text_only
+        return not needs_text and self.is_text_only
 
     def _allows_split(self) -> bool:
         """Also false when a field that prefill never sees is malformed: one engine then gives the error."""

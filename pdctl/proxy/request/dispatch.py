@@ -20,6 +20,7 @@ from pdctl.proxy.request.replies import (
     check_answer,
     check_status,
     quotes_transfer,
+    read_answer,
     read_object,
 )
 from pdctl.proxy.request.resume import CannotResumeError
@@ -219,7 +220,7 @@ class Dispatch(Exchange):
                 PATIENCE,
             )
             if reply.status == 200:
-                check_answer(reply)
+                prefilled = read_answer(reply)
                 is_computed = True
         finally:
             if hold:
@@ -232,7 +233,6 @@ class Dispatch(Exchange):
         prefill.pool.progressed_at = now = monotonic()
         prefill.cache.add(body.prompt)
         metrics.prefill_seconds.observe(now - began)
-        prefilled = read_object(reply)
         handle = prefilled.get("kv_transfer_params")
         has_handle = bool(handle) and type(handle) is dict
         decode = context.router.pick_decode(body, prefill, self._attempts.avoided, now, has_handle=has_handle)

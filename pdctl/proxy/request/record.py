@@ -29,7 +29,8 @@ class RequestRecord:
         metrics = self._metrics
         if self.mode:
             metrics.routed[self.mode] += 1
-            metrics.totals["fallbacks"] += self.mode == "fallback"
+        if self.mode == "fallback":
+            metrics.totals["fallbacks"] += 1
         if self.first_token_at:
             metrics.first_token_seconds.observe(self.first_token_at - self.began)
 

@@ -19,6 +19,7 @@ _TRANSFER_TRACES = (
     b" validation error",
     b"output token",
 )
+_ABORTED, _FAILED = "it aborted the request", "it reported an error with status 200"
 _OPENING_BRACE, _CLOSING_BRACE = b"{}"
 
 
@@ -54,15 +55,18 @@ def check_answer(reply: HttpReply) -> None:
         return  # nearly every answer, which is spared the parsing
     if body and reply.content_type == b"application/octet-stream":  # embeddings as bytes
         return
+    read_answer(reply)
+
+
+def read_answer(reply: HttpReply) -> Document:
     document = read_object(reply)
     choices = document.get("choices")
-    reasons = (
-        [each.get("finish_reason") for each in choices if type(each) is dict] if type(choices) is list else []
-    )
-    if "abort" in reasons:
-        raise UpstreamError(UpstreamFault.ERROR, "it aborted the request")
-    if "error" in reasons or (document.get("error") and "id" not in document):
-        raise UpstreamError(UpstreamFault.ERROR, "it reported an error with status 200")
+    for choice in choices if type(choices) is list else ():
+        if type(choice) is dict and (reason := choice.get("finish_reason")) in ("abort", "error"):
+            raise UpstreamError(UpstreamFault.ERROR, _ABORTED if reason == "abort" else _FAILED)
+    if document.get("error") and "id" not in document:
+        raise UpstreamError(UpstreamFault.ERROR, _FAILED)
+    return document
 
 
 def clean_answer(body: bytes) -> bytes:

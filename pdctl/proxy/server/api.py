@@ -114,8 +114,9 @@ class PublicApi:
         forwarded = _FORWARDED_WITH_KEYS
         if self._context.has_engine_key:
             forwarded, headers = _FORWARDED, headers + self._context.upstreams.own_headers
-        for name in forwarded.intersection(request.headers):
-            headers += b"%b: %b\r\n" % (name, request.headers[name])
+        for name in request.headers:
+            if name in forwarded:
+                headers += b"%b: %b\r\n" % (name, request.headers[name])
         return request_id.decode(), headers
 
     async def _answer_own(self, request: HttpRequest, path: bytes) -> None:
