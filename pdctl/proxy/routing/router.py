@@ -20,6 +20,7 @@ LOAD_COST = 0.05  # of loading a token's KV from a peer, against computing it
 IDLE_STALL_SECONDS = 2.0  # the longest that an idle decode may keep the next request waiting
 MIN_SAVING_SECONDS = 0.05
 SHARES_CACHE = "tmpfs"  # the connector whose engines load from each other's prefix caches
+_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 _load = attrgetter("usage.requests")
 
@@ -57,6 +58,8 @@ class Router:
         prefills, decodes, unified = group.prefills, group.decodes, group.unified
         if avoid:
             prefills, decodes, unified = (without(avoid, engines) for engines in (prefills, decodes, unified))
+        if group.contexts_differ and unified:
+            prefills, decodes, unified = _with_room(body, prefills, decodes, unified)
         if self._settings.prove and decodes:
             prefills = [each for each in prefills if _partners_of(each, decodes)]
         if unified and not (prefills and decodes and min(map(_load, decodes)) < min(map(_load, unified))):
@@ -200,6 +203,16 @@ class Router:
 
 def least_loaded(engines: list[Upstream]) -> Upstream:
     return min(engines, key=_load)
+
+
+def _with_room(body: RequestBody, *roles: list[Upstream]) -> list[list[Upstream]]:
+    """Without the engines whose context may be too short for a request that another can take."""
+    longest = max(engine.listing.context for engines in roles for engine in engines)
+    limits = (body.document.get(name) for name in _LIMITS)
+    # The prompt counts twice, since its length is an estimate.
+    needed = min(2 * body.tokens + max((each for each in limits if type(each) is int), default=0), longest)
+    short = {engine for engines in roles for engine in engines if engine.listing.context < needed}
+    return [without(short, engines) for engines in roles]
 
 
 def _partners_of(prefill: Upstream, decodes: list[Upstream]) -> list[Upstream]:

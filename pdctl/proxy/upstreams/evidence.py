@@ -2,6 +2,7 @@
 
 Engines are apart if they give different values for one fact. What an engine leaves unsaid parts it from
 nobody. Cache sizes, block sizes and the way to a model's folder differ between hosts, so they are no facts.
+Some facts bear only on pairing and resuming. Unified engines that differ in no other share new requests.
 """
 
 import re
@@ -34,15 +35,20 @@ class Evidence:
     folder: str = ""  # the rest of a path
     repository: str = ""
     commit: str = ""
-    context: str = ""
-    fingerprint: str = ""  # that an inner proxy or a served name gives
+    alias: str = ""  # the fingerprint in a served name, which may stand for an override of the model's config
     adapters: tuple[tuple[str, str], ...] = ()  # each name, with the last part of its path
+    # These may differ between engines of one model.
+    context: str = ""
+    fingerprint: str = ""  # that an inner proxy gives
     # These bear only on KV, so unified engines are not asked.
     vllm: str = ""
     kv_dtype: str = ""
 
     def __str__(self) -> str:
         return " ".join(f"{name}={value}" for name, value in vars(self).items() if value)
+
+    def of_model(self) -> "Evidence":
+        return replace(self, context="", fingerprint="", vllm="", kv_dtype="")
 
     def contradicts(self, other: "Evidence") -> bool:
         """Whatever a canary finds. It may miss a light fine-tune, or a change of rope."""
@@ -71,7 +77,8 @@ def evidence_of(engine: "Upstream") -> Evidence:
     root, context, given = (
         str(card.get(name) or "") for name in ("root", "max_model_len", FINGERPRINT_FIELD)
     )
-    root, commit = root.rstrip("/"), ""
+    given, _, commit = given.partition("@")
+    root = root.rstrip("/")
     if snapshot := _SNAPSHOT.search(root):
         root, commit = snapshot[1].replace("--", "/"), snapshot[2]
     folder, _, weights = root.lower().rpartition("/")
@@ -83,7 +90,8 @@ def evidence_of(engine: "Upstream") -> Evidence:
         repository=repository,
         commit=commit,
         context=context,
-        fingerprint=given,
+        alias=given if engine.listing.has_alias else "",
+        fingerprint="" if engine.listing.has_alias else given,
         adapters=tuple(
             (name, PurePosixPath(str(each["root"])).name)
             for name, each in engine.listing.cards.items()
@@ -102,8 +110,10 @@ class Fingerprints:
         evidence = {engine: evidence_of(engine) for engine in engines}
         fingerprints = _label(evidence.values(), self._differ)
         candidates = _label(evidence.values(), Evidence.contradicts)
+        checkpoints = _label([each.of_model() for each in evidence.values()], self._differ)
         for engine, own in evidence.items():
             engine.fingerprint, engine.canary_group = fingerprints[own], candidates[own]
+            engine.checkpoint = checkpoints[own.of_model()]
 
     def note_canary(self, prefill: "Upstream", decode: "Upstream") -> None:
         """One that passed."""

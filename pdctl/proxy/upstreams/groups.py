@@ -4,9 +4,11 @@ A deployment is the engines with the same base model's name. One that has not sa
 anything, so it belongs to the only deployment if there is just one.
 
 A deployment has several fingerprints while its model is replaced. The one with the most usable engines
-takes all new requests, so clients change models once, and not back and forth.
+takes all new requests, so clients change models once, and not back and forth. Unified engines that have the
+same model under another fingerprint share those requests.
 """
 
+from collections import Counter
 from collections.abc import Collection, Container
 from typing import TYPE_CHECKING
 
@@ -17,18 +19,23 @@ ROLES = ("prefill", "decode", "unified")
 
 
 class EngineGroup:
-    __slots__ = ("decodes", "deployment", "engines", "fingerprint", "is_split", "prefills", "unified")
-
     def __init__(self, engines: Collection["Upstream"], deployment: str = "", fingerprint: str = "") -> None:
         self.engines = list(engines)  # also those that are out or draining
         self.deployment = deployment  # its key in `Groups.deployments`
         self.fingerprint = fingerprint
         self.is_split = any(engine.role != "unified" for engine in engines)
+        self.contexts_differ = len({engine.listing.context for engine in engines}) > 1
         # The usable engines of each role, the one that was chosen longest ago first.
         self.prefills, self.decodes, self.unified = (
             [engine for engine in engines if engine.role == role and engine.health.is_usable]
             for role in ROLES
         )
+
+    @property
+    def checkpoint(self) -> str:
+        """Empty unless all of its engines are known to have one."""
+        known = {engine.checkpoint for engine in self.engines}
+        return known.pop() if len(known) == 1 else ""
 
     @property
     def usable(self) -> list["Upstream"]:
@@ -64,8 +71,8 @@ class Groups:
         for engine in engines:
             name = engine.deployment if self.has_several else ""
             members.setdefault(name, {}).setdefault(engine.fingerprint, []).append(engine)
-        # The fingerprints of each deployment that has several.
-        self.mixed = {name: set(parts) for name, parts in members.items() if len(parts) > 1}
+        # Of each deployment where some engines get no new requests, their fingerprints.
+        self.mixed: dict[str, set[str]] = {}
         # Of each deployment, the group that takes its new requests.
         self.deployments: dict[str, EngineGroup] = {}
         self._whole: dict[tuple[str, str], EngineGroup] = {}  # by deployment and fingerprint
@@ -73,8 +80,10 @@ class Groups:
         self.choices: dict[str, list[EngineGroup]] = {}
         for name in sorted(members, key=lambda name: not name):
             parts = [EngineGroup(own, name, fingerprint) for fingerprint, own in members[name].items()]
-            parts.sort(key=lambda group: (-len(group.decodes + group.unified), -len(group.prefills)))
-            self.deployments[name] = parts[0]
+            _largest_first(parts)
+            chosen = self.deployments[name] = _for_new_requests(parts)
+            if left_out := {engine for group in parts for engine in group.engines} - set(chosen.engines):
+                self.mixed[name] = {engine.fingerprint for engine in left_out}
             for group in parts:
                 self._whole[name, group.fingerprint] = group
                 self._add_models(group)
@@ -94,10 +103,10 @@ class Groups:
         )
         for groups in self.choices.values():
             groups.sort(key=lambda group: not group.usable)
-        self.by_model = {name: groups[0] for name, groups in self.choices.items()}
+        self.by_model = {name: _for_new_requests(groups) for name, groups in self.choices.items()}
 
     def of_model(self, name: str, avoid: Container["Upstream"] = ()) -> EngineGroup:
-        for group in self.choices.get(name, ()):
+        for group in (self.by_model.get(name, NOBODY), *self.choices.get(name, ())):
             if any(engine not in avoid for engine in group.usable):
                 return group
         return self.by_model.get(name) or self.others
@@ -121,6 +130,31 @@ class Groups:
             is_whole = len(able) == len(engines)
             group = whole if is_whole else EngineGroup(able, whole.deployment, whole.fingerprint)
             self.choices.setdefault(name, []).append(group)
+
+
+def _largest_first(groups: list[EngineGroup]) -> None:
+    """By the engines that would generate if each took the new requests."""
+    unified = Counter(engine.checkpoint for group in groups for engine in group.unified)
+
+    def size(group: EngineGroup) -> tuple[int, int]:
+        shared = unified[group.checkpoint] if group.checkpoint else len(group.unified)
+        return len(group.decodes) + shared, len(group.prefills)
+
+    groups.sort(key=size, reverse=True)
+
+
+def _for_new_requests(groups: list[EngineGroup]) -> EngineGroup:
+    """The first, with the others' unified engines that have its model. Those exchange no KV."""
+    first, *others = groups
+    checkpoint = first.checkpoint
+    peers = [
+        engine
+        for group in others
+        if checkpoint and (group.deployment, group.checkpoint) == (first.deployment, checkpoint)
+        for engine in group.engines
+        if engine.role == "unified"
+    ]
+    return EngineGroup(first.engines + peers, first.deployment, first.fingerprint) if peers else first
 
 
 def name_deployments(engines: Collection["Upstream"]) -> None:

@@ -1,6 +1,7 @@
 """What an engine's /v1/models says that it serves."""
 
 from collections.abc import Callable
+from math import inf
 from typing import Any
 
 import orjson
@@ -34,12 +35,18 @@ class ModelListing(Poller):
 
     def __init__(self, url: str) -> None:
         self.cards: Cards = {}  # empty if the engine has never said
+        self.has_alias = False  # its fingerprint came as a served name, and not from an inner proxy
         self.has_failed = False  # the last reading, so the next is not worth a request's wait
         self._url = url
 
     @property
     def base_model(self) -> str:
         return next((card.get("parent") or name for name, card in self.cards.items()), "")
+
+    @property
+    def context(self) -> float:
+        length = self.cards.get(self.base_model, {}).get("max_model_len")
+        return length if type(length) is int else inf
 
     @property
     def aliases(self) -> tuple[tuple[str, str], ...]:
@@ -49,9 +56,11 @@ class ModelListing(Poller):
         return tuple((name, root) for name in names) if type(root) is str else ()
 
     async def _read(self, headers: bytes, on_change: Callable[[], None]) -> None:
-        cards = parse_cards(await fetch(self._url, b"GET /v1/models", headers, READ_SECONDS) or b"")
+        data = await fetch(self._url, b"GET /v1/models", headers, READ_SECONDS) or b""
+        cards = parse_cards(data)
         self.has_failed = not cards
         if cards:
+            self.has_alias = f'"{FINGERPRINT_ALIAS}'.encode() in data
             earlier, self.cards = self.cards, cards
             if _identities(earlier) != _identities(cards):
                 on_change()

@@ -53,6 +53,7 @@ class Upstream:
     api_key: str = field(default="", repr=False)  # if it has one of its own
     kv_settings: Evidence = field(default_factory=Evidence)  # which only a proxy that runs alone reads
     canary_group: str = ""  # equal for engines that a canary may show to have one fingerprint
+    checkpoint: str = ""  # equal for engines of one model, whatever their fingerprints; empty if unknown
     health: Health = field(default_factory=lambda: Health(monotonic()))
     usage: Usage = field(default_factory=Usage)
     slowness: float = 1  # its time for a prompt token, against the fastest of its role
@@ -256,7 +257,7 @@ class UpstreamTable:
         for name in self.groups.mixed if self.fingerprints else ():
             chosen = self.groups.deployments[name].fingerprint
             if name not in earlier.mixed or chosen != earlier.deployments[name].fingerprint:
-                others = "; ".join(sorted(self.groups.mixed[name] - {chosen}))
+                others = "; ".join(sorted(self.groups.mixed[name]))
                 self._log.write(
                     f"warning: engines with one model name differ, so they share no request. New requests "
                     f"go to those with [{chosen}], and not to those with [{others}]"

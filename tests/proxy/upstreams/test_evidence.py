@@ -29,17 +29,19 @@ def adapters(*paths):
 
 OTHER_MODELS = [
     ({"aliases": ["pdctl-fingerprint-1f"]}, {"aliases": ["pdctl-fingerprint-2e"]}),
+    ({"aliases": ["pdctl-fingerprint-1f@aa"]}, {"aliases": ["pdctl-fingerprint-1f@bb"]}),
     adapters("/lora/v1", "/lora/v2"),
     roots("org/a", "org/b"),
     roots("org/a", "other/a"),
     roots("/models/v1", "/models/v2"),
     roots("/data/a", "/mnt/b"),
     roots(CACHED % ("x", "1f"), CACHED % ("x", "2e")),
-    ({}, {"context": 8192}),
 ]
+OTHER_CONTEXT = [({}, {"context": 8192})]
 OTHER_KV = [({}, {"version": "0.36.0"}), (cache("auto"), cache("fp8"))]
 SAME = [
     ({"aliases": ["pdctl-fingerprint-1f"]}, {"aliases": ["pdctl-fingerprint-1f"]}),
+    ({"aliases": ["pdctl-fingerprint-1f@aa"]}, {"aliases": ["pdctl-fingerprint-1f"]}),
     adapters("/lora/sql", "/mnt/sql"),
     roots("/data/a", "/mnt/models/a/"),
     roots("org/a", "/mnt/A"),
@@ -51,7 +53,7 @@ SAME = [
 ]
 
 
-@pytest.mark.parametrize("pair", OTHER_MODELS + OTHER_KV + SAME)
+@pytest.mark.parametrize("pair", OTHER_MODELS + OTHER_CONTEXT + OTHER_KV + SAME)
 async def test_a_prefill_pairs_only_with_a_decode_of_its_model_and_kv(pair):
     async with rig(alone=True, engines=dict(zip(("prefill-0", "decode-0"), pair, strict=True))) as proxy:
         assert await proxy.answer(model="mock") == expected_text()
@@ -60,7 +62,7 @@ async def test_a_prefill_pairs_only_with_a_decode_of_its_model_and_kv(pair):
         assert any("engines with one model name differ" in line for line in proxy.log) == (pair not in SAME)
 
 
-@pytest.mark.parametrize("pair", OTHER_MODELS + OTHER_KV + SAME)
+@pytest.mark.parametrize("pair", OTHER_MODELS + OTHER_CONTEXT + OTHER_KV + SAME)
 async def test_whole_requests_take_turns_and_resume_only_within_one_model(pair):
     engines = dict(zip(("unified-0", "unified-1"), pair, strict=True))
     async with rig(0, 0, 2, alone=True, engines=engines) as proxy:
@@ -69,7 +71,16 @@ async def test_whole_requests_take_turns_and_resume_only_within_one_model(pair):
         assert len(proxy["unified-0"].bodies) == (4 if pair in OTHER_MODELS else 2)
         proxy["unified-0"].fault, proxy["unified-0"].fault_after = "error", 5
         text = (await proxy.post(stream=True)).content_text
-        assert ('"error"' in text) == (pair in OTHER_MODELS)
+        assert ('"error"' in text) == (pair in OTHER_MODELS + OTHER_CONTEXT)
+
+
+async def test_a_request_that_may_exceed_one_context_goes_to_the_longer():
+    engines = {"unified-0": {"context": 512}, "unified-1": {"context": 8192}}
+    async with rig(0, 0, 2, alone=True, engines=engines) as proxy:
+        for _ in range(2):
+            await proxy.post(prompt=[65] * 600, max_tokens=4)
+            await proxy.post(prompt=[1, 2], max_tokens=600)
+        assert [len(proxy[name].bodies) for name in engines] == [0, 4]
 
 
 async def test_an_engine_that_names_no_model_joins_neither_of_two():
@@ -121,16 +132,28 @@ async def test_a_rolling_update_of_pods_fails_no_request_and_mixes_no_kv(quick_c
         await pod.kill()
 
 
-@pytest.mark.parametrize("second", ["same", "other"])
-async def test_an_outer_proxy_goes_by_the_inner_ones_fingerprints(second):
-    async with rig(0, 0, 1) as one, rig(0, 0, 1) as two:
+@pytest.mark.parametrize("fingerprint", ["same", "other"])
+@pytest.mark.parametrize(
+    ("root", "shares"),
+    [(CACHED % ("y", "1f"), True), ("/mnt/a", True), (CACHED % ("x", "2e"), False), ("org/b", False)],
+)
+async def test_an_outer_proxy_shares_requests_among_deployments_of_one_model(fingerprint, root, shares):
+    async with (
+        rig(0, 0, 1, engines={"unified-0": {"root": CACHED % ("x", "1f")}}) as one,
+        rig(0, 0, 1, engines={"unified-0": {"root": root}}) as two,
+    ):
         await one.put_table(changes={"unified-0": {"fingerprint": "same"}})
-        await two.put_table(changes={"unified-0": {"fingerprint": second}})
+        await two.put_table(changes={"unified-0": {"fingerprint": fingerprint}})
         targets = [parse_target("unified", f"http://127.0.0.1:{inner.port}") for inner in (one, two)]
         async with rig(0, 0, targets=targets) as outer:
             for _ in range(4):
                 await outer.answer(model="mock")
-        assert len(two["unified-0"].bodies) == (2 if second == "same" else 0)
+            upstreams = outer.context.upstreams
+            assert len(upstreams.groups.deployments[""].generators) == 1 + shares  # which sizes admission
+            resumers = upstreams.groups.of_engine(upstreams.engines["unified-0"], "mock").engines
+            assert len(resumers) == 1 + (shares and fingerprint == "same")
+            assert any("differ" in line for line in outer.log) != shares
+        assert len(two["unified-0"].bodies) == 2 * shares
 
 
 @pytest.mark.parametrize("passes", [True, False])
