@@ -6,6 +6,10 @@ from pathlib import Path
 
 from pdctl.units import MIB
 
+# A served name that starts so is no model. It is the one way to have vLLM itself report a fingerprint.
+# The rest is the fingerprint, and then @COMMIT if that is known.
+FINGERPRINT_ALIAS = "pdctl-fingerprint-"
+
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".tensors")
 _READ_BY_VLLM = (*_WEIGHTS, ".json", ".txt", ".model", ".tiktoken", ".jinja", ".py")
 _LARGEST_HASHED = MIB

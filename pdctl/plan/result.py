@@ -134,6 +134,7 @@ class Plan:
     may_bind_memory: bool = True
     is_pooling: bool = False  # an embedding or reranking model, which generates nothing
     unpinned: tuple[str, ...] = ()  # warnings for a script; `up` downloads what they name, which pins it
+    fingerprint_alias: str = ""  # one more served name for a script's engines, which only its proxy reads
 
     @property
     def is_one_role(self) -> bool:

@@ -11,6 +11,7 @@ from pdctl.export.kubernetes.resources import engine_cpus, engine_resources, pro
 from pdctl.export.kubernetes.text import Object, present
 from pdctl.export.stage import HOOKS, LAUNCHER
 from pdctl.plan.command.canary import prove_flags, ranks_flag, step_to_cross
+from pdctl.plan.command.fingerprint import with_alias
 from pdctl.plan.command.proxy import proxy_flags, proxy_settings
 from pdctl.plan.command.result import EngineConfig
 from pdctl.plan.inputs.engine_key import GUARD, KEY_VARIABLE
@@ -109,6 +110,7 @@ def engine_container(
 ) -> Object:
     settings = engine.config.on_ports(engine.port, engine.side_ports)
     refuse_all(conflicts(engine.config.owned, settings).values())
+    settings = with_alias(settings, blueprint.config.fingerprint_alias)
     python, *argv = (*engine.config.launcher, *settings.argv())
     env = settings.without("PYTHONPATH").env  # the launcher puts its folder in front of the image's own
     # torch asks for the user's name, and an image may have none for this id.

@@ -1,13 +1,15 @@
 """One digest of all that decides an engine's KV. Engines exchange KV only where theirs are equal."""
 
 from collections.abc import Mapping
+from pathlib import PurePosixPath
 
 from pdctl.engine.model import Model
 from pdctl.engine.model_config import rope_follows_context
+from pdctl.engine.setting_table import SETTINGS
 from pdctl.engine.settings import EngineSettings
-from pdctl.engine.stamps import digest
+from pdctl.engine.stamps import FINGERPRINT_ALIAS, digest
 from pdctl.plan.command import adapters
-from pdctl.plan.command.references import versions_in
+from pdctl.plan.command.references import is_commit, revision_in, versions_in
 from pdctl.plan.memory.result import Sized
 from pdctl.plan.platforms.cpu import instruction_set
 from pdctl.topology.schema import Role
@@ -45,6 +47,40 @@ def _of_role(sized: Sized, settings: EngineSettings) -> object:
         sized.max_model_len if needs_context else None,
         settings.get("enable-prefix-caching") if model.has_state_layers else None,  # it sizes their blocks
     )
+
+
+def fingerprint_alias(sized: Sized, whole: str) -> str:
+    """The served name from which a proxy that runs alone learns the fingerprint.
+
+    The commit stands apart, since one of two hosts may not know it.
+    """
+    candidate, own = sized.candidate, whole
+    commit = candidate.inputs.model.version.commit
+    if role := candidate.inputs.site.role:
+        given = candidate.settings[role]
+        if is_commit(revision := revision_in(given)):
+            commit, given = str(revision), given.without("revision")
+        own = _on_any_host(given, candidate.dtype)
+    return FINGERPRINT_ALIAS + own + (f"@{commit}" if commit else "")
+
+
+def _on_any_host(given: EngineSettings, dtype: str) -> str:
+    """Only what the topology says alike for both roles. Each host has its own defaults, folders and times."""
+    facts = {
+        name: PurePosixPath(meaning).name if isinstance(meaning, str) and "{" not in meaning else meaning
+        for name, meaning in given.kv_identity().items()
+        if SETTINGS[name].must_match and not SETTINGS[name].is_planned
+    }
+    if isinstance(adapters_by_modality := facts.get("default-mm-loras"), Mapping):
+        facts["default-mm-loras"] = sorted(adapters_by_modality)
+    return digest(facts, dtype)
+
+
+def with_alias(settings: EngineSettings, alias: str) -> EngineSettings:
+    """Last, since vLLM answers under the first name."""
+    names = settings.flags["served-model-name"]
+    names = names if isinstance(names, list | tuple) else [names]
+    return settings.with_flags({"served-model-name": [*names, alias]})
 
 
 def checkpoint_of(model: Model) -> str:

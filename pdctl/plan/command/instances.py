@@ -67,6 +67,7 @@ def plan_instances(config: DeploymentConfig, host: Host) -> Plan:
         may_bind_memory=host.may_bind_memory,
         is_pooling=inputs.is_pooling,
         unpinned=config.unpinned,
+        fingerprint_alias=config.fingerprint_alias,
     )
 
 

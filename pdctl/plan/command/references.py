@@ -70,14 +70,14 @@ def unpinned(settings: EngineSettings, model: Model) -> Iterator[str]:
     """A warning for each name in pinned settings that vLLM would still resolve for itself."""
     risk = "so engines that start before and after a push to it would differ"
     is_by_name = settings.flags["model"] == model.name and _is_on_hub(model.name, model.version)
-    if is_by_name and not _is_commit(revision_in(settings)):
+    if is_by_name and not is_commit(revision_in(settings)):
         cause = (
             "`hf-config-path` on the hub shares its revision" if model.version.commit else "the hub gave none"
         )
         fix = "make that a folder" if model.version.commit else "set `revision` to a commit"
         yield f"{model.name} is not pinned to a commit, since {cause}, {risk}: {fix}"
     for (setting, name, revision), version in versions_in(settings, model).items():
-        if setting != "chat-template" and _is_on_hub(name, version) and not _is_commit(revision):
+        if setting != "chat-template" and _is_on_hub(name, version) and not is_commit(revision):
             fix = "set its revision to a commit" if setting in ("tokenizer", _DRAFT) else "name a folder"
             yield f"{name} in `{setting}` is not pinned to a commit, {risk}: {fix}"
 
@@ -99,5 +99,5 @@ def _is_on_hub(name: str, version: Version) -> bool:
     return bool(HUB_NAME.fullmatch(name)) and not version.local_stamp
 
 
-def _is_commit(revision: str | None) -> bool:
+def is_commit(revision: str | None) -> bool:
     return bool(re.fullmatch(r"[0-9a-f]{40}", revision or ""))

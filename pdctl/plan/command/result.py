@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pdctl.engine.settings import EngineSettings
+from pdctl.plan.command.fingerprint import fingerprint_alias
 from pdctl.plan.command.references import unpinned
 from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.inputs.owned import OwnedSetting
@@ -59,6 +60,10 @@ class DeploymentConfig:
     @property
     def connector(self) -> KvConnector:
         return self.sized.candidate.connector
+
+    @property
+    def fingerprint_alias(self) -> str:
+        return fingerprint_alias(self.sized, self.fingerprint)
 
     @property
     def unpinned(self) -> tuple[str, ...]:

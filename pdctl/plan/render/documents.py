@@ -11,6 +11,7 @@ from pdctl.engine.connector_copy import PACKAGE
 from pdctl.masking import MASK, mask_argv, mask_env, mask_text
 from pdctl.paths import cache_dir
 from pdctl.plan.command.canary import flags_of_one_role, proxy_flags_for_engines
+from pdctl.plan.command.fingerprint import with_alias
 from pdctl.plan.command.proxy import proxy_flags
 from pdctl.plan.connectors import CONNECTORS
 from pdctl.plan.inputs.engine_key import GUARD, KEY_VARIABLE
@@ -61,6 +62,10 @@ def as_shell(plan: Plan, python: str, *, for_terminal: bool = False) -> str:
     """
     header, setup = ["#!/bin/sh", "set -e"], []
     header += [f"# {line}" for text in plan.unpinned for line in mask_text(text).splitlines()]
+    named = (
+        replace(each, settings=with_alias(each.settings, plan.fingerprint_alias)) for each in plan.instances
+    )
+    plan = replace(plan, instances=tuple(named))
     if KEY_VARIABLE in plan.instances[0].env:
         header += _NEED_KEY
         plan = replace(plan, instances=tuple(map(_with_inherited_key, plan.instances)))

@@ -6,14 +6,13 @@ from typing import Any
 
 import orjson
 
+from pdctl.engine.stamps import FINGERPRINT_ALIAS
 from pdctl.proxy.upstreams.poller import Poller
 from pdctl.proxy.wire.client import fetch
 
 INTERVAL_SECONDS = 10.0
 READ_SECONDS = 2.0
 FINGERPRINT_FIELD = "pdctl_fingerprint"  # of a card, by which a supervised proxy tells an outer one
-# A served name that starts so is no model. It is the one way to have vLLM itself report a fingerprint.
-FINGERPRINT_ALIAS = "pdctl-fingerprint-"
 
 Cards = dict[str, dict[str, Any]]  # by name, base models before their adapters
 
@@ -24,9 +23,9 @@ def parse_cards(data: bytes) -> Cards:
         cards = {card["id"]: card for card in orjson.loads(data)["data"] if type(card["id"]) is str}
     except (ValueError, TypeError, LookupError):
         return {}
-    if alias := next((name for name in cards if name.startswith(FINGERPRINT_ALIAS)), None):
-        fingerprint = {FINGERPRINT_FIELD: alias.removeprefix(FINGERPRINT_ALIAS)}
-        return {name: card | fingerprint for name, card in cards.items() if name != alias}
+    if aliases := [name for name in cards if name.startswith(FINGERPRINT_ALIAS)]:  # the user's, and a plan's
+        fingerprint = {FINGERPRINT_FIELD: "+".join(name.removeprefix(FINGERPRINT_ALIAS) for name in aliases)}
+        return {name: card | fingerprint for name, card in cards.items() if name not in aliases}
     return cards
 
 

@@ -48,6 +48,7 @@ def test_the_script_runs_exactly_the_planned_commands(tmp_path, for_terminal):
     assert ("\x1b" in script) != for_terminal
     output = subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=True).stdout
     proxy, instance = sorted(map(json.loads, output.splitlines()), key=lambda call: call[0][2])
+    instance[0].remove(made.fingerprint_alias)
     assert instance == [list(made.instances[0].argv), text]
     assert {"--api-key-file=/key", "--no-fallback", "--unified", made.instances[0].url} <= set(proxy[0])
 
