@@ -161,10 +161,17 @@ def engine():
             self.end_headers()
             self.wfile.write(text.encode())
 
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            server.script = server.after_step.pop() if server.after_step else server.script
+            self.send_response(200)
+            self.end_headers()
+
         def log_message(self, *args):
             pass
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.after_step = []  # a script that starts once a request has waited for the step under way
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -197,13 +204,20 @@ def test_an_engine_stays_while_it_has_work(engine, clock, series):
     assert len(engine.script) == 1 and clock.now < 20
 
 
+def test_an_engine_stays_through_a_first_step_that_its_gauges_do_not_show(engine, clock):
+    idle, working = ((200, f'vllm:kv_cache_usage_perc{{engine="0"}} {value}\n') for value in (0, 0.5))
+    engine.script, engine.after_step = [idle], [[working] * 20 + [idle]]
+    pdctl_hooks.drain(engine.server_port, 1, 60)
+    assert not engine.after_step and engine.script == [idle] and 13 < clock.now < 20
+
+
 def test_an_engine_stays_while_short_requests_keep_coming(engine, clock):
     engine.script = [(200, f"vllm:request_success_total{{}} {number}\n") for number in range(20)]
     pdctl_hooks.drain(engine.server_port, 1, 60)
     assert len(engine.script) == 1 and clock.now < 20
 
 
-@pytest.mark.parametrize(("status", "running", "stays"), [(200, 0, 5), (200, 1, 9), (500, 1, 0)])
+@pytest.mark.parametrize(("status", "running", "stays"), [(200, 0, 5.5), (200, 1, 9), (500, 1, 0)])
 def test_an_engine_stays_within_its_limits(engine, clock, status, running, stays):
     engine.script = [(status, f"vllm:num_requests_running{{}} {running}\n")]
     pdctl_hooks.drain(engine.server_port, 5, 9)
@@ -214,7 +228,7 @@ def test_a_hook_that_was_held_up_looks_again_before_it_leaves(engine, clock):
     clock.sleep = lambda _: setattr(clock, "now", clock.now + 10)
     engine.script = [(200, f"vllm:num_requests_running{{}} {running}\n") for running in (1, 1, 1, 0)]
     pdctl_hooks.drain(engine.server_port, 1, 60)
-    assert clock.now == 30
+    assert clock.now == 40
 
 
 def test_an_idle_engine_stays_for_its_pods_proxy(engine, clock):

@@ -14,6 +14,7 @@ import time
 from contextlib import suppress
 
 QUIET_SECONDS = 3.0
+POLL_SECONDS = 0.5
 # Blocks in use with no request running are a prefill's, held until decode has read them.
 _WORK = (b"vllm:num_requests_running{", b"vllm:num_requests_waiting{", b"vllm:kv_cache_usage_perc{")
 _DONE = (b"vllm:request_success_total{",)
@@ -93,6 +94,16 @@ def _total(metrics: bytes, series: tuple[bytes, ...]) -> float:
     return sum(float(line.split()[-1]) for line in metrics.splitlines() if line.startswith(series))
 
 
+def _is_in_hidden_step(port: int, deadline: float) -> bool:
+    """Gauges change only after a step, so a long first one looks idle. A request has to wait for its end."""
+    start = _positions(port)
+    for rank in start or [0]:
+        if not _wakes(port, rank, start.get(rank), deadline):
+            return True
+    time.sleep(POLL_SECONDS)  # for the answers of that step to leave
+    return _total(get(port, "/metrics") or b"", _WORK) > 0
+
+
 def drain(port: int, least_seconds: float, most_seconds: float, proxy_port: int | None = None) -> None:
     """Holds SIGTERM back, on which vLLM aborts its requests, until nothing needs this engine."""
     start = time.monotonic()
@@ -106,13 +117,15 @@ def drain(port: int, least_seconds: float, most_seconds: float, proxy_port: int 
             before, finished = finished, _total(metrics, _DONE)
             proxy_lives = proxy_port is not None and is_listening(proxy_port)
             busy = proxy_lives or finished != before or _total(metrics, _WORK) > 0
-        except TimeoutError:
+            if not busy and time.monotonic() >= leave:
+                if not _is_in_hidden_step(port, latest):
+                    return
+                busy = True
+        except (TimeoutError, ConnectionError):
             busy = True
         if busy:
             leave = max(leave, time.monotonic() + QUIET_SECONDS)
-        elif time.monotonic() >= leave:
-            return
-        time.sleep(QUIET_SECONDS / 6)
+        time.sleep(POLL_SECONDS)
 
 
 if __name__ == "__main__":
