@@ -93,6 +93,7 @@ class SendTable(Action):
 
     table: EngineTable
     refuses_requests: bool = False
+    config: ProxyConfig | None = None  # its settings and credentials change while a proxy runs
 
 
 class CheckHealth(Action):

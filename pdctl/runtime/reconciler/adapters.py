@@ -30,7 +30,8 @@ def are_current(decision: Decision) -> bool:
 
 def on_changed(decision: Decision, engine: EngineState, event: AdapterChanged) -> None:
     engine.is_changing_adapter = False
-    if event.adapter not in engine.adapters:
+    was_missing = event.error and not event.adapter.stamp
+    if event.adapter not in engine.adapters and not was_missing:
         engine.loaded += (event.adapter,)
     if event.error:
         # A restart would fail at the same adapter, and take the engine's other models with it.

@@ -10,21 +10,23 @@ from pdctl.runtime.reconciler.state import IN_USE, Decision, Phase, ProxyState, 
 LONGEST_BACKOFF = 10.0
 
 
-def advance(decision: Decision, *, may_replace: bool) -> None:
+def advance(decision: Decision, *, may_change: bool) -> None:
     """A proxy that can't start is tried for ever: the engines are healthy, and cost far more to start."""
     state = decision.state
+    if may_change or state.proxy_config is None:
+        state.proxy_config = _config(decision)
     if state.proxies_in(Phase.STARTING) or state.now < state.proxy_start_at:
         return
-    if not state.proxies_in(Phase.SERVING) or (may_replace and not is_current(decision)):
-        proxy = ProxyState(state.new_number(), _config(decision), Phase.STARTING, state.now)
+    if not state.proxies_in(Phase.SERVING) or (may_change and not is_current(decision)):
+        proxy = ProxyState(state.new_number(), state.proxy_config.cpus, Phase.STARTING, state.now)
         state.proxies[proxy.generation] = proxy
-        decision.do(StartProxy(proxy.generation, proxy.config))
+        decision.do(StartProxy(proxy.generation, state.proxy_config))
 
 
 def is_current(decision: Decision) -> bool:
     state = decision.state
     return any(
-        proxy.generation >= state.proxy_min_generation and proxy.config == _config(decision)
+        proxy.generation >= state.proxy_min_generation and proxy.cpus == decision.plan.proxy.cpus
         for proxy in state.proxies_in(Phase.SERVING)
     )
 
@@ -91,7 +93,7 @@ def send_table(decision: Decision) -> None:
         degraded=any(engine.phase is not Phase.SERVING for engine in state.engines.values()),
         upgrading=any(engine.in_rollout for engine in state.engines.values()),
     )
-    action = SendTable(table, refuses_requests=state.stage not in (Stage.STARTING, Stage.SERVING))
+    action = SendTable(table, state.stage not in (Stage.STARTING, Stage.SERVING), state.proxy_config)
     if action != state.sent:
         state.sent = action
         decision.actions.insert(0, action)

@@ -108,7 +108,7 @@ def _advance(decision: Decision) -> None:
         engines.advance(decision)
         adapters.advance(decision)
         # Last, so that clients feel no setting that a roll-back would take away again.
-        proxies.advance(decision, may_replace=rollout.are_engines_current(decision))
+        proxies.advance(decision, may_change=rollout.are_engines_current(decision))
     else:
         shutdown.advance(decision)
     proxies.send_table(decision)

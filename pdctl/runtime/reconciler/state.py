@@ -86,7 +86,7 @@ class EngineState:
 @dataclass
 class ProxyState:
     generation: int
-    config: ProxyConfig
+    cpus: tuple[int, ...]
     phase: Phase  # STARTING, SERVING, DRAINING (dismissed) or STOPPING
     since: float
 
@@ -129,6 +129,7 @@ class State:
     measured_split: int | None = None
 
     proxies: dict[int, ProxyState] = field(default_factory=dict)  # by generation
+    proxy_config: ProxyConfig | None = None  # in force, which a reload changes last
     proxy_min_generation: int = 0
     proxy_failures: int = 0  # in a row
     proxy_start_at: float = 0

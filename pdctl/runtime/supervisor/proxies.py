@@ -8,7 +8,6 @@ from dataclasses import replace
 import httpx
 
 from pdctl.errors import PdctlError
-from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.messages import ProxyReport
 from pdctl.runtime.instance.proxy import FROZEN_SECONDS, ProxyProcess
 from pdctl.runtime.reconciler import actions, events
@@ -20,13 +19,16 @@ START_SECONDS = 300.0  # it takes under a second, unless engines' imports have t
 
 
 class _Proxy(ProxyProcess):
-    def use(self, credentials: Credentials) -> None:
-        """From the next exchange on."""
-        self._unsent = credentials
+    def start(self, config: actions.ProxyConfig, listener: int) -> None:
+        self._config = config
+        super().start(config, listener)
 
-    @property
-    def has_credentials(self) -> bool:
-        return self._unsent is None
+    async def send(self, sent: actions.SendTable) -> ProxyReport:
+        """A dismissed proxy gets new keys too, since it still serves its open connections."""
+        if sent.config and sent.config != self._config:
+            await self._call("PUT", "/settings", sent.config.settings)
+            self._config, self._unsent = sent.config, sent.config.credentials
+        return await self.exchange(sent.table, sent.refuses_requests)
 
 
 class Proxies:
@@ -52,17 +54,7 @@ class Proxies:
             if process.is_listening:  # else the regular poll finds out why not
                 await self.sync()
         if generation in self._heard_at:
-            await self._share(action.config.credentials)
             self._post(events.ProcessStarted(generation))
-
-    async def _share(self, credentials: Credentials) -> None:
-        """Earlier proxies still serve their open connections, where a revoked key must be refused too."""
-        async with self._lock:
-            for process in self.processes.values():
-                process.use(credentials)
-        await self.sync()
-        while not all(self.processes[generation].has_credentials for generation in self._heard_at):
-            await asyncio.sleep(0.05)  # the regular poll tries again, or finds that the proxy has failed
 
     async def dismiss(self, generation: int) -> None:
         await self.sync()
@@ -88,7 +80,7 @@ class Proxies:
         if process is None:
             return ProxyReport()
         try:
-            report = await process.exchange(sent.table, sent.refuses_requests)
+            report = await process.send(sent)
         except (httpx.HTTPError, RuntimeError):  # the second if it was stopped meanwhile
             report = None
         if generation not in self._heard_at:

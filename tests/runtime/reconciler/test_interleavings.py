@@ -216,8 +216,8 @@ class Chaos(World):
                 self.adapters[each.generation] == adapters_of(each.instance)
                 or each.generation in self.refused
             )
-        assert proxy.config.credentials == state.credentials
-        assert proxy.config.settings["routing"] == self.plan.proxy.settings.routing
+        assert self.sent.config.credentials == state.credentials
+        assert self.sent.config.settings["routing"] == self.plan.proxy.settings.routing
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))

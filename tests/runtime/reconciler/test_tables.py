@@ -2,6 +2,7 @@
 
 import sys
 from copy import deepcopy
+from dataclasses import replace
 
 import pytest
 
@@ -219,27 +220,30 @@ def test_a_failed_reload_rolls_every_engine_and_the_key_back():
     assert tuple(engine.instance for engine in world.state.engines.values()) == before.instances
 
 
-def test_a_new_key_alone_replaces_the_proxy():
+def test_a_reload_returns_only_when_every_proxy_has_the_new_key():
     world = serving()
     world.reload(world.plan, "new key")
-    world.play("""
-        ok load          -> start proxy
-        ok start proxy   -> dismiss proxy
-        ok dismiss proxy -> stop proxy, reply ok
-    """)
-    assert world.said[0] == "The API keys have changed"
+    world.play("ok load -> table prefill-0 decode-0\nwait 100 ->\nreport -> reply ok")
+    assert world.said[0] == "The API keys have changed" and "new key" in world.sent.config.credentials.keys
 
 
-def test_a_proxy_that_crashes_during_a_reload_comes_back_with_the_new_settings():
+def test_clients_feel_new_settings_only_when_no_roll_back_can_follow():
+    def in_force():
+        config = world.sent.config
+        return [*config.credentials.keys], config.settings["max_queue"] == 5, config.settings["api_key_file"]
+
     world = serving()
     world.reload(make_plan(changed="decode-0", proxy={"max_queue": 5}), "new key")
     world.play("ok load -> table prefill-0 ~decode-0\ndie proxy -> stop proxy, start proxy")
-    config = world.state.proxies[max(world.state.proxies)].config
-    assert (*config.credentials.keys, config.settings["max_queue"], config.settings["api_key_file"]) == (
-        "new key",
-        5,
-        None,
-    )
+    assert in_force() == ([], False, None)
+    world.settle()
+    assert in_force() == (["new key"], True, None)
+
+
+def test_other_cpus_for_the_proxy_replace_it():
+    world = serving()
+    world.reload(replace(world.plan, proxy=replace(world.plan.proxy, cpus=(1,))))
+    assert "dismiss proxy" in world.settle()
 
 
 def test_a_proxy_that_cannot_start_is_tried_for_ever_and_no_engine_is_touched():

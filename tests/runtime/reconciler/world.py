@@ -28,6 +28,7 @@ def make_plan(
                 False,
             ),
             fingerprint=model,
+            adapter_stamps=dict.fromkeys(adapters.split(), "stamp"),
         )
         for name in names.split()
         for role, number in [name.split("-")]

@@ -60,8 +60,10 @@ def test_reload_changes_only_what_it_must(deploy):
         assert sorted(pids(pair)) == ["decode-0", "prefill-0", "prefill-1"]
 
         engines, proxy = pids(pair), pair.status()["proxy"]["pid"]
-        reload(pair, {"proxy": {"token_gap_timeout": 77}})
-        assert pids(pair) == engines and pair.status()["proxy"]["pid"] != proxy
+        reload(pair, {"proxy": {"allowed_origins": ["https://app.example"]}})
+        assert pids(pair) == engines and pair.status()["proxy"]["pid"] == proxy
+        reply = pair.http.get(f"{pair.url}/v1/models", headers={"Origin": "https://app.example"})
+        assert reply.headers["access-control-allow-origin"] == "https://app.example"
 
 
 def test_reload_measures_the_shortest_split_once_it_is_needed(deploy):
@@ -118,6 +120,7 @@ def test_reload_revokes_a_key_on_open_connections_and_keeps_the_counters(deploy,
         reply = ask(stream=True, max_tokens=400)
         with held_step(tmp_path / "faults", "decode"):
             keys.write_text(f"{KEPT}\n")
+            assert pair.pdctl("restart", "proxy").returncode == 0  # the stream stays on the old one
             reload(pair, {})
         assert reply.read().endswith(b"data: [DONE]\n\n")
         with suppress(ConnectionError):  # closing it is a refusal too
