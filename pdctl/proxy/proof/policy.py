@@ -63,8 +63,8 @@ class ProofPolicy(Generic[Id]):
         return replace(self, _members=copy(self._members), _sizes=copy(self._sizes))
 
     def add(self, engine: Id, role: str, group: str = "") -> None:
-        """Pairs form within a group."""
-        peer_role = "prefill" if role == "decode" else "decode"
+        """Pairs form within a group. A unified engine has no peers."""
+        peer_role = {"prefill": "decode", "decode": "prefill"}.get(role, "")
         self._members[engine] = _Member((group, role), (group, peer_role))
         self._sizes[group, role] += 1
 

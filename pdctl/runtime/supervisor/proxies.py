@@ -27,7 +27,8 @@ class _Proxy(ProxyProcess):
         """A dismissed proxy gets new keys too, since it still serves its open connections."""
         if sent.config and sent.config != self._config:
             await self._call("PUT", "/settings", sent.config.settings)
-            self._config, self._unsent = sent.config, sent.config.credentials
+            self._config = sent.config
+            self.use(sent.config.credentials)
         return await self.exchange(sent.table, sent.refuses_requests)
 
 

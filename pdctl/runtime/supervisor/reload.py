@@ -81,16 +81,8 @@ class Replanner:
         return FilesChanged(generation, tuple(files), plan, fresh, self._room(fresh))
 
     def prepare(self, plan: Plan) -> None:
-        """Make the plan's mounts and KV folder. Those of earlier plans stay until the deployment ends."""
-        record, kv_dir = self._record, self._record.kv_dir
-        new_mounts = tuple(mount for mount in plan.mounts if mount.path not in record.mounts)
-        try:
-            storage.prepare(replace(plan, mounts=new_mounts), record)
-            if kv_dir not in (None, record.kv_dir):
-                record.made_dirs += [each for each in (kv_dir, record.kv_dir) if each]
-        finally:
-            record.kv_dir = kv_dir or record.kv_dir
-        storage.grow(plan, record)
+        storage.prepare(plan, self._record)
+        storage.grow(plan, self._record)
 
     def _plan_again(
         self, current: Plan, topology: Topology, loaded: Iterable[Adapter], report: Report

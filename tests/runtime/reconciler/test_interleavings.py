@@ -96,6 +96,8 @@ class Chaos(World):
                 }
                 assert busy.isdisjoint(action.generations), "two canaries share an engine's counters"
                 assert len({self.instances[each].fingerprint for each in action.generations}) == 1
+                roles = [self.instances[each].role for each in action.generations]
+                assert len(roles) == 1 or roles == ["prefill", "decode"]
             case actions.StartProxy():
                 self.living.add(action.generation)
             case actions.StopEngine() if self.state.stage is Stage.SERVING:
