@@ -15,7 +15,7 @@ LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.10 --genera
 
 .PHONY: help demo test test-fast test-pythons lint engine wheelhouse docs lock
 .PHONY: test-layouts test-models test-front-door test-browser test-faults test-soak test-old-vllm test-doctor
-.PHONY: test-data-parallel test-v2-runner test-upgrade
+.PHONY: test-data-parallel test-v2-runner test-upgrades test-releases
 .PHONY: test-numa test-numa-vllm test-kubernetes test-kubelet test-hosts test-manifests test-installed
 .PHONY: bench bench-conversations bench-levers bench-proxy bench-routing bench-generator
 
@@ -54,10 +54,13 @@ test-models: engine ## Real vLLM: each kind of model, an image and staging give 
 test-data-parallel: engine ## Real vLLM: a tiny expert model on data-parallel ranks gives an unsplit engine's answers
 	$(BIN)/pytest -m long tests/real/test_data_parallel.py
 
+test-upgrades: engine ## Real vLLM: reload changes the model under load, and keys are kept apart
+	$(BIN)/pytest -m long -s tests/real/test_upgrades.py
+
 test-v2-runner: engine ## Real vLLM: the connector, the scheduler and lending under the V2 model runner
 	$(BIN)/pytest -m long tests/real/test_v2_runner.py
 
-test-upgrade: .venv/dev.stamp ## Deployments that earlier releases started, under this one
+test-releases: .venv/dev.stamp ## Deployments that earlier releases started, under this one
 	$(BIN)/pytest -m long tests/runtime/test_upgrade.py
 
 test-front-door: engine ## Real vLLM: a chat and an embedding model behind one URL, and adapters on reload

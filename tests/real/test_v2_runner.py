@@ -1,7 +1,7 @@
 """vLLM's V2 model runner, the only one from 0.34 on.
 
-It needs Triton, and no index has Triton's CPU backend. So its small kernels run in Triton's interpreter, which is
-slow but reads and writes the same memory.
+It needs Triton, and no index has Triton's CPU backend. So its small kernels run in Triton's interpreter,
+which is slow but reads and writes the same memory.
 """
 
 import subprocess
