@@ -1,6 +1,8 @@
+import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -93,3 +95,19 @@ def test_the_script_ends_with_its_first_engine_and_each_has_its_own_variables(ho
         assert process.wait(60) != 0
         (tmp_path / "pipe.never").write_text("\n")
     assert (home / "cache/nixl-plugin/pdctl_nixl_plugin.py").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", ["", "hush"])
+def test_the_script_guards_its_engine_if_the_shell_has_a_key(home, key):
+    made = plan_role("decode", machine(devices=cards("cuda", 0)), using=engine("cuda"))
+    recorder = replace(
+        made.instances[0], launcher=("sh", "-c", 'echo "${PYTHONPATH##*:}"; echo "$*"', "vllm")
+    )
+    script = as_shell(replace(made, instances=(recorder,)), sys.executable)
+    env = {**os.environ, "PDCTL_ENGINE_KEY": key}
+    done = subprocess.run(["sh", "-c", script], env=env, capture_output=True, text=True, check=True)
+    folder, words = done.stdout.splitlines()
+    assert words.endswith("--middleware pdctl_connector.guard.RequireKey") == bool(key)
+    assert Path(folder, "pdctl_connector/guard.py").exists() == bool(key)
+    assert "hush" not in words

@@ -77,6 +77,7 @@ class MockEngine:
         self.version = "0.32.0"
         self.is_pooling = False
         self.api_key = None
+        self.has_guard = False  # pdctl's middleware, which demands the key for /version too
         self.stored = None  # responses by id, if it keeps them
         self.page = None  # a content type and a body, sent with status 200 in place of any answer
         self.go = asyncio.Event()  # cleared, requests wait
@@ -111,7 +112,8 @@ class MockEngine:
             self.scrapes += 1
             count = self.scrapes * self.counter_moves
             return web.Response(text=f'vllm:generation_tokens_total{{engine="0"}} {count}\n{self.metrics}')
-        if request.path == "/version":
+        is_guarded = self.has_guard and request.headers.get("authorization") != f"Bearer {self.api_key}"
+        if request.path == "/version" and not is_guarded:
             return web.json_response({"version": self.version})
         if self.api_key and request.headers.get("authorization") != f"Bearer {self.api_key}":
             return web.json_response({"error": "Unauthorized"}, status=401)

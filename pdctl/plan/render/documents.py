@@ -21,6 +21,7 @@ from pdctl.units import format_cpu_list
 
 FORMAT_VERSION = 1
 _COPY_CONNECTOR = "from pdctl.engine.connector_copy import install_connector; install_connector()"
+_SHOW_CONNECTOR = "from pdctl.engine.connector_copy import install_connector; print(install_connector())"
 # An earlier run's pool would count against the memory that vLLM checks for.
 _FREE_POOLS = (
     "import pathlib, sys; from pdctl.connector.pool import free_dead_pools; "
@@ -127,10 +128,15 @@ def _one_role(plan: Plan, python: str) -> list[list[str]]:
         blocks.append(["# This vLLM plugin keeps NIXL's polling thread off the cores that compute.", stage])
         instances = tuple(_with_nixl_plugin(instance, folder) for instance in instances)
     for instance in instances:
-        lines = [
-            _continued(["export", *_variables(instance)]),
-            f"exec {_continued(_by_flag(mask_argv(instance.argv)))}",
-        ]
+        lines, command = [_continued(["export", *_variables(instance)])], _by_flag(mask_argv(instance.argv))
+        if (
+            GUARD[1] not in instance.launcher
+        ):  # it listens on the network, so it takes any key that it can get
+            copy = shlex.join([python, "-c", _SHOW_CONNECTOR])
+            path = f'PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}$({copy})"'
+            lines.append(f'[ -z "${guard.KEY_VARIABLE}" ] || export {path}')
+            command.append(f"${{{guard.KEY_VARIABLE}:+{shlex.join(GUARD)}}}")
+        lines.append(f"exec {_continued(command)}")
         if len(instances) > 1:
             lines = ["{ (", *lines, ") || true; kill $$; } &"]
         blocks.append([f"# {instance.name}", *lines])

@@ -131,7 +131,7 @@ class HealthChecker:
 
     async def _identify(self, engine: Upstream) -> None:
         if engine.role != "unified":
-            engine.kv_settings = await read_kv_settings(engine.url)
+            engine.kv_settings = await read_kv_settings(engine.url, self._upstreams.own_headers)
         await self._upstreams.read_listing_anew(engine)
 
     async def _check(self, engine: Upstream) -> UpstreamError | None:

@@ -62,9 +62,9 @@ class Evidence:
         )
 
 
-async def read_kv_settings(url: str) -> Evidence:
+async def read_kv_settings(url: str, headers: bytes) -> Evidence:
     """Only a restart changes them."""
-    version = await fetch(url, b"GET /version", b"", READ_SECONDS)
+    version = await fetch(url, b"GET /version", headers, READ_SECONDS)
     metrics = await fetch(url, b"GET /metrics", b"", READ_SECONDS)
     release, dtype = "", parse_metrics((metrics or b"").decode(errors="replace")).kv_dtype
     with suppress(ValueError, TypeError, LookupError, AttributeError):

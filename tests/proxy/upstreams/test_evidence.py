@@ -83,6 +83,16 @@ async def test_a_request_that_may_exceed_one_context_goes_to_the_longer():
         assert [len(proxy[name].bodies) for name in engines] == [0, 4]
 
 
+async def test_engines_that_demand_a_key_on_every_route_still_tell_their_release(monkeypatch):
+    monkeypatch.setenv("PDCTL_ENGINE_KEY", "key")
+    keyed = {"api_key": "key", "has_guard": True}
+    async with rig(
+        alone=True, engines={"prefill-0": keyed, "decode-0": keyed | {"version": "0.36.0"}}
+    ) as proxy:
+        assert await proxy.answer(model="mock") == expected_text()
+        assert not await proxy.metric("pdctl_handovers_total")
+
+
 async def test_an_engine_that_names_no_model_joins_neither_of_two():
     engines = {"decode-0": {"root": "org/a"}, "decode-1": {"root": "org/b"}, "prefill-0": {"api_key": "key"}}
     async with rig(1, 2, alone=True, engines=engines) as proxy:
