@@ -103,10 +103,8 @@ def _examine(
 
 
 def _plan(topology: "Topology", host: "Host", engine: "Engine") -> tuple["Plan", frozenset[int]]:
-    from pdctl.engine.hub import read_model
-    from pdctl.runtime.drafts import with_drafts
+    from pdctl.runtime.drafts import read_checkpoint
     from pdctl.runtime.inputs import Inputs, survey
 
     site = survey(topology.name)
-    model = with_drafts(read_model(topology.model, topology.engine.env), topology)
-    return Inputs(topology, host, engine, model, site).plan(), site.busy_ports
+    return Inputs(topology, host, engine, read_checkpoint(topology), site).plan(), site.busy_ports

@@ -103,6 +103,8 @@ def command(
     from pdctl.engine.capability_probe import store_capabilities
     from pdctl.engine.install.installer import download_wheels, install
     from pdctl.engine.install.request import Request
+    from pdctl.engine.locate import installed_dir
+    from pdctl.runtime.client import running_statuses
 
     request = Request(
         platform=platform.value,
@@ -123,7 +125,10 @@ def command(
         return
     with console(stderr=True).status("") as status:
         progress = _Progress(status)
-        installed = install(request, progress)
+        users = [
+            each.name for each in running_statuses() if Path(each.python).is_relative_to(installed_dir())
+        ]
+        installed = install(request, progress, users)
         progress.detail("Asking vLLM for its flags")
         if error := store_capabilities(installed.engine):
             warn(f"vLLM did not list its flags, so `plan` can only warn of wrong ones: {error}")

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from pdctl import __version__
 from pdctl.paths import data_dir
 
 PACKAGE = "pdctl_connector"
@@ -25,6 +26,7 @@ def install_connector(target: Path | None = None) -> Path:
     package = target / PACKAGE
     if not package.is_dir():
         target.mkdir(parents=True, exist_ok=True)
+        register_plugin(target, f"{PACKAGE}.loopback")
         with tempfile.TemporaryDirectory(dir=target) as staging:
             copy = shutil.copytree(
                 _SOURCE, Path(staging, PACKAGE), ignore=shutil.ignore_patterns("__pycache__")
@@ -35,3 +37,12 @@ def install_connector(target: Path | None = None) -> Path:
                 if not package.is_dir():  # else another `up` was quicker
                     raise
     return target
+
+
+def register_plugin(folder: Path, module: str) -> None:
+    """vLLM finds plugins by entry point, in any folder on its path, and calls this module's `register`."""
+    name = module.replace(".", "_")
+    record = folder / f"{name}-{__version__}.dist-info"
+    record.mkdir(exist_ok=True)
+    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {__version__}\n")
+    (record / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{name} = {module}:register\n")

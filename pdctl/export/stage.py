@@ -7,8 +7,7 @@ import argparse
 import shutil
 from pathlib import Path
 
-from pdctl import __version__
-from pdctl.engine.connector_copy import install_connector
+from pdctl.engine.connector_copy import install_connector, register_plugin
 from pdctl.plan.placement import teams
 
 LAUNCHER = "pdctl_launch.py"
@@ -24,11 +23,7 @@ def stage(target: Path, *, nixl_plugin: bool) -> None:
     shutil.copyfile(teams.__file__, target / "pdctl_teams.py")
     if nixl_plugin:
         shutil.copyfile(_SOURCE / f"{_PLUGIN}.py", target / f"{_PLUGIN}.py")
-        # vLLM finds plugins by entry point, in any folder on its path.
-        record = target / f"{_PLUGIN}-{__version__}.dist-info"
-        record.mkdir(exist_ok=True)
-        (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {_PLUGIN}\nVersion: {__version__}\n")
-        (record / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{_PLUGIN} = {_PLUGIN}:register\n")
+        register_plugin(target, _PLUGIN)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from pdctl.engine.capability_probe import capabilities_of, module_exists
 from pdctl.engine.connector_copy import connector_dir
@@ -108,14 +109,14 @@ def changed_files(inputs: Inputs) -> list[str]:
     return [name for name, stamp in stamps.items() if stamp_of(name) != stamp]
 
 
-def preview(
+def estimate(
     topology: Topology,
     *,
     sysroot: Path | None = None,
     adapt: Callable[[Site], Site] | None = None,
     report: Callable[[str], None] = lambda _: None,
-) -> tuple[Plan, Host]:
-    """The plan as far as it can be known, even with no engine and no access to the model."""
+) -> Inputs:
+    """As far as they can be known, even with no engine and no access to the model."""
     host = detect(sysroot)
     # This machine's engine and ports say nothing about another's.
     python = find_python(topology.engine.python) if topology.engine.python or not sysroot else None
@@ -123,4 +124,9 @@ def preview(
     site = Site(str(connector_dir()), os.geteuid()) if sysroot else survey(topology.name)
     model = read_checkpoint(topology)
     inputs = Inputs(topology, host, engine, model, adapt(site) if adapt else site)
-    return (with_answers(inputs, report) if python else inputs).plan(), host
+    return with_answers(inputs, report) if python else inputs
+
+
+def preview(topology: Topology, **options: Any) -> tuple[Plan, Host]:
+    inputs = estimate(topology, **options)
+    return inputs.plan(), inputs.host

@@ -49,6 +49,13 @@ def test_the_fallback_says_what_it_is_each_time(allowed):
         install(replace(allowed, allow_community=False), Mock())
 
 
+def test_an_engine_in_use_is_not_replaced(allowed):
+    install(allowed, Mock())
+    assert not install(allowed, Mock(), ["chat"]).is_new
+    with pytest.raises(PdctlError, match="chat runs on the engine"):
+        install(replace(allowed, force=True), Mock(), ["chat"])
+
+
 def test_torchvision_comes_from_pytorchs_index_though_torch_came_from_a_folder(mirror, allowed, monkeypatch):
     monkeypatch.setenv("PIP_FIND_LINKS", str(mirror.root / "pytorch/torch"))
     assert install(allowed, Mock()).engine.packages["torchvision"] == "0.28.0+cpu"

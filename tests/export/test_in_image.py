@@ -122,10 +122,12 @@ def test_the_launcher_names_the_fix_for_an_image_without_nixl(files):
     assert "kubernetes.engine_image" in done.stderr
 
 
-def test_the_plugin_is_where_vllm_looks(files):
-    (distribution,) = distributions(path=[str(files)])
-    (entry,) = distribution.entry_points.select(group="vllm.general_plugins")
-    assert (files / f"{entry.module}.py").exists()
+def test_the_plugins_are_where_vllm_looks(files):
+    entries = [
+        each.entry_points.select(group="vllm.general_plugins") for each in distributions(path=[str(files)])
+    ]
+    paths = [files / f"{entry.module.replace('.', '/')}.py" for (entry,) in entries]
+    assert len(paths) == 2 and all(path.exists() for path in paths)
 
 
 @pytest.mark.engine

@@ -247,3 +247,12 @@ def test_media_that_only_the_rust_front_end_reads_is_refused():
     with pytest.raises(BadInputError, match="Rust front end") as error:
         plan(HOST, glm, using=engine(version="0.36.0"))
     assert "language-model-only" in error.value.fix
+
+
+@pytest.mark.parametrize(
+    ("version", "keys", "is_off"), [("0.32.0", "k", True), ("0.36.0", "k", False), ("0.32.0", None, False)]
+)
+def test_keys_share_no_embedding_cache_where_a_route_takes_no_salt(version, keys, is_off):
+    model = replace(SMOL, is_pooling=True)
+    made = plan(HOST, model, using=engine(version=version), unified={}, proxy={"api_key_file": keys})
+    assert ("--no-enable-prefix-caching" in made.instances[0].argv) == is_off

@@ -6,17 +6,11 @@ from dataclasses import replace
 
 from pdctl.bench.loadgen.connect import make_headers, server_of
 from pdctl.bench.loadgen.server import BenchServer
-from pdctl.engine.hub import read_model
-from pdctl.engine.inspection import inspect_engine
-from pdctl.engine.locate import find_python
-from pdctl.engine.versions import assumed_engine
 from pdctl.errors import PdctlError
-from pdctl.host.detect import detect
 from pdctl.plan.result import Plan
 from pdctl.proxy.settings import read_api_key
 from pdctl.runtime.client import deployed, running_statuses
-from pdctl.runtime.drafts import with_drafts
-from pdctl.runtime.inputs import Inputs, survey
+from pdctl.runtime.inputs import estimate
 from pdctl.topology.schema import Topology
 
 
@@ -24,11 +18,8 @@ class Testbed:
     """It reads the machine once, since `tune` plans hundreds of layouts."""
 
     def __init__(self, topology: Topology, headers: Mapping[str, str] | None = None) -> None:
-        self.host = detect()
-        python = find_python(topology.engine.python)
-        engine = inspect_engine(python) if python else assumed_engine(None)
-        model = with_drafts(read_model(topology.model, topology.engine.env), topology)
-        self._inputs = Inputs(topology, self.host, engine, model, survey(topology.name))
+        self._inputs = estimate(topology)
+        self.host = self._inputs.host
         self._headers = headers
 
     def plan(self, topology: Topology) -> Plan:

@@ -1,7 +1,7 @@
 """Install the engine, or fetch its wheels for a machine without internet."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,11 +29,18 @@ class Installed:
     is_new: bool
 
 
-def install(request: Request, progress: Progress) -> Installed:
+def install(request: Request, progress: Progress, users: Sequence[str] = ()) -> Installed:
+    """`users`: the running deployments whose engines would lose their files if it were replaced."""
     check_request(request)
     with workspace(progress) as scratch:
         if not request.force and (present := _present(request, progress)):
             return present
+        if users:
+            raise PdctlError(
+                f"{' and '.join(users)} runs on the engine that this would replace",
+                f"Run `pdctl down {users[0]}` first. To keep serving, install with another PDCTL_HOME, "
+                "name that Python as engine.python, and run `pdctl reload`.",
+            )
         environment = scratch / "engine"
         with _explained(request):
             tools, python, recipe = _prepare(request, progress, scratch, environment, runs_here=True)

@@ -82,7 +82,7 @@ def role_env(candidate: Candidate, role: Role, addresses: Sequence[str], notes: 
     if site.interface:
         env |= dict.fromkeys(("GLOO_SOCKET_IFNAME", *inputs.platform.interface_variables), site.interface)
     env |= connector.role_env(inputs, role)
-    if connector.keeps_pools or candidate.shares_experts_on_cpus(role) or KEY_VARIABLE in own:
+    if connector.keeps_pools or candidate.shapes[role].data_parallel > 1 or KEY_VARIABLE in own:
         env["PYTHONPATH"] = site.connector_dir
     if inputs.engine.library_dirs:
         env["LD_LIBRARY_PATH"] = ":".join(inputs.engine.library_dirs)

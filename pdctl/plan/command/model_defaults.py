@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 
 from pdctl.engine.settings import EngineSettings
+from pdctl.engine.versions import Feature, supports
 from pdctl.errors import BadInputError
 from pdctl.plan.candidates.result import Candidate
 from pdctl.plan.connectors.base import KvConnector
@@ -21,7 +22,8 @@ _SMALL_CARD_SEQUENCES, _LARGE_CARD_SEQUENCES = 256, 1024  # vLLM's defaults
 
 
 def model_args(sized: Sized, role: Role, notes: Notes) -> list[Default]:
-    return [*_sequence_limit(sized, role, notes), *_expert_worker(sized, role, notes)]
+    private = _private_embeddings(sized.candidate.inputs)
+    return [*_sequence_limit(sized, role, notes), *_expert_worker(sized, role, notes), *private]
 
 
 def with_model_fixes(settings: EngineSettings, candidate: Candidate, notes: Notes) -> EngineSettings:
@@ -40,6 +42,18 @@ def model_env(inputs: Inputs, connector: KvConnector, own: Mapping[str, str]) ->
     if own.get(_STATE_LAYOUT, "DS") != "DS":
         raise BadInputError(f"NIXL does not start with {_STATE_LAYOUT}={own[_STATE_LAYOUT]}", "Remove it.")
     return [Default(_STATE_LAYOUT, "DS", "NIXL reads a layer's state in this layout only")]
+
+
+def _private_embeddings(inputs: Inputs) -> list[Default]:
+    has_cache, has_keys = (
+        inputs.is_pooling and inputs.model.attention_layers,
+        inputs.topology.proxy.api_key_file,
+    )
+    if not (has_cache and has_keys) or supports(inputs.engine.version, Feature.SALTED_COHERE_ROUTE):
+        return []
+    return [
+        Default(_PREFIX_CACHE, False, "this vLLM's /v2/embed takes no salt, so keys would share the cache")
+    ]
 
 
 def _expert_worker(sized: Sized, role: Role, notes: Notes) -> list[Default]:

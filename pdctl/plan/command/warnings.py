@@ -34,6 +34,11 @@ def warn_of_settings(candidate: Candidate, address_variables: Sequence[str], not
         for name, text in own.env.items():
             if re.search(r"(?:^|[:/= ])\$(?:\{|[A-Z_]{3})", text):
                 notes.warn(f"{name} is passed as it is written, with its `$`: write the value out")
+        if own.get("VLLM_API_KEY") and not inputs.topology.proxy.api_key_file:
+            notes.warn(
+                "the engines' API key is for the proxy alone: clients need a key only if you set "
+                "`proxy.api_key_file` or PDCTL_API_KEY"
+            )
         _check_addresses(inputs, own.env, address_variables, notes)
         if inputs.platform.name == "xpu" and re.search(r":.*[1-9]", own.env.get(_XPU_SELECTOR, "")):
             notes.warn(

@@ -76,7 +76,7 @@ def as_shell(plan: Plan, python: str, *, for_terminal: bool = False) -> str:
             setup += [f"sudo mkdir -p {path}", f"sudo mount -t tmpfs -o size={mount.size_bytes} tmpfs {path}"]
     if plan.transfer.kv_dir:
         setup.append(shlex.join(["mkdir", "-p", "-m", "700", plan.transfer.kv_dir]))
-    if any(PACKAGE in word for each in plan.instances for word in each.argv):
+    if any(each.data_parallel > 1 or PACKAGE in str(each.argv) for each in plan.instances):
         setup.append(shlex.join([python, "-c", _COPY_CONNECTOR]))
     if plan.transfer.kv_dir:
         setup.append(shlex.join([python, "-c", _FREE_POOLS, plan.transfer.kv_dir]))

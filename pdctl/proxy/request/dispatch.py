@@ -59,6 +59,7 @@ class Dispatch(Exchange):
     _unfit: frozenset[str] = frozenset()  # deployments whose model can't give this answer
     # The deployment and fingerprint that began a broken stream, whose token ids mean nothing to another.
     _begun_by: tuple[str, str] | None = None
+    _last_start: tuple[str, str] | None = None  # noted early, since an inner proxy's may change in mid-stream
 
     async def generate(self, route: ApiRoute) -> None:
         context, request, record = self.context, self.request, self.record
@@ -99,8 +100,7 @@ class Dispatch(Exchange):
                 case "answered":
                     return
                 case "engine_failed" if self.stream and self.request.is_head_sent:
-                    failed = self.record.engines[-1]
-                    self._begun_by = self._begun_by or (failed.deployment, failed.fingerprint)
+                    self._begun_by = self._last_start
                     continuation = await self._resume(self.stream)
                     if continuation is None:
                         return
@@ -271,7 +271,7 @@ class Dispatch(Exchange):
         reuses, wants_ids = 0 < total <= engine.proven_tokens, bool(stream and stream.asks_for_ids)
         figures = cache_figures(prefilled) if prefilled else None
         if stream and not self.request.is_head_sent:
-            stream.cache_figures = figures
+            stream.cache_figures, self._last_start = figures, (engine.deployment, engine.fingerprint)
         generation = Generation(engine, body, uncached, lease)
         relay = StreamRelay(stream, settings.token_gap_timeout, generation) if stream else None
         patience = PATIENCE if stream else inf  # an unstreamed answer is silent until it is whole

@@ -8,7 +8,7 @@ import pytest
 
 from pdctl.engine.capabilities import Flag, shipped
 from pdctl.errors import BadInputError
-from tests.plan.builders import SMOL, cards, engine, flag, machine, model_folder, plan
+from tests.plan.builders import SMOL, cards, engine, flag, machine, plan
 
 HOST = machine(devices=cards("cuda", 0, 0))
 OWN = replace(shipped(), is_installed=True)
@@ -112,7 +112,7 @@ def test_nixl_over_other_backends_claims_nothing_of_ucx():
 @pytest.mark.engine
 def test_the_real_engine_refuses_a_file_before_anything_starts(pdctl, engine_python, tmp_path):
     topology = {
-        "model": str(model_folder(tmp_path)),
+        "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
         **args(enforce_eagre=True, scheduling_policy="priorty", quantization="exl3"),
         **connector("Mine", kv_connector_module_path="no_such_module"),
     }
