@@ -13,7 +13,7 @@ A proxy is dismissed with SIGTERM, and ends with its last request. A second SIGT
 cuts its requests. Proxies whose control sockets share a folder add up each other's counters through it.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,6 @@ class EngineEntry:
     # most usable decodes (and then prefills) takes all new requests.
     fingerprint: str = ""
     connector: str = ""  # its connector's `proxy_protocol`; empty for the proxy's own setting
-    # The key that it was started with, since a reload may change that. Empty for the one in Credentials.
-    api_key: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True)

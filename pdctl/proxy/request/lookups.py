@@ -102,7 +102,7 @@ async def _show_models(exchange: Exchange, route: ApiRoute) -> None:
     cards = upstreams.cards
     if not cards:  # the engines may want a key that only the client has
         reply = await exchange.ask_any(MODELS.line, b"")
-        if route is MODELS or reply.status != 200:
+        if reply.status != 200:
             exchange.answer(reply)
             return
         cards = parse_cards(reply.body)

@@ -84,9 +84,7 @@ class ControlApi:
         for name, entry in wanted.items():
             if name not in upstreams.engines:
                 connector = entry.connector or context.settings.connector
-                upstreams.add(
-                    Upstream(name, entry.role, entry.url, connector, entry.fingerprint, api_key=entry.api_key)
-                )
+                upstreams.add(Upstream(name, entry.role, entry.url, connector, entry.fingerprint))
             elif entry.epoch != earlier[name].epoch:
                 upstreams.apply(upstreams.engines[name], Admitted())
             upstreams.apply(upstreams.engines[name], Drained(entry.draining))
@@ -136,7 +134,7 @@ class ControlApi:
 
 def _identity(entry: EngineEntry) -> tuple[str, ...]:
     """If this changes, the name stands for another engine."""
-    return entry.role, entry.url, entry.fingerprint, entry.connector, entry.api_key
+    return entry.role, entry.url, entry.fingerprint, entry.connector
 
 
 def _read_table(body: bytes) -> EngineTable:

@@ -1,11 +1,9 @@
 """The engines, and which of them take work."""
 
 import asyncio
-import re
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import Any
 
 from pdctl.proxy.log import LogWriter
 from pdctl.proxy.settings import Settings
@@ -18,7 +16,7 @@ from pdctl.proxy.upstreams.health import Admitted, Ejected, Event, Health
 from pdctl.proxy.upstreams.listing import FINGERPRINT_FIELD, Cards, ModelListing
 from pdctl.proxy.upstreams.monitor import EngineMonitor
 from pdctl.proxy.upstreams.usage import Usage
-from pdctl.proxy.wire.client import ConnectionPool, HttpReply
+from pdctl.proxy.wire.client import ConnectionPool
 from pdctl.proxy.wire.timeouts import within
 
 LISTING_AGE_SECONDS = 1.0  # the oldest that a list of models may be, when a request depends on it
@@ -26,20 +24,6 @@ LISTING_AGE_SECONDS = 1.0  # the oldest that a list of models may be, when a req
 SLOW_RATIO = 1.5
 SLOW_TOKEN_SECONDS = 20e-6
 SPEED_MEMORY_SECONDS = 60
-_KEY_HEADER = re.compile(rb"^authorization: .*\n", re.MULTILINE)
-
-
-class KeyedPool(ConnectionPool):
-    """Sends one engine's own key, whichever a request came with."""
-
-    def __init__(self, url: str, key: str) -> None:
-        super().__init__(url)
-        self.key_header = b"authorization: Bearer %b\r\n" % key.encode()
-
-    def request(self, line: bytes, headers: bytes, *rest: Any, **more: Any) -> Coroutine[Any, Any, HttpReply]:
-        if self.key_header not in headers:
-            headers = _KEY_HEADER.sub(b"", headers) + self.key_header
-        return super().request(line, headers, *rest, **more)
 
 
 @dataclass(eq=False, slots=True)
@@ -50,7 +34,6 @@ class Upstream:
     connector: str = "nixl"  # how it hands KV over; one of the choices of that setting
     fingerprint: str = ""  # equal for engines that may exchange KV, and continue each other's streams
     deployment: str = ""  # a name of its base model; empty until it has said
-    api_key: str = field(default="", repr=False)  # if it has one of its own
     kv_settings: Evidence = field(default_factory=Evidence)  # which only a proxy that runs alone reads
     canary_group: str = ""  # equal for engines that a canary may show to have one fingerprint
     checkpoint: str = ""  # equal for engines of one model, whatever their fingerprints; empty if unknown
@@ -66,7 +49,7 @@ class Upstream:
     listing: ModelListing = field(init=False)
 
     def __post_init__(self) -> None:
-        self.pool = KeyedPool(self.url, self.api_key) if self.api_key else ConnectionPool(self.url)
+        self.pool = ConnectionPool(self.url)
         self.monitor = EngineMonitor(self.url, self.pool, self.cache, self.usage)
         self.pool.check_progress = self.monitor.refresh
         self.listing = ModelListing(self.url)
@@ -189,8 +172,7 @@ class UpstreamTable:
         self._changed = asyncio.Event()
 
     def read_listing(self, engine: Upstream) -> "asyncio.Task[None]":
-        headers = engine.pool.key_header if isinstance(engine.pool, KeyedPool) else self.own_headers
-        return engine.listing.refresh(headers, self.refresh)
+        return engine.listing.refresh(self.own_headers, self.refresh)
 
     async def read_listing_anew(self, engine: Upstream) -> None:
         """A reading that is under way may date from before what the caller has just learnt."""

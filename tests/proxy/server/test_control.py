@@ -103,16 +103,6 @@ async def test_bad_settings_or_credentials_change_nothing():
         assert await proxy.answer(headers={"x-api-key": "key"}) == expected_text()
 
 
-async def test_old_and_new_engines_each_get_their_own_key():
-    keys = {"prefill-0": {"api_key": "new"}, "decode-0": {"api_key": "old"}}
-    async with rig(engines=keys) as proxy:
-        await proxy.control("PUT", "/credentials", {"engine_key": "new"})
-        await proxy.put_table(changes=keys)
-        assert await proxy.answer(headers={"authorization": "Bearer mine"}) == expected_text()
-        assert proxy["decode-0"].headers[0].getall("authorization") == ["Bearer old"]
-        assert all(engine.listing.cards for engine in proxy.context.upstreams.engines.values())
-
-
 async def test_the_report_tells_an_unstreamed_answers_progress_from_a_stall(monkeypatch):
     async def stalls_after(seconds):
         monkeypatch.setattr(control, "monotonic", lambda: monotonic() + seconds)
