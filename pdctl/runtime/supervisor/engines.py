@@ -63,9 +63,14 @@ class Engines:
             self._post(events.ProcessFailed(generation, error))
 
     async def _have_files_changed(self, generation: int, plan: Plan) -> bool:
-        if event := await asyncio.to_thread(self._replanner.check_files, generation, plan):
-            self._replanner.prepare(event.plan)
-            self._post(event)
+        try:
+            if event := await asyncio.to_thread(self._replanner.check_files, generation, plan):
+                self._replanner.prepare(event.plan)
+                self._post(event)
+        except PdctlError:
+            raise
+        except Exception as error:  # half-written files must not end a deployment that serves
+            raise PdctlError(f"the model's files could not be checked: {error!r}") from None
         return event is not None
 
     async def stop(self, action: actions.StopEngine) -> None:

@@ -90,3 +90,17 @@ def test_reload_waits_for_a_stream_until_it_is_given_a_limit(pair):
     with pair.http.stream("POST", pair.url + "/v1/completions", json=body):
         result = pair.pdctl("restart", "decode", "--timeout", 0)
     assert result.returncode == 1 and "cut 1 request on decode-0" in result.stderr
+
+
+def test_half_written_files_leave_the_old_engine_serving_until_they_are_whole(pair):
+    before, config = checkpoints(pair), Path(pair.topology["model"], "config.json")
+    pair.change({"proxy": {"fallback": True}})
+    assert pair.pdctl("reload").returncode == 0
+    whole = config.read_text()
+    config.write_text(whole[:20])
+    pair.process("prefill-0").kill()
+    wait_for(lambda: "config" in pair.instance("prefill-0")["last_error"])
+    assert pair.text("a b c")
+    config.write_text(whole)
+    pair.wait_until("ready")
+    assert checkpoints(pair) == before and pair.instance("decode-0")["restarts"] == 0
