@@ -68,13 +68,19 @@ def synonyms(meanings: Mapping[str, str]) -> Reader:
 def count(name: str, value: Any) -> int:
     if not (number := vllm_number(value)):
         raise BadInputError(
-            f"`{name}` must be a positive number, not {value!r}", f"Write `{name}: 4096`, say."
+            f"`{name}` must be a positive number, not {value!r}", "Write it in digits, or as in 4k."
         )
     return number
 
 
 def count_unless(*defaults: str) -> Reader:
     return lambda name, value: None if str(value) in defaults else count(name, value)
+
+
+def mapping(name: str, value: Any) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise BadInputError(f"`{name}` must be a mapping, or JSON text of one", "Write it as {key: value}.")
+    return value
 
 
 def fraction(name: str, value: Any) -> float:

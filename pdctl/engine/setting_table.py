@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pdctl.engine.flag_values import Reader, count, count_unless, dtype, fraction, plain, synonyms
+from pdctl.engine.flag_values import Reader, count, count_unless, dtype, fraction, mapping, plain, synonyms
 
 # How KV is stored; what it holds for given tokens; which tokens a request becomes; how blocks are named.
 KvAspect = Literal["layout", "values", "tokens", "hashes"]
@@ -58,8 +58,9 @@ _SHAPING_KV = (
     ),
     *_rows("VLLM_KV_CACHE_LAYOUT VLLM_SSM_CONV_STATE_LAYOUT VLLM_MLA_DISABLE", shapes="layout"),
     *_rows("VLLM_ATTENTION_BACKEND VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT", shapes="layout"),
-    Setting("speculative-config", parts=_DRAFT_FLAGS, shapes="layout", kv_part=_draft_layers),
-    *_rows("quantization revision hf-overrides", shapes="values", must_match=True),
+    Setting("speculative-config", mapping, parts=_DRAFT_FLAGS, shapes="layout", kv_part=_draft_layers),
+    Setting("hf-overrides", mapping, shapes="values", must_match=True),
+    *_rows("quantization revision", shapes="values", must_match=True),
     *_rows("hf-config-path code-revision model-class-overrides", shapes="values", must_match=True),
     *_rows("quantization-config default-mm-loras", shapes="values", must_match=True),
     # For these, a value and vLLM's own choice often come to the same.
@@ -110,8 +111,8 @@ _OWNED = (
     _planned("host", "Use `proxy.host`: clients talk to the proxy.", synonyms({"localhost": "127.0.0.1"})),
     _planned("port", f"{_OWN_PORT}, and clients use `proxy.port`."),
     _planned("distributed-executor-backend", _EXECUTOR),
-    _planned("tensor-parallel-size", "Give it once, as a role's `tensor_parallel`."),
-    _planned("data-parallel-size", _DATA_SIZE),
+    _planned("tensor-parallel-size", "Give it once, as a role's `tensor_parallel`.", count),
+    _planned("data-parallel-size", _DATA_SIZE, count),
     _planned("VLLM_DP_SIZE", _DATA_SIZE),
     _planned("data-parallel-size-local", _ALL_RANKS),
     _planned("data-parallel-start-rank", _ALL_RANKS),

@@ -4,10 +4,15 @@ import getpass
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from pdctl.engine.capability_probe import capabilities_of
+from pdctl.engine.environment import Engine
+from pdctl.engine.inspection import inspect_engine
 from pdctl.engine.locate import find_python
-from pdctl.errors import BadInputError
+from pdctl.errors import BadInputError, PdctlError
 from pdctl.export.kubernetes.blueprint import require_image
 from pdctl.export.kubernetes.render import export_kubernetes
 from pdctl.export.result import Export
@@ -46,4 +51,13 @@ def systemd_unit(
         env=os.environ if run_as in (None, getpass.getuser()) else {},
         account=None if user_unit else run_as or getpass.getuser(),
     )
-    return export_systemd(topology, invocation)
+    return export_systemd(topology, invocation, _engine(python or topology.engine.python))
+
+
+def _engine(python: str | None) -> Engine | None:
+    """A unit may be written before its engine is installed."""
+    with suppress(PdctlError):
+        if found := find_python(python):
+            engine = inspect_engine(found)
+            return replace(engine, capabilities=capabilities_of(engine))
+    return None

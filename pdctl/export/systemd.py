@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pdctl.engine.environment import Engine
+from pdctl.engine.versions import assumed_engine
 from pdctl.errors import BadInputError
 from pdctl.export.result import Export
 from pdctl.masking import is_secret, mask_text
@@ -38,13 +40,13 @@ class Invocation:
     account: str | None  # None for a unit of the user's own manager
 
 
-def export_systemd(topology: Topology, invocation: Invocation) -> Export:
+def export_systemd(topology: Topology, invocation: Invocation, engine: Engine | None = None) -> Export:
     unit = f"pdctl-{topology.name}.service"
     system = invocation.account is not None
     secrets = f"{'/etc' if system else '%E'}/pdctl/{topology.name}.env"
     shown_secrets = secrets.replace("%E", "~/.config")
     _check(invocation, shown_secrets)
-    check_before_boot(topology)
+    check_before_boot(topology, engine or assumed_engine(None))
     carried = _carried(invocation)
     hidden = [name for name, value in carried.items() if mask_text(value) != value]
     left_out = [name for name in _SECRETS if invocation.env.get(name)] + hidden

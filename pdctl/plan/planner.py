@@ -4,9 +4,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from pdctl.engine.capabilities import shipped
 from pdctl.engine.environment import Engine
 from pdctl.engine.model import Model
+from pdctl.engine.model_config import guess_model
+from pdctl.engine.settings import EngineSettings
 from pdctl.errors import BadInputError, refuse_all
 from pdctl.host.machine import Host
 from pdctl.plan.advice import with_tried_advice
@@ -17,7 +18,7 @@ from pdctl.plan.command.ports import ENGINE_PORTS
 from pdctl.plan.command.result import DeploymentConfig
 from pdctl.plan.command.roles import configure
 from pdctl.plan.inputs.faults import engine_faults, setting_faults
-from pdctl.plan.inputs.owned import conflicts, implied, owned_in
+from pdctl.plan.inputs.owned import OwnedSetting, conflicts, implied, owned_in
 from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.inputs.stage import read_inputs
 from pdctl.plan.memory.result import DoesNotFitError, Sized
@@ -27,7 +28,7 @@ from pdctl.plan.placement.result import Placed
 from pdctl.plan.placement.stage import place
 from pdctl.plan.platforms import choose_platform
 from pdctl.plan.result import LOOPBACK, Plan, Site
-from pdctl.topology.schema import Topology
+from pdctl.topology.schema import Role, Topology
 from pdctl.topology.script_settings import adopt_script_settings
 
 _T = TypeVar("_T")
@@ -39,7 +40,7 @@ def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site
         return plan_instances(configure(sized), host)
 
     platform, _ = choose_platform(topology, host, engine.build)
-    return _unless_faulty(plan, adopt_script_settings(topology, platform), engine, model)
+    return _unless_faulty(plan, adopt_script_settings(topology, platform), engine, model, site)
 
 
 def plan_roles(
@@ -50,34 +51,50 @@ def plan_roles(
     def plan(tried: Topology) -> DeploymentConfig:
         return configure(_best(read_inputs(tried, None, engine, model, site, arch)))
 
-    return _unless_faulty(plan, adopt_script_settings(topology), engine, model)
+    return _unless_faulty(plan, adopt_script_settings(topology), engine, model, site)
 
 
-def check_before_boot(topology: Topology) -> None:
+def check_before_boot(topology: Topology, engine: Engine) -> None:
     """Refuses now what `up` would refuse later. With no plan at hand, few settings are known to agree."""
-    faults = [*setting_faults(topology, shipped())]
-    for role, spec in topology.roles.items():
-        port = ENGINE_PORTS[role] if (spec.replicas or 1) == 1 else None
-        planned = implied(topology.platform, spec.data_parallel or 1).with_flags(
-            {"host": LOOPBACK, "port": port}
-        )
-        settings = topology.settings(role)
-        faults += conflicts(
-            owned_in(settings.without(*settings.unreadable()), topology.model), planned
-        ).values()
+    faults = _faults(topology, engine, guess_model(topology.model))
+    for owned, planned in _without_plan(topology, engine, LOOPBACK).values():
+        faults += conflicts(owned, planned).values()
     refuse_all(faults)
 
 
-def _unless_faulty(plan: Callable[[Topology], _T], topology: Topology, engine: Engine, model: Model) -> _T:
+def _unless_faulty(
+    plan: Callable[[Topology], _T], topology: Topology, engine: Engine, model: Model, site: Site
+) -> _T:
     """It plans in spite of faulty settings, to find what else there is to refuse."""
-    faults = [*setting_faults(topology, engine.capabilities)]
-    faults += (fault for fault, is_certain in engine_faults(topology, engine, model) if is_certain)
+    faults = _faults(topology, engine, model)
     try:
         result = with_tried_advice(plan, topology)
     except BadInputError as error:
         faults.append(error)
+        for owned, planned in _without_plan(topology, engine, site.listen_host).values():
+            found = conflicts((each for each in owned if each.name in ("host", "port")), planned)
+            listed = " ".join(each.message for each in faults)
+            faults += (fault for given, fault in found.items() if given not in listed)
     refuse_all(faults)
     return result
+
+
+def _faults(topology: Topology, engine: Engine, model: Model) -> list[BadInputError]:
+    lacking = (fault for fault, is_certain in engine_faults(topology, engine, model) if is_certain)
+    return [*setting_faults(topology, engine.capabilities), *lacking]
+
+
+def _without_plan(
+    topology: Topology, engine: Engine, host: str
+) -> dict[Role, tuple[list[OwnedSetting], EngineSettings]]:
+    """Each role's owned settings, and what any plan would have in their place."""
+    found = {}
+    for role, spec in topology.roles.items():
+        port = ENGINE_PORTS[role] if (spec.replicas or 1) == 1 else None
+        planned = implied(topology.platform, spec.data_parallel or 1).with_flags({"host": host, "port": port})
+        settings = topology.settings(role, engine.capabilities)
+        found[role] = [*owned_in(settings.without(*settings.unreadable()), topology.model)], planned
+    return found
 
 
 def _best(inputs: Inputs) -> Sized:

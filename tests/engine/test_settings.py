@@ -22,7 +22,7 @@ def spellings(name, which):
         return [read(env={name: "12"[which]})]
     starts = [name[:end] for end in range(2, len(name)) if shipped().matches(name[:end]) == (name,)]
     names = [name, *(flag.aliases if flag else ()), *(each for each in starts if each not in SETTINGS)]
-    if flag and flag.kind == "json" and not flag.nargs:
+    if name == "hf-overrides" or (flag and flag.kind == "json" and not flag.nargs):
         value = {"method": ["eagle", "mtp"][which]}
         whole = [read({each: form}) for each in names for form in (value, json.dumps(value))]
         return whole + [read({f"{each}.method": value["method"]}) for each in names]
@@ -70,7 +70,7 @@ def test_a_switch_may_be_named_by_its_opposite():
 def test_a_value_that_cannot_be_read_is_refused_with_an_example():
     with pytest.raises(BadInputError, match="positive number") as error:
         read({"max-num-seqs": "many"}).get("max-num-seqs")
-    assert "`max-num-seqs: 4096`" in error.value.fix
+    assert "4k" in error.value.fix
 
 
 def test_every_row_is_a_flag_of_the_newest_release_or_says_what_replaces_it():

@@ -122,3 +122,8 @@ def test_an_export_asks_for_every_ranks_hardware(platform, layout):
         assert "--data-parallel-size" in each["args"]
         limits = each["resources"]["limits"]
         assert limits["nvidia.com/gpu"] == "4" if platform == "cuda" else "--ranks=4" in each["command"]
+
+
+def test_an_open_decode_is_no_larger_than_mooncake_takes():
+    made = plan(gpus(8, "ascend", gib=36), EXPERTS, prefill=TWO, engine={"args": {"max-model-len": 2000}})
+    assert {each.tensor_parallel for each in made.instances} == {2}

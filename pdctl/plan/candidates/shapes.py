@@ -80,12 +80,14 @@ def shapes_on_devices(inputs: Inputs, owned: Mapping[Role, Devices]) -> Options:
     sizes = [size for size in allowed if weight_bytes(inputs, dtype, RoleShape(1, size, data)) <= room]
     given = [spec.tensor_parallel for spec in specs.values() if spec.tensor_parallel]
     for wanted in sizes or allowed[-1:]:
-        shapes = {}
+        shapes: dict[Role, RoleShape] = {}
         for role, spec in specs.items():
             devices = len(owned[role]) // (spec.data_parallel or 1)
             most = max(1, devices // (spec.replicas or 1))
             # Devices that are listed for a fixed number of replicas are all meant to be used.
             limit = most if spec.devices and spec.replicas else min(most, max([wanted, *given]))
+            if "prefill" in shapes and not inputs.platform.transports:  # Mooncake takes no larger decode
+                limit = min(limit, shapes["prefill"].tensor_parallel)
             size = spec.tensor_parallel or max(size for size in allowed if size <= limit)
             shapes[role] = RoleShape(spec.replicas or max(1, devices // size), size, spec.data_parallel or 1)
         yield shapes, reason

@@ -121,8 +121,8 @@ def _flag_faults(settings: EngineSettings, capabilities: Capabilities) -> Faults
 
 
 def _format_faults(settings: EngineSettings, capabilities: Capabilities, model: Model) -> Faults:
-    asked = settings.written("quantization")
-    if isinstance(asked, str) and (lack := capabilities.quantization_fault(asked[:80])):
+    asked = settings.meaning("quantization")
+    if asked and (lack := capabilities.quantization_fault(str(asked)[:80])):
         yield BadInputError(f"{settings.sources['quantization']}: {lack}", "Name another, or remove it.")
     # Either setting may have vLLM read the checkpoint as another format.
     is_read_as_it_is = asked != "humming" and not settings.written("hf-overrides")

@@ -27,7 +27,9 @@ def place_on_cores(
     if shape.ranks > len(cores) and not candidate.inputs.may_share:
         raise AdvisedError(
             f"{role} has {count(len(cores), 'physical core')} for {count(shape.ranks, 'rank')}",
-            Advice("lower its `replicas` or `tensor_parallel`"),
+            Advice(
+                f"lower its `replicas`{', `data_parallel`' * (shape.data_parallel > 1)} or `tensor_parallel`"
+            ),
             OVERSUBSCRIBE,
         )
     groups, size = _cores_of_ranks(cores, shape), shape.engine_ranks

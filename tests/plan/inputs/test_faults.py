@@ -38,6 +38,7 @@ LACKS = [
     (args(scheduling_policy="priorty"), "the nearest is `priority`"),
     (args(seed="x"), "`seed` takes a whole number"),
     (args(quantization="bitsandbytes"), "no quantization method `bitsandbytes`"),
+    (args(quantization=["exl3"]), "no quantization method `exl3`"),
     ({"model": replace(SMOL, quant_method="exl3")}, "`exl3`.*format of smol"),
     (connector("SharedStorageConnector"), "no connector `SharedStorageConnector`"),
     (connector("NixelConnector"), "the nearest is `NixlConnector`"),
@@ -90,8 +91,8 @@ def test_one_refusal_lists_every_fault_with_its_fix_and_no_secret():
 
 
 def test_a_fault_in_the_placement_is_listed_beside_those_in_the_flags():
-    text = refusal(**args(swap_space=4), decode={"devices": 7})
-    assert "swap-space" in text and "device 7" in text
+    text = refusal(**args(swap_space=4, port=9), decode={"devices": 7})
+    assert "3 faults" in text and all(word in text for word in ("swap-space", "`port`", "device 7"))
 
 
 def test_an_unknown_connector_is_told_what_it_must_do_and_gets_no_advice_on_transports():
@@ -117,6 +118,8 @@ def test_the_real_engine_refuses_a_file_before_anything_starts(pdctl, engine_pyt
         **connector("Mine", kv_connector_module_path="no_such_module"),
     }
     (tmp_path / "t.yaml").write_text(json.dumps(topology))
+    unit = pdctl("export", "systemd", "-t", tmp_path / "t.yaml", "--python", engine_python)
+    assert unit.returncode == 2 and "`enforce-eager`" in unit.stderr
     for command in ("plan", "up"):
         done = pdctl(command, "-t", tmp_path / "t.yaml", "--python", engine_python)
         assert done.returncode == 2 and "there are 4 faults" in done.stderr, done.stderr

@@ -34,7 +34,7 @@ def test_the_topologys_flags_reach_argv_as_they_are():
         ({"decode": {"tensor_parallel": 1, "args": {"tensor-parallel-size": 3}}}, "tensor_parallel"),
         ({"decode": {"args": {"dtype": "float32"}}}, "engine.args"),
         ({"engine": {"args": {"dtype": "int3"}}}, "bfloat16"),
-        ({"engine": {"args": {"max-model-len": "long"}}}, "4096"),
+        ({"engine": {"args": {"max-model-len": "long"}}}, "4k"),
         ({"decode": {"kv_cache": "1GiB", "env": {"VLLM_CPU_KVCACHE_SPACE": "4"}}}, "kv_cache"),
         ({"transfer": {"connector": "mooncake"}}, "auto"),
     ],
