@@ -8,3 +8,5 @@ is gone, so a lease that still exists after the copy proves the copy valid.
 
 A cache on a device can't be a file. There the pool is a staging file, which prefill copies prompts into.
 """
+
+LENDING_VARIABLE = "PDCTL_LENDING"  # the plan's settings for the lending worker, as JSON

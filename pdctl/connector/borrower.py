@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from . import LENDING_VARIABLE
 from .folder import ensure_private
 from .lending import EVEN_ENOUGH, Team, TeamFile, borrowed_cpus, read_teams, settle
 
-SETTINGS_VARIABLE = "PDCTL_LENDING"
 _POLL_SECONDS = 0.01
 
 
@@ -19,7 +19,7 @@ class Borrower:
     """For the thread that computes. `on_resize` is called whenever the number of threads has changed."""
 
     def __init__(self, on_resize: Callable[[], None]) -> None:
-        settings = json.loads(os.environ[SETTINGS_VARIABLE])
+        settings = json.loads(os.environ[LENDING_VARIABLE])
         self._folder, self._token_gap = Path(settings["path"]), settings.get("token_gap")
         self._openmp, self._on_resize = ctypes.CDLL(None), on_resize
         cpus, borrow_cpus = settings["cpus"], settings["borrow_cpus"]

@@ -6,7 +6,7 @@ from typing import Any
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 
-from .borrower import SETTINGS_VARIABLE
+from . import LENDING_VARIABLE
 from .folder import ensure_private
 from .groups import Blocks
 from .messages import RankInfo, Work
@@ -22,7 +22,7 @@ class TmpfsConnector(KVConnectorBase_V1):
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings, self._stats = Settings(vllm_config, kv_cache_config), TmpfsStats({})
         ensure_private(self._settings.folder)
-        if SETTINGS_VARIABLE in os.environ:  # here, since the scheduler's process needs it too
+        if LENDING_VARIABLE in os.environ:  # here, since the scheduler's process needs it too
             from .spinning import shorten_spin_waits
 
             shorten_spin_waits()

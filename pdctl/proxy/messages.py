@@ -49,17 +49,14 @@ class EngineReport:
     reason: str = ""
     in_flight: int = 0
     leases: int = 0  # those of `in_flight` for which it only holds blocks
-    # Since it last gave a token or moved its counters, which are read every 5 s. 0 while it has no request.
-    stalled_seconds: float = 0
 
 
 @dataclass(frozen=True)
 class ProxyReport:
-    """GET /state."""
+    """GET /state. A supervisor of release 0.1 may be the reader, and would stop at a new field."""
 
     in_flight: int = 0
     queued: int = 0
     missing_handles: int = 0
     fallbacks: int = 0
     engines: tuple[EngineReport, ...] = ()
-    stalled_seconds: float = 0  # the least among the engines that have requests of this proxy's

@@ -177,7 +177,7 @@ class SupervisorSpec(Section):
     freeze_timeout: Timeout = 300
     """How long a busy engine may make no progress before it is restarted."""
     drain_timeout: Seconds = 60
-    """How long requests in flight get to finish before an engine is stopped."""
+    """How long requests get to finish at `down`, or on a faulty engine. If set, also in a planned change."""
     max_restarts: Annotated[int, Field(ge=0, le=10**6)] = 5
     """How often in a row a failing engine is restarted before pdctl gives up on it."""
 

@@ -15,8 +15,9 @@ from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
+from pdctl.connector import LENDING_VARIABLE
 from pdctl.connector.blocks import Geometry, Layer
-from pdctl.connector.borrower import SETTINGS_VARIABLE, Borrower
+from pdctl.connector.borrower import Borrower
 from pdctl.connector.folder import TransferError, ensure_private
 from pdctl.connector.groups import Group
 from pdctl.connector.holder import Holder
@@ -158,7 +159,7 @@ class Worker:
         return sequence[-1]
 
     def compute(self):
-        if SETTINGS_VARIABLE in os.environ:
+        if LENDING_VARIABLE in os.environ:
             self.borrower = self.borrower or Borrower(on_resize=lambda: None)
             self.borrower.begin_step(may_wait=True)
         if self.openmp:

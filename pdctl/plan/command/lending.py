@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from pdctl.connector.borrower import SETTINGS_VARIABLE
+from pdctl.connector import LENDING_VARIABLE
 from pdctl.engine.versions import has_known_insides
 from pdctl.host.machine import Host
 from pdctl.plan.candidates.cores import cpus_of
@@ -74,7 +74,7 @@ def _lending(
         "sibling_cpus": sibling_cpus,
         "token_gap": inputs.topology.lending.token_gap if engine.role == "decode" else None,
     }
-    env = {**config.settings.env, SETTINGS_VARIABLE: json.dumps(settings, separators=(",", ":"))}
+    env = {**config.settings.env, LENDING_VARIABLE: json.dumps(settings, separators=(",", ":"))}
     if engine.role == "prefill" and borrow_cpus:
         # That kernel's barrier never yields, which is slow for two threads on a core.
         env = {"VLLM_CPU_ATTN_SPLIT_KV": "0", **env}

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import asdict
-from time import monotonic
 
 import orjson
 
@@ -25,11 +24,9 @@ class ControlApi:
         self._context = context
         self.has_table = asyncio.Event()
         self.has_credentials = False
-        self._takes_stalls = True
         self.on_settings: Callable[[], None] = lambda: None
         self._entries: dict[str, EngineEntry] = {}
         self._min_split_tokens: int | None = None
-        self._busy_since: dict[Upstream, float] = {}  # for those that had requests at the last report
 
     async def handle(self, request: HttpRequest) -> None:
         try:
@@ -47,11 +44,7 @@ class ControlApi:
         except HttpError as error:
             request.refuse(error)
         else:
-            report = asdict(self._report())
-            if not self._takes_stalls:
-                for part in (report, *report["engines"]):
-                    del part["stalled_seconds"]
-            request.respond(200, orjson.dumps(report))
+            request.respond(200, orjson.dumps(asdict(self._report())))
 
     def _configure(self, request: HttpRequest) -> None:
         context = self._context
@@ -60,8 +53,6 @@ class ControlApi:
             if request.path == b"/credentials":
                 context.use(Credentials(**document))
                 self.has_credentials = True
-                # After an upgrade in place, a supervisor of 0.1 starts us. An unknown field would crash it.
-                self._takes_stalls = set(document) != {"keys", "certificate"}
                 return
             settings = Settings.from_document(document)
         except PdctlError as error:
@@ -102,23 +93,18 @@ class ControlApi:
 
     def _report(self) -> ProxyReport:
         context, totals = self._context, self._context.metrics.totals
-        engines, now = context.upstreams.engines.values(), monotonic()
-        # An engine that was idle for an hour has not stalled for an hour when its next request comes.
-        self._busy_since = {each: self._busy_since.get(each, now) for each in engines if each.usage.requests}
-        stalls = {each: now - max(since, each.progressed_at) for each, since in self._busy_since.items()}
         return ProxyReport(
             in_flight=context.in_flight,
             queued=context.admission.queued,
             missing_handles=totals["missing_handles"],
             fallbacks=totals["fallbacks"],
-            engines=tuple(self._report_on(engine, stalls.get(engine, 0)) for engine in engines),
-            stalled_seconds=min(stalls.values(), default=0),
+            engines=tuple(map(self._report_on, context.upstreams.engines.values())),
         )
 
-    def _report_on(self, engine: Upstream, stall: float) -> EngineReport:
+    def _report_on(self, engine: Upstream) -> EngineReport:
         state, usage, epoch = engine.health.state, engine.usage, self._entries[engine.name].epoch
         in_flight = usage.holds + self._queued_for(engine)
-        return EngineReport(engine.name, epoch, state.is_out, state.reason, in_flight, usage.leases, stall)
+        return EngineReport(engine.name, epoch, state.is_out, state.reason, in_flight, usage.leases)
 
     def _queued_for(self, engine: Upstream) -> int:
         """Queued requests may name a model that only draining engines still have."""

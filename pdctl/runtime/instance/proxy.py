@@ -13,7 +13,7 @@ from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.messages import EngineReport, EngineTable, ProxyReport
 from pdctl.runtime.instance.engine_key import running_key
 from pdctl.runtime.instance.process import ProcessTree
-from pdctl.runtime.reconciler.actions import ProxyConfig
+from pdctl.runtime.reconciler.actions import ProxyConfig, SendTable
 from pdctl.runtime.store.logs import Log
 from pdctl.runtime.store.state_file import Record
 
@@ -35,23 +35,20 @@ class ProxyProcess:
     def start(self, config: ProxyConfig, listener: int) -> None:
         options = ["--listen-fd", str(listener), "--control", str(self._socket)]
         argv = [sys.executable, "-m", "pdctl.proxy", *options, "--settings", json.dumps(config.settings)]
-        self._unsent = config.credentials
+        self._config, self._unsent = config, config.credentials
         self.tree.start(argv, {}, config.cpus, pass_fds=[listener])
-
-    def use(self, credentials: Credentials) -> None:
-        """From the next exchange on."""
-        self._unsent = credentials
-
-    @property
-    def has_credentials(self) -> bool:
-        return self._unsent is None
 
     @property
     def is_listening(self) -> bool:
         return self._socket.exists()
 
-    async def exchange(self, table: EngineTable, refuses_requests: bool) -> ProxyReport:
+    async def send(self, wanted: SendTable) -> ProxyReport:
         """Tell it what it has not heard yet, and fetch its report."""
+        table, refuses_requests = wanted.table, wanted.refuses_requests
+        # A dismissed proxy gets new keys too, since it still serves its open connections.
+        if wanted.config and wanted.config != self._config:
+            await self._call("PUT", "/settings", wanted.config.settings)
+            self._config, self._unsent = wanted.config, wanted.config.credentials
         if self._unsent:  # before the table, which lets clients in
             await self._call("PUT", "/credentials", asdict(replace(self._unsent, engine_key=running_key())))
             self._unsent = None

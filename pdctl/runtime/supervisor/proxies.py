@@ -18,31 +18,17 @@ from pdctl.runtime.system.storage import ensure_scratch
 START_SECONDS = 300.0  # it takes under a second, unless engines' imports have the disk
 
 
-class _Proxy(ProxyProcess):
-    def start(self, config: actions.ProxyConfig, listener: int) -> None:
-        self._config = config
-        super().start(config, listener)
-
-    async def send(self, sent: actions.SendTable) -> ProxyReport:
-        """A dismissed proxy gets new keys too, since it still serves its open connections."""
-        if sent.config and sent.config != self._config:
-            await self._call("PUT", "/settings", sent.config.settings)
-            self._config = sent.config
-            self.use(sent.config.credentials)
-        return await self.exchange(sent.table, sent.refuses_requests)
-
-
 class Proxies:
     def __init__(self, record: Record, listener: int, post: Callable[[events.Event], None]) -> None:
         self._record, self._listener, self._post = record, listener, post
         self._log = Log(record.name, "proxy")
         self._lock = asyncio.Lock()
         self._heard_at: dict[int, float] = {}  # by generation, for those that have not failed
-        self.processes: dict[int, _Proxy] = {}
+        self.processes: dict[int, ProxyProcess] = {}
         self.wanted: actions.SendTable | None = None
 
     async def start(self, action: actions.StartProxy) -> None:
-        generation, process = action.generation, _Proxy(action.generation, self._record, self._log)
+        generation, process = action.generation, ProxyProcess(action.generation, self._record, self._log)
         try:
             ensure_scratch(self._record)
             process.start(action.config, self._listener)

@@ -1,10 +1,7 @@
 import asyncio
 import json
-from time import monotonic
 
-from pdctl.proxy.server import control
-from pdctl.proxy.upstreams import monitor
-from tests.proxy.rig import COMPLETIONS, expected_text, rig, until
+from tests.proxy.rig import expected_text, rig, until
 
 
 async def test_only_a_new_epoch_lets_an_engine_back_in():
@@ -20,7 +17,6 @@ async def test_only_a_new_epoch_lets_an_engine_back_in():
             "reason": "it closed the connection",
             "in_flight": 0,
             "leases": 0,
-            "stalled_seconds": 0,
         }
         await proxy.put_table(changes={"decode-0": {"epoch": 2}})
         assert not proxy.ejected()
@@ -101,25 +97,3 @@ async def test_bad_settings_or_credentials_change_nothing():
             assert (await proxy.control("PUT", path, body))["error"]["code"] == 400
         assert (await proxy.post()).status == 401
         assert await proxy.answer(headers={"x-api-key": "key"}) == expected_text()
-
-
-async def test_the_report_tells_an_unstreamed_answers_progress_from_a_stall(monkeypatch):
-    async def stalls_after(seconds):
-        monkeypatch.setattr(control, "monotonic", lambda: monotonic() + seconds)
-        report = await proxy.control("GET", "/state")
-        return [round(each["stalled_seconds"], -3) for each in (report, *report["engines"])]
-
-    async with rig(0, 0, 2) as proxy:
-        engine = proxy["unified-0"]
-        await proxy.read_metrics()
-        engine.go.clear()
-        request = asyncio.create_task(proxy.post(COMPLETIONS))
-        await until(lambda: engine.running)
-        assert await stalls_after(0) == [0, 0, 0]
-        assert await stalls_after(1000) == [1000, 1000, 0]
-        monkeypatch.setattr(monitor, "monotonic", lambda: monotonic() + 1000)
-        engine.counter_moves = True
-        await proxy.read_metrics()
-        assert await stalls_after(1000) == [0, 0, 0]
-        engine.go.set()
-        await request
