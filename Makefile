@@ -70,7 +70,7 @@ test-browser: .venv/dev.stamp ## A page streams a chat across origins (needs Deb
 	$(BIN)/pytest -m long tests/proxy/server/test_cors.py
 
 test-faults: engine ## Real vLLM: every fault in turn, under load; prints the table
-	$(BIN)/pytest -m long -s tests/real/test_faults.py
+	$(BIN)/pytest -m long -s tests/real/test_faults.py tests/real/test_resume.py
 
 test-soak: engine ## Real vLLM: 3,000 requests with aborts, and no leak
 	$(BIN)/pytest -m long -s tests/real/test_soak.py

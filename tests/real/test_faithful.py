@@ -80,9 +80,9 @@ def as_data(reply):
 
 def both(pair, ask):
     """What one engine says when asked directly, and what the proxy says."""
-    answers = []
+    answers, key = [], pair.key_file.read_text().strip()
     for url in (pair.engine_url("prefill-0"), pair.url):
-        with openai.OpenAI(base_url=url + "/v1", api_key="none", max_retries=0, timeout=300) as client:
+        with openai.OpenAI(base_url=url + "/v1", api_key=key, max_retries=0, timeout=300) as client:
             answers.append(ask(client))
     return answers
 
@@ -117,17 +117,12 @@ def test_chat(tmpfs_pair, name):
 @pytest.mark.parametrize("stream", [False, True])
 def test_responses(tmpfs_pair, stream):
     def ask(client):
-        fields = {"input": MESSAGES, "max_output_tokens": 16, "temperature": 0, "stream": stream}
+        fields = {"input": STORY * 12, "max_output_tokens": 16, "temperature": 0, "stream": stream}
         reply = client.responses.create(
             model=tmpfs_pair.model, extra_body={"cache_salt": secrets.token_hex(8)}, **fields
         )
         response = list(reply)[-1].response if stream else reply
-        return (
-            response.output_text,
-            response.status,
-            response.usage.input_tokens,
-            response.usage.output_tokens,
-        )
+        return response.output_text, response.status, response.usage.model_dump()
 
     before = tmpfs_pair.metrics("decode-0").transfers
     alone, proxied = both(tmpfs_pair, ask)
@@ -150,6 +145,17 @@ def test_anthropic_messages(tmpfs_pair, stream):
     before = pair.metrics("decode-0").transfers
     assert ask(pair.url) == ask(pair.engine_url("prefill-0"))
     wait_for(lambda: pair.metrics("decode-0").transfers == before + 1, 10, "the hand-over")
+
+
+def test_a_forced_tool_on_anthropics_route(tmpfs_pair):
+    pair, tool = tmpfs_pair, {"name": "look_up", "input_schema": RIVER}
+    body = {"model": pair.model, "messages": MESSAGES, "max_tokens": 24, "temperature": 0, "tools": [tool]}
+    body["tool_choice"] = {"type": "tool", "name": "look_up"}
+    alone, proxied = (
+        pair.http.post(url + "/v1/messages", json=body).raise_for_status().json()["content"][-1]["input"]
+        for url in (pair.engine_url("prefill-0"), pair.url)
+    )
+    assert proxied == alone and "river" in alone
 
 
 def test_models_and_the_tokenizer_pass_through(tmpfs_pair):

@@ -27,8 +27,7 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 SENTENCES = ["A cat sits on the mat.", "A kitten lies on the rug.", "Interest rates rose in March."]
 CHAT = {
     "engine": {
-        # Before 0.33, a batch's requests for the base model get the last slot's adapter on CPUs.
-        "args": {"served-model-name": "chat", "enable-lora": True, "max-loras": 2},
+        "args": {"served-model-name": "chat", "enable-lora": True},
         "env": {"VLLM_ENABLE_RESPONSES_API_STORE": "1"},
     },
     "transfer": {"connector": "tmpfs"},

@@ -40,7 +40,13 @@ def team(stage, tmp_path_factory):
     keys.write_text("".join(f"{key}\t{name}\n" for name, key in KEYS.items()))
     args = {"served-model-name": "chat", "max-model-len": 1024, "enable-prompt-tokens-details": True}
     args |= {"enable-auto-tool-choice": True, "tool-call-parser": "hermes"}
-    return stage.fresh({"model": SMALL, "engine": {"args": args}, "proxy": {"api_key_file": str(keys)}}).up()
+    return stage.fresh(
+        {
+            "model": SMALL,
+            "engine": {"args": args, "env": {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}},
+            "proxy": {"api_key_file": str(keys)},
+        }
+    ).up()
 
 
 def client_of(url, key):
@@ -57,7 +63,7 @@ def answer(client, kind):
 
 def own_answers(team):
     """Of the model that runs now, from one engine that computes all of each."""
-    key = (team.home / "state/deployments" / team.name / "engine.key").read_text().strip()
+    key = team.key_file.read_text().strip()
     return {answer(client_of(team.engine_url("decode-0"), key), kind) for kind in STREAMS}
 
 
@@ -116,6 +122,17 @@ def test_a_second_key_gets_no_cache_hit_on_the_first_ones_prompt(team):
     }.items():
         hits = [cached(name, route, body) for name in ("ada", "bob", "ada")]
         assert hits[:2] == [0, 0] and hits[2] >= 128, (route, hits)
+
+
+def test_a_stored_response_belongs_to_its_key(team):
+    ada, bob = (client_of(team.url, key).responses for key in KEYS.values())
+    asked = {"model": "chat", "input": "Say hello.", "max_output_tokens": 4}
+    stored = ada.create(**asked)
+    assert ada.retrieve(stored.id).output_text == stored.output_text
+    assert ada.create(**asked, previous_response_id=stored.id).usage.input_tokens > stored.usage.input_tokens
+    for call in (bob.retrieve, bob.cancel, lambda name: bob.create(**asked, previous_response_id=name)):
+        with pytest.raises(openai.NotFoundError):
+            call(stored.id)
 
 
 def test_an_engine_answers_only_health_and_metrics_without_its_key(team):
