@@ -38,7 +38,7 @@ def test_what_a_team_sets_first_reaches_the_engines_and_the_proxy(tmp_path, monk
     monkeypatch.chdir(tmp_path)
     for folder in ("sql", "out"):
         (tmp_path / folder).mkdir()
-    (tmp_path / "keys").write_text("secret\talice\n")
+    (tmp_path / "keys").write_text("sk-secret\talice\n")
     flags = ["--served-model-name", name, "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
     flags += ["--adapter", "sql=sql", "--adapter", "law=org/law", "--api-key-file", "keys"]
     result = run("init", model_folder(tmp_path), *flags, "-o", "out/t.yaml")

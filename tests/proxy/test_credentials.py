@@ -25,11 +25,11 @@ def read(certificate, key=None):
 def test_files_read_the_same_however_they_were_saved(tmp_path, encoding, newline):
     keys, (certificate, key) = tmp_path / "keys", make_certificate(tmp_path)
     clean = read(certificate, key)
-    keys.write_text("one\tRenée's laptop \n\n two\nthree\tci")
+    keys.write_text("sk-1\tRenée's laptop \n\n sk-2\nsk-3\tci")
     for file in (keys, certificate, key):
         file.write_text(file.read_text(), encoding, newline=newline)
-    assert read_keys(keys) == {"one": "Renée's laptop", "two": "", "three": "ci"}
-    assert read_api_key(keys) == "one"
+    assert read_keys(keys) == {"sk-1": "Renée's laptop", "sk-2": "", "sk-3": "ci"}
+    assert read_api_key(keys) == "sk-1"
     assert read(certificate, key) == clean
 
 
@@ -86,7 +86,7 @@ async def test_engines_get_their_own_key_in_place_of_a_clients(monkeypatch, is_i
 async def test_the_openai_client_works_over_tls_while_a_key_and_the_certificate_are_rotated(tmp_path):
     (certificate, key), renewed = make_certificate(tmp_path), make_certificate(tmp_path, "renewed")
     trust = ssl.create_default_context(cadata=certificate.read_text() + renewed[0].read_text())
-    (keys := tmp_path / "keys").write_text("steady\talice\nold\tbob\n")
+    (keys := tmp_path / "keys").write_text("sk-steady\talice\nsk-old\tbob\n")
     engine = await MockEngine("unified-0", set()).start()
     flags = ["--api-key-file", keys, "--tls-cert-file", certificate, "--tls-key-file", key]
     async with AsyncExitStack() as stack:
@@ -116,32 +116,32 @@ async def test_the_openai_client_works_over_tls_while_a_key_and_the_certificate_
 
         async def keep_chatting():
             while not is_over:
-                await chat("steady")
+                await chat("sk-steady")
 
         engine.go.clear()
-        held = asyncio.create_task(chat("old"))
+        held = asyncio.create_task(chat("sk-old"))
         await until(lambda: engine.running)
         release, engine.go, is_over = engine.go, asyncio.Event(), False
         engine.go.set()
         load = asyncio.gather(*(keep_chatting() for _ in range(4)))
         assert await served_name() == "tls"
 
-        keys.write_text("steady\talice\nnew\tbob\n")
+        keys.write_text("sk-steady\talice\nsk-new\tbob\n")
         renewed[0].replace(certificate)
         await rotate("stay as they were: the TLS key does not belong")
-        await chat("old")
+        await chat("sk-old")
         renewed[1].replace(key)
         await rotate("reloaded")
-        await chat("new")
+        await chat("sk-new")
         with pytest.raises(openai.AuthenticationError):
-            await chat("old")
+            await chat("sk-old")
         assert await served_name() == "renewed"
 
         is_over = True
         release.set()
         await asyncio.gather(held, load)
         with pytest.raises(openai.APIStatusError, match="413"):  # refused before it is read to its end
-            await client.with_options(api_key="new").completions.create(model=MODEL, prompt="a" * 2**25)
+            await client.with_options(api_key="sk-new").completions.create(model=MODEL, prompt="a" * 2**25)
         proxy.terminate()
         assert await proxy.wait() == 0
     assert "client=bob" in "".join(proxy.log) and "steady" not in "".join(proxy.log)

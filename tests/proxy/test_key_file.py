@@ -5,6 +5,21 @@ from pdctl.proxy.key_file import parse_keys
 
 A, B = "9f2c41d07be3a8556c10e4d9", "sk-Zq8xT3mLw0Rb7YhK2vNc"
 CLEAN = f"{A}\talice\n{B}\n"
+WORDS = [
+    "production",
+    "alice",
+    "revoked",
+    "Team1:",
+    "v2",
+    "2026-12-31",
+    "alice@example.com",
+    "2026-12-31T08:00:00Z",
+    "ProductionKeys2026",
+    "build-server-2024-eu",
+    "https://example.com/keys",
+    "--------------------",
+    "sk-...",
+]
 
 
 @pytest.mark.parametrize(
@@ -36,6 +51,13 @@ def test_a_lone_key_takes_a_comment_and_is_revoked_by_one():
         *[(f"{CLEAN}{last}", 3) for last in ("//revoked", f";{A}", "```", "TODO", f"bob\t{A[::-1]}")],
         *[(lone, 1) for lone in (f"{A} laptop", f"alice\t{A}", f'"{A}"', f"{A},alice", f"API_KEY={A}")],
         (f"ci-runner-production-01\t{A}", 1),
+        *[(f"{CLEAN}{word}", 3) for word in WORDS],
+        *[(lone, 1) for lone in ("key\towner", "alice\thunter2pass")],
+        (f"{CLEAN}alice\thunter2pass", 3),
+        (f"{CLEAN}//{A}", 3),
+        (f"#{A}\nrevoked", 2),
+        (f"{A}\talice\n{A}\tbob", 2),
+        (f"{A}\t\x1b[2J", 1),
         ("KEY\tNAME\none\talice", 1),
         ("alice\tsk-alice", 1),
         ("alice\talices-secret", 1),
@@ -45,7 +67,8 @@ def test_a_lone_key_takes_a_comment_and_is_revoked_by_one():
 def test_stray_text_is_refused_with_its_line_and_without_a_key(text, line):
     with pytest.raises(BadInputError, match=f"line {line} of keys") as refusal:
         parse_keys(text, "keys")
-    assert A not in f"{refusal.value.message} {refusal.value.fix}"
+    said = f"{refusal.value.message} {refusal.value.fix}"
+    assert "openssl rand" in said and not any(word in said for word in (A, "hunter2pass", *WORDS))
 
 
 @pytest.mark.parametrize(
@@ -53,12 +76,12 @@ def test_stray_text_is_refused_with_its_line_and_without_a_key(text, line):
     [
         {"a key with spaces": ""},
         {"secret": ""},
-        {"key": "alice", "key2": "bob"},
-        {"k1": "Alice Smith", "k2": "alice.smith42@example.com"},
-        {"test": "", A: "build-server-2024-eu", B: "laptop#2"},
-        {"p@ss#w0rd,!": "", "/Ab3+x9Qz7Lm2Rt5Vw8Yc==": "", f"team:{A}": ""},
-        {A: "550e8400-e29b-41d4-a716-446655440000"},
+        {"p@ss#w0rd,!": ""},
+        {A: "Alice Smith", B: "alice.smith42@example.com", "sk-1234": "laptop#2"},
+        {"/Ab3+x9Qz7Lm2Rt5Vw8Yc==": "", "_x-Drmhze6EPcv0fN_81Bj-n": "", "8402917365abcdef": ""},
+        {A: "550e8400-e29b-41d4-a716-446655440000", "12345678-1234-4234-8234-123456789abc": "ci"},
+        {"eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiJjaSJ9.Zq8x-T3mLw0Rb7_YhK2vNc": "", "qzhwkvnxrtplmbdgfsjcyuae": ""},
     ],
 )
-def test_any_printable_word_can_be_a_key(keys):
+def test_random_keys_and_any_lone_key_are_taken(keys):
     assert parse_keys("".join(f"{key}\t{name}\n" for key, name in keys.items()), "keys") == keys
