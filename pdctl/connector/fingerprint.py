@@ -17,6 +17,7 @@ from .groups import Group, Kind
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors")
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
+_LARGEST_HASHED = 2**20  # as in the plan's stamp, which must change whenever this one does
 
 
 def engine_facts(config: Any, groups: Sequence[Group], kv_caches: Mapping[str, Any]) -> list[object]:
@@ -63,6 +64,8 @@ def digest(*facts: object) -> str:
 def _file_stamp(path: Path) -> object:
     """Reading it all would take minutes. Samples tell fine-tunes apart where copies were given one date."""
     status, target, content = path.stat(), path.resolve(), hashlib.sha256()
+    if status.st_size <= _LARGEST_HASHED:
+        return path.name, hashlib.sha256(path.read_bytes()).hexdigest()
     with path.open("rb") as file:
         for offset in range(0, status.st_size, max(_SAMPLE_BYTES, status.st_size // _SAMPLES)):
             file.seek(offset)

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import re
 from pathlib import Path
 
 from pdctl.units import MIB
@@ -10,8 +12,12 @@ from pdctl.units import MIB
 # The rest is the fingerprint, and then @COMMIT if that is known.
 FINGERPRINT_ALIAS = "pdctl-fingerprint-"
 
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".tensors")
-_READ_BY_VLLM = (*_WEIGHTS, ".json", ".txt", ".model", ".tiktoken", ".jinja", ".py")
+# What vLLM and Transformers look for by name. It has all the weights that the connector stamps.
+_LOADED = re.compile(
+    r".*\.(safetensors|bin|pt|pth|gguf|tensors|model(\.v\w+)?|tiktoken|tokenizer|spm|codes|jinja)"
+    r"|.*(config|token|vocab|merges|dict|template|process|quant|model(ing|ling)).*\.(json|txt|py)"
+    r"|.*(index|params|modules|tekken|normalizer|emoji|map|word_|weight_names).*\.json"
+)
 _LARGEST_HASHED = MIB
 
 
@@ -24,11 +30,25 @@ def local_stamp(path: Path) -> str:
     try:
         if path.is_file():
             return digest(_file_stamp(path))
-        files = (*path.iterdir(), *path.glob("[0-9]*_*/*"), *path.glob("additional_chat_templates/*"))
-        read = (file for file in files if set(file.suffixes).intersection(_READ_BY_VLLM) and file.is_file())
-        return digest({str(file.relative_to(path)): _file_stamp(file) for file in read})
+        return digest({str(file.relative_to(path)): _file_stamp(file) for file in _loaded_files(path)})
     except OSError:
         return ""
+
+
+def _loaded_files(folder: Path) -> list[Path]:
+    """Also those that a config or the model's own code names. Such code may load any module or JSON."""
+    listed = (*folder.iterdir(), *folder.glob("[0-9]*_*/*"), *folder.glob("additional_chat_templates/*"))
+    files = [file for file in listed if file.is_file()]
+    text = b"".join(file.read_bytes() for file in files if file.match("*config*.json"))
+    suffixes = (".py", ".json") if b'"auto_map"' in text else ()
+    text += b"".join(file.read_bytes() for file in files if suffixes and file.suffix == ".py")
+    return [
+        file
+        for file in files
+        if _LOADED.fullmatch(file.name)
+        or file.suffix in suffixes
+        or (file.suffix and os.fsencode(file.name) in text)
+    ]
 
 
 def _file_stamp(path: Path) -> object:

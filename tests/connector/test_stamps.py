@@ -9,6 +9,7 @@ import pytest
 
 from pdctl.connector.adapters import AdapterLog, LoadedAdapters
 from pdctl.connector.fingerprint import _plain, _uses_long_rope, process_start, weights_stamp
+from pdctl.engine.stamps import local_stamp
 
 
 def stamp(source, since=None, revision=None):
@@ -19,7 +20,7 @@ def stamp(source, since=None, revision=None):
 def test_weights_of_one_size_and_date_differ_by_content(tmp_path):
     file, stamps = tmp_path / "model.safetensors", []
     for content in (b"a", b"b", b"a"):
-        file.write_bytes(content * 2**20)
+        file.write_bytes(content * 2**21)
         os.utime(file, (0, 0))
         (tmp_path / f"notes-{len(stamps)}.json").touch()
         stamps.append(stamp(tmp_path))
@@ -29,10 +30,19 @@ def test_weights_of_one_size_and_date_differ_by_content(tmp_path):
 def test_two_downloads_of_one_commit_are_equal(tmp_path):
     for date, name in enumerate("ab"):
         (tmp_path / name / "blobs").mkdir(parents=True)
-        (tmp_path / name / "blobs/1f").write_text("weights")
+        (tmp_path / name / "blobs/1f").write_bytes(bytes(2**21))
         os.utime(tmp_path / name / "blobs/1f", (date, date))
         (tmp_path / name / "model.safetensors").symlink_to("blobs/1f")
     assert stamp(tmp_path / "a") == stamp(tmp_path / "b")
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "model.safetensors", "model.gguf", "head.pt"])
+def test_it_changes_when_the_plans_stamp_does(tmp_path, name):
+    (tmp_path / "model.safetensors").touch()
+    os.utime(tmp_path / "model.safetensors", (0, 0))
+    own, planned = stamp(tmp_path), local_stamp(tmp_path)
+    (tmp_path / name).touch()
+    assert (stamp(tmp_path) == own) == (local_stamp(tmp_path) == planned)
 
 
 def test_a_branch_is_stamped_by_its_commit():

@@ -26,8 +26,19 @@ def test_a_file_that_keeps_its_size_and_time_still_changes_the_stamp(tmp_path, n
 
 def test_files_that_vllm_does_not_read_leave_it_alone(tmp_path):
     before = local_stamp(write_files(tmp_path, FILES))
-    assert (
-        local_stamp(write_files(tmp_path, {"README.md": "x", "topology.yaml": "x", "config.json": "0"}))
-        == before
-    )
+    others = ("README.md", "topology.yaml", "notes.txt", "results.json", "convert.py", "config.json.bak")
+    assert local_stamp(write_files(tmp_path, dict.fromkeys((*others, "config.json"), "0"))) == before
     assert before and not local_stamp(tmp_path / "absent")
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        *[(name, "{}") for name in ("merges.txt", "tekken.json", "model.safetensors.index.json")],
+        ("words.txt", '{"vocab_file": "words.txt"}'),
+        *[(name, '{"auto_map": {}}') for name in ("layers.py", "labels.json", "stop.txt")],
+    ],
+)
+def test_files_that_a_loader_a_config_or_the_models_code_reads_change_it(tmp_path, name, config):
+    before = local_stamp(write_files(tmp_path, {"config.json": config, "net.py": "open('stop.txt')"}))
+    assert local_stamp(write_files(tmp_path, {name: "0"})) != before
