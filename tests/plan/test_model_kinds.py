@@ -256,3 +256,16 @@ def test_keys_share_no_embedding_cache_where_a_route_takes_no_salt(version, keys
     model = replace(SMOL, is_pooling=True)
     made = plan(HOST, model, using=engine(version=version), unified={}, proxy={"api_key_file": keys})
     assert ("--no-enable-prefix-caching" in made.instances[0].argv) == is_off
+
+
+@pytest.mark.parametrize(("keys", "is_off"), [("sk-1\nsk-2\n", True), ("sk-1\n", False)])
+def test_several_keys_in_the_environment_share_no_embedding_cache_either(keys, is_off):
+    model, site = replace(SMOL, is_pooling=True), replace(SITE, inherited_env={"PDCTL_API_KEY": keys})
+    made = plan(HOST, model, using=engine(version="0.32.0"), site=site, unified={})
+    assert ("--no-enable-prefix-caching" in made.instances[0].argv) == is_off
+
+
+def test_a_pod_may_have_keys_that_the_export_does_not_see():
+    model = replace(SMOL, is_pooling=True)
+    config = plan_roles(topology(model, unified={}), engine(version="0.32.0"), model, SITE, "x86_64")
+    assert config.roles["unified"].settings.get("enable-prefix-caching") is False

@@ -12,6 +12,7 @@ from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.memory.result import Sized
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms.base import Default
+from pdctl.proxy.settings import API_KEY_VARIABLE
 from pdctl.topology.schema import Role
 
 _PREFIX_CACHE, _SEQUENCES = "enable-prefix-caching", "max-num-seqs"
@@ -45,11 +46,14 @@ def model_env(inputs: Inputs, connector: KvConnector, own: Mapping[str, str]) ->
 
 
 def _private_embeddings(inputs: Inputs) -> list[Default]:
-    has_cache, has_keys = (
-        inputs.is_pooling and inputs.model.attention_layers,
-        inputs.topology.proxy.api_key_file,
+    has_cache = inputs.is_pooling and inputs.model.attention_layers
+    may_have_keys = (
+        inputs.topology.proxy.api_key_file
+        or "\n" in inputs.site.inherited_env.get(API_KEY_VARIABLE, "").strip()
+        or inputs.host is None  # a pod's proxy takes its keys from a Secret
+        or inputs.site.role  # the proxy runs elsewhere
     )
-    if not (has_cache and has_keys) or supports(inputs.engine.version, Feature.SALTED_COHERE_ROUTE):
+    if not (has_cache and may_have_keys) or supports(inputs.engine.version, Feature.SALTED_COHERE_ROUTE):
         return []
     return [
         Default(_PREFIX_CACHE, False, "this vLLM's /v2/embed takes no salt, so keys would share the cache")
