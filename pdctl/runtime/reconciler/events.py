@@ -101,6 +101,13 @@ class RestartRequested(Event):
 
 
 @dataclass(frozen=True)
+class KeysRead(Event):
+    """It comes before each reload, and holds whatever becomes of that."""
+
+    keys: dict[str, str] = field(repr=False)
+
+
+@dataclass(frozen=True)
 class ReloadRequested(Event):
     command: int
     timeout: float | None = None

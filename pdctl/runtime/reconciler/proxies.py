@@ -1,7 +1,10 @@
 """One proxy serves at a time, on a socket that outlives it. Earlier ones finish their requests beside it."""
 
+from dataclasses import replace
+
 from pdctl.errors import PdctlError
 from pdctl.plan.connectors import CONNECTORS
+from pdctl.plan.notes import count
 from pdctl.proxy.messages import EngineEntry, EngineTable
 from pdctl.runtime.reconciler.actions import DismissProxy, ProxyConfig, SendTable, StartProxy, StopProxy
 from pdctl.runtime.reconciler.events import ProxiesReported
@@ -15,6 +18,7 @@ def advance(decision: Decision, *, may_change: bool) -> None:
     state = decision.state
     if may_change or state.proxy_config is None:
         state.proxy_config = _config(decision)
+    state.proxy_config = _without_revoked(state.proxy_config, state.allowed_keys)
     if state.proxies_in(Phase.STARTING) or state.now < state.proxy_start_at:
         return
     if not state.proxies_in(Phase.SERVING) or (may_change and not is_current(decision)):
@@ -29,6 +33,16 @@ def is_current(decision: Decision) -> bool:
         proxy.generation >= state.proxy_min_generation and proxy.cpus == decision.plan.proxy.cpus
         for proxy in state.proxies_in(Phase.SERVING)
     )
+
+
+def on_keys_read(decision: Decision, keys: dict[str, str]) -> None:
+    """No keys at all would let everyone in. That is no revocation, so it waits like any other setting."""
+    state = decision.state
+    state.may_drop_keys = not keys
+    if keys:
+        state.allowed_keys = keys
+        if state.proxy_config and (revoked := state.proxy_config.credentials.keys.keys() - keys):
+            decision.say(f"Revoking {count(len(revoked), 'API key')}")
 
 
 def on_started(decision: Decision, proxy: ProxyState) -> None:
@@ -99,8 +113,25 @@ def send_table(decision: Decision) -> None:
         decision.actions.insert(0, action)
 
 
+def _without_revoked(config: ProxyConfig, allowed: dict[str, str]) -> ProxyConfig:
+    """New keys take the places of revoked ones, so a rotation neither locks clients out nor leaves no key.
+
+    Further keys wait, since the running engines may have been planned for a single caller.
+    """
+    keys = config.credentials.keys
+    if not allowed or keys.keys() <= allowed.keys():
+        return config
+    names = {name for key, name in keys.items() if key not in allowed}
+    chosen = sorted(allowed, key=lambda key: (key not in keys, allowed[key] not in names))[: len(keys)]
+    remaining = {key: name for key, name in allowed.items() if key in chosen}
+    return replace(config, credentials=replace(config.credentials, keys=remaining))
+
+
 def _config(decision: Decision) -> ProxyConfig:
-    plan = decision.plan
+    plan, state = decision.plan, decision.state
     protocol = CONNECTORS[plan.transfer.connector].proxy_protocol
     settings = plan.proxy.settings.model_dump() | {"connector": protocol, "api_key_file": None}
-    return ProxyConfig(settings, plan.proxy.cpus, decision.state.credentials)
+    credentials = state.credentials
+    if state.proxy_config and not (credentials.keys or state.may_drop_keys):  # not even on a roll-back
+        credentials = replace(credentials, keys=state.proxy_config.credentials.keys)
+    return ProxyConfig(settings, plan.proxy.cpus, credentials)

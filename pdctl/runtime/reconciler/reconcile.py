@@ -43,6 +43,8 @@ def _take_in(decision: Decision, event: events.Event) -> None:
                 state.stage, state.has_served = Stage.SERVING, True
         case events.HealthChecked() if state.stage is Stage.STARTING:
             shutdown.begin(decision, at_once=True, error=event.error)
+        case events.KeysRead():
+            proxies.on_keys_read(decision, event.keys)
         case events.RestartRequested() | events.ReloadRequested():
             rollout.on_request(decision, event)
         case events.PlanLoaded() if state.rollout:

@@ -89,10 +89,7 @@ def on_failure(decision: Decision, error: PdctlError) -> None:
         finish(decision, error)
         return
     decision.say("Rolling back")
-    plan, credentials = rollout.previous
-    if credentials.keys != state.credentials.keys:
-        decision.say("The earlier API keys stay valid")
-    state.credentials = credentials
+    plan, state.credentials = rollout.previous
     decision.follow(plan)
     rollout.error = PdctlError(f"the reload was rolled back: {error.message}", error.fix)
 

@@ -70,11 +70,15 @@ class Supervisor:
 
     async def command(self, kind: type[events.Event], report: Report, **fields: Any) -> None:
         """Wait for a restart or reload. It goes on even if its caller goes away."""
+        if kind is events.ReloadRequested:
+            with suppress(Exception):  # loading the plan meets the same error, and reports it
+                self.post(await asyncio.to_thread(self._replanner.read_keys))
         number = next(self._command_numbers)
         command = self._commands[number] = _Command(report)
         fields["command"] = number
         self.post(kind(**fields))
         if error := await asyncio.shield(command.result):
+            await self._proxies.sync()  # a revocation holds by the time that even a failed command returns
             raise error
 
     def status(self) -> Status:

@@ -19,12 +19,13 @@ from pdctl.plan.inputs.model_checks import may_load_other_code
 from pdctl.plan.placement.result import DEVICE_SHARE
 from pdctl.plan.result import Plan
 from pdctl.proxy.credentials import read_credentials
+from pdctl.proxy.settings import read_keys
 from pdctl.runtime.drafts import model_source, with_drafts
 from pdctl.runtime.handoff import Handoff, Report
 from pdctl.runtime.inputs import Inputs, changed_files, fetch, survey, with_answers
 from pdctl.runtime.instance.engine_key import check_key_is_kept
 from pdctl.runtime.reconciler import room
-from pdctl.runtime.reconciler.events import FilesChanged, PlanLoaded
+from pdctl.runtime.reconciler.events import FilesChanged, KeysRead, PlanLoaded
 from pdctl.runtime.supervisor import diff
 from pdctl.runtime.system import storage
 from pdctl.topology.schema import Topology
@@ -55,12 +56,11 @@ class Replanner:
             return None
         return self._origins[-1][0]
 
+    def read_keys(self) -> KeysRead:
+        return KeysRead(read_keys(self._read_topology().proxy.api_key_file))
+
     def load(self, current: Plan, loaded: Iterable[Adapter], report: Report) -> PlanLoaded:
-        if self._source is None or self._source.path is None:
-            raise BadInputError(
-                "this deployment was not started from a file", "Start it with `pdctl up -t FILE`."
-            )
-        old, topology = self.inputs_of(current).topology, self._source.load()
+        old, topology = self.inputs_of(current).topology, self._read_topology()
         credentials = read_credentials(topology.proxy)
         plan = self._plan_again(current, topology, loaded, report)
         lines = (*diff.differences(old, topology), *diff.consequences(current, plan))
@@ -83,6 +83,13 @@ class Replanner:
     def prepare(self, plan: Plan) -> None:
         storage.prepare(plan, self._record)
         storage.grow(plan, self._record)
+
+    def _read_topology(self) -> Topology:
+        if self._source is None or self._source.path is None:
+            raise BadInputError(
+                "this deployment was not started from a file", "Start it with `pdctl up -t FILE`."
+            )
+        return self._source.load()
 
     def _plan_again(
         self, current: Plan, topology: Topology, loaded: Iterable[Adapter], report: Report

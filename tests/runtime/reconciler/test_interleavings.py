@@ -31,6 +31,7 @@ class Chaos(World):
         self.faulty, self.frozen, self.told_draining = set(), set(), set()
         self.adapters, self.refused, self.broken = {}, set(), set()
         self.busy, self.loads, self.most_memory = set(), {}, 0
+        self.allowed, self.wants_keys, self.had_keys = None, False, False
 
     def random_plan(self):
         choice, names = self.random.choice, self.random.choice(self.layouts)
@@ -62,6 +63,9 @@ class Chaos(World):
                 self.adapters[event.generation] ^= {event.adapter}
             case events.AdapterChanged():
                 self.refused.add(event.generation)
+            case events.KeysRead(keys):
+                self.allowed = keys or self.allowed
+                self.wants_keys = bool(keys)
             case events.ProcessFailed():
                 self.faulty.add(event.generation)
             case events.ProcessStopped():
@@ -73,6 +77,8 @@ class Chaos(World):
         self.before = self.sent.table.engines if self.sent else ()
         labels = super().send(event)
         self.check_table()
+        if self.state.stage in (Stage.STARTING, Stage.SERVING):
+            self.check_keys(self.sent.config.credentials.keys)
         return labels
 
     def note(self, action):
@@ -131,6 +137,11 @@ class Chaos(World):
         ):
             self.check_nobody_is_on_the_way_back(was_active)
 
+    def check_keys(self, keys):
+        assert self.allowed is None or keys.keys() <= self.allowed.keys(), "a revoked key is let in"
+        assert keys or not (self.had_keys and self.wants_keys), "everyone is let in"
+        self.had_keys = bool(keys)
+
     def check_stop(self, generation):
         name = self.names[generation]
         assert name not in [each.name for each in self.sent.table.engines], "it is killed with traffic"
@@ -181,7 +192,7 @@ class Chaos(World):
             instance = choice(self.plan.instances)
             self.restart(choice([None, "proxy", instance.name, instance.role]))
         elif roll < 0.96:
-            self.reload(self.random_plan(), choice([None, "key"]))
+            self.reload(self.random_plan(), choice([None, "a", "b", "a,b", "b,c,d"]))
         elif roll < 0.963:
             self.down(choice(["", "at once"]))
         elif self.late:
@@ -218,7 +229,8 @@ class Chaos(World):
                 self.adapters[each.generation] == adapters_of(each.instance)
                 or each.generation in self.refused
             )
-        assert self.sent.config.credentials == state.credentials
+        if state.credentials.keys.keys() == (self.allowed.keys() if self.wants_keys else set()):
+            assert self.sent.config.credentials == state.credentials
         assert self.sent.config.settings["routing"] == self.plan.proxy.settings.routing
 
 

@@ -240,6 +240,29 @@ def test_clients_feel_new_settings_only_when_no_roll_back_can_follow():
     assert in_force() == (["new key"], True, None)
 
 
+@pytest.mark.parametrize(("keys", "valid"), [("a", "a"), ("c", "c"), ("c,d,a", "c,a"), (None, "a,b")])
+@pytest.mark.parametrize("failure", ["load", "start decode-0"])
+def test_a_key_is_revoked_at_once_and_for_good(keys, valid, failure):
+    world = serving()
+    world.reload(world.plan, "a,b")
+    world.settle()
+    world.reload(make_plan(changed="decode-0"), keys)
+    assert ",".join(world.sent.config.credentials.keys) == valid
+    world.run_until(failure)
+    world.bad(failure)
+    world.settle()
+    assert world.replies[-1].error and ",".join(world.sent.config.credentials.keys) == valid
+
+
+def test_a_reload_that_must_wait_its_turn_still_revokes():
+    world = serving()
+    world.reload(world.plan, "a,b")
+    world.settle()
+    world.reload(make_plan(changed="decode-0"), "a,b")
+    assert world.reload(world.plan, "a")[-1] == "reply a restart or reload is under way"
+    assert world.settle()[-1] == "reply ok" and [*world.sent.config.credentials.keys] == ["a"]
+
+
 def test_other_cpus_for_the_proxy_replace_it():
     world = serving()
     world.reload(replace(world.plan, proxy=replace(world.plan.proxy, cpus=(1,))))

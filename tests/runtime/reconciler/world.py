@@ -160,10 +160,12 @@ class World:
         return self.send(events.RestartRequested(self.commands, target, timeout))
 
     def reload(self, plan, api_key=None):
+        """The keys are separated by commas."""
         self.commands += 1
-        asked = self.send(events.ReloadRequested(self.commands))
+        keys = dict.fromkeys(api_key.split(","), "") if api_key else {}
+        asked = self.send(events.KeysRead(keys)) + self.send(events.ReloadRequested(self.commands))
         if "load" in asked:
-            self.on_disk = plan, Credentials({api_key: ""} if api_key else {})
+            self.on_disk = plan, Credentials(keys)
         return asked
 
     def replace_files(self, key, plan):
