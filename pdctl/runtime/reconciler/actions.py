@@ -104,6 +104,7 @@ class CheckHealth(Action):
 class LoadPlan(Action):
     """Read the topology and the key again, and fetch what they name. Gives PlanLoaded or PlanRefused."""
 
+    command: int
     adapters: frozenset[Adapter] = frozenset()  # all that the running engines have ever loaded
 
 

@@ -122,7 +122,7 @@ def _stop_when_drained(decision: Decision, engine: EngineState, requests: int) -
     state, policy = decision.state, decision.plan.supervisor
     rollout = None if engine.fault else state.rollout
     limit = policy.drain_timeout if engine.fault or "drain_timeout" in policy.model_fields_set else None
-    if rollout and rollout.timeout is not None:
+    if rollout and rollout.timeout is not None and not rollout.is_loading:
         limit = rollout.timeout
     if not requests:
         stop(decision, engine)

@@ -114,7 +114,21 @@ class ReloadRequested(Event):
 
 
 @dataclass(frozen=True)
-class PlanLoaded(Event):
+class ClientLeft(Event):
+    """Nobody waits for the command any more. Its change goes on."""
+
+    command: int
+
+
+@dataclass(frozen=True)
+class LoadEvent(Event):
+    """It names the command that asked, so that the result of an overtaken load is dropped."""
+
+    command: int = field(default=0, kw_only=True)
+
+
+@dataclass(frozen=True)
+class PlanLoaded(LoadEvent):
     plan: Plan
     credentials: Credentials = field(default_factory=Credentials)
     differences: tuple[str, ...] = ()
@@ -122,7 +136,7 @@ class PlanLoaded(Event):
 
 
 @dataclass(frozen=True)
-class PlanRefused(Event):
+class PlanRefused(LoadEvent):
     error: PdctlError
 
 

@@ -47,10 +47,12 @@ def _take_in(decision: Decision, event: events.Event) -> None:
             proxies.on_keys_read(decision, event.keys)
         case events.RestartRequested() | events.ReloadRequested():
             rollout.on_request(decision, event)
-        case events.PlanLoaded() if state.rollout:
+        case events.ClientLeft() if state.rollout and state.rollout.command == event.command:
+            rollout.end_command(decision, state.rollout, None)
+        case events.PlanLoaded() if state.rollout and state.rollout.loads_for == event.command:
             rollout.on_plan_loaded(decision, state.rollout, event)
-        case events.PlanRefused():
-            rollout.finish(decision, event.error)
+        case events.PlanRefused() if state.rollout and state.rollout.loads_for == event.command:
+            rollout.on_plan_refused(decision, state.rollout, event.error)
         case events.StopRequested():
             shutdown.begin(decision, at_once=event.at_once)
 

@@ -25,10 +25,14 @@ def on_request(decision: Decision, event: RestartRequested | ReloadRequested) ->
     if state.stage is not Stage.SERVING:
         refusal = PdctlError(f"{decision.plan.name} is starting or stopping", "See `pdctl status --watch`.")
     elif state.rollout and state.rollout.command is not None:
-        refusal = PdctlError("a restart or reload is under way", "Wait for it: `pdctl status --watch`.")
+        refusal = PdctlError(
+            "a restart or reload is under way", "Wait for it, or end its command with Ctrl-C and try again."
+        )
     elif isinstance(event, ReloadRequested):
         running = (each for each in state.engines.values() if each.has_process)
-        decision.do(LoadPlan(frozenset(adapter for each in running for adapter in each.loaded)))
+        decision.do(
+            LoadPlan(event.command, frozenset(adapter for each in running for adapter in each.loaded))
+        )
     elif event.target == "proxy":
         decision.say("Restarting the proxy")
         state.proxy_min_generation = state.new_number()
@@ -42,15 +46,20 @@ def on_request(decision: Decision, event: RestartRequested | ReloadRequested) ->
         )
     if refusal:
         decision.do(EndCommand(event.command, refusal))
-    else:
-        state.rollout = Rollout(event.command, event.timeout, is_loading=isinstance(event, ReloadRequested))
+        return
+    # It takes over any change that nobody waits for. One that is rolling back has nothing to return to.
+    earlier = state.rollout or Rollout()
+    loads_for = event.command if isinstance(event, ReloadRequested) else earlier.loads_for
+    state.rollout = Rollout(
+        event.command, event.timeout, loads_for, None if earlier.error else earlier.previous
+    )
 
 
 def on_plan_loaded(decision: Decision, rollout: Rollout, event: PlanLoaded) -> None:
     state = decision.state
     room = _room_for(decision, event.plan, event.room)
     if refusal := _outage_of(decision, event.plan, room):
-        finish(decision, refusal)
+        on_plan_refused(decision, rollout, refusal)
         return
     new_secrets = event.credentials.changes_from(state.credentials)
     for line in [*event.differences, *new_secrets] or ["Nothing has changed"]:
@@ -60,9 +69,17 @@ def on_plan_loaded(decision: Decision, rollout: Rollout, event: PlanLoaded) -> N
             engine.phase, engine.since, engine.failures = Phase.DOWN, state.now, ()
     for engine in state.engines.values():
         engine.stuck_adapters = frozenset()
-    rollout.is_loading, rollout.previous = False, (decision.plan, state.credentials)
+    if rollout.previous is None or are_engines_current(decision):  # else this plan has yet to prove itself
+        rollout.previous = decision.plan, state.credentials
+    rollout.loads_for, rollout.error = None, None
     state.credentials, state.room = event.credentials, room
     decision.follow(event.plan)
+
+
+def on_plan_refused(decision: Decision, rollout: Rollout, error: PdctlError) -> None:
+    """A change that the command took over goes on, without the command's limit."""
+    rollout.loads_for, rollout.timeout = None, None
+    end_command(decision, rollout, error)
 
 
 def on_files_changed(decision: Decision, event: FilesChanged) -> None:
@@ -83,10 +100,11 @@ def is_replacement(decision: Decision, engine: EngineState) -> bool:
 def on_failure(decision: Decision, error: PdctlError) -> None:
     """Something that the rollout started did not come up. Healing takes over from here."""
     state, rollout = decision.state, decision.state.rollout
-    if rollout is None or rollout.error or rollout.is_loading:
+    if rollout is None or rollout.error:
         return
     if rollout.previous is None:
-        finish(decision, error)
+        if not rollout.is_loading:
+            finish(decision, error)
         return
     decision.say("Rolling back")
     plan, state.credentials = rollout.previous
@@ -137,13 +155,13 @@ def finish_when_done(decision: Decision) -> None:
 def finish(decision: Decision, error: PdctlError | None) -> None:
     state = decision.state
     if state.rollout:
-        _end_command(decision, state.rollout, error)
+        end_command(decision, state.rollout, error)
     state.rollout, state.proxy_min_generation = None, 0
     for engine in state.engines.values():
         engine.min_generation, engine.in_rollout = 0, False
 
 
-def _end_command(decision: Decision, rollout: Rollout, error: PdctlError | None) -> None:
+def end_command(decision: Decision, rollout: Rollout, error: PdctlError | None) -> None:
     if rollout.cut:
         cut = f"the limit on draining cut {', '.join(rollout.cut)}"
         fix = "The change was made. Without --timeout and supervisor.drain_timeout, no request is cut."
@@ -221,7 +239,7 @@ def _drain_when_safe(decision: Decision, rollout: Rollout, engine: EngineState) 
     elif awaited.phase is Phase.FAILED:
         earlier = f"{rollout.error.message}\n" if rollout.error else ""
         message = f"{engine.name} goes on serving, since {awaited.name} can't start: {awaited.last_error}"
-        _end_command(decision, rollout, PdctlError(earlier + message, "Mend that, and run `pdctl reload`."))
+        end_command(decision, rollout, PdctlError(earlier + message, "Mend that, and run `pdctl reload`."))
     elif rollout.waits_for != awaited.name:
         rollout.waits_for = awaited.name
         decision.say(f"Waiting for {awaited.name} to come back before stopping {engine.name}")

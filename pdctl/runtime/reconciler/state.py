@@ -97,12 +97,16 @@ class Rollout:
 
     command: int | None = None  # None if nobody waits for it, and then a command may take its place
     timeout: float | None = None  # the command's limit on each engine's drain
-    is_loading: bool = False
+    loads_for: int | None = None  # the command whose plan is being loaded
     previous: tuple[Plan, Credentials] | None = None  # the plan and API key that a failed reload returns to
     error: PdctlError | None = None  # set while rolling back
     waits_for: str = ""  # the engine that the user was last told about
     told_at: float = -inf  # when the user last heard what a drain waits for
     cut: tuple[str, ...] = ()  # what a limit on draining has cut short
+
+    @property
+    def is_loading(self) -> bool:
+        return self.loads_for is not None
 
 
 @dataclass

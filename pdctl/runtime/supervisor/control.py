@@ -12,6 +12,7 @@ from pdctl.runtime.handoff import Report
 from pdctl.runtime.reconciler.events import ReloadRequested, RestartRequested, StopRequested
 from pdctl.runtime.supervisor.loop import TICK_SECONDS, Supervisor
 from pdctl.runtime.system.storage import ensure_scratch
+from pdctl.tasks import first
 
 
 async def serve(supervisor: Supervisor) -> None:
@@ -34,12 +35,17 @@ async def _answer(supervisor: Supervisor, reader: asyncio.StreamReader, writer: 
 
     with suppress(ConnectionError, json.JSONDecodeError, asyncio.CancelledError):
         try:
-            await _obey(supervisor, json.loads(await reader.readline()), lambda line: send(progress=line))
+            request = json.loads(await reader.readline())
+            await first(_obey(supervisor, request, lambda line: send(progress=line)), _hang_up(reader))
             send(status=asdict(supervisor.status()))
         except PdctlError as error:
             send(error=error.message, fix=error.fix, exit_code=error.exit_code)
         await writer.drain()
     writer.close()
+
+
+async def _hang_up(reader: asyncio.StreamReader) -> None:
+    await reader.read()
 
 
 async def _obey(supervisor: Supervisor, request: dict[str, Any], report: Report) -> None:

@@ -26,6 +26,7 @@ from pdctl.tasks import cancel
 TICK_SECONDS = 0.5
 _KEPT_EVENTS = 20
 _REMINDER_SECONDS = 30
+_LOADING = -1  # in place of a generation, for the task that loads a plan
 
 
 @dataclass
@@ -77,7 +78,12 @@ class Supervisor:
         command = self._commands[number] = _Command(report)
         fields["command"] = number
         self.post(kind(**fields))
-        if error := await asyncio.shield(command.result):
+        try:
+            error = await asyncio.shield(command.result)
+        except asyncio.CancelledError:
+            self.post(events.ClientLeft(number))
+            raise
+        if error:
             await self._proxies.sync()  # a revocation holds by the time that even a failed command returns
             raise error
 
@@ -86,6 +92,8 @@ class Supervisor:
 
     def _apply(self, event: events.Event) -> None:
         decision = reconcile(self._plan, self._state, event)
+        if self._state.rollout and not decision.state.rollout:
+            self._hold_ports(ports_of(decision.plan))
         self._plan, self._state = decision.plan, decision.state
         self.record.kv_dir = self._plan.transfer.kv_dir or self.record.kv_dir
         # A lease is no work, and for an unstreamed answer it lasts until the last token.
@@ -120,12 +128,11 @@ class Supervisor:
             case actions.CheckHealth():
                 self._spawn(self._check_health())
             case actions.LoadPlan():
-                self._spawn(self._load_plan(action))
+                self._cancel_work_on(_LOADING)
+                self._spawn(self._load_plan(action), _LOADING)
             case actions.Say():
                 self._say(action.text)
             case actions.EndCommand():
-                if self._state.rollout is None:
-                    self._hold_ports(ports_of(self._plan))
                 self._commands.pop(action.command).result.set_result(action.error)
 
     def _say(self, text: str) -> None:
@@ -177,13 +184,14 @@ class Supervisor:
             self._hold_ports(sorted({*self.record.ports, *ports_of(loaded.plan)}))
             self._replanner.prepare(loaded.plan)
         except PdctlError as error:
-            self.post(events.PlanRefused(error))
+            self.post(events.PlanRefused(error, command=action.command))
         except Exception as error:  # it must not end a deployment that serves
             self._log.write(traceback.format_exc().splitlines())
             fix = "Nothing was changed. Please report this, with the output of `pdctl logs pdctl`."
-            self.post(events.PlanRefused(PdctlError(f"planning crashed: {error!r}", fix)))
+            crash = PdctlError(f"planning crashed: {error!r}", fix)
+            self.post(events.PlanRefused(crash, command=action.command))
         else:
-            self.post(loaded)
+            self.post(replace(loaded, command=action.command))
         finally:
             reminder.cancel()
 

@@ -195,8 +195,19 @@ class Chaos(World):
             self.reload(self.random_plan(), choice([None, "a", "b", "a,b", "b,c,d"]))
         elif roll < 0.963:
             self.down(choice(["", "at once"]))
+        elif roll < 0.985 and self.commands:
+            self.leave_and_return()
         elif self.late:
             self.send(self.result_of(self.late.pop(), error))
+
+    def leave_and_return(self):
+        for command in range(1, self.commands + 1):
+            self.leave(command)
+        self.restart("proxy") if self.random.random() < 0.3 else self.reload(self.random_plan(), "a,b")
+        errors = [
+            reply.error.message for reply in self.replies if reply.error and reply.command == self.commands
+        ]
+        assert "a restart or reload is under way" not in errors
 
     def is_stuck(self, action):
         return not self.frozen.isdisjoint(getattr(action, "generations", ()))

@@ -190,3 +190,41 @@ def test_an_old_proxy_has_as_long_as_its_streams_take():
         ok start proxy -> dismiss proxy
         wait 100000    -> canary prefill-0 decode-0, reply ok
     """)
+
+
+def abandoned_upgrade():
+    world = serving(model="old")
+    world.reload(NEW)
+    world.play(UNTIL_THE_NEW_PREFILL_SERVES + "report decode-0 ->\nleave -> reply ok")
+    return world
+
+
+@pytest.mark.parametrize("command", ["reload", "restart"])
+def test_a_new_command_limits_an_abandoned_change_which_can_still_be_rolled_back(command):
+    world = abandoned_upgrade()
+    if command == "reload":
+        assert world.reload(NEW, timeout=0) == ["load"]  # a bad file must cut nothing
+    done = world.ok("load") if command == "reload" else world.restart("decode", 0)
+    assert "stop decode-0" in done
+    world.run_until("start decode-0")
+    world.bad("start decode-0")
+    assert "rolled back" in steps(world)[-1] and models(world) == ["old", "old"]
+
+
+def test_a_refused_reload_leaves_an_abandoned_change_its_way_back():
+    world = abandoned_upgrade()
+    world.reload(NEW, timeout=0)
+    world.play("bad load -> reply it broke")
+    world.run_until("start decode-0")
+    world.bad("start decode-0")
+    world.settle()
+    assert models(world) == ["old", "old"]
+
+
+def test_a_reload_overtakes_an_abandoned_download():
+    world = serving(model="old")
+    world.reload(make_plan(model="mistaken"))
+    world.leave()
+    world.reload(NEW)
+    world.play("ok load ->")
+    assert steps(world)[-1] == "reply ok" and models(world) == ["new", "new"]

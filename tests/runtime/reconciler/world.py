@@ -51,7 +51,7 @@ class World:
     def __init__(self, plan, fallback=None):
         self.plan, self.state, self.now = plan, initial_state(plan, None, fallback), 0
         self.names, self.pending, self.replies, self.said = {}, {}, [], []
-        self.sent = self.on_disk = None
+        self.sent, self.on_disk = None, {}
         self.totals = {"transfer_bytes": 0, "failed_loads": 0, "pools": 99}
         self.commands = 0
 
@@ -120,8 +120,10 @@ class World:
                 return events.SplitMeasured(action.generation, None if error else 77)
             case actions.CheckHealth():
                 return events.HealthChecked(error)
-            case actions.LoadPlan():
-                return events.PlanRefused(error) if error else events.PlanLoaded(*self.on_disk)
+            case actions.LoadPlan(command) if error:
+                return events.PlanRefused(error, command=command)
+            case actions.LoadPlan(command):
+                return events.PlanLoaded(*self.on_disk[command], command=command)
 
     def finish(self, key, error=None):
         return self.send(self.result_of(self.pending.pop(key)[1], error))
@@ -159,14 +161,17 @@ class World:
         self.commands += 1
         return self.send(events.RestartRequested(self.commands, target, timeout))
 
-    def reload(self, plan, api_key=None):
+    def reload(self, plan, api_key=None, timeout=None):
         """The keys are separated by commas."""
         self.commands += 1
         keys = dict.fromkeys(api_key.split(","), "") if api_key else {}
-        asked = self.send(events.KeysRead(keys)) + self.send(events.ReloadRequested(self.commands))
+        asked = self.send(events.KeysRead(keys)) + self.send(events.ReloadRequested(self.commands, timeout))
         if "load" in asked:
-            self.on_disk = plan, Credentials(keys)
+            self.on_disk[self.commands] = plan, Credentials(keys)
         return asked
+
+    def leave(self, command=None):
+        return self.send(events.ClientLeft(command or self.commands))
 
     def replace_files(self, key, plan):
         """The pending start finds other files than its plan describes."""

@@ -1,6 +1,7 @@
 """A new model under load, the way back from a broken one, and streams that outlast a change."""
 
 import json
+import signal
 import subprocess
 from pathlib import Path
 
@@ -104,3 +105,22 @@ def test_half_written_files_leave_the_old_engine_serving_until_they_are_whole(pa
     config.write_text(whole)
     pair.wait_until("ready")
     assert checkpoints(pair) == before and pair.instance("decode-0")["restarts"] == 0
+
+
+def test_a_callers_own_stream_holds_up_neither_its_revocation_nor_a_later_limit(deploy, tmp_path):
+    kept, revoked = "sk-4f9a1c7e2b8d4063a5e1", "sk-7b2e9d0c6a1f48e3b7c4"
+    (keys := tmp_path / "keys").write_text(f"{kept}\n{revoked}\n")
+    pair = deploy({"proxy": {"api_key_file": str(keys)}}).up()
+    url, headers = pair.url + "/v1/completions", {"Authorization": f"Bearer {revoked}"}
+    body = {"prompt": "a b c", "max_tokens": 10**6, "stream": True, "stop": "never"}
+    with pair.http.stream("POST", url, json=body, headers=headers):
+        keys.write_text(f"{kept}\n")
+        pair.change({"decode": {"args": {"max-num-seqs": 7}}})
+        reload = subprocess.Popen(pair.argv("reload"), env=pair.env, stdout=subprocess.PIPE, text=True)
+        assert any("decode-0 is waiting for 1 request" in line for line in reload.stdout)
+        assert pair.http.post(url, json={"prompt": "a", "max_tokens": 1}, headers=headers).status_code == 401
+        reload.send_signal(signal.SIGINT)
+        reload.communicate()
+        result = pair.pdctl("reload", "--timeout", 0)
+    assert result.returncode == 1 and "cut 1 request on decode-0" in result.stderr
+    assert "7" in pair.process("decode-0").cmdline()
