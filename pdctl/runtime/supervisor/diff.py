@@ -27,8 +27,9 @@ def consequences(old: Plan, new: Plan) -> Iterator[str]:
         yield f"checkpoint: {before.checkpoint} -> {after.checkpoint}"
     if before.fingerprint != after.fingerprint:
         yield "Upgrading: every engine is replaced, and old and new ones share no KV"
-    if old.served_model != new.served_model:
-        yield f"The new engines answer to {new.served_model}, and no longer to {old.served_model}"
+    names = _served_names(new)
+    if dropped := [name for name in _served_names(old) if name not in names]:
+        yield f"The new engines answer to {', '.join(names)}, and no longer to {', '.join(dropped)}"
 
 
 def check_fixed(old: Plan, new: Plan) -> None:
@@ -54,6 +55,11 @@ def must_keep_apart(old: Plan, new: Plan, loaded: Iterable[adapters.Adapter]) ->
     wanted = {adapter.name: adapter for adapter in adapters.adapters_of(new.instances[0])}
     has_new_weights = any(wanted.get(adapter.name, adapter) != adapter for adapter in loaded)
     return has_new_weights or _limits(old) != _limits(new)
+
+
+def _served_names(plan: Plan) -> list[str]:
+    names = plan.instances[0].settings.flags.get("served-model-name") or plan.served_model
+    return list(map(str, names if isinstance(names, list | tuple) else [names]))
 
 
 def _limits(plan: Plan) -> list[Any]:

@@ -46,3 +46,17 @@ def test_other_weights_for_a_name_that_was_ever_loaded_are_an_upgrade():
     assert not is_upgrade(old, new, [wanted, Adapter("chat", "/v1")])
     assert is_upgrade(old, new, [replace(wanted, path="/v1")])
     assert is_upgrade(old, new, [replace(wanted, stamp="earlier")])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ("m", ["n", "m"], []),
+        (["n", "m"], ["m", "n"], []),
+        (["n", "m"], "n", ["The new engines answer to n, and no longer to m"]),
+        ("m", ["n", "o"], ["The new engines answer to n, o, and no longer to m"]),
+    ],
+)
+def test_only_a_name_that_goes_away_is_said_to(old, new, expected):
+    plans = (plan(machine(), engine={"args": {"served-model-name": each}}) for each in (old, new))
+    assert [line for line in diff.consequences(*plans) if "no longer" in line] == expected
