@@ -39,6 +39,8 @@ class EngineTable:
     degraded: bool = False
     # True throughout a planned change: a role then serves whole requests even with `fallback: false`.
     upgrading: bool = False
+    # While a planned change leaves no usable engine, requests wait this much longer than for a first token.
+    restart_seconds: float = 0
 
 
 @dataclass(frozen=True)

@@ -188,7 +188,8 @@ class Dispatch(Exchange):
         prefill.backlog.hold(job, arrived)
         if steps_aside:
             admission.step_aside(body)
-        await asyncio.wait([job.turn], timeout=arrived + timeout - monotonic() if is_first else timeout)
+        left = self.context.upstreams.deadline(arrived) - monotonic()
+        await asyncio.wait([job.turn], timeout=left if is_first else timeout)
         if not job.turn.done():
             wait = prefill.backlog.remaining(monotonic()) * prefill.backlog.token_seconds
             raise overloaded(f"No prefill engine had room within {timeout:g} s.", wait)

@@ -1,5 +1,7 @@
 """What every request to an engine needs: finding its model's engines, asking one, and answering."""
 
+from time import monotonic
+
 from pdctl.proxy.callers import Caller
 from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.request.attempts import Attempts
@@ -16,6 +18,7 @@ NO_SUCH_ROUTE = b'{"detail":"Not Found"}'
 
 class Exchange:
     caller: Caller | None = None  # without API keys, all requests are one caller's
+    _waits_since = 0.0  # when it first found no engine, which for a broken stream is long after its arrival
 
     def __init__(self, context: ProxyContext, request: HttpRequest, request_id: str, headers: bytes) -> None:
         self.record = RequestRecord(context.metrics)
@@ -76,7 +79,8 @@ class Exchange:
         self.request.respond(reply.status, data, reply.content_type, reply.headers)
 
     async def _wait_for_engine(self) -> None:
-        if not await self.context.upstreams.wait_for_comeback():
+        self._waits_since = self._waits_since or monotonic()
+        if not await self.context.upstreams.wait_for_comeback(self._waits_since):
             raise self._attempts.no_engine_left()
 
     def _note_failure(self, error: UpstreamError) -> None:

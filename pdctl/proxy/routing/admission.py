@@ -54,7 +54,7 @@ class AdmissionQueue:
         self._turns: dict[RequestBody, tuple[asyncio.Future[None], float]] = {}  # in order of arrival
         self._aside: set[RequestBody] = set()
         self._queued_bytes = 0
-        self._busy_since, self._turns_given = 0.0, 0  # since the queue was last empty
+        self._busy_since, self._turns_given = 0.0, 0  # since the queue was last empty or paused
         self.resize()
 
     @property
@@ -73,7 +73,8 @@ class AdmissionQueue:
     async def wait(self, body: RequestBody, arrived: float) -> None:
         """Queues a request until it holds a place. `leave` must follow, whatever happens."""
         timeout, now = self._settings.first_token_timeout, monotonic()
-        if not self._turns:
+        upstreams = self._upstreams
+        if not self._turns or upstreams.is_paused or self._busy_since < upstreams.resumed_at:
             self._busy_since, self._turns_given = now, 0
         is_measured = self._turns_given >= max(MIN_TURNS, self.active)  # places come free in bursts
         pace = (now - self._busy_since) / self._turns_given if is_measured else 0
@@ -89,7 +90,8 @@ class AdmissionQueue:
             self._turns[other] = self._turns.pop(other)
         self._queued_bytes += body.size
         try:
-            await asyncio.wait([turn], timeout=max(arrived + timeout - now, 0))
+            while not turn.done() and (left := upstreams.deadline(arrived) - monotonic()) > 0:
+                await asyncio.wait([turn], timeout=min(left, timeout))
         finally:
             self._turns.pop(body, None)
             self._queued_bytes -= body.size
@@ -121,7 +123,7 @@ class AdmissionQueue:
             self._let_in()
 
     def resize(self) -> None:
-        # With no engine at all, requests still pass, and learn so at once.
+        # With no engine at all, requests still pass, and learn at once whether one is expected.
         groups = self._upstreams.groups
         engines = groups.deployments.get(self._deployment, groups.others).generators
         self._capacity = self._settings.max_active * max(len(engines), 1)

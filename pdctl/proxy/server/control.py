@@ -82,6 +82,7 @@ class ControlApi:
         self._min_split_tokens = table.min_split_tokens
         context.router.set_threshold(table.min_split_tokens)
         upstreams.reported_degraded, upstreams.is_upgrading = table.degraded, table.upgrading
+        upstreams.restart_seconds = table.restart_seconds
         upstreams.refresh()
         changed = [name for name in wanted if wanted[name] != earlier.get(name)]
         # The reply tells the supervisor that a new adapter can be asked for.

@@ -84,6 +84,9 @@ class UpstreamTable:
         self.prompt_tokens: dict[tuple[str, str], dict[str, float]] = {}
         self.reported_degraded = False  # by the supervisor, which knows of more than missing roles
         self.is_upgrading = False  # as the supervisor says
+        self.restart_seconds = 0.0  # the longest that the supervisor gives an engine to start
+        self.is_paused = False  # a planned change has left no usable engine, so requests wait for one
+        self.resumed_at = 0.0  # when the last pause ended
         self.is_unproven = False  # no pair has passed a canary yet
         self._settings = settings
         self._log = log
@@ -159,6 +162,9 @@ class UpstreamTable:
         if self.fingerprints:
             self.fingerprints.assign(self.engines.values())
         earlier, self.groups = self.groups, Groups(self.engines.values())
+        was_paused, self.is_paused = self.is_paused, self.is_upgrading and not self.groups.everyone.usable
+        if was_paused and not self.is_paused:
+            self.resumed_at = monotonic()
         for engine in self.engines.values():
             if not engine.health.is_usable:
                 engine.backlog.turn_away()
@@ -264,9 +270,16 @@ class UpstreamTable:
         for listener in self.listeners:
             listener()
 
-    async def wait_for_comeback(self) -> bool:
-        """Waits for a change, if an engine may be back in a moment. False when waiting cannot help."""
+    def deadline(self, arrived: float) -> float:
+        """When a request stops waiting for its turn. Its time starts anew after a pause."""
+        start = arrived + self.restart_seconds if self.is_paused else max(arrived, self.resumed_at)
+        return start + self._settings.first_token_timeout
+
+    async def wait_for_comeback(self, since: float) -> bool:
+        """Waits for a change, if an engine is expected. False when waiting cannot help."""
         hopes = [engine.health.state.expected_back for engine in self.engines.values()]
+        if self.is_paused:
+            hopes.append(self.deadline(since))
         seconds = max(hopes, default=0) - monotonic()
         if seconds <= 0:
             return False

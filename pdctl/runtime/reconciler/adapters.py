@@ -10,9 +10,7 @@ def advance(decision: Decision) -> None:
     """Removals wait for all else, so that a reload that is rolled back has taken no adapter away."""
     changes = [(engine, _next_change(decision, engine)) for engine in _staying(decision)]
     is_loading = any(change and change.loads for _, change in changes)
-    is_replacing = any(
-        each.in_rollout or decision.is_outdated(each) for each in decision.state.engines.values()
-    )
+    is_replacing = decision.is_replacing()
     for engine, change in changes:
         if change is None:
             engine.instance = decision.planned[engine.name]

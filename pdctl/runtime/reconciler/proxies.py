@@ -89,6 +89,7 @@ def stop(decision: Decision, proxy: ProxyState) -> None:
 def send_table(decision: Decision) -> None:
     """Ahead of the other actions, which may count on it."""
     state, wanted = decision.state, decision.plan.proxy.settings.min_split_tokens
+    is_changing = state.rollout is not None and decision.is_replacing()
     table = EngineTable(
         engines=tuple(
             EngineEntry(
@@ -105,7 +106,8 @@ def send_table(decision: Decision) -> None:
         ),
         min_split_tokens=state.measured_split if wanted is None else wanted,
         degraded=any(engine.phase is not Phase.SERVING for engine in state.engines.values()),
-        upgrading=any(engine.in_rollout for engine in state.engines.values()),
+        upgrading=is_changing,
+        restart_seconds=decision.plan.supervisor.start_timeout if is_changing else 0,
     )
     action = SendTable(table, state.stage not in (Stage.STARTING, Stage.SERVING), state.proxy_config)
     if action != state.sent:

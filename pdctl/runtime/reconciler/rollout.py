@@ -134,9 +134,7 @@ def advance(decision: Decision) -> None:
 
 
 def are_engines_current(decision: Decision) -> bool:
-    running = decision.state.engines.values()
-    is_replacing = any(engine.in_rollout or decision.is_outdated(engine) for engine in running)
-    return not is_replacing and adapters.are_current(decision)
+    return not decision.is_replacing() and adapters.are_current(decision)
 
 
 def finish_when_done(decision: Decision) -> None:
@@ -236,6 +234,8 @@ def _drain_when_safe(decision: Decision, rollout: Rollout, engine: EngineState) 
         decision.say(f"Draining {engine.name}")
         decision.enter(engine, Phase.DRAINING)
         engine.in_rollout, rollout.waits_for, rollout.told_at = True, "", -inf
+        if not decision.state.engines_in(Phase.SERVING):
+            decision.say("No other engine serves, so new requests wait until one is ready")
     elif awaited.phase is Phase.FAILED:
         earlier = f"{rollout.error.message}\n" if rollout.error else ""
         message = f"{engine.name} goes on serving, since {awaited.name} can't start: {awaited.last_error}"

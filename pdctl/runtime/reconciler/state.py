@@ -200,6 +200,9 @@ class Decision:
     def enter(self, process: EngineState | ProxyState, phase: Phase) -> None:
         process.phase, process.since = phase, self.state.now
 
+    def is_replacing(self) -> bool:
+        return any(each.in_rollout or self.is_outdated(each) for each in self.state.engines.values())
+
     def is_outdated(self, engine: EngineState) -> bool:
         """Whether it takes a restart to bring it into line with the plan."""
         planned = self.planned.get(engine.name)

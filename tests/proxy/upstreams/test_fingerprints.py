@@ -111,3 +111,42 @@ async def test_another_fingerprints_cache_does_not_count_as_shared():
         await put(proxy, {"prefill-0": OLD, "prefill-1": NEW, "decode-1": NEW})
         await proxy.answer(prompt="long " * 600)
         assert await proxy.metric("pdctl_routed_total", mode="split") == 2
+
+
+async def test_requests_wait_out_a_planned_change_that_leaves_no_engine():
+    change = {"upgrading": True, "restart_seconds": 600}
+    async with rig(0, 0, 2, max_active=1, max_queue=1) as proxy:
+        await put(proxy, {"unified-0": DRAINING}, **change)
+        vars(proxy.context.settings).update(first_token_timeout=0.01)
+        answers = asyncio.gather(proxy.answer(), proxy.answer(stream=True))
+        await until(lambda: proxy.context.in_flight == 2)
+        assert (await proxy.post()).status == 429
+        report = await put(proxy, {"unified-0": DRAINING}, **change)
+        assert report["engines"][0]["in_flight"] == 0  # or the drain would never end
+        await put(proxy, {}, **change)
+        await asyncio.sleep(0.05)
+        vars(proxy.context.settings).update(first_token_timeout=600)
+        await put(proxy, {"unified-1": NEW})
+        assert await answers == [expected_text()] * 2 and asked(proxy) == {"unified-1": 2}
+
+
+async def test_a_request_waits_for_a_draining_engine_whose_successor_has_died():
+    async with rig() as proxy:
+        await put(proxy, {"prefill-0": NEW, "decode-0": DRAINING}, upgrading=True)
+        await proxy["prefill-0"].kill()
+        answer = asyncio.create_task(proxy.answer())
+        await until(lambda: proxy.ejected() and (proxy.context.in_flight or answer.done()))
+        await put(proxy, {"decode-0": OLD}, upgrading=True)
+        assert await answer == expected_text()
+
+
+async def test_the_wait_ends_with_the_change_or_at_its_limit():
+    async with rig(0, 0, 1) as proxy:
+        await put(proxy, {}, upgrading=True)
+        waiting = asyncio.create_task(proxy.post())
+        await until(lambda: proxy.context.in_flight)
+        await put(proxy, {})
+        assert (await waiting).status == 503
+        vars(proxy.context.settings).update(first_token_timeout=0.01)
+        await put(proxy, {}, upgrading=True, restart_seconds=0.01)
+        assert (await proxy.post()).status == 503

@@ -172,7 +172,7 @@ def test_a_reload_waits_for_a_healing_engine_before_it_stops_the_last_one():
     world.play("die decode-0 -> table prefill-0, stop decode-0\nok stop decode-0 -> start decode-0")
     world.reload(make_plan(changed="prefill-0"))
     world.play("""
-        ok load                           ->
+        ok load                           -> table prefill-0
         ok start decode-0                 -> canary decode-0
         ok canary decode-0                -> long canary prefill-0 decode-0
         ok long canary prefill-0 decode-0 -> table ~prefill-0 decode-0

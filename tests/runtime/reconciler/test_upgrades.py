@@ -78,6 +78,16 @@ def test_the_old_decode_goes_back_to_work_if_the_new_prefill_dies():
     assert steps(world) == ["start prefill-0", "reply the reload was rolled back: prefill-0 died"]
 
 
+def test_a_change_counts_as_planned_until_its_roll_back_ends():
+    world = serving(model="old")
+    world.reload(NEW)
+    world.play(UNTIL_THE_NEW_PREFILL_SERVES + "die prefill-0 -> table decode-0, stop prefill-0")
+    while world.pending:
+        assert world.sent.table.upgrading
+        world.finish(next(iter(world.pending)))
+    assert not world.sent.table.upgrading
+
+
 def test_an_old_engine_that_dies_comes_back_at_once_as_a_new_one():
     world = serving(model="old")
     world.reload(NEW)
@@ -156,7 +166,7 @@ def test_the_shortest_split_is_measured_again_on_the_new_model():
 def test_files_that_were_replaced_in_place_make_healing_an_upgrade():
     world = serving(model="old")
     world.play("die prefill-0 -> table decode-0, stop prefill-0\nok stop prefill-0 -> start prefill-0")
-    assert world.replace_files(world.key_of("start prefill-0"), NEW) == ["stop prefill-0"]
+    assert world.replace_files(world.key_of("start prefill-0"), NEW) == ["table decode-0", "stop prefill-0"]
     assert steps(world) == ["start prefill-0", "stop decode-0", "start decode-0"]
     assert models(world) == ["new", "new"]
 

@@ -124,3 +124,10 @@ def test_a_callers_own_stream_holds_up_neither_its_revocation_nor_a_later_limit(
         result = pair.pdctl("reload", "--timeout", 0)
     assert result.returncode == 1 and "cut 1 request on decode-0" in result.stderr
     assert "7" in pair.process("decode-0").cmdline()
+
+
+def test_no_request_fails_while_the_only_engine_restarts(deploy):
+    alone = deploy({"prefill": None, "decode": None, "unified": {"kv_cache": "4MiB"}}).up()
+    with Traffic(alone, PROMPTS, 40):
+        result = alone.pdctl("restart")
+    assert result.returncode == 0 and "new requests wait" in result.stdout
