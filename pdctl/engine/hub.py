@@ -13,7 +13,7 @@ from pdctl.engine import checkpoint
 from pdctl.engine.hub_client import Listing, RateLimitError, Repository
 from pdctl.engine.model import HUB_NAME, Model, Reference, Version
 from pdctl.engine.model_config import guess_model, model_from_config, parse_config
-from pdctl.engine.stamps import local_stamp
+from pdctl.engine.stamps import content_stamp, local_stamp
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.units import format_size
 
@@ -122,8 +122,11 @@ def download_model(
 
 
 def _read_local(name: str, folder: Path) -> Model:
-    version = Version(local_stamp=local_stamp(folder))  # first, so that a change while we read shows later
-    return replace(checkpoint.read_folder(name, folder), version=version)
+    stamp = local_stamp(folder)  # first, so that a change while we read shows later
+    model, files = checkpoint.read_folder(name, folder), checkpoint.list_folder(folder)
+    sampled = (checkpoint.config_file(name, files), *checkpoint.weight_files(files))
+    content = content_stamp(folder / file for file in sampled) if model.path else ""
+    return replace(model, version=Version(local_stamp=stamp, content=content))
 
 
 def _read_snapshot(name: str, snapshot: Path) -> Model:

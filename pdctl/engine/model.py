@@ -65,6 +65,7 @@ class Version:
     commit: str = ""  # on the hub
     local_stamp: str = ""  # of a file or a folder
     snapshot: str | None = None  # a reference's folder in the hub's cache, once it is there
+    content: str = ""  # of a model's folder: samples of its config and weights, which its copies share
 
     @property
     def stamp(self) -> str:

@@ -4,13 +4,15 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from pdctl.units import MIB
 
 # A served name that starts so is no model. It is the one way to have vLLM itself report a fingerprint.
-# The rest is the fingerprint, and then @COMMIT if that is known.
+# The rest is the fingerprint, and then @COMMIT or the mark and a `content_stamp`, if either is known.
 FINGERPRINT_ALIAS = "pdctl-fingerprint-"
+CONTENT_MARK = "+files-"
 
 # What vLLM and Transformers look for by name. It has all the weights that the connector stamps.
 _LOADED = re.compile(
@@ -19,6 +21,7 @@ _LOADED = re.compile(
     r"|.*(index|params|modules|tekken|normalizer|emoji|map|word_|weight_names).*\.json"
 )
 _LARGEST_HASHED = MIB
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
 def digest(*facts: object) -> str:
@@ -33,6 +36,19 @@ def local_stamp(path: Path) -> str:
         return digest({str(file.relative_to(path)): _file_stamp(file) for file in _loaded_files(path)})
     except OSError:
         return ""
+
+
+def content_stamp(files: Iterable[Path]) -> str:
+    """Equal for copies on two hosts, so it has no times. Each file's first sample is its header."""
+    content = hashlib.sha256()
+    for path in files:
+        size = path.stat().st_size
+        content.update(size.to_bytes(8, "little"))
+        with path.open("rb") as file:
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                file.seek(offset)
+                content.update(file.read(_SAMPLE_BYTES))
+    return content.hexdigest()[:16]
 
 
 def _loaded_files(folder: Path) -> list[Path]:

@@ -7,7 +7,7 @@ from pdctl.engine.model import Model
 from pdctl.engine.model_config import rope_follows_context
 from pdctl.engine.setting_table import SETTINGS
 from pdctl.engine.settings import EngineSettings
-from pdctl.engine.stamps import FINGERPRINT_ALIAS, digest
+from pdctl.engine.stamps import CONTENT_MARK, FINGERPRINT_ALIAS, digest
 from pdctl.plan.command import adapters
 from pdctl.plan.command.references import is_commit, revision_in, versions_in
 from pdctl.plan.memory.result import Sized
@@ -52,16 +52,16 @@ def _of_role(sized: Sized, settings: EngineSettings) -> object:
 def fingerprint_alias(sized: Sized, whole: str) -> str:
     """The served name from which a proxy that runs alone learns the fingerprint.
 
-    The commit stands apart, since one of two hosts may not know it.
+    The commit and a folder's content stand apart, since each of two hosts may know only one of them.
     """
     candidate, own = sized.candidate, whole
-    commit = candidate.inputs.model.version.commit
+    commit, content = candidate.inputs.model.version.commit, candidate.inputs.model.version.content
     if role := candidate.inputs.site.role:
         given = candidate.settings[role]
         if is_commit(revision := revision_in(given)):
             commit, given = str(revision), given.without("revision")
         own = _on_any_host(given, candidate.dtype)
-    return FINGERPRINT_ALIAS + own + (f"@{commit}" if commit else "")
+    return FINGERPRINT_ALIAS + own + (commit and f"@{commit}") + (content and CONTENT_MARK + content)
 
 
 def _on_any_host(given: EngineSettings, dtype: str) -> str:

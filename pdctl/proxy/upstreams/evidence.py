@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import orjson
 
 from pdctl.engine.metrics import parse_metrics
+from pdctl.engine.stamps import CONTENT_MARK
 from pdctl.proxy.upstreams.listing import FINGERPRINT_FIELD, READ_SECONDS
 from pdctl.proxy.wire.client import fetch
 
@@ -35,6 +36,7 @@ class Evidence:
     folder: str = ""  # the rest of a path
     repository: str = ""
     commit: str = ""
+    content: str = ""  # a stamp that copies of one folder share
     alias: str = ""  # the fingerprint in a served name, which may stand for an override of the model's config
     adapters: tuple[tuple[str, str], ...] = ()  # each name, with the last part of its path
     # These may differ between engines of one model.
@@ -77,6 +79,7 @@ def evidence_of(engine: "Upstream") -> Evidence:
     root, context, given = (
         str(card.get(name) or "") for name in ("root", "max_model_len", FINGERPRINT_FIELD)
     )
+    given, _, content = given.partition(CONTENT_MARK)
     given, _, commit = given.partition("@")
     root = root.rstrip("/")
     if snapshot := _SNAPSHOT.search(root):
@@ -89,6 +92,7 @@ def evidence_of(engine: "Upstream") -> Evidence:
         folder=f"{folder}/" if root and not repository else "",
         repository=repository,
         commit=commit,
+        content=content,
         context=context,
         alias=given if engine.listing.has_alias else "",
         fingerprint="" if engine.listing.has_alias else given,

@@ -1,13 +1,18 @@
 """What a proxy that runs alone makes of the served names in scripts and pods."""
 
+import json
 import shlex
+import shutil
 from dataclasses import replace
 from itertools import takewhile
 
 import pytest
 
+from pdctl.engine.hub import read_model
 from pdctl.engine.model import Version
 from pdctl.plan.render.documents import as_shell
+from tests.engine.stand_ins import write_files
+from tests.engine.test_model_config import LLAMA_8B
 from tests.export.manifests import LAYOUTS, export
 from tests.plan.builders import SMOL, machine, plan
 from tests.plan.test_one_role import AGREED, plan_role
@@ -62,6 +67,17 @@ async def test_two_hosts_pair_whatever_their_cpus_folders_and_file_times(ours, t
     other = replace(machine(sockets=2), flags=HOST.flags | {"amx_tile", "amx_bf16"})
     prefill = on_host("prefill", ours, **ROPE, tokenizer="/data/words")
     assert await pairs(prefill, on_host("decode", theirs, other, **ROPE, tokenizer="/mnt/words"))
+
+
+async def test_folders_of_one_name_pair_only_if_they_hold_the_same_weights(tmp_path):
+    files = {"config.json": json.dumps(LLAMA_8B), "pytorch_model.bin": bytes(2**21)}
+    first = write_files(tmp_path / "a/chat", files)
+    copy = shutil.copytree(first, tmp_path / "b/chat", copy_function=shutil.copyfile)
+    tuned = write_files(tmp_path / "c/chat", files | {"pytorch_model.bin": bytes(2**20) + b"1" * 2**20})
+    prefill = on_host("prefill", read_model(str(first)).version)
+    assert await pairs(prefill, on_host("decode", read_model(str(copy)).version))
+    assert not await pairs(prefill, on_host("decode", read_model(str(tuned)).version))
+    assert await pairs(prefill, on_host("decode", Version("a" * 40)))
 
 
 async def test_a_host_with_a_commit_pairs_with_one_that_has_a_copy_of_it():
