@@ -28,6 +28,7 @@ class EngineEntry:
     # most usable decodes (and then prefills) takes all new requests.
     fingerprint: str = ""
     connector: str = ""  # its connector's `proxy_protocol`; empty for the proxy's own setting
+    partners: tuple[str, ...] | None = None  # the decodes that a prefill may hand over to; None for all
 
 
 @dataclass(frozen=True)

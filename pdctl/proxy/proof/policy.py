@@ -12,6 +12,8 @@ from typing import Any, Generic, TypeVar
 
 from pdctl.errors import PdctlError
 
+PARTNERS = 8  # for each engine of the larger role
+
 Id = TypeVar("Id", bound=Hashable)
 T = TypeVar("T")
 _Side = tuple[str, str]  # a group and a role
@@ -49,12 +51,11 @@ class ProofPolicy(Generic[Id]):
 
     recheck_seconds: float  # the least between two rechecks of an engine
     # Proving every pair costs the square of a cluster's size. This limits the larger role's peers.
-    partner_limit: int | None = None
+    partner_limit: int = PARTNERS
     interval: float = inf  # the longest that an engine goes without a canary
     retry_seconds: float = inf  # after a failure; each later wait is as long as the failure has lasted
     _members: dict[Id, _Member[Id]] = field(default_factory=dict)
     _sizes: Counter[_Side] = field(default_factory=Counter)
-    _idle: frozenset[Id] = frozenset()  # free engines among which `due` last found no canary to run
 
     def __contains__(self, engine: Id) -> bool:
         return engine in self._members
@@ -73,7 +74,6 @@ class ProofPolicy(Generic[Id]):
         if not (member := self._members.pop(engine, None)):
             return
         self._sizes[member.side] -= 1
-        self._idle -= {engine}
         for peer in member.tried:
             other = self._members[peer]
             tried, failed = _without(other.tried, engine), _without(other.failed, engine)
@@ -93,14 +93,11 @@ class ProofPolicy(Generic[Id]):
         members, canaries = self._members, []
         for engine in [engine for engine, member in members.items() if now >= member.recheck_at]:
             self._update(engine, stale=members[engine].stale | self.partners(engine), recheck_at=inf)
-            self._idle -= {engine}
         wanted = {engine: self._quota(member) - len(member.tried) for engine, member in members.items()}
         available = [engine for engine in members if engine not in busy]
         free = self._by_side(sorted(available, key=wanted.__getitem__, reverse=True))
         lacking = self._by_side(engine for engine in members if wanted[engine] > 0)
-        # Only these look for a peer, which keeps the cost of a call in proportion to the engines.
-        seekers = [each for each in available if each not in self._idle or now >= members[each].check_at]
-        for engine in sorted(seekers, key=lambda each: members[each].partner_count):
+        for engine in sorted(available, key=lambda each: members[each].partner_count):
             member = members[engine]
             if engine not in free[member.side]:
                 continue
@@ -109,8 +106,6 @@ class ProofPolicy(Generic[Id]):
                 del free[member.side][engine], free[member.peer_side][peer]
                 prefill, decode = (peer, engine) if member.side[1] == "decode" else (engine, peer)
                 canaries.append(Canary(prefill, decode, not (member.has_passed and members[peer].has_passed)))
-        if self.partner_limit is None:  # else others' canaries change whom it wants, and a search is short
-            self._idle = frozenset().union(*free.values())
         return canaries
 
     def record(self, prefill: Id, decode: Id, error: PdctlError | None, now: float) -> bool:
@@ -186,7 +181,7 @@ class ProofPolicy(Generic[Id]):
     def _quota(self, member: _Member[Id]) -> int:
         """An engine of the smaller role has more, so that all of a role get an equal share of the traffic."""
         own, peers = self._sizes[member.side], self._sizes[member.peer_side]
-        return min(peers, ceil((self.partner_limit or peers) * max(1, peers / own)))
+        return min(peers, ceil(self.partner_limit * max(1, peers / own)))
 
     def _by_side(self, engines: Iterable[Id]) -> dict[_Side, dict[Id, None]]:
         sides: dict[_Side, dict[Id, None]] = defaultdict(dict)

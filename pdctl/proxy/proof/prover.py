@@ -10,14 +10,13 @@ from pdctl.errors import PdctlError
 from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.proof import canary
 from pdctl.proxy.proof.api import EngineApi
-from pdctl.proxy.proof.policy import Canary, ProofPolicy
+from pdctl.proxy.proof.policy import PARTNERS, Canary, ProofPolicy
 from pdctl.proxy.upstreams.table import Upstream
 from pdctl.proxy.wire.timeouts import within
 from pdctl.tasks import cancel
 
 TICK_SECONDS = 0.5
 WATCH_SECONDS = 10.0
-PARTNERS = 8  # for each engine of the larger role
 FIRST_RETRY_SECONDS = 5.0
 RECHECK_SECONDS = 30.0  # the least between canaries that clients' failed loads prompt
 

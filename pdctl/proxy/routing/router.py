@@ -60,8 +60,10 @@ class Router:
             prefills, decodes, unified = (without(avoid, engines) for engines in (prefills, decodes, unified))
         if group.contexts_differ and unified:
             prefills, decodes, unified = _with_room(body, prefills, decodes, unified)
-        if self._settings.prove and decodes:
-            prefills = [each for each in prefills if _partners_of(each, decodes)]
+        if decodes:
+            prefills = [
+                each for each in prefills if each.partners is None or not each.partners.isdisjoint(decodes)
+            ]
         if unified and not (prefills and decodes and min(map(_load, decodes)) < min(map(_load, unified))):
             mode, engines = "unified", unified
         elif decodes and not body.can_split:
@@ -100,7 +102,7 @@ class Router:
         if avoid:
             decodes = without(avoid, decodes)
         if has_handle and prefill.partners is not None:
-            decodes = _partners_of(prefill, decodes)
+            decodes = [decode for decode in decodes if decode in prefill.partners]
         if len(decodes) > 1:
             return _to_back(everyone, self._weigh(decodes, body, now)[0])
         return decodes[0] if decodes else None
@@ -213,11 +215,6 @@ def _with_room(body: RequestBody, *roles: list[Upstream]) -> list[list[Upstream]
     needed = min(2 * body.tokens + max((each for each in limits if type(each) is int), default=0), longest)
     short = {engine for engines in roles for engine in engines if engine.listing.context < needed}
     return [without(short, engines) for engines in roles]
-
-
-def _partners_of(prefill: Upstream, decodes: list[Upstream]) -> list[Upstream]:
-    partners = prefill.partners
-    return decodes if partners is None else [decode for decode in decodes if decode in partners]
 
 
 def without(avoid: Container[Upstream], engines: list[Upstream]) -> list[Upstream]:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import orjson
 
@@ -79,12 +79,15 @@ class ControlApi:
             elif entry.epoch != earlier[name].epoch:
                 upstreams.apply(upstreams.engines[name], Admitted())
             upstreams.apply(upstreams.engines[name], Drained(entry.draining))
+        for name, entry in wanted.items():
+            partners = {upstreams.engines[each] for each in entry.partners or () if each in wanted}
+            upstreams.engines[name].partners = None if entry.partners is None else partners
         self._min_split_tokens = table.min_split_tokens
         context.router.set_threshold(table.min_split_tokens)
         upstreams.reported_degraded, upstreams.is_upgrading = table.degraded, table.upgrading
         upstreams.restart_seconds = table.restart_seconds
         upstreams.refresh()
-        changed = [name for name in wanted if wanted[name] != earlier.get(name)]
+        changed = [name for name, entry in wanted.items() if _may_list_anew(entry, earlier.get(name))]
         # The reply tells the supervisor that a new adapter can be asked for.
         if readings := [
             context.spawn(upstreams.read_listing_anew(upstreams.engines[name])) for name in changed
@@ -122,6 +125,10 @@ class ControlApi:
 def _identity(entry: EngineEntry) -> tuple[str, ...]:
     """If this changes, the name stands for another engine."""
     return entry.role, entry.url, entry.fingerprint, entry.connector
+
+
+def _may_list_anew(entry: EngineEntry, earlier: EngineEntry | None) -> bool:
+    return earlier is None or entry != replace(earlier, partners=entry.partners)
 
 
 def _read_table(body: bytes) -> EngineTable:

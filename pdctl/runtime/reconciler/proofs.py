@@ -10,7 +10,7 @@ EJECTION_SECONDS = 1.0  # before an ejected engine's canary, so that one that ke
 
 
 def advance(decision: Decision) -> None:
-    """An engine passes a canary alone, and then joins the proof policy, which pairs it with every peer.
+    """An engine passes a canary alone, and then joins the proof policy, which pairs it with enough peers.
 
     Its peers are the other role's engines with its fingerprint.
     """

@@ -1,5 +1,6 @@
 """One proxy serves at a time, on a socket that outlives it. Earlier ones finish their requests beside it."""
 
+from collections import Counter
 from dataclasses import replace
 
 from pdctl.errors import PdctlError
@@ -8,7 +9,7 @@ from pdctl.plan.notes import count
 from pdctl.proxy.messages import EngineEntry, EngineTable
 from pdctl.runtime.reconciler.actions import DismissProxy, ProxyConfig, SendTable, StartProxy, StopProxy
 from pdctl.runtime.reconciler.events import ProxiesReported
-from pdctl.runtime.reconciler.state import IN_USE, Decision, Phase, ProxyState, Stage
+from pdctl.runtime.reconciler.state import IN_USE, Decision, EngineState, Phase, ProxyState, Stage, State
 
 LONGEST_BACKOFF = 10.0
 
@@ -90,6 +91,8 @@ def send_table(decision: Decision) -> None:
     """Ahead of the other actions, which may count on it."""
     state, wanted = decision.state, decision.plan.proxy.settings.min_split_tokens
     is_changing = state.rollout is not None and decision.is_replacing()
+    in_use = state.engines_in(*IN_USE)
+    partners = _partners(state, in_use)
     table = EngineTable(
         engines=tuple(
             EngineEntry(
@@ -101,8 +104,9 @@ def send_table(decision: Decision) -> None:
                 tuple(sorted(adapter.name for adapter in each.adapters)),
                 fingerprint=each.fingerprint,
                 connector=each.protocol,
+                partners=partners.get(each.name),
             )
-            for each in state.engines_in(*IN_USE)
+            for each in in_use
         ),
         min_split_tokens=state.measured_split if wanted is None else wanted,
         degraded=any(engine.phase is not Phase.SERVING for engine in state.engines.values()),
@@ -113,6 +117,18 @@ def send_table(decision: Decision) -> None:
     if action != state.sent:
         state.sent = action
         decision.actions.insert(0, action)
+
+
+def _partners(state: State, in_use: list[EngineState]) -> dict[str, tuple[str, ...]]:
+    """For each prefill that is not proven with every decode that it could meet, those with which it is."""
+    decodes = {e.generation: e for e in in_use if e.role == "decode" and e.phase is not Phase.DRAINING}
+    sizes, partners = Counter(each.fingerprint for each in decodes.values()), {}
+    for prefill in (each for each in in_use if each.role == "prefill"):
+        proven = state.proofs.partners(prefill.generation) if prefill.generation in state.proofs else ()
+        names = sorted(decodes[each].name for each in proven if each in decodes)
+        if len(names) < sizes[prefill.fingerprint]:
+            partners[prefill.name] = tuple(names)
+    return partners
 
 
 def _without_revoked(config: ProxyConfig, allowed: dict[str, str]) -> ProxyConfig:

@@ -206,7 +206,11 @@ class Decision:
     def is_outdated(self, engine: EngineState) -> bool:
         """Whether it takes a restart to bring it into line with the plan."""
         planned = self.planned.get(engine.name)
-        if planned is None or engine.generation < engine.min_generation:
+        if (
+            planned is None
+            or planned.fingerprint != engine.fingerprint
+            or engine.generation < engine.min_generation
+        ):
             return True
         is_in_use, limit = engine.phase in IN_USE, engine.instance.adapter_limit
         if engine.instance != planned and not (is_in_use and can_become(engine.instance, planned)):

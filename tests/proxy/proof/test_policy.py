@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdctl.errors import PdctlError
-from pdctl.proxy.proof.policy import ProofPolicy
-from pdctl.proxy.proof.prover import FIRST_RETRY_SECONDS, PARTNERS, RECHECK_SECONDS
+from pdctl.proxy.proof.policy import PARTNERS, ProofPolicy
+from pdctl.proxy.proof.prover import FIRST_RETRY_SECONDS, RECHECK_SECONDS
 
 INTERVAL = 300
 
@@ -58,8 +58,8 @@ class Cluster:
         return self.ran[before:]
 
 
-def test_without_a_limit_every_pair_is_proven_once_and_no_engine_waits_needlessly():
-    cluster = Cluster(20, 20, limit=None)
+def test_within_the_limit_every_pair_is_proven_once_and_no_engine_waits_needlessly():
+    cluster = Cluster(20, 20, limit=20)
     assert len(set(cluster.run(30))) == 400 and not cluster.run(100)
     assert all(map(cluster.policy.is_tried, cluster.engines))
 
@@ -164,7 +164,7 @@ def test_steady_failed_loads_prompt_canaries_at_a_bounded_rate():
 STEPS = st.tuples(st.sampled_from(["prefill", "decode", "remove", "busy", "recheck"]), st.integers(0, 99))
 
 
-@given(st.lists(STEPS), st.sampled_from([None, 1, PARTNERS]))
+@given(st.lists(STEPS), st.sampled_from([1, PARTNERS, 1000]))
 def test_partners_have_passed_together_and_serve_one_model_and_none_is_forgotten(steps, limit):
     cluster = Cluster(limit=limit)
     cluster.works = lambda *pair: not any(engine.is_broken for engine in pair)

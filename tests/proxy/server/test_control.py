@@ -97,3 +97,13 @@ async def test_bad_settings_or_credentials_change_nothing():
             assert (await proxy.control("PUT", path, body))["error"]["code"] == 400
         assert (await proxy.post()).status == 401
         assert await proxy.answer(headers={"x-api-key": "key"}) == expected_text()
+
+
+async def test_a_prefill_hands_over_only_to_its_partners():
+    async with rig(2, 2) as proxy:
+        await proxy.put_table(
+            changes={"prefill-0": {"partners": ["decode-1"]}, "prefill-1": {"partners": []}}
+        )
+        for _ in range(4):
+            await proxy.answer()
+        assert [len(each.bodies) for each in proxy.engines.values()] == [4, 0, 0, 4]

@@ -27,6 +27,8 @@ class Chaos(World):
         self.layouts = [UNIFIED, UNIFIED + SPLIT, SPLIT, SPLIT, SPLIT][seed % 5]
         self.models = ["a", "b", "c"] if seed % 3 else ["a"]
         super().__init__(self.random_plan())
+        if seed % 7 < 2:  # as in a large deployment, where only some pairs are proven
+            self.state.proofs.partner_limit = 1
         self.living, self.instances, self.proven, self.late = set(), {}, set(), []
         self.faulty, self.frozen, self.told_draining = set(), set(), set()
         self.adapters, self.refused, self.broken = {}, set(), set()
@@ -123,9 +125,13 @@ class Chaos(World):
         active = [self.running(each.name) for each in self.sent.table.engines if not each.draining]
         roles = {number: self.instances[number].role for number in active}
         assert all((number,) in self.proven for number in active), "an unproven engine gets traffic"
+        partners = {self.running(each.name): each.partners for each in self.sent.table.engines}
         for pair in [(p, d) for p in active for d in active if (roles[p], roles[d]) == ("prefill", "decode")]:
             one, other = (self.instances[each].fingerprint for each in pair)
-            assert (pair in self.proven) == (one == other), "an unproven pair gets traffic"
+            is_used = one == other and (partners[pair[0]] is None or self.names[pair[1]] in partners[pair[0]])
+            assert pair in self.proven or not is_used, "an unproven pair gets traffic"
+            if self.state.proofs.partner_limit > 1:
+                assert is_used == (one == other) or pair in self.broken, "a small deployment spares a pair"
         for entry in self.sent.table.engines:  # the proxy pairs by this
             assert entry.fingerprint == self.instances[self.running(entry.name)].fingerprint
         was_active = [self.running(each.name) for each in self.before if not each.draining]

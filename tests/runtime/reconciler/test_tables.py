@@ -333,7 +333,7 @@ def test_a_prefill_that_works_with_another_decode_is_innocent(other, table):
     world.totals["pools"] = 0
     world.play(f"""
         wait 1                            -> canary prefill-0 decode-0
-        bad canary prefill-0 decode-0     -> canary prefill-0 decode-1
+        bad canary prefill-0 decode-0     -> table prefill-0 decode-0 decode-1, canary prefill-0 decode-1
         {other} canary prefill-0 decode-1 -> table {table}
     """)
 
@@ -369,6 +369,32 @@ def test_the_work_for_an_event_grows_no_faster_than_the_engines():
         return lines / calls
 
     assert lines_per_event(20) < 4 * lines_per_event(5)
+
+
+def canaries_and_partners(count):
+    """For a start and for an upgrade, with so many engines a role."""
+    names = " ".join(f"{role}-{number}" for role in ("prefill", "decode") for number in range(count))
+    world, results = World(make_plan(names, model="old")), []
+    for _ in range(2):
+        canaries = sum("canary" in label for label in world.settle())
+        results.append(
+            (canaries, [each.partners for each in world.sent.table.engines if each.role == "prefill"])
+        )
+        world.reload(make_plan(names, model="new"))
+    return results
+
+
+def test_up_to_eight_engines_a_role_prove_and_use_every_pair():
+    for canaries, partners in canaries_and_partners(8):
+        assert canaries == 16 + 64 and partners == [None] * 8
+
+
+@pytest.mark.slow
+def test_canaries_grow_with_the_engines_and_not_with_their_pairs():
+    for canaries, partners in canaries_and_partners(50):
+        assert canaries < 13 * 100  # there are 2,500 pairs
+        assert all(each is None or len(each) >= 8 for each in partners)
+        assert len({name for each in partners for name in each or ()}) == 50
 
 
 def test_reconcile_changes_neither_argument():
