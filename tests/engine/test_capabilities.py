@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from pdctl.engine import capabilities
+from pdctl.engine import capability_probe
 from pdctl.engine.capabilities import shipped
 from pdctl.engine.capability_probe import capabilities_of, module_exists, store_capabilities
 from pdctl.engine.inspection import inspect_engine
@@ -239,7 +239,9 @@ def words_of(name, value):
 
 def real_parser(engine, lists):
     env = {
-        "PYTHONPATH": os.pathsep.join([str(capabilities._PROBE.parent), os.environ.get("PYTHONPATH", "")]),
+        "PYTHONPATH": os.pathsep.join(
+            [str(capability_probe._PROBE.parent), os.environ.get("PYTHONPATH", "")]
+        ),
         "LD_LIBRARY_PATH": os.pathsep.join(engine.library_dirs),
         "HF_HUB_OFFLINE": "1",
     }

@@ -53,7 +53,7 @@ def counting(deployment):
     yield spent
     time.sleep(0.2)  # a step's counters follow its tokens
     after = list(map(deployment.metrics, names))
-    for key in vars(before[0]):
+    for key in (key for key, value in vars(before[0]).items() if isinstance(value, int | float)):
         setattr(
             spent, key, sum(vars(new)[key] - vars(old)[key] for old, new in zip(before, after, strict=True))
         )

@@ -151,11 +151,14 @@ def test_a_forced_tool_on_anthropics_route(tmpfs_pair):
     pair, tool = tmpfs_pair, {"name": "look_up", "input_schema": RIVER}
     body = {"model": pair.model, "messages": MESSAGES, "max_tokens": 24, "temperature": 0, "tools": [tool]}
     body["tool_choice"] = {"type": "tool", "name": "look_up"}
+    before = pair.metrics("decode-0").transfers
     alone, proxied = (
-        pair.http.post(url + "/v1/messages", json=body).raise_for_status().json()["content"][-1]["input"]
+        lasting(pair.http.post(url + "/v1/messages", json=body).raise_for_status().json()["content"], float)
         for url in (pair.engine_url("prefill-0"), pair.url)
     )
-    assert proxied == alone and "river" in alone
+    assert proxied == alone != []
+    # Many parsers would take prefill's one token for the tool's arguments, and answer 400.
+    assert pair.metrics("decode-0").transfers == before
 
 
 def test_models_and_the_tokenizer_pass_through(tmpfs_pair):

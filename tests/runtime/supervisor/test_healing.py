@@ -32,7 +32,7 @@ def test_each_process_is_noticed_and_its_whole_tree_replaced(deploy, name, numbe
             pair.process(name, title).send_signal(number)
             pair.wait_for_restart(name, count)
             assert all(map(is_gone, tree))
-            error = pair.instance(name)["last_error"]
+            error = pair.instance(name)["last_error"].splitlines()[0]  # a traceback may follow
             assert (title or "API server") in error and ("frozen" in error) == (number == signal.SIGSTOP)
     status = pair.status()
     assert sorted(each["restarts"] for each in status["instances"]) == [0, 3]
