@@ -137,6 +137,11 @@ class Plan:
     fingerprint_alias: str = ""  # one more served name for a script's engines, which only its proxy reads
 
     @property
+    def fingerprint(self) -> str:
+        """Of its engines' KV. All of them have the same."""
+        return self.instances[0].fingerprint
+
+    @property
     def is_one_role(self) -> bool:
         """Whether the other role of a split, and perhaps the proxy, run on other hosts."""
         return {instance.role for instance in self.instances} in ({"prefill"}, {"decode"})

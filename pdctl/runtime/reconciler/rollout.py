@@ -93,7 +93,7 @@ def on_files_changed(decision: Decision, event: FilesChanged) -> None:
 def is_replacement(decision: Decision, engine: EngineState) -> bool:
     """Whether its failure is the rollout's. Any failure of a new model is, while the old one can return."""
     previous = decision.state.rollout and decision.state.rollout.previous
-    is_new_model = bool(previous and previous[0].instances[0].fingerprint != engine.fingerprint)
+    is_new_model = bool(previous and previous[0].fingerprint != engine.fingerprint)
     return (engine.in_rollout or is_new_model) and not decision.is_outdated(engine)
 
 

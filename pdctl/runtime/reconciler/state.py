@@ -189,7 +189,7 @@ class Decision:
 
     def follow(self, plan: Plan) -> None:
         self.plan, self.planned = plan, {instance.name: instance for instance in plan.instances}
-        self.fingerprint = plan.instances[0].fingerprint
+        self.fingerprint = plan.fingerprint
 
     def do(self, action: Action) -> None:
         self.actions.append(action)

@@ -71,9 +71,8 @@ class Replanner:
         inputs = self.inputs_of(plan)
         files = changed_files(inputs)
         with suppress(PdctlError):  # the engine's own failure will say more
-            if inspect_engine(inputs.engine.python).packages.get("vllm") != inputs.engine.packages.get(
-                "vllm"
-            ):
+            installed = inspect_engine(inputs.engine.python).packages
+            if installed.get("vllm") != inputs.engine.packages.get("vllm"):
                 files.append("vLLM")
         if not files:
             return None
@@ -103,7 +102,7 @@ class Replanner:
         _check(current, inputs)  # a refusal should not cost a download
         inputs = fetch(inputs, report)
         plan = inputs.plan()
-        if plan.instances[0].fingerprint == current.instances[0].fingerprint and (
+        if plan.fingerprint == current.fingerprint and (
             diff.must_keep_apart(current, plan, loaded) or engine.python != old.engine.python
         ):
             inputs = replace(inputs, site=replace(site, adapter_epoch=secrets.token_hex(8)))
@@ -113,7 +112,7 @@ class Replanner:
 
     def _room(self, plan: Plan) -> room.Room:
         weights = {
-            each.instances[0].fingerprint: inputs.model.weight_bytes(DTYPE_BYTES[each.dtype])
+            each.fingerprint: inputs.model.weight_bytes(DTYPE_BYTES[each.dtype])
             for each, inputs in self._origins
         }
         return room.Room(weights, _capacities(self.inputs_of(plan).host, plan))
