@@ -17,8 +17,9 @@ from benchmarks.proxy.contenders import PEERS, command, install_router, mock_eng
 from pdctl.bench.loadgen.generator import generate
 from pdctl.bench.loadgen.request import BenchRequest
 from pdctl.bench.loadgen.server import BenchServer
-from pdctl.bench.workloads.presets import PRESETS, random_workload
+from pdctl.bench.workloads.presets import random_workload
 from pdctl.engine.metrics import parse_metrics
+from pdctl.topology.workload import PRESETS
 from tests.deployment import free_port
 
 NAMES = ("pdctl", "vllm-router")

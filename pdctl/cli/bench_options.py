@@ -128,7 +128,7 @@ class WorkloadFlags:
             "--workload",
             "--dataset-name",
             metavar="NAME",
-            help="chat (default), rag, shared-prefix, multi-turn, agent, disturbed or random.",
+            help="chat (default), rag, summary, shared-prefix, multi-turn, agent, disturbed or random.",
         ),
     ] = None
     dataset: Annotated[

@@ -36,6 +36,8 @@ def json_schema() -> Schema:
             if "$ref" in field:
                 field.pop("default", None)
     schema["properties"]["name"]["pattern"] = f"^{NAME_PATTERN}$"
+    presets = schema["$defs"]["WorkloadSpec"]["properties"]["preset"]
+    schema["properties"]["workload"]["anyOf"][:0] = _options(presets)
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         **schema,

@@ -26,6 +26,7 @@ from pdctl.topology.section import (
     WholeSeconds,
     read_choice,
 )
+from pdctl.topology.workload import WorkloadSpec
 
 Role = Literal["prefill", "decode", "unified"]
 PlatformName = Literal["cpu", "xpu", "cuda", "rocm", "ascend"]
@@ -195,6 +196,8 @@ class Topology(Section):
     """When a named socket or node is missing: stop, or split what there is and warn."""
     oversubscribe: bool = False
     """Let engines share cores, with a warning."""
+    workload: WorkloadSpec | None = None
+    """The traffic to expect: a preset's name, or lengths. The roles' shares of the machine follow it."""
     engine: EngineSpec = EngineSpec()
     """What all engines have in common."""
     prefill: RoleSpec | None = None

@@ -22,7 +22,7 @@ from pdctl.topology import binding
 from pdctl.topology.binding import NULLS, Cursor, ReadWith, Written, flag_name, is_bare
 from pdctl.topology.document import Node, Pair
 from pdctl.topology.limits import limit_behind
-from pdctl.topology.overrides import overlay
+from pdctl.topology.overrides import nest, overlay
 from pdctl.topology.spelling import nearest, same, section_in, shown, suggest, suggest_key
 from pdctl.units import MAX_CPU_ID, parse_cpu_list, parse_size
 
@@ -41,6 +41,7 @@ class Section(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
     alternatives: ClassVar[tuple[str, ...]] = ()  # an option that sets one of these keys drops the others
+    shorthand: ClassVar[str | None] = None  # the key that one value in place of the whole section stands for
 
     @model_validator(mode="before")
     @classmethod
@@ -60,6 +61,8 @@ class Section(BaseModel):
         data: dict[str, Any] = {}
         for layer in written.layers:
             change = {}
+            if cls.shorthand and isinstance(layer.value, str) and layer.value:
+                data, layer = {}, nest([cls.shorthand], layer)
             with _noted(faults):
                 for key, pair in binding.entries(layer, at, lambda key: same(key, fields) or key, example):
                     if key in fields:

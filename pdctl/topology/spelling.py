@@ -28,6 +28,9 @@ _SYNONYMS = {
     "intel": "xpu",
     "npu": "ascend",
     "shm": "tmpfs",
+    **dict.fromkeys(("isl", "input", "inputlen", "inputlength", "inputtokens"), "prompt_tokens"),
+    **dict.fromkeys(("osl", "output", "outputlen", "outputlength", "outputtokens"), "answer_tokens"),
+    "completiontokens": "answer_tokens",
 }
 _VLLM_FLAG_STARTS = ("maxmodel", "maxnum", "enable", "enforce", "dtype", "trust", "gpumemory", "quantiz")
 

@@ -10,7 +10,8 @@ from datetime import datetime, timezone
 
 from dateutil import parser
 
-MAX_TOKENS = 2**21
+from pdctl.topology.workload import MAX_TOKENS
+
 _SPACING = re.compile(r"[\s'’_]")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
 _NUMBER = re.compile(r"\+?\d[\d.,]{0,40}([eE][+-]?\d{1,2})?")

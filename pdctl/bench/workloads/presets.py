@@ -1,17 +1,16 @@
 """Workloads of random tokens."""
 
-import math
 import random
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from pdctl.bench.loadgen.request import BenchRequest
 from pdctl.bench.metrics.costs import Costs
-from pdctl.bench.workloads.cells import MAX_TOKENS
 from pdctl.bench.workloads.workload import Workload
 from pdctl.errors import BadInputError
+from pdctl.topology.workload import MAX_TOKENS, Conversation, PresetLengths, Span
 
 POOL = 2000  # so many lengths are drawn; a longer run repeats them, with other tokens
 STREAM_PROMPT = 32
@@ -20,26 +19,6 @@ LONG_PROMPT_SPACING = 1.5  # in times that prefill takes for one, so that no bac
 STREAMS, LONG_PROMPTS = "streams", "long prompts"  # the groups of the disturbed preset
 FIRST_TURNS, LATER_TURNS = "first turns", "later turns"  # the groups of conversations
 MAX_TURNS = 200
-# A conversation leaves room in the context for what only the server can count.
-TEMPLATE_TOKENS = 16  # around each turn's message and answer
-ANSWER_GROWTH = 1.25  # an answer's text may be cut into more tokens than it was generated as
-
-
-@dataclass(frozen=True)
-class Span:
-    """Lengths from `low` to `high`, both included."""
-
-    low: int
-    high: int
-
-    def __str__(self) -> str:
-        return str(self.low) if self.low == self.high else f"{self.low}-{self.high}"
-
-    def widened(self, ratio: float) -> "Span":
-        return Span(max(1, int(self.low * (1 - ratio))), int(np.ceil(self.high * (1 + ratio))))
-
-    def scaled(self, factor: float) -> "Span":
-        return Span(max(1, int(self.low * factor)), max(1, int(self.high * factor)))
 
 
 def parse_span(
@@ -50,82 +29,6 @@ def parse_span(
         if 1 <= span.low <= span.high <= most:
             return span
     raise BadInputError(f"{text!r} is not a length from 1 to {most:,} {unit}", f"write {like}")
-
-
-@dataclass(frozen=True)
-class Conversation:
-    """How a preset goes on after its first answer."""
-
-    turns: Span  # the first one included
-    short: Span  # the new tokens of a later turn
-    long: Span
-    long_every: int  # one later turn in so many is long
-    think_time: float  # the mean, in seconds; each is from a half to one and a half of it
-
-    def __str__(self) -> str:
-        sizes = self.long if self.long_every == 1 else f"{self.short} or {self.long}"
-        return f"{self.turns} turns, each adding {sizes} after about {self.think_time:g} s"
-
-
-@dataclass(frozen=True)
-class PresetLengths:
-    input: Span  # after the shared prefix
-    output: Span
-    prefix_len: int = 0
-    prefixes: int = 1
-    conversation: Conversation | None = None
-
-    @property
-    def longest(self) -> int:
-        """The most context that a request can need."""
-        tokens = self.prefix_len + self.input.high + self.output.high
-        if talk := self.conversation:
-            later = talk.turns.high - 1
-            long = math.ceil(later / talk.long_every)
-            tokens += long * talk.long.high + (later - long) * talk.short.high
-            tokens += math.ceil(later * ANSWER_GROWTH * self.output.high)
-        return tokens + self._template_tokens
-
-    @property
-    def _template_tokens(self) -> int:
-        return TEMPLATE_TOKENS * self.conversation.turns.high if self.conversation else 0
-
-    def scaled(self, factor: float) -> "PresetLengths":
-        talk = self.conversation
-        return replace(
-            self,
-            input=self.input.scaled(factor),
-            output=self.output.scaled(factor),
-            prefix_len=int(self.prefix_len * factor),
-            conversation=talk
-            and replace(talk, short=talk.short.scaled(factor), long=talk.long.scaled(factor)),
-        )
-
-    def fitted(self, limit: int | None) -> "PresetLengths":
-        if not limit or self.longest <= limit:
-            return self
-        return self.scaled(max(0, limit - self._template_tokens) / (self.longest - self._template_tokens))
-
-
-PRESETS = {
-    "chat": PresetLengths(Span(128, 768), Span(32, 128)),
-    "rag": PresetLengths(Span(2000, 6000), Span(32, 128)),
-    "shared-prefix": PresetLengths(Span(64, 256), Span(32, 128), prefix_len=1536, prefixes=4),
-    "disturbed": PresetLengths(Span(2500, 2500), Span(1, 1)),  # of its long prompts
-    "random": PresetLengths(Span(1024, 1024), Span(128, 128)),  # vLLM's defaults
-    "multi-turn": PresetLengths(
-        Span(128, 768),
-        Span(32, 128),
-        conversation=Conversation(Span(3, 7), Span(8, 48), Span(256, 768), long_every=3, think_time=3),
-    ),
-    # All agents share their instructions, and every later turn is a tool's result.
-    "agent": PresetLengths(
-        Span(64, 256),
-        Span(32, 96),
-        prefix_len=1024,
-        conversation=Conversation(Span(4, 8), Span(400, 1600), Span(400, 1600), long_every=1, think_time=0.5),
-    ),
-}
 
 
 def _continued(first: BenchRequest, talk: Conversation, output: Span, chance: random.Random) -> BenchRequest:

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from pdctl.bench.loadgen.request import BenchRequest
-from pdctl.bench.workloads.cells import MAX_TOKENS
 from pdctl.bench.workloads.files import json_rows
 from pdctl.bench.workloads.workload import MAX_REQUESTS, Workload
 from pdctl.errors import BadInputError
+from pdctl.topology.workload import MAX_TOKENS
 
 DEFAULT_OUTPUT_LEN = 128
 BYTES_PER_TOKEN = 4

@@ -12,9 +12,9 @@ from pdctl.bench.metrics.costs import Costs, measure_costs
 from pdctl.bench.metrics.slo import Targets
 from pdctl.bench.progress import QUIET, BenchProgress
 from pdctl.bench.workloads import presets
-from pdctl.bench.workloads.presets import PRESETS, PresetLengths, Span
 from pdctl.bench.workloads.workload import MAX_REQUESTS, Workload, all_turns
 from pdctl.errors import BadInputError
+from pdctl.topology.workload import PRESETS, PresetLengths, Span
 
 DEFAULT_SECONDS = 45.0  # with sizing and the last replies, about a minute
 DEFAULT_UTILISATION = 0.6

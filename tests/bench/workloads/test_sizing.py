@@ -9,10 +9,11 @@ from pdctl.bench.loadgen.request import BenchRequest
 from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.metrics.costs import Costs
 from pdctl.bench.workloads import sizing
-from pdctl.bench.workloads.presets import LONG_PROMPTS, PRESETS, STREAMS, Span, parse_span
+from pdctl.bench.workloads.presets import LONG_PROMPTS, STREAMS, parse_span
 from pdctl.bench.workloads.sizing import Options, Sizer
 from pdctl.bench.workloads.workload import Workload, arrival_times
 from pdctl.errors import BadInputError
+from pdctl.topology.workload import PRESETS, Span
 from tests.proxy.mock_engine import MODEL
 
 CORE = Costs(1 / 450, 0.04, 0.008, 16)
