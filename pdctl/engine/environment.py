@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pdctl.engine.capabilities import Capabilities, shipped
+from pdctl.engine.speeds import Speeds
 
 Build = Literal["cpu", "cuda", "xpu", "rocm", "ascend"]
 
@@ -26,3 +27,4 @@ class Engine:
     model_modules: Mapping[str, str] = field(default_factory=dict)  # the code of each of `architectures`
     capabilities: Capabilities = field(default_factory=shipped, repr=False)  # its own, once it has been asked
     missing_modules: frozenset[str] = frozenset()  # of those that the topology's connectors name
+    speeds: Speeds | None = field(default=None, repr=False)  # of its kernels here, once they have been timed

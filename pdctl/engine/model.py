@@ -103,9 +103,11 @@ class Model:
     embedding_parameters: int = 0
     expert_width: int = 0  # of all the experts that one token passes through in a layer
     expert_share: float = 0  # of the parameters, those of the routed experts
+    active_experts: float = 1  # of those, the share that one token passes through
     prediction_layers: int = 0  # for multi-token prediction; they run only as a draft
     drafts: tuple["Model", ...] = ()  # those that the topology names for speculative decoding
     quant_method: str | None = None  # as the checkpoint's config names it
+    weight_format: str | None = None  # of quantized weights, such as int8, int4 or fp8
     rope_follows_context: bool = False  # its rotary embeddings depend on max-model-len
     version: Version = Version()
     references: Mapping[Reference, Version] = field(default_factory=dict)  # those of the topology

@@ -90,7 +90,8 @@ def model_from_config(name: str, config: Config) -> Model:
     feed_forward, experts = _feed_forward_parameters(text, hidden, layers)
     parameters = unquantized + layers * projections + feed_forward
     quantization = section(text, "quantization_config")
-    bits = number(quantization, "bits", "w_bit") or (4 if "fp4" in str(quantization).lower() else 8)
+    bits, weight_format = _weight_format(quantization)
+    active = number(text, "num_experts_per_tok", "experts_per_token")
     rank, index = number(text, "kv_lora_rank"), number(text, "index_head_dim")
     latent = rank + number(text, "qk_rope_head_dim") if rank else None
     every = Attention(layers, kv_heads, head_size, None, latent, index and index + _INDEX_SCALE_BYTES)
@@ -127,11 +128,12 @@ def model_from_config(name: str, config: Config) -> Model:
         has_sparse_attention=bool(number(text, "index_topk")),
         is_pooling=is_pooling,
         embedding_parameters=embeddings,
-        expert_width=number(text, "num_experts_per_tok", "experts_per_token")
-        * (number(text, "moe_intermediate_size") or _dense_width(text, hidden)),
+        expert_width=active * (number(text, "moe_intermediate_size") or _dense_width(text, hidden)),
         expert_share=experts / parameters,
+        active_experts=min(1, active / _experts(text)) if active and experts else 1,
         prediction_layers=number(text, "num_nextn_predict_layers", "mtp_num_hidden_layers"),
         quant_method=_quant_method(config) or _quant_method(nested),
+        weight_format=weight_format if quantization else None,
         rope_follows_context=rope_follows_context(text),
     )
 
@@ -178,6 +180,20 @@ def _quant_method(config: Config) -> str | None:
     return method if method and isinstance(method, str) else None
 
 
+def _weight_format(quantization: Config) -> tuple[int, str]:
+    """A weight's bits, and the format's name."""
+    groups = section(quantization, "config_groups")  # compressed-tensors'
+    weights, words = section(section(groups, *groups), "weights"), str(quantization).lower()
+    bits = number(quantization, "bits", "w_bit") or number(weights, "num_bits")
+    bits = bits or (4 if "fp4" in words or quantization.get("load_in_4bit") else 8)
+    is_float = weights.get("type") == "float" if weights else f"fp{bits}" in words
+    return bits, f"{'fp' if is_float else 'int'}{bits}"
+
+
+def _experts(text: Config) -> int:
+    return number(text, "num_local_experts", "n_routed_experts", "num_experts")
+
+
 def _feed_forward_parameters(text: Config, hidden: int, layers: int) -> tuple[int, int]:
     """Of all layers, and the routed experts' part. Every expert is in memory, however few a token uses."""
     dense = _dense_width(text, hidden)
@@ -185,7 +201,7 @@ def _feed_forward_parameters(text: Config, hidden: int, layers: int) -> tuple[in
     activation = str(text.get("hidden_act") or text.get("activation_function") or text.get("activation"))
     is_gated = re.search("silu|swish|glu", activation) or "rms_norm_eps" in text or "norm_eps" in text
     matrices = 3 if is_gated else 2
-    if not (experts := number(text, "num_local_experts", "n_routed_experts", "num_experts")):
+    if not (experts := _experts(text)):
         return matrices * hidden * dense * layers, 0
     each = number(text, "moe_intermediate_size") or dense
     shared = number(text, "shared_expert_intermediate_size", "shared_intermediate_size")

@@ -1,0 +1,1 @@
+"""How fast a model will run on given cores."""
