@@ -38,8 +38,7 @@ class TmpfsConnector(KVConnectorBase_V1):
         return self._scheduler.shared.held_tokens(request) if self._scheduler.shared else 0
 
     def on_new_request(self, request: Request) -> None:
-        self._scheduler.adapters.salt(request)
-        self._scheduler.transfers.prepare(request)
+        self._scheduler.added(request)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int

@@ -3,20 +3,22 @@
 With data parallelism each rank has a scheduler of its own, and so is one more peer in the folder.
 """
 
+import time
 from typing import Any
 
 from vllm.v1.request import RequestStatus
 
 from .adapters import LoadedAdapters
+from .first_token import FirstTokens, forget_queueing
 from .folder import TransferError
-from .groups import Blocks
+from .groups import Blocks, is_plain
 from .index import OwnIndex
 from .messages import Load, RankInfo, Work
 from .pool import POOL
-from .settings import Settings
+from .settings import HAS_TRANSFER_RESULTS, Settings
 from .sharing import SharedCache, can_share
 from .stats import TmpfsStats, count_failure, logger
-from .transfers import Request, Transfers
+from .transfers import HAS_FIRST_TOKEN, Request, Transfers, has_flag
 
 _FINISHED_NORMALLY = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
 
@@ -37,6 +39,17 @@ class SchedulerSide:
         if config.cache_config.enable_prefix_caching and can_share(groups) and not is_excluded:
             index = OwnIndex(folder, fingerprint, pools, settings.blocks) if pools else None
             self.shared = SharedCache(folder, groups, fingerprint, index, self.adapters.is_current)
+        self._first_tokens = FirstTokens(config, fingerprint)
+        # Before vLLM 0.32 the core is another. With windows or states, prefill stops short of the last token.
+        self._hands_on_tokens = HAS_TRANSFER_RESULTS and is_plain(groups)
+        if self._hands_on_tokens and settings.is_consumer:
+            self._first_tokens.watch_arrivals()
+
+    def added(self, request: Request) -> None:
+        self.adapters.salt(request)
+        self.transfers.prepare(request)
+        if has_flag(request, HAS_FIRST_TOKEN):
+            self._stats.add(first_tokens=1)
 
     def loadable_tokens(self, request: Request, computed_tokens: int) -> int | None:
         """Under the request's lease, or else from peers. None: ask again later."""
@@ -54,11 +67,13 @@ class SchedulerSide:
         return tokens
 
     def allocated(self, request: Request, blocks: Blocks, loaded_tokens: int) -> None:
+        forget_queueing(request)
         self.transfers.load(request, blocks, loaded_tokens)
         if self.shared and (load := self.shared.allocated(request, blocks, loaded_tokens)):
             self._shared_loads.append(load)
 
     def take_work(self, scheduler_output: Any) -> Work:
+        self._first_tokens.stepped_at = time.monotonic()
         work = self.transfers.take_work()
         if self.shared:
             self.shared.step(*_progress(scheduler_output))
@@ -78,6 +93,8 @@ class SchedulerSide:
                 handle = self.transfers.grant(request, blocks)
         except (OSError, TransferError) as error:
             logger.warning("Can't grant a lease, so decode will compute %s: %s", request.request_id, error)
+        if handle and self._hands_on_tokens:
+            handle |= self._first_tokens.offer(request)
         self.transfers.finished(request)
         if self.shared:
             self.shared.finished(request)

@@ -13,6 +13,7 @@ COUNTERS = {
     "xfer_time_seconds": "Time spent on those copies, summed over ranks.",
     "num_transfers": "Completed loads, summed over ranks.",
     "num_failed_transfers": "Transfers that were refused or found stale, and so computed again.",
+    "first_tokens": "Answers that began with prefill's token, before their KV was loaded.",
     "shared_bytes": "Bytes of KV that were loaded from other engines' prefix caches, without a lease.",
     "shared_discards": "Such loads that a reused block cut short, summed over ranks.",
 }

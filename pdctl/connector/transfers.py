@@ -20,10 +20,12 @@ Request = Any  # vLLM's
 
 # Set on a request that must compute its whole prompt, as for prompt logprobs. vLLM 0.35 has the second.
 SKIP_FLAGS = ("skip_reading_prefix_cache", "skip_reading_external_kv")
+# Set by decode on a request whose prompt it has lengthened by prefill's first token.
+HAS_FIRST_TOKEN = "has_first_token"
 
 
 def prompt_digest(request: Request) -> str:
-    digest = hashlib.sha256(array("q", request.prompt_token_ids).tobytes())
+    digest = hashlib.sha256(array("q", request.prompt_token_ids[: _prompt_length(request)]).tobytes())
     adapter = request.lora_request and request.lora_request.lora_name
     digest.update(repr((adapter, [item.identifier for item in request.mm_features])).encode())
     if adapter:  # its stamp, which adapters.py has put at the end of the salt
@@ -103,7 +105,7 @@ class Transfers:
         if not lease:
             return 0
         self._claims[request.request_id] = lease, computed_tokens
-        tokens = 0 if computes_all(request) else max(0, len(request.prompt_token_ids) - 1 - computed_tokens)
+        tokens = 0 if computes_all(request) else max(0, _prompt_length(request) - 1 - computed_tokens)
         # It waits without blocks, which the prompts that now fill the staging file may need.
         return tokens if lease.is_ready or not tokens else None
 
@@ -120,7 +122,7 @@ class Transfers:
         sources = [_last_blocks(lease.blocks_in_pool(rank), lacking) for rank in range(len(lease.pools))]
         run = Run(self._pools_of(lease), sources, partial(_check_lease, self._leases, lease.name))
         # vLLM 0.36 may take fewer tokens than it was offered. A lease has the KV for one end only.
-        runs = [run] if end == len(request.prompt_token_ids) - 1 else []
+        runs = [run] if end == _prompt_length(request) - 1 else []
         self._work.loads.append(Load(request.request_id, runs, list(chain(*lacking)), is_leased=True))
         self._loading[request.request_id] = lease.name
 
@@ -146,7 +148,7 @@ class Transfers:
                 self._leases.end(name)
 
     def _can_grant(self, request: Request) -> bool:
-        return bool(self._pools) and _has_flag(request, "do_remote_decode") and _can_transfer(request)
+        return bool(self._pools) and has_flag(request, "do_remote_decode") and _can_transfer(request)
 
     def _checked(self, name: object, request: Request, *, is_new: bool) -> Lease:
         lease = self._leases.read(name)
@@ -175,9 +177,14 @@ def computes_all(request: Request) -> bool:
     return any(getattr(request, flag, 0) for flag in SKIP_FLAGS)
 
 
-def _has_flag(request: Request, flag: str) -> bool:
+def has_flag(request: Request, flag: str) -> bool:
     params = request.kv_transfer_params
     return isinstance(params, dict) and bool(params.get(flag))
+
+
+def _prompt_length(request: Request) -> int:
+    """As prefill had it."""
+    return len(request.prompt_token_ids) - has_flag(request, HAS_FIRST_TOKEN)
 
 
 def _last_blocks(held: Blocks, lacking: Blocks) -> list[int]:
@@ -194,7 +201,7 @@ def _can_transfer(request: Request) -> bool:
 
 def _take_handle(request: Request) -> object | None:
     """The lease's name, the first time that it is asked for."""
-    if not _has_flag(request, "do_remote_prefill"):
+    if not has_flag(request, "do_remote_prefill"):
         return None
     params = request.kv_transfer_params
     request.kv_transfer_params = {**params, "do_remote_prefill": False}

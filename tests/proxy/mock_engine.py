@@ -190,6 +190,8 @@ class MockEngine:
                 "lease": lease,
                 "remote_host": self.host,
             }
+            if handle.get("offer_first_token"):
+                answer["kv_transfer_params"]["first_token"] = tokens[0]
         if self.stored is not None and request.path == "/v1/responses" and body.get("store", True):
             answer["id"] = f"resp_{self.name}_{len(self.stored)}"
             self.stored[answer["id"]] = answer
@@ -207,6 +209,7 @@ class MockEngine:
         await response.prepare(request)
         events = _EVENTS[request.path](body, prompt, tokens, self)
         await response.write(next(events))
+        handle = body.get("kv_transfer_params") or {}
         for index, data in enumerate(events):
             if self.fault and index == self.fault_after:
                 if self.fault == "drop":
@@ -220,7 +223,8 @@ class MockEngine:
                 if self.fault in endings:
                     await response.write(event(endings[self.fault]) + b"data: [DONE]\n\n")
                 return response
-            self.leases.discard((body.get("kv_transfer_params") or {}).get("lease"))
+            if index or "first_token" not in handle:  # prefill's token goes out before the KV is read
+                self.leases.discard(handle.get("lease"))
             await response.write(data)
             self.sent_tokens += 1
             await asyncio.sleep(0)

@@ -24,6 +24,7 @@ _HUGE_NUMBER = re.compile(rb"e\+\d{2,3}[,\]}]")
 _PLUS = ord("+")
 
 _PREFILL_PARAMS = {"do_remote_decode": True}
+_OFFERING_PARAMS = {**_PREFILL_PARAMS, "offer_first_token": True}
 _MOONCAKE_PARAMS = {
     "do_remote_decode": True,
     "do_remote_prefill": False,
@@ -137,7 +138,7 @@ class RequestBody:
         messages = self.document.get("messages")
         return type(messages) is list and all(map(_is_text_message, messages))
 
-    def prefill_body(self, connector: str) -> bytes:
+    def prefill_body(self, connector: str, *, offers_token: bool = False) -> bytes:
         document = self.document.copy()
         document["stream"] = False
         document[self.route.limit_field] = 1
@@ -150,6 +151,10 @@ class RequestBody:
         elif self.route is CHAT and self._can_reuse_tokens():
             document["return_token_ids"] = True
         document.update(prefill_fields(connector))
+        if offers_token and connector == "tmpfs":
+            document["kv_transfer_params"] = _OFFERING_PARAMS
+            if self.document.get("min_tokens"):  # the token must be one that decode could have drawn
+                document["min_tokens"] = 1
         return orjson.dumps(document)
 
     def total_tokens(self, prefilled: Document) -> int:

@@ -205,6 +205,8 @@ class Dispatch(Exchange):
         context, backlog, job = self.context, prefill.backlog, PromptJob(body.prompt, tokens)
         settings, metrics = context.settings, context.metrics
         hold, is_computed = None, False
+        # Once it has a token, a stream outlives a failing decode only if it can be resumed.
+        offers_token = self.stream is not None and self.stream.asks_for_ids
         try:
             if not backlog.must_hold(tokens, began):
                 backlog.start(job, began)
@@ -215,7 +217,7 @@ class Dispatch(Exchange):
             reply = await prefill.pool.request(
                 body.route.line,
                 self.headers,
-                body.prefill_body(prefill.connector),
+                body.prefill_body(prefill.connector, offers_token=offers_token),
                 settings.first_token_timeout,
                 None,
                 PATIENCE,
@@ -274,7 +276,8 @@ class Dispatch(Exchange):
         if stream and not self.request.is_head_sent:
             stream.cache_figures, self._last_start = figures, (engine.deployment, engine.fingerprint)
         generation = Generation(engine, body, uncached, lease)
-        relay = StreamRelay(stream, settings.token_gap_timeout, generation) if stream else None
+        is_early = prefilled is not None and "first_token" in prefilled["kv_transfer_params"]
+        relay = StreamRelay(stream, settings.token_gap_timeout, generation, is_early) if stream else None
         patience = PATIENCE if stream else inf  # an unstreamed answer is silent until it is whole
         self.record.engines.append(engine)
         try:

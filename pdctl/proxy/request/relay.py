@@ -34,7 +34,9 @@ _CHAT_ENDING = _token_ending(b'"finish_reason":null,')
 class StreamRelay:
     """Events that only carry a token are recognised by their bytes. Only the others are parsed."""
 
-    def __init__(self, stream: ClientStream, gap_timeout: float, generation: Generation) -> None:
+    def __init__(
+        self, stream: ClientStream, gap_timeout: float, generation: Generation, is_early: bool
+    ) -> None:
         stream.begin_attempt()
         self._stream = stream
         self._request = stream.request
@@ -47,6 +49,7 @@ class StreamRelay:
         self._partial = bytearray()
         self._held: list[bytes] = []  # events before the first token: while they wait, a retry is still free
         self._is_flowing = False  # past the first token, with events that need no relabelling
+        self._is_early = is_early  # the next token is prefill's, which decode sends before it reads the KV
         self._has_ended = False
 
     def accepts(self, reply: HttpReply) -> bool:
@@ -154,8 +157,13 @@ class StreamRelay:
         transcript = self._transcript
         is_resumed = transcript is not None and transcript.resumed_at is not None
         if not self._is_flowing and not _is_opening(chunk):
-            self._note_first_token()
-            self._is_flowing = not is_resumed
+            if self._is_early:
+                self._is_early, record = False, self._stream.record
+                record.first_token_at = record.first_token_at or monotonic()
+                self._generation.answer_tokens += 1
+            else:
+                self._note_first_token()
+                self._is_flowing = not is_resumed
         self._generation.answer_tokens += self._is_flowing and chunk.get("choices") != []
         if chunk.get("usage") or "choices" not in chunk:
             self._generation.note_usage(event)

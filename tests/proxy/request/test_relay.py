@@ -35,7 +35,7 @@ def open_relay(path):
     body = RequestBody(ROUTES[path.encode()], json.dumps(BODIES[path]).encode())
     stream = ClientStream(request, body, RequestRecord(ProxyContext(Settings(), MemoryLog()).metrics))
     generation = Generation(Upstream("decode-0", "decode", "http://127.0.0.1:1"), body, 0, None)
-    return StreamRelay(stream, 5, generation), stream, sent
+    return StreamRelay(stream, 5, generation, False), stream, sent
 
 
 @given(st.sampled_from(list(BODIES)), CUTS, st.booleans())
