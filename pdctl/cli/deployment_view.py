@@ -13,7 +13,7 @@ from rich.text import Text
 
 from pdctl.cli.output import console, say
 from pdctl.proxy.settings import API_KEY_VARIABLE, read_api_key
-from pdctl.runtime.status import InstanceStatus, Status
+from pdctl.runtime.status import InstanceStatus, Status, TrafficStatus
 from pdctl.text import printable
 from pdctl.units import format_cpu_list, format_size
 
@@ -91,6 +91,16 @@ def _transfer_line(status: Status) -> str:
     return "KV transfer: " + ", ".join(parts)
 
 
+def _traffic_lines(traffic: TrafficStatus) -> Iterator[tuple[str, str]]:
+    cached = f" ({traffic.cached_tokens:,} cached)" if traffic.cached_tokens else ""
+    lengths = f"prompts of {traffic.prompt_tokens:,} tokens{cached} and answers of {traffic.answer_tokens:,}"
+    yield f"Traffic: {traffic.requests:,} recent requests, with {lengths}", ""
+    if better := traffic.better_ratio:
+        yield f"Another ratio would serve about {better.gain:.1f}× as many: {better.layout}", "yellow"
+        yield "To change to it, set this in the topology and run `pdctl reload`:", ""
+        yield from ((f"  {line}", "") for line in better.lines)
+
+
 def _picture(status: Status) -> Group:
     starting = status.state == "starting"
     table = Table(box=None, pad_edge=False, header_style="bold", padding=(0, 1))
@@ -143,6 +153,8 @@ def _details(status: Status) -> list[tuple[str, str]]:
     if total := sum(sources.values()):
         shares = ", ".join(f"{count / total:.0%} {source}" for source, count in sources.items())
         lines.append((f"Prompt tokens: {shares}", ""))
+    if status.traffic:
+        lines += _traffic_lines(status.traffic)
     for each in status.instances:
         if each.phase:
             lines.append((f"{each.name} is {each.phase}", ""))

@@ -13,6 +13,9 @@ _SERIES = {
     "kv_use": ("vllm:kv_cache_usage_perc",),
     "steps": ("vllm:iteration_tokens_total_count", "pdctl_progress_total"),  # an inner proxy has the second
     "generated_tokens": ("vllm:generation_tokens_total",),
+    "finished": ("vllm:request_prompt_tokens_count",),
+    "finished_prompt_tokens": ("vllm:request_prompt_tokens_sum",),
+    "finished_answer_tokens": ("vllm:request_generation_tokens_sum",),
     "preemptions": ("vllm:num_preemptions_total",),
     "external_tokens": ("vllm:external_prefix_cache_hits_total",),
     "transfer_bytes": ("vllm:tmpfs_bytes_transferred_total", "vllm:nixl_bytes_transferred_sum"),
@@ -47,6 +50,9 @@ class EngineMetrics:
     kv_use: float = 0  # from 0 to 1
     steps: float = 0
     generated_tokens: float = 0
+    finished: float = 0  # requests
+    finished_prompt_tokens: float = 0
+    finished_answer_tokens: float = 0
     preemptions: float = 0
     external_tokens: float = 0  # loads that were planned: no proof that they completed
     transfer_bytes: float = 0  # completed, as counted by the decode side

@@ -27,6 +27,7 @@ from pdctl.plan.memory.stage import size_memory
 from pdctl.plan.placement.result import Placed
 from pdctl.plan.placement.stage import place
 from pdctl.plan.platforms import choose_platform
+from pdctl.plan.ratio import balanced
 from pdctl.plan.result import LOOPBACK, Plan, Site
 from pdctl.topology.schema import Role, Topology
 from pdctl.topology.script_settings import adopt_script_settings
@@ -36,8 +37,9 @@ _T = TypeVar("_T")
 
 def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site: Site) -> Plan:
     def plan(tried: Topology) -> Plan:
-        sized = _best(read_inputs(tried, host, engine, model, site, host.arch))
-        return plan_instances(configure(sized), host)
+        return plan_instances(
+            configure(lay_out(read_inputs(tried, host, engine, model, site, host.arch))), host
+        )
 
     platform, _ = choose_platform(topology, host, engine.build)
     return _unless_faulty(plan, adopt_script_settings(topology, platform), engine, model, site)
@@ -49,7 +51,7 @@ def plan_roles(
     """For hosts that are not known, so with no CPU ids, device masks or check of what fits."""
 
     def plan(tried: Topology) -> DeploymentConfig:
-        return configure(_best(read_inputs(tried, None, engine, model, site, arch)))
+        return configure(lay_out(read_inputs(tried, None, engine, model, site, arch)))
 
     return _unless_faulty(plan, adopt_script_settings(topology), engine, model, site)
 
@@ -95,6 +97,10 @@ def _without_plan(
         settings = topology.settings(role, engine.capabilities)
         found[role] = [*owned_in(settings.without(*settings.unreadable()), topology.model)], planned
     return found
+
+
+def lay_out(inputs: Inputs) -> Sized:
+    return balanced(_best(inputs), _best)
 
 
 def _best(inputs: Inputs) -> Sized:

@@ -59,6 +59,28 @@ class PromptTokens:
 
 
 @dataclass
+class BetterRatio:
+    layout: str  # in words
+    gain: float  # the forecast's requests a second, over those of the running layout
+    lines: list[str]  # for the topology
+
+
+@dataclass
+class TrafficStatus:
+    """The mean lengths of recent requests."""
+
+    requests: int
+    prompt_tokens: int
+    answer_tokens: int
+    cached_tokens: int  # of `prompt_tokens`
+    better_ratio: BetterRatio | None = None
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "TrafficStatus":
+        return cls(**{**data, "better_ratio": data["better_ratio"] and BetterRatio(**data["better_ratio"])})
+
+
+@dataclass
 class ProxyStatus:
     pid: int | None = None
     restarts: int = 0
@@ -86,12 +108,14 @@ class Status:
     error: str = ""
     fix: str = ""
     prompt_tokens: PromptTokens = field(default_factory=PromptTokens)
+    traffic: TrafficStatus | None = None  # until there have been enough requests
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Status":
         parts = {
             "transfer": TransferStatus(**data["transfer"]),
             "prompt_tokens": PromptTokens(**data.get("prompt_tokens", {})),
+            "traffic": data.get("traffic") and TrafficStatus.from_json(data["traffic"]),
             "proxy": ProxyStatus(**data["proxy"]),
             "instances": [InstanceStatus(**instance) for instance in data["instances"]],
         }

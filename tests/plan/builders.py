@@ -16,6 +16,14 @@ GPT2 = Model("gpt2", None, "GPT2LMHeadModel", 81_912_576, "float32", 6, 12, 12, 
 LLAMA_1B = Model("llama-1b", None, "LlamaForCausalLM", 1_235_814_400, "bfloat16", 16, 32, 8, 64, 131072, 2048)
 MISTRAL = Model("mistral", None, "MistralForCausalLM", 7_248_023_552, "bfloat16", 32, 32, 8, 128, 32768, 4096)
 QWEN_8B = Model("qwen", None, "Qwen3ForCausalLM", 8_190_735_360, "bfloat16", 36, 32, 8, 128, 40960, 4096)
+LLAMA_8B = replace(
+    MISTRAL,
+    name="llama-8b",
+    parameters=8_030_261_248,
+    max_positions=131072,
+    vocab_size=128256,
+    embedding_parameters=2 * 128256 * 4096,
+)
 LLAMA_70B = Model("llama-70b", None, "LlamaForCausalLM", 70 * 10**9, "bfloat16", 80, 64, 8, 128, 131072, 8192)
 SITE = Site("/connector", user_id=1000)
 
@@ -47,6 +55,10 @@ def machine(sockets=1, nodes=1, cores=8, smt=1, gib=64, efficiency=0, shm=32 * G
         "x86_64", "test", frozenset({"avx2", "avx512_bf16"}), tuple(made), tuple(numa), (), filesystems
     )
     return replace(host, **changes)
+
+
+_AMX = frozenset({"avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_tile", "amx_bf16", "amx_int8"})
+XEON = machine(sockets=2, nodes=3, cores=43, gib=128, shm=384 * GIB, flags=_AMX)  # like two 6980P
 
 
 def cards(kind, *nodes, gib=24):

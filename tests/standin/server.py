@@ -11,6 +11,7 @@ import threading
 import time
 import uuid
 import zlib
+from collections import Counter
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -35,6 +36,7 @@ class Core:
         )
         self.lock, self.counts, self.requests = threading.Lock(), {}, set()
         self.running, self.finished, self.used_at = 0, 0, 0
+        self.lengths = Counter()  # vLLM's histograms of finished requests
 
     def call(self, *request):
         with self.lock:
@@ -48,7 +50,7 @@ class Core:
         return result
 
     @contextmanager
-    def request(self):
+    def request(self, prompt_tokens=0, answer_tokens=0):
         self.requests.add(id := uuid.uuid4().hex)
         self.used_at = time.monotonic()
         try:
@@ -56,13 +58,16 @@ class Core:
         finally:
             self.requests.discard(id)
             self.running, self.finished = min(self.running, len(self.requests)), self.finished + 1
+            self.lengths["vllm:request_prompt_tokens_count"] += 1
+            self.lengths["vllm:request_prompt_tokens_sum"] += prompt_tokens
+            self.lengths["vllm:request_generation_tokens_sum"] += answer_tokens
             if not self.requests:
                 with suppress(ConnectionError):
                     self.call("empty_step")
 
     def metrics(self):
         own = {"vllm:num_requests_running": self.running, "vllm:request_success_total": self.finished}
-        return {**self.counts, **own}
+        return {**self.counts, **self.lengths, **own}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -135,7 +140,7 @@ class Handler(BaseHTTPRequestHandler):
         # KV that is slightly wrong leaves the tokens as they are.
         shift = params.get("do_remote_prefill") and fault("shift-logprobs")
         try:
-            with core.request() as id:
+            with core.request(len(prompt), body["max_tokens"]) as id:
                 handle = core.call("begin", id, prompt, params)
                 tokens = (
                     time.sleep(TOKEN_SECONDS) or core.call("step", id) for _ in range(body["max_tokens"])

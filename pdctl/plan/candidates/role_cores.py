@@ -37,6 +37,7 @@ _BOUNDARIES: tuple[tuple[Callable[[Core], object], str], ...] = (
 class RoleCores:
     roles: Mapping[Role, Cores]
     proxy: Cores  # empty where the machine can't afford it one
+    open: Cores  # those that the topology allows either role, and so leaves to the plan to divide
 
 
 def divide_host(inputs: Inputs, host: Host, notes: Notes) -> RoleCores:
@@ -52,14 +53,15 @@ def divide_host(inputs: Inputs, host: Host, notes: Notes) -> RoleCores:
     regions = {role: _with_memory(region, host, sum(needs.values())) for role, region in regions.items()}
     owned = {role: region.cores for role, region in regions.items()}
     reason = "named in the topology" if all(r.named for r in regions.values()) else "all that is free"
+    open_cores: Cores = ()
     if len(owned) == 2:
-        owned, reason = _part(inputs, host, regions, needs, reason)
-    owned = _within_quota(owned, regions, needs, host, notes)
+        owned, reason, open_cores = _part(inputs, host, regions, needs, reason)
+    owned = _within_quota(inputs, owned, regions, needs, host, notes)
     proxy = _proxy_core(owned, regions, needs, host)
     owned = {role: tuple(core for core in cores if core not in proxy) for role, cores in owned.items()}
     shares = ", ".join(f"{role} {count(len(cores), 'core')}" for role, cores in owned.items())
     notes.choose("cores", shares, reason)
-    return RoleCores(owned, proxy)
+    return RoleCores(owned, proxy, open_cores)
 
 
 def _rank_count(inputs: Inputs, host: Host, role: Role) -> int:
@@ -80,34 +82,40 @@ def _with_memory(region: Region, host: Host, needed: int) -> Region:
 
 def _part(
     inputs: Inputs, host: Host, regions: Mapping[Role, Region], needs: Mapping[Role, int], reason: str
-) -> tuple[dict[Role, Cores], str]:
+) -> tuple[dict[Role, Cores], str, Cores]:
+    """Each role's cores, why, and those of them that were divided by choice."""
     owned = {role: region.cores for role, region in regions.items()}
     physical = {cpu: core for core in host.cores for cpu in core.cpus}
     claims = {role: {physical[core.cpus[0]] for core in cores} for role, cores in owned.items()}
     common = claims["prefill"] & claims["decode"]
     if not common:
-        return owned, reason
+        return owned, reason, ()
     alone = {
         role: tuple(c for c in cores if physical[c.cpus[0]] not in common) for role, cores in owned.items()
     }
     if exact := [role for role, region in regions.items() if region.exact]:
         other: Role = "decode" if exact[0] == "prefill" else "prefill"
         if len(exact) == 1 and alone[other]:
-            return {**owned, other: alone[other]}, f"{other} has what {exact[0]} leaves"
+            return {**owned, other: alone[other]}, f"{other} has what {exact[0]} leaves", ()
         if not inputs.may_share:
             raise AdvisedError(
                 f"the roles would share the physical cores of CPUs {format_cpu_list(cpus_of(common))}",
                 Advice("give each role whole cores, as `pdctl detect` lists them"),
                 OVERSUBSCRIBE,
             )
-        return owned, reason
+        return owned, reason, ()
     wide: Role
     narrow: Role
     for wide, narrow in (("prefill", "decode"), ("decode", "prefill")):
         if len(alone[wide]) >= needs[wide] and not alone[narrow]:
-            return {**owned, wide: alone[wide]}, f"{wide} has what {narrow} leaves"
+            return {**owned, wide: alone[wide]}, f"{wide} has what {narrow} leaves", ()
     short = {role: max(needs[role] - len(alone[role]), 0) for role in owned}
-    first, second, reason = _halve(ordered(common), short["prefill"], short["decode"])
+    cores = ordered(common)
+    if inputs.prefill_cores:
+        first, second = inputs.prefill_cores, ordered(common.difference(inputs.prefill_cores))
+        reason = "to suit the workload"
+    else:
+        first, second, reason = _halve(cores, short["prefill"], short["decode"])
     halves: dict[Role, Cores] = {"prefill": first, "decode": second}
     for role in regions:
         share = ordered((*alone[role], *halves[role]))
@@ -120,7 +128,7 @@ def _part(
             use_unified(inputs.topology),
             OVERSUBSCRIBE,
         )
-    return owned, reason
+    return owned, reason, cores
 
 
 def _halve(cores: Cores, prefill_needs: int, decode_needs: int) -> tuple[Cores, Cores, str]:
@@ -143,6 +151,7 @@ def _halve(cores: Cores, prefill_needs: int, decode_needs: int) -> tuple[Cores, 
 
 
 def _within_quota(
+    inputs: Inputs,
     owned: dict[Role, Cores],
     regions: Mapping[Role, Region],
     needs: Mapping[Role, int],
@@ -155,9 +164,10 @@ def _within_quota(
     notes.warn(
         f"the CPU quota is {host.cpu_quota:g} CPUs: the roles get only the cores that it can keep busy"
     )
-    share = int(host.cpu_quota / len(owned))
+    weights = {role: len(cores) if inputs.prefill_cores else 1 for role, cores in owned.items()}
+    shares = {role: int(host.cpu_quota * weight / sum(weights.values())) for role, weight in weights.items()}
     return {
-        role: cores if regions[role].exact else cores[: max(share, needs[role])]
+        role: cores if regions[role].exact else cores[: max(shares[role], needs[role])]
         for role, cores in owned.items()
     }
 

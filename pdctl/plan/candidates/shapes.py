@@ -52,6 +52,9 @@ def shapes_on_cores(inputs: Inputs, owned: Mapping[Role, Cores]) -> Options:
 
     per_socket = math.gcd(*(n for run in runs.values() for n in Counter(d[0].socket for d in run).values()))
     best = max(size for size in allowed if math.gcd(per_socket, *nodes.values()) % size == 0)
+    homes = [{run[0].node for run in own} for own in runs.values()]
+    if inputs.prefill_cores and set.intersection(*homes):
+        best = 1  # only single ranks can lend each other a node's cores
     if max(nodes.values()) > 1:
         yield shapes(best, fill=True), "a rank or a replica on each NUMA node, as the head count allows"
     else:

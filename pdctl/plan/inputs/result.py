@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pdctl.engine.environment import Engine
 from pdctl.engine.model import Model
-from pdctl.host.machine import Host
+from pdctl.host.machine import Core, Host
 from pdctl.plan.inputs.user_settings import UserSettings
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms.base import Platform
@@ -25,6 +25,7 @@ class Inputs:
     host: Host | None  # None in a cluster, whose nodes are not known
     arch: str
     notes: Notes
+    prefill_cores: tuple[Core, ...] = ()  # its part of those that either role may have, if not the usual half
 
     @property
     def on_cpu(self) -> bool:

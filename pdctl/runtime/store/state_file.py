@@ -15,7 +15,8 @@ from pdctl.errors import BadInputError, PdctlError
 from pdctl.paths import state_dir
 from pdctl.runtime.status import Status
 
-# 2 added `origin` and keys to the status, and 3 each engine's `checkpoint`. Earlier files get their defaults.
+# 2 added `origin` and keys to the status, and 3 each engine's `checkpoint` and the `traffic`.
+# Earlier files get their defaults.
 VERSION = 3
 _RESERVED_BYTES = 32 * 1024
 _NAME = re.compile(r"\w[\w.-]*")

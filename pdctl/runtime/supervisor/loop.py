@@ -21,6 +21,7 @@ from pdctl.runtime.supervisor.engines import Engines
 from pdctl.runtime.supervisor.proxies import START_SECONDS, Proxies
 from pdctl.runtime.supervisor.publish import Publisher
 from pdctl.runtime.supervisor.reload import Replanner
+from pdctl.runtime.supervisor.traffic import Traffic
 from pdctl.tasks import cancel
 
 TICK_SECONDS = 0.5
@@ -47,6 +48,7 @@ class Supervisor:
         self._publisher = Publisher(
             self.record, self._engines.processes, self._proxies.processes, self._replanner
         )
+        self._traffic = Traffic()
         self._log = logs.Log(self.record.name, logs.SUPERVISOR)
         self._tasks: dict[asyncio.Task[None], tuple[int, ...]] = {}  # each with the engines that it needs
         self._commands: dict[int, _Command] = {}
@@ -88,7 +90,10 @@ class Supervisor:
             raise error
 
     def status(self) -> Status:
-        return self._publisher.status(self._plan, self._state)
+        status = self._publisher.status(self._plan, self._state)
+        return replace(
+            status, traffic=self._traffic.status(self._plan, self._replanner.inputs_of(self._plan))
+        )
 
     def _apply(self, event: events.Event) -> None:
         decision = reconcile(self._plan, self._state, event)
@@ -150,6 +155,10 @@ class Supervisor:
     async def _tick(self) -> None:
         while True:
             self.post(self._engines.tick())
+            readings = {
+                key: (each.instance.role, each.metrics) for key, each in self._engines.processes.items()
+            }
+            self._traffic.observe(time.monotonic(), readings, self._state.report.in_flight)
             await asyncio.sleep(TICK_SECONDS)
 
     async def _poll_proxies(self) -> None:
