@@ -32,18 +32,18 @@ class Settings:
         # These spread a block's tokens over several ranks.
         shards = parallel_config.decode_context_parallel_size * parallel_config.prefill_context_parallel_size
         on_device = config.device_config.device_type != "cpu"
+        has_states = any(group.kind is Kind.STATE for group in self.groups)
         problems = {
             "can't serve pipeline parallelism": parallel_config.pipeline_parallel_size > 1,
             "can't serve context parallelism": shards > 1,
             "needs staging_bytes on a device": on_device and not self.staging_bytes,
             "needs vLLM 0.32 or later for staging": self.staging_bytes and not HAS_TRANSFER_RESULTS,
             "needs vLLM 0.32 or later for windows and states": not (plain or HAS_TRANSFER_RESULTS),
-            "can't speculate with windows or states": config.speculative_config and not plain,
+            "can't speculate with states": config.speculative_config and has_states,
         }
         if problem := next((text for text, applies in problems.items() if applies), None):
             raise NotImplementedError(f"The tmpfs connector {problem}. Set transfer.connector to nixl.")
         # To copy cached states, V2 notes their addresses before the connector has moved the cache.
-        has_states = any(group.kind is Kind.STATE for group in self.groups)
         is_v2 = getattr(config, "use_v2_model_runner", True)  # from 0.34 on there is no other
         if self.moves_cache and has_states and is_v2 and config.cache_config.enable_prefix_caching:
             raise NotImplementedError(

@@ -156,7 +156,9 @@ class SharedCache:
 
     def _publish(self, sequence: _Sequence) -> None:
         request = sequence.request
-        complete = min(sequence.computed // self._block_size, len(request.block_hashes))
+        # Rejected drafts count as computed. The first of them lies where the newest token will be.
+        valid = min(sequence.computed, request.num_tokens - 1)
+        complete = min(valid // self._block_size, len(request.block_hashes))
         if complete <= sequence.published or sequence.is_stale:
             return
         if self._index and self._has_block_hashes(request) and self._may_publish(request):

@@ -9,16 +9,25 @@ The engine's Python runs this.
 import itertools
 import json
 import pickle
+import random
 import time
 import zlib
 from collections import Counter
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from unittest import mock
 
 import numpy
 import torch
-from vllm.config import CacheConfig, KVTransferConfig, LoRAConfig, ModelConfig, SchedulerConfig, VllmConfig
+from vllm.config import (
+    CacheConfig,
+    KVTransferConfig,
+    LoRAConfig,
+    ModelConfig,
+    SchedulerConfig,
+    SpeculativeConfig,
+    VllmConfig,
+)
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.lora.worker_manager import WorkerLoRAManager
@@ -27,6 +36,7 @@ from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
@@ -62,6 +72,8 @@ class Engine:
         is_v2=False,
         has_lora=False,
         kernel=None,
+        drafts=0,
+        lookahead=0,
         **settings,
     ):
         transfer = KVTransferConfig(
@@ -82,6 +94,12 @@ class Engine:
         config.cache_config.kv_cache_layout, config.cache_config.num_gpu_blocks_override = "LBHNC", blocks
         config.cache_config.num_gpu_blocks = blocks
         config.lora_config = LoRAConfig(max_loras=4) if has_lora else None
+        self.drafts, self.chance = drafts, random.Random(0)
+        if drafts:
+            targets = {"target_model_config": model, "target_parallel_config": config.parallel_config}
+            config.speculative_config = SpeculativeConfig(
+                method="ngram", num_speculative_tokens=drafts, **targets
+            )
         # A device schedules a step before it has the last one's output.
         self.lag = config.scheduler_config.async_scheduling = "staging_bytes" in settings
         self.kinds = {f"model.layers.{number}.attn": kind for number, kind in enumerate(layers)}
@@ -95,6 +113,9 @@ class Engine:
             self.worker = connector.TmpfsConnector(config, KVConnectorRole.WORKER, cache)
             sizes = kv_cache_utils.resolve_kv_cache_block_sizes(scheduler_cache, config)
             self.scheduler = kind(config, scheduler_cache, StructuredOutputManager(config), *sizes)
+        self.scheduler.num_lookahead_tokens = (
+            lookahead  # the room that a draft with KV layers writes ahead in
+        )
         kv_transfer_state._KV_CONNECTOR_AGENT = self.worker
         if kernel:
             config.compilation_config.static_forward_context |= dict.fromkeys(self.kinds, kernel)
@@ -123,7 +144,8 @@ class Engine:
         if names:
             self.hooks.pre_forward(step)
             for name, count in step.num_scheduled_tokens.items():
-                sampled.append(self._compute(self.scheduler.requests[name], count))
+                drafts = step.scheduled_spec_decode_tokens.get(name, [])
+                sampled.append(self._compute(self.scheduler.requests[name], count, drafts))
             self.hooks.finish_forward()
             report = self.hooks.post_forward(step.finished_req_ids)
         else:
@@ -141,6 +163,8 @@ class Engine:
             self.replies |= {
                 each.request_id: each.kv_transfer_params for each in outputs.outputs if each.finished
             }
+        if self.drafts:
+            self.scheduler.update_draft_token_ids(DraftTokenIds(names, list(map(self._draft, names))))
 
     def finish(self, *requests):
         """Their handles."""
@@ -155,12 +179,20 @@ class Engine:
         weights = Path(adapter.lora_path, "adapter_model.safetensors").read_text()
         self.adapters[adapter.lora_int_id] = _mix(0, weights)
 
-    def _compute(self, request, count):
+    def _draft(self, name):
+        """Right up to a random token."""
+        state, draft = reduce(_mix, self.tokens[name], 0), []
+        for _ in range(self.drafts):
+            draft.append((state + (self.chance.random() < 0.3)) % 1000)
+            state = _mix(state, draft[-1])
+        return draft
+
+    def _compute(self, request, count, drafts):
         start, end = request.num_computed_tokens - count, request.num_computed_tokens
         self.counts["computed"] += count
         tokens = self.tokens[request.request_id]
         adapter = self.adapters[request.lora_request.lora_int_id] if request.lora_request else 0
-        hashes = itertools.accumulate(tokens[:end], _mix, initial=adapter)
+        hashes = itertools.accumulate([*tokens, *drafts][:end], _mix, initial=adapter)
         hashes = numpy.array(list(hashes)[1:], dtype=numpy.int32)
         tables = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
         for group, table in zip(self.groups, tables, strict=True):
@@ -180,8 +212,12 @@ class Engine:
                 cache[table[written // size], written % size] = right[written]
         if request.is_prefill_chunk:
             return []
-        tokens[end:] = [int(hashes[-1]) % 1000]
-        return tokens[end:]
+        known = end - len(drafts)
+        sampled = (hashes[known - 1 :] % 1000).tolist()
+        accepted = next((at for at, token in enumerate(drafts) if token != sampled[at]), len(drafts))
+        self.counts.update(accepted=accepted, rejected=len(drafts) - accepted)
+        tokens[known:] = sampled[: accepted + 1]
+        return tokens[known:]
 
 
 def run(engines, is_done):

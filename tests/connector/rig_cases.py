@@ -29,6 +29,10 @@ _KEEPING_APART = (
 CASES = [
     *((check, name, is_staged) for check in _ALWAYS for name in MODELS for is_staged in (False, True)),
     *((check, name, False) for check in _SHARING for name in ("full", "window", "mixed")),
+    *(("no_block_with_a_rejected_draft_is_shared", name, False) for name in ("full", "window", "mixed")),
+    ("speculating_streams_are_right_when_preempted", "mixed", False),
+    ("blocks_for_lookahead_are_neither_leased_nor_loaded", "full", False),
+    ("speculation_with_states_is_refused", "hybrid", False),
     ("a_prompt_that_ends_in_an_image_is_not_cut", "mixed", False),
     ("a_prompt_larger_than_the_staging_file_gets_no_handle", "full", True),
     ("staging_goes_unpinned_where_vllm_cannot_pin", "full", True),

@@ -9,7 +9,7 @@ import time
 import traceback
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
+from unittest import TestCase, mock
 
 import prometheus_client
 from vllm.lora.request import LoRARequest
@@ -149,6 +149,41 @@ def shared_blocks_are_right_while_peers_reuse_them(pair):
         engine.step()
     run(pair.engines, lambda: all(engine.is_empty for engine in pair.engines))
     assert pair.decode.counts["shared_bytes"] and pair.prefill.counts["shared_bytes"]
+
+
+def no_block_with_a_rejected_draft_is_shared(pair):
+    """Each answer ends a block, whose last place often holds a rejected draft and not the last token."""
+    pair.decode = pair.start("kv_consumer", drafts=4)
+    for _ in range(20):
+        prompt = pair.prompt(100)
+        counts = pair.answer([prompt], pair.handles(prompt), tokens=5 * BLOCK - 100)
+        assert counts["accepted"] and counts["rejected"] and counts["num_transfers"] == 1, counts
+        history = [*pair.requests[0].all_token_ids, *pair.prompt(20)]
+        pair.prefill.counts.clear()
+        pair.answer([history], pair.handles(history))
+        assert pair.prefill.counts["shared_bytes"], pair.prefill.counts
+
+
+def speculating_streams_are_right_when_preempted(pair):
+    pair.decode = pair.start("kv_consumer", drafts=4)
+    prompts = [pair.prompt(100) for _ in range(8)]
+    pair.answer(prompts, pair.handles(*prompts), tokens=200)
+    assert any(request.num_preemptions for request in pair.requests)
+
+
+def blocks_for_lookahead_are_neither_leased_nor_loaded(pair):
+    pair.prefill, pair.decode = (
+        pair.start(role, drafts=4, lookahead=4) for role in ("kv_producer", "kv_consumer")
+    )
+    for length in LENGTHS:
+        prompt = pair.prompt(length)
+        counts = pair.answer([prompt], pair.handles(prompt), tokens=9)
+        assert (counts["num_transfers"], counts["bytes_transferred"]) == (1, pair.bytes_of(length)), counts
+
+
+def speculation_with_states_is_refused(pair):
+    with TestCase().assertRaisesRegex(NotImplementedError, "can't speculate with states"):
+        pair.start("kv_consumer", drafts=4)
 
 
 def a_prompt_larger_than_the_staging_file_gets_no_handle(pair):
