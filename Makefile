@@ -15,7 +15,7 @@ LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.10 --genera
 
 .PHONY: help demo test test-fast test-pythons lint engine wheelhouse docs lock
 .PHONY: test-layouts test-models test-front-door test-browser test-faults test-soak test-old-vllm test-doctor
-.PHONY: test-data-parallel test-v2-runner test-upgrades test-releases
+.PHONY: test-data-parallel test-speculation test-v2-runner test-upgrades test-releases
 .PHONY: test-numa test-numa-vllm test-kubernetes test-kubelet test-hosts test-manifests test-installed
 .PHONY: bench bench-conversations bench-levers bench-proxy bench-routing bench-generator
 
@@ -50,6 +50,9 @@ test-layouts: engine ## Real vLLM: 2P2D, tensor parallelism, GPT-2, preemption, 
 
 test-models: engine ## Real vLLM: each kind of model, an image and staging give an unsplit engine's answers
 	$(BIN)/pytest -m long tests/real/test_models.py
+
+test-speculation: engine ## Real vLLM: n-grams, a draft model and EAGLE over tmpfs leave the answers as they were
+	$(BIN)/pytest -m long tests/real/test_speculation.py
 
 test-data-parallel: engine ## Real vLLM: a tiny expert model on data-parallel ranks gives an unsplit engine's answers
 	$(BIN)/pytest -m long tests/real/test_data_parallel.py

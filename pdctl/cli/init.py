@@ -35,6 +35,9 @@ def command(
     api_key_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The keys that clients may send, one a line.")
     ] = None,
+    speculation: Annotated[
+        bool, typer.Option("--speculation", help="Speeds up answers that copy from their prompt.")
+    ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
     python: PythonOption = None,
     sysroot: SysrootOption = None,
@@ -65,7 +68,7 @@ def command(
         "enable-lora": bool(adapter),
         "lora-modules": list(map(_read_adapter, adapter or ())),
     }
-    keys = {f"engine.args.{flag}": value for flag, value in flags.items()}
+    keys = {"speculation": speculation, **{f"engine.args.{flag}": value for flag, value in flags.items()}}
     if api_key_file:
         read_keys(api_key_file)
         keys["proxy.api_key_file"] = str(api_key_file)

@@ -41,7 +41,7 @@ def _draft_layers(config: Any) -> dict[str, Any]:
     return {key: given[key] for key in keys if given.get(key)}
 
 
-_DRAFTS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator")
+_DRAFTS_WITHOUT_KV = ("ngram", "[ngram]", "ngram_gpu", "suffix", "custom_class", "medusa", "mlp_speculator")
 _DRAFT_FLAGS = {"spec-method": "method", "spec-model": "model", "spec-tokens": "num_speculative_tokens"}
 
 _SHAPING_KV = (

@@ -46,6 +46,9 @@ def write_starter(topology: Topology, preview: Callable[[Topology], tuple[Plan, 
         f"platform: {plan.platform}",
         *remark,
     ]
+    if not plan.is_pooling:
+        offer = "speculation: true  # speeds up answers that copy from their prompt, as in editing code"
+        lines.append(offer if topology.speculation else f"# {offer}")
     for role in dict.fromkeys(instance.role for instance in plan.instances):
         mine = [instance for instance in plan.instances if instance.role == role]
         lines += ["", f"{role}:", *(f"  {line}" for line in _role(mine, plan, host))]

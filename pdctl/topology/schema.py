@@ -198,6 +198,8 @@ class Topology(Section):
     """Let engines share cores, with a warning."""
     workload: WorkloadSpec | None = None
     """The traffic to expect: a preset's name, or lengths. The roles' shares of the machine follow it."""
+    speculation: bool | None = None
+    """Draft tokens from a request's own text, which speeds up answers that copy from it. Unset: off."""
     engine: EngineSpec = EngineSpec()
     """What all engines have in common."""
     prefill: RoleSpec | None = None

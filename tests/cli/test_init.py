@@ -67,3 +67,9 @@ def test_every_commented_setting_loads_once_it_is_uncommented(tmp_path):
     topology = load_topology(str(tmp_path / "t.yaml"))
     assert {"served-model-name", "tool-call-parser", "lora-modules"} <= topology.engine.args.keys()
     assert topology.proxy.api_key_file and topology.proxy.allowed_origins
+
+
+def test_init_offers_speculation(tmp_path):
+    folder = model_folder(tmp_path)
+    assert "\n# speculation: true" in run("init", folder, "-o", "-").stdout
+    assert "\nspeculation: true" in run("init", folder, "--speculation", "-o", "-").stdout

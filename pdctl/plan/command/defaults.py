@@ -7,7 +7,7 @@ from typing import Any
 
 from pdctl.engine.settings import EngineSettings
 from pdctl.plan.candidates.result import Candidate
-from pdctl.plan.command.model_defaults import model_args, model_env
+from pdctl.plan.command.model_defaults import model_args, model_env, speculation_args
 from pdctl.plan.inputs.engine_key import KEY_VARIABLE
 from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.memory.result import Sized
@@ -82,7 +82,8 @@ def role_env(candidate: Candidate, role: Role, addresses: Sequence[str], notes: 
     if site.interface:
         env |= dict.fromkeys(("GLOO_SOCKET_IFNAME", *inputs.platform.interface_variables), site.interface)
     env |= connector.role_env(inputs, role)
-    if connector.keeps_pools or candidate.shapes[role].data_parallel > 1 or KEY_VARIABLE in own:
+    has_own_classes = candidate.shapes[role].data_parallel > 1 or speculation_args(inputs, role)
+    if connector.keeps_pools or has_own_classes or KEY_VARIABLE in own:
         env["PYTHONPATH"] = site.connector_dir
     if inputs.engine.library_dirs:
         env["LD_LIBRARY_PATH"] = ":".join(inputs.engine.library_dirs)

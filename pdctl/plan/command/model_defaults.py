@@ -9,6 +9,7 @@ from pdctl.errors import BadInputError
 from pdctl.plan.candidates.result import Candidate
 from pdctl.plan.connectors.base import KvConnector
 from pdctl.plan.inputs.result import Inputs
+from pdctl.plan.inputs.speculation_settings import has_own_runner
 from pdctl.plan.memory.result import Sized
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms.base import Default
@@ -24,7 +25,26 @@ _SMALL_CARD_SEQUENCES, _LARGE_CARD_SEQUENCES = 256, 1024  # vLLM's defaults
 
 def model_args(sized: Sized, role: Role, notes: Notes) -> list[Default]:
     private = _private_embeddings(sized.candidate.inputs)
-    return [*_sequence_limit(sized, role, notes), *_expert_worker(sized, role, notes), *private]
+    speculation = speculation_args(sized.candidate.inputs, role)
+    return [*_sequence_limit(sized, role, notes), *_expert_worker(sized, role, notes), *private, *speculation]
+
+
+def speculation_args(inputs: Inputs, role: Role) -> list[Default]:
+    own = inputs.user.settings[role]
+    if not (own.get("speculative-config") and has_own_runner(inputs, own)):
+        return []
+    return [
+        Default(
+            "worker-extension-cls",
+            "pdctl_connector.speculation.Speculation",
+            "drafts are checked by the plain sampler, since vLLM's own check can change answers on CPUs",
+        ),
+        Default(
+            "middleware",
+            "pdctl_connector.any_sampling.AllowAnySampling",
+            "else vLLM refuses requests with min_p or logit_bias",
+        ),
+    ]
 
 
 def with_model_fixes(settings: EngineSettings, candidate: Candidate, notes: Notes) -> EngineSettings:

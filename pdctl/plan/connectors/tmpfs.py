@@ -112,10 +112,21 @@ def _obstacle(inputs: Inputs, shapes: Shapes) -> str | None:
         "the roles don't share a host's memory": not inputs.site.same_host,
         f"it needs vLLM {feature.first} or later here": not supports(inputs.engine.version, feature),
         "the model has sparse attention": inputs.model.has_sparse_attention,
-        "speculative decoding is on": inputs.user.speculates,
+        **(_speculation_obstacles(inputs) if inputs.user.speculates else {}),
         "context parallelism spreads a block's tokens over the ranks": inputs.user.anywhere(
             "decode-context-parallel-size"
         ),
         "the roles' tensor-parallel sizes differ": len(tensor_sizes(shapes)) > 1,
     }
     return next((text for text, applies in obstacles.items() if applies), None)
+
+
+def _speculation_obstacles(inputs: Inputs) -> dict[str, object]:
+    drafts = [settings.meaning("speculative-config") for settings in inputs.user.settings.values()]
+    return {
+        "speculative decoding works over it only on CPUs, and without staging": _is_staged(inputs),
+        "speculative decoding gives a request several states": inputs.model.has_state_layers,
+        "the roles' drafts add different layers to the KV cache": drafts[0] != drafts[-1],
+        # vLLM groups a draft's layers with the target's by rules of its own, which nobody has tried here.
+        "a draft with KV layers needs a model without windows": drafts[0] and _has_cache_groups(inputs),
+    }

@@ -1,5 +1,7 @@
 """A topology, an engine, a model and a site in; Inputs out."""
 
+from dataclasses import replace
+
 from pdctl.engine.environment import Engine
 from pdctl.engine.model import Model
 from pdctl.engine.versions import check_version
@@ -12,6 +14,7 @@ from pdctl.plan.inputs.model_sizes import check_parallel_sizes
 from pdctl.plan.inputs.one_role import local_roles
 from pdctl.plan.inputs.raw_checks import check_raw_connectors
 from pdctl.plan.inputs.result import Inputs
+from pdctl.plan.inputs.speculation_settings import with_speculation
 from pdctl.plan.inputs.user_settings import read_user_settings
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms import PLATFORMS, choose_platform
@@ -48,6 +51,7 @@ def read_inputs(
             )
     user, roles = read_user_settings(topology, engine, model, notes), local_roles(topology, site, notes)
     inputs = Inputs(topology, roles, user, PLATFORMS[platform], engine, model, site, host, arch, notes)
+    inputs = replace(inputs, user=replace(user, settings=with_speculation(inputs)))
     checks = (_check_scale, check_raw_connectors, check_model, check_parallel_sizes, check_context)
     errors = []
     for check in (*checks, check_slots, _check_agreement, _check_allocator):

@@ -87,7 +87,7 @@ def _needs_room(candidate: Candidate) -> bool:
         model.has_state_layers
         or model.is_multimodal
         or not _chunks_prompts(inputs, args)
-        or inputs.user.speculates
+        or args.get("speculative-config")
         or args.get("disable-chunked-mm-input")
         or args.get("max-num-scheduled-tokens")
     )
