@@ -35,7 +35,8 @@ class SpeculatingRunner(CPUModelRunner):
         metadata, drafts = self.input_batch.sampling_metadata, self._drafts_to_check(step)
         last_rows = step.bonus_logits_indices
         first_rows = last_rows - last_rows.new_tensor(step.num_draft_tokens)
-        going, outputs = set(range(len(drafts))), []
+        going = set(range(len(drafts)))
+        outputs: list[SamplerOutput] = []
         tokens = torch.full((len(drafts), 1 + max(step.num_draft_tokens)), _NO_TOKEN, dtype=torch.int32)
         while going:
             at = len(outputs)
