@@ -8,7 +8,8 @@ import pytest
 
 from tests.deployment import wait_for
 from tests.real.pairs import assert_blocks_are_free, prompt_of
-from tests.real.tiny import make_tiny_eagle, make_tiny_model, reference_answer
+from tests.real.tiny import make_tiny_model, reference_answer
+from tests.real.tiny_eagle import make_tiny_eagle
 
 pytestmark = [pytest.mark.engine, pytest.mark.long]
 

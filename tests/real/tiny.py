@@ -110,11 +110,6 @@ def make_tiny_model(python, folder, kind="llama"):
     return str(folder)
 
 
-def make_tiny_eagle(python, folder, target):
-    _in_engine(python, "_save_eagle", str(folder), target)
-    return str(folder)
-
-
 def reference_answer(python, folder, prompt, tokens):
     """The greedy answer by Transformers alone."""
     return _in_engine(python, "_generate", folder, prompt, tokens)
@@ -134,22 +129,6 @@ def _save(folder, kind):
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-
-
-def _save_eagle(folder, target):
-    """One layer like the target's, behind a projection of a token and a hidden state."""
-    import torch
-    from safetensors.torch import save_file
-    from transformers import AutoConfig, AutoModel
-
-    config = AutoConfig.from_pretrained(target, num_hidden_layers=1)
-    torch.manual_seed(1)
-    weights = AutoModel.from_config(config).state_dict()
-    del weights["norm.weight"], weights["layers.0.input_layernorm.weight"]
-    weights["fc.weight"] = 0.1 * torch.randn(config.hidden_size, 2 * config.hidden_size)
-    config.architectures = ["LlamaForCausalLM"]
-    config.save_pretrained(folder)
-    save_file(weights, f"{folder}/model.safetensors")
 
 
 def _generate(folder, prompt, tokens):
