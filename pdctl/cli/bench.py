@@ -82,7 +82,7 @@ def run(
         raise BadInputError(
             "--compare runs at one rate", "`pdctl tune` compares layouts by their highest rate"
         )
-    options = load.to_options()
+    options = load.defaulting_to(target.read_topology().workload if target.topology else None).to_options()
     if sweep:
         check_sweepable(options)
     if save_result or result_dir:

@@ -3,11 +3,11 @@
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 from typer.core import TyperCommand
@@ -16,7 +16,9 @@ from pdctl.errors import BadInputError
 
 if TYPE_CHECKING:
     from pdctl.bench.workloads.sizing import Options
+    from pdctl.topology.workload import WorkloadSpec
 
+_Flags = TypeVar("_Flags", bound="WorkloadFlags")
 MAX_COUNT = 200_000
 DATASET_NAMES = {"random": "random", "prefix_repetition": "shared-prefix"}
 FILE_DATASET_NAMES = ("sharegpt", "custom", "burstgpt", "timed_trace", "azure", "mooncake")
@@ -173,6 +175,18 @@ class WorkloadFlags:
         float | None,
         _option("--duration", metavar="TIME", help="How long a run should take: 30s.", parser=seconds),
     ] = None
+
+    def defaulting_to(self: _Flags, workload: "WorkloadSpec | None") -> _Flags:
+        """With a topology's `workload`, unless a flag says what to send."""
+        given = (self.preset, self.dataset, self.input_len, self.output_len, self.prefix_len)
+        if workload is None or any(each is not None for each in given):
+            return self
+        lengths = workload.lengths
+        if workload.prompt_tokens is None and workload.cached_tokens is None:
+            return replace(self, preset=workload.preset, output_len=str(workload.answer_tokens or "") or None)
+        return replace(
+            self, input_len=str(lengths.uncached), output_len=str(lengths.answer), prefix_len=lengths.cached
+        )
 
     def to_options(self) -> "Options":
         from pdctl.bench.loadgen.generator import Sending

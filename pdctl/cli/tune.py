@@ -56,6 +56,7 @@ def command(
     if topology is None and model is None:
         raise BadInputError("there is no topology to tune", "add -t FILE")
     base = load_topology(topology, model, overrides or (), python)
+    load = load.defaulting_to(base.workload)
     options = replace(load, targets=[*(load.targets or ()), *(more_targets or ())]).to_options()
     if list_only:
         layouts = Layouts(base, Testbed(base)).to_search(tuned_steps="itl" in options.targets)

@@ -5,6 +5,7 @@ from jsonschema import Draft202012Validator
 
 from pdctl.bench.workloads.presets import random_workload
 from pdctl.bench.workloads.workload import all_turns
+from pdctl.cli.bench_options import WorkloadFlags
 from pdctl.topology.dump import dump_topology
 from pdctl.topology.reference import json_schema
 from pdctl.topology.workload import PRESETS
@@ -62,3 +63,17 @@ def test_editors_take_both_forms():
     valid = Draft202012Validator(json_schema()).is_valid
     assert all(valid({"model": "m", "workload": form}) for form in ("rag", {"preset": "rag"}))
     assert not valid({"model": "m", "workload": "rug"})
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "sent"),
+    [
+        ("agent", {}, ("agent", "None", "None", None)),
+        ("{preset: rag, answer_tokens: 9}", {}, ("rag", "None", "9", None)),
+        ("{prompt_tokens: 900, answer_tokens: 30, cached_tokens: 100}", {}, (None, "800", "30", 100)),
+        ("agent", {"input_len": "64"}, (None, "64", "None", None)),
+    ],
+)
+def test_bench_sends_it_unless_a_flag_says_otherwise(load, text, flags, sent):
+    options = WorkloadFlags(**flags).defaulting_to(load(f"model: m\nworkload: {text}").workload).to_options()
+    assert (options.preset, str(options.input_len), str(options.output_len), options.prefix_len) == sent

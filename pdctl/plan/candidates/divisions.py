@@ -14,7 +14,7 @@ def divisions(cores: Cores) -> list[Cores]:
     if len({core.kind for core in cores}) > 1:
         # A team waits for its slowest core, so the roles can only change places.
         return [tuple(core for core in cores if core.kind == "efficiency")]
-    # Nodes taken from each socket in turn put both roles on all, so that KV need not cross between them.
+    # Nodes taken from each socket in turn load the sockets alike, as in Intel's MLPerf entry.
     # Taken in a row, they leave more neighbours for tensor parallelism.
     sockets = [list(own) for _, own in groupby(runs, lambda run: run[0].socket)]
     turns = {run: place / len(own) for own in sockets for place, run in enumerate(own)}
