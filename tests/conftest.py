@@ -17,6 +17,9 @@ pytest.register_assert_rewrite(
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("seeded")
 
+# Each test has its own cache, and so would time the real engine's kernels anew.
+os.environ.setdefault("PDCTL_MEASURE", "0")
+
 ROOT = Path(__file__).parent.parent
 FIRST_RELEASE, LAST_RELEASE = "3638bce", "6459603"
 

@@ -29,9 +29,12 @@ def command(
         str | None,
         typer.Option("--address", metavar="IP", help="With --role: where other hosts reach this one."),
     ] = None,
+    measure: Annotated[
+        bool, typer.Option("--measure", help="Time this machine's kernels again, for the forecast.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Show what `up` would do, and why. It starts nothing.
+    """Show what `up` would do, why, and how fast it would be. It starts no server.
 
     \b
     Example:
@@ -46,9 +49,13 @@ def command(
 
     if shell and as_json:
         raise BadInputError("--shell and --json are two forms of the same plan", "Pass one of them.")
+    if measure and sysroot:
+        raise BadInputError(
+            "--measure times this machine, and --sysroot plans for another", "Pass one of them."
+        )
     adapt = _own_host(role, address, is_here=sysroot is None) if role or address else None
     wanted = load_topology(topology, model, overrides or (), python)
-    plan, host = preview(wanted, sysroot=sysroot, adapt=adapt, report=note)
+    plan, host = preview(wanted, sysroot=sysroot, adapt=adapt, measure=measure, report=note)
     if as_json:
         print_json(documents.as_json(plan))
     elif shell:

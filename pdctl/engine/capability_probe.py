@@ -3,24 +3,22 @@
 `python -m pdctl.engine.capability_probe PYTHON` writes the shipped table again, from that engine.
 """
 
-import hashlib
 import json
 import re
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pdctl.engine.answer_cache import digest, packages_key, store
 from pdctl.engine.capabilities import SHIPPED, Capabilities, from_record, shipped
 from pdctl.engine.environment import Engine
 from pdctl.engine.probe import Reply, run_probe
 from pdctl.paths import cache_dir
 
 _FORMAT = 1
-_PROBE = Path(__file__).parent / "probes/capabilities.py"
 _INSTALLED_FILE = "pdctl-capabilities.json"  # in an environment that `pdctl install` made
 _RETRY_SECONDS = 3600  # after a failure, whose cause may have passed, such as a lack of memory
 
@@ -29,7 +27,7 @@ def capabilities_of(engine: Engine | None, report: Callable[[str], None] = lambd
     """Takes about 15 s the first time. Without an engine, or if it gives no answer, the shipped table."""
     if engine is None or not engine.site_dirs:
         return shipped()
-    cached = cache_dir() / "capabilities" / f"{_digest(engine.python)}.json"
+    cached = cache_dir() / "capabilities" / f"{digest(engine.python)}.json"
     record = _read(_installed_file(engine), engine) or _read(cached, engine)
     if record is None:
         report("Asking vLLM for its flags, once for this environment")
@@ -55,21 +53,10 @@ def _installed_file(engine: Engine) -> Path:
     return Path(engine.python).parent.parent / _INSTALLED_FILE
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
-
-
-def _key(engine: Engine) -> str:
-    """Changes when a package is added, removed or installed again, or a checkout's flags are edited."""
-    patterns = ("*-info", "vllm/engine/arg_utils.py")
-    paths = sorted(path for site in engine.site_dirs for each in patterns for path in Path(site).glob(each))
-    return _digest((_PROBE.read_bytes(), [(path.name, int(path.lstat().st_mtime)) for path in paths]))
-
-
 def _read(path: Path, engine: Engine) -> dict[str, Any] | None:
     with suppress(OSError, ValueError, LookupError, TypeError):
         record: dict[str, Any] = json.loads(path.read_text())
-        is_current = (record["version"], record["key"]) == (_FORMAT, _key(engine))
+        is_current = (record["version"], record["key"]) == (_FORMAT, packages_key(engine, "capabilities"))
         if is_current and ("flags" in record or time.time() - path.stat().st_mtime < _RETRY_SECONDS):
             return record
     return None
@@ -84,14 +71,10 @@ def _probe(engine: Engine, *args: str) -> Reply:
 
 def _ask(engine: Engine, path: Path) -> dict[str, Any]:
     """A failure is kept too, so that it does not slow every command."""
-    record = {"version": _FORMAT, "key": _key(engine), "vllm": engine.version}
+    record = {"version": _FORMAT, "key": packages_key(engine, "capabilities"), "vllm": engine.version}
     reply = _probe(engine)
     record |= reply.answers or {"error": reply.last_line or "it gave no answer"}
-    with suppress(OSError):  # a read-only home only costs time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            Path(scratch, path.name).write_text(json.dumps(record))
-            Path(scratch, path.name).replace(path)
+    store(path, record)
     return record
 
 

@@ -107,7 +107,7 @@ class Model:
     prediction_layers: int = 0  # for multi-token prediction; they run only as a draft
     drafts: tuple["Model", ...] = ()  # those that the topology names for speculative decoding
     quant_method: str | None = None  # as the checkpoint's config names it
-    weight_format: str | None = None  # of quantized weights, such as int8, int4 or fp8
+    weight_format: str | None = None  # of quantized weights, such as int8 (W8A8), int4 (W4A16) or fp8
     rope_follows_context: bool = False  # its rotary embeddings depend on max-model-len
     version: Version = Version()
     references: Mapping[Reference, Version] = field(default_factory=dict)  # those of the topology

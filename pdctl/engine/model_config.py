@@ -183,11 +183,19 @@ def _quant_method(config: Config) -> str | None:
 def _weight_format(quantization: Config) -> tuple[int, str]:
     """A weight's bits, and the format's name."""
     groups = section(quantization, "config_groups")  # compressed-tensors'
-    weights, words = section(section(groups, *groups), "weights"), str(quantization).lower()
+    group, words = section(groups, *groups), str(quantization).lower()
+    weights = section(group, "weights")
     bits = number(quantization, "bits", "w_bit") or number(weights, "num_bits")
-    bits = bits or (4 if "fp4" in words or quantization.get("load_in_4bit") else 8)
-    is_float = weights.get("type") == "float" if weights else f"fp{bits}" in words
-    return bits, f"{'fp' if is_float else 'int'}{bits}"
+    if quantization.get("quant_method") == "bitsandbytes":
+        return 4 if quantization.get("load_in_4bit") else 8, "bitsandbytes"
+    bits = bits or (4 if "fp4" in words else 8)
+    if weights.get("type") == "float" if weights else f"fp{bits}" in words:
+        scales = "block" if quantization.get("weight_block_size") else weights.get("strategy")
+        return bits, f"{scales} fp8" if bits == 8 and scales in ("block", "channel") else f"fp{bits}"
+    # The activations decide the kernel too. GPTQ and AWQ, which name their bits, leave them as they are.
+    keeps_activations = not group.get("input_activations") if group else number(quantization, "bits", "w_bit")
+    scheme = f"W{bits}A{16 if keeps_activations else 8}"
+    return bits, {"W8A8": "int8", "W4A16": "int4"}.get(scheme, scheme)
 
 
 def _experts(text: Config) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 ROWS = (1, 8, 32, 256)  # the batches at which a linear layer's cost is known
+HEAD_SIZE = 128  # at which attention's is
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,6 @@ class Speeds:
 
     cores: int
     costs: Mapping[str, tuple[float, float]]
-    was_busy: bool = False  # other work took some of the cores' time
 
     def seconds(self, work: str, cores: float) -> float:
         """Amdahl's law through the two known points: arithmetic scales with cores, and reading levels off."""

@@ -24,6 +24,7 @@ from pdctl.plan.inputs.stage import read_inputs
 from pdctl.plan.memory.result import DoesNotFitError, Sized
 from pdctl.plan.memory.shortfall import prefill_pool_shortage
 from pdctl.plan.memory.stage import size_memory
+from pdctl.plan.outlook import with_forecast
 from pdctl.plan.placement.result import Placed
 from pdctl.plan.placement.stage import place
 from pdctl.plan.platforms import choose_platform
@@ -37,9 +38,8 @@ _T = TypeVar("_T")
 
 def make_plan(topology: Topology, host: Host, engine: Engine, model: Model, site: Site) -> Plan:
     def plan(tried: Topology) -> Plan:
-        return plan_instances(
-            configure(lay_out(read_inputs(tried, host, engine, model, site, host.arch))), host
-        )
+        sized = lay_out(read_inputs(tried, host, engine, model, site, host.arch))
+        return with_forecast(plan_instances(configure(sized), host), sized)
 
     platform, _ = choose_platform(topology, host, engine.build)
     return _unless_faulty(plan, adopt_script_settings(topology, platform), engine, model, site)

@@ -113,6 +113,24 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class Forecast:
+    """A figure is None where it can't be told, or where this host has no engine for that work."""
+
+    weight_bytes: int
+    basis: str  # where the figures come from, or why there are none
+    prompt_tokens: int  # of the request that they are for
+    answer_tokens: int
+    is_measured: bool = False
+    prompt_tokens_per_second: float | None = None  # for a lone request
+    token_gap_seconds: float | None = None  # likewise
+    full_batch: int | None = None  # streams on one engine
+    full_batch_token_gap_seconds: float | None = None
+    requests_per_second: float | None = None
+    users: int | None = None
+    advice: str | None = None  # on a faster format of the weights
+
+
+@dataclass(frozen=True)
 class Plan:
     name: str
     model: str
@@ -135,6 +153,7 @@ class Plan:
     is_pooling: bool = False  # an embedding or reranking model, which generates nothing
     unpinned: tuple[str, ...] = ()  # warnings for a script; `up` downloads what they name, which pins it
     fingerprint_alias: str = ""  # one more served name for a script's engines, which only its proxy reads
+    forecast: Forecast | None = None
 
     @property
     def fingerprint(self) -> str:

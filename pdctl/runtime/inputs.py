@@ -1,6 +1,7 @@
 """Gather what planning needs from the live system."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from pdctl.engine.hub import download_model, download_reference, resolve_model, 
 from pdctl.engine.inspection import inspect_engine
 from pdctl.engine.locate import find_python
 from pdctl.engine.model import Model
+from pdctl.engine.speed_probe import with_speeds
 from pdctl.engine.ucx import probe_transports
 from pdctl.engine.versions import assumed_engine
 from pdctl.errors import PdctlError
@@ -74,6 +76,30 @@ def with_answers(inputs: Inputs, report: Callable[[str], None] = lambda _: None)
     return replace(inputs, engine=replace(inputs.engine, ucx_transports=probe_transports(engine.python)))
 
 
+def with_timings(inputs: Inputs, report: Callable[[str], None], *, again: bool = False) -> Inputs:
+    """With the speeds of the engine's kernels, on the cores that an untimed plan uses in one NUMA node."""
+    plan, host = inputs.plan(), inputs.host
+    if plan.platform != "cpu" or inputs.engine.build != "cpu":
+        return inputs
+    planned = {cpu for each in plan.instances for cpus in each.rank_cpus for cpu in cpus}
+    cores = [core for core in host.cores if planned.intersection(core.cpus)]
+    node_kinds = Counter((core.node, core.kind) for core in cores)
+    # Efficiency cores are timed only where the plan has no others.
+    chosen = max(node_kinds, key=lambda each: (each[1] == "performance", node_kinds[each]))
+    cpus = [core.cpus[0] for core in cores if (core.node, core.kind) == chosen]
+    running = (record for record in load_all() if record.is_running)
+    taken = {cpu for record in running for each in record.status.instances for cpu in each.cpus}
+    obstacle = None
+    if taken.intersection(cpus):  # timing would slow it, and be slowed by it
+        obstacle = "a deployment is running on the planned cores"
+    elif os.environ.get("PDCTL_MEASURE") == "0" and not again:
+        obstacle = "PDCTL_MEASURE is 0"
+    machine = (host.cpu_model, sorted(host.flags), len(host.nodes), os.cpu_count(), chosen[1])
+    preload = {**os.environ, **plan.instances[0].env}.get("LD_PRELOAD", "")
+    engine = with_speeds(inputs.engine, machine, cpus, preload, obstacle=obstacle, again=again, report=report)
+    return replace(inputs, engine=engine)
+
+
 def gather(topology: Topology, report: Callable[[str], None] = lambda _: None) -> Inputs:
     """For serving, so nothing is guessed. It downloads nothing."""
     python = find_python(topology.engine.python)
@@ -83,7 +109,8 @@ def gather(topology: Topology, report: Callable[[str], None] = lambda _: None) -
             "Run `pdctl install`, or name your own: --python /path/to/venv/bin/python",
         )
     engine, model = inspect_engine(python), with_drafts(resolve_model(*model_source(topology)), topology)
-    return with_answers(Inputs(topology, detect(), engine, model, survey(topology.name)), report)
+    inputs = with_answers(Inputs(topology, detect(), engine, model, survey(topology.name)), report)
+    return with_timings(inputs, report)
 
 
 def fetch(inputs: Inputs, report: Callable[[str], None] = lambda _: None) -> Inputs:
@@ -114,9 +141,13 @@ def estimate(
     *,
     sysroot: Path | None = None,
     adapt: Callable[[Site], Site] | None = None,
+    measure: bool = False,
     report: Callable[[str], None] = lambda _: None,
 ) -> Inputs:
-    """As far as they can be known, even with no engine and no access to the model."""
+    """As far as they can be known, even with no engine and no access to the model.
+
+    With `measure`, the kernels are timed even if they have been before.
+    """
     host = detect(sysroot)
     # This machine's engine and ports say nothing about another's.
     python = find_python(topology.engine.python) if topology.engine.python or not sysroot else None
@@ -124,7 +155,10 @@ def estimate(
     site = Site(str(connector_dir()), os.geteuid()) if sysroot else survey(topology.name)
     model = read_checkpoint(topology)
     inputs = Inputs(topology, host, engine, model, adapt(site) if adapt else site)
-    return with_answers(inputs, report) if python else inputs
+    if not python:
+        return inputs
+    inputs = with_answers(inputs, report)
+    return inputs if sysroot else with_timings(inputs, report, again=measure)
 
 
 def preview(topology: Topology, **options: Any) -> tuple[Plan, Host]:

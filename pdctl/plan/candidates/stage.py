@@ -11,10 +11,10 @@ from pdctl.plan.candidates.role_cores import RoleCores, divide_host
 from pdctl.plan.candidates.role_devices import Devices, divide_devices
 from pdctl.plan.candidates.shapes import Options, shapes_on_cores, shapes_on_devices, shapes_without_host
 from pdctl.plan.connectors.base import Shapes
+from pdctl.plan.forecast.formats import rank_dtypes
 from pdctl.plan.inputs.model_sizes import accelerator_dtype
 from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.notes import Notes, count
-from pdctl.plan.platforms.cpu import dtypes_for
 from pdctl.topology.schema import Role
 
 
@@ -53,7 +53,7 @@ def _dtypes(inputs: Inputs, notes: Notes) -> list[tuple[str, str]]:
     if not inputs.on_cpu:
         return [(accelerator_dtype(inputs.model), "vLLM's choice for this checkpoint")]
     if inputs.host:
-        return dtypes_for(inputs.host, inputs.model)
+        return rank_dtypes(inputs)
     notes.assume("the CPUs have native bfloat16; for others, set `dtype: float32` under engine.args")
     return [("bfloat16", "the nodes are not known")]
 

@@ -1,4 +1,4 @@
-"""One CPU engine's speed with a model: the time of a prompt and of a step, and the load that it sustains."""
+"""One engine's speed with a model: the time of a prompt and of a step, and the load that it sustains."""
 
 import math
 from bisect import bisect_right
@@ -6,16 +6,18 @@ from dataclasses import dataclass, replace
 
 from pdctl.engine.flag_values import DTYPE_BYTES
 from pdctl.engine.model import Model
-from pdctl.engine.speeds import Speeds
-from pdctl.plan.forecast.estimate import estimate_speeds
+from pdctl.engine.speeds import HEAD_SIZE, Speeds
+from pdctl.plan.forecast.estimate import card_of, card_speeds, estimate_speeds
 from pdctl.plan.inputs.result import Inputs
 
 MAX_BATCH = 256  # vLLM's usual limit
 # vLLM's Python, in units of the machine's `call`: for a step, for each of its layers, and for each request.
-_STEP_CALLS, _LAYER_CALLS, _REQUEST_CALLS = 300, 40, 10
+_STEP_CALLS, _LAYER_CALLS, _REQUEST_CALLS = 250, 34, 10
 _ALL_REDUCE_CALLS = 10  # in a layer, with tensor parallelism
-_LAYER_ACTIVATIONS = 24  # a token's hidden states that norms, activations and residuals read and write
+_LAYER_ACTIVATIONS = 64  # a token's hidden states that norms, activations and residuals read and write
+_SOFTMAX = 40  # a score costs as much as this many elements of a head
 _GAP_SLACK = 1.5
+_ALIKE = {"block fp8": "fp8", "W8A16": "fp8", "fp4": "int4"}  # where they run, at about the same speed
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,10 @@ class EngineSpeed:
         return replace(self, cores=cores, nodes=nodes)
 
     @property
-    def _query_size(self) -> int:
-        return self.model.attention_heads * self.model.head_size
+    def _query_size(self) -> float:
+        """In elements of such heads as the speeds are for."""
+        head = (self.model.head_size + _SOFTMAX) / (HEAD_SIZE + _SOFTMAX) * HEAD_SIZE
+        return self.model.attention_heads * head
 
     def _cost(self, work: str) -> float:
         return self.speeds.seconds(work, self.cores / self.nodes) / self.nodes
@@ -106,17 +110,23 @@ class EngineSpeed:
 
 
 def engine_speed(inputs: Inputs, dtype: str, cores: float, nodes: float = 1, ranks: int = 1) -> EngineSpeed:
-    """Of an engine on a known host's CPUs. `cores` and `nodes` count those of all its `ranks`."""
+    """On a known host. `cores` and `nodes` count those of all its `ranks`; a device is one of each."""
     speeds, weights = speeds_of(inputs), weight_format(inputs) or dtype
     is_narrow = str(inputs.user.common("kv-cache-dtype")).startswith("fp8")
     kv_bytes = 1 if is_narrow else DTYPE_BYTES[dtype]
+    weights = _ALIKE.get(weights, weights)
     weights = weights if speeds.has(weights) else dtype
     return EngineSpeed(speeds, inputs.model, dtype, weights, kv_bytes, cores, nodes, ranks)
 
 
 def speeds_of(inputs: Inputs) -> Speeds:
     assert inputs.host
-    return inputs.engine.speeds or estimate_speeds(inputs.host)
+    if not inputs.on_cpu:
+        return card_speeds(card_of(inputs.host, inputs.platform.name))
+    if not (timed := inputs.engine.speeds):
+        return estimate_speeds(inputs.host)
+    # The probe leaves out what it could not call, as may happen in a vLLM that pdctl does not know yet.
+    return replace(timed, costs={**estimate_speeds(inputs.host, timed.cores).costs, **timed.costs})
 
 
 def weight_format(inputs: Inputs) -> str | None:

@@ -7,7 +7,8 @@ from pdctl.host.machine import Core, Host
 from pdctl.masking import mask_text
 from pdctl.plan.candidates.cores import ordered
 from pdctl.plan.command.canary import flags_of_one_role
-from pdctl.plan.result import Instance, Plan
+from pdctl.plan.notes import count
+from pdctl.plan.result import Forecast, Instance, Plan
 from pdctl.units import format_cpu_list, format_size
 
 WIDTH = 80
@@ -30,12 +31,32 @@ def draw(plan: Plan, host: Host) -> list[str]:
     for mount in plan.mounts:
         verb = "in" if mount.exists else "to be mounted at"
         lines += _entry("tmpfs", f"{format_size(mount.size_bytes)} {verb} {mount.path}")
+    if plan.forecast:
+        lines += ["", "Forecast", *_forecast(plan.forecast, plan.warnings)]
     lines += ["", "Why"]
     for choice in plan.choices:
         lines += _wrap(f"{choice.subject}: {choice.value} ({choice.reason})", "  ", "      ")
     if plan.assumptions:
         lines += ["", "Assumed", *(line for text in plan.assumptions for line in _wrap(text, "  ", "      "))]
     return lines
+
+
+def _forecast(forecast: Forecast, warnings: tuple[str, ...]) -> list[str]:
+    rows = {"weights": format_size(forecast.weight_bytes)}
+    if rate := forecast.prompt_tokens_per_second:
+        rows["prompts"] = f"{rate:,g} tokens a second, for a lone prompt of {forecast.prompt_tokens:,}"
+    if (gap := forecast.token_gap_seconds) and (full := forecast.full_batch_token_gap_seconds):
+        streams = count(forecast.full_batch or 1, "stream")
+        rows["token gap"] = f"{1000 * gap:,g} ms alone, {1000 * full:,g} ms at a full batch of {streams}"
+    if forecast.users:
+        rows["users"] = (
+            f"about {forecast.users:,} who read answers of {forecast.answer_tokens:,} tokens "
+            f"({forecast.requests_per_second:,g} requests a second)"
+        )
+    rows["basis" if rate or gap else "no speeds"] = forecast.basis
+    if forecast.advice and forecast.advice not in warnings:
+        rows["faster"] = forecast.advice
+    return [line for label, text in rows.items() for line in _wrap(text, f"  {label:<10} ", " " * 13)]
 
 
 def _proxy(plan: Plan) -> str:

@@ -95,6 +95,8 @@ class Replanner:
     ) -> Plan:
         old, fresh = self.inputs_of(current), survey(current.name)
         engine = inspect_engine(find_python(topology.engine.python) or old.engine.python)
+        # The speeds stay those of the start, so that no new measurement changes the dtype or the layout.
+        engine = replace(engine, speeds=old.engine.speeds, why_no_speeds=old.engine.why_no_speeds)
         model = with_drafts(resolve_model(*model_source(topology)), topology)
         # Ports that were passed over at the start still are, so that running engines keep theirs.
         site = replace(old.site, busy_ports=old.site.busy_ports | fresh.busy_ports | fresh.neighbour_ports)
