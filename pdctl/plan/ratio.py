@@ -1,4 +1,4 @@
-"""Choosing the division of a CPU host that serves the topology's workload best."""
+"""Choosing the division of a host that serves the topology's workload best."""
 
 from bisect import bisect_right
 from collections import Counter
@@ -12,6 +12,7 @@ from pdctl.plan.candidates.cores import speed
 from pdctl.plan.candidates.divisions import divisions
 from pdctl.plan.candidates.role_cores import RoleCores
 from pdctl.plan.connectors.tmpfs import Tmpfs
+from pdctl.plan.forecast.estimate import card_of
 from pdctl.plan.forecast.speed import MAX_BATCH, EngineSpeed, engine_speed
 from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.memory.result import Sized
@@ -28,17 +29,17 @@ _GAP_SLACK = 2  # times a lone stream's gap, for a model that is too slow for th
 
 def balanced(usual: Sized, size: Callable[[Inputs], Sized]) -> Sized:
     """The `usual` layout, unless another that `size` can fit is clearly better for the workload."""
-    inputs, shares = usual.candidate.inputs, usual.candidate.shares
+    inputs = usual.candidate.inputs
     if not inputs.topology.workload or len(inputs.roles) < 2:
         return usual
-    if not isinstance(shares, RoleCores):
-        reason = "pdctl forecasts only for the CPUs of a known machine; `replicas` sets another ratio"
+    if not (inputs.host and (inputs.on_cpu or card_of(inputs.host, inputs.platform.name))):
+        reason = "pdctl has no figures for this hardware; `replicas` sets another ratio"
         return _explained(usual, "not from the workload", reason)
     lengths, others = inputs.topology.workload.lengths, []
-    options = divisions(shares.open)
-    for cores in options:
+    options = divisions(usual.candidate)
+    for option in options:
         with suppress(BadInputError):
-            others.append(size(replace(inputs, prefill_cores=cores)))
+            others.append(size(option))
     layouts = [usual, *(each for each in others if gives_nothing_up(each, usual, lengths))]
     gap = gap_target(usual, lengths)
     rates = [capacity(each, lengths, gap) for each in layouts]
@@ -46,27 +47,27 @@ def balanced(usual: Sized, size: Callable[[Inputs], Sized]) -> Sized:
     # The plainest of those near the best, so that noise in the machine's timings does not decide.
     index = next(i for i, each in enumerate(rates) if _NEAR_TIE * min(each.values()) >= best)
     own = rates[index]
-    reason = (
-        f"for {lengths}, prefill can take about {own['prefill']:.2g} requests a second, "
-        f"and decode {own['decode']:.2g} within token gaps of {1000 * gap:.0f} ms; "
-    )
+    reason = f"for {lengths}, within token gaps of {1000 * gap:.0f} ms, "
     if index:
         gain = min(own.values()) / min(rates[0].values())
-        reason += f"that is {gain:.1f}× as many as with {describe(usual)}"
+        reason += f"it should serve {gain:.1f}× as many requests as {describe(usual)}"
     else:
-        reason += "no other division does clearly better" if shares.open else "the topology places the roles"
+        reason += f"{min(own, key=own.__getitem__)} is the limit, but "
+        reason += (
+            "no other division does clearly better" if options else "there is no choice left to the plan"
+        )
     if len(layouts) <= len(options):
-        reason += ", of those that fit"
+        reason += "; some divisions don't fit"
     return _explained(layouts[index], describe(layouts[index]), reason)
 
 
 def describe(sized: Sized) -> str:
     """Such as `4 prefills on 170 cores and 2 decodes on 84`."""
     shares, shapes = sized.candidate.shares, sized.candidate.shapes
-    assert isinstance(shares, RoleCores)
+    assert shares
+    owned, unit = (shares.roles, "core") if isinstance(shares, RoleCores) else (shares, "device")
     return " and ".join(
-        f"{count(shapes[role].replicas, role)} on {count(len(cores), 'core')}"
-        for role, cores in shares.roles.items()
+        f"{count(shapes[role].replicas, role)} on {count(len(own), unit)}" for role, own in owned.items()
     )
 
 
@@ -83,7 +84,7 @@ def capacity(sized: Sized, lengths: Lengths, gap: float) -> dict[Role, float]:
     context = lengths.prompt + lengths.answer // 2
     held = sized.footprints["decode"].cache
     most = sized.candidate.settings["decode"].get("max-num-seqs") or MAX_BATCH
-    if held.block_bytes:
+    if held.block_bytes and sized.kv_cache_bytes["decode"]:
         most = min(most, max(1, int(held.requests_in(sized.kv_cache_bytes["decode"], context))))
     prompts = (
         1 / each.prompt_seconds(lengths.uncached, lengths.cached) for each in _speeds(sized, "prefill")
@@ -102,6 +103,10 @@ def _speeds(sized: Sized, role: Role) -> list[EngineSpeed]:
     assert candidate.inputs.host
     core_of = {cpu: core for core in candidate.inputs.host.cores for cpu in core.cpus}
     shape, engines = candidate.shapes[role], placed.of(role)
+    if not candidate.inputs.on_cpu:
+        size = shape.tensor_parallel
+        one = engine_speed(candidate.inputs, candidate.dtype, size, size, size)
+        return [one] * (shape.replicas * shape.data_parallel)
     # Only decodes are bound by a node's bandwidth, so an engine shares that only within its role.
     threads = Counter(rank.memory_node for each in engines for rank in each.ranks for _ in rank.cpus)
     speeds = []
@@ -126,7 +131,9 @@ def gives_nothing_up(other: Sized, usual: Sized, lengths: Lengths) -> bool:
         and _most_sockets(other) <= _most_sockets(usual)
         and other.max_model_len >= useful
         and len(other.notes.warnings) <= len(usual.notes.warnings)
-        and not other.placed.shared_cpus
+        and not (
+            other.placed.shared_cpus if ours.inputs.on_cpu else max(other.placed.device_users.values()) > 1
+        )
     )
 
 

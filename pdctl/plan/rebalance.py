@@ -34,7 +34,7 @@ class Rebalance:
 
 
 def rebalance(inputs: Inputs, lengths: Lengths) -> Rebalance | None:
-    """For a split on CPUs. None where no other division is clearly better."""
+    """For a split. None where no other division is clearly better."""
     current = lay_out(inputs)
     gap = gap_target(current, lengths)
     workload = WorkloadSpec(
@@ -66,18 +66,26 @@ def _role_changes(inputs: Inputs) -> Iterator[RoleKeys]:
     host, specs = inputs.host, inputs.roles
     assert host
     regions = [region_of(inputs.topology, role, host, Notes()) for role in specs]
-    is_placed = any(region.named for region in regions)
+    is_placed = any(getattr(spec, key) is not None for spec in specs.values() for key in PLACEMENT_KEYS)
     if not (is_placed or any(spec.replicas for spec in specs.values())):
         return
     allowed = {cpu for region in regions for cpu in cpus_of(region.cores)}
     cores = (replace(core, cpus=tuple(cpu for cpu in core.cpus if cpu in allowed)) for core in host.cores)
-    part = replace(host, cores=tuple(core for core in cores if core.cpus))
+    shares = lay_out(inputs).candidate.shares
+    if isinstance(shares, Mapping):
+        part = replace(
+            host, devices=tuple(d for d in host.devices if any(d in own for own in shares.values()))
+        )
+    else:
+        part = replace(host, cores=tuple(core for core in cores if core.cpus))
     freed = {role: {**_UNPLACED, "replicas": None} for role in specs}
     best = _laid_out(replace(inputs, host=part), freed).candidate
-    assert isinstance(best.shares, RoleCores)
     keys: dict[Role, dict[str, Any]] = {role: {} for role in specs}
-    for role, own in best.shares.roles.items():
-        if any(region.exact for region in regions):
+    for role in specs:
+        own = best.shares.roles[role] if isinstance(best.shares, RoleCores) else ()
+        if is_placed and isinstance(best.shares, Mapping):
+            keys[role] |= {**_UNPLACED, "devices": tuple(sorted(each.index for each in best.shares[role]))}
+        elif any(region.exact for region in regions):
             keys[role] |= {**_UNPLACED, "cpus": cpus_of(own)}
         elif is_placed:  # the workload divides nodes that both roles name
             keys[role] |= {**_UNPLACED, "numa": tuple(sorted({core.node for core in own}))}

@@ -13,7 +13,7 @@ from pdctl.topology.load import load_topology
 from pdctl.topology.schema import PLACEMENT_KEYS
 from pdctl.topology.workload import Lengths
 from pdctl.units import GIB
-from tests.plan.builders import LLAMA_1B, LLAMA_8B, SITE, XEON, engine, machine, plan, topology
+from tests.plan.builders import LLAMA_1B, LLAMA_8B, SITE, XEON, cards, engine, machine, plan, topology
 
 INT8 = replace(
     LLAMA_8B, quantized_bytes=9_080_000_000, weight_format="int8", quant_method="compressed-tensors"
@@ -46,7 +46,8 @@ def test_summaries_on_a_six_node_xeon_get_intels_layout(model, workload):
     made = plan(XEON, model, workload=workload)
     assert (nodes(made), made.warnings) == (INTELS, ())
     assert (
-        ratio(made).value.startswith("4 prefills") and "1.3× as many as with 3 prefills" in ratio(made).reason
+        ratio(made).value.startswith("4 prefills")
+        and "1.3× as many requests as 3 prefills" in ratio(made).reason
     )
 
 
@@ -106,7 +107,7 @@ def test_placement_wins():
     roles = {"prefill": {"socket": 0}, "decode": {"socket": 1}}
     made = plan(XEON, INT8, workload=RAG, **roles)
     assert made.instances == plan(XEON, INT8, **roles).instances
-    assert "the topology places the roles" in ratio(made).reason
+    assert "no choice left to the plan" in ratio(made).reason
 
 
 def test_it_divides_only_what_both_roles_name():
@@ -128,7 +129,7 @@ def test_the_next_best_ratio_is_taken_where_the_best_does_not_fit():
 def test_nodes_too_small_for_two_engines_keep_a_role_each():
     made = plan(machine(2, 1, 32, gib=30, flags=XEON.flags), LLAMA_8B, workload=RAG)
     assert nodes(made) == {"prefill": [(0,)], "decode": [(1,)]}
-    assert "of those that fit" in ratio(made).reason
+    assert "some divisions don't fit" in ratio(made).reason
 
 
 def advice(host, lengths, **settings):
@@ -177,3 +178,22 @@ def test_there_is_no_advice_for_a_small_gain_or_with_no_other_ratio():
     assert nodes(plan(XEON, INT8, workload={"prompt_tokens": 800, "answer_tokens": 153})) == INTELS
     assert advice(XEON, lengths) is None
     assert advice(machine(cores=2, flags=XEON.flags), Lengths(4000, 1)) is None
+
+
+def with_cards(name):
+    devices = tuple(replace(each, name=name) for each in cards("cuda", 0, 0, 0, 0, 1, 1, 1, 1, gib=80))
+    return machine(2, 1, 32, gib=512, devices=devices)
+
+
+def test_devices_are_divided_where_their_speed_is_known():
+    def prefills(name, workload):
+        return len(nodes(plan(with_cards(name), LLAMA_8B, workload=workload))["prefill"])
+
+    assert prefills("NVIDIA H100", RAG) > 4 > prefills("NVIDIA H100", ESSAYS)
+    assert prefills("Acme", RAG) == 4
+
+
+def test_advice_keeps_to_the_listed_devices():
+    roles = {"prefill": {"devices": [0, 1]}, "decode": {"devices": [2, 3]}}
+    found = advice(with_cards("NVIDIA H100"), Lengths(4000, 80), **roles)
+    assert found.lines[1:] == ['prefill: {devices: "0-2"}', 'decode: {devices: "3"}']

@@ -1,14 +1,32 @@
-"""The ways to divide cores between the roles unevenly, of which a workload picks one."""
+"""The ways to divide a host between the roles unevenly, of which a workload picks one."""
 
+from dataclasses import replace
 from itertools import chain, groupby
 
 from pdctl.plan.candidates.cores import Cores, domains, ordered
+from pdctl.plan.candidates.result import Candidate
+from pdctl.plan.candidates.role_cores import RoleCores
+from pdctl.plan.inputs.result import Inputs
 
 _ENOUGH_NODES = 4  # with as many, whole nodes give ratios fine enough, and none holds the weights twice
 _EIGHTHS = (4, 5, 3, 6, 2, 7, 1)  # of a node, for prefill; coarse, so that a little noise changes nothing
 
 
-def divisions(cores: Cores) -> list[Cores]:
+def divisions(usual: Candidate) -> list[Inputs]:
+    """Its inputs, once for each other division. The plainer come first."""
+    inputs, shares = usual.inputs, usual.shares
+    if isinstance(shares, RoleCores):
+        return [replace(inputs, prefill_cores=part) for part in _of_cores(shares.open)]
+    if shares is None or any(spec.devices for spec in inputs.roles.values()):
+        return []
+    return [replace(inputs, prefill_devices=n) for n in _counts(len({*shares["prefill"], *shares["decode"]}))]
+
+
+def _counts(total: int) -> list[int]:
+    return sorted(range(1, total), key=lambda taken: abs(2 * taken - total))
+
+
+def _of_cores(cores: Cores) -> list[Cores]:
     """Prefill's part of ordered cores in each. Whole nodes come first, and the more even before the less."""
     runs = domains(cores)
     if len({core.kind for core in cores}) > 1:
@@ -18,7 +36,7 @@ def divisions(cores: Cores) -> list[Cores]:
     # Taken in a row, they leave more neighbours for tensor parallelism.
     sockets = [list(own) for _, own in groupby(runs, lambda run: run[0].socket)]
     turns = {run: place / len(own) for own in sockets for place, run in enumerate(own)}
-    counts = sorted(range(1, len(runs)), key=lambda taken: abs(2 * taken - len(runs)))
+    counts = _counts(len(runs))
     parts = [
         ordered(chain(*order[:n])) for order in (sorted(runs, key=turns.__getitem__), runs) for n in counts
     ]

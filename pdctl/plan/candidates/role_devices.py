@@ -28,7 +28,8 @@ def divide_devices(inputs: Inputs, host: Host, notes: Notes) -> dict[Role, Devic
         # One role names a part of what the other may use, and keeps it.
         return {role: alone[role] or common for role in specs}
     needs = {role: spec.fewest_ranks - len(alone[role]) for role, spec in specs.items()}
-    cut, lowest, highest = len(common) // 2, needs["prefill"], len(common) - needs["decode"]
+    cut = inputs.prefill_devices or len(common) // 2
+    lowest, highest = needs["prefill"], len(common) - needs["decode"]
     if lowest <= highest:
         cut = min(max(cut, lowest), highest)
     shares: dict[Role, Devices] = {

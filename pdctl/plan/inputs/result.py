@@ -26,6 +26,7 @@ class Inputs:
     arch: str
     notes: Notes
     prefill_cores: tuple[Core, ...] = ()  # its part of those that either role may have, if not the usual half
+    prefill_devices: int = 0  # likewise, how many devices
 
     @property
     def on_cpu(self) -> bool:

@@ -78,7 +78,7 @@ def _better_ratio(plan: Plan, inputs: Inputs, lengths: Lengths) -> BetterRatio |
     prefills = [each for each in plan.instances if each.role == "prefill"]
     # Roles that lend each other their cores already follow the traffic.
     is_lending = any(decode_cpus.intersection(each.borrow_cpus) for each in prefills)
-    if plan.platform != "cpu" or not (prefills and decode_cpus) or is_lending:
+    if not prefills or is_lending:
         return None
     topology, host = adopt_script_settings(inputs.topology, plan.platform), inputs.host
     found = rebalance(
