@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
-from itertools import repeat
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -44,7 +43,7 @@ class PrefixCache:
         self.block_tokens = DEFAULT_BLOCK_TOKENS
         self.capacity = 0  # in tokens, if the engine has said
         self._limit = DEFAULT_CAPACITY // CHUNK_TOKENS
-        # The oldest first. A chunk's slot has the keys of the turns that end after it. A turn has a slot
+        # The oldest first. A chunk's slot has the tails of the turns that end after it. A turn has a slot
         # of its own, and empty ones for its answer.
         self._slots: dict[int, Any] = {}
         self._unhashed = 0  # slots that unhashed prompts stand for, beyond their own
@@ -76,68 +75,73 @@ class PrefixCache:
 
     def add(self, prompt: Prompt, counts: TokenCounts | None = None) -> None:
         """With `counts`, the engine holds the prompt's answer too."""
-        slots, data = self._slots, prompt.data
-        found = slots.get(prompt.head)
+        slots, data, head = self._slots, prompt.data, prompt.head
+        found = slots.get(head)
         if type(found) is UnhashedPrompt and found.data is data:  # added at its first token
-            self._unhashed -= slots.pop(prompt.head).size
+            self._unhashed -= slots.pop(head).size
             found = None
         if (found is not None or slots.get(prompt.scope)) and (earlier := self._match(prompt)[1]):
             # The last answer is now part of the prompt.
             for slot in range(earlier, earlier + 1 + slots[earlier].answer_tokens // CHUNK_TOKENS):
                 slots.pop(slot, None)
-        size = len(data) // CHUNK_BYTES + (counts[1] // CHUNK_TOKENS if counts else 0)
-        if found is None and len(data) >= CHUNK_BYTES and size < self._limit // 2:
-            slots[prompt.head] = UnhashedPrompt(data, len(prompt.messages), counts, size)
+        chunks = len(data) // CHUNK_BYTES
+        size = chunks + counts[1] // CHUNK_TOKENS if counts else chunks
+        if found is None and chunks and size < self._limit // 2:
+            slots[head] = UnhashedPrompt(data, len(prompt.messages), counts, size)
             self._unhashed += size
         else:
-            self._expand(prompt)
             self._insert(prompt.keys, data, len(prompt.messages), counts)
         if len(slots) + self._unhashed > self._limit:
             self._evict()
 
     def _insert(self, keys: list[int], data: bytes, messages: int, counts: TokenCounts | None) -> None:
         slots = self._slots
-        tail = data[(len(keys) - 1) * CHUNK_BYTES :]
-        if counts and len(tail) < CHUNK_BYTES:  # else it is too long to follow
-            key = keys[-1] + hash(tail) + 1
-            slots.update(dict.fromkeys(range(key + 1, key + 1 + min(counts[1] // CHUNK_TOKENS, MAX_SLOTS))))
+        if counts and len(tail := data[(len(keys) - 1) * CHUNK_BYTES :]) < CHUNK_BYTES:  # else it is too long
+            key = _turn_key(keys[-1], tail)
+            if answer_slots := min(counts[1] // CHUNK_TOKENS, MAX_SLOTS):
+                slots.update(dict.fromkeys(range(key + 1, key + 1 + answer_slots)))
             slots.pop(key, None)
             slots[key] = Turn(tail, messages, *counts)
-            slots[keys[-1]] = (key, *slots.get(keys[-1], ())[: MAX_TURNS - 1])
-        keys = keys[::-1]
-        slots.update(zip(keys, map(slots.pop, keys, repeat(())), strict=False))
-
-    def _expand(self, prompt: Prompt) -> None:
-        """Gives slots to the unhashed prompt that starts like this one, if there is one."""
-        if type(found := self._slots.get(prompt.head)) is UnhashedPrompt:
-            self._unhashed -= self._slots.pop(prompt.head).size
-            self._insert(prefix_keys(prompt.scope, found.data), found.data, found.messages, found.counts)
+            slots[keys[-1]] = tuple(dict.fromkeys((tail, *slots.get(keys[-1], ()))))[:MAX_TURNS]
+        for key in reversed(keys):
+            slots[key] = slots.pop(key, ())
 
     def _match(self, prompt: Prompt) -> tuple[int, int]:
         """How many of its chunks are held, and the key of a turn that it continues, or 0."""
         slots, depth, deepest = self._slots, 0, prompt.scope
-        if prompt.head in slots:
-            self._expand(prompt)
-            depth = bisect_left(prompt.keys, True, 2, key=lambda key: key not in slots) - 1
-            deepest = prompt.keys[depth]
-        for key in slots.get(deepest, ()):
-            turn, start = slots.get(key), depth * CHUNK_BYTES
-            if turn and prompt.data.startswith(turn.tail, start, -1):
-                return depth, key
+        if (found := slots.get(prompt.head)) is not None:
+            if type(found) is UnhashedPrompt:  # which now needs its slots
+                self._unhashed -= slots.pop(prompt.head).size
+                self._insert(prefix_keys(prompt.scope, found.data), found.data, found.messages, found.counts)
+            keys = prompt.keys
+            depth = bisect_left(keys, True, 2, key=lambda key: key not in slots) - 1
+            deepest = keys[depth]
+        tails, start = slots.get(deepest, ()), depth * CHUNK_BYTES
+        if prompt.data.startswith(tails, start, -1):  # one call rules out all that share a system prompt
+            for tail in tails:
+                if prompt.data.startswith(tail, start, -1) and slots.get(key := _turn_key(deepest, tail)):
+                    return depth, key
         return depth, 0
 
     def _evict(self) -> None:
         """Some more than needed, since finding a dict's oldest key gets slow after deletions."""
-        slots, room = self._slots, self._limit * 15 // 16
+        slots = self._slots
+        excess = len(slots) + self._unhashed - self._limit * 15 // 16
         doomed: list[int] = []
         for key, value in slots.items():
-            if len(slots) - len(doomed) + self._unhashed <= room:
+            if excess <= 0:
                 break
             doomed.append(key)
+            excess -= 1
             if type(value) is UnhashedPrompt:
+                excess -= value.size
                 self._unhashed -= value.size
         for key in doomed:
             del slots[key]
+
+
+def _turn_key(last_chunk: int, tail: bytes) -> int:
+    return last_chunk + hash(tail) + 1
 
 
 def _continue(turn: Turn, prompt: Prompt, depth: int) -> tuple[int, int]:

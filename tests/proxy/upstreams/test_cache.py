@@ -77,3 +77,10 @@ def test_an_engine_without_prefix_caching_holds_nothing():
     cache = cache_of(is_enabled=False)
     cache.add(prompt(prompt=ids(0, 1000)), (1000, 150))
     assert cache.look_up(prompt(prompt=ids(0, 1160))) == (1160, False)
+
+
+def test_a_prompt_that_is_sent_again_and_again_displaces_no_other_conversation():
+    cache = cache_of()
+    for user in (1, *[2] * 100):
+        cache.add(prompt(prompt=ids(0, 640) + [9000 + user] * 10), (650, 100))
+    assert cache.look_up(prompt(prompt=ids(0, 640) + [9001] * 120)) == (24, True)
