@@ -1,7 +1,7 @@
 """What /metrics shows."""
 
 from bisect import bisect_left
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from copy import deepcopy
 from itertools import accumulate
@@ -15,7 +15,7 @@ from pdctl.proxy.shared_counts import SharedCounts
 from pdctl.proxy.upstreams.table import UpstreamTable
 
 MODES = ("split", "short", "unified", "fallback", "unsplittable")
-_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, *(5.0 * 2**step for step in range(8)))
 _TOTALS = {
     "retries": "Attempts made after an engine failed.",
     "fallbacks": "Requests that one role served alone, because the other had no engine.",
@@ -39,7 +39,7 @@ class Histogram:
         self._sum += seconds
 
     def family(self) -> Metric:
-        bounds = [*(str(float(bound)) for bound in _BUCKETS), "+Inf"]
+        bounds = [*map(str, _BUCKETS), "+Inf"]
         buckets = list(zip(bounds, accumulate(self._counts), strict=True))
         return HistogramMetricFamily(f"pdctl_{self._name}_seconds", self._meaning, buckets, self._sum)
 
@@ -48,7 +48,7 @@ class ProxyMetrics:
     """Counts are plain integers, read at a scrape: the library's take a lock for each increment."""
 
     def __init__(self, upstreams: UpstreamTable, admission: Admission, quarantine: Quarantine) -> None:
-        self.requests: Counter[tuple[str, str]] = Counter()  # by route and outcome
+        self.requests: defaultdict[tuple[str, str], int] = defaultdict(int)  # by route and outcome
         self.routed = dict.fromkeys(MODES, 0)
         self.totals = dict.fromkeys(_TOTALS, 0)
         self._upstreams, self._admission, self._quarantine = upstreams, admission, quarantine
