@@ -80,6 +80,7 @@ class ConnectionPool:
         self.authority = parts.netloc.encode()
         self.busy: set[UpstreamConnection] = set()
         self.idle: dict[UpstreamConnection, None] = {}  # the most recently used one last
+        self.unsent: list[tuple[UpstreamConnection, bytes]] = []  # until the loop's next pass
         self.heard = 0.0  # when the server last sent anything
         self.progressed_at = 0.0  # when it last showed that it computes: by a stream, or as the owner found
         self.stalled_since = inf  # part of it has stood still since then, whatever the rest has done
@@ -126,6 +127,11 @@ class ConnectionPool:
                 raise
             is_reused = False
             connection = await self._connect(timeout, UpstreamFault.LOST)
+
+    def flush(self) -> None:
+        unsent, self.unsent = self.unsent, []
+        for connection, message in unsent:
+            connection.write(message)
 
     def sweep(self, now: float) -> None:
         for connection in [c for c in self.idle if c.deadline < now]:
@@ -183,11 +189,17 @@ class UpstreamConnection(asyncio.Protocol):
         self._sent = self._heard = monotonic()
         self.deadline = self._sent + timeout
         self._pool.busy.add(self)
+        # Writes cost a busy proxy far less together than each in the middle of its request's other work.
+        if not self._pool.unsent:
+            self._loop.call_soon(self._pool.flush)
+        self._pool.unsent.append((self, message))
+        return answer
+
+    def write(self, message: bytes) -> None:
         if self._transport.is_closing():
             self.connection_lost(None)
         else:
             self._transport.write(message)
-        return answer
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
