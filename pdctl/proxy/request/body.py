@@ -88,23 +88,27 @@ def parse_body(body: bytes, *, is_exact: bool = False) -> tuple[Document, bytes]
 
 
 class RequestBody:
-    kv_tokens = 0  # the space that admission keeps for it
-    is_batch = False  # of several prompts
-    caller: Caller | None = None
-
     def __init__(self, route: ApiRoute, data: bytes, caller: Caller | None = None) -> None:
-        self.route = route
-        self.document, data = parse_body(data)
+        document, data = parse_body(data)
         if caller:
-            self.caller = caller
-            caller.claim(self.document, is_response=route is RESPONSES)
-            data = orjson.dumps(self.document)
+            caller.claim(document, is_response=route is RESPONSES)
+            data = orjson.dumps(document)
+        self.route, self.document, self.caller = route, document, caller
         self.size = len(data)
+        self.kv_tokens = 0  # the space that admission keeps for it
+        self.is_batch = False  # of several prompts
         # Kept for the first engine that generates, if it is small and fields can be appended to it.
-        self._json = data if 2 < self.size < KEPT_BYTES and "return_token_ids" not in self.document else b""
-        self.is_stream = bool(self.document.get("stream"))
-        prompt = self.document.get(route.prompt_field)
-        self.model = model_of(self.document)
+        self._json = data if 2 < self.size < KEPT_BYTES and "return_token_ids" not in document else b""
+        self.is_stream = bool(document.get("stream"))
+        prompt = document.get(route.prompt_field)
+        self.model = model_of(document)
+        self.is_text_only = route is COMPLETIONS or _is_text(document.get("messages"))
+        # vLLM's chat route takes prefill's token ids in place of templating and tokenizing again.
+        self.can_reuse_tokens = (
+            route is CHAT
+            and self.is_text_only
+            and not (document.get("echo") or document.get("return_prompt_text"))
+        )
         if route.is_pooling:  # as an empty prompt, it counts against no cache and is never split
             self.is_stream, self.tokens, self.can_split = False, 0, False
             self.prompt = Prompt({}, [], is_chat=False)
@@ -116,7 +120,7 @@ class RequestBody:
                 self.is_batch, prompt = len(prompt) > 1, prompt[0]
             self.tokens = len(prompt) if type(prompt) is list else self.size // BYTES_PER_TOKEN
         self.can_split = bool(prompt) and not self.is_batch and self._allows_split()
-        self.prompt = Prompt(self.document, prompt, is_chat=route is not COMPLETIONS)
+        self.prompt = Prompt(document, prompt, is_chat=route is not COMPLETIONS)
 
     @cached_property
     def fingerprint(self) -> int:
@@ -131,12 +135,9 @@ class RequestBody:
         )
 
     @property
-    def is_text_only(self) -> bool:
-        """Whether token ids say all about the prompt, which they do not for images or sound."""
-        if self.route is COMPLETIONS:
-            return True
-        messages = self.document.get("messages")
-        return type(messages) is list and all(map(_is_text_message, messages))
+    def answer_limit(self) -> int:
+        """Of a chat that may be split; 0 if it sets none."""
+        return self.document.get("max_completion_tokens") or self.document.get("max_tokens") or 0
 
     def prefill_body(self, connector: str, *, offers_token: bool = False) -> bytes:
         document = self.document.copy()
@@ -148,7 +149,7 @@ class RequestBody:
             document["max_completion_tokens"] = 1
         if self.route is RESPONSES:
             document["store"] = False
-        elif self.route is CHAT and self._can_reuse_tokens():
+        elif self.can_reuse_tokens:
             document["return_token_ids"] = True
         document.update(prefill_fields(connector))
         if offers_token and connector == "tmpfs":
@@ -156,15 +157,6 @@ class RequestBody:
             if self.document.get("min_tokens"):  # the token must be one that decode could have drawn
                 document["min_tokens"] = 1
         return orjson.dumps(document)
-
-    def total_tokens(self, prefilled: Document) -> int:
-        """A chat's prompt tokens and the most that may follow; 0 if prefill did not list them."""
-        ids = prefilled.get("prompt_token_ids")
-        if type(ids) is not list or not self._can_reuse_tokens():
-            return 0
-        return len(ids) + int(
-            self.document.get("max_completion_tokens") or self.document.get("max_tokens") or 0
-        )
 
     def decode_body(self, prefilled: Document | None, *, reuse_tokens: bool, with_token_ids: bool) -> bytes:
         """The original request, with the handle in prefill's reply if there is one."""
@@ -178,12 +170,6 @@ class RequestBody:
         if not data:
             return orjson.dumps(self.document | added)
         return b",".join((data[:-1], orjson.dumps(added)[1:])) if added else data
-
-    def _can_reuse_tokens(self) -> bool:
-        """vLLM's chat route takes prefill's token ids in place of templating and tokenizing again."""
-        document = self.document
-        needs_text = document.get("echo") or document.get("return_prompt_text")
-        return not needs_text and self.is_text_only
 
     def _allows_split(self) -> bool:
         """Also false when a field that prefill never sees is malformed: one engine then gives the error."""
@@ -224,12 +210,18 @@ def _is_count(value: object, least: int) -> bool:
     return value is None or (type(value) is int and value >= least)
 
 
-def _is_text_message(message: object) -> bool:
-    if type(message) is not dict:
+def _is_text(messages: object) -> bool:
+    """Whether token ids say all about them, which they do not for images or sound."""
+    if type(messages) is not list:
         return False
-    content = message.get("content")
-    if type(content) is list:
-        return all(type(part) is dict and part.get("type") == "text" for part in content)
+    for message in messages:
+        if type(message) is not dict:
+            return False
+        parts = message.get("content")
+        if type(parts) is list and not all(
+            type(part) is dict and part.get("type") == "text" for part in parts
+        ):
+            return False
     return True
 
 

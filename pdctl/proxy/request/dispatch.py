@@ -20,13 +20,13 @@ from pdctl.proxy.request.replies import (
     check_answer,
     check_status,
     quotes_transfer,
-    read_answer,
     read_object,
+    read_prefilled,
 )
 from pdctl.proxy.request.resume import CannotResumeError
-from pdctl.proxy.request.routes import CHAT, RESPONSES, ApiRoute
+from pdctl.proxy.request.routes import RESPONSES, ApiRoute
 from pdctl.proxy.request.stream import ClientStream
-from pdctl.proxy.request.usage import cache_figures, with_figures
+from pdctl.proxy.request.usage import cache_figures, prompt_tokens, with_figures
 from pdctl.proxy.routing.admission import AdmissionQueue, overloaded, too_late
 from pdctl.proxy.routing.quarantine import STRIKES
 from pdctl.proxy.routing.router import without
@@ -223,7 +223,7 @@ class Dispatch(Exchange):
                 PATIENCE,
             )
             if reply.status == 200:
-                prefilled = read_answer(reply)
+                prefilled = read_prefilled(reply, keeps_ids=body.can_reuse_tokens)
                 is_computed = True
         finally:
             if hold:
@@ -269,13 +269,17 @@ class Dispatch(Exchange):
     ) -> AttemptOutcome:
         """Has one engine generate the answer. Without prefill's reply, it computes `uncached` tokens too."""
         settings, stream = self.context.settings, self.stream
+        counted, total, figures = 0, 0, None
+        if prefilled:
+            counted, figures = prompt_tokens(prefilled), cache_figures(prefilled)
+            if counted and prefilled["prompt_token_ids"]:
+                total = counted + body.answer_limit
         # Given token ids, vLLM skips its check on length, so it gets them only for lengths it has passed.
-        total = body.total_tokens(prefilled) if prefilled and body.route is CHAT else 0
         reuses, wants_ids = 0 < total <= engine.proven_tokens, bool(stream and stream.asks_for_ids)
-        figures = cache_figures(prefilled) if prefilled else None
         if stream and not self.request.is_head_sent:
             stream.cache_figures, self._last_start = figures, (engine.deployment, engine.fingerprint)
         generation = Generation(engine, body, uncached, lease)
+        generation.prompt_tokens = counted
         is_early = prefilled is not None and "first_token" in prefilled["kv_transfer_params"]
         relay = StreamRelay(stream, settings.token_gap_timeout, generation, is_early) if stream else None
         patience = PATIENCE if stream else inf  # an unstreamed answer is silent until it is whole

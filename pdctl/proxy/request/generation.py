@@ -25,7 +25,7 @@ class Generation:
     )
 
     def __init__(self, engine: Upstream, body: RequestBody, uncached: int, lease: Hold | None) -> None:
-        self.prompt_tokens = body.prompt.tokens  # an estimate, until the engine says
+        self.prompt_tokens = 0  # until an engine says
         self.answer_tokens = 0
         self._engine, self._body, self._lease = engine, body, lease
         self._has_begun = False
@@ -48,7 +48,7 @@ class Generation:
     def note_usage(self, data: bytes) -> None:
         if (start := data.rfind(b'"usage"')) < 0:
             return
-        if found := _PROMPT_TOKENS.search(data, start):
+        if not self.prompt_tokens and (found := _PROMPT_TOKENS.search(data, start)):
             self.prompt_tokens = int(found[1])
         if found := _ANSWER_TOKENS.search(data, start):
             self.answer_tokens = int(found[1])
@@ -67,4 +67,5 @@ class Generation:
         if self._job:
             self._engine.backlog.finish(self._job)
         if self._has_begun:
-            self._engine.cache.add(self._body.prompt, (self.prompt_tokens, self.answer_tokens))
+            prompt = self._body.prompt
+            self._engine.cache.add(prompt, (self.prompt_tokens or prompt.tokens, self.answer_tokens))

@@ -7,7 +7,7 @@ import orjson
 
 from pdctl.proxy.request.body import Document
 from pdctl.proxy.request.generation import Generation
-from pdctl.proxy.request.replies import ENGINE_DEAD, hide_transfer_fields
+from pdctl.proxy.request.replies import ENGINE_DEAD, cut_prompt_ids, hide_transfer_fields
 from pdctl.proxy.request.routes import CHAT, MESSAGES
 from pdctl.proxy.request.stream import ClientStream
 from pdctl.proxy.request.usage import replace_figures
@@ -17,6 +17,7 @@ from pdctl.proxy.wire.server import StreamSource
 from pdctl.units import MIB
 
 MAX_PENDING = 256 * MIB  # an echoed prompt with log-probabilities is one event
+_NEWLINE = ord("\n")  # `in` finds a number far sooner than bytes
 _OPENINGS = ("response.created", "response.in_progress", "message_start")
 _ENDINGS = ("response.completed", "response.incomplete", "message_stop")
 
@@ -116,9 +117,12 @@ class StreamRelay:
         pending += data
         if len(pending) > MAX_PENDING:
             raise UpstreamError(UpstreamFault.ERROR, "it sent an endless event")
-        if b"\n" not in data:
+        if _NEWLINE not in data:
             return []
-        *events, rest = bytes(pending).replace(b"\r\n", b"\n").split(b"\n\n")
+        data, transcript = bytes(pending), self._transcript
+        if transcript and not (transcript.prompt or self._shows_ids):
+            data, transcript.prompt = cut_prompt_ids(data)
+        *events, rest = data.replace(b"\r\n", b"\n").split(b"\n\n")
         pending[:] = rest
         return [event + b"\n\n" for event in events]
 
@@ -174,9 +178,8 @@ class StreamRelay:
             if is_resumed:
                 transcript.relabel(chunk)
                 event = orjson.dumps(chunk)
-            had_prompt = bool(transcript.prompt)
             self._stream.can_resume &= transcript.note(chunk, event)
-            if transcript.prompt and not had_prompt:
+            if transcript.prompt and not (is_resumed or self._generation.prompt_tokens):
                 self._generation.prompt_tokens = transcript.prompt.count(b",") + 1
         elif kind in _ENDINGS:
             self._has_ended, self._is_flowing = True, False
@@ -187,9 +190,10 @@ class StreamRelay:
 
 def _is_cut_short(chunk: Document) -> bool:
     """An engine that shuts down ends its streams as if they were complete."""
-    if chunk.get("type") == "message_delta":
+    kind = chunk.get("type")
+    if kind == "message_delta":
         return not chunk["delta"].get("stop_reason")
-    if chunk.get("type") == "response.completed":
+    if kind == "response.completed":
         return bool(chunk.get("response", {}).get("status") == "cancelled")
     return any(choice.get("finish_reason") in ("abort", "error") for choice in chunk.get("choices") or ())
 
@@ -198,6 +202,7 @@ def _is_opening(chunk: Document) -> bool:
     if not chunk.get("choices"):
         return chunk.get("type") in _OPENINGS
     choice = chunk["choices"][0]
+    if choice.get("token_ids") or choice.get("finish_reason"):
+        return False
     delta = choice.get("delta") or {}
-    has_more = choice.get("finish_reason") or choice.get("token_ids")
-    return "role" in delta and not has_more and not any(delta[name] for name in delta if name != "role")
+    return "role" in delta and not any(delta[name] for name in delta if name != "role")

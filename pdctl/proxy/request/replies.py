@@ -1,5 +1,6 @@
 """Judging an engine's whole reply, and taking out what a client must not see."""
 
+import re
 from contextlib import suppress
 
 import orjson
@@ -21,6 +22,7 @@ _TRANSFER_TRACES = (
 )
 _ABORTED, _FAILED = "it aborted the request", "it reported an error with status 200"
 _OPENING_BRACE, _CLOSING_BRACE = b"{}"
+_PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?(?=\[\d)')  # never in a text, whose quotes are escaped
 
 
 def check_status(reply: HttpReply) -> None:
@@ -69,6 +71,24 @@ def read_answer(reply: HttpReply) -> Document:
     return document
 
 
+def cut_prompt_ids(data: bytes) -> tuple[bytes, bytes]:
+    """The JSON with null for its prompt's token ids, and their list, which is empty if it isn't all there.
+
+    The proxy only hands them on, and parsing them would cost as much as all the rest of a request.
+    This is for completions and chats alone: other routes' answers repeat objects that the client wrote.
+    """
+    if not (found := _PROMPT_IDS.search(data)) or not (end := data.find(b"]", found.end()) + 1):
+        return data, b""
+    return data[: found.end()] + b"null" + data[end:], data[found.end() : end]
+
+
+def read_prefilled(reply: HttpReply, *, keeps_ids: bool) -> Document:
+    reply.body, ids = cut_prompt_ids(reply.body) if keeps_ids else (reply.body, b"")
+    document = read_answer(reply)
+    document["prompt_token_ids"] = orjson.Fragment(ids) if ids else None
+    return document
+
+
 def clean_answer(body: bytes) -> bytes:
     if body.count(b'_transfer_params"') != body.count(b'_transfer_params":null'):
         with suppress(ValueError, AttributeError):
@@ -84,6 +104,8 @@ def clean_rejection(reply: HttpReply, engine: Upstream) -> bytes:
 
 def hide_transfer_fields(document: Document) -> bool:
     """They hold engines' addresses. True if there were any."""
-    present = [name for name in TRANSFER_FIELDS if document.get(name)]
-    document.update(dict.fromkeys(present))
-    return bool(present)
+    had_any = False
+    for name in TRANSFER_FIELDS:
+        if document.get(name):
+            document[name], had_any = None, True
+    return had_any

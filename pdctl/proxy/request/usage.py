@@ -1,6 +1,6 @@
-"""What an answer's usage says of the prefix cache.
+"""What an answer's usage says of the prompt and the prefix cache.
 
-Those figures are true only in the reply of the engine that computed the client's prompt. Decode wrote
+The cache's figures are true only in the reply of the engine that computed the client's prompt. Decode wrote
 nothing to a cache, and a continuation has another prompt.
 """
 
@@ -12,6 +12,12 @@ from pdctl.proxy.request.body import Document, load_exactly
 
 # On /v1/messages, `input_tokens` leaves out the other two.
 _MESSAGES_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+
+
+def prompt_tokens(reply: Document) -> int:
+    """0 if it does not say. Other routes' `input_tokens` may leave out cached ones."""
+    usage = reply.get("usage")
+    return count if type(usage) is dict and type(count := usage.get("prompt_tokens")) is int else 0
 
 
 def cache_figures(reply: Document) -> Document:

@@ -1,7 +1,9 @@
 import json
 from contextlib import suppress
 from types import SimpleNamespace
+from unittest.mock import Mock
 
+import orjson
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -48,6 +50,7 @@ def test_any_packet_boundaries_give_the_same_whole_events(path, positions, has_c
     assert b"".join(sent) == engine_stream(path)
     assert all(events.endswith(b"\n\n") for events in sent)
     if stream.transcript:
+        assert json.loads(stream.transcript.prompt) == PROMPT
         assert stream.transcript.generated == b"".join(b"%d," % token for token in TOKENS)
 
 
@@ -89,6 +92,16 @@ def test_a_token_of_any_known_release_is_passed_on_unparsed(monkeypatch, end):
     relay.feed((start + b"[7]" + end + b"\n\n") * 2)
     assert sent[-1] == (start + b"null" + end + b"\n\n") * 2
     assert stream.transcript.generated.endswith(b",7,7,")
+
+
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT])
+def test_a_prompts_ids_are_kept_unparsed(monkeypatch, path):
+    relay, stream, _ = open_relay(path)
+    parse = Mock(wraps=orjson.loads)
+    monkeypatch.setattr(orjson, "loads", parse)
+    relay.feed(engine_stream(path, return_token_ids=True))
+    assert (stream.transcript.prompt, stream.can_resume) == (b"[65,66]", True)
+    assert {b"[65,66]" in call.args[0] for call in parse.call_args_list} == {False}
 
 
 def test_only_tokens_move_the_deadline():

@@ -1,5 +1,6 @@
 import pytest
 
+from pdctl.proxy.request.replies import cut_prompt_ids
 from tests.proxy.rig import BODIES, COMPLETIONS, expected_text, rig
 
 JSON = "application/json"
@@ -56,3 +57,11 @@ async def test_a_prefill_that_reports_an_error_with_200_is_not_trusted(handle):
         assert [body["kv_transfer_params"]["lease"] for body in proxy["decode-0"].bodies] == ["prefill-1/1"]
         assert proxy.ejected() == {"prefill-0"}
         assert await proxy.metric("pdctl_missing_handles_total") == 0
+
+
+@pytest.mark.parametrize(
+    "data",
+    [b'{"text":"\\"prompt_token_ids\\":[1]"}', b'{"prompt_token_ids":[]}', b'{"prompt_token_ids":[1,2'],
+)
+def test_only_a_whole_list_of_a_prompts_ids_is_cut_out(data):
+    assert cut_prompt_ids(data) == (data, b"")
