@@ -10,7 +10,7 @@ from pathlib import Path
 
 from . import LENDING_VARIABLE
 from .folder import ensure_private
-from .lending import EVEN_ENOUGH, Team, TeamFile, borrowed_cpus, read_teams, settle
+from .lending import Team, TeamFile, borrowed_cpus, can_double, read_teams, settle
 
 _POLL_SECONDS = 0.01
 
@@ -20,7 +20,7 @@ class Borrower:
 
     def __init__(self, on_resize: Callable[[], None]) -> None:
         settings = json.loads(os.environ[LENDING_VARIABLE])
-        self._folder, self._token_gap = Path(settings["path"]), settings.get("token_gap")
+        self._folder = Path(settings["path"])
         self._openmp, self._on_resize = ctypes.CDLL(None), on_resize
         cpus, borrow_cpus = settings["cpus"], settings["borrow_cpus"]
         if not hasattr(self._openmp, "kmp_get_blocktime"):  # GNU's, whose threads don't last
@@ -30,13 +30,9 @@ class Borrower:
         ensure_private(self._folder)
         self._file = TeamFile(self._folder, self._team)
         self._teams: list[Team] = []
-        self._threads, self._step_began = len(cpus), 0.0
+        self._threads = len(cpus)
 
-    def begin_step(self, *, may_wait: bool) -> None:
-        """`may_wait`: the step holds nothing but running streams."""
-        if may_wait and self._token_gap:
-            self._hold_token_gap()
-        self._step_began = time.monotonic()
+    def begin_step(self) -> None:
         if not self._file.is_busy or read_teams(self._folder) != self._teams:
             self._file.set_busy(True)
             self._teams = settle(self._folder)
@@ -48,32 +44,21 @@ class Borrower:
     def skip_step(self) -> None:
         """vLLM sends an empty step after its last request, and more for as long as a lease lasts."""
         if self._file.is_busy:
-            self._lend()
+            self.lend()
         elif self._team.role == "prefill":
             time.sleep(_POLL_SECONDS)  # else they would come a thousand a second, on a core that is lent
 
-    def _lend(self) -> None:
+    def lend(self) -> None:
         self._file.set_busy(False)
         settle(self._folder)
-
-    def _hold_token_gap(self) -> None:
-        own = set(self._team.cpus)
-        while (left := self._step_began + self._token_gap - time.monotonic()) > 0 and any(
-            team.role == "prefill" and team.is_busy and own.intersection(team.borrow_cpus)
-            for team in read_teams(self._folder)
-        ):
-            if self._file.is_busy:
-                self._lend()
-            time.sleep(min(left, _POLL_SECONDS))
 
     def _wanted_threads(self) -> int:
         """One a core. A prefill's step is long, so it keeps two a core for those that fall idle meanwhile."""
         team = self._team
         own, borrowed = len(team.cpus), len(borrowed_cpus(self._teams).get(team.pid, ()))
         lendable = {cpu for peer in self._teams for cpu in peer.cpus}.intersection(team.borrow_cpus)
-        doubled = own + min(own, len(lendable))
-        if team.role == "prefill" and not borrowed and doubled >= EVEN_ENOUGH * own:
-            return doubled
+        if team.role == "prefill" and not borrowed and can_double(own, len(lendable)):
+            return own + min(own, len(lendable))
         return own + borrowed
 
     def _thread_ids(self, count: int) -> list[int]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pdctl.connector.pacing import TokenGap
 from pdctl.engine.settings import EngineSettings
 from pdctl.topology.schema import PlatformName, ProxySpec, Role, SupervisorSpec
 
@@ -149,6 +150,7 @@ class Plan:
     model_assumed: bool = False  # its config could not be read, so sizes and shapes rest on a guess
     supervisor: SupervisorSpec = field(default_factory=SupervisorSpec)
     lease_seconds: int = 120
+    token_gap: TokenGap = "auto"  # decodes read it from the KV folder, so it is in no engine's settings
     may_bind_memory: bool = True
     is_pooling: bool = False  # an embedding or reranking model, which generates nothing
     unpinned: tuple[str, ...] = ()  # warnings for a script; `up` downloads what they name, which pins it

@@ -19,6 +19,7 @@ from pdctl.topology.section import (
     Env,
     Ids,
     Seconds,
+    SecondsOrAuto,
     Section,
     SettingError,
     Size,
@@ -156,14 +157,16 @@ class ProxySpec(ProxyKeys):  # type: ignore[misc]  # mypy takes Section for not 
 class LendingSpec(Section):
     mode: Literal["auto", "always", "never"] = "auto"
     """Whether CPU engines use each other's idle cores. `always` goes past a role's node and placement."""
-    token_gap: Timeout | None = None
-    """While prefill has work, decode slows to this, such as `200ms`, and lends the rest of its time."""
+    token_gap: SecondsOrAuto = "auto"
+    """Decode's pace while prefill has work, such as `200ms`. `auto` is a reader's, and `0` never pauses."""
 
     @model_validator(mode="after")
     def _gap_is_usable(self) -> "LendingSpec":
+        if self.token_gap == "auto":
+            return self
         if self.token_gap and self.mode == "never":
             raise SettingError("it needs lending", "Remove it, or remove `mode: never`.", "token_gap")
-        if self.token_gap and self.token_gap > MAX_TOKEN_GAP:
+        if self.token_gap > MAX_TOKEN_GAP:
             raise SettingError(
                 f"{self.token_gap:g} s is longer than the limit of {MAX_TOKEN_GAP} s",
                 "A bare number is in seconds. Write milliseconds as in `200ms`.",

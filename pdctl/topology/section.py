@@ -1,7 +1,7 @@
 """What every section of the topology file is built from."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
 
@@ -11,8 +11,11 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetPydanticSchema,
+    PlainSerializer,
     ValidationInfo,
     WithJsonSchema,
+    WrapValidator,
     model_validator,
 )
 from pydantic.fields import FieldInfo
@@ -142,6 +145,10 @@ def _seconds(value: Any) -> Any:
     return float(match[1]) * {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}[match[2]]
 
 
+def _auto_or(value: Any, read: Callable[[Any], Any]) -> Any:
+    return "auto" if same(str(value), ["auto"]) else read(value)
+
+
 def _ids(value: Any) -> tuple[int, ...]:
     parts = value if isinstance(value, list | tuple) else [value]
     ids = parse_cpu_list(",".join(map(str, parts)))
@@ -166,13 +173,21 @@ _ID = {"type": "integer", "minimum": 0, "maximum": MAX_CPU_ID}
 _RANGES = {"type": "string", "pattern": r"^\s*\d+(\s*-\s*\d+)?(\s*,\s*\d+(\s*-\s*\d+)?)*\s*$"}
 _SIZE = {"type": "string", "pattern": r"^\d+(\.\d+)? ?([KMGTkmgt][Ii]?[Bb]?|[Bb])$"}
 _DURATION = {"type": "string", "pattern": r"^\d+(\.\d+)? ?(ms|s|sec|m|min|h)$"}
-_SECONDS = WithJsonSchema({"title": "time", "anyOf": [{"type": "number", "minimum": 0}, _DURATION]})
+_TIME = {"title": "time", "anyOf": [{"type": "number", "minimum": 0}, _DURATION]}
+_SECONDS = WithJsonSchema(_TIME)
 _WEEK = 7 * 24 * 3600
 
 Size = Annotated[
     int, Field(gt=0, lt=2**60), BeforeValidator(_size), WithJsonSchema({"title": "size", **_SIZE})
 ]
 Seconds = Annotated[float, Field(ge=0, le=_WEEK), BeforeValidator(_seconds), _SECONDS]
+SecondsOrAuto = Annotated[
+    float | Literal["auto"],
+    GetPydanticSchema(lambda _, schema_of: schema_of(Seconds)),  # a union would report each fault twice
+    WrapValidator(_auto_or),
+    PlainSerializer(lambda value: value),
+    WithJsonSchema({"anyOf": [{"const": "auto"}, _TIME]}),
+]
 Timeout = Annotated[float, Field(gt=0, le=_WEEK), BeforeValidator(_seconds), _SECONDS]
 WholeSeconds = Annotated[int, Field(ge=1, le=_WEEK), BeforeValidator(_seconds), _SECONDS]
 _Ids = Annotated[

@@ -35,7 +35,6 @@ from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
@@ -43,6 +42,7 @@ from vllm.v1.worker.utils import allocate_kv_cache
 
 from pdctl.connector import connector
 from pdctl.connector.shortest_first import ShortestFirstScheduler
+from pdctl.connector.streams_first import StreamsFirstScheduler
 from tests.connector.rig_cases import BLOCK, CHUNK, CONTEXT, STEP, WINDOW
 from tests.connector.rig_releases import plan_cache, runner_hooks, runner_output
 
@@ -108,7 +108,8 @@ class Engine:
         tensors = allocate_kv_cache(cache, torch.device("cpu"), layout)
         # Cut before the connector sees the cache, as vLLM's latent and state layers cut theirs.
         self.views = {name: tensor.view(torch.int32)[:, 0, :, 0] for name, tensor in tensors.items()}
-        kind = AsyncScheduler if self.lag else ShortestFirstScheduler if role == "kv_producer" else Scheduler
+        ours = ShortestFirstScheduler if role == "kv_producer" else StreamsFirstScheduler
+        kind = AsyncScheduler if self.lag else ours
         with mock.patch.object(VllmConfig, "use_v2_model_runner", is_v2, create=True):
             self.worker = connector.TmpfsConnector(config, KVConnectorRole.WORKER, cache)
             sizes = kv_cache_utils.resolve_kv_cache_block_sizes(scheduler_cache, config)

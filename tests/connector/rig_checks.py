@@ -13,6 +13,7 @@ from unittest import TestCase, mock
 
 import prometheus_client
 from vllm.lora.request import LoRARequest
+from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.request import RequestStatus
 
 from pdctl.connector import worker_side
@@ -318,6 +319,45 @@ def each_data_parallel_rank_has_its_own_counters(pair):
     metrics.observe({"num_transfers": 1}, 1)
     value = prometheus_client.REGISTRY.get_sample_value
     assert [value("vllm:tmpfs_num_transfers_total", {"engine": rank}) for rank in "01"] == [0, 1]
+
+
+def streaming(pair):
+    """A decode with one stream, and a step that has room for 20 tokens of a prompt beside it."""
+    pair.decode.scheduler._pacer = mock.Mock(prompt_tokens=lambda: 20, pause_left=lambda: 0.001)
+    stream = pair.decode.add(pair.prompt(5), 100)
+    pair.decode.step()
+    return stream
+
+
+def a_prompt_beside_streams_takes_small_steps(pair):
+    decode, stream = pair.decode, streaming(pair)
+    prompts = [decode.add(pair.prompt(length), 9) for length in (50, 25)]
+    computed = []
+    for _ in range(4):
+        decode.step()
+        computed.append([prompt.num_computed_tokens for prompt in prompts])
+    assert computed == [[20, 0], [40, 0], [50, 10], [51, 25]]
+    assert stream.num_output_tokens == 5
+    decode.finish(stream, *prompts)
+    alone = decode.add(pair.prompt(90), 1)
+    decode.step()
+    assert alone.is_finished()
+
+
+def a_prompt_is_not_cut_below_a_block_of_cached_states(pair):
+    stream = streaming(pair)
+    pair.decode.finish(pair.decode.add(pair.prompt(200), 1))
+    assert not stream.is_finished()
+
+
+def streams_pause_until_a_request_comes(pair):
+    streaming(pair)
+    core = mock.MagicMock(scheduler=pair.decode.scheduler)
+    core.step_fn.return_value = {}, True
+    assert [EngineCoreProc._process_engine_step(core) for _ in range(2)] == [False, False]
+    core.model_executor.collective_rpc.assert_called_once_with("lend_cores")
+    pair.decode.add(pair.prompt(5), 1)
+    assert EngineCoreProc._process_engine_step(core)
 
 
 def main(folder):

@@ -13,8 +13,6 @@ from pdctl.connector.messages import Work
 def step(tokens=0, loads=()):
     return SimpleNamespace(
         num_scheduled_tokens={"r": tokens} if tokens else {},
-        scheduled_spec_decode_tokens={},
-        scheduled_new_reqs=[],
         kv_connector_metadata=Work(loads=list(loads)),
     )
 
@@ -44,14 +42,13 @@ def test_an_engine_neither_lends_nor_borrows_while_it_warms_up(module):
 @pytest.mark.parametrize(
     ("output", "call"),
     [
-        (step(1), mock.call.begin_step(may_wait=True)),
-        (step(8), mock.call.begin_step(may_wait=False)),
-        (step(loads=["a load"]), mock.call.begin_step(may_wait=False)),
+        (step(1), mock.call.begin_step()),
+        (step(loads=["a load"]), mock.call.begin_step()),
         (step(), mock.call.skip_step()),
     ],
-    ids=["a stream", "a prompt", "a load", "nothing"],
+    ids=["a stream", "a load", "nothing"],
 )
-def test_only_an_empty_step_lends_and_only_streams_wait(module, output, call):
+def test_only_an_empty_step_lends(module, output, call):
     worker = module.LendingWorker()
     worker.compile_or_warm_up_model()
     assert worker.execute_model(output) == "output"

@@ -257,10 +257,11 @@ def test_nixl_asks_for_its_cores_where_the_plugin_answers(source):
     assert "current_platform.discover_numa_topology()" in source.text(f"{CONNECTORS}/v1/nixl/*.py")
 
 
-def test_the_scheduler_has_what_shortest_first_reorders(source, instances):
+@pytest.mark.parametrize("name", ["ShortestFirstScheduler", "StreamsFirstScheduler"])
+def test_the_scheduler_has_what_its_subclasses_use(source, instances, name):
     if not any("--scheduler-cls" in instance.argv for instance in instances):
         pytest.skip("this release keeps vLLM's own scheduler")
-    ours = subclass("ShortestFirstScheduler")
+    ours = subclass(name)
     used = {node.attr for node in attributes(ours) if last_name(node.value) == "self"}
     theirs = source.text("v1/core/sched/scheduler.py")
     assert {name for name in used if not name.startswith("_") and f"self.{name}" not in theirs} == set()
@@ -291,6 +292,10 @@ def test_the_worker_has_what_lending_wraps(source):
     assert {"busy_loop_s", "last_read"} <= members(spin)
     assert signature(methods(spin)["wait"])[1] == ["self", "timeout_ms"]
     assert re.search(r"\b(cpu_)?ops\.create_onednn_mm\(", source.text("model_executor/layers/utils.py"))
+    int8 = source.text("_custom_ops.py", "_cpu_ops.py").partition("def create_onednn_scaled_mm(")[2]
+    names = ["weight", "weight_scales", "output_type", "dynamic_quant", "use_azp", "primitive_cache_size"]
+    assert re.findall(r"^    (\w+):", int8.partition("->")[0], re.MULTILINE) == names
+    assert "self._process_engine_step()" in source.text("v1/engine/core.py")
     handlers = source.text("_custom_ops.py", "_cpu_ops.py").partition("class CPUDNNLGEMMHandler")[2]
     assert {"k", "n", "handler_tensor"} <= set(re.findall(r"self\.(\w+)", handlers.partition("\ndef ")[0]))
 

@@ -1,9 +1,7 @@
-import json
-
 import pytest
 
 from pdctl.engine.versions import assumed_engine
-from pdctl.plan.render.documents import as_json
+from pdctl.plan.render.documents import as_json, as_shell
 from pdctl.plan.render.text import draw
 from tests.plan.builders import GPT2, cards, engine, flag, machine, plan
 
@@ -90,13 +88,37 @@ def test_the_plan_says_why_nothing_is_lent(word, host, settings):
     assert not any(each.borrow_cpus for each in made.instances)
 
 
-def test_the_token_gap_changes_only_decode():
-    plain, paced = (plan(machine(), using=INTEL, lending=each) for each in ({}, {"token_gap": "200ms"}))
-    assert plain.instances[0] == paced.instances[0]
-    assert json.loads(paced.instances[1].env["PDCTL_LENDING"])["token_gap"] == 0.2
+@pytest.mark.parametrize(
+    ("written", "gap", "shown"),
+    [(None, "auto", "auto"), ("Auto", "auto", "auto"), ("200ms", 0.2, "200 ms"), (0, 0, "unpaced")],
+)
+def test_the_token_gap_changes_no_engine(written, gap, shown):
+    plain = plan(machine(), using=INTEL)
+    made = plan(machine(), using=INTEL, lending={} if written is None else {"token_gap": written})
+    assert made.instances == plain.instances and made.warnings == plain.warnings
+    assert made.token_gap == gap
+    assert [choice.value for choice in made.choices if choice.subject == "token gap"] == [shown]
+    assert f"echo {made.token_gap} > {made.transfer.kv_dir}/token-gap" in as_shell(made, "python")
 
 
-@pytest.mark.parametrize("section", [{"token_gap": 200}, {"token_gap": 0}, {"token_gap": 1, "mode": "never"}])
+@pytest.mark.parametrize(
+    ("settings", "word"),
+    [
+        ({"decode": {"replicas": 2}}, "too few cores"),
+        ({"decode": {"args": {"scheduler-cls": "a.B"}}}, "scheduler"),
+    ],
+)
+def test_the_plan_says_why_streams_are_not_paced(settings, word):
+    made = plan(machine(), using=INTEL, **settings)
+    (choice,) = (each for each in made.choices if each.subject == "token gap")
+    assert choice.value == "unpaced" and word in choice.reason
+    assert not any("token_gap" in warning for warning in made.warnings)
+
+
+@pytest.mark.parametrize(
+    "section",
+    [{"token_gap": 200}, {"token_gap": -1}, {"token_gap": "fast"}, {"token_gap": 1, "mode": "never"}],
+)
 def test_a_token_gap_that_cannot_be_meant_is_refused(section):
     with pytest.raises(ValueError, match=r"token_gap|lending"):
         plan(machine(), lending=section)

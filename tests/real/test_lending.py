@@ -26,10 +26,20 @@ def assert_prefill_borrows_until_decode_streams(pair, lone_answers):
             next(lines := reply.iter_lines())
             answer = pool.submit(pair.text, prompt_of(2500), ANSWER_TOKENS)
             wait_for_work(worker)
+            wait_for(lambda: set(computing_cpus(worker, 0.2)) & set(decode["cpus"]), what="decode to pause")
+            set_token_gap(pair, 0)
             assert set(computing_cpus(worker, 0.2)) <= set(prefill["cpus"])
             assert set(computing_cpus(pair.process("decode-0", "Worker"), 0.2)) <= set(decode["cpus"])
             lines.close()
+        set_token_gap(pair, "auto")
         assert answer.result() == lone_answers[2500]
+
+
+def set_token_gap(pair, gap):
+    pids = [each["pid"] for each in pair.status()["instances"]]
+    pair.change({"lending": {"token_gap": gap}})
+    pair.pdctl("reload")
+    assert [each["pid"] for each in pair.status()["instances"]] == pids
 
 
 def endless(pair):
@@ -43,8 +53,6 @@ def test_each_role_borrows_while_the_other_is_idle(lone_answers, tmpfs_pair):
         wait_for(lambda: set(computing_cpus(worker, 0.2)) & theirs, what="decode to borrow")
 
 
-@pytest.mark.long
-def test_answers_are_the_same_with_a_token_gap(lone_answers, stage):
-    pair = stage.fresh({"lending": {"token_gap": "200ms"}}).up()
-    with Traffic(pair, [prompt_of(20)], 32):
-        assert_split_answers_equal(pair, lone_answers, (129, 1000, 2500, 300), at_once=True)
+def test_answers_are_the_same_while_streams_pause(lone_answers, tmpfs_pair):
+    with Traffic(tmpfs_pair, [prompt_of(20)], 32):
+        assert_split_answers_equal(tmpfs_pair, lone_answers, (129, 1000, 300), at_once=True)

@@ -53,6 +53,7 @@ MODELS = {
     "latent": Model("latent", full=2, token_bytes=576 * 4),
     "delta-net": Model("delta-net", full=1, stateful=3, token_bytes=2 * 2 * 64 * 2, dtype="bfloat16"),
     "short-conv": Model("short-conv", full=2, stateful=2),
+    "int8": Model("int8", full=2, token_bytes=2 * 2 * 64 * 2, dtype="bfloat16"),
     "smolvlm": Model("vision", full=30, token_bytes=2 * 3 * 64 * 4),
     "staged-plain": Model("llama", full=2, is_staged=True),
     "staged-windows": Model("gemma3", full=1, windowed=3, is_staged=True),
@@ -77,8 +78,8 @@ def pair(model, stage, engine_python, tmp_path_factory):
         "prefill": {"kv_cache": "256MiB", "args": {"max-num-batched-tokens": STEP}},
         "decode": {"kv_cache": "256MiB"},
         "transfer": {"connector": "tmpfs"},
-        # Lending's threads crawl on a busy machine, so one kind stands for all.
-        "lending": {"mode": "auto" if model.kind == "short-conv" else "never"},
+        # Lending's threads crawl on a busy machine, so two kinds stand for all.
+        "lending": {"mode": "auto" if model.kind in ("short-conv", "int8") else "never"},
     }
     if model.kind == "vision":
         one_tile = {"max-model-len": 2048, "mm-processor-kwargs": {"size": {"longest_edge": 512}}}

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WINDOW = 300  # ends inside a block
@@ -21,6 +22,7 @@ _SLIDING, _FULL, _STATE = "sliding_attention", "full_attention", "linear_attenti
 # Each kind's type in Transformers, and what its config adds.
 KINDS = {
     "llama": ("llama", {"num_hidden_layers": 2}),
+    "int8": ("llama", {"num_hidden_layers": 2}),
     "experts": (
         "qwen3_moe",
         {
@@ -129,6 +131,35 @@ def _save(folder, kind):
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    if kind == "int8":
+        _quantize(Path(folder))
+
+
+def _quantize(folder):
+    """W8A8, as llm-compressor writes it: a scale for each row of weights, and for each token."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    (file,) = folder.glob("*.safetensors")
+    tensors = load_file(file)
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        scale = tensors[f"{name}_scale"] = tensors[name].float().abs().amax(1, keepdim=True) / 127
+        tensors[name] = (tensors[name] / scale).round().to(torch.int8)
+    save_file(tensors, file)
+    int8 = {"num_bits": 8, "type": "int", "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "weights": {**int8, "strategy": "channel"},
+        "input_activations": {**int8, "strategy": "token", "dynamic": True},
+    }
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {
+        "quant_method": "compressed-tensors",
+        "format": "int-quantized",
+        "config_groups": {"group_0": group},
+        "ignore": ["lm_head"],
+    }
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def _generate(folder, prompt, tokens):

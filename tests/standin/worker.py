@@ -22,6 +22,7 @@ from pdctl.connector.folder import TransferError, ensure_private
 from pdctl.connector.groups import Group
 from pdctl.connector.holder import Holder
 from pdctl.connector.loader import Loader
+from pdctl.connector.pacing import Pacer
 from pdctl.connector.pool import OwnPool
 from pdctl.connector.transfers import Transfers
 from tests.standin import machine, side_channel
@@ -48,7 +49,7 @@ def call(process, line):
 class Worker:
     def __init__(self, rank, ranks, config, kv_bytes):
         self.counts, self.started, self.sequences = Counter(), time.time(), {}
-        self.borrower = None
+        self.borrower, self.pacer = None, Pacer()
         self.next_block = itertools.cycle(range(BLOCKS))
         self.openmp = machine.OpenMp() if "VLLM_CPU_OMP_THREADS_BIND" in os.environ else None
         extra = config["kv_connector_extra_config"] if config else {}
@@ -161,9 +162,14 @@ class Worker:
     def compute(self):
         if LENDING_VARIABLE in os.environ:
             self.borrower = self.borrower or Borrower(on_resize=lambda: None)
-            self.borrower.begin_step(may_wait=True)
+            while pause := self.pacer.pause_left():  # in vLLM, decode's scheduler does this
+                self.borrower.lend()
+                time.sleep(min(pause, 0.01))
+            self.pacer.begin_step()
+            self.borrower.begin_step()
         if self.openmp:
             self.openmp.compute()
+        self.pacer.end_step(0)
 
     def empty_step(self):
         if self.borrower:

@@ -118,7 +118,7 @@ class Comparison:
         """In seconds, and in words. None where smaller steps are not needed, or not possible."""
         targets = {
             "your itl target": self._options.targets.get("itl", 0) / 1000,
-            "lending.token_gap": self._ways[SPLIT].lending.token_gap,
+            "lending.token_gap": 0 if (paced := self._ways[SPLIT].lending.token_gap) == "auto" else paced,
             "what the split held": self._held_gap(SPLIT),
         }
         gap, source = next(((gap, source) for source, gap in targets.items() if gap), (0, ""))

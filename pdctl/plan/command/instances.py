@@ -64,6 +64,7 @@ def plan_instances(config: DeploymentConfig, host: Host) -> Plan:
         model_assumed=inputs.model.assumed,
         supervisor=topology.supervisor,
         lease_seconds=inputs.lease_seconds,
+        token_gap=topology.lending.token_gap,
         may_bind_memory=host.may_bind_memory,
         is_pooling=inputs.is_pooling,
         unpinned=config.unpinned,

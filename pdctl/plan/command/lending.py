@@ -3,13 +3,16 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 from pdctl.connector import LENDING_VARIABLE
+from pdctl.connector.pacing import TokenGap, is_worth_a_pause
 from pdctl.engine.versions import has_known_insides
 from pdctl.host.machine import Host
 from pdctl.plan.candidates.cores import cpus_of
 from pdctl.plan.candidates.named_cores import region_of
 from pdctl.plan.command.result import EngineConfig
+from pdctl.plan.connectors.tmpfs import Tmpfs
 from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.notes import Notes
 from pdctl.plan.placement.result import Placed, Placement
@@ -34,7 +37,7 @@ def plan_lending(
     inputs, placements = placed.candidate.inputs, placed.placements
     spec = inputs.topology.lending
     unlent = {name: Lending(config) for name, config in configs.items()}
-    is_asked_for = spec.mode == "always" or spec.token_gap
+    is_asked_for = spec.mode == "always" or spec.token_gap not in ("auto", 0)
     if spec.mode == "never" or not (is_asked_for or (inputs.on_cpu and "prefill" in inputs.roles)):
         return unlent
     obstacle = _obstacle(placed, configs)
@@ -51,7 +54,8 @@ def plan_lending(
             notes.warn(f"the `lending` section has no effect, since {reason}")
         return unlent
 
-    _explain(inputs, host, placements, borrowable, notes)
+    _explain(host, placements, borrowable, notes)
+    _explain_token_gap(spec.token_gap, placements, borrowable, configs, notes)
     wanted = {cpu for cpus in borrowable.values() for cpu in cpus}
     return unlent | {
         each.name: _lending(inputs, host, each, configs[each.name], borrowable[each.name])
@@ -72,7 +76,6 @@ def _lending(
         "cpus": engine.rank_cpus[0],
         "borrow_cpus": borrow_cpus,
         "sibling_cpus": sibling_cpus,
-        "token_gap": inputs.topology.lending.token_gap if engine.role == "decode" else None,
     }
     env = {**config.settings.env, LENDING_VARIABLE: json.dumps(settings, separators=(",", ":"))}
     if engine.role == "prefill" and borrow_cpus:
@@ -138,22 +141,44 @@ def _borrowable(
 
 
 def _explain(
-    inputs: Inputs,
-    host: Host,
-    placements: Sequence[Placement],
-    borrowable: Mapping[str, Sequence[int]],
-    notes: Notes,
+    host: Host, placements: Sequence[Placement], borrowable: Mapping[str, Sequence[int]], notes: Notes
 ) -> None:
-    token_gap = inputs.topology.lending.token_gap
     notes.choose("lending", "on", "a busy engine uses the cores of an idle one, until that has work again")
-    for_prefill = {cpu for each in placements if each.role == "prefill" for cpu in borrowable[each.name]}
-    if token_gap and not any(for_prefill & set(each.cpus) for each in placements if each.role == "decode"):
-        notes.warn("lending.token_gap has no effect, since no prefill may borrow a decode's cores")
-    elif token_gap:
-        notes.choose("token gap", f"{token_gap * 1000:g} ms", "decode slows to this while prefill has work")
     node_of = {cpu: core.node for core in host.cores for cpu in core.cpus}
     if any(node_of[cpu] != node_of[each.cpus[0]] for each in placements for cpu in borrowable[each.name]):
         notes.warn(
             "engines borrow cores across NUMA nodes, far from their weights. Nobody has measured that: "
             "compare it with `lending.mode: auto`"
         )
+
+
+def _explain_token_gap(
+    gap: TokenGap,
+    placements: Sequence[Placement],
+    borrowable: Mapping[str, Sequence[int]],
+    configs: Mapping[str, EngineConfig],
+    notes: Notes,
+) -> None:
+    prefills, decodes = ([each for each in placements if each.role == role] for role in ("prefill", "decode"))
+    offers = [
+        (set(decode.rank_cpus[0]).intersection(borrowable[prefill.name]), prefill.rank_cpus[0])
+        for prefill, decode in product(prefills, decodes)
+    ]
+    obstacles = {
+        "lending.token_gap is 0": not gap,
+        "no prefill may borrow a decode's cores": not any(lent for lent, _ in offers),
+        "decode does not run pdctl's scheduler": any(
+            configs[each.name].settings.get("scheduler-cls") != Tmpfs.decode_scheduler for each in decodes
+        ),
+        "a decode has too few cores for a prefill to gain from its pauses": not any(
+            is_worth_a_pause(gap, *offer) for offer in offers
+        ),
+    }
+    if reason := next((text for text, applies in obstacles.items() if applies), None):
+        notes.choose("token gap", "unpaced", reason)
+        if gap not in ("auto", 0):
+            notes.warn(f"lending.token_gap has no effect, since {reason}")
+    elif gap == "auto":
+        notes.choose("token gap", gap, "while prefill has work, streams slow to about a reader's pace")
+    else:
+        notes.choose("token gap", f"{gap * 1000:g} ms", "decode slows to this while prefill has work")

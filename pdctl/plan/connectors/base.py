@@ -35,7 +35,8 @@ class KvConnector:
     fixes_parallel_sizes: ClassVar[bool] = False  # old and new engines can't pair once a size has changed
     uses_nixl: ClassVar[bool] = False  # so it needs that package, a probe of UCX, and a polling thread
     keeps_pools: ClassVar[bool] = False  # KV caches are files on a tmpfs, so it can't span hosts
-    prefill_scheduler: ClassVar[str] = ""  # a class for vLLM's --scheduler-cls that comes with the connector
+    prefill_scheduler: ClassVar[str] = ""  # classes for vLLM's --scheduler-cls that come with the connector
+    decode_scheduler: ClassVar[str] = ""
     handles_chunked_prefill: ClassVar[bool] = True  # known to, so that a default may cut prompts further
     proxy_protocol: ClassVar[str] = "nixl"  # the proxy's `connector` setting
     side_ports: ClassVar[Mapping[Role, int]] = {

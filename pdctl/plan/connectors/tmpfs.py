@@ -25,6 +25,7 @@ class Tmpfs(KvConnector):
     fixes_parallel_sizes = True
     keeps_pools = True
     prefill_scheduler = "pdctl_connector.shortest_first.ShortestFirstScheduler"
+    decode_scheduler = "pdctl_connector.streams_first.StreamsFirstScheduler"
     proxy_protocol = "tmpfs"
 
     is_staged: bool = False

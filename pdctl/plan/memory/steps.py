@@ -26,21 +26,30 @@ def scheduler_defaults(placed: Placed, role: Role, context: int) -> list[Default
     args = placed.candidate.settings[role]
     if role == "prefill" and args.get("enable-chunked-prefill") is not False:
         return _prefill_defaults(placed.candidate, context, placed.cores(role))
-    if role == "decode" and (args.get(_BUDGET) or DECODE_SEQUENCES) >= DECODE_SEQUENCES:
-        return [
-            Default("max-num-seqs", DECODE_SEQUENCES, "decode reads the weights once for all its streams")
-        ]
-    return []
+    return _decode_defaults(placed.candidate) if role == "decode" else []
+
+
+def _decode_defaults(candidate: Candidate) -> list[Default]:
+    args, defaults = candidate.settings["decode"], []
+    if (args.get(_BUDGET) or DECODE_SEQUENCES) >= DECODE_SEQUENCES:
+        reason = "decode reads the weights once for all its streams"
+        defaults.append(Default("max-num-seqs", DECODE_SEQUENCES, reason))
+    if (scheduler := candidate.connector.decode_scheduler) and _may_replace_scheduler(candidate.inputs, args):
+        reason = "decode cuts a prompt into small steps while its streams run"
+        defaults.append(Default("scheduler-cls", scheduler, reason))
+    return defaults
+
+
+def _may_replace_scheduler(inputs: Inputs, args: EngineSettings) -> bool:
+    """pdctl's classes extend vLLM's synchronous scheduler, which is not public. Devices run another."""
+    is_chosen = args.get("scheduler-cls") or args.get("async-scheduling")
+    return inputs.on_cpu and has_known_insides(inputs.engine.version) and not is_chosen
 
 
 def _prefill_defaults(candidate: Candidate, context: int, cores: int | None) -> list[Default]:
     inputs, connector, args = candidate.inputs, candidate.connector, candidate.settings["prefill"]
     has_own_order = args.get("scheduler-cls") or args.get("scheduling-policy")
-    # The class extends vLLM's synchronous scheduler, whose interface is not public. Devices run another.
-    may_replace = (
-        inputs.on_cpu and has_known_insides(inputs.engine.version) and not args.get("async-scheduling")
-    )
-    if connector.prefill_scheduler and may_replace and not has_own_order:
+    if connector.prefill_scheduler and _may_replace_scheduler(inputs, args) and not has_own_order:
         reason = "a short prompt overtakes a long one after one step at most"
         order = Default("scheduler-cls", connector.prefill_scheduler, reason)
         return [*_step(candidate, cores, (_SMALLEST_ORDERED_STEP, _SMALLEST_STEP)), order]

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from pdctl.connector import guard
+from pdctl.connector.pacing import GAP_FILE
 from pdctl.engine.connector_copy import PACKAGE
 from pdctl.masking import MASK, mask_argv, mask_env, mask_text
 from pdctl.paths import cache_dir
@@ -76,6 +77,8 @@ def as_shell(plan: Plan, python: str, *, for_terminal: bool = False) -> str:
             setup += [f"sudo mkdir -p {path}", f"sudo mount -t tmpfs -o size={mount.size_bytes} tmpfs {path}"]
     if plan.transfer.kv_dir:
         setup.append(shlex.join(["mkdir", "-p", "-m", "700", plan.transfer.kv_dir]))
+        if any(each.lender for each in plan.instances):
+            setup.append(f"echo {plan.token_gap} > {shlex.quote(f'{plan.transfer.kv_dir}/{GAP_FILE}')}")
     if any(each.data_parallel > 1 or PACKAGE in str(each.argv) for each in plan.instances):
         setup.append(shlex.join([python, "-c", _COPY_CONNECTOR]))
     if plan.transfer.kv_dir:

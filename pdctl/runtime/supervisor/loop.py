@@ -22,6 +22,7 @@ from pdctl.runtime.supervisor.proxies import START_SECONDS, Proxies
 from pdctl.runtime.supervisor.publish import Publisher
 from pdctl.runtime.supervisor.reload import Replanner
 from pdctl.runtime.supervisor.traffic import Traffic
+from pdctl.runtime.system.storage import share_token_gap
 from pdctl.tasks import cancel
 
 TICK_SECONDS = 0.5
@@ -99,6 +100,8 @@ class Supervisor:
         decision = reconcile(self._plan, self._state, event)
         if self._state.rollout and not decision.state.rollout:
             self._hold_ports(ports_of(decision.plan))
+        if decision.plan is not self._plan or isinstance(event, events.Tick):
+            share_token_gap(decision.plan)
         self._plan, self._state = decision.plan, decision.state
         self.record.kv_dir = self._plan.transfer.kv_dir or self.record.kv_dir
         # A lease is no work, and for an unstreamed answer it lasts until the last token.

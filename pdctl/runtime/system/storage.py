@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from pdctl.connector.folder import ensure_private
+from pdctl.connector.pacing import GAP_FILE, read_token_gap
 from pdctl.connector.pool import POOL, free_dead_pools, live_files
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.paths import data_dir
@@ -49,6 +50,14 @@ def prepare(plan: Plan, record: Record) -> None:
                 f"can't use the KV folder: {error}",
                 "Set transfer.tmpfs.path to a tmpfs that you may write to.",
             ) from None
+
+
+def share_token_gap(plan: Plan) -> None:
+    """Again and again, since a cleaner may delete the file. Engines that miss it pace by themselves."""
+    if (kv_dir := plan.transfer.kv_dir) and read_token_gap(folder := Path(kv_dir)) != plan.token_gap:
+        with suppress(OSError):
+            ensure_private(folder)
+            (folder / GAP_FILE).write_text(f"{plan.token_gap}\n")
 
 
 def key_file(name: str) -> Path:
@@ -117,7 +126,8 @@ def _clear_kv_folder(folder: Path) -> None:
     free_dead_pools(folder, patience=0)
     if not live_files(folder, POOL):
         for path in folder.iterdir():
-            if _LEASE_FILE.fullmatch(path.name):  # one that a kill left half written
+            # A kill may have left a lease half written.
+            if path.name == GAP_FILE or _LEASE_FILE.fullmatch(path.name):
                 path.unlink(missing_ok=True)
     folder.rmdir()
 

@@ -78,7 +78,8 @@ def test_prefill_takes_the_shortest_prompt_first_over_tmpfs(version, args, is_or
     first, decode = made.instances
     assert ("shortest_first" in str(flag(first, "scheduler-cls"))) == is_ordered
     assert (flag(first, BUDGET), flag(first, THRESHOLD)) == (budget, threshold)
-    assert not flag(decode, "scheduler-cls") and not flag(decode, THRESHOLD)
+    is_known = version.startswith(("0.32", "0.35"))
+    assert ("streams_first" in str(flag(decode, "scheduler-cls"))) == is_known and not flag(decode, THRESHOLD)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import time
 import psutil
 import pytest
 
+from pdctl.connector.pacing import read_token_gap
 from tests.deployment import wait_for
 from tests.lending import computing_cpus, kept_busy, watch_lending
 from tests.standin.environment import make_engine
@@ -81,7 +82,13 @@ def test_a_restarting_engine_has_its_cores_to_itself_and_then_lends_again(pair, 
 
 
 def test_decode_keeps_to_the_token_gap_only_while_prefill_works(pair, faults):
-    made, _, decode = pair({"lending": {"token_gap": "1s"}})
+    made, _, decode = pair()
+    pids = [each["pid"] for each in made.status()["instances"]]
+    made.change({"lending": {"token_gap": "1s"}})
+    assert "lending.token_gap: auto -> 1.0" in made.pdctl("reload").stdout
+    assert [each["pid"] for each in made.status()["instances"]] == pids
+    (made.kv_dir / "token-gap").unlink()
+    wait_for(lambda: read_token_gap(made.kv_dir) == 1)
     with kept_busy(made, "prefill-0", faults):
         began = time.monotonic()
         made.text([1], 3, on="decode-0")

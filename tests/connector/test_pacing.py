@@ -1,0 +1,84 @@
+import json
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from pdctl.connector import LENDING_VARIABLE, pacing
+from pdctl.connector.lending import Team, TeamFile
+
+
+@pytest.mark.parametrize(
+    ("step", "gap"), [(0.01, 0.04), (0.05, 0.15), (0.1, 0.2), (0.2, 0.4), (0.4, 0.5), (3, 0.5)]
+)
+def test_the_automatic_gap_is_a_readers_within_two_to_four_steps(step, gap):
+    assert pacing.auto_gap(step) == pytest.approx(gap)
+
+
+@pytest.fixture
+def decode(tmp_path, monkeypatch):
+    """On CPUs 2 and 3, with a clock that moves only in its steps. One of streams takes 0.1 s."""
+    settings = {"path": str(tmp_path), "role": "decode", "cpus": [2, 3]}
+    monkeypatch.setenv(LENDING_VARIABLE, json.dumps(settings))
+    clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(pacing, "time", clock)
+    pacer, files = pacing.Pacer(), []
+
+    def step(seconds=0.1, prompt_tokens=0):
+        pacer.begin_step()
+        clock.now += seconds
+        pacer.end_step(prompt_tokens)
+
+    def prefill(cpus=(0, 1), borrow_cpus=(2, 3)):
+        files.append(TeamFile(tmp_path, Team(1, "prefill", cpus, borrow_cpus, ())))
+        return files[-1]
+
+    step()
+    yield SimpleNamespace(pacer=pacer, step=step, prefill=prefill, gap_file=tmp_path / pacing.GAP_FILE)
+    for file in files:
+        os.close(file.descriptor)
+
+
+def test_streams_pause_only_while_a_prefill_has_work(decode):
+    assert decode.pacer.pause_left() == 0
+    prefill = decode.prefill()
+    assert decode.pacer.pause_left() == pytest.approx(0.1)
+    prefill.set_busy(False)
+    assert decode.pacer.pause_left() == 0
+
+
+@pytest.mark.parametrize(("text", "left"), [("0.0\n", 0), ("0.7\n", 0.6), ("auto\n", 0.1), ("", 0.1)])
+def test_the_gap_is_read_from_its_file_each_time(decode, text, left):
+    decode.prefill()
+    decode.pacer.pause_left()
+    decode.gap_file.write_text(text)
+    assert decode.pacer.pause_left() == pytest.approx(left)
+
+
+def test_a_prefill_that_would_gain_little_gets_a_pause_only_on_request(decode):
+    decode.prefill(cpus=range(4, 12))
+    assert decode.pacer.pause_left() == 0
+    decode.gap_file.write_text("0.3")
+    assert decode.pacer.pause_left() == pytest.approx(0.2)
+
+
+def test_a_prefill_that_cannot_borrow_gets_no_pause(decode):
+    decode.prefill(borrow_cpus=(7,))
+    decode.gap_file.write_text("0.3")
+    assert decode.pacer.pause_left() == 0
+
+
+def test_a_step_holds_as_much_of_a_prompt_as_its_measured_cost_allows(decode):
+    assert decode.pacer.prompt_tokens() == 16
+    decode.step(0.1 + 16 * 0.0021, prompt_tokens=16)
+    assert decode.pacer.prompt_tokens() == 71
+    decode.prefill()
+    decode.gap_file.write_text("0.5")
+    assert decode.pacer.prompt_tokens() == 190
+
+
+def test_one_step_that_was_held_up_does_not_set_the_pace(decode):
+    decode.prefill()
+    decode.step(60)
+    decode.step()
+    assert decode.pacer.pause_left() < 0.2
