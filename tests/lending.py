@@ -44,7 +44,7 @@ def kept_busy(deployment, name, faults):
 
 
 def watch_lending(deployment, faults, seconds=0.5):
-    """Prefill works alone, then decode joins it, and then goes on alone."""
+    """Prefill works alone, then an unpaced decode joins it, and then goes on alone."""
 
     def look(*names):
         for name in names:  # by its own clock, so that a busy machine gives it more time
@@ -60,3 +60,19 @@ def watch_lending(deployment, faults, seconds=0.5):
         seen["both"] = look("prefill-0", "decode-0")
         prefill.close()
         return {**seen, "decode alone": look("decode-0")}
+
+
+def watch_pacing(deployment, faults):
+    """A reload paces a busy decode. Returns the CPUs that a busy prefill borrows in its pauses."""
+    pids = [each["pid"] for each in deployment.status()["instances"]]
+    deployment.change({"lending": {"token_gap": "1s"}})
+    deployment.pdctl("reload")
+    assert [each["pid"] for each in deployment.status()["instances"]] == pids
+    theirs = set(deployment.instance("decode-0")["rank_cpus"][0])
+
+    def borrowed():
+        cpus = deployment.instance("prefill-0")["borrowed_cpus"]
+        return theirs <= set(cpus) and cpus
+
+    with kept_busy(deployment, "prefill-0", faults), kept_busy(deployment, "decode-0", faults):
+        return wait_for(borrowed, 300, "decode to pause")

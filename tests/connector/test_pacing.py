@@ -56,7 +56,7 @@ def test_the_gap_is_read_from_its_file_each_time(decode, text, left):
 
 
 def test_a_prefill_that_would_gain_little_gets_a_pause_only_on_request(decode):
-    decode.prefill(cpus=range(4, 12))
+    decode.prefill(cpus=(4, 5, 6, 7))
     assert decode.pacer.pause_left() == 0
     decode.gap_file.write_text("0.3")
     assert decode.pacer.pause_left() == pytest.approx(0.2)

@@ -19,7 +19,7 @@ from pdctl.connector.lending import read_teams
 from pdctl.runtime.inputs import preview
 from pdctl.topology.load import load_topology
 from tests.deployment import Deployment
-from tests.lending import watch_lending
+from tests.lending import watch_lending, watch_pacing
 
 PATIENCE = 3000
 
@@ -96,6 +96,8 @@ def observe(python, topology, tools, prompt, then=(), lends=False):
         seen["moments"]["start"] = snapshot(deployment, prompt)
         if lends:
             seen["lending"] = watch_lending(deployment, Path("/tmp"), seconds=3)
+        if case.get("paces"):
+            seen["pacing"] = watch_pacing(deployment, Path("/tmp"))
         for name in then:
             globals()[name](deployment)
             seen["moments"][name] = snapshot(deployment, prompt)

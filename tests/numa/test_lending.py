@@ -29,9 +29,11 @@ def seen(tmp_path_factory, engine_python):
         "prefill": {"kv_cache": "4MiB"},
         "decode": {"kv_cache": "4MiB"},
         "proxy": {"routing": "always"},
+        "lending": {"token_gap": 0},
     }
     common = {"python": python, "tools": ["numactl", "taskset"], "prompt": list(range(1000)), "lends": True}
     cases = {name: {**common, "topology": merged(base, topology)} for name, topology in CASES.items()}
+    cases["one-socket"]["paces"] = True
     return observe_in_guest(cases, folder, engine_python, CORES)
 
 
@@ -62,6 +64,10 @@ def test_decode_takes_its_cores_back(seen, case):
     assert set(cpus["prefill-0"]).isdisjoint(cpus["decode-0"])
     assert all(set(own[name]) <= set(cpus[name]) for name in cpus)
     assert len(cpus["decode-0"]) == len(set(cpus["decode-0"]))
+
+
+def test_a_paced_decode_lends_its_cores_between_steps(seen):
+    assert seen["one-socket"].get("pacing") == [4, 5, 6, 7], seen["one-socket"].get("error")
 
 
 def test_busy_engines_share_an_idle_ones_cores(seen):

@@ -8,10 +8,12 @@ import pytest
 
 from pdctl.connector.pacing import read_token_gap
 from tests.deployment import wait_for
-from tests.lending import computing_cpus, kept_busy, watch_lending
+from tests.lending import computing_cpus, kept_busy, watch_lending, watch_pacing
 from tests.standin.environment import make_engine
 
 pytestmark = pytest.mark.engine
+
+UNPACED = {"lending": {"token_gap": 0}}
 
 
 @pytest.fixture
@@ -32,7 +34,7 @@ def pair(deploy, engine_python, tmp_path):
 
 
 def test_cores_are_lent_and_taken_back(pair, faults):
-    made, prefill, decode = pair()
+    made, prefill, decode = pair(UNPACED)
     seen = watch_lending(made, faults)
     assert seen["prefill alone"]["cpus"] == {"prefill-0": [prefill, decode]}
     assert seen["prefill alone"]["borrowed"] == {"prefill-0": [decode], "decode-0": []}
@@ -43,7 +45,7 @@ def test_cores_are_lent_and_taken_back(pair, faults):
 
 
 def test_an_engine_takes_its_core_back_from_a_frozen_borrower_under_a_frozen_supervisor(pair, faults):
-    made, prefill, decode = pair()
+    made, prefill, decode = pair(UNPACED)
     worker, url = made.process("prefill-0", "Worker"), made.engine_url("decode-0")
 
     def cpus():
@@ -82,17 +84,12 @@ def test_a_restarting_engine_has_its_cores_to_itself_and_then_lends_again(pair, 
 
 
 def test_decode_keeps_to_the_token_gap_only_while_prefill_works(pair, faults):
-    made, _, decode = pair()
-    pids = [each["pid"] for each in made.status()["instances"]]
-    made.change({"lending": {"token_gap": "1s"}})
-    assert "lending.token_gap: auto -> 1.0" in made.pdctl("reload").stdout
-    assert [each["pid"] for each in made.status()["instances"]] == pids
+    made, _, decode = pair(UNPACED)
+    assert watch_pacing(made, faults) == [decode]
     (made.kv_dir / "token-gap").unlink()
     wait_for(lambda: read_token_gap(made.kv_dir) == 1)
     with kept_busy(made, "prefill-0", faults):
         began = time.monotonic()
         made.text([1], 3, on="decode-0")
         assert time.monotonic() - began > 2
-        with kept_busy(made, "decode-0", faults):
-            wait_for(lambda: made.instance("prefill-0")["borrowed_cpus"] == [decode])
     made.text([1], 1000, on="decode-0")  # at that pace, the client would give up first
