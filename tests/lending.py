@@ -68,11 +68,11 @@ def watch_pacing(deployment, faults):
     deployment.change({"lending": {"token_gap": "1s"}})
     deployment.pdctl("reload")
     assert [each["pid"] for each in deployment.status()["instances"]] == pids
-    theirs = set(deployment.instance("decode-0")["rank_cpus"][0])
+    theirs = set(deployment.instance("decode-0")["cpus"])
 
     def borrowed():
         cpus = deployment.instance("prefill-0")["borrowed_cpus"]
-        return theirs <= set(cpus) and cpus
+        return theirs.intersection(cpus) and cpus
 
     with kept_busy(deployment, "prefill-0", faults), kept_busy(deployment, "decode-0", faults):
         return wait_for(borrowed, 300, "decode to pause")

@@ -83,7 +83,7 @@ def reload(deployment):
     assert deployment.pdctl("reload").returncode == 0
 
 
-def observe(python, topology, tools, prompt, then=(), lends=False):
+def observe(python, topology, tools, prompt, then=(), lends=False, paces=False):
     folder = Path(tempfile.mkdtemp())
     for tool in tools:
         (folder / tool).symlink_to(shutil.which(tool))
@@ -96,7 +96,7 @@ def observe(python, topology, tools, prompt, then=(), lends=False):
         seen["moments"]["start"] = snapshot(deployment, prompt)
         if lends:
             seen["lending"] = watch_lending(deployment, Path("/tmp"), seconds=3)
-        if case.get("paces"):
+        if paces:
             seen["pacing"] = watch_pacing(deployment, Path("/tmp"))
         for name in then:
             globals()[name](deployment)
