@@ -106,8 +106,8 @@ test-manifests: engine ## Real vLLM: the manifests' own commands, in network nam
 test-installed: engine ## Real vLLM: a wheel and a git URL, installed with pip and with uv, each serve
 	$(BIN)/pytest -m long tests/real/test_installed.py
 
-bench: engine ## Measure docs/performance.md's main table
-	$(BIN)/python -m benchmarks.split --python $(ENGINE) --model "$$MODEL"
+bench: engine ## Measure docs/performance.md's main table, in half an hour; ROWS='rate gaps' picks rows
+	$(BIN)/python -m benchmarks.split --python $(ENGINE) --model "$$MODEL" $${ROWS:+--rows $$ROWS}
 
 bench-conversations: engine ## Measure follow-up turns beside a stranger's long prompt
 	$(BIN)/python -m benchmarks.split.conversations --python $(ENGINE) --model "$$MODEL"

@@ -1,26 +1,23 @@
 """python -m benchmarks.split --python ENGINE: the split beside its rivals, as tables and a picture.
 
-Set-ups, which take turns on the same cores:
-  lending, never  the split as pdctl plans it, and with `lending.mode: never`
-  paced           the split with `lending.token_gap` at the median gap of `small`; only in `gaps` and `rate`
-  one, small      one engine on all the cores, and that engine with steps of --step-tokens
-  replicas        two engines with steps of half that size; only in `rate`
+The set-ups take short turns on the same cores. Lengths follow the speed of one engine on all of them.
 
 Rows:
-  prompt, stream  the first token of a lone prompt of 1,500 tokens, and a lone stream's token gap
-  chats, burst    the time for eight short chats at once, and for four prompts of 600 tokens
-  gaps            two streams' gaps while a prompt of 1,500 arrives, and its first token
-  rate            the highest rate at which 90% meet their targets, on chats mixed with prompts of 1,000
+  rate            the sustained rate with 90% on target, on chats mixed with long prompts, beside the better
+                  of one engine and replicas, each with its best steps
+  gaps            a long prompt beside four streams, against one engine whose steps give the same p95 gap,
+                  and one with 256-token steps
+  prompt, stream  a lone prompt's first token and a lone stream's token gap, beside one engine
+  chats, burst    the time for eight chats at once and for four prompts, beside one engine
+  follow-up       a stream's longest gap beside a follow-up turn, against its median
+  speculation     an answer that copies from its prompt, and prose, against no speculation
+  forecast        the speeds that `plan` forecasts, against the measured ones, for both models
+
+Only if named, since they start their set-ups again in each round:
   transfer, nixl  the KV transfer's speed beside memcpy, and beside NIXL
   recipe          a long prompt's first token, beside NIXL with `taskset` and vLLM's toy proxy
   idle, start, commands
                   idle CPU, the time to start, and the time of `pdctl --help` and `pdctl status`
-
-The rows after `rate` start their set-ups again in each round, which takes minutes.
-
-In `rate`, the better of `lending` and `paced` meets the better of `small` and `replicas`. The first-token
-target is twice the `prompt` figure of `one`, and the gap target is 1.5 times the longest gap of `small`.
-For a rate that a set-up can sustain, pass --rows rate --requests 100 --minutes 60.
 
 Each figure is saved at once in results/split-DATE, where tables.md holds the tables.
 """
@@ -29,41 +26,59 @@ import argparse
 import shutil
 import signal
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from time import monotonic
+from typing import NamedTuple
+
+import psutil
 
 from benchmarks.proxy.contenders import PEERS
-from benchmarks.split import lineup, overheads, rate
-from benchmarks.split.lineup import Lineup
+from benchmarks.split import overheads, rows
+from benchmarks.split.model import random_model
 from benchmarks.split.picture import draw
+from benchmarks.split.rate import Rates
 from benchmarks.split.report import render
-from benchmarks.split.results import FILE, LENDING, NEVER, ONE, PACED, REPLICAS, SMALL, Journal, Results
-from benchmarks.split.setups import Rig
+from benchmarks.split.results import FILE, PLAIN, SPLIT, Journal, Results
+from benchmarks.split.session import CONTEXT, MIN_ROUNDS, Session
+from benchmarks.split.setups import NAME, Rig
 from pdctl.bench.experiments.run import describe_machine
+from pdctl.bench.metrics.neighbours import load_change
 from pdctl.bench.metrics.slo import parse_targets
 from pdctl.engine.inspection import inspect_engine
 from pdctl.errors import PdctlError
+from pdctl.runtime.client import running_statuses
+from pdctl.units import GIB
 
 ROOT = Path(__file__).parents[2]
-GOAL_ROWS = (*lineup.ROWS, rate.ROW)
-SETUPS = (LENDING, NEVER, PACED, ONE, SMALL, REPLICAS)
+REAL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+ROWS = ("rate", "gaps", "prompt", "stream", "chats", "burst", "follow-up", "speculation", "forecast")
+MEMORY_SHARE = 24  # an engine's KV cache gets one part in so many, so that several set-ups fit together
+
+
+class Part(NamedTuple):
+    row: str
+    minutes: float  # its share of the time, with the starts that usually fall to it
+    is_real: bool  # whether it takes the model with real weights
+    measure: Callable[[Session], None]
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("--python", type=Path, help="the engine's")
-    add("--model")
-    add("--set", action="append", default=[], metavar="KEY=VALUE", help="for every set-up")
-    add("--rows", nargs="+", choices=(*GOAL_ROWS, *overheads.ROWS), default=GOAL_ROWS, help="the first six")
-    add("--setups", nargs="+", choices=SETUPS, default=SETUPS, help="all")
-    add("--rounds", type=int, default=3, help="turns of each set-up in each row (3)")
-    add("--minutes", type=float, default=20, help="`rate` searches until the run has lasted so long (20)")
-    add("--requests", type=int, default=20, help="in each step of `rate` (20)")
+    add("--model", help="random weights in Qwen3-0.6B's shape")
+    add("--real-model", default=REAL_MODEL, help="for `speculation`, and `forecast` too; it must take ChatML")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="for the split; its rivals follow it")
+    add("--rows", nargs="+", choices=(*ROWS, *overheads.ROWS), default=ROWS, help="the first nine")
+    add("--rounds", type=int, default=6, help="the most in each row but `rate` (6)")
+    add("--minutes", type=float, help="for the first nine rows (28 for all); `rate` takes what is left")
     add("--goodput", nargs="+", default=[], metavar="METRIC:MS", help="for `rate`, over the derived ones")
-    add("--step-tokens", type=int, default=64, help="of the engine with small steps (64)")
     add("--out", type=Path, help="a new folder for the results (results/split-DATE)")
     add("--picture", type=Path, default=ROOT / "docs/token-gaps.png", help="gets a copy of the picture")
     add("--redraw", type=Path, metavar="FOLDER", help="measure nothing; write its tables and picture again")
@@ -71,15 +86,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     arguments = parser.parse_args(argv)
     if not (arguments.python or arguments.redraw):
         parser.error("give --python, or --redraw")
-    if min(arguments.rounds, arguments.requests - 9, arguments.step_tokens - 1) < 1:
-        parser.error("the least are --rounds 1, --requests 10 and --step-tokens 2")
-    chosen = set(arguments.setups)
-    if SMALL not in chosen and (PACED in chosen or chosen == {REPLICAS}):
-        parser.error(f"`{PACED}` and `{REPLICAS}` go by the figures of `{SMALL}`: add it to --setups")
-    if rate.ROW in arguments.rows and not {ONE, SMALL} <= chosen:
-        parser.error(f"`{rate.ROW}` takes its targets from `{ONE}` and `{SMALL}`: add them to --setups")
+    if arguments.rounds < 1:
+        parser.error("the least is --rounds 1")
     if arguments.out and (arguments.out / FILE).exists():
         parser.error(f"{arguments.out} holds an earlier run: name another folder")
+    try:
+        arguments.targets = parse_targets(arguments.goodput)
+    except PdctlError as error:
+        parser.error(error.message)
     return arguments
 
 
@@ -90,56 +104,95 @@ def write_report(results: Results, folder: Path) -> Path | None:
     return picture if draw(results, picture) else None
 
 
-def measure(rig: Rig, journal: Journal, arguments: argparse.Namespace) -> None:
-    deadline, rows = monotonic() + 60 * arguments.minutes, arguments.rows
-    targets = parse_targets(arguments.goodput)
-    rounds, has_gaps = arguments.rounds, lineup.GAPS in rows
-    loads = [row for row in lineup.PROBES if row in rows]
-    standing = Lineup(rig, journal, arguments.setups)
+def _parts(rates: Rates) -> list[Part]:
+    """The replicas run before the split starts, to save memory. The last part takes up any delay."""
+    return [
+        Part("forecast", 0.1, False, partial(rows.read_forecast, name=SPLIT)),
+        Part("forecast", 0.1, True, partial(rows.read_forecast, name=PLAIN)),
+        Part("speculation", 3.2, True, rows.speculation),
+        Part("forecast", 0.3, True, partial(rows.check_forecast, name=PLAIN)),
+        Part("rate", 5.3, False, lambda _: rates.choose_rival()),
+        Part("prompt", 2, False, rows.prompt),
+        Part("stream", 0.6, False, rows.stream),
+        Part("chats", 1, False, rows.chats),
+        Part("burst", 1, False, rows.burst),
+        Part("gaps", 3.6, False, rows.gaps),
+        Part("follow-up", 0.9, False, rows.follow_up),
+        Part("forecast", 0.4, False, partial(rows.check_forecast, name=SPLIT)),
+        Part("rate", 9.5, False, lambda _: rates.race()),
+    ]
+
+
+def _attempt(journal: Journal, row: str, work: Callable[[], None]) -> None:
+    """A failure costs one row, and not the run."""
     try:
-        # Three splits at once would take too much memory, so the paced one replaces the one that never lends.
-        if loads or has_gaps:
-            standing.keep_only([LENDING, NEVER, ONE, SMALL])
-            standing.measure_background()
-            standing.measure_rounds(loads, [LENDING, ONE, SMALL, NEVER], rounds)
-            standing.measure_rounds([lineup.GAPS], [NEVER], rounds if has_gaps else 0)
-            write_report(journal.results, journal.folder)
-        if has_gaps or rate.ROW in rows:
-            standing.keep_only([LENDING, ONE, SMALL])
-            standing.choose_token_gap()
-            standing.keep_only([LENDING, PACED, ONE, SMALL])
-            standing.measure_rounds([lineup.GAPS], [LENDING, SMALL, PACED, ONE], rounds if has_gaps else 0)
-            write_report(journal.results, journal.folder)
-        if rate.ROW in rows:
-            rate.measure_rates(standing, arguments.requests, deadline, targets)
+        work()
+    except PdctlError as error:
+        journal.fault(f"`{row}` failed: {error.message}")
+    except Exception as error:
+        traceback.print_exc()
+        journal.fault(f"`{row}` failed: {error!r}")
+    for status in running_statuses():
+        if status.name.startswith(NAME) and any(instance.restarts for instance in status.instances):
+            journal.fault(f"an engine of {status.name} restarted during the run")
+    write_report(journal.results, journal.folder)
+
+
+def measure(rig: Rig, journal: Journal, arguments: argparse.Namespace) -> None:
+    main, real = Session(rig, journal, arguments.rounds), None
+    parts = [part for part in _parts(Rates(main, arguments.targets)) if part.row in arguments.rows]
+    end = monotonic() + 60 * (arguments.minutes or sum(part.minutes for part in parts))
+
+    def play(part: Part, share: float) -> None:
+        nonlocal real
+        session = main
+        if part.is_real:
+            session = real = real or Session(
+                replace(rig, model=arguments.real_model), journal, arguments.rounds
+            )
+        elif real:
+            real.lineup.close()
+        session.deadline = monotonic() + share * (end - monotonic())
+        session.lineup.others.clear()
+        part.measure(session)
+        if change := load_change(session.lineup.others):
+            journal.results.unsteady[part.row] = change
+
+    try:
+        for index, part in enumerate(parts):
+            share = part.minutes / sum(each.minutes for each in parts[index:])
+            _attempt(journal, part.row, partial(play, part, share))
     finally:
-        standing.keep_only([])
-    if set(rows) & set(overheads.ROWS):
-        section = overheads.Overheads(rig, journal, rows, arguments.peers)
-        for _ in range(arguments.rounds):
-            section.round()
+        with closing(main.lineup):
+            if real:
+                real.lineup.close()
 
 
 def run(arguments: argparse.Namespace) -> Journal:
     """Whatever ends it early is one more fault in the results."""
-    rig = Rig(str(arguments.python.absolute()), arguments.model or None, arguments.set)
+    cache = min(16, max(1, psutil.virtual_memory().total // GIB // MEMORY_SHARE))
+    sizes = [f"{role}.kv_cache={cache}GiB" for role in ("prefill", "decode")]
+    settings = [*sizes, f"engine.args.max-model-len={CONTEXT}", *arguments.set]
+    rig = Rig(str(arguments.python.absolute()), arguments.model or str(random_model()), settings)
     plan, version = rig.plan(), inspect_engine(rig.python).version
-    conditions = [
-        describe_machine(),
-        f"vLLM {version}",
-        f"{plan.served_model} in {plan.dtype}",
-        *arguments.set,
-    ]
+    model = f"{Path(plan.served_model).name} in {plan.dtype}"
+    conditions = "; ".join([describe_machine(), f"vLLM {version}", model, *settings])
     folder = (arguments.out or ROOT / f"results/split-{datetime.now():%Y%m%d-%H%M%S}").absolute()
     folder.mkdir(parents=True, exist_ok=True)
-    journal = Journal(folder, Results(conditions="; ".join(conditions), step_tokens=arguments.step_tokens))
+    journal = Journal(folder, Results(conditions=conditions))
     journal.note(f"the results go to {folder}")
+    if not any(instance.borrow_cpus for instance in plan.instances):
+        journal.note("the split lends no cores on this machine: see `pdctl plan`")
+        journal.results.conditions += "; no lending"
     try:
         measure(rig, journal, arguments)
+        if set(arguments.rows) & set(overheads.ROWS):
+            plain = replace(rig, common=arguments.set)
+            section = overheads.Overheads(plain, journal, arguments.rows, arguments.peers)
+            for _ in range(min(MIN_ROUNDS, arguments.rounds)):
+                _attempt(journal, "overheads", section.round)
     except KeyboardInterrupt:
         journal.fault("the run was interrupted")
-    except PdctlError as error:
-        journal.fault(f"the run ended early: {error.message}")
     return journal
 
 

@@ -5,31 +5,32 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.split.results import LENDING, ONE, PACED, SMALL, Results
+from benchmarks.split.results import LARGE, MATCHED, SPLIT, Results
 from benchmarks.split.turns import Disturbance
 from pdctl.bench.report.charts import COLOURS
 from pdctl.bench.report.figures import duration
 
-PANELS = (LENDING, PACED, SMALL, ONE)
-HEADROOM = 1.5
+PANELS = (SPLIT, MATCHED, LARGE)
+HEADROOM = 1.1
 
 
 def draw(results: Results, path: Path) -> bool:
-    """Of each set-up, the round with the median longest gap. False without the split and its tuned rival."""
+    """Of each set-up, the round with the median first token. False unless all have had a turn."""
     shown = {
-        setup: sorted(rounds, key=lambda each: each.longest_gap)[len(rounds) // 2]
+        setup: sorted(rounds, key=lambda each: each.first_token)[len(rounds) // 2]
         for setup in PANELS
         if (rounds := results.disturbances.get(setup))
     }
-    if not {LENDING, SMALL} <= shown.keys():
+    if len(shown) < len(PANELS):
         return False
-    # A stall of seconds would flatten the others, so it runs off the top.
-    top = HEADROOM * 1000 * max(found.longest_gap for setup, found in shown.items() if setup != ONE)
+    top = HEADROOM * 1000 * max(found.longest_gap for found in shown.values())
     figure = Figure(figsize=(10, 2.9), dpi=100, layout="constrained")
     panels = figure.subplots(1, len(shown), sharex=True, sharey=True)
     for axes, colour, (setup, found) in zip(panels, COLOURS, shown.items(), strict=False):
-        title = results.title(setup).replace("`", "")
-        axes.set_title(f"{title}\nlongest gap {duration(1000 * found.longest_gap)}", fontsize=10)
+        figures = (
+            f"p95 gap {duration(1000 * found.p95_gap)}, prompt read in {duration(1000 * found.first_token)}"
+        )
+        axes.set_title(f"{results.title(setup)}\n{figures}", fontsize=10)
         _panel(axes, found, colour)
     panels[0].set(ylabel="gap between tokens, ms", ylim=(0, top))
     figure.supxlabel("seconds since a long prompt arrived; shaded until its first token", fontsize=10)

@@ -9,7 +9,7 @@ import httpx
 import numpy as np
 import psutil
 
-from pdctl.bench.loadgen.generator import try_out
+from pdctl.bench.loadgen.generator import PLAIN, Sending, try_out
 from pdctl.bench.loadgen.request import BenchRequest, RequestOutcome
 from pdctl.bench.loadgen.server import BenchServer
 from pdctl.engine.metrics import parse_metrics
@@ -20,23 +20,25 @@ STREAM_PROMPT = 16
 CHATS = tuple(BenchRequest(length, 64) for length in (12, 24, 48, 96) * 2)
 
 
-def send(server: BenchServer, requests: Sequence[BenchRequest]) -> Sequence[RequestOutcome]:
-    outcomes = try_out(server, requests)
+def send(
+    server: BenchServer, requests: Sequence[BenchRequest], sending: Sending = PLAIN
+) -> Sequence[RequestOutcome]:
+    outcomes = try_out(server, requests, sending)
     if errors := [outcome.error for outcome in outcomes if outcome.error]:
         raise PdctlError(f"a request failed: {errors[0]}")
     return outcomes
 
 
 def warm_up(server: BenchServer) -> None:
-    send(server, [BenchRequest(300, 4)] * 2)
+    send(server, [BenchRequest(160, 4)] * 2)
 
 
-def first_token(server: BenchServer, tokens: int = LONG_PROMPT) -> float:
-    return send(server, [BenchRequest(tokens, 2)])[0].ttft
+def first_token(server: BenchServer, tokens: int = LONG_PROMPT, answer: int = 2) -> float:
+    return send(server, [BenchRequest(tokens, answer)])[0].ttft
 
 
-def token_gap(server: BenchServer, streams: int = 2) -> float:
-    return float(np.median(send(server, [BenchRequest(STREAM_PROMPT, 48)] * streams)[0].itls))
+def token_gap(server: BenchServer, streams: int = 2, tokens: int = 48) -> float:
+    return float(np.median(send(server, [BenchRequest(STREAM_PROMPT, tokens)] * streams)[0].itls))
 
 
 def all_at_once(server: BenchServer, requests: Sequence[BenchRequest]) -> float:

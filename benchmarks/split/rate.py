@@ -1,127 +1,165 @@
-"""The highest rate at which 90% of chats and long prompts meet their targets: split, and unsplit."""
+"""The rate that the split sustains on chats mixed with long prompts, beside the best unsplit layout's."""
 
+import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from statistics import median
 from time import monotonic
 
 from benchmarks.split import probes
-from benchmarks.split.lineup import BURST, GAPS, LONG_PROMPT, Lineup
-from benchmarks.split.results import ONE, SIDES, SMALL, BestRate, Step
+from benchmarks.split.results import ONE, REPLICAS, SPLIT, Turn
+from benchmarks.split.session import Session
 from pdctl.bench.experiments.run import measure
-from pdctl.bench.experiments.sweep import MAX_STEPS, Sweep
+from pdctl.bench.experiments.steps import GAP_STEPS, SIZES, Trial, best_step, size_for
+from pdctl.bench.experiments.sustained import RateSearch
+from pdctl.bench.experiments.sweep import wait_for_backlog
 from pdctl.bench.loadgen.generator import UNFINISHED
 from pdctl.bench.loadgen.request import BenchRequest
 from pdctl.bench.metrics.slo import Targets
+from pdctl.bench.report.figures import duration
 from pdctl.bench.result import Run
 from pdctl.bench.workloads.sizing import OfferedLoad, Options
 from pdctl.bench.workloads.workload import Workload
+from pdctl.errors import PdctlError
 
-ROW = "rate"
-LONG, LONG_EVERY = BenchRequest(1000, 32), 5  # over a tenth, so that no layout can give up on them
-CHAT_INPUT, CHAT_OUTPUT = (32, 128), (32, 64)
-MIX = (
-    f"One request in {LONG_EVERY} has a prompt of {LONG.input_len:,} tokens, and the others are chats of"
-    f" {CHAT_INPUT[0]} to {CHAT_INPUT[1]}."
-)
-# The rival holds this gap with room to spare, and could not with steps twice as large.
-GAP_ROOM = 1.5
-FIRST_TOKEN_ROOM = 2.0
-GROWTH = 1.4
-FLOOR = 0.2  # of the first rate
-# A rough share of the time that goes to prompts, at a rate that just passes. It only chooses the first rate.
-PROMPT_SHARE = 0.6
+LONG_SECONDS, ANSWER_SECONDS = 4.0, 4.0  # of one engine, for a long prompt and for the longest answer
+LONG_EVERY = 5  # over a tenth, so that no layout can give up on them
+FIRST_TOKEN_SLOWDOWN = 3
+GAP_ROOM = 1.1  # that a rival's first step size leaves, since its trial is short
+STEP_UP = 0.75  # of the gap target; below that, the next size would hold it too
+SCREENING_ROUNDS, FINAL_ROUNDS = 2, 7
 
 
-def mixed_workload(count: int) -> Workload:
-    chance = random.Random(0)
-    chats = [BenchRequest(chance.randint(*CHAT_INPUT), chance.randint(*CHAT_OUTPUT)) for _ in range(count)]
-    requests = [LONG if index % LONG_EVERY == 2 else chat for index, chat in enumerate(chats)]
-    return Workload("chats mixed with long prompts", tuple(requests))
+class Rates:
+    def __init__(self, session: Session, given: Targets) -> None:
+        self._session, self._given = session, given
+        self._journal, self._results = session.journal, session.journal.results
+        self._steps: dict[str, int] = {}
+        self._screening: RateSearch | None = None
 
+    @cached_property
+    def _load(self) -> OfferedLoad:
+        """The targets come from one untuned engine's lone speeds, before any set-up has run a rate."""
+        session, chance = self._session, random.Random(0)
+        long, answer = session.prompt_for(LONG_SECONDS), session.answer_for(ANSWER_SECONDS)
+        with session.turn(ONE) as server:
+            first_token = median(probes.first_token(server, long, answer=1) for _ in range(3))
+            step = probes.token_gap(server, 1, answer)
+        seconds = {"ttft": FIRST_TOKEN_SLOWDOWN * first_token, "itl": GAP_STEPS * step}
+        targets = {**{metric: 1000 * limit for metric, limit in seconds.items()}, **self._given}
+        requests = tuple(
+            BenchRequest(
+                long if index % LONG_EVERY == 2 else chance.randint(long // 32, long // 8),
+                chance.randint(answer // 2, answer),
+            )
+            for index in range(200 * LONG_EVERY)
+        )
+        limits = ", ".join(f"{metric.upper()} {duration(ms)}" for metric, ms in targets.items())
+        rule = (
+            f"{FIRST_TOKEN_SLOWDOWN} times a lone long prompt and {GAP_STEPS} lone token gaps of one engine"
+        )
+        self._journal.explain(
+            "rate",
+            f"One prompt in {LONG_EVERY} has {long:,} tokens, and the others {long // 32} to {long // 8}."
+            f" Answers have {answer // 2} to {answer}."
+            f" The targets are {limits}{'' if self._given else f': {rule}'}.",
+        )
+        workload = Workload("chats mixed with long prompts", requests)
+        return OfferedLoad(workload, requests[:LONG_EVERY], math.inf, Options(targets=targets))
 
-class Side:
-    """Set-ups of which only the best counts: a rate passes if any of them passes it."""
+    def choose_rival(self) -> None:
+        """Tunes each unsplit layout's steps, and lets them take turns. The loser stops."""
+        session, load = self._session, self._load
+        for name in (ONE, REPLICAS):
+            try:
+                self._tune(name)
+            except PdctlError as error:
+                self._journal.fault(f"`rate` has no {self._results.title(name)}: {error.message}")
+        if not self._steps:
+            raise PdctlError("no unsplit layout ran")
+        start = 0.7 * session.costs.capacity(load.workload.typical)
+        search = RateSearch(list(self._steps), start, self._turn_seconds(SCREENING_ROUNDS))
+        for _ in range(SCREENING_ROUNDS):
+            search.play_round(partial(self._turn, is_final=False))
+        self._screening = search
+        session.lineup.others.clear()  # none of these turns enters a ratio
+        if search.best(self._steps) == ONE and REPLICAS in self._steps:
+            session.lineup.stop(session.setup(REPLICAS))
 
-    def __init__(self, name: str, setups: Sequence[str]) -> None:
-        self.name, self.sweep = name, Sweep()
-        self._setups = list(setups)  # the last to pass comes first
+    def race(self) -> None:
+        """Both sides start at the rival's rate so far. No round starts that would end too late."""
+        if not self._screening:
+            raise PdctlError("no rival was chosen")
+        session, results, rival = self._session, self._results, self._screening.best(self._steps)
+        for name in (SPLIT, rival):
+            with session.turn(name):  # so that the time for any start is not planned for turns
+                pass
+        start = self._screening.rate(rival).value
+        search = RateSearch([SPLIT, rival], start, self._turn_seconds(FINAL_ROUNDS))
+        while len(search.rounds) < 2 * FINAL_ROUNDS:
+            rates, count = search.next_round()
+            seconds = sum(count / rate + self._tail for rate in rates.values())
+            if len(search.rounds) >= 2 and monotonic() + seconds > session.deadline:
+                break
+            search.play_round(partial(self._turn, is_final=True))
+            results.rates = {name: search.rate(name) for name in rates}
+            results.rate_ratio = search.ratio(SPLIT, rival)
+            self._journal.note(f"rate, split over {rival}: {results.rate_ratio}")
+        for caveat in filter(None, map(search.caveat, search.labels)):
+            self._journal.explain("rate", f"{results.facts['rate']} Note that {caveat}.")
 
     @property
-    def best(self) -> BestRate:
-        return BestRate(setup=self._setups[0], passed=self.sweep.passed, failed=self.sweep.failed)
+    def _tail(self) -> float:
+        """The seconds for which a turn usually goes on after its last arrival."""
+        return self._session.costs.latency(self._load.requests[2])
 
-    def try_rate(self, rate: float, run_at: Callable[[str, float], Run | None]) -> bool:
-        """False if `run_at` gave up before the rate was decided."""
-        for index, setup in enumerate(self._setups):
-            if (run := run_at(setup, rate)) is None:
-                return False
-            if run.is_on_target:
-                # All later rates are higher, so those that just failed are out.
-                del self._setups[:index]
-                break
-        assert run
-        self.sweep = self.sweep.after(rate, run)
-        return True
+    def _turn_seconds(self, rounds: int) -> float:
+        return max(0, (self._session.deadline - monotonic()) / (2 * rounds) - self._tail)
 
+    def _tune(self, name: str) -> None:
+        """The trial is four chats and a long prompt at once."""
+        load, costs = self._load, self._session.costs
+        burst = replace(load, requests=tuple(sorted(load.requests, key=lambda request: request.input_len)))
+        gap = load.options.targets["itl"] / GAP_ROOM
 
-def search(sides: Sequence[Side], start: float, run_at: Callable[[str, float], Run | None]) -> Iterator[Side]:
-    """The sides take turns, until each has its rate or `run_at` gives None. Yields each that learnt more."""
-    waiting = list(sides)
-    while waiting:
-        side = waiting.pop(0)
-        rate = side.sweep.next_rate(start, GROWTH, FLOOR * start)
-        if rate and len(side.sweep.runs) < MAX_STEPS and side.try_rate(rate, run_at):
-            waiting.append(side)
-            yield side
+        def trial(tokens: int) -> Trial:
+            with self._session.turn(name, tokens) as server:
+                # A burst's first tokens say nothing about a sustained load's, so only its gaps count.
+                found = Trial(Trial.of(measure(server, burst), {"itl": gap}).excess)
+            self._journal.note(f"{name} with {tokens}-token steps: {found.excess:.2f} of the gap")
+            return found
 
+        first = size_for(gap / 1000 / (2 if name == REPLICAS else 1), costs)
+        self._steps[name], _ = best_step(first, trial)
 
-def calibrate(lineup: Lineup) -> tuple[Targets, float]:
-    """The targets, from the unsplit engines' own figures, and the prompt tokens a second to start at."""
-    figures = lineup.journal.results.figures
-    for name, row, setup in ((f"prompt {ONE}", "prompt", ONE), (f"longest gap {SMALL}", GAPS, SMALL)):
-        if name not in figures:
-            lineup.measure(row, setup)
-    prompt = lineup.figure(f"prompt {ONE}")
-    seconds = {"ttft": FIRST_TOKEN_ROOM * prompt, "itl": GAP_ROOM * lineup.figure(f"longest gap {SMALL}")}
-    targets = {metric: float(f"{1000 * limit:.2g}") for metric, limit in seconds.items()}
-    return targets, PROMPT_SHARE * LONG_PROMPT / prompt
-
-
-def measure_rates(lineup: Lineup, count: int, deadline: float, given: Targets) -> None:
-    """Every step has the same `count` requests. None starts that would end after `deadline`."""
-    journal, workload = lineup.journal, mixed_workload(count)
-    targets, tokens_a_second = calibrate(lineup)
-    journal.results.targets = targets = {**targets, **given}
-    lineup.keep_only([setup for side in SIDES.values() for setup in side])
-    patience = (targets["ttft"] + CHAT_OUTPUT[1] * targets["itl"]) / 1000
-
-    def run_at(setup: str, rate: float) -> Run | None:
-        requests = tuple(workload.schedule(count, rate))
-        if monotonic() + requests[-1].at + targets["ttft"] / 1000 > deadline:
-            return None
-        server, load = lineup.turn(setup), OfferedLoad(workload, requests, rate, Options(targets=targets))
-        run = measure(server, load, time_limit=requests[-1].at + patience)
-        if run.interrupted:
-            raise KeyboardInterrupt
-        step = Step(
-            setup=setup,
-            rate=rate,
-            attainment=run.attainment or 0,
-            passed=run.is_on_target,
-            slowest_first_token=run.ms("max", "ttft"),
-            longest_gap=run.ms("max", "itl"),
+    def _turn(self, name: str, number: int, rate: float, count: int, *, is_final: bool) -> Run:
+        count = LONG_EVERY * round(count / LONG_EVERY)  # so that every turn has the same mix
+        load = self._load.of_round(number + SCREENING_ROUNDS * is_final, rate, count)
+        targets, tokens = load.options.targets, self._steps.get(name)
+        patience = (targets["ttft"] + max(each.output_len for each in load.requests) * targets["itl"]) / 1000
+        with self._session.turn(name, tokens) as server:
+            run = measure(server, load, time_limit=load.requests[-1].at + patience)
+            excess = Trial.of(run, targets).excess
+            wait_for_backlog(server, load, run, self._journal)
+        if tokens:
+            # The machine's speed drifts, and the rival must not be left with a size that has stopped fitting.
+            change = -1 if excess > 1 else 1 if excess < STEP_UP else 0
+            self._steps[name] = SIZES[min(len(SIZES) - 1, max(0, SIZES.index(tokens) + change))]
+        self._results.turns.append(
+            Turn(
+                setup=name,
+                step_tokens=tokens,
+                is_final=is_final,
+                rate=rate,
+                requests=count,
+                attainment=run.attainment or 0,
+                queue_grew=run.queue_grew,
+                slowest_first_token=run.ms("max", "ttft"),
+                longest_gap=run.ms("max", "itl"),
+            )
         )
-        journal.results.steps.append(step)
-        journal.note(f"rate {setup}: {step.attainment:.0%} on target at {rate:.3g} requests/s")
+        self._journal.note(f"rate: {self._results.turns[-1]}")
         for error in run.failures.keys() - {UNFINISHED}:
-            journal.fault(f"`{ROW}` failed on [{journal.results.title(setup)}]: {error}")
-        if UNFINISHED in run.failures:  # these queue behind what the engines still work on
-            probes.send(server, BURST[: server.engines])
-        lineup.check_engines(setup)
+            self._journal.fault(f"a request of `rate` failed on [{self._results.title(name)}]: {error}")
         return run
-
-    chosen = {name: [setup for setup in side if setup in lineup.setups] for name, side in SIDES.items()}
-    sides = [Side(name, setups) for name, setups in chosen.items() if setups]
-    for side in search(sides, tokens_a_second / workload.typical.input_len, run_at):
-        journal.results.rates[side.name] = side.best
-        journal.note(f"{side.name}: {side.sweep.verdict}")

@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import httpx
@@ -18,12 +17,13 @@ from benchmarks.proxy.contenders import command, install_peers, started
 from pdctl.bench.loadgen.connect import server_of
 from pdctl.bench.loadgen.server import BenchServer
 from pdctl.engine.hub import download_model
+from pdctl.errors import PdctlError
 from pdctl.plan.result import Instance, Plan
 from pdctl.runtime import client
 from pdctl.runtime.inputs import preview
-from pdctl.runtime.launch import launch
 from pdctl.runtime.system import processes
 from pdctl.topology.load import load_topology
+from pdctl.topology.schema import Topology
 from tests.deployment import free_port
 
 NAME = "benchmark"
@@ -49,23 +49,31 @@ class Rig:
         own = [f"name={NAME}", f"engine.python={self.python}", f"proxy.port={free_port()}"]
         return [*own, *self.common, *overrides]
 
-    def plan(self, *overrides: str) -> Plan:
-        return preview(load_topology("two-socket", self.model, self.settings(*overrides)))[0]
+    def topology(self, *overrides: str) -> Topology:
+        return load_topology("two-socket", self.model, self.settings(*overrides))
 
-    def unsplit(self, cpus: Sequence[int], replicas: int = 1) -> list[str]:
+    def plan(self, *overrides: str) -> Plan:
+        return preview(self.topology(*overrides))[0]
+
+    def command(self, *words: str, overrides: Sequence[str] = ()) -> str:
+        """What a command of pdctl prints for this topology."""
+        options = [f"--set={setting}" for setting in self.settings(*overrides)]
+        options += ["--model", self.model] if self.model else []
+        argv = [sys.executable, "-m", "pdctl", *words, "-t", "two-socket", *options]
+        if (result := subprocess.run(argv, capture_output=True, text=True)).returncode:
+            raise PdctlError(result.stderr)
+        return result.stdout
+
+    def unsplit(self, cpus: Sequence[int]) -> list[str]:
         listed = ",".join(map(str, cpus))
-        engines = [f"unified.cpus={listed}", f"unified.replicas={replicas}"]
+        engines = [f"unified.cpus={listed}", "unified.replicas=1"]
         return ["prefill=null", "decode=null", "lending.mode=never", *engines]
 
     @contextmanager
     def pdctl(self, *overrides: str) -> Iterator[Started]:
         """Through the command, so that its own start is timed too."""
-        options = [f"--set={setting}" for setting in self.settings(*overrides)]
-        options += ["--model", self.model] if self.model else []
         before = time.perf_counter()
-        argv = [sys.executable, "-m", "pdctl", "up", "-t", "two-socket", "--detach", *options]
-        if (result := subprocess.run(argv, capture_output=True, text=True)).returncode:
-            sys.exit(result.stderr)
+        self.command("up", "--detach", overrides=overrides)
         seconds = time.perf_counter() - before
         try:
             yield Started(server_of(client.find_status(NAME)), seconds)
@@ -92,30 +100,6 @@ class Rig:
             yield BenchServer(f"http://127.0.0.1:{port}", plan.served_model)
 
 
-class Standing:
-    """A deployment that stays up while others take their turns. It never outlives this process."""
-
-    def __init__(self, rig: Rig, name: str, overrides: Sequence[str]) -> None:
-        """Returns while the engines still start."""
-        settings = rig.settings(f"name={NAME}-{name}", *overrides)
-        self._launched = launch(load_topology("two-socket", rig.model, settings))
-        self.plan = self._launched.plan
-
-    @cached_property
-    def server(self) -> BenchServer:
-        return server_of(client.wait_until_ready(self._launched.record))
-
-    @property
-    def has_restarted(self) -> bool:
-        assert self.server.deployment
-        then, now = self.server.deployment, client.status_of(self._launched.record)
-        return [each.pid for each in then.instances] != [each.pid for each in now.instances]
-
-    def stop(self) -> None:
-        client.stop(self._launched.record, at_once=True)
-        self._launched.reap()
-
-
 @contextmanager
 def _by_hand(instances: Sequence[Instance], edits: Mapping[str, str] = {}) -> Iterator[None]:
     token = secrets.token_hex(8)
@@ -134,7 +118,7 @@ def _by_hand(instances: Sequence[Instance], edits: Mapping[str, str] = {}) -> It
             while not _is_healthy(http, instance.url):
                 if engine.poll() is not None:
                     log.seek(0)
-                    sys.exit(log.read()[-4000:].decode(errors="replace"))
+                    raise PdctlError(log.read()[-4000:].decode(errors="replace"))
                 time.sleep(0.25)
         yield
 

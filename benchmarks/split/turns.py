@@ -5,7 +5,6 @@ import random
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from statistics import median
 from typing import TypeVar
 
 import numpy as np
@@ -20,7 +19,7 @@ from pdctl.proxy.wire.timeouts import within
 
 FEW_WORDS = 6
 SETTLING_TOKENS = 4  # of the stream, before the long prompt is sent
-CALM_TOKENS = 12  # of each stream, before a long prompt and after it
+CALM_TOKENS = 5  # of each stream, before a long prompt and after it
 PATIENCE_SECONDS = 900
 T = TypeVar("T")
 
@@ -69,9 +68,10 @@ class Disturbance:
         return max(end - start for start, end in self.gaps if end > 0)
 
     @property
-    def median_gap(self) -> float:
+    def p95_gap(self) -> float:
         """Of those while the prompt waited."""
-        return median(end - start for start, end in self.gaps if end > 0 and start < self.first_token)
+        waited = [end - start for start, end in self.gaps if end > 0 and start < self.first_token]
+        return float(np.percentile(waited, 95))
 
 
 def words(count: int) -> str:
@@ -172,11 +172,11 @@ def behind_long_prompt(
     return Behind(short.ttft, float(gaps.max()), float(np.median(gaps)))
 
 
-def disturb_streams(server: BenchServer, prompt_tokens: int, stream_tokens: int = 2000) -> Disturbance:
-    """Two streams run, and one long prompt arrives. They are cut soon after its answer."""
+def disturb_streams(server: BenchServer, prompt_tokens: int, count: int, stream_tokens: int) -> Disturbance:
+    """`count` streams run, and one long prompt arrives. They are cut soon after its answer."""
 
     async def scene(client: _Client) -> Disturbance:
-        streams = [client.send(BenchRequest(16, stream_tokens)) for _ in range(2)]
+        streams = [client.send(BenchRequest(16, stream_tokens)) for _ in range(count)]
         await asyncio.gather(*(_more_tokens(*stream, CALM_TOKENS) for stream in streams))
         long, computing = client.send(BenchRequest(prompt_tokens, 2))
         await computing

@@ -68,6 +68,15 @@ class TokenSources(ResultModel):
         return count / (self.cached + self.loaded + self.computed or 1)
 
 
+class Estimate(ResultModel):
+    """A figure with its 95% interval."""
+
+    value: Amount
+    low: Amount
+    high: Amount
+    rounds: Count
+
+
 class Run(Latencies):
     label: str | None = None
     date: str = ""
@@ -93,8 +102,18 @@ class Run(Latencies):
     warnings: list[str] = []
 
     @property
+    def queue_grew(self) -> bool:
+        """An extra key, since a result of vLLM or of an earlier pdctl can't say."""
+        return bool((self.model_extra or {}).get("queue_grew"))
+
+    @property
+    def sustained_attainment(self) -> float:
+        """If the queue grew, every request of a long enough run would miss."""
+        return 0 if self.queue_grew else self.attainment or 0
+
+    @property
     def is_on_target(self) -> bool:
-        return not self.interrupted and (self.attainment or 0) >= REQUIRED_ATTAINMENT
+        return not self.interrupted and self.sustained_attainment >= REQUIRED_ATTAINMENT
 
 
 class Report(ResultModel):
@@ -105,6 +124,8 @@ class Report(ResultModel):
     verdict: str = ""
     max_rate: Amount | None = None  # the highest rate at which 90% of requests met the targets
     winner: str | None = None  # a label of the runs
+    ratios: dict[str, dict[str, Estimate]] = {}  # by rival and figure, the split's over the rival's
+    rates: dict[str, Estimate] = {}  # by label, the requests a second that it sustains
     topologies: dict[str, str] = {}  # label: YAML
     layouts: list[dict[str, Any]] = []  # all that `tune` considered
     interrupted: bool = False
@@ -121,6 +142,8 @@ class Report(ResultModel):
         document = self.model_dump(
             mode="json", exclude={"runs": {"__all__": set(() if detailed else DETAIL_KEYS)}}
         )
+        if not self.ratios:  # only a comparison has them
+            del document["ratios"], document["rates"]
         body = document["runs"][0] if self.kind == "run" else document
         return {"format": FORMAT, "version": VERSION, "kind": self.kind, **body}
 

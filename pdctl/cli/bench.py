@@ -35,8 +35,8 @@ def run(
         bool, typer.Option("--compare", help="Run -t split, as replicas, and as one engine, also tuned.")
     ] = False,
     repeats: Annotated[
-        int, flags.count("--repeats", help="Runs of each in --compare (3).", least=2, most=100)
-    ] = 3,
+        int, flags.count("--repeats", help="Rounds of turns in --compare (6).", least=2, most=100)
+    ] = 6,
     sweep: Annotated[
         bool, typer.Option("--sweep", help="Find the highest rate that meets --goodput.")
     ] = False,
@@ -78,10 +78,6 @@ def run(
     target.check(needs_topology=compare)
     if compare and label:
         raise BadInputError("--compare names its runs after their layouts", "drop --label")
-    if compare and sweep:
-        raise BadInputError(
-            "--compare runs at one rate", "`pdctl tune` compares layouts by their highest rate"
-        )
     options = load.defaulting_to(target.read_topology().workload if target.topology else None).to_options()
     if sweep:
         check_sweepable(options)
@@ -93,7 +89,7 @@ def run(
         if compare:
             split = target.read_topology()
             machine = idle_machine(split, target.headers or ())
-            report = Comparison(split, options, machine, repeats, progress).run()
+            report = Comparison(split, options, machine, repeats, progress, sweep=sweep).run()
         else:
             with target.server(progress, load.timeout) as server:
                 if sweep:

@@ -10,3 +10,4 @@ A cache on a device can't be a file. There the pool is a staging file, which pre
 """
 
 LENDING_VARIABLE = "PDCTL_LENDING"  # the plan's settings for the lending worker, as JSON
+STEP_FILE_VARIABLE = "PDCTL_STEP_FILE"  # names the file that step_size.py reads

@@ -3,11 +3,13 @@
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
+from pathlib import Path
 
 from pdctl.bench.experiments.layouts import Layouts
 from pdctl.bench.loadgen.request import BenchRequest, Recording, RequestOutcome
 from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.metrics.summary import summarize
+from pdctl.connector import STEP_FILE_VARIABLE
 from pdctl.plan.planner import make_plan
 from pdctl.runtime.handoff import describe
 from pdctl.runtime.status import Status, TransferStatus
@@ -42,6 +44,19 @@ class MockTestbed:
     settings_for: object = lambda topology: {}
     engines: list = field(default_factory=list)  # for each deployment, what answers at its engines' own URLs
     ways: list = field(default_factory=list)  # the topologies that were served
+    room: int = 1  # for so many deployments at once
+    up: int = 0
+    vllm_version: str = "0.32.0"
+
+    def has_room(self, topology):
+        return self.up < self.room
+
+    def step_tokens(self):
+        """Of the last deployment: None for a split."""
+        if not (role := self.ways[-1].unified):
+            return None
+        asked = STEP_FILE_VARIABLE in role.env and Path(role.env[STEP_FILE_VARIABLE]).read_text()
+        return int(asked or role.args.get("max-num-batched-tokens", 2048))
 
     def plan(self, topology):
         return make_plan(
@@ -57,7 +72,11 @@ class MockTestbed:
             instances = [replace(describe(instance), url=engine.url, cpus=[]) for instance in plan.instances]
             transfer = TransferStatus(plan.transfer.connector)
             status = Status(plan.name, "ready", proxy.url, MODEL, transfer, instances)
-            yield BenchServer(proxy.url, MODEL, deployment=status)
+            self.up += 1
+            try:
+                yield BenchServer(proxy.url, MODEL, deployment=status)
+            finally:
+                self.up -= 1
 
 
 @cache

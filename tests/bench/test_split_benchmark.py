@@ -1,17 +1,18 @@
 """The measurements of benchmarks/split, on a server whose prompts wait for one another."""
 
+import json
 from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 
-from benchmarks.split import lineup, rate, turns
+from benchmarks.split import rows, turns
 from benchmarks.split.__main__ import main
 from benchmarks.split.conversations import Conversations
 from benchmarks.split.report import render
-from benchmarks.split.results import FILE, BestRate, Results
+from benchmarks.split.results import FILE, Results
+from pdctl.bench.experiments import lineup
 from pdctl.bench.loadgen.server import BenchServer
-from pdctl.bench.result import Run
 from pdctl.errors import PdctlError
 from pdctl.runtime.client import running_statuses
 from tests.proxy.mock_engine import MODEL, timed_engine
@@ -60,49 +61,26 @@ def test_a_longest_gap_is_held_against_the_median_of_its_own_stream():
 def test_the_gaps_that_count_are_those_beside_the_long_prompt():
     ends = [-9, -4, -1, 1, 4, 6, 10, 11, 12, 13]
     found = turns.Disturbance(5, list(pairwise(ends)))
-    assert (found.median_gap, found.longest_gap) == (2, 4)
+    assert (found.p95_gap, found.longest_gap) == (pytest.approx(2.9), 4)
 
 
-def search(limits, steps=100):
-    """Each set-up passes up to its limit."""
-    tried = []
-
-    def run_at(setup, at):
-        if len(tried) == steps:
-            return None
-        tried.append((setup, at))
-        speeds = {"duration": 1, "request_throughput": 1, "output_throughput": 1}
-        return Run(completed=1, attainment=float(at <= limits[setup]), **speeds)
-
-    side = rate.Side("split", list(limits))
-    list(rate.search([side], 1, run_at))
-    return side.best, tried
-
-
-def test_a_side_has_the_rate_of_its_best_set_up_and_drops_a_beaten_one():
-    best, tried = search({"first": 1.1, "second": 2.2})
-    assert best.setup == "second"
-    assert best.passed <= 2.2 < best.failed <= 1.05 * best.passed
-    assert [at for setup, at in tried if setup == "first"] == [1, 1.4]
-
-
-def test_a_rate_has_not_failed_until_the_whole_side_has_tried_it():
-    assert search({"first": 1.1, "second": 2.2}, steps=2)[0] == BestRate(setup="first", passed=1, failed=None)
-
-
-def test_each_goal_is_judged_against_its_own_rival_and_only_if_measured():
-    figures = {"prompt lending": [4, 4.2, 9], "prompt one": [4], "prompt small": [1], "chats lending": [1]}
-    figures |= {"longest gap lending": [0.15], "longest gap small": [0.3], "longest gap one": [4]}
-    rates = {
-        "split": BestRate(setup="paced", passed=0.7, failed=0.8),
-        "unsplit": BestRate(setup="replicas", passed=0.5, failed=None),
-    }
-    goals = render(Results(conditions="", figures=figures, rates=rates)).split("\n\n")[2].splitlines()[2:]
-    assert [row.split(" | ", 2)[2] for row in goals] == [
-        "one engine | 1.05× | at most 1.1× | yes |",
-        "one engine, 64-token steps | 2.00× lower | 2.5× lower | no |",
-        "two replicas, 32-token steps | 1.40× | at least 1.3× | undecided |",
+def test_a_ratio_pairs_the_rounds_and_says_when_it_is_too_close_to_call():
+    figures = {"prompt split": [2, 4.1, 7.9], "prompt one engine": [1, 2, 4], "burst split": [1]}
+    figures |= {"chats split": [1, 2, 3], "chats one engine": [1.5, 1.5, 3]}
+    figures |= {"stream split": [2, 2, 2], "stream one engine": [1, 1, 1]}
+    results = Results(conditions="", figures=figures, unsteady={"stream": "the load changed"})
+    lines = render(results).split("\n\n")[1].splitlines()[2:]
+    assert [line.split(" | ")[4] for line in lines] == [
+        "2.01× (1.92–2.10)",
+        "2.00× (1.95–2.05), too close to call",
+        "0.961× (0.405–2.28), too close to call",
     ]
+
+
+def test_the_figures_of_the_first_version_still_open():
+    figures = {"prompt lending": [2, 2], "prompt one": [1, 1]}
+    stored = {"version": 1, "conditions": "", "step_tokens": 64, "figures": figures, "faults": []}
+    assert "| 2.00 s | one engine | 1.00 s |" in render(Results.model_validate_json(json.dumps(stored)))
 
 
 @pytest.fixture
@@ -111,11 +89,11 @@ def on_the_standin(tmp_path, monkeypatch, request):
     real = request.getfixturevalue("engine_python") if "engine" in request.keywords else None
     monkeypatch.setenv("PDCTL_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(lineup, "PAUSE_SECONDS", 0)
-    monkeypatch.setattr(lineup, "IDLE_SECONDS", 0.1)
     model = make_model(tmp_path / "model", max_position_embeddings=4096)
     settings = [f"engine.env.STANDIN_FAULTS={tmp_path}", "engine.env.OMP_WAIT_POLICY=passive"]
+    settings += ["prefill.kv_cache=64MiB", "decode.kv_cache=64MiB"]
     yield [
-        *("--python", make_engine(tmp_path / "engine", real), "--model", model),
+        *("--python", make_engine(tmp_path / "engine", real), "--model", model, "--real-model", model),
         *("--out", str(tmp_path / "out"), "--picture", str(tmp_path / "picture.png")),
         *(f"--set={setting}" for setting in settings),
     ]
@@ -124,11 +102,12 @@ def on_the_standin(tmp_path, monkeypatch, request):
 
 @pytest.mark.long
 @pytest.mark.engine
-def test_one_run_measures_every_goal_and_can_be_drawn_again(on_the_standin, tmp_path, capsys):
-    assert main([*on_the_standin, "--rounds", "2", "--goodput", "ttft:60000", "itl:60000"]) == 0
+def test_one_run_measures_every_row_and_can_be_drawn_again(on_the_standin, tmp_path, capsys):
+    status = main([*on_the_standin, "--rounds", "2", "--minutes", "1"])
     tables = capsys.readouterr().out
+    assert status == 0, tables
     assert tables == (tmp_path / "out/tables.md").read_text()
-    assert sum(line.endswith(("| yes |", "| no |", "| undecided |")) for line in tables.splitlines()) == 7
+    assert sum("× (" in line for line in tables.splitlines()) == 16
 
     again = tmp_path / "again.png"
     assert main(["--redraw", str(tmp_path / "out"), "--picture", str(again)]) == 0
@@ -142,14 +121,15 @@ def test_a_run_goes_on_after_a_failure_and_keeps_its_figures_when_cut(on_the_sta
         raise PdctlError("no answer")
 
     def cut(_):
-        assert "chats one" in Results.model_validate_json((tmp_path / "out" / FILE).read_text()).figures
+        assert "chats split" in Results.model_validate_json((tmp_path / "out" / FILE).read_text()).figures
         raise KeyboardInterrupt
 
-    monkeypatch.setitem(lineup.PROBES, "stream", fail)
-    monkeypatch.setitem(lineup.PROBES, "burst", cut)
-    assert main([*on_the_standin, "--setups", "one", "--rows", "stream", "chats", "burst"]) == 1
+    monkeypatch.setattr(rows, "stream", fail)
+    monkeypatch.setattr(rows, "STREAM_SECONDS", 0)
+    monkeypatch.setattr(rows, "burst", cut)
+    assert main([*on_the_standin, "--rounds", "1", "--rows", "stream", "chats", "burst"]) == 1
     tables = (tmp_path / "out/tables.md").read_text()
-    assert "| eight short chats at once, s |" in tables
-    assert "`stream` failed on [one engine]: no answer" in tables
+    assert "| eight chats at once |" in tables
+    assert "`stream` failed: no answer" in tables
     assert "interrupted" in tables
     assert not (tmp_path / "picture.png").exists()

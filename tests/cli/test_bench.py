@@ -120,20 +120,21 @@ def test_a_command_line_for_vllms_tool_works():
 
 
 @pytest.mark.slow
-def test_compare_runs_four_deployments(deploy, tmp_path):  # noqa: F811
+def test_compare_gives_each_layout_its_turns(deploy, tmp_path):  # noqa: F811
     (tmp_path / "key").write_text("open-sesame\n")
     idle = deploy({"proxy": {"api_key_file": str(tmp_path / "key")}})
     flags = ["--workload", "disturbed", "--random-input-len", 300, "--duration", 0.1, "--repeats", 2]
-    flags += ["--goodput", "itl:0.001"]  # which only the smallest steps come near
+    flags += ["--goodput", "itl:0.001"]  # which no step size holds
 
     result = idle.pdctl("bench", "--compare", "-t", idle.file, *flags, "--result-filename", tmp_path / "a")
 
     assert result.returncode == 0, result.stderr
     report = json.loads((tmp_path / "a").read_text())
     shares = [(run["label"], run["breakdown"]["split_share"], run["failed"]) for run in report["runs"]]
-    rivals = ("replicas", "one engine", "one engine with 16-token steps")
-    assert shares == [("split", 1, 0)] * 2 + [(label, 0, 0) for label in rivals for _ in range(2)]
-    assert "Those steps still miss a token gap" in report["verdict"]
+    one_round = [("split", 1, 0), ("replicas", 0, 0), ("one engine", 0, 0)]
+    assert shares == one_round + one_round[::-1]
+    assert "as one engine, no step size met your targets, so it keeps its own" in report["warnings"]
+    assert report["ratios"]["replicas"]["median first token"]["rounds"] == 2
     assert report["verdict"] in " ".join(result.stdout.split())
     assert "streams: ITL max" in result.stdout
     assert idle.leftovers() == []

@@ -35,6 +35,7 @@ def make_engine(folder, intel_openmp_from=None):
     files = {
         "project.pth": str(ROOT),
         "vllm/__init__.py": "",
+        "vllm/sampling_params.py": "class SamplingParams: ...\n",
         "vllm/_C.abi3.so": "",
         "vllm/_C_AVX2.abi3.so": "",
         "vllm/_C_AVX512.abi3.so": "",

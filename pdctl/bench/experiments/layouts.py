@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import groupby, product
 
+from pdctl.bench.experiments.lineup import with_args
 from pdctl.bench.experiments.steps import takes_small_steps
 from pdctl.bench.experiments.testbed import Testbed
 from pdctl.engine.settings import full_name
@@ -131,6 +132,9 @@ class Layouts:
             if (pool.engines == 1) == one_engine:
                 rival = self._as_topology([pool], [hardware(self._plan)])
                 try:
+                    # One copy of the weights may fit in a dtype in which two do not.
+                    if self._testbed.plan(rival).dtype != self._plan.dtype:
+                        rival = with_args(rival, {"dtype": self._plan.dtype})
                     return self.layout_of(self._testbed.plan(rival)), rival
                 except BadInputError as error:
                     refusals.append(error)
@@ -237,6 +241,8 @@ class Layouts:
                 key: value for key, value in first.args.items() if theirs.flags.get(full_name(key)) == value
             }
             env = {key: value for key, value in first.env.items() if theirs.env.get(key) == value}
+            # But it drafts tokens if decode does, or a split would be credited with that gain.
+            args |= {key: value for key, value in theirs.flags.items() if key.startswith("spec")}
             roles = {"unified": RoleSpec(args=args, env=env, kv_cache=last.kv_cache)}
             update |= {"transfer": TransferSpec(), "lending": LendingSpec()}
         for (role, spec), pool, own_ids in zip(roles.items(), pools, ids, strict=True):

@@ -12,6 +12,7 @@ from pdctl.bench.loadgen.generator import generate, try_out
 from pdctl.bench.loadgen.request import BenchRequest, Recording
 from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.metrics.counters import counted_since, read_counters
+from pdctl.bench.metrics.slo import queue_grew
 from pdctl.bench.metrics.summary import summarize
 from pdctl.bench.progress import QUIET, BenchProgress
 from pdctl.bench.result import Run
@@ -105,12 +106,16 @@ def measure(
         warnings.append("a process restarted during the run, so the server's own counts are left out")
     elif counted.answered > len(recording.outcomes) + recording.abandoned:
         warnings.append("others used the deployment during the run, and the breakdown includes them")
+    is_steady = math.isfinite(load.rate) and not (load.workload.is_timed or options.sending.max_concurrency)
+    if grew := is_steady and queue_grew(recording.outcomes):
+        warnings.append("prompts came faster than they were answered, so this rate can't be sustained")
     backend = "openai-chat" if server.is_chat else "openai"
     return summarize(
         recording,
         options.targets,
         warnings,
         options.percentiles,
+        queue_grew=grew,
         date=date,
         label=label,
         backend=backend,

@@ -1,45 +1,40 @@
 """The split's real rival: an unsplit engine whose steps are small enough to hold a token gap.
 
 A stream waits for each step, and a step takes as long as its tokens need. Smaller steps cut the stalls that
-splitting removes, but make prompts slower. So the tuned size is the largest that holds the gap.
+splitting removes, but make prompts slower. So the best size is usually the largest that holds the gap.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
+from pdctl.bench.experiments.lineup import Lineup, Setup, with_steps
 from pdctl.bench.experiments.testbed import Testbed
 from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.metrics.costs import Costs
-from pdctl.bench.metrics.slo import REQUIRED_ATTAINMENT
+from pdctl.bench.metrics.slo import Targets
 from pdctl.bench.progress import BenchProgress
-from pdctl.bench.report.figures import duration
 from pdctl.bench.result import Run
 from pdctl.topology.schema import Topology
 
-SIZES = (16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
-MAX_STARTS = 3  # vLLM fixes the size when it starts
-MAX_GROWTH = 4  # from one start to the next
+SIZES = (8, 12, *(base << shift for shift in range(8) for base in (16, 20, 24, 28)), 4096)
+GAP_STEPS = 5  # a gap of so many lone decode steps leaves most of a step to prompts
+HELD_SHARE = 0.95  # of streams; the rest of the 10% that may miss is left for late first tokens
+MAX_TRIALS = 5
+MAX_CHANGE = 4  # from one trial to the next
 
 
 def size_for(gap: float, costs: Costs) -> int:
     """The largest size whose step is expected to take `gap` seconds at most, or else the smallest."""
-    return _at_most((gap - costs.step) / costs.prefill_per_token)
+    return size_at_most((gap - costs.step) / costs.prefill_per_token)
 
 
-def _at_most(tokens: float) -> int:
+def size_at_most(tokens: float) -> int:
     return max((size for size in SIZES if size <= tokens), default=SIZES[0])
-
-
-def with_steps(unsplit: Topology, tokens: int) -> Topology:
-    assert unsplit.unified
-    args = {**unsplit.unified.args, "max-num-batched-tokens": tokens}
-    # vLLM wants a token for each sequence. It lowers its own default, but refuses the user's.
-    if (unsplit.settings("unified").get("max-num-seqs") or 0) > tokens:
-        args["max-num-seqs"] = tokens
-    return unsplit.model_copy(update={"unified": unsplit.unified.model_copy(update={"args": args})})
 
 
 def takes_small_steps(unsplit: Topology, testbed: Testbed) -> bool:
@@ -47,10 +42,49 @@ def takes_small_steps(unsplit: Topology, testbed: Testbed) -> bool:
     return testbed.plan(with_steps(unsplit, SIZES[0])).instances[0].step_tokens is not None
 
 
-def held_gap(run: Run) -> float | None:
-    """In seconds, the gap that 90% of streams never exceeded: the tightest `itl` target that the run met."""
-    longest = [max(gaps) for gaps in (run.model_extra or {}).get("itls", ()) if gaps]
-    return float(np.quantile(longest, REQUIRED_ATTAINMENT, method="inverted_cdf")) if longest else None
+def held_gap(run: Run, metric: str = "itl") -> float:
+    """In seconds, the tightest `itl` or `tpot` target that nearly all streams met. 0 if there was none."""
+    streams = filter(None, (run.model_extra or {}).get("itls", ()))
+    each = [max(gaps) if metric == "itl" else fmean(gaps) for gaps in streams]
+    return float(np.quantile(each or [0], HELD_SHARE, method="inverted_cdf"))
+
+
+class Trial(NamedTuple):
+    excess: float  # the gap that was held, over the one that is wanted
+    attainment: float = 0
+
+    @classmethod
+    def of(cls, run: Run, targets: Targets) -> "Trial":
+        if run.interrupted:
+            raise KeyboardInterrupt
+        gaps = (1000 * held_gap(run, metric) / targets[metric] for metric in {"itl", "tpot"} & {*targets})
+        return cls(max(gaps), run.sustained_attainment)
+
+    @property
+    def holds(self) -> bool:
+        return self.excess <= 1
+
+
+def best_step(
+    first: int, trial: Callable[[int], Trial], may_go_on: Callable[[], bool] = lambda: True
+) -> tuple[int, Trial]:
+    """Closes in on the largest size that holds the gap. Of those tried, the most on target wins.
+
+    Where none holds it, small steps would only slow the prompts, so of equals the largest wins.
+    """
+    tried = {first: trial(first)}
+    tokens, open_sizes = first, list(SIZES)
+    while len(tried) < MAX_TRIALS and may_go_on():
+        last = tried[tokens]
+        open_sizes = [size for size in open_sizes if (size > tokens if last.holds else size < tokens)]
+        # A part of each gap is fixed, so the size must change by more than the gap.
+        wanted = size_at_most(tokens / np.clip(last.excess**1.3, 1 / MAX_CHANGE, MAX_CHANGE))
+        if not open_sizes or (last.holds and wanted == tokens):
+            break
+        tokens = int(np.clip(wanted, open_sizes[0], open_sizes[-1]))
+        tried[tokens] = trial(tokens)
+    best = max(tried, key=lambda size: (tried[size].attainment, tried[size].holds, size))
+    return best, tried[best]
 
 
 @dataclass(frozen=True)
@@ -63,39 +97,23 @@ class Tuned:
 
 @dataclass(frozen=True)
 class StepTuner:
+    """For `tune`, which has one layout up at a time."""
+
     gap: float  # the target, in seconds
-    costs: Costs  # of the engine, roughly: they choose the sizes to try
+    costs: Costs  # of the engine, roughly: they choose the first size
     trial: Callable[[BenchServer], Run]  # a sample of the workload
     progress: BenchProgress
-    may_restart: Callable[[], bool] = lambda: True
+    may_restart: Callable[[], bool] = lambda: True  # whether there is time for another trial
 
     @contextmanager
     def serve(self, unsplit: Topology, testbed: Testbed) -> Iterator[Tuned]:
-        """Starts it, and again with another size while its trial says that one would be better."""
-        tokens, known_to_hold = size_for(self.gap, self.costs), None
-        too_large = SIZES[-1] + 1
-        for starts in range(1, MAX_STARTS + 1):
-            topology = with_steps(unsplit, tokens)
-            self.progress.start(f"Starting with {tokens}-token steps")
-            with testbed.serve(topology) as server:
-                if (run := self.trial(server)).interrupted:
-                    raise KeyboardInterrupt
-                held, better = held_gap(run), tokens
-                if held:
-                    self.progress.note(f"  {tokens}-token steps held a gap of {duration(1000 * held)}")
-                    better = _at_most(min(self._corrected(tokens, held), too_large - 1))
-                    if held <= self.gap:
-                        known_to_hold = tokens
-                    else:
-                        too_large, better = tokens, known_to_hold or better
-                # A larger size may miss, so it is tried only with a start left to go back.
-                starts_needed = 2 if better > tokens else 1
-                if better == tokens or starts + starts_needed > MAX_STARTS or not self.may_restart():
-                    yield Tuned(server, topology, tokens, holds=(held or 0) <= self.gap)
-                    return
-            tokens = better
+        plain = Setup("the engines", unsplit)
+        with closing(Lineup(testbed, self.progress, warm_up=lambda _: None)) as lineup:
 
-    def _corrected(self, tokens: int, held: float) -> float:
-        """A gap is a step without prompts, and a part that grows with the size."""
-        fixed = min(self.costs.step, 0.8 * held)
-        return tokens * min(MAX_GROWTH, (self.gap - fixed) / (held - fixed))
+            def trial(tokens: int) -> Trial:
+                with lineup.turn(plain.stepped(tokens)) as server:
+                    return Trial.of(self.trial(server), {"itl": 1000 * self.gap})
+
+            tokens, found = best_step(size_for(self.gap, self.costs), trial, self.may_restart)
+            with lineup.turn(best := plain.stepped(tokens)) as server:
+                yield Tuned(server, best.standalone, tokens, found.holds)

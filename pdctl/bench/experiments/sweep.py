@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from time import monotonic
 
 from pdctl.bench.experiments.run import measure, warm_up
+from pdctl.bench.experiments.sustained import MIN_REQUESTS
 from pdctl.bench.loadgen.generator import UNFINISHED, try_out
 from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.metrics.slo import EXAMPLE, REQUIRED_ATTAINMENT
@@ -19,7 +20,6 @@ from pdctl.errors import BadInputError
 PRECISION = 1.05  # the search ends when a failing rate is within this factor of a passing one
 MAX_STEPS = 10
 STEP_SECONDS = 30.0
-MIN_REQUESTS = 10  # with fewer, 90% means all of them
 MIN_CONVERSATIONS = 4
 IDLE_LOAD = 0.1  # with so few requests in flight, a lower rate would change nothing
 
@@ -96,7 +96,24 @@ def _patience(sizer: Sizer, lengths: Sequence[int]) -> float:
     return 1 + seconds.get("e2el", first + max(lengths) * (gap if gap < math.inf else 20 * sizer.costs.step))
 
 
-def _step_load(sizer: Sizer, rate: float, seconds: float) -> OfferedLoad:
+def time_limit(sizer: Sizer, load: OfferedLoad) -> float:
+    patience = _patience(sizer, [turn.output_len for turn in all_turns(load.requests)])
+    return max(r.at + sum(turn.think_time + patience for turn in r.turns) for r in load.requests)
+
+
+def wait_for_backlog(server: BenchServer, load: OfferedLoad, run: Run, progress: BenchProgress) -> None:
+    """A server may go on with requests that `run` gave up. These queue behind them."""
+    if UNFINISHED in run.failures:
+        progress.start("Waiting for the backlog")
+        try_out(server, [replace(load.workload.typical, output_len=1)] * server.engines, load.options.sending)
+
+
+def first_rate(sizer: Sizer) -> float:
+    capacity = sizer.costs.capacity(sizer.workload.typical)
+    return sizer.options.request_rate or min(MAX_SIZED_RATE, 0.7 * capacity)
+
+
+def step_load(sizer: Sizer, rate: float, seconds: float) -> OfferedLoad:
     least: float = MIN_REQUESTS
     if (turns := sizer.workload.mean_turns) > 1:
         # A step outlasts its conversations, or their turns would be spread thinner than the rate says.
@@ -120,18 +137,14 @@ def sweep_server(
     runs: list[Run] = []
 
     def run_at(rate: float) -> Run | None:
-        load = _step_load(sizer, rate, step_seconds)
+        load = step_load(sizer, rate, step_seconds)
         if not runs:
             warm_up(server, load, progress)
         elif monotonic() + load.requests[-1].at + sizer.conversation_seconds > deadline:
             return None
-        elif UNFINISHED in runs[-1].failures:
-            # A server may go on with requests that were given up. These queue behind them.
-            progress.start("Waiting for the backlog")
-            try_out(server, [replace(typical, output_len=1)] * server.engines, sizer.options.sending)
-        patience = _patience(sizer, [turn.output_len for turn in all_turns(load.requests)])
-        time_limit = max(r.at + sum(turn.think_time + patience for turn in r.turns) for r in load.requests)
-        runs.append(measure(server, load, label, progress, time_limit))
+        else:
+            wait_for_backlog(server, load, runs[-1], progress)
+        runs.append(measure(server, load, label, progress, time_limit(sizer, load)))
         progress.note(f"  {rate:.3g} requests/s: {percent(runs[-1].attainment)} met the targets")
         return runs[-1]
 
@@ -142,7 +155,7 @@ def sweep(
     server: BenchServer, options: Options, label: str | None = None, progress: BenchProgress = QUIET
 ) -> Report:
     sizer = Sizer(server, options, progress)
-    start = options.request_rate or min(MAX_SIZED_RATE, 0.7 * sizer.costs.capacity(sizer.workload.typical))
+    start = first_rate(sizer)
     found = sweep_server(server, sizer, start, label, progress, step_seconds=options.duration or STEP_SECONDS)
     return Report(
         kind="sweep",

@@ -6,12 +6,18 @@ from dataclasses import replace
 
 from pdctl.bench.loadgen.connect import make_headers, server_of
 from pdctl.bench.loadgen.server import BenchServer
-from pdctl.errors import PdctlError
+from pdctl.errors import BadInputError, PdctlError
+from pdctl.host.detect import detect
 from pdctl.plan.result import Plan
 from pdctl.proxy.settings import read_api_key
 from pdctl.runtime.client import deployed, running_statuses
 from pdctl.runtime.inputs import estimate
 from pdctl.topology.schema import Topology
+
+
+def _sizes(plan: Plan) -> object:
+    caches = [(instance.kv_cache_bytes, instance.has_pool) for instance in plan.instances]
+    return plan.dtype, plan.max_model_len, plan.transfer.connector, caches
 
 
 class Testbed:
@@ -20,11 +26,26 @@ class Testbed:
     def __init__(self, topology: Topology, headers: Mapping[str, str] | None = None) -> None:
         self._inputs = estimate(topology)
         self.host = self._inputs.host
+        self.vllm_version = self._inputs.engine.version
         self._headers = headers
 
     def plan(self, topology: Topology) -> Plan:
         """Raises BadInputError for what this machine or this model does not allow."""
         return replace(self._inputs, topology=topology).plan()
+
+    def has_room(self, topology: Topology) -> bool:
+        """Whether it can start beside what runs now, with the caches that it would have alone."""
+        alone, host = self.plan(topology), detect()
+        if alone.platform != "cpu":  # an engine takes nearly all of a device's memory
+            return False
+        if host.memory_limit_bytes:  # the planner takes all of a container's limit to be free
+            before, now = (sum(node.available_bytes for node in each.nodes) for each in (self.host, host))
+            host = replace(host, memory_limit_bytes=max(1, host.memory_limit_bytes - (before - now)))
+        try:
+            beside = replace(self._inputs, topology=topology, host=host).plan()
+        except BadInputError:
+            return False
+        return _sizes(beside) == _sizes(alone) and len(beside.warnings) <= len(alone.warnings)
 
     @contextmanager
     def serve(self, topology: Topology) -> Iterator[BenchServer]:

@@ -1,5 +1,7 @@
 """Numbers as the reports show them."""
 
+from pdctl.bench.result import Estimate
+
 MISSING = "-"
 
 
@@ -17,3 +19,9 @@ def percent(share: float | None) -> str:
 
 def duration(ms: float) -> str:
     return f"{number(ms / 1000)} s" if ms >= 1000 else f"{number(ms)} ms"
+
+
+def interval(estimate: Estimate, unit: str = "") -> str:
+    is_bounded = estimate.high < 100 * estimate.value
+    span = f"{number(estimate.low)}–{number(estimate.high)}" if is_bounded else "too few rounds"
+    return f"{number(estimate.value)}{unit} ({span})"

@@ -7,7 +7,7 @@ from statistics import median
 
 from pdctl.bench.experiments.kv import KvReport
 from pdctl.bench.metrics.slo import METRICS
-from pdctl.bench.report.figures import MISSING, number, percent
+from pdctl.bench.report.figures import MISSING, interval, number, percent
 from pdctl.bench.result import TOKEN_SOURCES, Latencies, Report, Run
 from pdctl.units import format_size
 
@@ -107,7 +107,7 @@ def _by_rate(label: str, runs: Sequence[Run]) -> list[Table]:
     rows = [
         [
             f"{number(rate_of(run))}/s" + (" (cut short)" if run.interrupted else ""),
-            percent(run.attainment),
+            percent(run.attainment) + (", queue grew" if run.queue_grew else ""),
             f"{run.failed}/{run.completed + run.failed}",
             *(number(run.ms(*key)) for key in (("p90", "ttft"), ("p90", "tpot"), ("max", "itl"))),
         ]
@@ -130,12 +130,26 @@ def has_rates(report: Report) -> bool:
     return any(len({run.request_rate for run in runs}) > 1 for runs in report.by_label().values())
 
 
+def _paired(report: Report) -> list[Table]:
+    rates = [[label, interval(rate)] for label, rate in report.rates.items()]
+    ratios = [
+        [name, *(interval(each[name], "×") if name in each else MISSING for each in report.ratios.values())]
+        for name in dict.fromkeys(name for each in report.ratios.values() for name in each)
+    ]
+    tables = [
+        Table(["Sustained", "requests/s (95% interval)"], rates),
+        Table(["Split over (95% interval)", *report.ratios], ratios),
+    ]
+    return [table for table in tables if table.rows]
+
+
 def tables_of(report: Report) -> list[Table]:
     if report.kind == "run":
         return _single(report.runs[0])
     if report.kind not in ("sweep", "tune") and not has_rates(report):
-        return [_side_by_side(report)]
-    return [table for label, runs in report.by_label().items() for table in _by_rate(label, runs)]
+        return [_side_by_side(report), *_paired(report)]
+    by_rate = [table for label, runs in report.by_label().items() for table in _by_rate(label, runs)]
+    return [*by_rate, *_paired(report)]
 
 
 def facts_of(report: Report) -> list[tuple[str, str]]:

@@ -75,6 +75,21 @@ class OfferedLoad:
     def count(self) -> int:
         return len(all_turns(self.requests))
 
+    def of_round(self, number: int, rate: float, count: int) -> "OfferedLoad":
+        """Each round has other requests and arrivals, unless the workload fixes them."""
+        pool, options = self.workload.requests, self.options
+        if self.workload.is_timed:
+            return (
+                self if rate == self.rate else self._scheduled(self.workload, self.count, rate, options.seed)
+            )
+        first = number * count % len(pool)
+        rotated = replace(self.workload, requests=pool[first:] + pool[:first])
+        return self._scheduled(rotated, min(count, MAX_REQUESTS), rate, options.seed + number)
+
+    def _scheduled(self, workload: Workload, count: int, rate: float, seed: int) -> "OfferedLoad":
+        requests = workload.schedule(count, rate, self.options.burstiness, seed)
+        return replace(self, requests=tuple(requests), rate=rate)
+
 
 class Sizer:
     """Makes loads for one server, which it probes only if the options leave something open."""

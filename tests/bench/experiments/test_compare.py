@@ -1,10 +1,13 @@
+import math
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
 
+from pdctl.bench.experiments import lineup
 from pdctl.bench.experiments.compare import ONE_ENGINE, REPLICAS, Comparison, three_ways
 from pdctl.bench.experiments.layouts import Layouts, hardware
-from pdctl.bench.experiments.verdict import SPLIT
+from pdctl.bench.experiments.verdict import SPLIT, TOO_CLOSE
 from pdctl.bench.metrics.costs import Costs
 from pdctl.bench.progress import QUIET
 from pdctl.bench.workloads.presets import Span
@@ -14,6 +17,11 @@ from tests.bench.builders import MACHINES, MockTestbed, outcome, run_of
 from tests.plan.builders import MISTRAL, SMOL, cards, machine, topology
 
 OPTIONS = Options(input_len=Span(10, 90), output_len=Span(2, 2), num_prompts=3, targets={"itl": 60_000})
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(lineup, "PAUSE_SECONDS", 0)
 
 
 def compare(topology, options, testbed, repeats):
@@ -84,13 +92,32 @@ def test_unsplit_engines_do_not_inherit_one_roles_tuning():
 
 
 @pytest.mark.slow
-def test_every_way_gets_the_same_requests():
-    testbed = MockTestbed(machine(gib=256))
+@pytest.mark.parametrize(("room", "starts"), [(3, 3), (1, 8)])
+def test_the_ways_take_turns_at_the_same_requests_whether_or_not_they_fit_together(room, starts):
+    testbed = MockTestbed(machine(gib=256), room=room)
     report = compare(topology(MISTRAL), OPTIONS, testbed, repeats=2)
-    assert [run.label for run in report.runs] == [SPLIT] * 2 + [REPLICAS] * 2 + [ONE_ENGINE] * 2
-    assert len({tuple(run.input_lens) for run in report.runs}) == 1
-    assert "unified:" in report.topologies[REPLICAS]
-    assert report.verdict.endswith("holds a token gap of 60.0 s (your itl target) without smaller steps.")
+    order = [SPLIT, REPLICAS, ONE_ENGINE]
+    assert [run.label for run in report.runs] == order + order[::-1]
+    lengths = [tuple(run.input_lens) for run in report.runs]
+    assert len(set(lengths[:3])) == len(set(lengths[3:])) == 1 < len(set(lengths))
+    assert (len(testbed.ways), testbed.up) == (starts, 0)
+    assert len({way.name for way in testbed.ways}) == room
+    assert "unified:" in report.topologies[REPLICAS] and "scheduler-cls" not in report.topologies[REPLICAS]
+    assert report.ratios[REPLICAS]["median first token"].rounds == 2
+
+
+def test_rivals_draft_as_decode_does():
+    drafts = {"speculative-config": {"method": "ngram", "num_speculative_tokens": 3}}
+    split = topology(MISTRAL, decode={"args": drafts}, platform="cuda")
+    ways, _ = three_ways(split, MockTestbed(MACHINES["cuda"]))
+    assert ways[REPLICAS].unified.args == ways[ONE_ENGINE].unified.args == drafts
+
+
+def test_rivals_have_the_splits_dtype_where_alone_they_would_take_another():
+    testbed = MockTestbed(machine(gib=48, flags=("avx2",)))
+    ways, _ = three_ways(topology(MISTRAL), testbed)
+    assert testbed.plan(topology(MISTRAL, unified={})).dtype == "float32"
+    assert {testbed.plan(way).dtype for way in ways.values()} == {"bfloat16"}
 
 
 def test_replicas_do_not_lend():
@@ -101,44 +128,90 @@ def test_replicas_do_not_lend():
     assert not plans[REPLICAS].warnings
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("targets", "lending", "source"),
-    [
-        ({"itl": 200}, {"token_gap": 0.3}, "200 ms (your itl target)"),
-        ({}, {"token_gap": 0.2}, "200 ms (lending.token_gap)"),
-        ({}, {}, "200 ms (what the split held)"),
-    ],
-)
-def test_one_engine_is_tuned_to_the_token_gap_and_judged(monkeypatch, targets, lending, source):
-    def measure(server, load, label, progress):
-        """Small steps are as smooth as the split, and give a first token sooner."""
-        way = testbed.ways[-1]
-        tokens = way.unified and way.unified.args.get("max-num-batched-tokens", 2048)
+@pytest.fixture
+def simulated(monkeypatch):
+    """Small steps are as smooth as the split, and give a first token sooner. It sustains half the rate."""
+
+    def measure(server, load, label, *_):
+        tokens = testbed.step_tokens()
         ttft, gap = (1 + 50 / tokens, 0.007 + 0.003 * tokens) if tokens else (4, 0.2)
-        return run_of(outcome(0, ttft, [gap]), outcome(0, ttft, [0.01] * 300), label=label)
+        ttft += testbed.ways[-1].unified.replicas - 1 if tokens else 0
+        streams = [outcome(0, ttft, [gap, *[0.01] * 30])] * 10
+        grew = (10 if tokens else 20) < load.rate < math.inf
+        known = {"targets": load.options.targets, "request_rate": min(1e9, load.rate), "queue_grew": grew}
+        return run_of(*streams, label=label, **known)
 
     monkeypatch.setattr("pdctl.bench.experiments.compare.measure", measure)
+    monkeypatch.setattr("pdctl.bench.experiments.compare.warm_up", lambda *_: None)
+    for module in ("experiments.compare", "workloads.sizing"):
+        monkeypatch.setattr(f"pdctl.bench.{module}.measure_costs", lambda *_: Costs(0.002, 0.008, 0, 1))
     testbed = MockTestbed(machine(gib=256))
-    monkeypatch.setattr("pdctl.bench.experiments.compare.measure_costs", lambda *_: Costs(0.002, 0.008, 0, 1))
-    report = compare(topology(MISTRAL, lending=lending), replace(OPTIONS, targets=targets), testbed, 2)
+    return testbed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("targets", "version", "wanted"),
+    [({"itl": 201}, "0.32.0", "your targets"), ({}, "0.11.0", "a token gap of 200 ms")],
+)
+def test_one_engine_is_tuned_to_the_token_gap_and_judged(simulated, targets, version, wanted):
+    simulated.vllm_version = version
+    report = compare(topology(MISTRAL), replace(OPTIONS, targets=targets), simulated, 3)
 
     assert report.winner == "one engine with 64-token steps"
-    assert len(report.by_label()[report.winner]) == 2
-    assert report.verdict.endswith(f"Those steps were tuned to a token gap of {source}.")
+    assert len(report.by_label()[report.winner]) == 3
+    assert report.verdict.endswith(f"Those steps were tuned to {wanted}.")
     assert "max-num-batched-tokens: 64" in report.topologies[report.winner]
+    assert any("scheduler-cls" in way.unified.args for way in simulated.ways if way.unified) == bool(targets)
 
 
-@pytest.mark.parametrize(("trouble", "runs"), [(PdctlError("no memory"), 4), (KeyboardInterrupt(), 2)])
-def test_trouble_with_one_way_keeps_the_others(trouble, runs):
+@pytest.mark.slow
+def test_with_targets_and_no_pace_the_sustained_rates_decide(simulated):
+    options = replace(OPTIONS, num_prompts=None, targets={"itl": 201}, duration=1)
+    report = compare(topology(MISTRAL), options, simulated, 8)
+    ratio = report.ratios["one engine with 64-token steps"]["sustained rate"]
+    assert (report.winner, report.verdict[:21]) == (SPLIT, "Split: split sustains")
+    assert ratio.low < 2 < ratio.high
+    assert report.rates[SPLIT].value == pytest.approx(20, rel=0.1)
+
+
+@pytest.mark.slow
+def test_a_change_in_the_machines_load_takes_the_verdict_back(simulated, monkeypatch):
+    @contextmanager
+    def watching(cpus, shares):
+        yield
+        shares.append(0.5 * (len(shares) == 4))
+
+    monkeypatch.setattr(lineup, "watching", watching)
+    report = compare(topology(MISTRAL), OPTIONS, simulated, 3)
+    assert report.winner is None
+    assert report.verdict.startswith(f"{TOO_CLOSE}: the machine's load changed")
+
+
+@pytest.mark.slow
+def test_a_way_that_does_not_start_is_left_out():
     def settings_for(way):
         if way.unified and way.unified.replicas == 2:
-            raise trouble
+            raise PdctlError("no memory")
         return {}
 
     report = compare(topology(MISTRAL), OPTIONS, MockTestbed(machine(gib=256), settings_for=settings_for), 2)
-    assert len(report.runs) == runs
-    assert report.interrupted != (report.warnings == ["replicas failed: no memory"])
+    assert list(report.by_label()) == [SPLIT, ONE_ENGINE]
+    assert report.warnings == ["replicas failed: no memory"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trouble", [PdctlError("no memory"), KeyboardInterrupt()])
+def test_trouble_in_a_later_round_keeps_the_earlier_turns(trouble):
+    def settings_for(way):
+        if len(testbed.ways) == 6:
+            raise trouble
+        return {}
+
+    testbed = MockTestbed(machine(gib=256), settings_for=settings_for)
+    report = compare(topology(MISTRAL), OPTIONS, testbed, 2)
+    assert (len(report.runs), testbed.up) == (4, 0)
+    assert report.interrupted != (report.warnings == ["the comparison ended early: no memory"])
 
 
 @pytest.mark.parametrize(
