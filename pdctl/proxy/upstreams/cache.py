@@ -102,7 +102,8 @@ class PrefixCache:
                 slots.update(dict.fromkeys(range(key + 1, key + 1 + answer_slots)))
             slots.pop(key, None)
             slots[key] = Turn(tail, messages, *counts)
-            slots[keys[-1]] = tuple(dict.fromkeys((tail, *slots.get(keys[-1], ()))))[:MAX_TURNS]
+            if tail not in (tails := slots.get(keys[-1], ())):
+                slots[keys[-1]] = (tail, *tails[: MAX_TURNS - 1])
         for key in reversed(keys):
             slots[key] = slots.pop(key, ())
 
