@@ -49,12 +49,14 @@ _ANSWER = _HEAD + _CHOICE % (b'"length"', b"null", b"null") + _USAGE
 _PREFILLED, _DECODED = _whole(_ANSWER % _HANDLE), _whole(_ANSWER % b"null")
 _MODELS = _whole(b'{"object":"list","data":[{"id":"mock"},{"id":"crowd"}]}')
 _STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
-# A stream's first, middle and last writes, without and with token ids.
+_END = _chunk(b"[DONE]") + b"0\r\n\r\n"
+# A stream's only write, or else its first, middle and last; without and with token ids.
 _WRITES = [
     (
+        _STREAM_HEAD + _token(b'"length"', prompt_ids, ids) + _END,
         _STREAM_HEAD + _token(b"null", prompt_ids, ids),
         _token(b"null", b"null", ids),
-        _token(b'"length"', b"null", ids) + _chunk(b"[DONE]") + b"0\r\n\r\n",
+        _token(b'"length"', b"null", ids) + _END,
     )
     for prompt_ids, ids in ((b"null", b"null"), (_PROMPT_IDS, b"[12345]"))
 ]
@@ -90,10 +92,10 @@ class Connection(asyncio.Protocol):
             # A proxy that skips the KV transfer must not look fast.
             self.transport.write(b"HTTP/1.1 400 No Handle\r\ncontent-length: 0\r\n\r\n")
         elif b'"stream":true' in body or b'"stream": true' in body:
-            first, middle, last = _WRITES[b"return_token_ids" in body]
+            only, first, middle, last = _WRITES[b"return_token_ids" in body]
             between = int(_LIMIT.findall(body)[0]) - 2
-            self.transport.write(first if between else first + last)
-            if between:
+            self.transport.write(only if between < 0 else first)
+            if between >= 0:
                 batch = self._crowd if b'"crowd"' in body else self._streams
                 batch[self] = iter([middle] * between + [last])
         else:

@@ -26,11 +26,14 @@ class Tally:
     seconds: float = 0
 
 
-def request(tokens: int, model: bytes = b"mock") -> tuple[bytes, int]:
-    """One token is asked for whole, more as a stream. No two prompts start alike."""
-    body = b'{"model":"%b","prompt":"%012d %b","max_tokens":%d,"stream":%b}' % (
-        *(model, next(_serials), PROMPT),
-        *(tokens, b"true" if tokens > 1 else b"false"),
+def request(
+    tokens: int, model: bytes = b"mock", *, is_stream: bool = True, shares_start: bool = False
+) -> tuple[bytes, int]:
+    """No two prompts are alike. Their difference comes first, or last as it does after a system prompt."""
+    serial = b"%012d " % next(_serials)
+    body = b'{"model":"%b","prompt":"%b","max_tokens":%d,"stream":%b}' % (
+        *(model, PROMPT + serial if shares_start else serial + PROMPT),
+        *(tokens, b"true" if is_stream else b"false"),
     )
     head = b"POST /v1/completions HTTP/1.1\r\nhost: mock\r\ncontent-type: application/json\r\n"
     return b"%bcontent-length: %d\r\n\r\n%b" % (head, len(body), body), tokens
@@ -77,9 +80,8 @@ class Client(asyncio.Protocol):
         body, tally = b"".join(self._pieces), self._tally
         self._pieces.clear()
         tally.open_streams -= 1
-        is_whole = body.count(b'" tok"') == self._wanted and (
-            self._wanted == 1 or body.endswith(b"[DONE]\n\n")
-        )
+        ending = b"[DONE]\n\n" if body.startswith(b"data:") else b"}"
+        is_whole = body.count(b'" tok"') == self._wanted and body.endswith(ending)
         if is_whole and self._parser.get_status_code() == 200:
             tally.latencies.append(perf_counter() - self._began)
             tally.tokens += self._wanted
