@@ -21,13 +21,17 @@ from pdctl.errors import PdctlError
 from pdctl.host.detect import detect
 from pdctl.host.machine import Host
 from pdctl.plan.connectors import CONNECTORS
+from pdctl.plan.forecast.speed import EngineSpeed
 from pdctl.plan.inputs.faults import own_modules
+from pdctl.plan.inputs.stage import read_inputs
+from pdctl.plan.outlook import lone_speed
 from pdctl.plan.planner import make_plan
 from pdctl.plan.result import Plan, Site
 from pdctl.runtime.drafts import model_source, read_checkpoint, with_drafts
 from pdctl.runtime.store.state_file import load_all
 from pdctl.runtime.system.ports import busy_ports, reserved_ports
 from pdctl.topology.schema import Topology
+from pdctl.topology.script_settings import adopt_script_settings
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,13 @@ class Inputs:
 
     def plan(self) -> Plan:
         return make_plan(self.topology, self.host, self.engine, self.model, self.site)
+
+    def last_engine_speed(self) -> EngineSpeed:
+        """As forecast for a lone request."""
+        plan = self.plan()
+        topology = adopt_script_settings(self.topology, plan.platform)
+        inputs = read_inputs(topology, self.host, self.engine, self.model, self.site, self.host.arch)
+        return lone_speed(inputs, plan, plan.instances[-1])
 
 
 def survey(name: str) -> Site:

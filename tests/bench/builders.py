@@ -10,8 +10,8 @@ from pdctl.bench.loadgen.request import BenchRequest, Recording, RequestOutcome
 from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.metrics.summary import summarize
 from pdctl.connector import STEP_FILE_VARIABLE
-from pdctl.plan.planner import make_plan
 from pdctl.runtime.handoff import describe
+from pdctl.runtime.inputs import Inputs
 from pdctl.runtime.status import Status, TransferStatus
 from tests.plan import builders as planning
 from tests.proxy.mock_engine import MODEL, timed_engine
@@ -59,7 +59,10 @@ class MockTestbed:
         return int(asked or role.args.get("max-num-batched-tokens", 2048))
 
     def plan(self, topology):
-        return make_plan(
+        return self.inputs_of(topology).plan()
+
+    def inputs_of(self, topology):
+        return Inputs(
             topology, self.host, planning.engine(libiomp="/venv/lib/libiomp5.so"), self.model, planning.SITE
         )
 

@@ -11,7 +11,7 @@ from pdctl.host.detect import detect
 from pdctl.plan.result import Plan
 from pdctl.proxy.settings import read_api_key
 from pdctl.runtime.client import deployed, running_statuses
-from pdctl.runtime.inputs import estimate
+from pdctl.runtime.inputs import Inputs, estimate
 from pdctl.topology.schema import Topology
 
 
@@ -31,7 +31,10 @@ class Testbed:
 
     def plan(self, topology: Topology) -> Plan:
         """Raises BadInputError for what this machine or this model does not allow."""
-        return replace(self._inputs, topology=topology).plan()
+        return self.inputs_of(topology).plan()
+
+    def inputs_of(self, topology: Topology) -> Inputs:
+        return replace(self._inputs, topology=topology)
 
     def has_room(self, topology: Topology) -> bool:
         """Whether it can start beside what runs now, with the caches that it would have alone."""

@@ -1,4 +1,4 @@
-"""A queueing estimate of the rate that a layout sustains. It only chooses what to measure."""
+"""The rate that a layout sustains, by the plan's forecast and queueing. It only chooses what to measure."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -9,47 +9,58 @@ from pdctl.bench.experiments.steps import size_for
 from pdctl.bench.loadgen.request import BenchRequest
 from pdctl.bench.metrics.costs import Costs
 from pdctl.bench.metrics.slo import REQUIRED_ATTAINMENT, Targets
+from pdctl.plan.forecast.speed import MAX_BATCH, EngineSpeed
 
-MAX_BATCH = 256  # vLLM's usual limit
-# An engine with twice the hardware is 2**scaling times as fast. Costs come from one size, so this is unknown.
-SCALINGS = (0.8, 0.95, 0.6)
 TWIN_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
 class Forecast:
-    costs: Costs  # of one engine ...
-    units: float  # ... on so many cores or devices
+    costs: Costs  # as one engine showed them
+    speed: EngineSpeed  # that engine's forecast, which says how the costs change with an engine's size
+    node_units: float  # the cores of a NUMA node, or 1 for devices
     typical: BenchRequest
     targets: Targets
-    scaling: float = SCALINGS[0]
 
     def max_rate(self, layout: EngineLayout) -> float:
-        low, high = 0.0, layout.pools[0].replicas / self.costs_of(layout.pools[0]).prefill(self.typical)
+        first, last = self.costs_of(layout.pools[0]), self.costs_of(layout.pools[-1])
+        low, high = 0.0, layout.pools[0].replicas / first.prefill(self.typical)
         for _ in range(20):
             rate = (low + high) / 2
-            low, high = (rate, high) if self._attainment(layout, rate) >= REQUIRED_ATTAINMENT else (low, rate)
+            holds = self._attainment(layout, rate, first.prefill(self.typical), last) >= REQUIRED_ATTAINMENT
+            low, high = (rate, high) if holds else (low, rate)
         return low
 
     def costs_of(self, pool: UnitGroup) -> Costs:
         """Of one of its engines."""
-        time, costs = (self.units / pool.engine_units) ** self.scaling, self.costs
+        units = pool.engine_units
+        sized = replace(self.speed, cores=units, nodes=units / self.node_units, ranks=pool.tensor_parallel)
+        known, wanted = self._expected(self.speed), self._expected(sized)
         return Costs(
-            costs.prefill_per_token * time, costs.step * time, costs.step_per_stream * time, costs.batch
+            self.costs.prefill_per_token * wanted.prefill_per_token / known.prefill_per_token,
+            self.costs.step * wanted.step / known.step,
+            self.costs.step_per_stream * wanted.step_per_stream / known.step_per_stream,
+            self.costs.batch,
         )
 
-    def _attainment(self, layout: EngineLayout, rate: float) -> float:
+    def _expected(self, speed: EngineSpeed) -> Costs:
+        prompt, batch = self.typical.input_len, max(2, self.costs.batch)
+        step = speed.step_seconds(1, prompt)
+        per_stream = (speed.step_seconds(batch, prompt) - step) / (batch - 1)
+        return Costs(1 / speed.prompt_rate(prompt), step, per_stream, batch)
+
+    def _attainment(self, layout: EngineLayout, rate: float, prefill: float, costs: Costs) -> float:
+        """`prefill` is a prompt's time, and `costs` are those of an engine that decodes."""
         ttft, tpot, itl, e2el = (
             self.targets.get(m, math.inf) / 1000 for m in ("ttft", "tpot", "itl", "e2el")
         )
         first, last = layout.pools[0], layout.pools[-1]
         tokens = self.typical.output_len - 1
-        prefill = stall = self.costs_of(first).prefill(self.typical)
+        stall = prefill
         prefill_load = rate / first.replicas * prefill
 
         # By Little's law, an engine decodes (tokens a second) x (time a token) streams at once.
         flow = rate / last.replicas * tokens
-        costs = self.costs_of(last)
         step, per_stream = costs.step, costs.step_per_stream
         free = 1 - flow * per_stream - (0 if layout.is_split else prefill_load)
         if free <= 0:
@@ -75,17 +86,12 @@ class Forecast:
 
 
 def rank_layouts(layouts: Collection[EngineLayout], forecast: Forecast) -> list[EngineLayout]:
-    """In the order in which to measure: the best under each of SCALINGS, then the second best, and so on."""
-    rankings = []
-    for scaling in SCALINGS:
-        likely = replace(forecast, scaling=scaling)
-        # Where no layout is expected to meet the targets, those with the most throughput go first.
-        unbounded = replace(likely, targets={})
-        scores = {layout: (likely.max_rate(layout), unbounded.max_rate(layout)) for layout in layouts}
-        rankings.append(sorted(scores, key=scores.__getitem__, reverse=True))
-    ranked = dict.fromkeys(layout for place in zip(*rankings, strict=True) for layout in place)
+    """In the order in which to measure."""
+    rates = {layout: forecast.max_rate(layout) for layout in layouts}
+    # Where no layout is expected to meet the targets, those with the most throughput go first.
+    unbounded = replace(forecast, targets={})
+    ranked = sorted(rates, key=lambda layout: (rates[layout], unbounded.max_rate(layout)), reverse=True)
     # The forecast is rough, so a short list of variants of its favourite would bet everything on it.
-    rates = {layout: forecast.max_rate(layout) for layout in ranked}
     distinct: list[EngineLayout] = []
     for layout in ranked:
         if not any(_are_twins(layout, other, rates) for other in distinct):

@@ -128,7 +128,14 @@ def tune(
     with testbed.serve(topology) as server:
         start_seconds = monotonic() - started
         sizer = Sizer(server.one_engine(), options, progress)
-        forecast = Forecast(sizer.costs, own.pools[-1].engine_units, sizer.workload.typical, options.targets)
+        node_units = len(testbed.host.cores) / len({core.node for core in testbed.host.cores})
+        forecast = Forecast(
+            sizer.costs,
+            testbed.inputs_of(topology).last_engine_speed(),
+            node_units if own.unit == "core" else 1,
+            sizer.workload.typical,
+            options.targets,
+        )
 
         left = deadline - monotonic()
         # Conversations start for twice as long as one lasts, and then the last one has to end.

@@ -17,9 +17,9 @@ from pdctl.bench.tune.search import (
     save_winner,
     short_list,
 )
-from tests.bench.builders import layouts_on
+from tests.bench.builders import MACHINES, MockTestbed, layouts_on
 from tests.bench.simulation import Simulation
-from tests.plan.builders import topology
+from tests.plan.builders import MISTRAL, topology
 
 CORE, GPU = Costs(0.01, 0.8, 0.04, 16), Costs(1e-4, 0.012, 0.0003, 64)
 
@@ -51,7 +51,11 @@ def test_a_winner_with_a_secret_flag_is_saved_privately(tmp_path):
 def test_the_search_finds_what_measuring_every_layout_finds(platform, simulation, splits):
     layouts = list(layouts_on(platform, "itl" in simulation.targets))
     own, pool = layouts[0], layouts[0].pools[-1]
-    forecast = Forecast(simulation.costs(pool), pool.engine_units, simulation.request, simulation.targets)
+    speed = (
+        MockTestbed(MACHINES[platform]).inputs_of(topology(MISTRAL, platform=platform)).last_engine_speed()
+    )
+    node_units = 16 if platform == "cpu" else 1
+    forecast = Forecast(simulation.costs(pool), speed, node_units, simulation.request, simulation.targets)
 
     def measure(layout, rate, _deadline=None):
         return find_max_rate(lambda rate: simulation.run(layout, rate), rate, growth=GROWTH)
