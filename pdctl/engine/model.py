@@ -119,7 +119,9 @@ class Model:
         return (Attention(self.layers, self.kv_heads, self.head_size, latent_size=self.latent_size),)
 
     def weight_bytes(self, dtype_bytes: int) -> int:
-        return self.quantized_bytes or self.parameters * dtype_bytes
+        if self.quantized_bytes:  # embeddings are stored in 16 bits, and take the dtype
+            return self.quantized_bytes + self.embedding_parameters * max(0, dtype_bytes - 2)
+        return self.parameters * dtype_bytes
 
     def kv_bytes_per_token(self, dtype_bytes: int, tensor_parallel: int = 1) -> int:
         """On one rank, for a token inside every window."""

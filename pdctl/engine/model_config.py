@@ -195,6 +195,8 @@ def _weight_format(quantization: Config) -> tuple[int, str]:
     # The activations decide the kernel too. GPTQ and AWQ, which name their bits, leave them as they are.
     keeps_activations = not group.get("input_activations") if group else number(quantization, "bits", "w_bit")
     scheme = f"W{bits}A{16 if keeps_activations else 8}"
+    if scheme == "W8A8" and section(group, "input_activations").get("dynamic") is False:
+        return bits, "static int8"
     return bits, {"W8A8": "int8", "W4A16": "int4"}.get(scheme, scheme)
 
 

@@ -17,7 +17,6 @@ from pdctl.paths import cache_dir
 
 _FORMAT = 1
 _RETRY_SECONDS = 600  # after a failure or a busy machine, which should not slow every command
-_LEAST_CPU_SHARE = 0.85  # of the timed cores' time; with less, something else ran on them
 _MOST_EXTRAPOLATION = 1.5  # a plan with more cores than that many times the timed ones is timed anew
 _ESSENTIAL = ("read", "call", f"linear float32 {ROWS[-1]}", f"linear bfloat16 {ROWS[-1]}")
 
@@ -84,13 +83,12 @@ def _measure(engine: Engine, cpus: Sequence[int], preload: str) -> dict[str, Any
         library_dirs=engine.library_dirs,
         env=_environment(listed, len(cpus), preload),
     )
-    if not all(name in reply.answers for name in _ESSENTIAL):
-        error = f"the engine's kernels could not be timed ({reply.last_line[:200] or 'no answer'})"
-    elif min(each["cpu_share"] for each in reply.answers.values()) < _LEAST_CPU_SHARE:
+    if "is_busy" in reply.answers:
         error = "other work was running on the planned cores"
+    elif not all(name in reply.answers for name in _ESSENTIAL):
+        error = f"the engine's kernels could not be timed ({reply.last_line[:200] or 'no answer'})"
     else:
-        costs = {name: each["seconds"] for name, each in reply.answers.items()}
-        return {"cores": len(cpus), "costs": costs, "error": None, "failed_at": 0}
+        return {"cores": len(cpus), "costs": reply.answers, "error": None, "failed_at": 0}
     return {"error": error, "failed_at": time.time()}
 
 

@@ -71,34 +71,48 @@ def describe(sized: Sized) -> str:
     )
 
 
-def gap_target(sized: Sized, lengths: Lengths) -> float:
+def gap_target(sized: Sized, lengths: Lengths, role: Role = "decode") -> float:
     """The token gap at which to compare other layouts with this one. A slow model is allowed a longer one."""
     lone = max(
-        each.step_seconds(1, lengths.prompt + lengths.answer // 2) for each in _speeds(sized, "decode")
+        each.step_seconds(1, lengths.prompt + lengths.answer // 2) for each in busy_speeds(sized, role)
     )
     return max(_GAP, _GAP_SLACK * lone)
 
 
 def capacity(sized: Sized, lengths: Lengths, gap: float) -> dict[Role, float]:
     """The requests a second that each role sustains on its own cores."""
+    return {
+        "prefill": prompts_a_second(sized, "prefill", lengths),
+        "decode": answers_a_second(sized, "decode", lengths, gap),
+    }
+
+
+def prompts_a_second(sized: Sized, role: Role, lengths: Lengths) -> float:
+    times = (each.prompt_seconds(lengths.uncached, lengths.cached) for each in busy_speeds(sized, role))
+    return _PREFILL_LOAD * sum(1 / seconds for seconds in times)
+
+
+def answers_a_second(sized: Sized, role: Role, lengths: Lengths, gap: float) -> float:
+    return sum(batch / step for batch, step in full_batches(sized, role, lengths, gap)) / lengths.answer
+
+
+def full_batches(sized: Sized, role: Role, lengths: Lengths, gap: float) -> list[tuple[int, float]]:
+    """For each scheduler, the most streams that it runs within that token gap, and their step's seconds."""
     context = lengths.prompt + lengths.answer // 2
-    held = sized.footprints["decode"].cache
-    most = sized.candidate.settings["decode"].get("max-num-seqs") or MAX_BATCH
-    if held.block_bytes and sized.kv_cache_bytes["decode"]:
-        most = min(most, max(1, int(held.requests_in(sized.kv_cache_bytes["decode"], context))))
-    prompts = (
-        1 / each.prompt_seconds(lengths.uncached, lengths.cached) for each in _speeds(sized, "prefill")
-    )
-    answers = 0.0
-    for each in _speeds(sized, "decode"):
+    held = sized.footprints[role].cache
+    most = sized.candidate.settings[role].get("max-num-seqs") or MAX_BATCH
+    if held.block_bytes and sized.kv_cache_bytes[role]:
+        most = min(most, max(1, int(held.requests_in(sized.kv_cache_bytes[role], context))))
+    batches = []
+    for each in busy_speeds(sized, role):
         step = partial(each.step_seconds, context=context)
-        if batch := bisect_right(range(1, most + 1), gap, key=step):
-            answers += batch / step(batch) / lengths.answer
-    return {"prefill": _PREFILL_LOAD * sum(prompts), "decode": answers}
+        batch = bisect_right(range(1, most + 1), gap, key=step)
+        batches.append((batch, step(max(1, batch))))
+    return batches
 
 
-def _speeds(sized: Sized, role: Role) -> list[EngineSpeed]:
-    """One for each scheduler of the role."""
+def busy_speeds(sized: Sized, role: Role) -> list[EngineSpeed]:
+    """One for each scheduler of the role, while all engines work."""
     candidate, placed = sized.candidate, sized.placed
     assert candidate.inputs.host
     core_of = {cpu: core for core in candidate.inputs.host.cores for cpu in core.cpus}

@@ -5,6 +5,7 @@ import pytest
 
 from tests.cli.in_process import run
 from tests.plan.builders import model_folder
+from tests.standin.environment import make_engine
 
 pytestmark = pytest.mark.usefixtures("home")
 
@@ -41,3 +42,13 @@ def test_an_impossible_topology_exits_with_2_and_a_fix(plan):
 def test_the_script_limits_the_proxy_as_up_does(plan):
     result = plan("--set", "decode.args.max-num-seqs=8", "--shell")
     assert re.search(r"--max-active[ =]8\b", result.stdout), result.stderr
+
+
+@pytest.mark.slow
+def test_a_plan_says_why_it_could_not_measure(plan, tmp_path):
+    python = make_engine(tmp_path / "engine")
+    assert "PDCTL_MEASURE is 0" in json.loads(plan("--json", "--python", python).stdout)["forecast"]["basis"]
+    forecast = json.loads(plan("--json", "--python", python, "--measure").stdout)["forecast"]
+    assert "could not be timed (ModuleNotFoundError" in forecast["basis"]
+    assert forecast["token_gap_seconds"] > 0 and not forecast["is_measured"]
+    assert plan("--measure", "--sysroot", tmp_path).returncode == 2

@@ -15,12 +15,12 @@ WORK = ("read", "call", *(f"linear {dtype} {rows}" for dtype in ("float32", "bfl
 
 
 class Probe:
-    seconds, share, works, runs = 1.0, 1.0, WORK, 0
+    seconds, is_busy, works, runs = 1.0, False, WORK, 0
 
     def __call__(self, *_, **__):
         self.runs += 1
-        answer = {"seconds": [self.seconds, self.seconds / 2], "cpu_share": self.share}
-        return Reply(dict.fromkeys(self.works, answer), "Illegal instruction", 0)
+        answers = dict.fromkeys(self.works, (self.seconds, self.seconds / 2))
+        return Reply(answers | ({"is_busy": True} if self.is_busy else {}), "Illegal instruction", 0)
 
 
 @pytest.fixture
@@ -46,20 +46,20 @@ def test_only_a_plan_with_many_more_cores_is_timed_anew(probe):
 
 
 def test_a_busy_machine_gives_no_speeds_and_is_tried_again_later(probe, monkeypatch):
-    probe.share = 0.6
+    probe.is_busy = True
     assert (timed().speeds, timed().why_no_speeds) == (None, "other work was running on the planned cores")
     assert probe.runs == 1
-    probe.share = 1
+    probe.is_busy = False
     monkeypatch.setattr(speed_probe, "_RETRY_SECONDS", -1)
     assert timed().speeds
 
 
 def test_measuring_again_replaces_the_speeds_only_if_it_goes_well(probe):
     first, said = timed().speeds, []
-    probe.seconds, probe.share = 9, 0.5
+    probe.seconds, probe.is_busy = 9, True
     assert timed(again=True, report=said.append).speeds == first
     assert said[-1].startswith("Nothing was measured, since other work")
-    probe.share = 1
+    probe.is_busy = False
     assert timed(again=True).speeds.costs["read"] == (9, 4.5)
 
 
@@ -93,10 +93,11 @@ def test_arithmetic_scales_with_cores_and_reading_levels_off():
 
 @pytest.mark.engine
 @pytest.mark.long
-def test_the_probe_can_call_the_real_kernels(home, engine_python, monkeypatch):
-    monkeypatch.setattr(speed_probe, "_LEAST_CPU_SHARE", 0)
+def test_the_probe_can_call_the_real_kernels(home, engine_python):
     real = inspect_engine(engine_python)
     found = with_speeds(real, "here", sorted(os.sched_getaffinity(0))[:2], real.libiomp or "")
+    if found.why_no_speeds.startswith("other work"):
+        pytest.skip("the machine is busy")
     assert found.speeds, found.why_no_speeds
     assert all(map(found.speeds.has, ("float32", "bfloat16", "float16", "int8")))
     assert {"prompt attention float32", "decode attention bfloat16"} <= found.speeds.costs.keys()

@@ -26,6 +26,7 @@ def compressed(bits, activations=None, **weights):
 
 
 W8A8, GPTQ = compressed(8, {"num_bits": 8}), {"quant_method": "gptq", "bits": 4}
+STATIC = compressed(8, {"num_bits": 8, "dynamic": False})
 BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
 
@@ -119,6 +120,7 @@ def test_a_measurement_overrules_neither_the_topology_nor_the_memory_nor_float16
     ("quantization", "name"),
     [
         (W8A8, "int8"),
+        (STATIC, "static int8"),
         (GPTQ, "int4"),
         (compressed(4), "int4"),
         (compressed(4, {"num_bits": 8}), "W4A8"),
@@ -171,3 +173,9 @@ def test_only_a_known_card_and_a_known_model_get_speeds():
     )
     assert (on("NVIDIA A1000").users, on("").basis) == (None, "pdctl has no figures for this NVIDIA GPU")
     assert plan(AMX, guess_model("some/model-1B")).forecast.prompt_tokens_per_second is None
+
+
+def test_static_int8_scales_get_float32_where_nothing_else_is_usable():
+    assert (plan(AVX2, llama(STATIC)).dtype, plan(AMX, llama(STATIC)).dtype) == ("float32", "bfloat16")
+    (warning,) = plan(AVX2, llama(STATIC), engine={"args": {"dtype": "bfloat16"}}).warnings
+    assert "only for `dtype: float32`" in warning

@@ -20,6 +20,7 @@ from typing import Any
 
 WIDTH = 2048  # a timed layer's inputs, and its outputs for each thread
 ROUNDS = 5
+LEAST_CPU_SHARE = 0.85  # of the CPUs' time in a round; with less, something else ran on them
 SLOW_SECONDS = 0.03  # work that takes longer is repeated less, and not tried with larger batches
 DTYPES = ("float32", "bfloat16", "float16")
 HEADS, KV_HEADS, HEAD_SIZE, BLOCK_SIZE = 16, 4, 128, 128
@@ -144,7 +145,7 @@ def basic_work(torch: Any, memory: Any, threads: int) -> dict[str, Work]:
 
 
 def time_works(torch: Any, makers: list[Callable[[int], dict[str, Work]]], memory: Any, cores: int) -> None:
-    """In turns, so that a passing disturbance costs every kernel one sample, and none of them all."""
+    """In rounds, so that a passing disturbance spoils one sample of each kernel, and not all of one."""
     works, call = {}, empty_call(torch)
     for make in makers:
         try:
@@ -156,19 +157,27 @@ def time_works(torch: Any, makers: list[Callable[[int], dict[str, Work]]], memor
             print(repr(error))
     samples: dict[Callable[[], object], list[float]] = {run: [] for run, _ in works.values()}
     threads_of = {run: threads for (_, threads), (run, _) in works.items()}
-    started, used = time.perf_counter(), time.process_time()
-    for _ in range(ROUNDS):
+    kept = spoilt = 0
+    while works and kept < ROUNDS and spoilt < ROUNDS:
+        started, used, taken = time.perf_counter(), time.process_time(), {}
         for run, times in samples.items():
             if len(times) < 2 or sum(times) < ROUNDS * SLOW_SECONDS:
                 torch.set_num_threads(cores)
                 memory.sum()  # pushes the weights out of the caches, as a model's other layers would
                 torch.set_num_threads(threads_of[run])
                 call()  # but the Python that they all share stays warm
-                times.append(seconds_of(run))
-    share = (time.process_time() - used) / (time.perf_counter() - started) / cores
+                taken[run] = seconds_of(run)
+        if taken and time.process_time() - used < LEAST_CPU_SHARE * cores * (time.perf_counter() - started):
+            spoilt += 1
+            continue
+        kept += 1
+        for run, seconds in taken.items():
+            samples[run].append(seconds)
+    if spoilt and kept < 2:
+        answer({"is_busy": True})
+        sys.exit()
     costs = {key: median_low(samples[run]) / units for key, (run, units) in works.items()}
-    both = {name: (costs[name, 1], costs[name, cores]) for name, threads in costs if threads == 1}
-    answer({name: {"seconds": seconds, "cpu_share": share} for name, seconds in both.items()})
+    answer({name: (costs[name, 1], costs[name, cores]) for name, threads in costs if threads == 1})
 
 
 def main() -> None:

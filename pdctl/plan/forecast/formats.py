@@ -39,6 +39,10 @@ def rank_dtypes(inputs: Inputs) -> list[tuple[str, str]]:
 def missing_kernel(inputs: Inputs, weights: str) -> str | None:
     """Why vLLM can't run this model with quantized weights of that format here, if it can't."""
     has_amx, is_arm = "amx_tile" in inputs.cpu_flags, inputs.arch == "aarch64"
+    if weights == "static int8":
+        if "avx512f" not in inputs.cpu_flags and not is_arm and inputs.user.dtype not in (None, "float32"):
+            return "with AVX2, int8 with static scales has a usable kernel only for `dtype: float32`"
+        weights = "int8"
     if inputs.model.expert_share:
         runs = (
             (has_amx and weights in ("int8", "int4", "fp8", "channel fp8", "block fp8", "fp4"))
@@ -83,7 +87,7 @@ def faster_format(inputs: Inputs, own: EngineSpeed) -> tuple[str | None, bool]:
         how = "use the checkpoint that this one was made from"
         how = how if inputs.model.quantized_bytes else "remove `quantization`"
     if fault:
-        return f"{inputs.model.name} is unlikely to start: {fault}. For {choice}, {how}", True
+        return f"{inputs.model.name} is unlikely to run here: {fault}. For {choice}, {how}", True
     if _gain(own, best) < CLEAR_GAIN:
         return None, False
     prompts = best.prompt_rate(_PROMPT) / own.prompt_rate(_PROMPT)

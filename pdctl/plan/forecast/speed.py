@@ -1,7 +1,6 @@
-"""One engine's speed with a model: the time of a prompt and of a step, and the load that it sustains."""
+"""One engine's speed with a model: the time of a prompt, and of a step."""
 
 import math
-from bisect import bisect_right
 from dataclasses import dataclass, replace
 
 from pdctl.engine.flag_values import DTYPE_BYTES
@@ -16,8 +15,8 @@ _STEP_CALLS, _LAYER_CALLS, _REQUEST_CALLS = 250, 34, 10
 _ALL_REDUCE_CALLS = 10  # in a layer, with tensor parallelism
 _LAYER_ACTIVATIONS = 64  # a token's hidden states that norms, activations and residuals read and write
 _SOFTMAX = 40  # a score costs as much as this many elements of a head
-_GAP_SLACK = 1.5
-_ALIKE = {"block fp8": "fp8", "W8A16": "fp8", "fp4": "int4"}  # where they run, at about the same speed
+# Formats that are not timed, and those that are about as fast.
+_ALIKE = {"block fp8": "fp8", "W8A16": "fp8", "fp4": "int4", "static int8": "int8"}
 
 
 @dataclass(frozen=True)
@@ -51,28 +50,6 @@ class EngineSpeed:
             reading = self.ranks * kind.token_bytes(self.kv_bytes, self.ranks) * self._cost("read")
             attention += kind.layers * min(context, kind.window or context) * max(arithmetic, reading)
         return self._step(batch, batch) + batch * attention
-
-    def batch_within(self, gap: float, context: int, most: int = MAX_BATCH) -> int:
-        """The most streams whose tokens come within `gap` seconds.
-
-        Where a lone stream nearly or wholly misses that, it allows half as long again as that stream's gap:
-        nobody would run a slow model for one user at a time.
-        """
-        allowed = max(gap, _GAP_SLACK * self.step_seconds(1, context))
-        return bisect_right(range(1, most + 1), allowed, key=lambda batch: self.step_seconds(batch, context))
-
-    def prefill_requests(self, prompt: int) -> float:
-        """A second, as a prefill that is never idle."""
-        return 1 / self.prompt_seconds(prompt)
-
-    def decode_requests(self, prompt: int, answer: int, gap: float, most: int = MAX_BATCH) -> float:
-        """A second, as a decode with the largest batch that `batch_within` allows."""
-        context = prompt + answer // 2
-        batch = self.batch_within(gap, context, most)
-        return batch / self.step_seconds(batch, context) / answer
-
-    def on(self, cores: float, nodes: float = 1) -> "EngineSpeed":
-        return replace(self, cores=cores, nodes=nodes)
 
     @property
     def _query_size(self) -> float:

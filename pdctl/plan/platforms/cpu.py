@@ -78,6 +78,8 @@ def dtypes_for(host: Host, model: Model) -> list[tuple[str, str]]:
     # Arm computes in float16 natively, but vLLM refuses it for models that overflow it.
     overflows = model.architecture.startswith(("Gemma", "Glm4", "GptOss"))
     narrow = "float16" if host.arch == "aarch64" and not overflows else "bfloat16"
+    if model.weight_format == "static int8" and instruction_set(host) == "AVX2":
+        return [("float32", "with AVX2, int8 with static scales has a usable kernel only for float32")]
     if model.quantized_bytes:
         return [(narrow, "quantized weights need 16-bit activations")]
     return [
