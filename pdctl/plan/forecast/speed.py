@@ -11,7 +11,7 @@ from pdctl.plan.inputs.result import Inputs
 
 MAX_BATCH = 256  # vLLM's usual limit
 # vLLM's Python, in units of the machine's `call`: for a step, for each of its layers, and for each request.
-_STEP_CALLS, _LAYER_CALLS, _REQUEST_CALLS = 250, 34, 10
+_STEP_CALLS, _LAYER_CALLS, _REQUEST_CALLS = 250, 31, 10
 _ALL_REDUCE_CALLS = 10  # in a layer, with tensor parallelism
 _LAYER_ACTIVATIONS = 64  # a token's hidden states that norms, activations and residuals read and write
 _SOFTMAX = 40  # a score costs as much as this many elements of a head
