@@ -8,12 +8,14 @@ that curve's crossing of 90%.
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from statistics import geometric_mean
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pdctl.bench.experiments.lineup import in_turn
-from pdctl.bench.metrics.paired import around
+from pdctl.bench.metrics.paired import WIDEST, around
 from pdctl.bench.metrics.slo import REQUIRED_ATTAINMENT
 from pdctl.bench.result import Estimate, Run
 
@@ -27,6 +29,22 @@ MOST_SAMPLES = 20  # that a turn counts as, since its requests share one queue a
 OFFSETS = (1.15, 0.95)  # of a round's rates from the estimates, so that turns fall on both sides
 MAX_CHANGE = 1.6  # from one turn to the next
 MIN_REQUESTS = 10  # with fewer, 90% means all of them
+
+
+@lru_cache(maxsize=512)  # the jackknife asks for each turn many times
+def _evidence(log_rate: float, samples: int, share: float) -> NDArray[np.float64]:
+    """The log-likelihood of one turn's share on target, for each crossing and slope."""
+    odds = math.log(REQUIRED_ATTAINMENT / (1 - REQUIRED_ATTAINMENT)) - _SLOPES * (log_rate - _CROSSINGS)
+    likelihood = np.exp(samples * (share * odds - np.logaddexp(0, odds)))
+    # Not with `@`, whose threads would go on spinning into the next turn.
+    scattered: NDArray[np.float64] = np.log(np.einsum("ij,jk", _SCATTER, likelihood) + 1e-300)
+    return scattered
+
+
+def _opened(found: Estimate, *, below: bool, above: bool) -> Estimate:
+    """Turns that all fall on one side of the crossing can't bound it on the other."""
+    ends = {"low": 0 if below else found.low, "high": found.value * WIDEST if above else found.high}
+    return found.model_copy(update=ends)
 
 
 @dataclass
@@ -52,22 +70,27 @@ class RateSearch:
         self.rounds.append({each: turn(each, number, rates[each], count) for each in in_turn(rates, number)})
 
     def rate(self, label: str) -> Estimate:
-        return self._estimate(lambda rounds: self._crossing(label, rounds))
+        found = self._estimate(lambda rounds: self._crossing(label, rounds))
+        return _opened(found, below=self._always(label, False), above=self._always(label, True))
 
     def ratio(self, ours: str, theirs: str) -> Estimate:
-        return self._estimate(lambda rounds: self._crossing(ours, rounds) / self._crossing(theirs, rounds))
+        found = self._estimate(lambda rounds: self._crossing(ours, rounds) / self._crossing(theirs, rounds))
+        below, above = (self._always(ours, side) or self._always(theirs, not side) for side in (False, True))
+        return _opened(found, below=below, above=above)
 
     def best(self, labels: Collection[str]) -> str:
         return max(labels, key=lambda label: self._crossing(label, self.rounds))
 
     def caveat(self, label: str) -> str:
         """Says so if its rate lies outside those that were tried."""
-        passed = {each[label].is_on_target for each in self.rounds}
-        if len(passed) != 1:
-            return ""
-        if passed.pop():
+        if self._always(label, True):
             return f"{label} met the targets in every turn, so its rate may be higher"
-        return f"{label} met the targets in no turn, so its rate may be lower, or none"
+        if self._always(label, False):
+            return f"{label} met the targets in no turn, so its rate may be lower, or none"
+        return ""
+
+    def _always(self, label: str, on_target: bool) -> bool:
+        return all(each[label].is_on_target == on_target for each in self.rounds)
 
     def _estimate(self, figure: Callable[[Sequence[dict[str, Run]]], float]) -> Estimate:
         """The jackknife. It leaves out whole rounds, so what their turns share does not count as noise."""
@@ -79,10 +102,7 @@ class RateSearch:
         """The mean of the crossings, each weighted by how well it explains the turns."""
         fit = _PRIOR.copy()
         for run in (each[label] for each in rounds):
-            beyond = math.log(float(run.request_rate) / self.start) - _CROSSINGS
-            odds = math.log(REQUIRED_ATTAINMENT / (1 - REQUIRED_ATTAINMENT)) - _SLOPES * beyond
-            samples = min(MOST_SAMPLES, run.completed + run.failed)
-            likelihood = np.exp(samples * (run.sustained_attainment * odds - np.logaddexp(0, odds)))
-            fit += np.log(_SCATTER @ likelihood + 1e-300)
+            place, samples = math.log(float(run.request_rate) / self.start), run.completed + run.failed
+            fit += _evidence(place, min(MOST_SAMPLES, samples), run.sustained_attainment)
         weights = np.exp(fit - fit.max())
         return self.start * math.exp((weights * _CROSSINGS).sum() / weights.sum())

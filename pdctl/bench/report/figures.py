@@ -22,6 +22,16 @@ def duration(ms: float) -> str:
 
 
 def interval(estimate: Estimate, unit: str = "") -> str:
-    is_bounded = estimate.high < 100 * estimate.value
-    span = f"{number(estimate.low)}–{number(estimate.high)}" if is_bounded else "too few rounds"
+    """An end that is a hundred times off says nothing."""
+    low = number(estimate.low) if 100 * estimate.low > estimate.value else ""
+    high = number(estimate.high) if estimate.high < 100 * estimate.value else ""
+    span = (
+        f"{low}–{high}"
+        if low and high
+        else f"over {low}"
+        if low
+        else f"under {high}"
+        if high
+        else "unbounded"
+    )
     return f"{number(estimate.value)}{unit} ({span})"

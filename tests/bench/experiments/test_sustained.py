@@ -7,6 +7,7 @@ from pdctl.bench.experiments.sustained import RateSearch
 from pdctl.bench.experiments.verdict import SPLIT, judge_rates
 from pdctl.bench.loadgen.request import BenchRequest, RequestOutcome
 from pdctl.bench.metrics.slo import queue_grew
+from pdctl.bench.report.figures import interval
 from pdctl.bench.result import Run
 from pdctl.bench.workloads.workload import arrival_times
 
@@ -71,3 +72,10 @@ def test_a_queue_grows_above_capacity_and_not_below(servers, count):
     for load, grows in ((0.8, False), (1.25, True)):
         found = [queue_grew(queue(load * servers, count, 1, seed, servers)) for seed in range(10)]
         assert found == [grows] * 10
+
+
+def test_rates_that_were_never_exceeded_have_no_upper_bound_and_no_tie():
+    search = race(0, 1, target=1000, rounds=1)
+    search.rounds *= 4
+    assert interval(search.rate(SPLIT)).count("(over ") == 1
+    assert interval(search.ratio(SPLIT, RIVAL)).endswith("(unbounded)")
