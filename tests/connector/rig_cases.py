@@ -40,6 +40,7 @@ CASES = [
     ("an_adapter_is_stamped_as_each_engine_loaded_it", "mixed", False),
     *(("a_prompt_beside_streams_takes_small_steps", name, False) for name in ("full", "mixed", "hybrid")),
     ("a_prompt_is_not_cut_below_a_block_of_cached_states", "cached-hybrid", False),
+    *(("a_load_starts_in_one_step_without_the_streams", name, False) for name in ("full", "hybrid")),
     ("streams_pause_until_a_request_comes", "full", False),
     ("a_reset_withdraws_the_index", "full", False),
     ("cached_states_are_refused_where_v2_keeps_their_addresses", "hybrid", False),

@@ -323,8 +323,8 @@ def each_data_parallel_rank_has_its_own_counters(pair):
 
 def streaming(pair):
     """A decode with one stream, and a step that has room for 20 tokens of a prompt beside it."""
-    pair.decode.scheduler._pacer = mock.Mock(prompt_tokens=lambda: 20, pause_left=lambda: 0.001)
-    stream = pair.decode.add(pair.prompt(5), 100)
+    pair.decode.scheduler._pacer = mock.Mock(prompt_tokens=lambda after_pause: 20, pause_left=lambda: 0.001)
+    stream = pair.decode.add(pair.prompt(5), 200)
     pair.decode.step()
     return stream
 
@@ -348,6 +348,16 @@ def a_prompt_is_not_cut_below_a_block_of_cached_states(pair):
     stream = streaming(pair)
     pair.decode.finish(pair.decode.add(pair.prompt(200), 1))
     assert not stream.is_finished()
+
+
+def a_load_starts_in_one_step_without_the_streams(pair):
+    decode, stream, prompt = pair.decode, streaming(pair), pair.prompt(100)
+    loaded = decode.add(prompt, 1, *pair.handles(prompt))
+    for tokens in (1, 2):
+        decode.step()
+        assert stream.num_output_tokens == tokens
+    decode.finish(stream, loaded)
+    assert decode.counts["num_transfers"] == 1
 
 
 def streams_pause_until_a_request_comes(pair):

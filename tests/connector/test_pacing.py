@@ -9,7 +9,7 @@ from pdctl.connector.lending import Team, TeamFile
 
 
 @pytest.mark.parametrize(
-    ("step", "gap"), [(0.01, 0.04), (0.05, 0.15), (0.1, 0.2), (0.2, 0.4), (0.4, 0.5), (3, 0.5)]
+    ("step", "gap"), [(0.01, 0.04), (0.05, 0.15), (0.1, 0.2), (0.2, 0.4), (0.3, 0.4), (3, 0.4)]
 )
 def test_the_automatic_gap_is_a_readers_within_two_to_four_steps(step, gap):
     assert pacing.auto_gap(step) == pytest.approx(gap)
@@ -31,10 +31,13 @@ def decode(tmp_path, monkeypatch):
 
     def prefill(cpus=(0, 1), borrow_cpus=(2, 3)):
         files.append(TeamFile(tmp_path, Team(1, "prefill", cpus, borrow_cpus, ())))
+        step()
         return files[-1]
 
     step()
-    yield SimpleNamespace(pacer=pacer, step=step, prefill=prefill, gap_file=tmp_path / pacing.GAP_FILE)
+    yield SimpleNamespace(
+        pacer=pacer, clock=clock, step=step, prefill=prefill, gap_file=tmp_path / pacing.GAP_FILE
+    )
     for file in files:
         os.close(file.descriptor)
 
@@ -68,13 +71,28 @@ def test_a_prefill_that_cannot_borrow_gets_no_pause(decode):
     assert decode.pacer.pause_left() == 0
 
 
+def room(decode, after_pause=False):
+    decode.pacer.begin_step()
+    return decode.pacer.prompt_tokens(after_pause=after_pause)
+
+
 def test_a_step_holds_as_much_of_a_prompt_as_its_measured_cost_allows(decode):
-    assert decode.pacer.prompt_tokens() == 16
+    assert room(decode) == 16
     decode.step(0.1 + 16 * 0.0021, prompt_tokens=16)
-    assert decode.pacer.prompt_tokens() == 71
-    decode.prefill()
+    assert room(decode) == 71
+
+
+def test_costs_beside_a_busy_prefill_are_learnt_apart_and_a_pause_uses_up_the_room(decode):
+    decode.step(0.1 + 16 * 0.0021, prompt_tokens=16)
+    prefill = decode.prefill()
     decode.gap_file.write_text("0.5")
-    assert decode.pacer.prompt_tokens() == 190
+    decode.step(0.1 + 16 * 0.0042, prompt_tokens=16)
+    assert room(decode) == 95
+    decode.clock.now += 0.39
+    assert room(decode, after_pause=True) == 2
+    prefill.set_busy(False)
+    decode.step()
+    assert room(decode) == 71
 
 
 def test_one_step_that_was_held_up_does_not_set_the_pace(decode):
