@@ -21,6 +21,7 @@ _SERIES = {
     "transfer_bytes": ("vllm:tmpfs_bytes_transferred_total", "vllm:nixl_bytes_transferred_sum"),
     "transfer_seconds": ("vllm:tmpfs_xfer_time_seconds_total", "vllm:nixl_xfer_time_seconds_sum"),
     "transfers": ("vllm:tmpfs_num_transfers_total", "vllm:nixl_bytes_transferred_count"),
+    "early_tokens": ("vllm:tmpfs_first_tokens_total",),
     "shared_bytes": ("vllm:tmpfs_shared_bytes_total",),
     "shared_discards": ("vllm:tmpfs_shared_discards_total",),
     "failed_loads": (
@@ -59,6 +60,7 @@ class EngineMetrics:
     transfer_seconds: float = 0
     transfers: float = 0
     failed_loads: float = 0
+    early_tokens: float = 0  # answers that began before their KV was loaded
     shared_bytes: float = 0  # loaded from other engines' prefix caches
     shared_discards: float = 0
     # Prompt tokens, by where their KV came from.

@@ -31,7 +31,7 @@ def test_both_tools_run_clean_against_the_proxy_and_agree(tmpfs_pair, engine_pyt
 
     parts = ours["breakdown"]
     assert parts["split_share"] == 1
-    assert 0 < parts["transfer_ms"] < parts["prefill_ms"]
+    assert parts["transfer_ms"] == 0 < parts["prefill_ms"]  # each answer began with prefill's token
     total = sum(parts[f"{stage}_ms"] for stage in ("queue", "prefill", "transfer", "decode"))
     assert total <= ours["mean_ttft_ms"]  # the proxy's clock starts later and stops sooner
 

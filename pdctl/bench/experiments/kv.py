@@ -32,7 +32,7 @@ class TransferTiming:
     connector: str
     tokens: int
     samples: int
-    after_prefill_seconds: float  # from prefill's reply to the first token: the copy and a decode step
+    after_prefill_seconds: float  # from prefill's reply to the first token, which may precede the copy
     bytes: int | None = None
     seconds: float | None = None
     bytes_per_second: float | None = None  # of one rank

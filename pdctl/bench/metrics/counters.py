@@ -15,7 +15,7 @@ from pdctl.engine.metrics import parse_metrics
 from pdctl.plan.connectors import CONNECTORS
 
 COUNTER_WAIT_SECONDS = 3.0
-_TRANSFER_FIELDS = ("transfer_bytes", "transfer_seconds", "transfers", "failed_loads")
+_TRANSFER_FIELDS = ("transfer_bytes", "transfer_seconds", "transfers", "failed_loads", "early_tokens")
 _ENGINE_FIELDS = (*_TRANSFER_FIELDS, *(f"{source}_tokens" for source in TOKEN_SOURCES))
 _ROUTED = "routed:"  # and then the mode
 
@@ -96,7 +96,9 @@ class Counted:
             split = max(0, min(split - decode["failed_loads"], decode["transfers"]))
             # Tensor-parallel ranks copy side by side, and each counts a transfer.
             each = decode["transfer_seconds"] / (decode["transfers"] or 1)
-            transfer = min(rest, 1000 * each * split / self.answered)
+            # Where an answer began with prefill's token, the copy fell in its first gap.
+            waited = max(0, split - decode["early_tokens"])
+            transfer = min(rest, 1000 * each * waited / self.answered)
         return Breakdown(
             queue_ms=queue,
             prefill_ms=prefill,

@@ -51,6 +51,12 @@ def test_the_breakdown_adds_up_and_counts_only_completed_transfers(between, rank
     assert between(after, before) is None
 
 
+def test_a_copy_after_the_first_token_is_not_part_of_its_time(between):
+    after = reading(4, (4, 0, 2), {"split": 4}, transfers=4, transfer_seconds=0.4, early_tokens=3)
+    parts = between(NOTHING, after).breakdown
+    assert (parts.transfer_ms, parts.decode_ms, parts.split_share) == pytest.approx((25, 475, 1))
+
+
 def test_a_transfer_that_decode_publishes_late_is_waited_for(between):
     later = (reading(2, (2, 0, 1), {"split": 2}, transfers=n, transfer_seconds=0.1) for n in (1, 2))
     assert between(NOTHING, *later).breakdown.split_share == 1
