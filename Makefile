@@ -107,13 +107,13 @@ test-installed: engine ## Real vLLM: a wheel and a git URL, installed with pip a
 	$(BIN)/pytest -m long tests/real/test_installed.py
 
 bench: engine ## Measure docs/performance.md's main table, in half an hour; ROWS='rate gaps' picks rows
-	$(BIN)/python -m benchmarks.split --python $(ENGINE) --model "$$MODEL" $${ROWS:+--rows $$ROWS}
+	$(BIN)/python -m benchmarks.split --python $(ENGINE) --model "$$MODEL" $${ROWS:+--rows $$ROWS} $(ARGS)
 
 bench-conversations: engine ## Measure follow-up turns beside a stranger's long prompt
 	$(BIN)/python -m benchmarks.split.conversations --python $(ENGINE) --model "$$MODEL"
 
-bench-levers: engine ## Measure what each tuning setting does to one engine
-	$(BIN)/python -m benchmarks.split.levers --python $(ENGINE) --model "$$MODEL"
+bench-levers: engine ## Measure what each tuning setting does to one engine; ARGS=--help lists options
+	$(BIN)/python -m benchmarks.split.levers --python $(ENGINE) --model "$$MODEL" $(ARGS)
 
 bench-proxy: .venv/dev.stamp ## The proxy beside vllm-router and vLLM's toy proxy
 	$(BIN)/python -m benchmarks.proxy

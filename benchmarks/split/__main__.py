@@ -36,16 +36,13 @@ from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
 
-import psutil
-
 from benchmarks.proxy.contenders import PEERS
 from benchmarks.split import overheads, rows
-from benchmarks.split.model import random_model
 from benchmarks.split.picture import draw
 from benchmarks.split.rate import Rates
 from benchmarks.split.report import render
 from benchmarks.split.results import FILE, PLAIN, SPLIT, Journal, Results
-from benchmarks.split.session import CONTEXT, MIN_ROUNDS, Session
+from benchmarks.split.session import MIN_ROUNDS, Session, small_rig
 from benchmarks.split.setups import NAME, Rig
 from pdctl.bench.experiments.run import describe_machine
 from pdctl.bench.metrics.neighbours import load_change
@@ -53,12 +50,10 @@ from pdctl.bench.metrics.slo import parse_targets
 from pdctl.engine.inspection import inspect_engine
 from pdctl.errors import PdctlError
 from pdctl.runtime.client import running_statuses
-from pdctl.units import GIB
 
 ROOT = Path(__file__).parents[2]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 ROWS = ("rate", "gaps", "prompt", "stream", "chats", "burst", "follow-up", "speculation", "forecast")
-MEMORY_SHARE = 24  # an engine's KV cache gets one part in so many, so that several set-ups fit together
 
 
 class Part(NamedTuple):
@@ -77,7 +72,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="for the split; its rivals follow it")
     add("--rows", nargs="+", choices=(*ROWS, *overheads.ROWS), default=ROWS, help="the first nine")
     add("--rounds", type=int, default=6, help="the most in each row but `rate` (6)")
-    add("--minutes", type=float, help="for the first nine rows (28 for all); `rate` takes what is left")
+    add("--minutes", type=float, help="for the first nine rows (32 for all); `rate` takes any left over")
     add("--goodput", nargs="+", default=[], metavar="METRIC:MS", help="for `rate`, over the derived ones")
     add("--out", type=Path, help="a new folder for the results (results/split-DATE)")
     add("--picture", type=Path, default=ROOT / "docs/token-gaps.png", help="gets a copy of the picture")
@@ -105,18 +100,18 @@ def write_report(results: Results, folder: Path) -> Path | None:
 
 
 def _parts(rates: Rates) -> list[Part]:
-    """The replicas run before the split starts, to save memory. The last part takes up any delay."""
+    """The replicas run before the split starts, to save memory. The last part gets the time left over."""
     return [
         Part("forecast", 0.1, False, partial(rows.read_forecast, name=SPLIT)),
         Part("forecast", 0.1, True, partial(rows.read_forecast, name=PLAIN)),
-        Part("speculation", 3.2, True, rows.speculation),
+        Part("speculation", 4.5, True, rows.speculation),
         Part("forecast", 0.3, True, partial(rows.check_forecast, name=PLAIN)),
-        Part("rate", 5.3, False, lambda _: rates.choose_rival()),
+        Part("rate", 7, False, lambda _: rates.choose_rival()),
         Part("prompt", 2, False, rows.prompt),
-        Part("stream", 0.6, False, rows.stream),
+        Part("stream", 0.9, False, rows.stream),
         Part("chats", 1, False, rows.chats),
         Part("burst", 1, False, rows.burst),
-        Part("gaps", 3.6, False, rows.gaps),
+        Part("gaps", 4, False, rows.gaps),
         Part("follow-up", 0.9, False, rows.follow_up),
         Part("forecast", 0.4, False, partial(rows.check_forecast, name=SPLIT)),
         Part("rate", 9.5, False, lambda _: rates.race()),
@@ -141,7 +136,9 @@ def _attempt(journal: Journal, row: str, work: Callable[[], None]) -> None:
 def measure(rig: Rig, journal: Journal, arguments: argparse.Namespace) -> None:
     main, real = Session(rig, journal, arguments.rounds), None
     parts = [part for part in _parts(Rates(main, arguments.targets)) if part.row in arguments.rows]
-    end = monotonic() + 60 * (arguments.minutes or sum(part.minutes for part in parts))
+    usual = sum(part.minutes for part in parts)
+    minutes = arguments.minutes or usual
+    end = monotonic() + 60 * minutes
 
     def play(part: Part, share: float) -> None:
         nonlocal real
@@ -152,7 +149,9 @@ def measure(rig: Rig, journal: Journal, arguments: argparse.Namespace) -> None:
             )
         elif real:
             real.lineup.close()
-        session.deadline = monotonic() + share * (end - monotonic())
+        # Slow starts make the run longer. They must not turn the last part's rates into bursts.
+        own = 60 * minutes * part.minutes / usual
+        session.deadline = monotonic() + max(own, share * (end - monotonic()))
         session.lineup.others.clear()
         part.measure(session)
         if change := load_change(session.lineup.others):
@@ -170,13 +169,10 @@ def measure(rig: Rig, journal: Journal, arguments: argparse.Namespace) -> None:
 
 def run(arguments: argparse.Namespace) -> Journal:
     """Whatever ends it early is one more fault in the results."""
-    cache = min(16, max(1, psutil.virtual_memory().total // GIB // MEMORY_SHARE))
-    sizes = [f"{role}.kv_cache={cache}GiB" for role in ("prefill", "decode")]
-    settings = [*sizes, f"engine.args.max-model-len={CONTEXT}", *arguments.set]
-    rig = Rig(str(arguments.python.absolute()), arguments.model or str(random_model()), settings)
+    rig = small_rig(arguments.python, arguments.model, arguments.set)
     plan, version = rig.plan(), inspect_engine(rig.python).version
     model = f"{Path(plan.served_model).name} in {plan.dtype}"
-    conditions = "; ".join([describe_machine(), f"vLLM {version}", model, *settings])
+    conditions = "; ".join([describe_machine(), f"vLLM {version}", model, *rig.common])
     folder = (arguments.out or ROOT / f"results/split-{datetime.now():%Y%m%d-%H%M%S}").absolute()
     folder.mkdir(parents=True, exist_ok=True)
     journal = Journal(folder, Results(conditions=conditions))

@@ -91,14 +91,13 @@ class Conversations:
         rows = []
         for kind, name in kinds.items():
             rows += [
-                (f"{name}, behind {long}", f"behind {kind}", "the idle deployment", f"idle {kind}", "s", 3.0),
+                (f"{name}, behind {long}", f"behind {kind}", "the idle deployment", f"idle {kind}", "s"),
                 (
                     "a stream's longest gap then",
                     f"longest gap {kind}",
                     "its median",
                     f"median gap {kind}",
                     "ms",
-                    4,
                 ),
             ]
         rows += [
@@ -108,33 +107,22 @@ class Conversations:
                 one_engine,
                 "computed one engine",
                 "tokens",
-                1.1,
             ),
-            (f"{long}, alone", "lone split", one_engine, "lone one engine", "s", 1.1),
+            (f"{long}, alone", "lone split", one_engine, "lone one engine", "s"),
         ]
-        header = ("measure", "pdctl", "beside", "its figure", "samples", "median", "worst", "goal")
+        header = ("measure", "pdctl", "beside", "its figure", "samples", "median", "worst")
         lines = [header, ("---",) * len(header), *(self._cells(*row) for row in rows)]
         return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
-    def _cells(
-        self, measure: str, key: str, beside: str, other: str, unit: str, goal: float
-    ) -> tuple[str, ...]:
+    def _cells(self, measure: str, key: str, beside: str, other: str, unit: str) -> tuple[str, ...]:
         ours, theirs = self.figures[key], self.figures[other]
         if not ours or not theirs:
-            return measure, "not measured", beside, "", "0", "", "", f"at most {goal:g}×"
+            return measure, "not measured", beside, "", "0", "", ""
         # A longest gap has the median of its own stream, since the host's speed drifts between streams.
         bases = theirs if other.startswith("median gap") else [median(theirs)] * len(ours)
         each = [value / base for value, base in zip(ours, bases, strict=True)]
         ratios = f"{median(each):.2f}×", f"{max(each):.2f}×"
-        return (
-            measure,
-            spread(ours, unit),
-            beside,
-            spread(theirs, unit),
-            str(len(ours)),
-            *ratios,
-            f"at most {goal:g}×",
-        )
+        return measure, spread(ours, unit), beside, spread(theirs, unit), str(len(ours)), *ratios
 
 
 def main() -> None:

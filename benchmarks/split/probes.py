@@ -17,7 +17,6 @@ from pdctl.errors import PdctlError
 
 LONG_PROMPT = 2500
 STREAM_PROMPT = 16
-CHATS = tuple(BenchRequest(length, 64) for length in (12, 24, 48, 96) * 2)
 
 
 def send(
@@ -37,7 +36,7 @@ def first_token(server: BenchServer, tokens: int = LONG_PROMPT, answer: int = 2)
     return send(server, [BenchRequest(tokens, answer)])[0].ttft
 
 
-def token_gap(server: BenchServer, streams: int = 2, tokens: int = 48) -> float:
+def token_gap(server: BenchServer, streams: int, tokens: int) -> float:
     return float(np.median(send(server, [BenchRequest(STREAM_PROMPT, tokens)] * streams)[0].itls))
 
 
@@ -45,11 +44,6 @@ def all_at_once(server: BenchServer, requests: Sequence[BenchRequest]) -> float:
     """The seconds until the last is answered."""
     outcomes = send(server, requests)
     return max(each.chunks[-1] for each in outcomes) - min(each.sent for each in outcomes)
-
-
-def chat_throughput(server: BenchServer) -> float:
-    """Output tokens a second, with eight short chats at once."""
-    return sum(chat.output_len for chat in CHATS) / all_at_once(server, CHATS)
 
 
 def kv_transfer(server: BenchServer, tokens: int, stream_tokens: int = 0) -> tuple[float, float]:

@@ -95,7 +95,8 @@ class Rates:
         for name in (SPLIT, rival):
             with session.turn(name):  # so that the time for any start is not planned for turns
                 pass
-        start = self._screening.rate(rival).value
+        # Where both of its turns passed, the estimate is a guess, and may be far over capacity.
+        start = min(self._screening.rate(rival).value, self._screening.next_round()[0][rival])
         search = RateSearch([SPLIT, rival], start, self._turn_seconds(FINAL_ROUNDS))
         while len(search.rounds) < 2 * FINAL_ROUNDS:
             rates, count = search.next_round()

@@ -64,8 +64,9 @@ def _table(header: Cells, rows: Sequence[Cells]) -> str:
 
 
 def _ratio(results: Results, row: str, ratio: Estimate) -> Cells:
-    is_open = ratio.low <= 1 <= ratio.high or row in results.unsteady
-    return interval(ratio, "×") + ", too close to call" * is_open, str(ratio.rounds)
+    is_close = ratio.low <= 1 <= ratio.high and row != "forecast"  # which is no contest
+    doubts = ", too close to call" * is_close + ", on an unsteady machine" * (row in results.unsteady)
+    return interval(ratio, "×") + doubts, str(ratio.rounds)
 
 
 def _ratios(results: Results) -> Iterator[Cells]:

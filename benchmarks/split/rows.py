@@ -2,10 +2,11 @@
 
 import json
 from dataclasses import replace
+from statistics import median
 
 from benchmarks.split import probes, turns
 from benchmarks.split.results import DRAFTING, LARGE, LARGE_STEP, MATCHED, ONE, PLAIN, SPLIT
-from benchmarks.split.session import CONTEXT, Session
+from benchmarks.split.session import CONTEXT, MIN_ROUNDS, Session
 from pdctl.bench.experiments.lineup import in_turn
 from pdctl.bench.experiments.steps import Trial, best_step, size_for
 from pdctl.bench.loadgen.generator import Sending
@@ -36,7 +37,7 @@ PROSE = (
     "Describe at length how bread is made.",
     "What should I think about before I adopt a dog?",
 )
-SPECULATION_TOKENS = 64
+SPECULATION_TOKENS = 128  # enough for the whole function, and for prose to repeat a phrase
 
 
 def prompt(session: Session) -> None:
@@ -80,13 +81,13 @@ def gaps(session: Session) -> None:
         journal.note(f"{step_tokens}-token steps give a gap of {held:.3g} s, for the split's {wanted:.3g}")
         return Trial(held / wanted)
 
+    # One turn's p95 is nearly its longest gap, so a single stall would hand the rival far larger steps.
+    wanted = median(disturb(SPLIT, None).p95_gap for _ in range(MIN_ROUNDS))
+    size, found = best_step(size_for(wanted, session.costs), trial)
+    # Where no size is as smooth as the split, the smallest comes closest.
+    steps |= {MATCHED: size if found.holds else size_for(0, session.costs), LARGE: LARGE_STEP}
     for number in session.rounds():
         for name in in_turn([SPLIT, MATCHED, LARGE], number):
-            if name == MATCHED and MATCHED not in steps:
-                wanted = journal.results.figures[f"gap {SPLIT}"][0]
-                size, found = best_step(size_for(wanted, session.costs), trial)
-                # Where no size is as smooth as the split, the smallest comes closest.
-                steps |= {MATCHED: size if found.holds else size_for(0, session.costs), LARGE: LARGE_STEP}
             disturbance = disturb(name, steps.get(name))
             journal.results.disturbances.setdefault(name, []).append(disturbance)
             journal.record(f"gap {name}", disturbance.p95_gap)

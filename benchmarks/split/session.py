@@ -4,9 +4,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
+from pathlib import Path
 from time import monotonic
 
+import psutil
+
 from benchmarks.split import probes
+from benchmarks.split.model import random_model
 from benchmarks.split.results import DRAFTING, LARGE, MATCHED, ONE, PLAIN, REPLICAS, SPLIT, Journal
 from benchmarks.split.setups import Rig
 from pdctl.bench.experiments.layouts import Layouts
@@ -16,10 +20,21 @@ from pdctl.bench.loadgen.request import BenchRequest
 from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.metrics.costs import Costs, measure_costs
 from pdctl.topology.schema import Topology
+from pdctl.units import GIB
 
 CONTEXT = 4096
 LONGEST_PROMPT = 3072
 MIN_ROUNDS = 3  # with fewer, an interval says next to nothing
+MEMORY_SHARE = 24  # an engine's KV cache gets one part in so many, so that several set-ups fit together
+
+
+def small_rig(python: Path, model: str | None, overrides: Sequence[str] = ()) -> Rig:
+    cache = min(16, max(1, psutil.virtual_memory().total // GIB // MEMORY_SHARE))
+    settings = [f"{role}.kv_cache={cache}GiB" for role in ("prefill", "decode")]
+    settings.append(f"engine.args.max-model-len={CONTEXT}")
+    if not model:  # random weights repeat themselves, so every draft would hit
+        settings.append("speculation=false")
+    return Rig(str(python.absolute()), model or str(random_model()), [*settings, *overrides])
 
 
 class Session:

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from benchmarks.split import rows, turns
+from benchmarks.split import levers, rows, turns
 from benchmarks.split.__main__ import main
 from benchmarks.split.conversations import Conversations
 from benchmarks.split.report import render
@@ -72,7 +72,7 @@ def test_a_ratio_pairs_the_rounds_and_says_when_it_is_too_close_to_call():
     lines = render(results).split("\n\n")[1].splitlines()[2:]
     assert [line.split(" | ")[4] for line in lines] == [
         "2.01× (1.92–2.10)",
-        "2.00× (1.95–2.05), too close to call",
+        "2.00× (1.95–2.05), on an unsteady machine",
         "0.961× (0.405–2.28), too close to call",
     ]
 
@@ -133,3 +133,13 @@ def test_a_run_goes_on_after_a_failure_and_keeps_its_figures_when_cut(on_the_sta
     assert "`stream` failed: no answer" in tables
     assert "interrupted" in tables
     assert not (tmp_path / "picture.png").exists()
+
+
+@pytest.mark.slow
+def test_a_lever_takes_turns_with_the_defaults(on_the_standin, monkeypatch, capsys):
+    monkeypatch.setattr(levers, "ANSWER_TOKENS", 2)
+    settings = [word for word in on_the_standin if word.startswith("--set=engine")]
+    levers.main([*on_the_standin[:4], *settings, "--only", "compiled", "--rounds", "2"])
+    row = capsys.readouterr().out.splitlines()[-1]
+    assert row.startswith("| compiled |")
+    assert row.count("× (") == 3
