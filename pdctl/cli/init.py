@@ -74,7 +74,7 @@ def command(
         keys["proxy.api_key_file"] = str(api_key_file)
     overrides = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in keys.items() if value]
     topology = load_topology(None, model, [f"platform={platform}", *overrides], python)
-    text, plan = write_starter(topology, partial(preview, sysroot=sysroot))
+    text, plan = write_starter(topology, partial(preview, sysroot=sysroot, report=note))
     for assumption in plan.assumptions:
         note(f"assumed: {assumption}")
     for warning in plan.warnings:

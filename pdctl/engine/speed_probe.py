@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from pdctl.engine.answer_cache import digest, packages_key, store
 from pdctl.engine.environment import Engine
 from pdctl.engine.probe import run_probe
@@ -16,7 +18,9 @@ from pdctl.engine.speeds import ROWS, Speeds
 from pdctl.paths import cache_dir
 
 _FORMAT = 1
-_RETRY_SECONDS = 600  # after a failure or a busy machine, which should not slow every command
+_RETRY_SECONDS = 24 * 3600  # after a probe that gave nothing, which should not slow every command
+_BUSY = "other work was running on the planned cores"
+_BUSY_PERCENT = 15  # as in the probe
 _MOST_EXTRAPOLATION = 1.5  # a plan with more cores than that many times the timed ones is timed anew
 _ESSENTIAL = ("read", "call", f"linear float32 {ROWS[-1]}", f"linear bfloat16 {ROWS[-1]}")
 
@@ -42,6 +46,8 @@ def with_speeds(
         record = _read(path, key)
         is_wanted = record.get("cores", 0) * _MOST_EXTRAPOLATION < len(cpus)
         is_due = time.time() - record.get("failed_at", 0) > _RETRY_SECONDS
+        if is_wanted and is_due and not (obstacle or again) and _is_busy(cpus):
+            obstacle = _BUSY
         if not obstacle and (again or (is_wanted and is_due)):
             report("Timing vLLM's kernels, once for this machine and environment")
             record |= _measure(engine, cpus, preload)
@@ -50,7 +56,7 @@ def with_speeds(
     if again and problem:
         report(f"Nothing was measured, since {problem}")
     if "costs" not in record:
-        return replace(engine, why_no_speeds=str(problem))
+        return replace(engine, why_no_speeds=obstacle or f"{problem}; `pdctl plan --measure` tries again")
     costs = {name: (alone, together) for name, (alone, together) in record["costs"].items()}
     return replace(engine, speeds=Speeds(record["cores"], costs))
 
@@ -72,6 +78,12 @@ def _read(path: Path, key: str) -> dict[str, Any]:
     return {}
 
 
+def _is_busy(cpus: Sequence[int]) -> bool:
+    """The probe would notice too, but only after the long import of vLLM."""
+    loads: list[float] = psutil.cpu_percent(0.3, percpu=True)
+    return sum(load for cpu, load in enumerate(loads) if cpu in cpus) > _BUSY_PERCENT * len(cpus)
+
+
 def _measure(engine: Engine, cpus: Sequence[int], preload: str) -> dict[str, Any]:
     listed = ",".join(map(str, cpus))
     reply = run_probe(
@@ -84,7 +96,7 @@ def _measure(engine: Engine, cpus: Sequence[int], preload: str) -> dict[str, Any
         env=_environment(listed, len(cpus), preload),
     )
     if "is_busy" in reply.answers:
-        error = "other work was running on the planned cores"
+        error = _BUSY
     elif not all(name in reply.answers for name in _ESSENTIAL):
         error = f"the engine's kernels could not be timed ({reply.last_line[:200] or 'no answer'})"
     else:

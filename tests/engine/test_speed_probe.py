@@ -15,7 +15,7 @@ WORK = ("read", "call", *(f"linear {dtype} {rows}" for dtype in ("float32", "bfl
 
 
 class Probe:
-    seconds, is_busy, works, runs = 1.0, False, WORK, 0
+    seconds, is_busy, works, runs, loads = 1.0, False, WORK, 0, (0, 0)
 
     def __call__(self, *_, **__):
         self.runs += 1
@@ -26,6 +26,7 @@ class Probe:
 @pytest.fixture
 def probe(home, monkeypatch):
     monkeypatch.setattr(speed_probe, "run_probe", probe := Probe())
+    monkeypatch.setattr(speed_probe.psutil, "cpu_percent", lambda *_, **__: probe.loads)
     return probe
 
 
@@ -47,10 +48,18 @@ def test_only_a_plan_with_many_more_cores_is_timed_anew(probe):
 
 def test_a_busy_machine_gives_no_speeds_and_is_tried_again_later(probe, monkeypatch):
     probe.is_busy = True
-    assert (timed().speeds, timed().why_no_speeds) == (None, "other work was running on the planned cores")
+    why = "other work was running on the planned cores; `pdctl plan --measure` tries again"
+    assert (timed().speeds, timed().why_no_speeds) == (None, why)
     assert probe.runs == 1
     probe.is_busy = False
     monkeypatch.setattr(speed_probe, "_RETRY_SECONDS", -1)
+    assert timed().speeds
+
+
+def test_the_probe_does_not_start_until_its_cores_are_idle(probe):
+    probe.loads = (100, 0, 0)
+    assert (timed().why_no_speeds, probe.runs) == ("other work was running on the planned cores", 0)
+    probe.loads = (5, 0, 100)
     assert timed().speeds
 
 
@@ -95,7 +104,7 @@ def test_arithmetic_scales_with_cores_and_reading_levels_off():
 @pytest.mark.long
 def test_the_probe_can_call_the_real_kernels(home, engine_python):
     real = inspect_engine(engine_python)
-    found = with_speeds(real, "here", sorted(os.sched_getaffinity(0))[:2], real.libiomp or "")
+    found = with_speeds(real, "here", sorted(os.sched_getaffinity(0))[:2], real.libiomp or "", again=True)
     if found.why_no_speeds.startswith("other work"):
         pytest.skip("the machine is busy")
     assert found.speeds, found.why_no_speeds
