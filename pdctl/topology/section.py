@@ -13,6 +13,7 @@ from pydantic import (
     Field,
     GetPydanticSchema,
     PlainSerializer,
+    ValidationError,
     ValidationInfo,
     WithJsonSchema,
     WrapValidator,
@@ -146,7 +147,13 @@ def _seconds(value: Any) -> Any:
 
 
 def _auto_or(value: Any, read: Callable[[Any], Any]) -> Any:
-    return "auto" if same(str(value), ["auto"]) else read(value)
+    try:
+        return "auto" if same(str(value), ["auto"]) else read(value)
+    except ValidationError:
+        raise SettingError(
+            f"expected `auto` or a time, not {shown(value)}",
+            "Write `auto`, a time such as `200ms`, or `0` to turn it off.",
+        ) from None
 
 
 def _ids(value: Any) -> tuple[int, ...]:

@@ -19,6 +19,7 @@ def test_every_kind_of_value_loads_back(load):
 model: m
 unified:
 engine: {args: {a: 1e-05, b: 0.90, c: "8", d: [x, 1], e: false, f: "oFF", g: {h: 1e-7}}}
+lending: {token_gap: 0, mode: never}
 transfer: {lease_seconds: 1min, tmpfs: {path: /mnt/a b}}
 proxy: {host: "::1", max_body: 1001B, fallback: no, token_gap_timeout: 500ms}
 """)

@@ -50,6 +50,7 @@ MISTAKES = [
     ("decode: {}\nunified: {}", 3, "replaces `prefill` and `decode`"),
     ("proxy: {port: 70000}", 2, "65535 or less"),
     ("proxy: {host: 'localhost:80'}", 2, "no scheme or port"),
+    ("lending: {token_gap: off}", 2, "expected `auto` or a time"),
     ("proxy: {token_gap_timeout: nan}", 2, "token_gap_timeout"),
     ("name: ../x", 2, "Try x"),
     ("name: “x”", 2, "typographic"),
