@@ -28,4 +28,4 @@ class Engine:
     capabilities: Capabilities = field(default_factory=shipped, repr=False)  # its own, once it has been asked
     missing_modules: frozenset[str] = frozenset()  # of those that the topology's connectors name
     speeds: Speeds | None = field(default=None, repr=False)  # of its kernels here, once they have been timed
-    why_no_speeds: str = "no CPU build of vLLM was at hand on that machine"
+    why_no_speeds: str = "no CPU build of vLLM was found"

@@ -36,6 +36,7 @@ class Feature(Enum):
     TRANSFER_RESULTS = ("reporting a failed load by request", "0.32.0")  # may be older
     FLOAT16_DELTA_NET = ("gated delta nets in float16 on CPUs, through Triton", "0.33.0")
     CPU_LORA_MASK = ("keeping adapters off requests that name none, on CPUs", "0.33.0")
+    CPU_FP8_SCALING = ("fp8 with a scale for each tensor, on CPUs", "0.34.0")  # 0.33 was not checked
     RUST_MEDIA = ("models whose media only the Rust front end reads", "0.36.0")  # 0.35 was not checked
     SALTED_COHERE_ROUTE = ("cache_salt on /v2/embed", "0.36.0")
     NEEDS_PYTHON_3_11 = ("the need for Python 3.11", "0.32.0")

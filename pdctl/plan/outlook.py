@@ -21,6 +21,14 @@ def with_forecast(plan: Plan, sized: Sized) -> Plan:
     inputs = sized.candidate.inputs
     workload = inputs.topology.workload
     lengths = workload.lengths if workload else PRESETS["chat"].mean
+    if workload and (tokens := lengths.prompt + lengths.answer) > plan.max_model_len:
+        text = f"the workload's requests have {tokens:,} tokens, but max-model-len is {plan.max_model_len:,}"
+        plan = replace(plan, warnings=(*plan.warnings, text))
+    if inputs.engine.build == plan.platform == "cpu" and not (inputs.engine.speeds or inputs.user.dtype):
+        text = (
+            f"once the CPUs are measured, `up` may choose another dtype; `dtype: {plan.dtype}` prevents that"
+        )
+        plan = replace(plan, unpinned=(*plan.unpinned, text))
     prompt = max(1, min(lengths.prompt, plan.max_model_len - 1))
     lengths = Lengths(prompt, lengths.answer, lengths.cached * prompt // lengths.prompt)
     weight_bytes = inputs.model.weight_bytes(DTYPE_BYTES[plan.dtype])

@@ -153,7 +153,7 @@ class Plan:
     token_gap: TokenGap = "auto"  # decodes read it from the KV folder, so it is in no engine's settings
     may_bind_memory: bool = True
     is_pooling: bool = False  # an embedding or reranking model, which generates nothing
-    unpinned: tuple[str, ...] = ()  # warnings for a script; `up` downloads what they name, which pins it
+    unpinned: tuple[str, ...] = ()  # warnings for a script, of what `up` would settle and it can't
     fingerprint_alias: str = ""  # one more served name for a script's engines, which only its proxy reads
     forecast: Forecast | None = None
 

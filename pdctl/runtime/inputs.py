@@ -163,6 +163,8 @@ def estimate(
     # This machine's engine and ports say nothing about another's.
     python = find_python(topology.engine.python) if topology.engine.python or not sysroot else None
     engine = inspect_engine(python) if python else assumed_engine(None)
+    if sysroot:
+        engine = replace(engine, why_no_speeds="the plan is for another machine")
     site = Site(str(connector_dir()), os.geteuid()) if sysroot else survey(topology.name)
     model = read_checkpoint(topology)
     inputs = Inputs(topology, host, engine, model, adapt(site) if adapt else site)

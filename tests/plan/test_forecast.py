@@ -157,6 +157,32 @@ def test_a_format_without_a_kernel_gets_a_warning_and_no_speeds(model, cause):
     assert plan(AMX, model).forecast.token_gap_seconds
 
 
+@pytest.mark.parametrize("host", [AVX2, AMX])
+def test_fp8_with_a_scale_for_each_tensor_needs_a_later_vllm(host):
+    old, new = (
+        plan(host, llama({"quant_method": "fp8"}), using=engine(version=v)) for v in ("0.32.0", "0.34.0")
+    )
+    assert any("can't load fp8" in warning for warning in old.warnings)
+    assert old.forecast.token_gap_seconds is None and new.forecast.token_gap_seconds
+
+
+def test_a_workload_that_exceeds_the_context_gets_a_warning():
+    def warnings(context):
+        return plan(
+            AMX, llama(), workload={"preset": "rag"}, engine={"args": {"max-model-len": context}}
+        ).warnings
+
+    assert "4,080 tokens" in warnings(4000)[0] and not warnings(4080)
+
+
+def test_a_script_says_so_if_a_later_measurement_could_change_its_dtype():
+    def warns(using, **settings):
+        return any("`dtype: float32`" in text for text in plan(AVX2, using=using, **settings).unpinned)
+
+    assert warns(engine("cpu")) and not warns(timed(AVX2))
+    assert not warns(engine("cpu"), engine={"args": {"dtype": "float32"}})
+
+
 def test_unquantized_weights_get_advice_but_no_warning():
     made = plan(AMX, llama())
     assert "llm-compressor" in made.forecast.advice and not made.warnings

@@ -51,8 +51,10 @@ def test_summaries_on_a_six_node_xeon_get_intels_layout(model, workload):
     )
 
 
-def test_so_does_the_example():
-    example = load_topology(str(Path(__file__).parents[2] / "examples/xeon-mlperf/topology.yaml"))
+@pytest.mark.parametrize("named", [(), ("prefill.numa=0,1,3,4", "decode.numa=2,5")])
+def test_so_does_the_example(named):
+    path = Path(__file__).parents[2] / "examples/xeon-mlperf/topology.yaml"
+    example = load_topology(str(path), None, named)
     made = make_plan(example, XEON, engine(), INT8, SITE)
     assert (nodes(made), made.warnings) == (INTELS, ())
 

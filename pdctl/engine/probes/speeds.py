@@ -33,11 +33,8 @@ QUANTIZED = {
     "int4": ("pack-quantized", _INT4, None),
     "W4A8": ("int-quantized", _INT4, _PER_TOKEN),
     "channel fp8": ("float-quantized", {**_FP8, "strategy": "channel"}, {**_PER_TOKEN, **_FP8}),
-    "fp8": (
-        "float-quantized",
-        {**_FP8, "strategy": "tensor"},
-        {**_FP8, "strategy": "tensor", "dynamic": True},
-    ),
+    # AMX's kernel takes only static scales.
+    "fp8": ("float-quantized", {**_FP8, "strategy": "tensor"}, {**_FP8, "strategy": "tensor"}),
 }
 Work = tuple[Callable[[], object], float]  # what to time, and its units
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from pdctl.engine.versions import Feature, supports
 from pdctl.plan.forecast.estimate import FORMAT_BYTES
 from pdctl.plan.forecast.speed import EngineSpeed, engine_speed, speeds_of, weight_format
 from pdctl.plan.inputs.result import Inputs
@@ -43,6 +44,8 @@ def missing_kernel(inputs: Inputs, weights: str) -> str | None:
         if "avx512f" not in inputs.cpu_flags and not is_arm and inputs.user.dtype not in (None, "float32"):
             return "with AVX2, int8 with static scales has a usable kernel only for `dtype: float32`"
         weights = "int8"
+    if weights == "fp8" and not supports(inputs.engine.version, Feature.CPU_FP8_SCALING):
+        return f"vLLM {inputs.engine.version} can't load fp8 with a scale for each tensor on CPUs"
     if inputs.model.expert_share:
         runs = (
             (has_amx and weights in ("int8", "int4", "fp8", "channel fp8", "block fp8", "fp4"))
@@ -92,7 +95,7 @@ def faster_format(inputs: Inputs, own: EngineSpeed) -> tuple[str | None, bool]:
         return None, False
     prompts = best.prompt_rate(_PROMPT) / own.prompt_rate(_PROMPT)
     streams = own.step_seconds(1, _PROMPT) / best.step_seconds(1, _PROMPT)
-    advice = f"{choice} would read prompts {prompts:.1f} and stream {streams:.1f} times as fast: {how}"
+    advice = f"{choice} would read prompts {prompts:.1f} times and stream {streams:.1f} times as fast: {how}"
     is_slow = _gain(own, unquantized) >= CLEAR_GAIN
     return f"{weights} weights are slow on this CPU; {advice}" if is_slow else advice, is_slow
 
