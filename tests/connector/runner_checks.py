@@ -50,6 +50,19 @@ def sample(runner, drafts, margin=50.0):
     return [[token for token in row if token >= 0] for row in output.sampled_token_ids.tolist()], output
 
 
+def step(runner):
+    """All that follows the model's own work, where every token is as likely as any other."""
+    batch = runner.input_batch
+    none = numpy.zeros(batch.num_reqs, dtype=numpy.int32)
+    metadata = runner._calc_spec_decode_metadata(none, (none + 1).cumsum(dtype=numpy.int32))
+    logits = torch.zeros(batch.num_reqs, batch.vocab_size)
+    scheduled = SimpleNamespace(
+        total_num_scheduled_tokens=batch.num_reqs, num_scheduled_tokens={}, num_spec_tokens_to_schedule=0
+    )
+    runner.execute_model_state = (scheduled, logits, metadata, object(), logits, *[None] * 5)
+    return runner.sample_tokens(None).sampled_token_ids
+
+
 def check(config):
     pruned, seeded = {"temperature": 1, "min_p": 0.5}, {"temperature": 1, "seed": 1}
     ways = [{}, {"logit_bias": {99: 100}}, pruned, seeded, {"temperature": 0.5, "top_p": 0.9}]
@@ -74,6 +87,13 @@ def check(config):
 
     plain = draw(lambda done: [])
     assert draw(lambda done: plain[done : done + 2]) == plain and len(set(plain)) == 6
+
+    # Nor does a step that ends inside the prompt use it up, or kill the engine.
+    runner = start(config, seeded, seeded)
+    runner.discard_request_mask.np[0] = True
+    assert step(runner) == [[], plain[:1]]
+    runner.discard_request_mask.np[0] = False
+    assert step(runner) == [plain[:1], plain[1:2]]
 
     runner = start(config, {"logprob_token_ids": [7, 8]}, {"logprobs": 1})
     _, output = sample(runner, [[5, 0], [5]])

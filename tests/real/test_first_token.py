@@ -95,6 +95,11 @@ def test_decode_goes_on_from_a_sampled_token(tmpfs_pair):
         assert all(each[str(token)]["rank"] <= 3 for each, token in zip(scores, answer["ids"], strict=True))
 
 
+def test_a_seed_outlives_a_prompt_of_several_steps(tmpfs_pair):
+    fields = {"prompt": prompt_of(2100), "seed": 7, "temperature": 1}
+    assert_same(tmpfs_pair, fields, is_early=False)
+
+
 def test_a_first_token_that_ends_the_answer(tmpfs_pair):
     ending = CHAT | {"logit_bias": {token_of(tmpfs_pair, "<|im_end|>"): 100}}
     assert assert_same(tmpfs_pair, ending, transfers=0)["end"][0] == "stop"

@@ -145,6 +145,7 @@ class RequestBody:
         document[self.route.limit_field] = 1
         document.pop("stream_options", None)
         document.pop("min_tokens", None)
+        document.pop("seed", None)  # with one, a prompt of several steps kills vLLM's V1 runner on CPUs
         if "max_completion_tokens" in document:
             document["max_completion_tokens"] = 1
         if self.route is RESPONSES:
