@@ -71,7 +71,8 @@ def _wants_ngrams(inputs: Inputs, role: Role) -> bool:
     is_usual = (
         transfer.connector in ("auto", "tmpfs") and inputs.site.same_host and not transfer.tmpfs.staging
     )
-    return role in _ON_BY_DEFAULT and is_usual and has_own_runner(inputs, own) and not obstacle
+    takes_any_sampling = has_own_runner(inputs, own) and not own.get("middleware")
+    return role in _ON_BY_DEFAULT and is_usual and takes_any_sampling and not obstacle
 
 
 def _obstacle(inputs: Inputs, own: EngineSettings) -> str | None:

@@ -100,3 +100,4 @@ def test_a_default_yields_to_the_topology_and_the_model(monkeypatch):
     assert configs(plan(machine()))["decode"]
     assert not configs(plan(machine(), speculation=False))["decode"]
     assert not configs(plan(machine(), MAMBA2))["decode"]
+    assert not configs(plan(machine(), decode={"args": {"middleware": "a.B"}}))["decode"]
