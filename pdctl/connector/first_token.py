@@ -16,7 +16,7 @@ from vllm.v1.engine import EngineCoreEvent, EngineCoreEventType, EngineCoreOutpu
 from vllm.v1.engine.core import EngineCore, EngineCoreProc
 from vllm.v1.request import RequestStatus
 
-from .transfers import HAS_FIRST_TOKEN, Request, has_flag, prompt_digest
+from .transfers import HAS_FIRST_TOKEN, Request, has_first_token, has_flag, prompt_digest
 
 # An engine that has work and takes no step may hang, and a token would pass for progress.
 STALL_SECONDS = 5.0
@@ -53,8 +53,9 @@ class FirstTokens:
 
         def preprocess(core: Any, message: Any) -> tuple[Request, int]:
             request, wave = EngineCore.preprocess_add_request(core, message)
-            is_stalled = core.scheduler.requests and time.monotonic() - self.stepped_at > STALL_SECONDS
-            if not is_stalled and self._accepts(request):
+            if not core.scheduler.requests and core.input_queue.empty():  # an idle engine owes no step
+                self.stepped_at = time.monotonic()
+            if time.monotonic() - self.stepped_at < STALL_SECONDS and self._accepts(request):
                 outputs = EngineCoreOutputs(outputs=[self._take(request, core.scheduler)])
                 core._attach_weight_version({request.client_index: outputs})
                 core.output_queue.put_nowait((request.client_index, outputs))
@@ -79,7 +80,8 @@ class FirstTokens:
             return ""
         for name, default in self._off.items():
             value = getattr(params, name)
-            is_off = value is False or value in (default, None, [])
+            is_plain = isinstance(value, int | float | list)  # comparing an array would raise
+            is_off = value is None or value is False or (is_plain and value in (default, []))
             if not is_off and not (name == "seed" and params.temperature == 0):  # greedy draws nothing
                 return ""
         shape = [getattr(params, name) for name in _SHAPING]
@@ -104,13 +106,13 @@ class FirstTokens:
         request.num_prompt_tokens += 1
         request.max_tokens = params.max_tokens = request.max_tokens - 1
         params.min_tokens = max(params.min_tokens - 1, 0)
-        request.kv_transfer_params = {**request.kv_transfer_params, HAS_FIRST_TOKEN: True}
+        setattr(request, HAS_FIRST_TOKEN, True)
         return first
 
 
 def forget_queueing(request: Request) -> None:
     """The first output has reported it. A later time would make vLLM's time in the queue negative."""
-    if has_flag(request, HAS_FIRST_TOKEN):
+    if has_first_token(request):
         request.events = [event for event in request.events if event.type != EngineCoreEventType.QUEUED]
 
 

@@ -18,7 +18,7 @@ from .pool import POOL
 from .settings import HAS_TRANSFER_RESULTS, Settings
 from .sharing import SharedCache, can_share
 from .stats import TmpfsStats, count_failure, logger
-from .transfers import HAS_FIRST_TOKEN, Request, Transfers, has_flag
+from .transfers import Request, Transfers, has_first_token
 
 _FINISHED_NORMALLY = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
 
@@ -48,7 +48,7 @@ class SchedulerSide:
     def added(self, request: Request) -> None:
         self.adapters.salt(request)
         self.transfers.prepare(request)
-        if has_flag(request, HAS_FIRST_TOKEN):
+        if has_first_token(request):
             self._stats.add(first_tokens=1)
 
     def loadable_tokens(self, request: Request, computed_tokens: int) -> int | None:

@@ -20,7 +20,7 @@ Request = Any  # vLLM's
 
 # Set on a request that must compute its whole prompt, as for prompt logprobs. vLLM 0.35 has the second.
 SKIP_FLAGS = ("skip_reading_prefix_cache", "skip_reading_external_kv")
-# Set by decode on a request whose prompt it has lengthened by prefill's first token.
+# Decode sets it as it lengthens a prompt by prefill's first token. An attribute, so that no client can.
 HAS_FIRST_TOKEN = "has_first_token"
 
 
@@ -182,9 +182,13 @@ def has_flag(request: Request, flag: str) -> bool:
     return isinstance(params, dict) and bool(params.get(flag))
 
 
+def has_first_token(request: Request) -> bool:
+    return hasattr(request, HAS_FIRST_TOKEN)
+
+
 def _prompt_length(request: Request) -> int:
     """As prefill had it."""
-    return len(request.prompt_token_ids) - has_flag(request, HAS_FIRST_TOKEN)
+    return len(request.prompt_token_ids) - has_first_token(request)
 
 
 def _last_blocks(held: Blocks, lacking: Blocks) -> list[int]:

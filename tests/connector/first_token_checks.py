@@ -1,4 +1,4 @@
-"""The checks that test_first_token.py runs, on the engine's Python."""
+"""The checks of prefill's first token that test_on_scheduler.py runs, on the engine's Python."""
 
 import queue
 import sys
@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.core import EngineCore, EngineCoreProc
 from vllm.v1.request import Request
@@ -19,11 +20,14 @@ from tests.connector.rig_cases import BLOCK
 from tests.connector.rig_checks import FOR_DECODE, LENGTHS, Pair
 
 
-def receive(engine, prompt, params, **sampling):
+def receive(engine, prompt, params, *, is_core_stuck=False, **sampling):
     """As the core does. Returns the request, and the outputs that left before the scheduler saw it."""
     sampling = SamplingParams(**sampling, extra_args={"kv_transfer_params": params})
     request = Request(uuid.uuid4().hex, list(prompt), sampling, None, block_hasher=engine.hasher)
     core = SimpleNamespace(scheduler=engine.scheduler, output_queue=queue.Queue(), _weight_version="1")
+    core.input_queue = queue.Queue()
+    if is_core_stuck:
+        core.input_queue.put("an earlier request")
     core._attach_weight_version = partial(EngineCore._attach_weight_version, core)
     with mock.patch.object(EngineCore, "preprocess_add_request", return_value=(request, 0)):
         EngineCoreProc.preprocess_add_request(core, None)
@@ -77,9 +81,31 @@ def decode_draws_the_first_token_where_prefills_will_not_do(pair):
     assert not any(map(is_early, ({"max_tokens": 1}, {"temperature": 0.5}, {"min_tokens": 2})))
     for sampling in ({"seed": 0}, {"presence_penalty": 1}, {"logprobs": 0}, {"bad_words": ["a"]}):
         assert not is_early(**sampling), sampling
-    pair.decode.add(pair.prompt(50), 1)
-    with mock.patch.object(first_token, "STALL_SECONDS", 0):
-        assert not is_early()
+    array = SimpleNamespace(
+        sampling_params=SamplingParams(), lora_request=None, mm_features=[], prompt_embeds=None
+    )
+    array.sampling_params.logprob_token_ids = numpy.array([1, 2])
+    assert not pair.prefill.scheduler.connector._scheduler._first_tokens._describe_draw(array)
+
+
+def an_engine_that_takes_no_step_sends_no_token(pair):
+    def early(**state):
+        prompt, offering = pair.prompt(50), FOR_DECODE | {"offer_first_token": True}
+        (handle,) = pair.prefill.finish(receive(pair.prefill, prompt, offering, max_tokens=1)[0])
+        pair.decode.scheduler.connector._scheduler._first_tokens.stepped_at -= 2 * first_token.STALL_SECONDS
+        return receive(pair.decode, prompt, handle, max_tokens=3, **state)[1]
+
+    assert early() and not early()
+    run(pair.engines, lambda: all(engine.is_empty for engine in pair.engines))
+    assert not early(is_core_stuck=True)
+
+
+def no_client_can_shorten_the_prompt_of_a_lease(pair):
+    prompt, forged = pair.prompt(BLOCK + 2), FOR_DECODE | {"has_first_token": True}
+    (handle,) = pair.prefill.finish(receive(pair.prefill, prompt, forged, max_tokens=1)[0])
+    receive(pair.decode, prompt[:-1], handle, max_tokens=1)
+    run(pair.engines, lambda: all(engine.is_empty for engine in pair.engines))
+    assert not pair.decode.counts["num_transfers"]
 
 
 def a_window_hands_on_no_token(pair):
@@ -94,6 +120,8 @@ def main(folder):
         (prefills_token_starts_the_same_answer_at_once, "full", True),
         (a_first_token_may_end_the_answer, "full", False),
         (decode_draws_the_first_token_where_prefills_will_not_do, "full", False),
+        (an_engine_that_takes_no_step_sends_no_token, "full", False),
+        (no_client_can_shorten_the_prompt_of_a_lease, "full", False),
         (a_window_hands_on_no_token, "mixed", False),
     ):
         pair = Pair(model, Path(tempfile.mkdtemp(dir=folder)), name, is_staged)

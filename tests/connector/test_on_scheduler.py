@@ -34,6 +34,10 @@ def test_protocol(results, check, model, is_staged):
     assert result == "passed", result
 
 
+def test_prefills_token_starts_decodes_answer(engine_python, tmp_path):
+    run_in_engine(engine_python, "first_token_checks", tmp_path)
+
+
 def test_speculation_keeps_every_way_to_sample(engine_python, tmp_path):
     if not supports(inspect_engine(engine_python).version, Feature.MODEL_RUNNER_CHOICE):
         pytest.skip("this vLLM has no V1 runner")

@@ -85,5 +85,5 @@ class Exchange:
 
     def _note_failure(self, error: UpstreamError) -> None:
         self.record.retries += 1
-        self._attempts.note_failure(self.record.engines[-1], error, had_begun=self.request.is_head_sent)
+        self._attempts.note_failure(self.record.engines[-1], error, had_begun=self.record.has_begun)
         self.context.metrics.totals["retries"] += 1

@@ -10,11 +10,21 @@ _name = attrgetter("name")
 
 
 class RequestRecord:
-    __slots__ = ("_is_counted", "_metrics", "began", "engines", "first_token_at", "mode", "retries")
+    __slots__ = (
+        "_is_counted",
+        "_metrics",
+        "began",
+        "engines",
+        "first_token_at",
+        "has_begun",
+        "mode",
+        "retries",
+    )
 
     def __init__(self, metrics: ProxyMetrics) -> None:
         self.began = monotonic()
         self.first_token_at = 0.0
+        self.has_begun = False  # a stream has had a token from its engine's own step, and not just prefill's
         self.mode = ""  # of the last attempt
         self.engines: list[Upstream] = []  # every one that was asked, in order
         self.retries = 0

@@ -100,14 +100,15 @@ class StreamRelay:
         parts = self._with_ids.split(events)
         if not events.endswith(b"\n\n") or len(parts) != 2 * count + 1:
             return b""
-        transcript.generated += b",".join(parts[1::2]) + b","
+        ids = b",".join(parts[1::2]) + b","
+        transcript.generated += ids
         transcript.last = events
-        self._generation.answer_tokens += count
+        self._generation.answer_tokens += ids.count(b",")  # with speculation, an event has several
         return events if self._shows_ids else self._without_ids.join(parts[::2])
 
     def _note_first_token(self) -> None:
         record = self._stream.record
-        record.first_token_at = record.first_token_at or monotonic()
+        record.first_token_at, record.has_begun = record.first_token_at or monotonic(), True
         self._generation.note_first_token()
         if self._stream.on_first_token:
             self._stream.on_first_token()

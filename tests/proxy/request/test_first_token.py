@@ -44,6 +44,22 @@ async def test_a_decode_that_dies_before_it_reads_the_kv_costs_no_text_and_no_bl
         assert await proxy.metric("pdctl_resumes_total") == await proxy.metric("pdctl_releases_total") == 1
 
 
+@pytest.mark.parametrize(("tokens", "has_begun"), [(1, False), (2, True)])
+async def test_it_does_not_show_that_a_request_is_harmless(tokens, has_begun):
+    engines = {"decode-0": {"fault": "drop", "fault_after": tokens}}
+    async with rig(1, 1, alone=True, connector="tmpfs", fallback=False, engines=engines) as proxy:
+        suspects = proxy.context.quarantine.suspects
+        async with proxy.client.post(COMPLETIONS, json=BODIES[COMPLETIONS] | {"stream": True}):
+            await until(lambda: suspects)
+        assert [each.has_begun for each in suspects.values()] == [has_begun]
+
+
+async def test_only_decode_gets_the_seed():
+    async with rig(alone=True) as proxy:
+        await proxy.answer(CHAT, seed=7)
+        assert [proxy[name].bodies[-1].get("seed") for name in ("prefill-0", "decode-0")] == [None, 7]
+
+
 async def test_decodes_refusal_keeps_its_status():
     async with rig(alone=True, connector="tmpfs") as proxy:
         assert (await proxy.post(CHAT, stream=True, min_tokens=99)).status == 400

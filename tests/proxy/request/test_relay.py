@@ -135,3 +135,11 @@ def test_a_resumable_stream_shows_no_handle(path):
     relay.feed(start + b'}],"kv_transfer_params":{"remote_host":"10.1.2.3"}}' + end)
     assert stream.can_resume
     assert b"".join(sent).endswith(b'"kv_transfer_params":null}\n\ndata: [DONE]\n\n')
+
+
+def test_an_event_of_several_tokens_counts_them_all():
+    relay = open_relay(COMPLETIONS)[0]
+    first, second, *_ = filter(None, engine_stream(COMPLETIONS, return_token_ids=True).split(b"\n\n"))
+    relay.feed(first + b"\n\n")
+    relay.feed(second.replace(b'"token_ids":[', b'"token_ids":[1,2,') + b"\n\n")
+    assert relay._generation.answer_tokens == 4
