@@ -82,9 +82,9 @@ class SpeculatingRunner(CPUModelRunner):
     def propose_draft_token_ids(self, scheduler_output: Any, sampled: Any, *args: Any) -> Any:
         if not self._uses_ngrams:
             return super().propose_draft_token_ids(scheduler_output, sampled, *args)
-        batch, config = self.input_batch, self.speculative_config
+        batch, ours = self.input_batch, self.speculative_config
         self._drafters = {
-            name: self._drafters.get(name) or NgramDrafter(config.prompt_lookup_min, config.prompt_lookup_max)
+            name: self._drafters.get(name) or NgramDrafter(ours.prompt_lookup_min, ours.prompt_lookup_max)
             for name in batch.req_ids
         }
         drafts, most = [], scheduler_output.num_spec_tokens_to_schedule if self._can_check_drafts() else 0
