@@ -61,6 +61,8 @@ OBJECTS = {
 LATER_HOOK = "get_transfer_results"
 # Staging tries each. A release that has the later hook has one of them.
 PINNING_MODULES = {"vllm.v1.kv_offload.cpu.host_register", "vllm.v1.kv_offload.cpu.platforms.factory"}
+# speculation.py imports from these, and is planned only for releases that have the V1 runner.
+V1_RUNNER_MODULES = {"vllm.v1.worker", "vllm.v1.worker.cpu_model_runner", "vllm.v1.sample.logits_processor"}
 # vLLM calls it only on a connector that sets `supports_load_range`.
 OPTIONAL_HOOKS = {"update_state_after_alloc_for_range"}
 # What the proxy and the canary add to a request.
@@ -150,6 +152,8 @@ def test_every_import_from_vllm_exists(source):
     wanted = {(node.module, alias.name) for node in imports for alias in node.names}
     wanted = {(module, name) for module, name in wanted if (module or "").startswith("vllm.")}
     missing = {module for module, name in wanted if name not in source.exports(module)}
+    if not supports(source.version, Feature.MODEL_RUNNER_CHOICE):
+        missing -= V1_RUNNER_MODULES
     assert wanted and missing <= PINNING_MODULES
     assert missing != PINNING_MODULES or not has_later_hook(source)
     if runtime := source.text("v1/kv_offload/cpu/platforms/base.py"):
