@@ -36,7 +36,7 @@ def _lines(results: Results) -> Iterator[Line]:
     yield paired("chats", "eight chats at once", "s", "chats", ONE)
     yield paired("burst", "four prompts at once", "s", "burst", ONE)
     yield paired("speculation", "speculation: an answer that copies", "tokens/s", "copying", PLAIN, DRAFTING)
-    yield paired("speculation", "speculation: prose", "tokens/s", "prose", PLAIN, DRAFTING)
+    yield paired("speculation", "speculation: four answers in prose", "tokens/s", "prose", PLAIN, DRAFTING)
     longest, usual = f"follow-up longest {SPLIT}", f"follow-up median {SPLIT}"
     yield Line("follow-up", "a stream's longest gap beside a follow-up", "ms", longest, usual, "its median")
     for name, model in ((SPLIT, "the main model"), (PLAIN, "the second model")):

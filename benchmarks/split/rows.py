@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from statistics import median
+from statistics import mean, median
 
 from benchmarks.split import probes, turns
 from benchmarks.split.results import DRAFTING, LARGE, LARGE_STEP, MATCHED, ONE, PLAIN, SPLIT
@@ -117,13 +117,14 @@ def follow_up(session: Session) -> None:
         raise PdctlError("the long prompt always ended before the follow-up was sent")
 
 
-def _answer_speed(server: BenchServer, question: str) -> float:
-    text = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
-    request = BenchRequest(len(text) // 4, SPECULATION_TOKENS, text=text)
-    (outcome,) = probes.send(server, [request], Sending(ignore_eos=False))  # past its end, an answer loops
-    if not outcome.tpot:
+def _answer_speed(server: BenchServer, *questions: str) -> float:
+    """The mean of answers that run at once."""
+    texts = [f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n" for question in questions]
+    requests = [BenchRequest(len(text) // 4, SPECULATION_TOKENS, text=text) for text in texts]
+    outcomes = probes.send(server, requests, Sending(ignore_eos=False))  # past its end, an answer loops
+    if not all(each.tpot for each in outcomes):
         raise PdctlError("an answer ended at once")
-    return 1 / outcome.tpot
+    return mean(1 / each.tpot for each in outcomes)
 
 
 def speculation(session: Session) -> None:
@@ -132,9 +133,8 @@ def speculation(session: Session) -> None:
         f"The model is {session.rig.model}, and answers have up to {SPECULATION_TOKENS} tokens.",
     )
 
-    def probe(server: BenchServer, number: int) -> dict[str, float]:
-        questions = {"copying": COPYING, "prose": PROSE[number % len(PROSE)]}
-        return {name: _answer_speed(server, question) for name, question in questions.items()}
+    def probe(server: BenchServer, _: int) -> dict[str, float]:
+        return {"copying": _answer_speed(server, COPYING), "prose": _answer_speed(server, *PROSE)}
 
     session.measure([PLAIN, DRAFTING], probe)
 

@@ -11,7 +11,6 @@ from .folder import ensure_private
 from .groups import Blocks
 from .messages import RankInfo, Work
 from .scheduler_side import SchedulerSide
-from .seeds import keep_seeds_from_unfinished_prompts
 from .settings import HAS_TRANSFER_RESULTS, Settings
 from .stats import TmpfsMetrics, TmpfsStats
 from .transfers import Request
@@ -75,7 +74,6 @@ class TmpfsConnector(KVConnectorBase_V1):
     # In each worker. Here too the first comes first.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        keep_seeds_from_unfinished_prompts()
         self._worker = WorkerSide(self._settings, get_tensor_model_parallel_rank(), kv_caches, self._stats)
 
     def get_handshake_metadata(self) -> RankInfo:

@@ -1,4 +1,4 @@
-"""A request with a seed whose prompt takes several steps, in vLLM's V1 model runner for CPUs.
+"""A vLLM plugin for a seeded request whose prompt takes several steps, in the V1 model runner for CPUs.
 
 vLLM draws a token after each step, and winds the request's generator back if the prompt has not ended.
 A CPU's generator can't be wound back, so the engine would die.
@@ -7,6 +7,23 @@ A CPU's generator can't be wound back, so the engine would die.
 import sys
 from functools import cache
 from typing import Any
+
+from vllm.platforms import current_platform
+
+
+def register() -> None:
+    """Only a worker imports the runner, and it does so after its plugins."""
+    if not current_platform.is_cpu():
+        return
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    init_device = WorkerWrapperBase.init_device
+
+    def init_device_and_mend(worker: Any) -> None:
+        init_device(worker)
+        keep_seeds_from_unfinished_prompts()
+
+    WorkerWrapperBase.init_device = init_device_and_mend
 
 
 @cache

@@ -17,7 +17,6 @@ from vllm.v1.worker import cpu_worker, gpu_model_runner
 from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
 from .ngrams import NgramDrafter
-from .seeds import keep_seeds_from_unfinished_prompts
 
 _NO_TOKEN = -1
 
@@ -119,4 +118,3 @@ class Speculation:
 
 cpu_worker.CPUModelRunner = SpeculatingRunner
 gpu_model_runner.build_logitsprocs = _build_all_processors
-keep_seeds_from_unfinished_prompts()

@@ -29,9 +29,9 @@ class StreamsFirstScheduler(Scheduler):
         self._is_paused, self._prompt_tokens = False, 0
         self._has_held_streams = False
         # A step that is too small for a whole prompt, image or block of states would never take it.
-        config = self.scheduler_config
-        needs_room = config.disable_chunked_mm_input or self.need_mamba_block_aligned_split
-        self._cuts_prompts = config.enable_chunked_prefill and not needs_room
+        steps = self.scheduler_config
+        needs_room = steps.disable_chunked_mm_input or self.need_mamba_block_aligned_split
+        self._cuts_prompts = steps.enable_chunked_prefill and not needs_room
         _pause_between_steps()
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:

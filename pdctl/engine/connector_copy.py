@@ -26,7 +26,8 @@ def install_connector(target: Path | None = None) -> Path:
     package = target / PACKAGE
     if not package.is_dir():
         target.mkdir(parents=True, exist_ok=True)
-        register_plugin(target, f"{PACKAGE}.loopback")
+        for plugin in ("loopback", "seeds"):
+            register_plugin(target, f"{PACKAGE}.{plugin}")
         with tempfile.TemporaryDirectory(dir=target) as staging:
             copy = shutil.copytree(
                 _SOURCE, Path(staging, PACKAGE), ignore=shutil.ignore_patterns("__pycache__")

@@ -14,6 +14,7 @@ from vllm.v1.worker import cpu_worker
 from vllm.v1.worker.gpu_input_batch import CachedRequestState
 
 from pdctl.connector.any_sampling import AllowAnySampling
+from pdctl.connector.seeds import keep_seeds_from_unfinished_prompts
 from pdctl.connector.speculation import SpeculatingRunner
 from tests.connector.rig import model_in
 
@@ -89,6 +90,7 @@ def check(config):
     assert draw(lambda done: plain[done : done + 2]) == plain and len(set(plain)) == 6
 
     # Nor does a step that ends inside the prompt use it up, or kill the engine.
+    keep_seeds_from_unfinished_prompts()
     runner = start(config, seeded, seeded)
     runner.discard_request_mask.np[0] = True
     assert step(runner) == [[], plain[:1]]

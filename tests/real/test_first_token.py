@@ -108,6 +108,7 @@ def test_a_first_token_that_ends_the_answer(tmpfs_pair):
 
 
 def test_a_first_token_that_is_half_a_character(tmpfs_pair):
-    answer = assert_same(tmpfs_pair, {"prompt": "🦩" * 12, "max_tokens": 12})
+    half = tmpfs_pair.http.post(tmpfs_pair.url + "/tokenize", json={"prompt": "🦩"}).json()["tokens"][0]
+    answer = assert_same(tmpfs_pair, {"prompt": "🦩" * 12, "max_tokens": 12, "logit_bias": {half: 100}})
     first = tmpfs_pair.http.post(tmpfs_pair.url + "/detokenize", json={"tokens": answer["ids"][:1]})
     assert first.json()["prompt"].endswith("\ufffd")

@@ -67,12 +67,14 @@ def assert_follow_up_loads_the_answer(pair, length):
 
 class TestNgrams:
     @pytest.fixture(scope="class")
-    def alone(self, stage):
+    @classmethod
+    def alone(cls, stage):
         lone = stage.fresh({"speculation": False, "unified": {"replicas": 1, "tensor_parallel": 1}}).up()
         return {name: answer(lone, name, on="unified-0") for name in REQUESTS}
 
     @pytest.fixture(scope="class")
-    def pair(self, stage, alone):
+    @classmethod
+    def pair(cls, stage, alone):
         pair = stage.fresh({"speculation": True}).up()
         assert pair.kv_dir
         return pair

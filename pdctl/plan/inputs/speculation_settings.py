@@ -12,7 +12,6 @@ from pdctl.plan.notes import Notes
 from pdctl.topology.schema import Role
 
 FLAG = "speculative-config"
-_ON_BY_DEFAULT: tuple[Role, ...] = ()  # where `speculation` is unset, and nothing is lost by it
 _TOKENS = 8
 _UNSAFE = (
     "without Triton, vLLM's own check of drafts on CPUs can change answers, and pdctl's needs vLLM 0.32 or "
@@ -62,17 +61,9 @@ def _wants_ngrams(inputs: Inputs, role: Role) -> bool:
         if wanted is False:
             raise BadInputError(f"`speculation` is false, but `{FLAG}` is set", "Remove one of the two.")
         return False
-    obstacle = _obstacle(inputs, own)
-    if wanted and obstacle:
+    if wanted and (obstacle := _obstacle(inputs, own)):
         raise BadInputError(f"`speculation` can't be used, since {obstacle}", "Remove it.")
-    if wanted is not None:
-        return wanted
-    transfer = inputs.topology.transfer
-    is_usual = (
-        transfer.connector in ("auto", "tmpfs") and inputs.site.same_host and not transfer.tmpfs.staging
-    )
-    takes_any_sampling = has_own_runner(inputs, own) and not own.get("middleware")
-    return role in _ON_BY_DEFAULT and is_usual and takes_any_sampling and not obstacle
+    return bool(wanted)
 
 
 def _obstacle(inputs: Inputs, own: EngineSettings) -> str | None:

@@ -4,7 +4,6 @@ from dataclasses import replace
 import pytest
 
 from pdctl.errors import BadInputError
-from pdctl.plan.inputs import speculation_settings
 from tests.plan.builders import LLAMA_1B, QWEN_8B, SMOL, cards, engine, flag, machine, plan
 from tests.plan.families import MAMBA2
 
@@ -87,17 +86,7 @@ def test_what_cannot_work_is_refused_with_the_reason(model, settings, words):
         (machine(), {"using": replace(engine(), version="0.36.0")}),
     ],
 )
-def test_vllms_own_runner_keeps_its_refusal_and_is_never_a_default(host, settings, monkeypatch):
+def test_vllms_own_runner_keeps_its_refusal(host, settings):
     made = plan(host, speculation=True, **settings)
     assert "refuse requests with `min_p`" in str(made.warnings)
     assert not flag(made.instances[-1], "middleware")
-    monkeypatch.setattr(speculation_settings, "_ON_BY_DEFAULT", ("decode",))
-    assert not configs(plan(host, **settings))["decode"]
-
-
-def test_a_default_yields_to_the_topology_and_the_model(monkeypatch):
-    monkeypatch.setattr(speculation_settings, "_ON_BY_DEFAULT", ("decode",))
-    assert configs(plan(machine()))["decode"]
-    assert not configs(plan(machine(), speculation=False))["decode"]
-    assert not configs(plan(machine(), MAMBA2))["decode"]
-    assert not configs(plan(machine(), decode={"args": {"middleware": "a.B"}}))["decode"]
