@@ -1,6 +1,7 @@
 """python -m benchmarks.split --python ENGINE: the split beside its rivals, as tables and a picture.
 
 The set-ups take short turns on the same cores. Lengths follow the speed of one engine on all of them.
+The split has pdctl's defaults. Its rivals are compiled, which needs g++, unless --set names enforce-eager.
 
 Rows:
   rate            the sustained rate with 90% on target, on chats mixed with long prompts, beside the better

@@ -9,6 +9,7 @@ from time import monotonic
 
 from benchmarks.split import probes
 from benchmarks.split.results import ONE, REPLICAS, SPLIT, Turn
+from benchmarks.split.rows import STREAMS
 from benchmarks.split.session import Session
 from pdctl.bench.experiments.run import measure
 from pdctl.bench.experiments.steps import GAP_STEPS, SIZES, Trial, best_step, size_for
@@ -40,12 +41,12 @@ class Rates:
 
     @cached_property
     def _load(self) -> OfferedLoad:
-        """The targets come from one untuned engine's lone speeds, before any set-up has run a rate."""
+        """The targets come from one engine's undisturbed speeds, before any set-up has run a rate."""
         session, chance = self._session, random.Random(0)
         long, answer = session.prompt_for(LONG_SECONDS), session.answer_for(ANSWER_SECONDS)
         with session.turn(ONE) as server:
             first_token = median(probes.first_token(server, long, answer=1) for _ in range(3))
-            step = probes.token_gap(server, 1, answer)
+            step = probes.token_gap(server, STREAMS, answer)
         seconds = {"ttft": FIRST_TOKEN_SLOWDOWN * first_token, "itl": GAP_STEPS * step}
         targets = {**{metric: 1000 * limit for metric, limit in seconds.items()}, **self._given}
         requests = tuple(
@@ -57,7 +58,8 @@ class Rates:
         )
         limits = ", ".join(f"{metric.upper()} {duration(ms)}" for metric, ms in targets.items())
         rule = (
-            f"{FIRST_TOKEN_SLOWDOWN} times a lone long prompt and {GAP_STEPS} lone token gaps of one engine"
+            f"{FIRST_TOKEN_SLOWDOWN} times one engine's lone long prompt,"
+            f" and {GAP_STEPS} of its steps for {STREAMS} streams"
         )
         self._journal.explain(
             "rate",

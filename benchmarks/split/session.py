@@ -14,7 +14,7 @@ from benchmarks.split.model import random_model
 from benchmarks.split.results import DRAFTING, LARGE, MATCHED, ONE, PLAIN, REPLICAS, SPLIT, Journal
 from benchmarks.split.setups import Rig
 from pdctl.bench.experiments.layouts import Layouts
-from pdctl.bench.experiments.lineup import Lineup, Setup, in_turn
+from pdctl.bench.experiments.lineup import Lineup, Setup, in_turn, with_args
 from pdctl.bench.experiments.testbed import Testbed
 from pdctl.bench.loadgen.request import BenchRequest
 from pdctl.bench.loadgen.server import BenchServer
@@ -89,6 +89,8 @@ class Session:
     def _topology(self, name: str) -> Topology:
         if name in (ONE, REPLICAS):
             _, rival = Layouts(self._split, self._testbed).rival(one_engine=name == ONE)
+            if rival.settings("unified").get("enforce-eager") is None:  # as `vllm serve` is by default
+                rival = with_args(rival, {"enforce-eager": False})
             assert rival.unified
             if name == REPLICAS or not (size := rival.unified.kv_cache):
                 return rival

@@ -296,6 +296,7 @@ def test_the_worker_has_what_lending_wraps(source):
     assert {"busy_loop_s", "last_read"} <= members(spin)
     assert signature(methods(spin)["wait"])[1] == ["self", "timeout_ms"]
     assert re.search(r"\b(cpu_)?ops\.create_onednn_mm\(", source.text("model_executor/layers/utils.py"))
+    assert '"cpp.dynamic_threads": True' in source.text("platforms/cpu.py")  # for compiled kernels
     int8 = source.text("_custom_ops.py", "_cpu_ops.py").partition("def create_onednn_scaled_mm(")[2]
     names = ["weight", "weight_scales", "output_type", "dynamic_quant", "use_azp", "primitive_cache_size"]
     assert re.findall(r"^    (\w+):", int8.partition("->")[0], re.MULTILINE) == names

@@ -127,7 +127,7 @@ def test_the_plugins_are_where_vllm_looks(files):
         each.entry_points.select(group="vllm.general_plugins") for each in distributions(path=[str(files)])
     ]
     paths = [files / f"{entry.module.replace('.', '/')}.py" for (entry,) in entries]
-    assert len(paths) == 2 and all(path.exists() for path in paths)
+    assert len(paths) == 3 and all(path.exists() for path in paths)
 
 
 @pytest.mark.engine

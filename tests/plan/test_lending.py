@@ -73,7 +73,6 @@ def test_always_stays_on_a_node_that_has_both_roles():
         ("tensor parallelism", machine(), {"prefill": {"tensor_parallel": 2}}),
         ("share cores", machine(cores=1), {"oversubscribe": True}),
         ("GNU", machine(), {"using": engine()}),
-        ("compiled", machine(), {"engine": {"args": {"enforce-eager": False}}}),
         ("worker-cls", machine(), {"decode": {"args": {"worker-cls": "my.Worker"}}}),
         ("vLLM 0.27.1", machine(), {"using": engine(libiomp=INTEL.libiomp, version="0.27.1")}),
         ("vLLM 0.99.0", machine(), {"using": engine(libiomp=INTEL.libiomp, version="0.99.0")}),
@@ -143,3 +142,8 @@ def test_an_engine_that_neither_lends_nor_borrows_is_left_alone():
 def test_an_x86_engine_that_is_yet_to_be_installed_will_lend():
     prefill = plan(machine(smt=2), using=assumed_engine(None)).instances[0]
     assert (prefill.borrow_cpus, prefill.sibling_cpus) == ((4, 5, 6, 7), (8, 9, 10, 11))
+
+
+def test_compiled_engines_lend():
+    made = plan(machine(), using=INTEL, engine={"args": {"enforce-eager": False}})
+    assert all(each.borrow_cpus for each in made.instances)

@@ -113,7 +113,6 @@ def _obstacle(placed: Placed, configs: Mapping[str, EngineConfig]) -> str | None
             inputs.engine.version
         ),
         "the topology sets worker-cls": any(args.get("worker-cls") for args in flags),
-        "compiled kernels fix their number of threads": not all(args.get("enforce-eager") for args in flags),
     }
     return next((text for text, applies in obstacles.items() if applies), None)
 

@@ -46,7 +46,8 @@ class CpuPlatform(Platform):
         return None if model.latent_size else CPU_BLOCK_SIZE
 
     def args(self, role: Role) -> list[Default]:
-        return [Default("enforce-eager", True, "compiling measured three times the start, for no clear gain")]
+        reason = "`false` measured 16% shorter token gaps, but needs g++, and the first start takes minutes"
+        return [Default("enforce-eager", True, reason)]
 
     def env(self, engine: Engine, inherited: Mapping[str, str]) -> list[Default]:
         defaults = []

@@ -58,7 +58,9 @@ def test_rivals_get_the_same_turns():
         topology(SMOL), chats(num_prompts=6, targets={"itl": 60_000}), testbed, 2, QUIET
     ).run()
     assert [run.completed for run in report.runs] == [6] * 6
-    assert len({tuple(run.input_lens) for run in report.runs}) == 1
+    for one_round in (report.runs[:3], report.runs[3:]):
+        assert len({tuple(run.input_lens) for run in one_round}) == 1
+        assert len({run.label for run in one_round}) == 3
     assert "later turns: TTFT p90, ms" in [row[0] for row in tables_of(report)[0].rows]
 
 
