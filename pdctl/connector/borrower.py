@@ -10,7 +10,8 @@ from pathlib import Path
 
 from . import LENDING_VARIABLE
 from .folder import ensure_private
-from .lending import Team, TeamFile, borrowed_cpus, can_double, read_teams, settle
+from .lending import Team, TeamFile, borrowed_cpus, read_teams, settle
+from .token_gap import can_double
 
 _POLL_SECONDS = 0.01
 

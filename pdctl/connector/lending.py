@@ -15,9 +15,6 @@ from pathlib import Path
 
 from .pool import TEAM, create_locked, live_files
 
-# A team that is less than this many times its own cores would share them too unevenly.
-_EVEN_ENOUGH = 1.8
-
 
 @dataclass(frozen=True)
 class Team:
@@ -53,11 +50,6 @@ def read_teams(folder: Path) -> list[Team]:
             data = path.read_bytes()
             teams.append(Team(**json.loads(data[1:]), is_busy=data[:1] == b"1"))
     return teams
-
-
-def can_double(own: int, lendable: int) -> bool:
-    """Whether a team may keep a second thread on each of its cores, ready for the lendable ones."""
-    return own + lendable >= _EVEN_ENOUGH * own
 
 
 def borrowed_cpus(teams: Sequence[Team]) -> dict[int, list[int]]:

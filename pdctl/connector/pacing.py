@@ -7,41 +7,16 @@ import json
 import os
 import time
 from collections import defaultdict
-from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from . import LENDING_VARIABLE
-from .lending import can_double, read_teams
-
-TokenGap = float | Literal["auto"]  # in seconds
-GAP_FILE = "token-gap"  # in the KV folder, so that a change needs no restart. Without it, the gap is `auto`.
-
-READER_GAP = 0.15  # about 300 words a minute, which few readers reach
-_LEAST_STRETCH, _MOST_STRETCH = 2, 4  # decode then lends a half to three quarters of its time
-LONGEST_AUTO_GAP = 0.4
+from .lending import read_teams
+from .token_gap import auto_gap, is_worth_a_pause, read_token_gap
 
 _PROMPT_STRETCH = 2.5  # a step that holds a prompt may take so many steps of streams alone
 _FEWEST_PROMPT_TOKENS = 16
 _NEWEST_WEIGHT = 0.3  # in a running mean
-
-
-def auto_gap(step: float) -> float:
-    """For a decode whose step takes so long."""
-    return min(max(READER_GAP, _LEAST_STRETCH * step), _MOST_STRETCH * step, LONGEST_AUTO_GAP)
-
-
-def is_worth_a_pause(gap: TokenGap, lent: Collection[int], prefill_cpus: Collection[int]) -> bool:
-    """A prefill that can't run two threads a core gains too little from cores that come and go."""
-    return can_double(len(prefill_cpus), len(lent)) if gap == "auto" else bool(gap and lent)
-
-
-def read_token_gap(folder: Path) -> TokenGap:
-    with suppress(OSError, ValueError):
-        return float((folder / GAP_FILE).read_text())
-    return "auto"
 
 
 @dataclass

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pdctl.connector.pacing import TokenGap
+from pdctl.connector.token_gap import TokenGap
 from pdctl.engine.settings import EngineSettings
 from pdctl.topology.schema import PlatformName, ProxySpec, Role, SupervisorSpec
 

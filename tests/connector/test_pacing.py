@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pdctl.connector import LENDING_VARIABLE, pacing
+from pdctl.connector import LENDING_VARIABLE, pacing, token_gap
 from pdctl.connector.lending import Team, TeamFile
 
 
@@ -12,7 +12,7 @@ from pdctl.connector.lending import Team, TeamFile
     ("step", "gap"), [(0.01, 0.04), (0.05, 0.15), (0.1, 0.2), (0.2, 0.4), (0.3, 0.4), (3, 0.4)]
 )
 def test_the_automatic_gap_is_a_readers_within_two_to_four_steps(step, gap):
-    assert pacing.auto_gap(step) == pytest.approx(gap)
+    assert token_gap.auto_gap(step) == pytest.approx(gap)
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def decode(tmp_path, monkeypatch):
 
     step()
     yield SimpleNamespace(
-        pacer=pacer, clock=clock, step=step, prefill=prefill, gap_file=tmp_path / pacing.GAP_FILE
+        pacer=pacer, clock=clock, step=step, prefill=prefill, gap_file=tmp_path / token_gap.GAP_FILE
     )
     for file in files:
         os.close(file.descriptor)

@@ -240,7 +240,7 @@ def words_of(name, value):
 def real_parser(engine, lists):
     env = {
         "PYTHONPATH": os.pathsep.join(
-            [str(capability_probe._PROBE.parent), os.environ.get("PYTHONPATH", "")]
+            [str(Path(capability_probe.__file__).with_name("probes")), os.environ.get("PYTHONPATH", "")]
         ),
         "LD_LIBRARY_PATH": os.pathsep.join(engine.library_dirs),
         "HF_HUB_OFFLINE": "1",

@@ -213,7 +213,8 @@ def test_a_folder_that_cannot_be_served(tmp_path, files, message):
 @pytest.mark.parametrize(
     "name", ["/no/such/folder", "../x", "a b", "~nobody-here/x", "x" * 5000], ids=range(5)
 )
-def test_what_is_neither_a_folder_nor_a_name(name):
+def test_what_is_neither_a_folder_nor_a_name(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     assert read_model(name).assumed
     with pytest.raises(BadInputError, match="neither"):
         resolve_model(name)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from pdctl.connector import LENDING_VARIABLE
-from pdctl.connector.pacing import TokenGap, is_worth_a_pause
+from pdctl.connector.token_gap import TokenGap, is_worth_a_pause
 from pdctl.engine.versions import has_known_insides
 from pdctl.host.machine import Host
 from pdctl.plan.candidates.cores import cpus_of

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from pdctl.connector import guard
-from pdctl.connector.pacing import GAP_FILE
+from pdctl.connector.token_gap import GAP_FILE
 from pdctl.engine.connector_copy import PACKAGE
 from pdctl.masking import MASK, mask_argv, mask_env, mask_text
 from pdctl.paths import cache_dir

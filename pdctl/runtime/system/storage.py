@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 
 from pdctl.connector.folder import ensure_private
-from pdctl.connector.pacing import GAP_FILE, read_token_gap
 from pdctl.connector.pool import POOL, free_dead_pools, live_files
+from pdctl.connector.token_gap import GAP_FILE, read_token_gap
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.paths import data_dir
 from pdctl.plan.result import Mount, Plan

@@ -6,7 +6,7 @@ import time
 import psutil
 import pytest
 
-from pdctl.connector.pacing import read_token_gap
+from pdctl.connector.token_gap import read_token_gap
 from tests.deployment import wait_for
 from tests.lending import computing_cpus, kept_busy, watch_lending, watch_pacing
 from tests.standin.environment import make_engine
