@@ -82,7 +82,6 @@ def _basis(inputs: Inputs) -> str:
 def _with_speeds(forecast: Forecast, plan: Plan, sized: Sized, lengths: Lengths) -> Forecast:
     inputs = sized.candidate.inputs
     forecast = replace(forecast, is_measured=inputs.on_cpu and inputs.engine.speeds is not None)
-    context = lengths.prompt + lengths.answer // 2
     reader = next((each for each in plan.instances if each.role != "decode"), None)
     writer = next((each for each in plan.instances if each.role != "prefill"), None)
     if reader:
@@ -94,7 +93,7 @@ def _with_speeds(forecast: Forecast, plan: Plan, sized: Sized, lengths: Lengths)
     batch, gap = min(full_batches(sized, writer.role, lengths, target))
     forecast = replace(
         forecast,
-        token_gap_seconds=_rounded(lone_speed(inputs, plan, writer).step_seconds(1, context)),
+        token_gap_seconds=_rounded(lone_speed(inputs, plan, writer).step_seconds(1, lengths.context)),
         full_batch=batch,
         full_batch_token_gap_seconds=_rounded(gap),
     )

@@ -73,9 +73,7 @@ def describe(sized: Sized) -> str:
 
 def gap_target(sized: Sized, lengths: Lengths, role: Role = "decode") -> float:
     """The token gap at which to compare other layouts with this one. A slow model is allowed a longer one."""
-    lone = max(
-        each.step_seconds(1, lengths.prompt + lengths.answer // 2) for each in busy_speeds(sized, role)
-    )
+    lone = max(each.step_seconds(1, lengths.context) for each in busy_speeds(sized, role))
     return max(_GAP, _GAP_SLACK * lone)
 
 
@@ -98,14 +96,13 @@ def answers_a_second(sized: Sized, role: Role, lengths: Lengths, gap: float) -> 
 
 def full_batches(sized: Sized, role: Role, lengths: Lengths, gap: float) -> list[tuple[int, float]]:
     """For each scheduler, the most streams that it runs within that token gap, and their step's seconds."""
-    context = lengths.prompt + lengths.answer // 2
     held = sized.footprints[role].cache
     most = sized.candidate.settings[role].get("max-num-seqs") or MAX_BATCH
     if held.block_bytes and sized.kv_cache_bytes[role]:
-        most = min(most, max(1, int(held.requests_in(sized.kv_cache_bytes[role], context))))
+        most = min(most, max(1, int(held.requests_in(sized.kv_cache_bytes[role], lengths.context))))
     batches = []
     for each in busy_speeds(sized, role):
-        step = partial(each.step_seconds, context=context)
+        step = partial(each.step_seconds, context=lengths.context)
         batch = bisect_right(range(1, most + 1), gap, key=step)
         batches.append((batch, step(max(1, batch))))
     return batches

@@ -23,6 +23,7 @@ from pdctl.host.machine import Host
 from pdctl.plan.connectors import CONNECTORS
 from pdctl.plan.forecast.speed import EngineSpeed
 from pdctl.plan.inputs.faults import own_modules
+from pdctl.plan.inputs.result import Inputs as PlannerInputs
 from pdctl.plan.inputs.stage import read_inputs
 from pdctl.plan.outlook import lone_speed
 from pdctl.plan.planner import make_plan
@@ -45,12 +46,15 @@ class Inputs:
     def plan(self) -> Plan:
         return make_plan(self.topology, self.host, self.engine, self.model, self.site)
 
+    def as_read_for(self, plan: Plan) -> PlannerInputs:
+        """What the planner's first stage made of them, on its way to that plan."""
+        topology = adopt_script_settings(self.topology, plan.platform)
+        return read_inputs(topology, self.host, self.engine, self.model, self.site, self.host.arch)
+
     def last_engine_speed(self) -> EngineSpeed:
         """As forecast for a lone request."""
         plan = self.plan()
-        topology = adopt_script_settings(self.topology, plan.platform)
-        inputs = read_inputs(topology, self.host, self.engine, self.model, self.site, self.host.arch)
-        return lone_speed(inputs, plan, plan.instances[-1])
+        return lone_speed(self.as_read_for(plan), plan, plan.instances[-1])
 
 
 def survey(name: str) -> Site:

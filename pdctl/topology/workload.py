@@ -28,6 +28,11 @@ class Lengths(NamedTuple):
     def uncached(self) -> int:
         return self.prompt - self.cached
 
+    @property
+    def context(self) -> int:
+        """Halfway through the answer."""
+        return self.prompt + self.answer // 2
+
     def __str__(self) -> str:
         cached = f" ({self.cached:,} cached)" if self.cached else ""
         return f"prompts of {self.prompt:,} tokens{cached} and answers of {self.answer:,}"

@@ -6,12 +6,10 @@ from dataclasses import asdict
 from math import inf
 
 from pdctl.engine.metrics import EngineMetrics
-from pdctl.plan.inputs.stage import read_inputs
 from pdctl.plan.rebalance import rebalance
 from pdctl.plan.result import Plan
 from pdctl.runtime.inputs import Inputs
 from pdctl.runtime.status import BetterRatio, TrafficStatus
-from pdctl.topology.script_settings import adopt_script_settings
 from pdctl.topology.workload import Lengths
 
 _WINDOW_SECONDS = 1800
@@ -80,8 +78,5 @@ def _better_ratio(plan: Plan, inputs: Inputs, lengths: Lengths) -> BetterRatio |
     is_lending = any(decode_cpus.intersection(each.borrow_cpus) for each in prefills)
     if not prefills or is_lending:
         return None
-    topology, host = adopt_script_settings(inputs.topology, plan.platform), inputs.host
-    found = rebalance(
-        read_inputs(topology, host, inputs.engine, inputs.model, inputs.site, host.arch), lengths
-    )
+    found = rebalance(inputs.as_read_for(plan), lengths)
     return BetterRatio(**asdict(found)) if found else None
