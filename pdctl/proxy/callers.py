@@ -20,7 +20,8 @@ _stretching = ThreadPoolExecutor(1)  # one key at a time, since each takes 16 Mi
 
 
 class Caller:
-    def __init__(self, key: str, name: str, label: str, settings: Settings) -> None:
+    def __init__(self, key: str, name: str, shown: str, label: str, settings: Settings) -> None:
+        self.shown = shown  # its name, or else its number; never a key
         self.label = label  # what the log says of it
         self.secret = b""  # empty until `prepare`
         self._key = key
@@ -66,11 +67,11 @@ def callers_of(keys: dict[str, str], settings: Settings) -> dict[bytes, Caller]:
     """By `digest`."""
     callers = {}
     for number, (key, name) in enumerate(keys.items(), 1):
-        shown = json.dumps(name, ensure_ascii=False) if set(name) & set(' "=') else name
-        if not name or any(word in keys or is_generated(word) for word in name.split()):
-            shown = f"#{number}"
-        label = f" client={shown}" if name or len(keys) > 1 else ""
-        callers[digest(key.encode())] = Caller(key, name, label, settings)
+        is_secret = any(word in keys or is_generated(word) for word in name.split())
+        shown = name if name and not is_secret else f"#{number}"
+        quoted = json.dumps(shown, ensure_ascii=False) if set(shown) & set(' "=') else shown
+        label = f" client={quoted}" if name or len(keys) > 1 else ""
+        callers[digest(key.encode())] = Caller(key, name, shown, label, settings)
     return callers
 
 

@@ -10,6 +10,7 @@ from pdctl.proxy.callers import Caller, callers_of
 from pdctl.proxy.credentials import Credentials, tls_context
 from pdctl.proxy.log import LogWriter
 from pdctl.proxy.metrics import ProxyMetrics
+from pdctl.proxy.request.record import RequestRecord
 from pdctl.proxy.routing.admission import Admission
 from pdctl.proxy.routing.quarantine import Quarantine
 from pdctl.proxy.routing.router import Router
@@ -29,6 +30,7 @@ class ProxyContext:
         self.quarantine = Quarantine(log)
         self.metrics = ProxyMetrics(self.upstreams, self.admission, self.quarantine)
         self.in_flight = 0  # with those that are queued
+        self.under_way: set[RequestRecord] = set()  # those of them that compute
         self.is_draining = False
         self.background_tasks: set[asyncio.Task[Any]] = set()
         self.keys: dict[bytes, Caller] = {}  # by their digests

@@ -26,7 +26,7 @@ from pdctl.proxy.request.replies import (
 from pdctl.proxy.request.resume import CannotResumeError
 from pdctl.proxy.request.routes import RESPONSES, ApiRoute
 from pdctl.proxy.request.stream import ClientStream
-from pdctl.proxy.request.usage import cache_figures, prompt_tokens, with_figures
+from pdctl.proxy.request.usage import cache_figures, note_prompt, prompt_tokens, with_figures
 from pdctl.proxy.routing.admission import AdmissionQueue, overloaded, too_late
 from pdctl.proxy.routing.quarantine import STRIKES
 from pdctl.proxy.routing.router import without
@@ -70,6 +70,7 @@ class Dispatch(Exchange):
         group = context.upstreams.groups.by_model.get(body.model) or await self.find_model(body.model)
         if route is RESPONSES and (earlier := body.document.get("previous_response_id")):
             self._holder = (await find_response(self, earlier, body.model))[0]
+        record.model = body.model if body.model in context.upstreams.groups.by_model else ""
         queue = self._queue = context.admission[group.deployment]
         if body.is_stream:
             self.stream = ClientStream(request, body, record)
@@ -213,6 +214,7 @@ class Dispatch(Exchange):
             elif not await self._wait_for_prefill(prefill, job, body):
                 return "turned_away"
             self.record.engines.append(prefill)
+            self.record.enter("prefill")
             hold = prefill.usage.hold("request")
             reply = await prefill.pool.request(
                 body.route.line,
@@ -236,6 +238,8 @@ class Dispatch(Exchange):
         prefill.pool.progressed_at = now = monotonic()
         prefill.cache.add(body.prompt)
         metrics.prefill_seconds.observe(now - began)
+        if not self.request.is_head_sent:
+            note_prompt(self.record, prefilled)
         handle = prefilled.get("kv_transfer_params")
         has_handle = bool(handle) and type(handle) is dict
         decode = context.router.pick_decode(body, prefill, self._attempts.avoided, now, has_handle=has_handle)
@@ -284,6 +288,7 @@ class Dispatch(Exchange):
         relay = StreamRelay(stream, settings.token_gap_timeout, generation, is_early) if stream else None
         patience = PATIENCE if stream else inf  # an unstreamed answer is silent until it is whole
         self.record.engines.append(engine)
+        self.record.enter("decode" if not stream else "transfer" if prefilled else "prefill")
         try:
             reply = await engine.pool.request(
                 body.route.line,
@@ -298,6 +303,8 @@ class Dispatch(Exchange):
                 engine.pool.progressed_at = engine.pool.heard
                 if not body.route.is_pooling:
                     generation.note_whole_answer(reply.body)
+                    self.record.prompt_tokens = generation.prompt_tokens
+                    self.record.answer_tokens = generation.answer_tokens
                 if figures:
                     reply.body = with_figures(reply.body, figures)
         finally:

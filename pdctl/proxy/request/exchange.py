@@ -21,7 +21,7 @@ class Exchange:
     _waits_since = 0.0  # when it first found no engine, which for a broken stream is long after its arrival
 
     def __init__(self, context: ProxyContext, request: HttpRequest, request_id: str, headers: bytes) -> None:
-        self.record = RequestRecord(context.metrics)
+        self.record = RequestRecord(context.metrics, request_id)
         self.context = context
         self.request = request
         self.headers = headers  # that engines get

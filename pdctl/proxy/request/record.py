@@ -1,35 +1,61 @@
-"""What the log and the metrics learn of one request."""
+"""What is known of one request, at any moment: whose it is, where it is, its tokens and its times."""
 
 from operator import attrgetter
 from time import monotonic
+from typing import Literal
 
 from pdctl.proxy.metrics import ProxyMetrics
 from pdctl.proxy.upstreams.table import Upstream
+
+# In `transfer`, decode has prefill's handle and has not yet made a token of its own.
+Stage = Literal["queue", "prefill", "transfer", "decode"]
 
 _name = attrgetter("name")
 
 
 class RequestRecord:
+    """The counts are the client's: a retry or a continuation adds nothing for work that is done again."""
+
     __slots__ = (
-        "_is_counted",
-        "_metrics",
-        "began",
-        "engines",
-        "first_token_at",
-        "has_begun",
-        "mode",
-        "retries",
+        *("_is_counted", "_metrics", "answer_tokens", "began", "cached_tokens", "client", "engines"),
+        *("first_token_at", "has_begun", "id", "last_token_at", "loaded_tokens", "longest_gap", "mode"),
+        *("model", "prompt_tokens", "retries", "seconds", "stage", "stage_began"),
     )
 
-    def __init__(self, metrics: ProxyMetrics) -> None:
-        self.began = monotonic()
-        self.first_token_at = 0.0
+    def __init__(self, metrics: ProxyMetrics, request_id: str) -> None:
+        self.id = request_id
+        self.client = ""  # its key's name, which is safe to show
+        self.model = ""
+        self.stage: Stage = "queue"
+        self.began = self.stage_began = monotonic()
+        self.seconds: dict[Stage, float] = {}  # in each stage that it has left
+        self.first_token_at = self.last_token_at = 0.0
+        self.longest_gap = 0.0
+        self.prompt_tokens = 0  # until an engine says
+        self.cached_tokens = 0  # those of the prompt that no engine had to compute
+        self.loaded_tokens = 0  # those of the prompt whose KV prefill handed to decode
+        self.answer_tokens = 0  # so far
         self.has_begun = False  # a stream has had a token from its engine's own step, and not just prefill's
         self.mode = ""  # of the last attempt
         self.engines: list[Upstream] = []  # every one that was asked, in order
         self.retries = 0
         self._metrics = metrics
         self._is_counted = False
+
+    def enter(self, stage: Stage) -> None:
+        now, seconds = monotonic(), self.seconds
+        seconds[self.stage] = seconds.get(self.stage, 0.0) + now - self.stage_began
+        self.stage, self.stage_began = stage, now
+
+    def add_tokens(self, count: int) -> None:
+        """Of a stream, as they go to the client."""
+        now = monotonic()
+        self.answer_tokens += count
+        if not self.last_token_at:
+            self.first_token_at = self.first_token_at or now
+        elif now - self.last_token_at > self.longest_gap:
+            self.longest_gap = now - self.last_token_at
+        self.last_token_at = now
 
     def count(self) -> None:
         """Adds its mode and its first token to the metrics. Only the first call counts."""

@@ -95,7 +95,7 @@ class StreamRelay:
             is_plain = events.endswith(b"\n\n") and events.count(self._route.token_mark) == count
             if not is_plain or (transcript and b'ids":[' in events):
                 return b""
-            self._generation.answer_tokens += count
+            self._add_tokens(count)
             return events
         parts = self._with_ids.split(events)
         if not events.endswith(b"\n\n") or len(parts) != 2 * count + 1:
@@ -103,11 +103,16 @@ class StreamRelay:
         ids = b",".join(parts[1::2]) + b","
         transcript.generated += ids
         transcript.last = events
-        self._generation.answer_tokens += ids.count(b",")  # with speculation, an event has several
+        self._add_tokens(ids.count(b","))  # with speculation, an event has several
         return events if self._shows_ids else self._without_ids.join(parts[::2])
+
+    def _add_tokens(self, count: int) -> None:
+        self._generation.answer_tokens += count
+        self._stream.record.add_tokens(count)
 
     def _note_first_token(self) -> None:
         record = self._stream.record
+        record.enter("decode")
         record.first_token_at, record.has_begun = record.first_token_at or monotonic(), True
         self._generation.note_first_token()
         if self._stream.on_first_token:
@@ -165,11 +170,12 @@ class StreamRelay:
             if self._is_early:
                 self._is_early, record = False, self._stream.record
                 record.first_token_at = record.first_token_at or monotonic()
-                self._generation.answer_tokens += 1
+                self._add_tokens(1)
             else:
                 self._note_first_token()
                 self._is_flowing = not is_resumed
-        self._generation.answer_tokens += self._is_flowing and chunk.get("choices") != []
+        if self._is_flowing and chunk.get("choices") != []:
+            self._add_tokens(1)
         if chunk.get("usage") or "choices" not in chunk:
             self._generation.note_usage(event)
         answer = chunk.get("response") or chunk.get("message") or chunk

@@ -9,6 +9,7 @@ from contextlib import suppress
 import orjson
 
 from pdctl.proxy.request.body import Document, load_exactly
+from pdctl.proxy.request.record import RequestRecord
 
 # On /v1/messages, `input_tokens` leaves out the other two.
 _MESSAGES_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
@@ -18,6 +19,12 @@ def prompt_tokens(reply: Document) -> int:
     """0 if it does not say. Other routes' `input_tokens` may leave out cached ones."""
     usage = reply.get("usage")
     return count if type(usage) is dict and type(count := usage.get("prompt_tokens")) is int else 0
+
+
+def note_prompt(record: RequestRecord, prefilled: Document) -> None:
+    record.prompt_tokens = prompt_tokens(prefilled)
+    details = cache_figures(prefilled).get("prompt_tokens_details") or {}
+    record.cached_tokens = details.get("cached_tokens") or 0
 
 
 def cache_figures(reply: Document) -> Document:

@@ -80,7 +80,10 @@ class PublicApi:
                 raise request.refusal
             if context.keys:
                 dispatch.caller = _identify_key(request, context.keys)
+                dispatch.record.client = dispatch.caller.shown
             route = self._route_of(request)
+            if route.prompt_field:
+                context.under_way.add(dispatch.record)
             if dispatch.caller and not dispatch.caller.secret:
                 await dispatch.caller.prepare()
             await (dispatch.generate(route) if route.prompt_field else look_up(dispatch, route))
@@ -96,6 +99,7 @@ class PublicApi:
             outcome = _fail(request, dispatch.stream, HttpError(500, "The proxy failed. Its log says why."))
         finally:
             context.in_flight -= 1
+            context.under_way.discard(dispatch.record)
         known = ROUTES.get(path) or route_with_id(path)
         label = known.path if known else "other"
         context.metrics.requests[label, outcome] += 1
