@@ -20,7 +20,7 @@ from pdctl.topology.load import shipped_configs
 
 _PACKAGE = Path(__file__).parents[2]
 # No supervisor or proxy imports these, and they are most of the files.
-_LEFT_OUT = ("jinja2", "matplotlib", "numpy", "python-dateutil", "rich", "typer", "uv")
+_LEFT_OUT = ("jinja2", "matplotlib", "numpy", "python-dateutil", "rich", "textual", "typer", "uv")
 
 
 def create(folder: Path) -> Path:
