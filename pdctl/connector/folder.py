@@ -24,7 +24,7 @@ def file_in(folder: Path, name: object, suffix: str) -> Path:
     return folder / f"{name}{suffix}"
 
 
-def open_private(path: Path, flags: int) -> int:
+def open_private(path: Path | str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW | os.O_CLOEXEC, 0o600)
 
 

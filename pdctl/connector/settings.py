@@ -1,4 +1,14 @@
-"""The connector's settings, and the engines that it refuses."""
+"""The connector's settings, and the engines that it refuses.
+
+`disk_path` and `disk_bytes` turn the disk cache on. Every engine that shares the folder should get the same
+limit. The engine measures its own rates of reading and computing. The disk cache serves the engines that can
+share a prefix cache (`sharing.can_share`, with neither staging nor asynchronous scheduling), and needs:
+
+- `path`, even for an engine without peers. That one is a `kv_consumer`, like a decode. Without `share_cache`
+  it keeps only an index there, of 32 bytes a block.
+- A `kv_identity` and block hashes that are the same at every start. vLLM's are from 0.32 on, unless
+  `prefix-caching-hash-algo` is an xxhash; for those and for older releases, set PYTHONHASHSEED.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -6,6 +16,7 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from .groups import Kind, is_plain, read_groups
+from .store import Store
 
 # This hook came after 0.27.1, and is the only way to report a failed load of anything but plain attention.
 HAS_TRANSFER_RESULTS = hasattr(KVConnectorBase_V1, "get_transfer_results")
@@ -24,6 +35,9 @@ class Settings:
         self.lease_seconds = float(extra.get("lease_seconds", 120))
         self.staging_bytes = int(extra.get("staging_bytes", 0))
         self.kv_identity: str | None = extra.get("kv_identity")
+        self.disk = (
+            Store(Path(extra["disk_path"]), int(extra["disk_bytes"])) if "disk_path" in extra else None
+        )
         self.moves_cache = not self.staging_bytes and bool(self.is_producer or extra.get("share_cache"))
         self._refuse_unsupported(config)
 

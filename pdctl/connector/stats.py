@@ -16,6 +16,16 @@ COUNTERS = {
     "first_tokens": "Answers that began with prefill's token, before their KV was loaded.",
     "shared_bytes": "Bytes of KV that were loaded from other engines' prefix caches, without a lease.",
     "shared_discards": "Such loads that a reused block cut short, summed over ranks.",
+    # An idle engine reports its writes only with its next step.
+    "disk_hits": "Prompts that were loaded from the disk cache, wholly or in part.",
+    "disk_hit_tokens": "Tokens whose KV those loads brought.",
+    "disk_read_bytes": "Bytes of KV that were read from the disk cache and found intact.",
+    "disk_read_seconds": "Time spent on those reads, summed over ranks.",
+    "disk_failed_loads": "Loads that a missing, damaged or late file cut short, summed over ranks.",
+    "disk_slow_loads": "Loads that were slower than computing, summed over ranks. Each pauses loading.",
+    "disk_written_bytes": "Bytes of KV that were written to the disk cache.",
+    "disk_dropped_writes": "Prompts that lacked the time or room to be written, summed over ranks.",
+    "disk_failed_writes": "Prompts whose writing ended in an error, summed over ranks.",
 }
 
 
