@@ -1,7 +1,6 @@
 """pdctl's own calls to an engine."""
 
 import json
-import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from dataclasses import dataclass, replace
 from math import inf, nan
 from typing import Any
 
+from pdctl.connector.salts import throwaway_salt
 from pdctl.engine.metrics import EngineMetrics, parse_metrics
 from pdctl.errors import PdctlError
 from pdctl.proxy.wire.client import ConnectionPool
@@ -75,7 +75,7 @@ class EngineApi:
             "ignore_eos": True,
             "logprobs": 5,
             "return_tokens_as_token_ids": True,
-            "cache_salt": secrets.token_hex(16),
+            "cache_salt": throwaway_salt(),
             **fields,
         }
         started = time.perf_counter()

@@ -3,11 +3,11 @@
 import asyncio
 import math
 import random
-import secrets
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from pdctl.connector.salts import throwaway_salt
 from pdctl.engine.metrics import EngineMetrics
 from pdctl.errors import PdctlError
 from pdctl.proxy.proof.api import Answer, EngineApi
@@ -221,7 +221,7 @@ async def _split_and_unsplit(
 
     It may take that from the blocks that it sent, which halves the cost. One prompt is computed afresh.
     """
-    salt = secrets.token_hex(16)
+    salt = throwaway_salt()
     handle = (await prefill.complete(prompt, 1, cache_salt=salt, **prefill_fields(facts.protocol))).handle
     if not handle:
         raise CanaryError(f"{prefill.name} returned no KV handle, so nothing can be transferred")
