@@ -37,6 +37,7 @@ class RuleCase(Conditions):
     fix: str
     summary: str = ""
     commands: tuple[str, ...] = ()
+    probe: str = ""
     phase: Phase | None = None
 
 
@@ -49,6 +50,7 @@ class Rule(Conditions):
     cause: str = "It is the first real error in the text, and later ones often only follow from it."
     fix: str = "Search vLLM's issues for it. `pdctl doctor --report` writes a report to attach."
     commands: tuple[str, ...] = ()
+    probe: str = ""  # what confirms or drops it: a kind in probes.py, and its subject
     cases: tuple[RuleCase, ...] = ()
     severity: Severity = "error"
     kind: Kind = "cause"
@@ -71,7 +73,9 @@ class Rule(Conditions):
 
     def worded_for(self, case: RuleCase) -> "Rule":
         summary = case.summary or self.summary
-        return replace(self, summary=summary, cause=case.cause, fix=case.fix, commands=case.commands)
+        return replace(
+            self, summary=summary, cause=case.cause, fix=case.fix, commands=case.commands, probe=case.probe
+        )
 
 
 @cache

@@ -70,6 +70,7 @@ class Installation:
 
     python: str
     site_dirs: tuple[str, ...] = ()
+    library_dirs: tuple[str, ...] = ()  # for LD_LIBRARY_PATH
     vllm_files: tuple[str, ...] | None = None  # its native extensions
     missing_libraries: tuple[str, ...] = ()  # that those link, and that the loader won't find
     shadows: Mapping[str, str] = field(default_factory=dict)  # module: the path that hides the package
@@ -109,6 +110,7 @@ class Facts:
     intent: Intent = field(default_factory=Intent)
     deployments: tuple[Mapping[str, Any], ...] = ()  # as `status --json` prints them
     refusals: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # input: (message, fix)
+    ruled_out: frozenset[str] = frozenset()  # the ids of rules that a probe has dropped
     failed_probes: dict[str, str] = field(default_factory=dict)  # doctor's own, with what they raised
 
     @cached_property

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Severity = Literal["error", "warning", "info"]
+Status = Literal["suspected", "confirmed", "dropped"]
 
 
 @dataclass(frozen=True)
@@ -17,3 +18,7 @@ class Finding:
     commands: tuple[str, ...] = ()  # those in `fix` that can be pasted as they are
     family: str = ""
     consequences: tuple[str, ...] = ()  # errors that only follow from this one
+    probe: str = ""  # the test that would confirm or drop it, such as `import torchvision`
+    probe_command: str = ""  # runs that test, where doctor could not
+    probe_result: str = ""  # what the test showed
+    status: Status = "suspected"

@@ -128,4 +128,5 @@ def _finding(hit: Hit, common: Mapping[str, str], facts: Facts) -> Finding:
         commands=commands,
         family=rule.family,
         consequences=tuple(shown(line) for line in consequences if line not in evidence),
+        probe="" if hit.is_harmless else fill(rule.probe, values),
     )

@@ -40,7 +40,7 @@ class Matcher:
         for position, line in enumerate(facts.lines):
             for pattern in all_patterns().found_in(line.text):
                 self._found[pattern].append(position)
-        self.rules = [rule for rule in all_rules() if self.holds(rule)]
+        self.rules = [rule for rule in all_rules() if rule.id not in facts.ruled_out and self.holds(rule)]
         # A line that a note calls harmless is no evidence for any other rule.
         notes = (rule for rule in self.rules if rule.severity == "info")
         self._harmless = {position for rule in notes for position, _ in self._places(rule)}

@@ -40,6 +40,7 @@ def read_installation(engine: Engine, env: Mapping[str, str]) -> Installation:
     return Installation(
         python=engine.python,
         site_dirs=engine.site_dirs,
+        library_dirs=engine.library_dirs,
         vllm_files=tuple(file.name for file in extensions) if folder else None,
         missing_libraries=_missing(external, engine, env),
         shadows=_shadows(engine, env),

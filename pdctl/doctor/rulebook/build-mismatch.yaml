@@ -1,6 +1,7 @@
 source: vLLM's platforms/ and requirements/, torch's and its companions' import checks, and public reports.
 rules:
   - id: cuda-vllm-wrong-torch
+    probe: op _C.silu_and_mul
     fatal_warning: true
     summary: This {verdict|is} the CUDA build of vLLM, beside a torch without CUDA
     match:
@@ -131,6 +132,7 @@ rules:
       plugins to load.
 
   - id: cuda-major-mismatch
+    probe: op _C.silu_and_mul
     summary: vLLM seems to be built for CUDA {vllm_cuda}, and torch for CUDA {torch_cuda}
     explains: [cuda-runtime-missing, extension-does-not-load, op-missing]
     cause: >-
@@ -185,6 +187,7 @@ rules:
       - unset LD_LIBRARY_PATH
 
   - id: wrong-torch-version
+    probe: op _C.silu_and_mul
     summary: vLLM {vllm} was built for torch {wanted_torch}, not {torch}
     explains:
       - extension-abi
@@ -253,6 +256,7 @@ rules:
       and LD_PRELOAD.
 
   - id: library-missing
+    probe: library {library}
     kind: symptom
     summary: The library {library} is not on the loader's path
     match:
@@ -265,6 +269,7 @@ rules:
     fix: Install the system package that holds {library}, or add its folder to LD_LIBRARY_PATH.
 
   - id: torchvision-mismatch
+    probe: import torchvision
     summary: torchvision was built for another torch
     match:
       - 'operator torchvision::\w+ does not exist'
@@ -282,6 +287,7 @@ rules:
       - '{uninstall} torchvision'
 
   - id: torchvision-missing
+    probe: module torchvision
     summary: This model needs torchvision, which is not installed
     match:
       - 'No module named ''torchvision''|requires the Torchvision library'
@@ -292,6 +298,7 @@ rules:
       build, and breaks a CPU torch. `pdctl install --force` takes the CPU build where it can reach it.
 
   - id: torchaudio-mismatch
+    probe: import torchaudio
     summary: torchaudio {misfit|was not built for} torch {torch|as installed}
     match:
       - 'torchaudio\S*\.so: undefined symbol|Could not load this library: \S*torchaudio'
@@ -308,6 +315,7 @@ rules:
       - '{uninstall} torchaudio'
 
   - id: torchcodec-mismatch
+    probe: import torchcodec
     summary: torchcodec can't load
     match:
       - 'Could not load libtorchcodec|Could not load this library: \S*torchcodec'
@@ -415,6 +423,7 @@ rules:
       - '{python} -m vllm.entrypoints.launchers.api_server.entry --help'
 
   - id: package-shadowed
+    probe: owner {module|vllm}
     summary: Another `{module|vllm}` hides the installed package
     match:
       - 'cannot import name ''\w+'' from ''(?P<module>vllm|torch|nixl)'' \(unknown location\)'
@@ -425,10 +434,9 @@ rules:
       A folder or a file of that name comes earlier on Python's path: in the current folder, on PYTHONPATH,
       or in the user's site-packages.
     fix: Run from another folder, and take that path off PYTHONPATH.
-    commands:
-      - '{python} -c ''import vllm; print(vllm.__path__)'''
 
   - id: module-missing
+    probe: module {module}
     kind: symptom
     summary: The Python package {module} is not installed
     match:
@@ -543,6 +551,7 @@ rules:
     fix: Unset PYTHONPATH, and reinstall the package with the Python that runs vLLM.
 
   - id: torch-install-broken
+    probe: import torch
     summary: torch's own libraries don't load
     match:
       - 'undefined symbol: iJIT_|libtorch\w*\.so: cannot enable executable stack|Failed to load PyTorch C extensions|libtorch_global_deps\.so: cannot open'

@@ -37,6 +37,7 @@ rules:
       - sudo systemctl enable --now nvidia-fabricmanager
 
   - id: nvidia-driver-missing
+    probe: device cuda
     summary: No NVIDIA driver is visible
     match:
       - '(?:libcuda|libnvidia-ml)\.so(?:\.1)?: cannot open|Found no NVIDIA driver|NVML Shared Library Not Found|NVMLError_(?:DriverNotLoaded|LibraryNotFound)'
@@ -181,6 +182,7 @@ rules:
       - export VLLM_WORKER_MULTIPROC_METHOD=spawn
 
   - id: rocm-libraries-missing
+    probe: library {library}
     summary: ROCm's library {library} is missing
     match:
       - '(?P<library>lib(?:amdhip64|hipblas\w*|rocblas|amd_smi|rccl|hsa-runtime64|roctx64|MIOpen)\.so[\d.]*): cannot open'

@@ -2,6 +2,7 @@ source: vLLM's NIXL connector, the messages in NIXL 1.5 and UCX 1.23, and public
 degrades: true
 rules:
   - id: nixl-missing
+    probe: import nixl
     summary: NIXL can't be imported
     match:
       - 'Error: NIXL is not available|No module named ''(?:nixl|rixl)\w*(?:\._\w+)?''|No NIXL backend found'
@@ -24,8 +25,7 @@ rules:
           The package is installed, and does not import: the backend for this CUDA (nixl-cu12 or nixl-cu13) is
           missing, or a library of it does not load.
         fix: See the real error.
-        commands:
-          - '{python} -c ''import nixl._api'''
+        probe: import nixl
 
   - id: nixl-for-other-cuda
     summary: NIXL is installed for another CUDA than torch's
@@ -279,6 +279,7 @@ rules:
       address.
 
   - id: roles-disagree
+    probe: roles
     summary: Prefill and decode are configured differently
     match:
       - 'NIXL compatibility hash mismatch|Failed to decode Nixl(?:HandshakePayload|AgentMetadata)'
@@ -296,6 +297,7 @@ rules:
     fix: Start both from one image with the same flags, as one pdctl topology does.
 
   - id: block-sizes-differ
+    probe: roles
     summary: Prefill and decode have different KV block sizes
     match:
       - 'block size \d+ is not divisible by (?:remote|local) block size|(?:Heterogeneous|Different local/remote) block sizes are not supported|identical P/D block sizes|matching (?:P/D )?(?:logical|physical).{0,20} block sizes'

@@ -1,6 +1,7 @@
 source: vLLM's platforms/cpu.py, _custom_ops.py and csrc/, torch's dispatcher, and public reports.
 rules:
   - id: cpu-op-missing
+    probe: op _C.silu_and_mul
     kind: symptom
     summary: vLLM's CPU extension is absent or did not load, so `{op}` is missing
     match:
@@ -11,18 +12,17 @@ rules:
       this is PyPI's CUDA wheel; or it did not load, because it was built for another torch or libnuma.so.1
       is missing. A build without NUMA support, as on macOS, may lack the op too.
     fix: >-
-      The command tells them apart, as `pdctl doctor` does on that machine. `No module named`, or a CUDA
+      vLLM logs why `import vllm._C` failed, and that tells them apart. `No module named`, or a CUDA
       library: install the CPU build (`pdctl install`). `undefined symbol`: pin the torch that this vLLM was
       built for, or rebuild vLLM. `libnuma`: install libnuma1. If only init_cpu_threads_env is missing,
       VLLM_CPU_OMP_THREADS_BIND=nobind avoids it.
-    commands:
-      - '{python} -c ''import torch; print(torch.__version__); import vllm._C'''
 
   - id: op-missing
+    probe: op {namespace|}.{op}
     kind: symptom
     summary: vLLM's op `{op}` is not registered
     match:
-      - '''_OpNamespace'' (?:''\w+'' )?object has no attribute ''(?P<op>\w{1,80})'''
+      - '''_OpNamespace'' (?:''(?P<namespace>\w+)'' )?object has no attribute ''(?P<op>\w{1,80})'''
       - '(?:No such operator|operator) (?:_\w*C\w*|vllm|torch_ipex)::(?P<op>\w{1,80})(?: does not exist|$)'
       - 'name ''(?P<op>vllm_ops|vllm_cache_ops|ops)'' is not defined'
       - 'module ''vllm\._custom_ops'' has no attribute ''(?P<op>\w{1,80})''|No compiled (?P<op>\w{1,80})'
@@ -32,22 +32,20 @@ rules:
       another platform or torch, or lacks a library); or it is older than the Python code, as in an editable
       or precompiled install; or this build leaves the op out for this CPU or GPU.
     fix: >-
-      The command shows why it does not load. If it does load, rebuild or reinstall vLLM so that the
+      vLLM logs at its start why an extension does not load. If it does load, rebuild or reinstall vLLM so that the
       binaries match the code, or avoid the quantisation or the feature that calls the op.
-    commands:
-      - '{python} -c ''import torch; print(torch.__version__); import vllm._C'''
     cases:
       - platforms: [cpu]
         cause: >-
           The op comes from vLLM's CPU extension. Either this is not the CPU build, or the extension did not
           load, or it has no such op for this model or quantisation.
         fix: >-
-          The command shows whether it loads. If it does not, install the CPU build (`pdctl install`). If it
+          If the extension does not load, install the CPU build (`pdctl install`). If it
           does, avoid the quantisation or the feature that calls the op.
-        commands:
-          - '{python} -c ''import torch; print(torch.__version__); import vllm._C'''
+        probe: op {namespace|}.{op}
 
   - id: extension-absent
+    probe: module vllm.{extension|_C}
     summary: vLLM's native extension {extension|_C} is not there
     match:
       - 'No module named \\?''vllm\.(?P<extension>_(?:C|moe_C|rocm_C)\w*|vllm_flash_attn[\w.]*)'
@@ -98,6 +96,7 @@ rules:
       - '{right_vllm}'
 
   - id: libnuma-missing
+    probe: library libnuma.so.1
     summary: libnuma is not installed
     match:
       - 'libnuma\.so[\d.]*: cannot open|numa\.h: No such file|cannot find -lnuma'
@@ -168,6 +167,7 @@ rules:
     fix: Uninstall the package, delete what is left of its folder, and install it again.
 
   - id: import-fails
+    probe: import {module}
     kind: wrapper
     summary: >-
       {module} can't be imported
@@ -175,8 +175,6 @@ rules:
       - 'pdctl probe: import of (?P<module>\w+) (?:failed|crashed)'
     cause: Doctor imported it in the engine's Python, and that did not succeed.
     fix: See the whole error, and reinstall the package that it names.
-    commands:
-      - '{python} -X faulthandler -c ''import importlib, sys; importlib.import_module(sys.argv[1])'' {module}'
 
   - id: compile-fails
     kind: wrapper

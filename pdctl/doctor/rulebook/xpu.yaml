@@ -1,6 +1,7 @@
 source: Level Zero's ze_api.h, torch.xpu, oneCCL, vLLM's platforms/xpu.py, and public reports.
 rules:
   - id: xpu-not-visible
+    probe: device xpu
     fatal_warning: true
     summary: torch sees no Intel GPU
     match:
