@@ -83,6 +83,9 @@ class Settings:
     )
     first_token_timeout: float = _setting(600, "seconds", "The longest wait for an answer's first token.")
     token_gap_timeout: float = _setting(120, "seconds", "The longest wait between two tokens.")
+    stream_keep_alive: float = _setting(
+        15, "seconds", "The silence after which a stream gets a keep-alive; 0 for none.", may_be_zero=True
+    )
     upload_timeout: float = _setting(10, "seconds", "How long a client's request may stall.", is_key=False)
     drain_timeout: float = _setting(
         60, "seconds", "How long requests may run after SIGTERM.", may_be_zero=True, is_key=False

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, WithJsonSchema, create_model, model
 
 from pdctl.proxy import origins
 from pdctl.proxy.settings import DECLARATIONS, Declaration, Settings
-from pdctl.topology.section import LIST, Section, SettingError, Size, Timeout
+from pdctl.topology.section import LIST, Seconds, Section, SettingError, Size, Timeout
 
 FILE_KEYS = tuple(name for name, each in DECLARATIONS.items() if each.kind == "file" and each.is_key)
 
@@ -39,6 +39,8 @@ def _key(declared: Declaration) -> Any:
         kind = Literal[declared.choices]
     elif declared.kind == "count":
         kind = Annotated[int, Field(ge=0 if declared.may_be_zero else 1, le=declared.key_limit)]
+    elif declared.kind == "seconds" and declared.may_be_zero:
+        kind = Seconds
     else:
         kind = _TYPES[declared.kind]
     default, meaning = declared.default, declared.meaning

@@ -13,6 +13,7 @@ import orjson
 from pdctl.proxy.request.body import Document, RequestBody
 from pdctl.proxy.request.exchange import NO_SUCH_ROUTE, Exchange
 from pdctl.proxy.request.generation import Generation
+from pdctl.proxy.request.keep_alive import KeepAlive
 from pdctl.proxy.request.lease import give_back
 from pdctl.proxy.request.lookups import find_response
 from pdctl.proxy.request.relay import StreamRelay
@@ -74,6 +75,7 @@ class Dispatch(Exchange):
         queue = self._queue = context.admission[group.deployment]
         if body.is_stream:
             self.stream = ClientStream(request, body, record)
+        keep_alive = KeepAlive(request, route, context.settings.stream_keep_alive) if self.stream else None
         try:
             if not queue.try_enter(body):
                 await queue.wait(body, record.began)
@@ -91,6 +93,8 @@ class Dispatch(Exchange):
                 if record.retries or context.quarantine.suspects:
                     self._attempts.note_success()
         finally:
+            if keep_alive:
+                keep_alive.stop()
             queue.leave(body)
             record.count()
 

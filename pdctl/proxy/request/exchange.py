@@ -6,7 +6,7 @@ from pdctl.proxy.callers import Caller
 from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.request.attempts import Attempts
 from pdctl.proxy.request.record import RequestRecord
-from pdctl.proxy.request.replies import check_answer, check_status, clean_answer, clean_rejection
+from pdctl.proxy.request.replies import check_answer, check_status, clean_answer, clean_rejection, error_of
 from pdctl.proxy.routing.router import least_loaded, without
 from pdctl.proxy.upstreams.groups import EngineGroup
 from pdctl.proxy.wire.client import HttpReply
@@ -76,6 +76,8 @@ class Exchange:
             )
         else:
             data = clean_rejection(reply, self.record.engines[-1])
+        if self.request.status:  # a keep-alive has begun the stream
+            raise error_of(reply.status, data)
         self.request.respond(reply.status, data, reply.content_type, reply.headers)
 
     async def _wait_for_engine(self) -> None:

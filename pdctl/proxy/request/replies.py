@@ -8,7 +8,7 @@ import orjson
 from pdctl.proxy.request.body import TRANSFER_FIELDS, Document, load_exactly
 from pdctl.proxy.upstreams.table import Upstream
 from pdctl.proxy.wire.client import HttpReply
-from pdctl.proxy.wire.errors import UpstreamError, UpstreamFault
+from pdctl.proxy.wire.errors import HttpError, UpstreamError, UpstreamFault
 
 # When its core dies, vLLM's server lives on for a moment, and fails each request with these words.
 ENGINE_DEAD = b"EngineCore encountered an issue"
@@ -100,6 +100,16 @@ def clean_answer(body: bytes) -> bytes:
 def clean_rejection(reply: HttpReply, engine: Upstream) -> bytes:
     address = engine.pool.authority
     return reply.body.replace(address, b"engine") if b":" in address or b"." in address else reply.body
+
+
+def error_of(status: int, body: bytes) -> HttpError:
+    """An engine's whole reply, for a client that can only be sent events by now."""
+    if status == 200:
+        return HttpError(502, "The engine did not stream its answer.")
+    try:
+        return HttpError(status, str(orjson.loads(body)["error"]["message"]))
+    except (ValueError, TypeError, LookupError):
+        return HttpError(status, body.decode(errors="replace"))
 
 
 def hide_transfer_fields(document: Document) -> bool:

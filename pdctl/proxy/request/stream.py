@@ -5,6 +5,7 @@ from collections.abc import Callable
 import orjson
 
 from pdctl.proxy.request.body import Document, RequestBody
+from pdctl.proxy.request.keep_alive import is_codex
 from pdctl.proxy.request.record import RequestRecord
 from pdctl.proxy.request.resume import Transcript, is_resumable
 from pdctl.proxy.request.routes import MESSAGES, RESPONSES
@@ -38,15 +39,21 @@ class ClientStream:
     def end_with_error(self, error: HttpError) -> None:
         """In the form that each API's official client raises."""
         if self.body.route is MESSAGES:
-            fields: Document = {"type": "error", "error": {"type": "api_error", "message": error.message}}
+            kind = error.fields["type"] if error.status < 500 else "api_error"
+            fields: Document = {"type": "error", "error": {"type": kind, "message": error.message}}
+        elif self.body.route is RESPONSES and is_codex(self.request):
+            # It reads errors only from this event, and tries again unless the code says otherwise.
+            code = "server_error" if error.status >= 500 or error.status == 429 else "invalid_prompt"
+            failure = {"status": "failed", "error": {"code": code, "message": error.message}}
+            fields = {"type": "response.failed", "response": failure}
         elif self.body.route is RESPONSES:
             fields = {
                 "type": "error",
-                "code": "server_error",
+                "code": error.fields["type"],
                 "message": error.message,
                 "error": error.fields,
             }
         else:
             self.end(b"data: %b\n\ndata: [DONE]\n\n" % error.body)
             return
-        self.end(b"event: error\ndata: %b\n\n" % orjson.dumps(fields))
+        self.end(b"event: %b\ndata: %b\n\n" % (fields["type"].encode(), orjson.dumps(fields)))

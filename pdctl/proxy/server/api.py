@@ -13,6 +13,7 @@ from pdctl.proxy.callers import Caller, digest
 from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.engine_metrics import MetricsPage
 from pdctl.proxy.request.dispatch import Dispatch
+from pdctl.proxy.request.keep_alive import NO_KEEP_ALIVE
 from pdctl.proxy.request.lookups import look_up
 from pdctl.proxy.request.routes import ROUTES, ApiRoute, route_with_id
 from pdctl.proxy.request.stream import ClientStream
@@ -115,6 +116,7 @@ class PublicApi:
             request_id = b"%b%012x" % (self._id_prefix, next(self._serials))
         headers = b"x-request-id: %b\r\n" % request_id
         request.reply_headers += headers
+        headers += NO_KEEP_ALIVE + b": 1\r\n"
         forwarded = _FORWARDED_WITH_KEYS
         if self._context.has_engine_key:
             forwarded, headers = _FORWARDED, headers + self._context.upstreams.own_headers
@@ -162,9 +164,12 @@ def _outcome_of(status: int) -> str:
 
 def _fail(request: HttpRequest, stream: ClientStream | None, error: HttpError) -> str:
     """Tells the client, and returns the outcome."""
-    if not request.is_head_sent:
+    if not request.status:
         request.refuse(error)
-    elif stream and not stream.is_done:
+    elif stream and not request.is_finished:
+        had_begun = request.is_head_sent
         stream.end_with_error(error)
-        return "interrupted"
+        if had_begun:
+            return "interrupted"
+        request.status = error.status  # it had only keep-alives, so it counts like any other refusal
     return "quarantined" if isinstance(error, QuarantinedError) else _outcome_of(request.status)
