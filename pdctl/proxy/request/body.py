@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from pdctl.proxy.callers import Caller
-from pdctl.proxy.request.prompt import BYTES_PER_TOKEN, Prompt
+from pdctl.proxy.request.prompt import BYTES_PER_TOKEN, Prompt, as_rendered
 from pdctl.proxy.request.routes import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ApiRoute
 from pdctl.proxy.wire.errors import HttpError
 
@@ -120,6 +120,9 @@ class RequestBody:
                 self.is_batch, prompt = len(prompt) > 1, prompt[0]
             self.tokens = len(prompt) if type(prompt) is list else self.size // BYTES_PER_TOKEN
         self.can_split = bool(prompt) and not self.is_batch and self._allows_split()
+        if route is MESSAGES:
+            document = as_rendered(document)
+            prompt = document.get("messages")
         self.prompt = Prompt(document, prompt, is_chat=route is not COMPLETIONS)
 
     @cached_property

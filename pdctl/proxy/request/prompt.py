@@ -19,6 +19,7 @@ MEDIA_BYTES = 2048  # what an inline image or sound counts as, whatever its size
 _chunks = Struct(f"{CHUNK_BYTES}s").iter_unpack
 _PREAMBLE = ("chat_template", "chat_template_kwargs", "tools", "documents", "system", "instructions")
 _MEDIA = re.compile(rb'(?:;base64,|"data":")[A-Za-z0-9+/=]{%d,}' % MEDIA_BYTES)
+_BILLING = "x-anthropic-billing-header"  # starts a system block of Claude Code's that varies
 _ANSWER_ITEMS = ("reasoning", "function_call")  # of /v1/responses, which have no role
 
 
@@ -72,6 +73,47 @@ class PromptOverlap:
     def remove(self, prompt: Prompt) -> None:
         if self._latest.get(prompt.head) is prompt:
             del self._latest[prompt.head]
+
+
+def as_rendered(document: dict[str, Any]) -> dict[str, Any]:
+    """A /v1/messages request without what vLLM leaves out of the prompt.
+
+    Clients mark their last message for Anthropic's cache, and send it as plain text in the next turn.
+    """
+    seen = dict(document)
+    if type(tools := seen.get("tools")) is list:
+        seen["tools"] = list(map(_unmarked, tools))
+    if type(system := seen.pop("system", None)) is list:
+        system = _content(system, is_system=True)
+    if system:
+        seen["system"] = system
+    if type(messages := seen.get("messages")) is list:
+        seen["messages"] = [each for each in map(_message, messages) if each]
+    return seen
+
+
+def _message(message: object) -> object:
+    if type(message) is not dict:
+        return message
+    role, content = message.get("role"), message.get("content")
+    if role == "system" and type(content) is str:
+        content = [{"type": "text", "text": content}]
+    if type(content) is list:
+        content = _content(content, is_system=role == "system")
+    return {"role": role, "content": content} if content else None
+
+
+def _content(blocks: list[Any], *, is_system: bool) -> object:
+    texts = [block.get("text") if type(block) is dict else None for block in blocks]
+    if is_system:
+        return "".join(text for text in texts if type(text) is str and not text.startswith(_BILLING))
+    return texts[0] if len(texts) == 1 and texts[0] else list(map(_unmarked, blocks))
+
+
+def _unmarked(item: object) -> object:
+    if type(item) is dict and "cache_control" in item:
+        return {name: value for name, value in item.items() if name != "cache_control"}
+    return item
 
 
 def prefix_keys(scope: int, data: bytes) -> list[int]:

@@ -61,3 +61,36 @@ def test_a_shared_start_is_counted_while_its_prompt_is_under_way():
     assert overlap.shared_tokens(second) == 192
     overlap.remove(first)
     assert overlap.shared_tokens(second) == 0
+
+
+def block(text, **more):
+    return {"type": "text", "text": text, **more}
+
+
+def test_claude_codes_next_turn_keeps_the_start_although_its_marks_move():
+    mark, notes = {"cache_control": {"type": "ephemeral"}}, "The folder is /srv. " * 30
+    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "ls", "input": {}}]}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": TEXT}
+    start = [*ASKED, {"role": "system", "content": notes}]
+    turns = [
+        [*ASKED, {"role": "system", "content": [block(notes, **mark)]}],
+        [*start, call, {"role": "user", "content": [result | mark]}],
+        [*start, call, {"role": "user", "content": [result]}, MORE[1], {"role": "user", "content": "Why?"}],
+    ]
+    first, second, third = (
+        prompt(
+            MESSAGES,
+            system=[block(f"x-anthropic-billing-header: cch={turn};"), block("Be brief.", **mark)],
+            tools=[{"name": "ls", **(mark if turn else {})}],
+            messages=messages,
+        ).data
+        for turn, messages in enumerate(turns)
+    )
+    assert third.startswith(second) and second.startswith(first)
+    assert b"Be brief." in first and notes.encode() in first and b"billing" not in first
+
+
+@pytest.mark.parametrize("odd", [None, 3, "text", [3], [None], [{"text": 3}], {"a": 1}, [{"content": [[]]}]])
+def test_a_malformed_message_is_left_to_the_engine(odd):
+    messages = [odd, {"role": "system", "content": odd}, {"role": "user", "content": odd}, *ASKED]
+    assert b"words" in prompt(MESSAGES, system=odd, tools=odd, messages=messages).data
