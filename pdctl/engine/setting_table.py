@@ -89,7 +89,6 @@ _LIMITING_REQUESTS = (
 
 PLACEMENT_FIX = "Use a role's `socket`, `numa`, `cpus` or `devices` in its place."
 _KV_SIZE = "Give the size once, as a role's `kv_cache`, such as 8GiB."
-_OWN_PORT = "Remove it: each engine gets its own"
 _EXECUTOR = (
     "Remove it: only `mp` keeps the workers on their planned cores. For Ray or several hosts, start the "
     "engines yourself, and put `pdctl proxy --prefill URL --decode URL` in front."
@@ -109,7 +108,7 @@ _OWNED = (
     _planned("model", "Use the top-level `model`."),
     _planned("device", "Use the top-level `platform`.", synonyms({"npu": "ascend"})),
     _planned("host", "Use `proxy.host`: clients talk to the proxy.", synonyms({"localhost": "127.0.0.1"})),
-    _planned("port", f"{_OWN_PORT}, and clients use `proxy.port`."),
+    _planned("port", "Use a role's `port` in its place. Clients use `proxy.port`."),
     _planned("distributed-executor-backend", _EXECUTOR),
     _planned("tensor-parallel-size", "Give it once, as a role's `tensor_parallel`.", count),
     _planned("data-parallel-size", _DATA_SIZE, count),
@@ -120,12 +119,12 @@ _OWNED = (
     _planned("kv-cache-memory-bytes", _KV_SIZE, count),
     _planned("VLLM_CPU_KVCACHE_SPACE", _KV_SIZE),
     _planned("UCX_TLS", "Give it once, as `transfer.ucx_tls`."),
-    _planned("VLLM_NIXL_SIDE_CHANNEL_PORT", f"{_OWN_PORT}."),
+    _planned("VLLM_NIXL_SIDE_CHANNEL_PORT", "Use a role's `side_port` in its place."),
     _planned("VLLM_CPU_OMP_THREADS_BIND", _BINDING),
     _planned("CUDA_DEVICE_ORDER", PLACEMENT_FIX),
     Setting("config", owned_fix="Put that file's flags under `engine.args`."),
     Setting("num-gpu-blocks-override", owned_fix=_KV_SIZE),
-    Setting("VLLM_PORT", owned_fix=f"{_OWN_PORT}."),
+    Setting("VLLM_PORT", owned_fix="Remove it: each engine gets its own."),
     *_rows("ssl-keyfile ssl-certfile", owned_fix=_TLS),
     *_rows("uds grpc headless disable-log-stats", owned_fix=_HTTP),
     *_rows("device-ids numa-bind numa-bind-nodes numa-bind-cpus", owned_fix=PLACEMENT_FIX),

@@ -92,7 +92,7 @@ def _without_plan(
     """Each role's owned settings, and what any plan would have in their place."""
     found = {}
     for role, spec in topology.roles.items():
-        port = ENGINE_PORTS[role] if (spec.replicas or 1) == 1 else None
+        port = (spec.port or ENGINE_PORTS[role]) if (spec.replicas or 1) == 1 else None
         planned = implied(topology.platform, spec.data_parallel or 1).with_flags({"host": host, "port": port})
         settings = topology.settings(role, engine.capabilities)
         found[role] = [*owned_in(settings.without(*settings.unreadable()), topology.model)], planned

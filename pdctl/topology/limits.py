@@ -49,7 +49,7 @@ _NO_ENCODERS = Limit(
 )
 _ENGINE_PORTS = Limit(
     "pdctl gives each engine a port of its own",
-    "Remove it: `pdctl plan` shows them, and clients use `proxy.port`.",
+    "Give each role's first as its `port`, such as `decode.port`. Clients use `proxy.port`.",
 )
 _ROLE_CONNECTOR = Limit(
     "a role's own connector is a vLLM flag",

@@ -40,6 +40,7 @@ MAX_NAME_LENGTH = 63
 NAME_PATTERN = f"[A-Za-z0-9][A-Za-z0-9._-]{{0,{MAX_NAME_LENGTH - 1}}}"
 
 Text = Annotated[str, Field(min_length=1, max_length=4096)]
+Port = Annotated[int, Field(ge=1, le=65535)]
 
 
 def _read_connector(node: Node, at: Cursor) -> Any:
@@ -78,6 +79,10 @@ class RoleSpec(Section):
     """Groups of such ranks in each engine, which take their own requests and share experts out."""
     kv_cache: Size | None = None
     """KV cache for each rank. Unset: pdctl sizes it from the model and the memory."""
+    port: Port | None = None
+    """The first engine's HTTP port; the others take the next ones. Unset: free ones."""
+    side_port: Port | None = None
+    """Likewise for the ports of NIXL, Mooncake and data parallelism."""
     args: Args = Field(default={})
     """vLLM flags for this role, over those of `engine.args`."""
     env: Env = Field(default={})

@@ -30,7 +30,7 @@ MISTAKES = [
     ("decode:\n  platform: cpu", 3, "all roles share one platform"),
     ("decode: {data-parallel-size: 2}", 2, "in decode | Did you mean `data_parallel`"),
     ("unified: {pp: 2}", 2, "no pipeline parallelism"),
-    ("decode: {port: 8200}", 2, "`proxy.port`"),
+    ("engine: {port: 8200}", 2, "`proxy.port`"),
     ("prefill: {connector: nixl}", 2, "`kv-transfer-config`"),
     ("encode: {devices: 0}", 2, "no role for encoders"),
     ("transfer:\n  connector: '{\"kv_connector\": '", 3, "not valid YAML"),

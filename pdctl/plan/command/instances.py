@@ -37,7 +37,7 @@ def plan_instances(config: DeploymentConfig, host: Host) -> Plan:
     configs = {
         each.name: _bound(config.roles[each.role], placed, each, shared, notes) for each in placed.placements
     }
-    lending, ports = plan_lending(placed, host, configs, notes), Ports(inputs.site, topology.proxy.port)
+    lending, ports = plan_lending(placed, host, configs, notes), Ports(inputs.site, topology, config.roles)
     instances = [
         _instance(inputs, host, each, lending[each.name], config.fingerprint, ports, notes)
         for each in placed.placements
