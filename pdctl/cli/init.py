@@ -24,10 +24,10 @@ def command(
         str | None, typer.Option(metavar="NAME", help="The name that clients ask for.")
     ] = None,
     tool_call_parser: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Turns tool calling on, with this parser of vLLM's.")
+        str | None, typer.Option(metavar="NAME", help="vLLM's parser of tool calls. Unset: a known model's.")
     ] = None,
     reasoning_parser: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Parts thinking from the answer, with this parser.")
+        str | None, typer.Option(metavar="NAME", help="vLLM's parser of thinking. Unset: a known model's.")
     ] = None,
     adapter: Annotated[
         list[str] | None, typer.Option(metavar="NAME=FOLDER", help="A LoRA adapter to serve; repeats.")
@@ -46,8 +46,7 @@ def command(
 
     \b
     Example:
-      pdctl init Qwen/Qwen3-8B --served-model-name chat \\
-                 --tool-call-parser hermes
+      pdctl init Qwen/Qwen3-8B --served-model-name chat
       pdctl up -t topology.yaml
     """
     from pdctl.plan.starter import write_starter

@@ -16,23 +16,28 @@ from pdctl.units import format_cpu_list
 
 # vLLM's parsers for tool calls and for reasoning, by a pattern of the model's name. The first match counts.
 _PARSERS = {
+    r"(?<![a-z])(base|embed(ding)?|rerank(er)?|guard)(?![a-z])": ("", ""),  # these don't chat
     r"deepseek-r1": ("", "deepseek_r1"),
     r"qwq": ("hermes", "deepseek_r1"),
     r"qwen3-coder": ("qwen3_coder", ""),
-    r"qwen3-.*instruct|qwen2\.5|hermes": ("hermes", ""),
+    r"qwen3\.[56]-": ("qwen3_coder", "qwen3"),
+    r"qwen3-.*instruct|qwen2\.5.*instruct|hermes-(2-pro|2-theta|3)": ("hermes", ""),
+    r"hermes": ("", ""),  # the others are named after a model whose format they don't have
     r"qwen3-": ("hermes", "qwen3"),
-    r"llama-3\.[123]": ("llama3_json", ""),
-    r"llama-4": ("llama4_pythonic", ""),
-    r"mistral|ministral": ("mistral", ""),
+    r"llama-3\.[123].*instruct": ("llama3_json", ""),
+    r"llama-4.*instruct": ("llama4_pythonic", ""),
+    # vLLM's parser fails on the earlier ones, whose tokenizers have no mark for a call.
+    r"(mistral|mixtral|ministral).*instruct-(v0\.3|2\d{3})|devstral": ("mistral", ""),
     r"gpt-oss": ("openai", "openai_gptoss"),
     r"glm-4\.[56]": ("glm45", "glm45"),
-    r"gemma-4": ("gemma4", "gemma4"),
+    r"glm-(4\.7|5)": ("glm47", "glm47"),
+    r"gemma-4.*-it": ("gemma4", "gemma4"),
 }
 
 
 def write_starter(topology: Topology, preview: Callable[[Topology], tuple[Plan, Host]]) -> tuple[str, Plan]:
     """The file's text, and its plan. A machine too small to split gets one unified engine."""
-    remark = []
+    remark, topology = [], _with_parsers(topology)
     try:
         plan, host = preview(topology)
     except BadInputError:
@@ -66,16 +71,12 @@ def write_starter(topology: Topology, preview: Callable[[Topology], tuple[Plan, 
 
 def _first_flags(topology: Topology, plan: Plan) -> list[str]:
     """What a team sets first: as given, or else as a comment to fill in."""
-    tools, reasoning = suggest_parsers(topology.model)
     examples: dict[str, tuple[object, str]] = {"served-model-name": ("NAME", "the `model` that clients send")}
     if not plan.is_pooling:
         examples |= {
             "enable-auto-tool-choice": (True, "tool calling, with the next line"),
-            "tool-call-parser": (tools or "NAME", _parser_hint(tools)),
-            "reasoning-parser": (
-                reasoning or "NAME",
-                f"parts thinking from the answer; {_parser_hint(reasoning)}",
-            ),
+            "tool-call-parser": ("NAME", "see vLLM's list for this model"),
+            "reasoning-parser": ("NAME", "parts thinking from the answer; see vLLM's list"),
             "enable-lora": (True, "needed from the start, if `pdctl reload` is to add adapters"),
             "lora-modules": (["NAME=FOLDER"], "clients send NAME as the `model`"),
         }
@@ -92,8 +93,12 @@ def suggest_parsers(model: str) -> tuple[str, str]:
     return next((parsers for family, parsers in _PARSERS.items() if re.search(family, name)), ("", ""))
 
 
-def _parser_hint(suggestion: str) -> str:
-    return "going by the model's name" if suggestion else "see vLLM's list for this model"
+def _with_parsers(topology: Topology) -> Topology:
+    """Those that the user has named stay."""
+    tools, reasoning = suggest_parsers(topology.model)
+    flags = {"enable-auto-tool-choice": bool(tools), "tool-call-parser": tools, "reasoning-parser": reasoning}
+    args = {flag: value for flag, value in flags.items() if value} | topology.engine.args
+    return topology.model_copy(update={"engine": topology.engine.model_copy(update={"args": args})})
 
 
 def _proxy(topology: Topology, plan: Plan) -> list[str]:
@@ -102,7 +107,7 @@ def _proxy(topology: Topology, plan: Plan) -> list[str]:
         f"# host: {plan.proxy.host}  # 0.0.0.0 serves other machines",
         f"# port: {plan.proxy.port}",
         (f"api_key_file: {_scalar(keys)}" if keys else "# api_key_file: keys.txt")
-        + "  # one key a line, each with an optional name after a tab",
+        + "  # `pdctl keys add NAME` makes a key",
         "# tls_cert_file: tls.crt",
         "# tls_key_file: tls.key",
         "# allowed_origins: [http://localhost:3000]  # pages that may call it from a browser",
