@@ -15,6 +15,7 @@ from pdctl.errors import BadInputError
 if TYPE_CHECKING:
     from pdctl.bench.loadgen.server import BenchServer
     from pdctl.bench.progress import BenchProgress
+    from pdctl.runtime.status import Status
     from pdctl.topology.schema import Topology
 
 
@@ -85,7 +86,6 @@ class BenchTarget:
     def server(self, progress: "BenchProgress", timeout: float = 600) -> Iterator["BenchServer"]:
         from pdctl.bench.experiments.testbed import idle_machine
         from pdctl.bench.loadgen.connect import connect, make_headers, server_of, split_url
-        from pdctl.proxy.settings import read_api_key
         from pdctl.runtime.client import find_status, running_statuses
 
         headers = self.headers or ()
@@ -96,12 +96,23 @@ class BenchTarget:
             with machine.serve(topology) as server:
                 yield server
         elif self.url is None:
-            yield server_of(find_status(self.name), make_headers(read_api_key(self.api_key_file), headers))
+            own = find_status(self.name)
+            yield server_of(own, make_headers(self._key_for(own), headers))
         else:
             progress.start("Connecting")
             # A URL may be that of a deployment here. Only such a server is sent pdctl's own key.
             base = split_url(self.url)[0].replace("//localhost:", "//127.0.0.1:")
             status = next((status for status in running_statuses() if status.url == base), None)
-            key = read_api_key(self.api_key_file) if self.api_key_file or status else None
-            all_headers = make_headers(key or os.environ.get("OPENAI_API_KEY"), headers)
+            all_headers = make_headers(self._key_for(status), headers)
             yield connect(self.url, self.model, all_headers, self.endpoint, timeout, status)
+
+    def _key_for(self, deployment: "Status | None") -> str | None:
+        """A key that the user has given comes before the deployment's own."""
+        from pdctl.proxy.settings import read_api_key
+        from pdctl.runtime.client import find
+        from pdctl.runtime.keys import first_key
+
+        key = read_api_key(self.api_key_file) if self.api_key_file or deployment else None
+        if not key and self.url is not None:
+            key = os.environ.get("OPENAI_API_KEY")
+        return key or (first_key(find(deployment.name)) if deployment else None)

@@ -19,7 +19,7 @@ from pdctl.errors import PdctlError
 
 COMMANDS = (
     *("install", "detect", "init", "plan"),
-    *("up", "status", "logs", "restart", "reload", "down"),
+    *("up", "status", "logs", "restart", "reload", "down", "keys"),
     *("doctor", "bench", "tune", "proxy", "export"),
 )
 

@@ -11,7 +11,7 @@ import secrets
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from pdctl.proxy.key_file import is_generated
+from pdctl.proxy.key_file import shown_names
 from pdctl.proxy.settings import Settings
 from pdctl.proxy.wire.errors import HttpError
 
@@ -66,9 +66,8 @@ class Caller:
 def callers_of(keys: dict[str, str], settings: Settings) -> dict[bytes, Caller]:
     """By `digest`."""
     callers = {}
-    for number, (key, name) in enumerate(keys.items(), 1):
-        is_secret = any(word in keys or is_generated(word) for word in name.split())
-        shown = name if name and not is_secret else f"#{number}"
+    for key, shown in shown_names(keys).items():
+        name = keys[key]
         quoted = json.dumps(shown, ensure_ascii=False) if set(shown) & set(' "=') else shown
         label = f" client={quoted}" if name or len(keys) > 1 else ""
         callers[digest(key.encode())] = Caller(key, name, shown, label, settings)

@@ -26,9 +26,9 @@ def parse_keys(text: str, source: str) -> dict[str, str]:
     is_lone = "\n" not in text.strip()
     keys: dict[str, str] = {}
     for number, line in enumerate(text.split("\n"), 1):
-        if not (line := _COMMENT.sub("", line).strip()):
+        key, name = key_on(line)
+        if not key:
             continue
-        key, _, name = map(str.strip, line.partition("\t"))
         if not (_is_key(key) or (is_lone and not name and _is_lone_key(key))):
             problem = "does not start with a key: 16 or more random characters, with no text around them"
         elif len(name) > MAX_NAME or not name.isprintable():
@@ -41,6 +41,21 @@ def parse_keys(text: str, source: str) -> dict[str, str]:
     if not keys:
         raise BadInputError(f"{source} does not hold an API key, apart from comments", _FIX)
     return keys
+
+
+def key_on(line: str) -> tuple[str, str]:
+    """What stands for the key and its name, unchecked. Both are empty for a comment."""
+    key, _, name = _COMMENT.sub("", line).strip().partition("\t")
+    return key.strip(), name.strip()
+
+
+def shown_names(keys: dict[str, str]) -> dict[str, str]:
+    """By key. One that has no name, or a name that may be a key, goes by its number."""
+    shown = {}
+    for number, (key, name) in enumerate(keys.items(), 1):
+        is_secret = any(word in keys or is_generated(word) for word in name.split())
+        shown[key] = name if name and not is_secret else f"#{number}"
+    return shown
 
 
 def is_generated(text: str) -> bool:

@@ -110,6 +110,17 @@ def ask(
     timeout: float | None = None,
     **arguments: Any,
 ) -> Status:
+    return Status.from_json(converse(record, command, report, timeout, **arguments)["status"])
+
+
+def converse(
+    record: Record,
+    command: str,
+    report: Callable[[str], None] = lambda _: None,
+    timeout: float | None = None,
+    **arguments: Any,
+) -> dict[str, Any]:
+    """The supervisor's whole answer: the status, and whatever the command adds to it."""
     with suppress(OSError), socket.socket(socket.AF_UNIX) as line:
         line.settimeout(timeout)
         deadline = time.monotonic() + _REPAIR_SECONDS
@@ -121,7 +132,7 @@ def ask(
             if "progress" in message:
                 report(message["progress"])
             elif "status" in message:
-                return Status.from_json(message["status"])
+                return dict(message)
             else:
                 kind = BadInputError if message["exit_code"] == BadInputError.exit_code else PdctlError
                 raise kind(message["error"], message["fix"])

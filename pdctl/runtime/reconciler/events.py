@@ -105,6 +105,7 @@ class KeysRead(Event):
     """It comes before each reload, and holds whatever becomes of that."""
 
     keys: dict[str, str] = field(repr=False)
+    file: str | None = None  # given by `pdctl keys`, which changes nothing else, so added keys need not wait
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pdctl.plan.connectors import CONNECTORS
 from pdctl.plan.notes import count
 from pdctl.proxy.messages import EngineEntry, EngineTable
 from pdctl.runtime.reconciler.actions import DismissProxy, ProxyConfig, SendTable, StartProxy, StopProxy
-from pdctl.runtime.reconciler.events import ProxiesReported
+from pdctl.runtime.reconciler.events import KeysRead, ProxiesReported
 from pdctl.runtime.reconciler.state import IN_USE, Decision, EngineState, Phase, ProxyState, Stage, State
 
 LONGEST_BACKOFF = 10.0
@@ -20,6 +20,10 @@ def advance(decision: Decision, *, may_change: bool) -> None:
     if may_change or state.proxy_config is None:
         state.proxy_config = _config(decision)
     state.proxy_config = _without_revoked(state.proxy_config, state.allowed_keys)
+    if _has_one_key_file(decision):  # whatever a reload or a roll-back has read earlier
+        state.credentials = replace(state.credentials, keys=state.allowed_keys)
+        in_use = replace(state.proxy_config.credentials, keys=state.allowed_keys)
+        state.proxy_config = replace(state.proxy_config, credentials=in_use)
     if state.proxies_in(Phase.STARTING) or state.now < state.proxy_start_at:
         return
     if not state.proxies_in(Phase.SERVING) or (may_change and not is_current(decision)):
@@ -36,10 +40,10 @@ def is_current(decision: Decision) -> bool:
     )
 
 
-def on_keys_read(decision: Decision, keys: dict[str, str]) -> None:
+def on_keys_read(decision: Decision, event: KeysRead) -> None:
     """No keys at all would let everyone in. That is no revocation, so it waits like any other setting."""
-    state = decision.state
-    state.may_drop_keys = not keys
+    state, keys = decision.state, event.keys
+    state.may_drop_keys, state.keys_file = not keys, event.file if keys else None
     if keys:
         state.allowed_keys = keys
         if state.proxy_config and (revoked := state.proxy_config.credentials.keys.keys() - keys):
@@ -129,6 +133,16 @@ def _partners(state: State, in_use: list[EngineState]) -> dict[str, tuple[str, .
         if len(names) < sizes[prefill.fingerprint]:
             partners[prefill.name] = tuple(names)
     return partners
+
+
+def _has_one_key_file(decision: Decision) -> bool:
+    """Whether every engine that may be running was planned for the file that `pdctl keys` has changed."""
+    state = decision.state
+    earlier = state.rollout and state.rollout.previous
+    plans = (decision.plan, earlier[0]) if earlier else (decision.plan,)
+    return bool(state.keys_file) and all(
+        each.proxy.settings.api_key_file == state.keys_file for each in plans
+    )
 
 
 def _without_revoked(config: ProxyConfig, allowed: dict[str, str]) -> ProxyConfig:

@@ -44,7 +44,7 @@ def _take_in(decision: Decision, event: events.Event) -> None:
         case events.HealthChecked() if state.stage is Stage.STARTING:
             shutdown.begin(decision, at_once=True, error=event.error)
         case events.KeysRead():
-            proxies.on_keys_read(decision, event.keys)
+            proxies.on_keys_read(decision, event)
         case events.RestartRequested() | events.ReloadRequested():
             rollout.on_request(decision, event)
         case events.ClientLeft() if state.rollout and state.rollout.command == event.command:

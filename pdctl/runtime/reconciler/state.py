@@ -114,6 +114,7 @@ class State:
     credentials: Credentials = field(default_factory=Credentials)  # kept out of the Plan, which gets printed
     fallback: Plan | None = None  # to try if the first canary fails
     allowed_keys: dict[str, str] = field(default_factory=dict, repr=False)  # as last read; others are revoked
+    keys_file: str | None = None  # where they came from, if `pdctl keys` had them read
     may_drop_keys: bool = False  # the last reading found no key, so the proxy may let everyone in
     now: float = 0
     last_number: int = 0  # generations and epochs all come from here

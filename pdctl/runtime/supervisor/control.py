@@ -37,7 +37,8 @@ async def _answer(supervisor: Supervisor, reader: asyncio.StreamReader, writer: 
         try:
             request = json.loads(await reader.readline())
             await first(_obey(supervisor, request, lambda line: send(progress=line)), _hang_up(reader))
-            send(status=asdict(supervisor.status()))
+            access = supervisor.access() if request["command"] == "keys" else {}
+            send(status=asdict(supervisor.status()), **access)
         except PdctlError as error:
             send(error=error.message, fix=error.fix, exit_code=error.exit_code)
         await writer.drain()
@@ -59,5 +60,8 @@ async def _obey(supervisor: Supervisor, request: dict[str, Any], report: Report)
             await supervisor.command(RestartRequested, report, target=request["instance"], timeout=timeout)
         case "reload":
             await supervisor.command(ReloadRequested, report, timeout=timeout)
+        case "keys":
+            if request.get("read_again"):
+                await supervisor.apply_keys()
         case unknown:
             raise PdctlError(f"the running supervisor is too old for `{unknown}`", "Restart the deployment.")

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pdctl.errors import PdctlError
+from pdctl.proxy.settings import read_keys
 from pdctl.runtime.handoff import Handoff, Report, ports_of
 from pdctl.runtime.instance.proxy import check_health
 from pdctl.runtime.reconciler import actions, events
@@ -28,6 +29,7 @@ from pdctl.tasks import cancel
 TICK_SECONDS = 0.5
 _KEPT_EVENTS = 20
 _REMINDER_SECONDS = 30
+_KEYS_SECONDS = 30
 _LOADING = -1  # in place of a generation, for the task that loads a plan
 
 
@@ -89,6 +91,24 @@ class Supervisor:
         if error:
             await self._proxies.sync()  # a revocation holds by the time that even a failed command returns
             raise error
+
+    async def apply_keys(self) -> None:
+        """Read the key file again, and nothing else. Returns once every proxy has those keys."""
+        file = self._plan.proxy.settings.api_key_file
+        keys = await asyncio.to_thread(read_keys, file)
+        self.post(events.KeysRead(keys, file))
+        deadline = time.monotonic() + _KEYS_SECONDS
+        while self._state.stage in (Stage.STARTING, Stage.SERVING):  # else no request is let in
+            await asyncio.sleep(0.02)
+            if (sent := self._state.confirmed) and sent.config and sent.config.credentials.keys == keys:
+                return
+            if time.monotonic() > deadline:
+                raise PdctlError("its proxy has not taken them", "See `pdctl status`.")
+
+    def access(self) -> dict[str, str | None]:
+        """For its owner's commands. `key` is the first of those that hold now."""
+        keys = (self._state.proxy_config or self._state).credentials.keys
+        return {"key_file": self._plan.proxy.settings.api_key_file, "key": next(iter(keys), None)}
 
     def status(self) -> Status:
         status = self._publisher.status(self._plan, self._state)

@@ -263,6 +263,23 @@ def test_a_reload_that_must_wait_its_turn_still_revokes():
     assert world.settle()[-1] == "reply ok" and [*world.sent.config.credentials.keys] == ["a"]
 
 
+@pytest.mark.parametrize(("file", "valid"), [("/keys", ["a", "b"]), ("/others", ["a"])])
+@pytest.mark.parametrize("step", ["load", "start decode-0"])
+@pytest.mark.parametrize("fails", [False, True])
+def test_an_added_key_holds_at_once_and_outlasts_a_reload_under_way(file, valid, step, fails):
+    world, proxy = serving(), {"api_key_file": "/keys"}
+    world.reload(make_plan(proxy=proxy), "a")
+    world.settle()
+    world.reload(make_plan(changed="decode-0", proxy=proxy), "a")
+    world.run_until(step)
+    world.send(events.KeysRead({"a": "", "b": ""}, file))
+    assert [*world.sent.config.credentials.keys] == valid
+    if fails:
+        world.bad(step)
+    world.settle()
+    assert [*world.sent.config.credentials.keys] == valid
+
+
 def test_other_cpus_for_the_proxy_replace_it():
     world = serving()
     world.reload(replace(world.plan, proxy=replace(world.plan.proxy, cpus=(1,))))
