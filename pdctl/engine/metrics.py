@@ -24,6 +24,9 @@ _SERIES = {
     "early_tokens": ("vllm:tmpfs_first_tokens_total",),
     "shared_bytes": ("vllm:tmpfs_shared_bytes_total",),
     "shared_discards": ("vllm:tmpfs_shared_discards_total",),
+    "disk_hit_tokens": ("vllm:tmpfs_disk_hit_tokens_total",),
+    "disk_written_bytes": ("vllm:tmpfs_disk_written_bytes_total",),
+    "disk_slow_loads": ("vllm:tmpfs_disk_slow_loads_total",),
     "failed_loads": (
         "vllm:tmpfs_num_failed_transfers_total",
         "vllm:nixl_num_failed_transfers_total",
@@ -63,6 +66,9 @@ class EngineMetrics:
     early_tokens: float = 0  # answers that began before their KV was loaded
     shared_bytes: float = 0  # loaded from other engines' prefix caches
     shared_discards: float = 0
+    disk_hit_tokens: float = 0
+    disk_written_bytes: float = 0
+    disk_slow_loads: float = 0  # each pauses the engine's loading from disk
     # Prompt tokens, by where their KV came from.
     computed_tokens: float = 0
     cached_tokens: float = 0

@@ -11,6 +11,7 @@ import secrets
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from pdctl.connector.salts import OWNER_DIGITS, owned_salt
 from pdctl.proxy.key_file import shown_names
 from pdctl.proxy.settings import Settings
 from pdctl.proxy.wire.errors import HttpError
@@ -32,14 +33,22 @@ class Caller:
         """Salts and ids show in engines' logs, so a slow hash makes each guess at a short key costly."""
         await asyncio.get_running_loop().run_in_executor(_stretching, self._stretch)
 
+    @property
+    def owner(self) -> str:
+        """Whose its blocks on disk are: its own, or those of all who share its cache. After `prepare`."""
+        return _sign(self._cache_secret, "owner")[:OWNER_DIGITS]
+
+    @property
+    def _cache_secret(self) -> bytes:
+        sharing = self._settings.shared_cache or ()
+        return json.dumps(sorted(sharing)).encode() if self._name and self._name in sharing else self.secret
+
     def claim(self, document: dict[str, Any], *, is_response: bool) -> None:
         """Makes every name by which an engine finds stored things this caller's own."""
         salt = document.get("cache_salt")
         if salt is not None and not (salt and type(salt) is str):
             raise HttpError(400, "`cache_salt` must be a string that is not empty.")
-        sharing = self._settings.shared_cache or ()
-        owner = json.dumps(sorted(sharing)).encode() if self._name and self._name in sharing else self.secret
-        document["cache_salt"] = _sign(owner, f"salt {salt or ''}")
+        document["cache_salt"] = owned_salt(self.owner, _sign(self._cache_secret, f"salt {salt or ''}"))
         if is_response:  # vLLM stores a response under its `request_id`
             document["request_id"] = document.get("request_id") or f"resp_{secrets.token_hex(8)}"
             self._own(document, "request_id")

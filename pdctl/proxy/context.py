@@ -41,6 +41,7 @@ class ProxyContext:
         """The keys hold from the next request on, and the certificate from the next connection."""
         self.tls = tls_context(credentials.certificate) if credentials.certificate else None
         self.keys = callers_of(credentials.keys, self.settings)
+        self.upstreams.disk.callers = list(self.keys.values())
         # Only a warning, so that it never holds up a key's revocation. What is unknown may be a key.
         if unknown := len(set(self.settings.shared_cache or ()) - set(credentials.keys.values())):
             self.log.write(f"warning: no API key has {unknown} of the names in `shared_cache`")

@@ -81,6 +81,7 @@ class ProxyMetrics:
     def leave_engines_counts(self) -> None:
         """To a successor, which reads the same engines, or their tokens would count twice."""
         self._prompt_tokens = deepcopy(self._prompt_tokens)
+        self._upstreams.disk.is_counting = False
 
     def _families(self) -> Iterator[Metric]:
         requests = CounterMetricFamily("pdctl_requests", "Finished requests.", labels=("route", "outcome"))
@@ -108,6 +109,7 @@ class ProxyMetrics:
             usable.add_metric((engine.name, engine.role), engine.health.is_usable)
             load.add_metric((engine.name, engine.role), engine.usage.holds)
         yield from (requests, routed, usable, load, tokens, partners)
+        yield from self._upstreams.disk.families()
         for durations in (self.queue_seconds, self.prefill_seconds, self.first_token_seconds):
             yield durations.family()
         for name, meaning in _TOTALS.items():

@@ -98,6 +98,13 @@ class Settings:
         "Requests at once for each decode; more are queued. Unset, `up` keeps it within `max-num-seqs`.",
     )
     max_queue: int = _setting(4096, "count", "Requests that may wait; more get 429.", may_be_zero=True)
+    disk_cache: str | None = _setting(
+        None,
+        "file",
+        "The folder of the engines' disk cache, so that routing knows what it holds.",
+        is_key=False,
+    )
+    disk_cache_size: int = _setting(0, "size", "The engines' limit for it.", may_be_zero=True, is_key=False)
     prove: bool = _setting(
         False,
         "switch",
@@ -141,6 +148,8 @@ class Settings:
             raise BadInputError(f"there is no port {self.port}", "Use 1 to 65535, or 0 for any free one.")
         if self.tls_key_file and not self.tls_cert_file:
             raise BadInputError("a TLS key needs its certificate", "Give --tls-cert-file too.")
+        if self.disk_cache and not self.disk_cache_size:
+            raise BadInputError("a disk cache needs its limit", "Give --disk-cache-size too.")
         for name, declared in DECLARATIONS.items():
             value = getattr(self, name)
             is_number = declared.kind in ("count", "seconds", "size") and value is not None

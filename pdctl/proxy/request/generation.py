@@ -69,3 +69,5 @@ class Generation:
         if self._has_begun:
             prompt = self._body.prompt
             self._engine.cache.add(prompt, (self.prompt_tokens or prompt.tokens, self.answer_tokens))
+            if self._engine.disk:
+                self._engine.disk.add(prompt, self._engine.fingerprint)

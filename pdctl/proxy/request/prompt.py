@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import accumulate, takewhile
 from struct import Struct
 from typing import Any
+from zlib import crc32
 
 import orjson
 
@@ -24,7 +25,7 @@ _ANSWER_ITEMS = ("reasoning", "function_call")  # of /v1/responses, which have n
 
 
 class Prompt:
-    __slots__ = ("_keys", "data", "head", "messages", "scope", "tokens")
+    __slots__ = ("_keys", "data", "head", "messages", "model", "salt", "scope", "tokens")
 
     def __init__(self, document: dict[str, Any], content: object, *, is_chat: bool) -> None:
         """`content` is the document's text, token ids or messages."""
@@ -37,7 +38,8 @@ class Prompt:
         self.data = data
         self.tokens = len(data) // BYTES_PER_TOKEN + (type(content) is not list)
         # Models, adapters and salts share no cache.
-        self.scope = hash(f"{document.get('model')} {document.get('cache_salt', '')}")
+        self.model, self.salt = document.get("model"), document.get("cache_salt", "")
+        self.scope = hash(f"{self.model} {self.salt}")
         self.head = self.scope + hash((data[:CHUNK_BYTES],))  # keys[1], which is all that most lookups need
         self._keys: list[int] = []
 
@@ -126,7 +128,7 @@ def _chat_bytes(document: dict[str, Any], messages: list[Any]) -> bytes:
     preamble = [document[name] for name in _PREAMBLE if name in document]
     data = orjson.dumps(preamble) + orjson.dumps(messages)[:-1]  # the list stays open for the next turn
     if b"base64" in data or b"input_audio" in data:
-        return _MEDIA.sub(lambda media: (b"%d" % hash(media[0])).ljust(MEDIA_BYTES), data)
+        return _MEDIA.sub(lambda media: (b"%d" % crc32(media[0])).ljust(MEDIA_BYTES), data)
     return data
 
 

@@ -16,7 +16,7 @@ DEFAULT_GAP_TOKENS = 256
 ANSWER_COST = 256  # in prompt tokens: with nothing to compute, load still counts
 CONVERSATION_SLACK = 8  # requests added to every engine's load, so that a small difference moves no chat
 FULL_PENALTY = 100  # for an engine whose KV cache has no room
-LOAD_COST = 0.05  # of loading a token's KV from a peer, against computing it
+LOAD_COST = 0.05  # of loading a token's KV from a peer or the disk, against computing it
 IDLE_STALL_SECONDS = 2.0  # the longest that an idle decode may keep the next request waiting
 MIN_SAVING_SECONDS = 0.05
 SHARES_CACHE = "tmpfs"  # the connector whose engines load from each other's prefix caches
@@ -161,12 +161,14 @@ class Router:
         """
         prompt, least, least_if_continued = body.prompt, inf, inf
         is_conversation = False
+        not_on_disk = self._upstreams.disk.uncached(prompt, engines[0].fingerprint)
         for engine in engines:
-            uncached, is_continued = engine.cache.look_up(prompt)
+            own, is_continued = engine.cache.look_up(prompt)
+            uncached = own if own < not_on_disk else not_on_disk
             is_conversation |= is_continued
             ahead = engine.backlog.remaining(now) if engine.backlog.tokens else 0
-            work = engine.slowness * (ahead + uncached + ANSWER_COST)
-            if 0 < engine.cache.capacity < engine.usage.kv_tokens + uncached:
+            work = engine.slowness * (ahead + uncached + LOAD_COST * (own - uncached) + ANSWER_COST)
+            if 0 < engine.cache.capacity < engine.usage.kv_tokens + own:
                 work *= FULL_PENALTY
             if (cost := work * (engine.usage.requests + 1)) < least:
                 least, best = cost, (engine, uncached)
@@ -184,16 +186,16 @@ class Router:
         self, engines: list[Upstream], prompt: Prompt, arrived: float, now: float
     ) -> tuple[Upstream, int, float]:
         """The best prefill, the tokens that it would compute, and those that come before them."""
-        least, unshared = inf, None
+        least, unshared = inf, self._upstreams.disk.uncached(prompt, engines[0].fingerprint)
         if engines[0].connector == SHARES_CACHE:
             peers = self._upstreams.groups.of_engine(engines[0])
-            unshared = _least_uncached(peers.prefills + peers.decodes, prompt)
+            unshared = min(unshared, _least_uncached(peers.prefills + peers.decodes, prompt))
         for engine in engines:
             backlog, ahead = engine.backlog, 0.0
             own = engine.cache.look_up(prompt)[0]
             if backlog.tokens and (rest := prompt.tokens - backlog.overlap.shared_tokens(prompt)) < own:
                 own = rest or 1
-            tokens = own if unshared is None else min(own, unshared)
+            tokens = min(own, unshared)
             if backlog.tokens:
                 ahead = backlog.ahead_of(tokens, arrived, now)
             # Its own tokens count twice, since they also delay whatever comes after it.

@@ -94,6 +94,7 @@ async def serving(
         if context.background_tasks:  # releases, above all
             await asyncio.wait(context.background_tasks, timeout=HEAD_START + 1)
         clock.cancel()
+        await asyncio.to_thread(context.upstreams.disk.close, QUIET_SECONDS)
         context.metrics.save()
         for engine in context.upstreams.engines.values():
             engine.disconnect("the proxy stopped")

@@ -1,5 +1,6 @@
 """Reading engines' /metrics: the size of their caches, where prompts' KV came from, and signs of progress."""
 
+from collections.abc import Callable
 from math import inf
 from time import monotonic
 
@@ -20,6 +21,7 @@ class EngineMonitor(Poller):
 
     def __init__(self, url: str, pool: ConnectionPool, cache: PrefixCache, usage: Usage) -> None:
         self.prompt_tokens = dict.fromkeys(SOURCES, 0.0)  # since the first reading, across restarts
+        self.on_slow_disk: Callable[[], None] = lambda: None
         self._url, self._pool, self._cache, self._usage = url, pool, cache, usage
         self._finished: int | None = None  # the engine's requests, at the last reading
         self._last: EngineMetrics | None = None
@@ -48,6 +50,8 @@ class EngineMonitor(Poller):
         if any(getattr(metrics, name) < getattr(last, name) for name in _COUNTERS):
             self._cache.clear()  # it has restarted
             last = EngineMetrics()
+        if metrics.disk_slow_loads > last.disk_slow_loads:
+            self.on_slow_disk()
         for source, name in SOURCES.items():
             self.prompt_tokens[source] += getattr(metrics, name) - getattr(last, name)
 

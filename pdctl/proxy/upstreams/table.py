@@ -10,6 +10,7 @@ from pdctl.proxy.settings import Settings
 from pdctl.proxy.upstreams import listing, monitor
 from pdctl.proxy.upstreams.backlog import Backlog
 from pdctl.proxy.upstreams.cache import PrefixCache
+from pdctl.proxy.upstreams.disk import DiskPrefixes
 from pdctl.proxy.upstreams.evidence import Evidence, Fingerprints
 from pdctl.proxy.upstreams.groups import Groups, name_deployments
 from pdctl.proxy.upstreams.health import Admitted, Ejected, Event, Health
@@ -43,6 +44,7 @@ class Upstream:
     proven_tokens: int = 0  # the longest prompt plus limit that it has accepted
     partners: "set[Upstream] | None" = None  # the engines that it may split requests with; None for all
     cache: PrefixCache = field(default_factory=PrefixCache)
+    disk: DiskPrefixes | None = None  # the table's, once it is in one
     backlog: Backlog = field(default_factory=Backlog)
     pool: ConnectionPool = field(init=False)
     monitor: EngineMonitor = field(init=False)
@@ -76,6 +78,7 @@ class UpstreamTable:
     def __init__(self, settings: Settings, log: LogWriter) -> None:
         self.engines: dict[str, Upstream] = {}
         self.groups = Groups(())
+        self.disk = DiskPrefixes(settings, log)
         self.fingerprints: Fingerprints | None = None  # unless a supervisor gives them
         self.own_headers = b""  # for what the proxy asks on its own account: an API key
         self.listeners: list[Callable[[], None]] = []
@@ -126,6 +129,7 @@ class UpstreamTable:
         self.engines[engine.name] = engine
         counts = self.prompt_tokens.setdefault((engine.name, engine.role), engine.monitor.prompt_tokens)
         engine.monitor.prompt_tokens = counts
+        engine.disk, engine.monitor.on_slow_disk = self.disk, self.disk.pause
         if problem:
             engine.health.on(Ejected(problem), monotonic())
 
@@ -157,7 +161,8 @@ class UpstreamTable:
         return True
 
     def refresh(self) -> None:
-        """Takes in any change to `engines`."""
+        """Takes in any change to `engines`, or to the settings."""
+        self.disk.follow_settings()
         name_deployments(self.engines.values())
         if self.fingerprints:
             self.fingerprints.assign(self.engines.values())
