@@ -38,6 +38,9 @@ def command(
     speculation: Annotated[
         bool, typer.Option("--speculation", help="Speeds up answers that copy from their prompt.")
     ] = False,
+    disk_cache: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Keep so much of prompts' KV on disk, such as 50GiB.")
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
     python: PythonOption = None,
     sysroot: SysrootOption = None,
@@ -68,6 +71,7 @@ def command(
         "lora-modules": list(map(_read_adapter, adapter or ())),
     }
     keys = {"speculation": speculation, **{f"engine.args.{flag}": value for flag, value in flags.items()}}
+    keys["cache.disk"] = disk_cache
     if api_key_file:
         read_keys(api_key_file)
         keys["proxy.api_key_file"] = str(api_key_file)

@@ -34,6 +34,7 @@ class Feature(Enum):
     BROKEN_CPU_FALLBACK = ("a slot-mapping fallback that fails where there is no Triton", "0.32.0", "0.33.0")
     SHM_SPACE_CHECK = ("the check for room in /dev/shm", "0.32.0")  # may be older
     TRANSFER_RESULTS = ("reporting a failed load by request", "0.32.0")  # may be older
+    STABLE_HASHES = ("block hashes that are the same at every start", "0.32.0")  # may be older
     FLOAT16_DELTA_NET = ("gated delta nets in float16 on CPUs, through Triton", "0.33.0")
     CPU_LORA_MASK = ("keeping adapters off requests that name none, on CPUs", "0.33.0")
     CPU_FP8_SCALING = ("fp8 with a scale for each tensor, on CPUs", "0.34.0")  # 0.33 was not checked

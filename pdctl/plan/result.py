@@ -1,11 +1,13 @@
 """A Plan: everything that `up` will do, and why."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from pdctl.connector.token_gap import TokenGap
 from pdctl.engine.settings import EngineSettings
+from pdctl.paths import cache_dir
 from pdctl.topology.schema import PlatformName, ProxySpec, Role, SupervisorSpec
 
 LOOPBACK = "127.0.0.1"
@@ -32,6 +34,7 @@ class Site:
     same_host: bool = True  # the roles share memory: one host, or one pod
     kv_dir: str | None = None  # the tmpfs connector's folder; None: one of this user and deployment
     adapter_epoch: str = ""  # enters the fingerprint; a new one parts the KV of an adapter's old weights
+    disk_caches: str = field(default_factory=lambda: os.path.realpath(cache_dir() / "kv"))  # by default
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,12 @@ class Mount:
 
 
 @dataclass(frozen=True)
+class DiskCache:
+    path: str
+    limit_bytes: int
+
+
+@dataclass(frozen=True)
 class Proxy:
     host: str
     port: int
@@ -156,6 +165,7 @@ class Plan:
     unpinned: tuple[str, ...] = ()  # warnings for a script, of what `up` would settle and it can't
     fingerprint_alias: str = ""  # one more served name for a script's engines, which only its proxy reads
     forecast: Forecast | None = None
+    disk_cache: DiskCache | None = None
 
     @property
     def fingerprint(self) -> str:

@@ -12,8 +12,9 @@ from pdctl.plan.connectors import SELECTABLE
 from pdctl.plan.result import Instance, Plan
 from pdctl.topology.dump import exact_size
 from pdctl.topology.schema import RoleSpec, Topology
-from pdctl.units import format_cpu_list
+from pdctl.units import GIB, format_cpu_list
 
+_OFFERED_DISK = 50 * GIB
 # vLLM's parsers for tool calls and for reasoning, by a pattern of the model's name. The first match counts.
 _PARSERS = {
     r"(?<![a-z])(base|embed(ding)?|rerank(er)?|guard)(?![a-z])": ("", ""),  # these don't chat
@@ -54,6 +55,10 @@ def write_starter(topology: Topology, preview: Callable[[Topology], tuple[Plan, 
     if not plan.is_pooling:
         offer = "speculation: true  # speeds up answers that copy from their prompt, as in editing code"
         lines.append(offer if topology.speculation else f"# {offer}")
+    if topology.cache.disk or (plan.platform == "cpu" and not plan.is_pooling):
+        size = exact_size(topology.cache.disk or _OFFERED_DISK)
+        offer = f"cache: {{disk: {size}}}  # keeps prompts' KV in private files, so that it outlasts restarts"
+        lines.append(offer if topology.cache.disk else f"# {offer}")
     for role in dict.fromkeys(instance.role for instance in plan.instances):
         mine = [instance for instance in plan.instances if instance.role == role]
         lines += ["", f"{role}:", *(f"  {line}" for line in _role(mine, plan, host))]

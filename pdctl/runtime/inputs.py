@@ -29,6 +29,7 @@ from pdctl.plan.outlook import lone_speed
 from pdctl.plan.planner import make_plan
 from pdctl.plan.result import Plan, Site
 from pdctl.runtime.drafts import model_source, read_checkpoint, with_drafts
+from pdctl.runtime.store.disk_cache import check_folder
 from pdctl.runtime.store.state_file import load_all
 from pdctl.runtime.system.ports import busy_ports, reserved_ports
 from pdctl.topology.schema import Topology
@@ -180,4 +181,7 @@ def estimate(
 
 def preview(topology: Topology, **options: Any) -> tuple[Plan, Host]:
     inputs = estimate(topology, **options)
-    return inputs.plan(), inputs.host
+    plan = inputs.plan()
+    if plan.disk_cache and not options.get("sysroot"):
+        check_folder(plan.disk_cache)
+    return plan, inputs.host

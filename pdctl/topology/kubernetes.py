@@ -60,6 +60,13 @@ class ModelCacheSpec(Section):
     """The class of a created claim. Unset: the cluster's default."""
 
 
+class DiskCacheSpec(Section):
+    claim: ObjectName | None = None
+    """An existing PersistentVolumeClaim. Unset: the export creates one that holds `cache.disk`."""
+    storage_class: ObjectName | None = None
+    """The class of a created claim. Unset: the cluster's default."""
+
+
 class KubernetesSpec(Section):
     layout: Literal["pod", "split"] = "pod"
     """`pod` puts engines and proxy in one pod; `split` gives each role its own Deployment."""
@@ -91,6 +98,8 @@ class KubernetesSpec(Section):
     """In `split`, how long the cluster's DNS keeps an answer. An engine that is going stays that long."""
     model_cache: ModelCacheSpec = ModelCacheSpec()
     """Where models are kept."""
+    disk_cache: DiskCacheSpec = DiskCacheSpec()
+    """Where KV on disk is kept."""
     shm: Size | None = None
     """The size of /dev/shm in each pod with engines. Unset: pdctl sizes it."""
     user: Id | None = None

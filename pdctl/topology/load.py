@@ -131,12 +131,15 @@ def _model_reference(model: str, folder: Path) -> str:
 
 def _with_absolute_paths(topology: Topology, at: Cursor) -> Topology:
     """They start at the file's folder, or for an option at the working folder."""
-    for name, key in (("engine", "python"), *(("proxy", key) for key in FILE_KEYS)):
+    for name, key in (("engine", "python"), ("cache", "path"), *(("proxy", key) for key in FILE_KEYS)):
         section = getattr(topology, name)
         text = getattr(section, key)
         if text and (key != "python" or "/" in text):  # a bare `python3` is looked up on PATH
             section = section.model_copy(update={key: _absolute(text, at.places[(name, key)].folder)})
             topology = topology.model_copy(update={name: section})
+    if path := topology.cache.path:  # a link may lead to another kind of filesystem, and has its own mode
+        cache = topology.cache.model_copy(update={"path": os.path.realpath(path)})
+        topology = topology.model_copy(update={"cache": cache})
     return topology
 
 

@@ -147,6 +147,20 @@ class TransferSpec(Section):
         return text
 
 
+class CacheSpec(Section):
+    disk: Size | None = None
+    """Keep up to this much of prompts' KV in files, which outlast restarts. Unset: off."""
+    path: Text | None = None
+    """A private folder on a disk, for those files. Unset: `~/.cache/pdctl/kv/NAME`."""
+
+    @field_validator("path")
+    @classmethod
+    def _printable(cls, path: str | None) -> str | None:
+        if path and not (path.isprintable() and path.strip()):
+            raise ValueError("expected the path of a folder, such as /data/kv-cache")
+        return path
+
+
 class ProxySpec(ProxyKeys):  # type: ignore[misc]  # mypy takes Section for not frozen
     @field_validator("host")
     @classmethod
@@ -218,6 +232,8 @@ class Topology(Section):
     """Plain engines that do both, in place of `prefill` and `decode`."""
     transfer: TransferSpec = TransferSpec()
     """How the KV cache travels."""
+    cache: CacheSpec = CacheSpec()
+    """KV on disk."""
     lending: LendingSpec = LendingSpec()
     """How CPU engines use each other's idle cores."""
     proxy: ProxySpec = ProxySpec()

@@ -7,6 +7,7 @@ from typing import Any
 
 from pdctl.engine.settings import EngineSettings
 from pdctl.plan.candidates.result import Candidate
+from pdctl.plan.command.disk_cache import hash_seed
 from pdctl.plan.command.model_defaults import model_args, model_env, speculation_args
 from pdctl.plan.inputs.engine_key import KEY_VARIABLE
 from pdctl.plan.inputs.result import Inputs
@@ -83,7 +84,7 @@ def role_env(candidate: Candidate, role: Role, addresses: Sequence[str], notes: 
         env |= dict.fromkeys(("GLOO_SOCKET_IFNAME", *inputs.platform.interface_variables), site.interface)
     env |= connector.role_env(inputs, role)
     has_own_classes = candidate.shapes[role].data_parallel > 1 or speculation_args(inputs, role)
-    if connector.keeps_pools or has_own_classes or KEY_VARIABLE in own:
+    if connector.transfer.kv_dir or has_own_classes or KEY_VARIABLE in own:
         env["PYTHONPATH"] = site.connector_dir
     if inputs.engine.library_dirs:
         env["LD_LIBRARY_PATH"] = ":".join(inputs.engine.library_dirs)
@@ -95,6 +96,7 @@ def role_env(candidate: Candidate, role: Role, addresses: Sequence[str], notes: 
         *connector.env_defaults(inputs, role),
         *model_env(inputs, connector, own),
         *_step_timeout(inputs, inherited),
+        *hash_seed(candidate),
     ):
         if default.name not in own:
             env[default.name] = default.value

@@ -15,7 +15,7 @@ from pdctl.plan.platforms.cpu import instruction_set
 from pdctl.topology.schema import Role
 
 
-def fingerprint(sized: Sized, settings: Mapping[Role, EngineSettings]) -> str:
+def fingerprint(sized: Sized, settings: Mapping[Role, EngineSettings], epoch: str) -> str:
     """Adapters are left out, since each request carries the stamp of its own."""
     candidate, inputs = sized.candidate, sized.candidate.inputs
     model, engine, connector = inputs.model, inputs.engine, candidate.connector
@@ -29,7 +29,7 @@ def fingerprint(sized: Sized, settings: Mapping[Role, EngineSettings]) -> str:
         (connector.name, connector.config.get("kv_connector"), connector.has_host_buffer, connector.stages),
         (connector.transfer.kv_dir, connector.transfer.ucx_tls),
         sizes if connector.fixes_parallel_sizes else None,
-        inputs.site.adapter_epoch,
+        epoch,
     )
 
 

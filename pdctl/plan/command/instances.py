@@ -69,6 +69,7 @@ def plan_instances(config: DeploymentConfig, host: Host) -> Plan:
         is_pooling=inputs.is_pooling,
         unpinned=config.unpinned,
         fingerprint_alias=config.fingerprint_alias,
+        disk_cache=config.connector.disk_cache,
     )
 
 

@@ -1,6 +1,7 @@
 """The proxy's settings, and the flags that give them to `pdctl proxy`."""
 
 from pdctl.plan.connectors import CONNECTORS
+from pdctl.plan.result import DiskCache
 from pdctl.topology.schema import ProxySpec, Topology
 
 
@@ -14,10 +15,17 @@ def proxy_settings(topology: Topology) -> ProxySpec:
     return spec.model_copy(update={"max_active": min(spec.max_active, at_once)})
 
 
-def proxy_flags(settings: ProxySpec, connector: str, drain_timeout: float) -> list[str]:
+def disk_settings(cache: DiskCache | None) -> dict[str, object]:
+    return {"disk_cache": cache.path, "disk_cache_size": cache.limit_bytes} if cache else {}
+
+
+def proxy_flags(
+    settings: ProxySpec, connector: str, drain_timeout: float, cache: DiskCache | None = None
+) -> list[str]:
     """For `pdctl proxy`. Every setting is spelled out, since that command has defaults of its own."""
     values = settings.model_dump(exclude_none=True, exclude={"fallback"})
     values |= {"connector": CONNECTORS[connector].proxy_protocol, "drain_timeout": drain_timeout}
+    values |= disk_settings(cache)
     flags = [
         f"--{name.replace('_', '-')}={item}"
         for name, value in values.items()

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from pdctl.plan.command.adapters import with_spare_slot
 from pdctl.plan.command.defaults import role_env, role_flags
+from pdctl.plan.command.disk_cache import with_disk_cache
 from pdctl.plan.command.fingerprint import fingerprint
 from pdctl.plan.command.model_defaults import with_model_fixes
 from pdctl.plan.command.ports import event_ports
@@ -19,7 +20,8 @@ from pdctl.topology.schema import Role
 
 
 def configure(sized: Sized) -> DeploymentConfig:
-    candidate, inputs, notes = sized.candidate, sized.candidate.inputs, sized.notes.copy()
+    sized = with_disk_cache(sized, notes := sized.notes.copy())
+    candidate, inputs = sized.candidate, sized.candidate.inputs
     if inputs.host:
         review(sized.placed, inputs.host, notes)
     elif inputs.site.same_host:
@@ -27,10 +29,15 @@ def configure(sized: Sized) -> DeploymentConfig:
     addresses = ("VLLM_HOST_IP", *inputs.platform.address_variables, *candidate.connector.address_variables)
     warn_of_settings(candidate, addresses, notes)
     roles = {role: _configure_role(sized, role, addresses, notes) for role in inputs.roles}
-    digest = fingerprint(sized, {role: each.settings for role, each in roles.items()})
+    settings = {role: each.settings for role, each in roles.items()}
+    digest = fingerprint(sized, settings, inputs.site.adapter_epoch)
+    # An epoch ends with the run, and blocks on disk must not. The connector keeps adapters apart by itself.
+    identity = fingerprint(sized, settings, "") if candidate.connector.disk_cache else digest
     roles = {
         role: replace(
-            each, settings=pinned(each.settings, inputs.model), connector=each.connector.with_identity(digest)
+            each,
+            settings=pinned(each.settings, inputs.model),
+            connector=each.connector.with_identity(identity),
         )
         for role, each in roles.items()
     }

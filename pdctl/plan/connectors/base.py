@@ -1,7 +1,7 @@
 """The interface that each KV connector fills in."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from pdctl.engine.flag_values import merged
@@ -11,7 +11,7 @@ from pdctl.plan.inputs.raw_connectors import Config, kv_role
 from pdctl.plan.inputs.result import Inputs
 from pdctl.plan.notes import Notes
 from pdctl.plan.platforms.base import Default
-from pdctl.plan.result import Transfer
+from pdctl.plan.result import DiskCache, Transfer
 from pdctl.plan.shape import RoleShape
 from pdctl.topology.schema import Role
 
@@ -51,6 +51,7 @@ class KvConnector:
     transfer: Transfer
     config: Mapping[str, Any]  # the part of --kv-transfer-config that the roles share
     role_configs: Mapping[Role, Config] = field(default_factory=dict)  # the topology's keys, on top of that
+    disk_cache: DiskCache | None = None
 
     @classmethod
     def set_up(cls, inputs: Inputs, shapes: Shapes, why: str, notes: Notes) -> "KvConnector":
@@ -97,6 +98,17 @@ class KvConnector:
     def with_pool(self, role: Role) -> "KvConnector":
         """As an engine uses it whose KV cache is a file on the tmpfs."""
         return self
+
+    def disk_obstacle(self, inputs: Inputs, shapes: Shapes) -> str | None:
+        """Why its engines can't keep KV on disk."""
+        return f"it needs the tmpfs connector, and this plan has {self.name}"
+
+    def with_disk_cache(self, inputs: Inputs, cache: DiskCache) -> "KvConnector":
+        return replace(self, disk_cache=cache)._with_extra(disk_path=cache.path, disk_bytes=cache.limit_bytes)
+
+    def _with_extra(self, **keys: object) -> "KvConnector":
+        extra = {**self.config["kv_connector_extra_config"], **keys}
+        return replace(self, config={**self.config, "kv_connector_extra_config": extra})
 
     def side_port_count(self, shape: RoleShape) -> int:
         return 0

@@ -1,7 +1,7 @@
 """pdctl's own connector for engines on one host. Its code is in pdctl/connector."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from pdctl.engine.versions import Feature, supports
 from pdctl.plan.connectors.base import (
@@ -37,26 +37,16 @@ class Tmpfs(KvConnector):
             is_old = inputs.on_cpu and not supports(inputs.engine.version, _needed_feature(inputs))
             fix = f"This one is {inputs.engine.version}: run `pdctl install`." if is_old else ""
             raise UnusableError(f"the tmpfs connector can't be used, since {obstacle}", fix)
-        extra = {"path": inputs.kv_dir, "lease_seconds": inputs.lease_seconds}
-        config = {
-            "kv_connector": "TmpfsConnector",
-            "kv_connector_module_path": "pdctl_connector.connector",
-            **RECOMPUTE_FAILED_LOADS,
-            "kv_connector_extra_config": extra,
-        }
         reason = "decode copies each block once from prefill's shared pool, with no polling thread"
         if is_staged := _is_staged(inputs):
             reason = "prefill copies each finished prompt to a shared staging file, and decode copies it out"
         if not inputs.on_cpu:
             notes.warn(f"no model has been served through the tmpfs connector on {inputs.platform.name} yet")
-        model = inputs.model
         return cls(
             Transfer(cls.name, reason, kv_dir=inputs.kv_dir),
-            config,
+            connector_config(inputs),
             is_staged=is_staged,
-            can_match_prefixes=not (
-                model.has_state_layers or model.has_chunked_attention or inputs.has_basic_latent_kernel
-            ),
+            can_match_prefixes=_prefix_obstacle(inputs) is None,
         )
 
     @classmethod
@@ -80,12 +70,38 @@ class Tmpfs(KvConnector):
     def with_pool(self, role: Role) -> KvConnector:
         return self if role == "prefill" else self._with_extra(share_cache=True)  # prefill always has one
 
-    def _with_extra(self, **keys: object) -> KvConnector:
-        extra = {**self.config["kv_connector_extra_config"], **keys}
-        return replace(self, config={**self.config, "kv_connector_extra_config": extra})
+    def disk_obstacle(self, inputs: Inputs, shapes: Shapes) -> str | None:
+        return disk_obstacle(inputs, shapes)
 
     def env_defaults(self, inputs: Inputs, role: Role) -> Sequence[Default]:
         return inputs.platform.copy_env if role == "decode" and inputs.arch == "x86_64" else ()
+
+
+def connector_config(inputs: Inputs) -> dict[str, object]:
+    return {
+        "kv_connector": "TmpfsConnector",
+        "kv_connector_module_path": "pdctl_connector.connector",
+        **RECOMPUTE_FAILED_LOADS,
+        "kv_connector_extra_config": {"path": inputs.kv_dir, "lease_seconds": inputs.lease_seconds},
+    }
+
+
+def disk_obstacle(inputs: Inputs, shapes: Shapes) -> str | None:
+    if not inputs.on_cpu:
+        return "it is written only from a KV cache in host memory"
+    if _is_staged(inputs):
+        return "`transfer.tmpfs.staging` keeps each engine's blocks to itself"
+    return _prefix_obstacle(inputs) or _obstacle(inputs, shapes)
+
+
+def _prefix_obstacle(inputs: Inputs) -> str | None:
+    """Why an engine can't load a prompt's start that another has computed."""
+    obstacles = {
+        "the model's layers keep a state, which changes in place": inputs.model.has_state_layers,
+        "the model has chunked attention": inputs.model.has_chunked_attention,
+        "without AMX, vLLM has no prefix cache for latent attention": inputs.has_basic_latent_kernel,
+    }
+    return next((text for text, applies in obstacles.items() if applies), None)
 
 
 def has_plain_attention(inputs: Inputs) -> bool:
@@ -98,7 +114,7 @@ def _has_cache_groups(inputs: Inputs) -> bool:
 
 
 def _is_staged(inputs: Inputs) -> bool:
-    return not inputs.on_cpu or bool(inputs.topology.transfer.tmpfs.staging)
+    return not inputs.on_cpu or bool(inputs.topology.transfer.tmpfs.staging and not inputs.topology.unified)
 
 
 def _needed_feature(inputs: Inputs) -> Feature:
@@ -110,7 +126,7 @@ def _obstacle(inputs: Inputs, shapes: Shapes) -> str | None:
     platform, feature = inputs.platform, _needed_feature(inputs)
     obstacles = {
         f"it can't reach the memory of an {platform.device_name}": not (inputs.on_cpu or platform.transports),
-        "the roles don't share a host's memory": not inputs.site.same_host,
+        "the roles don't share a host's memory": not (inputs.site.same_host or "unified" in shapes),
         f"it needs vLLM {feature.first} or later here": not supports(inputs.engine.version, feature),
         "the model has sparse attention": inputs.model.has_sparse_attention,
         **(_speculation_obstacles(inputs) if inputs.user.speculates else {}),

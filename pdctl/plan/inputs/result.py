@@ -42,7 +42,7 @@ class Inputs:
 
     @property
     def tmpfs_path(self) -> str:
-        return self.topology.transfer.tmpfs.path or DEFAULT_TMPFS
+        return (not self.topology.unified and self.topology.transfer.tmpfs.path) or DEFAULT_TMPFS
 
     @property
     def kv_dir(self) -> str:

@@ -79,6 +79,8 @@ def as_shell(plan: Plan, python: str, *, for_terminal: bool = False) -> str:
         setup.append(shlex.join(["mkdir", "-p", "-m", "700", plan.transfer.kv_dir]))
         if any(each.lender for each in plan.instances):
             setup.append(f"echo {plan.token_gap} > {shlex.quote(f'{plan.transfer.kv_dir}/{GAP_FILE}')}")
+    if plan.disk_cache:
+        setup.append(shlex.join(["mkdir", "-p", "-m", "700", plan.disk_cache.path]))
     if any(each.data_parallel > 1 or PACKAGE in str(each.argv) for each in plan.instances):
         setup.append(shlex.join([python, "-c", _COPY_CONNECTOR]))
     if plan.transfer.kv_dir:
@@ -110,7 +112,7 @@ def _proxy(plan: Plan, python: str) -> list[str]:
     has_taskset = "taskset" in plan.instances[0].launcher
     argv = ["taskset", "-c", format_cpu_list(plan.proxy.cpus)] if has_taskset else []
     argv += [python, "-m", "pdctl", "proxy"]
-    argv += proxy_flags(settings, plan.transfer.connector, plan.supervisor.drain_timeout)
+    argv += proxy_flags(settings, plan.transfer.connector, plan.supervisor.drain_timeout, plan.disk_cache)
     argv += proxy_flags_for_engines(plan)
     return ["# proxy", _continued(_by_flag(argv))]
 

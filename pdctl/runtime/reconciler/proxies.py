@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from pdctl.errors import PdctlError
+from pdctl.plan.command.proxy import disk_settings
 from pdctl.plan.connectors import CONNECTORS
 from pdctl.plan.notes import count
 from pdctl.proxy.messages import EngineEntry, EngineTable
@@ -163,6 +164,7 @@ def _config(decision: Decision) -> ProxyConfig:
     plan, state = decision.plan, decision.state
     protocol = CONNECTORS[plan.transfer.connector].proxy_protocol
     settings = plan.proxy.settings.model_dump() | {"connector": protocol, "api_key_file": None}
+    settings |= disk_settings(plan.disk_cache)
     credentials = state.credentials
     if state.proxy_config and not (credentials.keys or state.may_drop_keys):  # not even on a roll-back
         credentials = replace(credentials, keys=state.proxy_config.credentials.keys)

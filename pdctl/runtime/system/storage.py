@@ -17,6 +17,7 @@ from pdctl.connector.token_gap import GAP_FILE, read_token_gap
 from pdctl.errors import BadInputError, PdctlError
 from pdctl.paths import data_dir
 from pdctl.plan.result import Mount, Plan
+from pdctl.runtime.store import disk_cache
 from pdctl.runtime.store.state_file import Record, folder_of
 from pdctl.units import MIB, format_size
 
@@ -28,6 +29,7 @@ _ENVIRONMENT_BYTES = 200 * MIB  # about twice its size, where hard links can't b
 
 def prepare(plan: Plan, record: Record) -> None:
     """Also for a reload's plan. What earlier plans needed stays until the end, for their engines."""
+    disk_cache.prepare(plan)
     temp = tempfile.gettempdir()
     scratch = Path(temp if len(os.fsencode(temp)) <= _LONGEST_TEMP_DIR else "/tmp", f"pdctl-{record.token}")
     record.scratch = str(scratch)
