@@ -14,7 +14,7 @@ from pdctl.export.result import Export
 from pdctl.masking import is_secret, mask_text
 from pdctl.plan.planner import check_before_boot
 from pdctl.proxy.settings import API_KEY_VARIABLE
-from pdctl.topology.schema import Topology
+from pdctl.topology.schema import CacheSpec, Topology
 
 # A service inherits nothing from the shell. These say where pdctl's state, engine and models are,
 # and how to reach the model hub.
@@ -58,6 +58,7 @@ def export_systemd(topology: Topology, invocation: Invocation, engine: Engine | 
         "[Unit]",
         f"Description=pdctl deployment {topology.name}",
         *(["Wants=network-online.target", "After=network-online.target remote-fs.target"] if system else []),
+        *_cache_mount(topology.cache),
         "",
         "[Service]",
         "# pdctl reports ready once its canary has proven the KV transfer.",
@@ -90,6 +91,11 @@ def export_systemd(topology: Topology, invocation: Invocation, engine: Engine | 
     if topology.transfer.tmpfs.path and invocation.account != "root":
         path = shlex.quote(topology.transfer.tmpfs.path)
         warnings.append(f"only root may mount a tmpfs at boot: give {path} a line in /etc/fstab")
+    if topology.cache.disk and (folder := topology.cache.path) and invocation.account not in (None, "root"):
+        command = shlex.join(["install", "-d", "-m", "700", "-o", str(invocation.account), folder])
+        warnings.append(
+            f"the service must own the disk cache's folder, or be able to make it: sudo {command}"
+        )
     if invocation.env.get("LD_LIBRARY_PATH"):
         warnings.append(
             "the service will not inherit LD_LIBRARY_PATH: if the engine needs it, or what else a vendor's "
@@ -138,6 +144,13 @@ def _working_directory(invocation: Invocation) -> list[str]:
     if not invocation.overrides or _UNSAFE.search(folder) or folder != folder.strip():
         return []
     return [f"WorkingDirectory=-{folder.replace('%', '%%')}"]
+
+
+def _cache_mount(cache: CacheSpec) -> list[str]:
+    """Else a start before the mount would fill the disk beneath it. This setting knows no escapes."""
+    if not (cache.disk and cache.path) or _UNSAFE.search(cache.path):
+        return []
+    return [f"RequiresMountsFor={_word(cache.path)}"]
 
 
 def _install_notes(unit: str, account: str | None) -> tuple[str, ...]:

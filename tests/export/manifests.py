@@ -35,6 +35,7 @@ _VARIANTS = {
         f"engine.env.NOTE={AWKWARD}",
     ),
     "tls": ("one-socket", "proxy={tls_cert_file: /etc/tls.pem, allowed_origins: ['https://a.example']}"),
+    "disk-cache": ("one-socket", "cache.disk=50GiB"),
     "secrets": ("one-socket", "engine.args.hf-token=abc", "proxy.api_key_file=/etc/key"),
 }
 CASES = SHIPPED | {

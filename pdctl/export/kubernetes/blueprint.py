@@ -76,6 +76,10 @@ class Blueprint:
         return cache.claim or (f"{self.name}-models" if cache.size else None)
 
     @property
+    def disk_claim(self) -> str | None:
+        return (self.spec.disk_cache.claim or f"{self.name}-kv") if self.connector.disk_cache else None
+
+    @property
     def tls_secret(self) -> str | None:
         return f"{self.name}-tls" if self.topology.proxy.tls_cert_file else None
 

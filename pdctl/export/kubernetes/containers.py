@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pdctl.connector import guard
 from pdctl.errors import refuse_all
 from pdctl.export.kubernetes.blueprint import ANY_ADDRESS, CACHE_DIR, FILES_DIR, HOME_DIR, TLS_DIR, Blueprint
+from pdctl.export.kubernetes.portable import DISK_DIR
 from pdctl.export.kubernetes.resources import engine_cpus, engine_resources, proxy_resources
 from pdctl.export.kubernetes.text import Object, present
 from pdctl.export.stage import HOOKS, LAUNCHER
@@ -21,6 +22,7 @@ from pdctl.topology.schema import Role
 
 PROXY_PORT = 8000
 USER = 2000  # `vllm` in the images that have such a user
+DISK_MOUNT: Object = {"name": "disk-cache", "mountPath": DISK_DIR}
 
 _ENDPOINT_SECONDS = 5  # for the nodes to stop sending new connections to a pod that is going
 _LOOKUP_SECONDS = 5  # for the proxy to look names up again
@@ -178,9 +180,12 @@ def proxy_container(blueprint: Blueprint, engines: Mapping[Role, Sequence[str]])
     has_tls = bool(blueprint.tls_secret)
     files = {"tls_cert_file": f"{TLS_DIR}/tls.crt", "tls_key_file": f"{TLS_DIR}/tls.key"} if has_tls else {}
     in_pod = spec.model_copy(update={"host": ANY_ADDRESS, "port": PROXY_PORT, "api_key_file": None, **files})
+    # In `split` its pod lacks the volume.
+    disk = None if blueprint.is_split else blueprint.connector.disk_cache
+    mounts = [{"name": "tls", "mountPath": TLS_DIR, "readOnly": True}] * has_tls + [DISK_MOUNT] * bool(disk)
     args = [
         "proxy",
-        *proxy_flags(in_pod, blueprint.connector.name, blueprint.topology.supervisor.drain_timeout),
+        *proxy_flags(in_pod, blueprint.connector.name, blueprint.topology.supervisor.drain_timeout, disk),
         *_prove_flags(blueprint),
     ]
     args += [f"--{role}={url}" for role, urls in engines.items() for url in urls]
@@ -193,11 +198,12 @@ def proxy_container(blueprint: Blueprint, engines: Mapping[Role, Sequence[str]])
         "env": [key, *_engine_key(blueprint)],
         "ports": [{"name": "http", "containerPort": PROXY_PORT}],
         "resources": proxy_resources(blueprint),
-        **({"volumeMounts": [{"name": "tls", "mountPath": TLS_DIR, "readOnly": True}]} if has_tls else {}),
+        **present({"volumeMounts": mounts}),
         **_probes(_http("/health", has_tls=has_tls), _http("/livez", has_tls=has_tls), 120),
         "lifecycle": {"preStop": {"sleep": {"seconds": _ENDPOINT_SECONDS}}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": _security(blueprint.spec.user or USER),
+        # Only the engines' user can open the disk cache.
+        "securityContext": _security(engine_user(blueprint) if disk else blueprint.spec.user or USER),
     }
 
 

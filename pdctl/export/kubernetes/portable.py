@@ -8,6 +8,7 @@ from pdctl.plan.connectors import CONNECTORS
 from pdctl.plan.notes import Notes
 from pdctl.topology.schema import EngineSpec, PlatformName, RoleSpec, Topology
 
+DISK_DIR = "/disk-cache"  # inside the containers
 _CACHE_VARIABLES = (
     "HF_HOME",
     "HF_HUB_CACHE",
@@ -60,6 +61,7 @@ def portable(topology: Topology, platform: PlatformName, notes: Notes) -> Topolo
         transfer = transfer.model_copy(update={"connector": "auto"})
     if transfer.buffer == "auto" and platform in ("xpu", "cuda", "rocm"):
         transfer = transfer.model_copy(update={"buffer": _buffer(topology, platform)})
+    changes["cache"] = topology.cache.model_copy(update={"path": topology.cache.disk and f"{DISK_DIR}/kv"})
     return topology.model_copy(update={**changes, "transfer": transfer, "platform": platform})
 
 
@@ -99,6 +101,7 @@ def _warn_of_host_settings(topology: Topology, notes: Notes) -> None:
     lost = {
         "engine.python": topology.engine.python and "the image has the engine",
         "transfer.tmpfs.path": topology.transfer.tmpfs.path and "a pod has its own /dev/shm",
+        "cache.path": topology.cache.path and "the disk cache gets a volume; see kubernetes.disk_cache",
         "proxy.host": topology.proxy.host not in ("127.0.0.1", "0.0.0.0") and "the Service has the address",
         "oversubscribe": topology.oversubscribe and "each container asks for whole CPUs and devices",
         "supervisor.max_restarts": "max_restarts" in topology.supervisor.model_fields_set

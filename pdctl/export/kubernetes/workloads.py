@@ -13,10 +13,12 @@ from pdctl.export.kubernetes.resources import shm_bytes
 from pdctl.export.kubernetes.text import Object, present, quantity
 from pdctl.plan.command.result import EngineConfig
 from pdctl.topology.schema import Role
+from pdctl.units import GIB
 
 ENGINE_PORT = 8100
 ALL_IN_ONE = "server"  # the pod layout's component
 _PULL_SECONDS = 1800
+_DISK_MARGIN = 1.15  # a filesystem takes some of a volume, and the cache leaves some free
 
 
 def workloads(blueprint: Blueprint) -> list[Object]:
@@ -131,6 +133,8 @@ def _volumes(blueprint: Blueprint, pod_engines: Sequence[PodEngine]) -> Iterator
         mount("model-cache", CACHE_DIR),
         {"persistentVolumeClaim": {"claimName": claim}} if claim else scratch,
     )
+    if claim := blueprint.disk_claim:
+        yield containers.DISK_MOUNT, {"persistentVolumeClaim": {"claimName": claim}}
     yield mount("home", HOME_DIR), scratch
     yield mount("tmp", "/tmp"), scratch
     if blueprint.model.path == MODEL_DIR:
@@ -169,12 +173,30 @@ def device_claims(blueprint: Blueprint) -> Iterator[Object]:
 
 
 def cache_claims(blueprint: Blueprint) -> Iterator[Object]:
-    cache = blueprint.spec.model_cache
-    if cache.size and blueprint.cache_claim:
-        shared = blueprint.is_split or blueprint.spec.replicas > 1
-        spec = {
-            "accessModes": ["ReadWriteMany" if shared else "ReadWriteOnce"],
-            "storageClassName": cache.storage_class,
-            "resources": {"requests": {"storage": quantity(cache.size)}},
-        }
-        yield blueprint.object("v1", "PersistentVolumeClaim", blueprint.cache_claim, None, present(spec))
+    models, disk, cache = (
+        blueprint.spec.model_cache,
+        blueprint.spec.disk_cache,
+        blueprint.connector.disk_cache,
+    )
+    if models.size and blueprint.cache_claim:
+        is_shared = blueprint.is_split or blueprint.spec.replicas > 1
+        yield _claim(blueprint, blueprint.cache_claim, models.size, models.storage_class, is_shared=is_shared)
+    if cache and blueprint.disk_claim and not disk.claim:
+        size = math.ceil(cache.limit_bytes * _DISK_MARGIN / GIB) * GIB
+        pods = (
+            blueprint.config.roles["unified"].shape.replicas
+            if blueprint.is_split
+            else blueprint.spec.replicas
+        )
+        yield _claim(blueprint, blueprint.disk_claim, size, disk.storage_class, is_shared=pods > 1)
+
+
+def _claim(
+    blueprint: Blueprint, name: str, size: int, storage_class: str | None, *, is_shared: bool
+) -> Object:
+    spec = {
+        "accessModes": ["ReadWriteMany" if is_shared else "ReadWriteOnce"],
+        "storageClassName": storage_class,
+        "resources": {"requests": {"storage": quantity(size)}},
+    }
+    return blueprint.object("v1", "PersistentVolumeClaim", name, None, present(spec))
