@@ -17,7 +17,7 @@ LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.10 --genera
 .PHONY: test-layouts test-models test-front-door test-browser test-faults test-soak test-old-vllm test-doctor
 .PHONY: test-data-parallel test-speculation test-v2-runner test-upgrades test-releases
 .PHONY: test-numa test-numa-vllm test-kubernetes test-kubelet test-hosts test-manifests test-installed
-.PHONY: bench bench-conversations bench-levers bench-proxy bench-routing bench-generator
+.PHONY: bench bench-conversations bench-disk-cache bench-levers bench-proxy bench-routing bench-generator
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -111,6 +111,9 @@ bench: engine ## Measure docs/performance.md's main table, in half an hour; ROWS
 
 bench-conversations: engine ## Measure follow-up turns beside a stranger's long prompt
 	$(BIN)/python -m benchmarks.split.conversations --python $(ENGINE) --model "$$MODEL"
+
+bench-disk-cache: engine ## Measure a prompt from disk after a restart, and what writing costs
+	$(BIN)/python -m benchmarks.disk_cache --python $(ENGINE) --model "$$MODEL" $(ARGS)
 
 bench-levers: engine ## Measure what each tuning setting does to one engine; ARGS=--help lists options
 	$(BIN)/python -m benchmarks.split.levers --python $(ENGINE) --model "$$MODEL" $(ARGS)
