@@ -1,5 +1,6 @@
 """`pdctl proxy`."""
 
+import json
 from enum import Enum
 from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
@@ -7,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from pdctl.errors import BadInputError
-from pdctl.proxy import origins
+from pdctl.proxy import limits, origins
 from pdctl.proxy.settings import DECLARATIONS, Declaration, Settings
 from pdctl.units import format_size, parse_size
 
@@ -22,6 +23,12 @@ _FLAG_FORMS: dict[str, tuple[Any, str | None]] = {
     "size": (str, "SIZE"),
     "origins": (list[str] | None, "ORIGIN"),
     "names": (list[str] | None, "NAME"),
+    "clients": (str | None, "JSON"),
+}
+_FIXES = {
+    "size": "Use a size such as 32MiB.",
+    "origins": origins.FIX,
+    "clients": f'Write JSON, such as {{"alice": {{"weight": 2}}}}. {limits.FIX}',
 }
 
 
@@ -68,9 +75,10 @@ def _read_flag(name: str, value: Any) -> Any:
             return int(value) if value.isdecimal() else parse_size(value)
         if kind == "origins":
             return origins.parse_origins(value or ()) or None
-    except ValueError as error:
-        fix = "Use a size such as 32MiB." if kind == "size" else origins.FIX
-        raise BadInputError(f"--{name.replace('_', '-')}: {error}", fix) from None
+        if kind == "clients" and value is not None:
+            return limits.parse_clients(json.loads(value))
+    except (ValueError, RecursionError) as error:
+        raise BadInputError(f"--{name.replace('_', '-')}: {error}", _FIXES[kind]) from None
     return value.value if isinstance(value, Enum) else value
 
 

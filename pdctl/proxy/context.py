@@ -8,10 +8,12 @@ from typing import Any, TypeVar
 
 from pdctl.proxy.callers import Caller, callers_of
 from pdctl.proxy.credentials import Credentials, tls_context
+from pdctl.proxy.limits import unknown_clients
 from pdctl.proxy.log import LogWriter
 from pdctl.proxy.metrics import ProxyMetrics
 from pdctl.proxy.request.record import RequestRecord
 from pdctl.proxy.routing.admission import Admission
+from pdctl.proxy.routing.clients import Clients
 from pdctl.proxy.routing.quarantine import Quarantine
 from pdctl.proxy.routing.router import Router
 from pdctl.proxy.settings import ENGINE_KEY_VARIABLE, Settings
@@ -27,6 +29,7 @@ class ProxyContext:
         self.upstreams = UpstreamTable(settings, log)
         self.router = Router(self.upstreams, settings)
         self.admission = Admission(self.upstreams, settings)
+        self.clients = Clients(settings)
         self.quarantine = Quarantine(log)
         self.metrics = ProxyMetrics(self.upstreams, self.admission, self.quarantine)
         self.in_flight = 0  # with those that are queued
@@ -42,6 +45,9 @@ class ProxyContext:
         self.tls = tls_context(credentials.certificate) if credentials.certificate else None
         self.keys = callers_of(credentials.keys, self.settings)
         self.upstreams.disk.callers = list(self.keys.values())
+        self.clients.use(credentials.keys, self.keys)
+        for warning in unknown_clients(self.settings.clients, credentials.keys.values()):
+            self.log.write(f"warning: {warning}")
         # Only a warning, so that it never holds up a key's revocation. What is unknown may be a key.
         if unknown := len(set(self.settings.shared_cache or ()) - set(credentials.keys.values())):
             self.log.write(f"warning: no API key has {unknown} of the names in `shared_cache`")

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from pdctl.errors import BadInputError
 from pdctl.proxy.key_file import parse_keys
+from pdctl.proxy.limits import Entries
 from pdctl.text import decode
 from pdctl.units import MIB, format_size
 
@@ -24,7 +25,17 @@ MAX_SECRET_FILE = MIB
 class Declaration:
     default: Any
     kind: Literal[
-        "address", "port", "choice", "switch", "file", "count", "seconds", "size", "origins", "names"
+        "address",
+        "port",
+        "choice",
+        "switch",
+        "file",
+        "count",
+        "seconds",
+        "size",
+        "origins",
+        "names",
+        "clients",
     ]
     meaning: str
     choices: tuple[str, ...] = ()
@@ -105,6 +116,12 @@ class Settings:
         is_key=False,
     )
     disk_cache_size: int = _setting(0, "size", "The engines' limit for it.", may_be_zero=True, is_key=False)
+    clients: Entries | None = _setting(  # noqa: RUF009
+        None,
+        "clients",
+        "By a key's name: its `weight`, `requests_per_minute`, `tokens_per_minute` and `max_active`. "
+        "The entry `default` holds for whatever is not given.",
+    )
     prove: bool = _setting(
         False,
         "switch",

@@ -21,6 +21,7 @@ from pdctl.errors import BadInputError, PdctlError
 from pdctl.plan.inputs.model_checks import may_load_other_code
 from pdctl.plan.result import Plan
 from pdctl.proxy.credentials import read_credentials
+from pdctl.proxy.limits import unknown_clients
 from pdctl.proxy.settings import API_KEY_VARIABLE, read_api_key
 from pdctl.runtime.handoff import Handoff, Report, Source, describe, ports_of
 from pdctl.runtime.inputs import Inputs, fetch, gather, survey
@@ -80,6 +81,7 @@ def launch(topology: Topology, source: Source | None = None, report: Report = la
         record.save()
         record.status.warnings += _check(inputs, plan)
         record.status.warnings += access_warnings(listener, topology.proxy.api_key_file)
+        record.status.warnings += unknown_clients(topology.proxy.clients, credentials.keys.values())
         storage.prepare(plan, record)
         python = environment.create(storage.environment_dir(record))
         engine_key = create_key(plan)

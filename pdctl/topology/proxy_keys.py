@@ -4,8 +4,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, create_model, model_validator
 
-from pdctl.proxy import origins
+from pdctl.proxy import limits, origins
 from pdctl.proxy.settings import DECLARATIONS, Declaration, Settings
+from pdctl.topology.binding import Cursor, ReadWith, read_json, read_mapping
+from pdctl.topology.document import Node
 from pdctl.topology.section import LIST, Seconds, Section, SettingError, Size, Timeout
 
 FILE_KEYS = tuple(name for name, each in DECLARATIONS.items() if each.kind == "file" and each.is_key)
@@ -19,6 +21,28 @@ def _origins(value: Any) -> tuple[str, ...] | None:
         raise SettingError(str(error), origins.FIX) from None
 
 
+def _read_clients(node: Node, at: Cursor) -> dict[str, Any]:
+    """Each entry is checked here too, where its line is known."""
+
+    def read_entry(entry: Node, at: Cursor) -> Any:
+        if (value := read_json(entry, at)) is not None:
+            try:
+                limits.parse_clients({at.path[-1]: value})
+            except ValueError as error:
+                raise entry.place.error(f"proxy.clients: {error}", limits.FIX) from None
+        return value
+
+    return read_mapping(node, at, read_entry)
+
+
+_LIMITS = {
+    name: {"type": "number" if name == "weight" else "integer", "minimum": least, "maximum": most}
+    for name, (least, most) in limits.RANGES.items()
+}
+_CLIENTS = {
+    "type": "object",
+    "additionalProperties": {"type": "object", "properties": _LIMITS, "additionalProperties": False},
+}
 _TEXT = {"type": "string"}
 _TEXTS = {"title": "list", "anyOf": [_TEXT, {"type": "array", "items": _TEXT}, {"type": "null"}]}
 _TYPES: dict[str, Any] = {
@@ -30,6 +54,12 @@ _TYPES: dict[str, Any] = {
     "size": Size,
     "origins": Annotated[tuple[str, ...] | None, BeforeValidator(_origins), WithJsonSchema(_TEXTS), LIST],
     "names": Annotated[tuple[str, ...] | None, WithJsonSchema(_TEXTS), LIST],
+    "clients": Annotated[
+        limits.Entries | None,
+        BeforeValidator(lambda value: limits.parse_clients(value) if value else None),
+        WithJsonSchema(_CLIENTS),
+        ReadWith(_read_clients),
+    ],
 }
 
 
@@ -47,7 +77,7 @@ def _key(declared: Declaration) -> Any:
     if declared.key_unset:
         default, meaning = None, f"{meaning} Unset: {declared.key_unset}."
     # A list's reader must stay outermost.
-    is_optional = default is None and declared.kind not in ("origins", "names")
+    is_optional = default is None and declared.kind not in ("origins", "names", "clients")
     return kind | None if is_optional else kind, Field(default, description=meaning)
 
 

@@ -170,6 +170,7 @@ async def rig(
     assert not [line for line in this.log if line.startswith("error")]
     assert this.context.in_flight == this.context.admission.active == 0
     assert this.context.admission.queued == 0
+    assert not any(client.active for client in this.context.clients.of_caller.values())
     for engine in this.context.upstreams.engines.values():
         assert not (engine.usage.holds or engine.usage.kv_tokens)
         assert not (engine.backlog.tokens or engine.backlog.held)

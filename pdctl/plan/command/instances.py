@@ -44,7 +44,9 @@ def plan_instances(config: DeploymentConfig, host: Host) -> Plan:
     ]
     refuse_all(ChainMap(*(conflicts(config.roles[i.role].owned, i.settings) for i in instances)).values())
     pool_bytes = sum(role.shape.replicas * role.pool_bytes for role in config.roles.values())
-    proxy = Proxy(topology.proxy.host, ports.proxy, _proxy_cpus(placed, notes), proxy_settings(topology))
+    unified = placed.candidate.shapes.get("unified")
+    settings = proxy_settings(topology, unified.tensor_parallel if unified and inputs.on_cpu else 0)
+    proxy = Proxy(topology.proxy.host, ports.proxy, _proxy_cpus(placed, notes), settings)
     names = inputs.user.common("served-model-name") or topology.model
     return Plan(
         name=topology.name,

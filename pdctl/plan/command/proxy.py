@@ -1,17 +1,30 @@
 """The proxy's settings, and the flags that give them to `pdctl proxy`."""
 
+import json
+
 from pdctl.plan.connectors import CONNECTORS
 from pdctl.plan.result import DiskCache
-from pdctl.topology.schema import ProxySpec, Topology
+from pdctl.topology.schema import ProxySpec, Role, Topology
+
+_VLLM_CPU_SEQUENCES = 128  # its default, for each rank. On devices that is 256 or more.
 
 
-def proxy_settings(topology: Topology) -> ProxySpec:
-    """Unless `max_active` is set, no more than decode runs at once: the rest would outwait their leases."""
+def proxy_settings(topology: Topology, cpu_ranks: int = 0) -> ProxySpec:
+    """Unless `max_active` is set, no more than an engine runs at once.
+
+    The rest would wait inside it in order of arrival, and outwait their leases. `cpu_ranks` is the
+    tensor-parallel size of unified engines on CPUs.
+    """
     spec = topology.proxy
-    sequences = "decode" in topology.roles and topology.settings("decode").get("max-num-seqs")
+    role: Role = "decode" if "decode" in topology.roles else "unified"
+    if role not in topology.roles:
+        return spec
+    settings = topology.settings(role)
+    usual = _VLLM_CPU_SEQUENCES * cpu_ranks * (2 if settings.get("performance-mode") == "throughput" else 1)
+    sequences = settings.get("max-num-seqs") or (usual if role == "unified" else 0)
     if not sequences or "max_active" in spec.model_fields_set:
         return spec
-    at_once = sequences * (topology.roles["decode"].data_parallel or 1)
+    at_once = sequences * (topology.roles[role].data_parallel or 1)
     return spec.model_copy(update={"max_active": min(spec.max_active, at_once)})
 
 
@@ -26,6 +39,8 @@ def proxy_flags(
     values = settings.model_dump(exclude_none=True, exclude={"fallback"})
     values |= {"connector": CONNECTORS[connector].proxy_protocol, "drain_timeout": drain_timeout}
     values |= disk_settings(cache)
+    if settings.clients:
+        values["clients"] = json.dumps(settings.clients, separators=(",", ":"))
     flags = [
         f"--{name.replace('_', '-')}={item}"
         for name, value in values.items()

@@ -16,6 +16,7 @@ from pdctl.proxy.request.generation import Generation
 from pdctl.proxy.request.keep_alive import KeepAlive
 from pdctl.proxy.request.lease import give_back
 from pdctl.proxy.request.lookups import find_response
+from pdctl.proxy.request.prompt import BYTES_PER_TOKEN
 from pdctl.proxy.request.relay import StreamRelay
 from pdctl.proxy.request.replies import (
     check_answer,
@@ -25,13 +26,15 @@ from pdctl.proxy.request.replies import (
     read_prefilled,
 )
 from pdctl.proxy.request.resume import CannotResumeError
-from pdctl.proxy.request.routes import RESPONSES, ApiRoute
+from pdctl.proxy.request.routes import MESSAGES, RESPONSES, ApiRoute
 from pdctl.proxy.request.stream import ClientStream
 from pdctl.proxy.request.usage import cache_figures, note_prompt, prompt_tokens, with_figures
-from pdctl.proxy.routing.admission import AdmissionQueue, overloaded, too_late
+from pdctl.proxy.routing.admission import QUEUE_FULL, AdmissionQueue, overloaded, too_late
+from pdctl.proxy.routing.clients import Client
+from pdctl.proxy.routing.fair import Ticket
 from pdctl.proxy.routing.quarantine import STRIKES
 from pdctl.proxy.routing.router import without
-from pdctl.proxy.upstreams.backlog import PromptJob
+from pdctl.proxy.upstreams.backlog import Backlog, PromptJob
 from pdctl.proxy.upstreams.table import Upstream
 from pdctl.proxy.upstreams.usage import Hold
 from pdctl.proxy.wire.client import HttpReply
@@ -46,14 +49,16 @@ AttemptOutcome = Literal[
     "not_found",  # a 404, perhaps because the engine has just dropped an adapter
     "no_engine",
     "no_decode",  # the last one went while prefill worked
-    "turned_away",  # from a prefill's backlog, before it was sent
+    "turned_away",  # from an engine's backlog, before it was sent
     "split_rejected",  # for something that the proxy added to the request
 ]
 
 
 class Dispatch(Exchange):
+    client: Client
     stream: ClientStream | None = None
     _queue: AdmissionQueue
+    _ticket: Ticket
     _not_found: HttpReply
     _was_held = False
     _holder: Upstream | None = None  # of the stored response that the request continues
@@ -73,12 +78,13 @@ class Dispatch(Exchange):
             self._holder = (await find_response(self, earlier, body.model))[0]
         record.model = body.model if body.model in context.upstreams.groups.by_model else ""
         queue = self._queue = context.admission[group.deployment]
+        ticket = self._ticket = self._open_ticket(body)
         if body.is_stream:
             self.stream = ClientStream(request, body, record)
         keep_alive = KeepAlive(request, route, context.settings.stream_keep_alive) if self.stream else None
         try:
-            if not queue.try_enter(body):
-                await queue.wait(body, record.began)
+            if not queue.try_enter(ticket, body):
+                await queue.wait(ticket, body)
             context.metrics.queue_seconds.observe((now := monotonic()) - record.began)
             self._attempts.begin(body, now)
             if not context.quarantine.suspects:  # nearly every request ends here
@@ -95,8 +101,31 @@ class Dispatch(Exchange):
         finally:
             if keep_alive:
                 keep_alive.stop()
-            queue.leave(body)
+            self._settle(ticket)
+            queue.leave(ticket)
             record.count()
+
+    def _open_ticket(self, body: RequestBody) -> Ticket:
+        """Raises if the client is over a limit. Otherwise `_settle` must follow."""
+        client, route, began = self.client, body.route, self.record.began
+        prompt = body.size // BYTES_PER_TOKEN if body.is_batch or route.is_pooling else body.prompt.tokens
+        answer = 0 if route.is_pooling else int(client.usual_answer)
+        limit = body.document.get("max_completion_tokens") or body.document.get(route.limit_field)
+        if type(limit) is int and 0 < limit < answer:
+            answer = limit
+        self.request.reply_headers += client.begin(prompt + answer, is_anthropic=route is MESSAGES)
+        return Ticket(self._queue.share_of(client), began, prompt, answer, self.context.clients.are_several)
+
+    def _settle(self, ticket: Ticket) -> None:
+        """Puts the engines' counts in place of the estimates."""
+        record, estimate = self.record, ticket.prompt + ticket.answer
+        ticket.answer, uncached = record.answer_tokens, ticket.uncached
+        if record.prompt_tokens:
+            ticket.prompt, uncached = record.prompt_tokens, record.prompt_tokens - record.cached_tokens
+        elif not record.engines or 400 <= self.request.status < 500:  # nothing was computed
+            ticket.prompt = uncached = 0
+        ticket.charge(uncached)
+        ticket.share.client.end(uncached + ticket.answer - estimate, ticket.answer)
 
     async def _retry_until_answered(self, original: RequestBody, outcome: AttemptOutcome) -> None:
         body = original
@@ -146,7 +175,7 @@ class Dispatch(Exchange):
                 self.stream.on_first_token = None
 
     async def _attempt(self, body: RequestBody) -> AttemptOutcome:
-        context, record, now = self.context, self.record, monotonic()
+        context, record, ticket, now = self.context, self.record, self._ticket, monotonic()
         avoid: Container[Upstream] = self._attempts.avoided
         if self._holder:
             avoid = {*self._attempts.avoided, *(set(context.upstreams.engines.values()) - {self._holder})}
@@ -154,69 +183,77 @@ class Dispatch(Exchange):
             unfit = (each for each in context.upstreams.engines.values() if each.deployment in self._unfit)
             avoid = {*self._attempts.avoided, *unfit}
         within = self._begun_by and context.upstreams.groups.of_fingerprint(*self._begun_by, body.model)
-        choice = context.router.choose(body, avoid, record.began, now, within)
+        choice = context.router.choose(body, avoid, record.began, now, within, ticket.share)
         if choice is None:
             return "no_engine"
         mode, engine, tokens = choice
-        if engine.backlog.tokens and not record.mode:
-            self._refuse_if_late(engine, tokens, now, may_overtake=mode == "split")
+        if ticket.is_shared and (body.is_batch or body.route.is_pooling):
+            tokens = ticket.prompt  # the router weighs one prompt at most
+        backlog, job, is_split = engine.backlog, PromptJob(body.prompt, tokens, ticket), mode == "split"
+        if backlog.tokens and not record.mode:
+            self._refuse_if_late(backlog, job, now, may_overtake=is_split)
         record.mode = mode
         try:
-            if mode == "split":
-                return await self._prefill_then_decode(engine, body, tokens, now)
-            return await self._decode(engine, body, tokens)
+            if not (is_split or tokens):
+                return await self._decode(engine, body, None)
+            may_wait = backlog.tokens and (is_split or (ticket.is_shared and engine.health.is_usable))
+            if not (may_wait and backlog.must_hold(job, now)):
+                backlog.start(job, now)
+            elif not await self._wait_for_turn(engine, job, body):
+                return "turned_away"
+            if is_split:
+                return await self._prefill_then_decode(engine, body, job, now)
+            return await self._decode(engine, body, job)
         except UpstreamError as error:
             if self.stream and self.stream.is_done:
                 return "answered"
             self._note_failure(error)
             return "engine_failed"
 
-    def _refuse_if_late(self, engine: Upstream, tokens: int, now: float, *, may_overtake: bool) -> None:
-        backlog, timeout, arrived = (
-            engine.backlog,
-            self.context.settings.first_token_timeout,
-            self.record.began,
-        )
-        if not backlog.held and (backlog.tokens + tokens) * backlog.token_seconds <= timeout:
+    def _refuse_if_late(self, backlog: Backlog, job: PromptJob, now: float, *, may_overtake: bool) -> None:
+        timeout = self.context.settings.first_token_timeout
+        if not backlog.held.items and (backlog.tokens + job.tokens) * backlog.token_seconds <= timeout:
             return
-        wait = backlog.least_wait(tokens, arrived, now, may_overtake=may_overtake)
-        seconds = wait + tokens * backlog.token_seconds
+        wait = backlog.least_wait(job, now, may_overtake=may_overtake)
+        seconds = wait + job.tokens * backlog.token_seconds
         if wait and seconds > timeout:  # with nothing ahead of it, coming back later would not help
             raise too_late(seconds, timeout, min(wait, seconds - timeout))
 
-    async def _wait_for_prefill(self, prefill: Upstream, job: PromptJob, body: RequestBody) -> bool:
-        """Whether the job may go to this engine now. Either way, the request then holds its place."""
+    async def _wait_for_turn(self, engine: Upstream, job: PromptJob, body: RequestBody) -> bool:
+        """Whether the job has started on this engine. Either way, the request then holds its place."""
         admission, timeout = self._queue, self.context.settings.first_token_timeout
-        arrived, is_first = self.record.began, not self.record.engines
+        ticket, backlog, is_first = self._ticket, engine.backlog, not self.record.engines
         # Only once, or it could go back and forth between the two queues for ever.
         steps_aside, self._was_held = is_first and not self._was_held, True
-        prefill.backlog.hold(job, arrived)
-        if steps_aside:
-            admission.step_aside(body)
-        left = self.context.upstreams.deadline(arrived) - monotonic()
-        await asyncio.wait([job.turn], timeout=left if is_first else timeout)
-        if not job.turn.done():
-            wait = prefill.backlog.remaining(monotonic()) * prefill.backlog.token_seconds
-            raise overloaded(f"No prefill engine had room within {timeout:g} s.", wait)
-        if steps_aside and not admission.step_back(body):
-            prefill.backlog.finish(job)
-            await admission.wait(body, arrived)
-            return False
-        return job.turn.result() and prefill.health.is_usable
+        has_started = False
+        backlog.hold(job)
+        try:
+            if steps_aside:
+                admission.step_aside(ticket, body)
+            left = self.context.upstreams.deadline(ticket.arrived) - monotonic()
+            await asyncio.wait([ticket.turn], timeout=left if is_first else timeout)
+            if ticket.is_evicted or not ticket.turn.done():
+                reason = f"No engine had room for the prompt within {timeout:g} s."
+                wait = backlog.remaining(monotonic()) * backlog.token_seconds
+                raise overloaded(QUEUE_FULL if ticket.is_evicted else reason, wait)
+            has_place = admission.step_back(ticket, body)
+            has_started = has_place and ticket.turn.result() and engine.health.is_usable
+        finally:
+            if not has_started:
+                backlog.finish(job)
+        if not has_place:
+            await admission.wait(ticket, body)
+        return has_started
 
     async def _prefill_then_decode(
-        self, prefill: Upstream, body: RequestBody, tokens: int, began: float
+        self, prefill: Upstream, body: RequestBody, job: PromptJob, began: float
     ) -> AttemptOutcome:
-        context, backlog, job = self.context, prefill.backlog, PromptJob(body.prompt, tokens)
+        context, backlog = self.context, prefill.backlog
         settings, metrics = context.settings, context.metrics
         hold, is_computed = None, False
         # Once it has a token, a stream outlives a failing decode only if it can be resumed.
         offers_token = self.stream is not None and self.stream.asks_for_ids
         try:
-            if not backlog.must_hold(tokens, began):
-                backlog.start(job, began)
-            elif not await self._wait_for_prefill(prefill, job, body):
-                return "turned_away"
             self.record.engines.append(prefill)
             self.record.enter("prefill")
             hold = prefill.usage.hold("request")
@@ -250,13 +287,16 @@ class Dispatch(Exchange):
         if not has_handle:
             metrics.totals["missing_handles"] += 1
             self.record.mode = "unsplittable"
-            return await self._decode(decode, body, tokens) if decode else "no_decode"
+            if not decode:
+                return "no_decode"
+            decode.backlog.start(job, now)
+            return await self._decode(decode, body, job)
         lease = prefill.usage.hold("lease")
         try:
             if not decode:
                 return "no_decode"
             metrics.totals["handovers"] += 1
-            outcome = await self._decode(decode, body, 0, prefilled, lease)
+            outcome = await self._decode(decode, body, None, prefilled, lease)
             if outcome in ("answered", "not_found"):  # decode frees the blocks on a rejection too
                 lease.release()
             return outcome
@@ -271,11 +311,11 @@ class Dispatch(Exchange):
         self,
         engine: Upstream,
         body: RequestBody,
-        uncached: int,
+        job: PromptJob | None,
         prefilled: Document | None = None,
         lease: Hold | None = None,
     ) -> AttemptOutcome:
-        """Has one engine generate the answer. Without prefill's reply, it computes `uncached` tokens too."""
+        """Has one engine generate the answer. Without prefill's reply, the prompt is its `job` too."""
         settings, stream = self.context.settings, self.stream
         counted, total, figures = 0, 0, None
         if prefilled:
@@ -286,7 +326,9 @@ class Dispatch(Exchange):
         reuses, wants_ids = 0 < total <= engine.proven_tokens, bool(stream and stream.asks_for_ids)
         if stream and not self.request.is_head_sent:
             stream.cache_figures, self._last_start = figures, (engine.deployment, engine.fingerprint)
-        generation = Generation(engine, body, uncached, lease)
+        if job and not (stream or body.route.is_pooling):
+            engine.backlog.lose_sight_of(job, monotonic())
+        generation = Generation(engine, body, job, lease)
         generation.prompt_tokens = counted
         is_early = prefilled is not None and "first_token" in prefilled["kv_transfer_params"]
         relay = StreamRelay(stream, settings.token_gap_timeout, generation, is_early) if stream else None
@@ -305,6 +347,8 @@ class Dispatch(Exchange):
             if reply.status == 200 and not reply.was_streamed:
                 check_answer(reply)
                 engine.pool.progressed_at = engine.pool.heard
+                if job and body.route.is_pooling:
+                    engine.backlog.finish(job, is_timed=True)
                 if not body.route.is_pooling:
                     generation.note_whole_answer(reply.body)
                     self.record.prompt_tokens = generation.prompt_tokens

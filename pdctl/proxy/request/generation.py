@@ -1,7 +1,6 @@
 """One engine's work on an answer, and what routing learns from it."""
 
 import re
-from time import monotonic
 
 from pdctl.proxy.request.body import RequestBody
 from pdctl.proxy.upstreams.backlog import PromptJob
@@ -24,14 +23,14 @@ class Generation:
         "prompt_tokens",
     )
 
-    def __init__(self, engine: Upstream, body: RequestBody, uncached: int, lease: Hold | None) -> None:
+    def __init__(
+        self, engine: Upstream, body: RequestBody, job: PromptJob | None, lease: Hold | None
+    ) -> None:
         self.prompt_tokens = 0  # until an engine says
         self.answer_tokens = 0
         self._engine, self._body, self._lease = engine, body, lease
         self._has_begun = False
-        self._job = PromptJob(body.prompt, uncached) if uncached else None
-        if self._job:
-            engine.backlog.start(self._job, monotonic(), is_observed=body.is_stream)
+        self._job = job  # in the engine's backlog, if it has to compute the prompt
         self._hold = engine.usage.hold("request", body.kv_tokens)
 
     def note_first_token(self) -> None:

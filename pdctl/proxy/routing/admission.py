@@ -1,12 +1,13 @@
 """The queue. It stands before prefill, so that no KV is computed until decode has room for it."""
 
 import asyncio
-from itertools import takewhile
 from math import ceil, inf
 from time import monotonic
 
 from pdctl.proxy.request.body import RequestBody
 from pdctl.proxy.request.prompt import PromptOverlap
+from pdctl.proxy.routing.clients import Client
+from pdctl.proxy.routing.fair import FairQueue, Heap, Share, Ticket, VirtualClock
 from pdctl.proxy.settings import Settings
 from pdctl.proxy.upstreams.table import Upstream, UpstreamTable
 from pdctl.proxy.wire.errors import HttpError
@@ -15,6 +16,8 @@ QUEUED_BODIES = 8  # the queue's bytes, in bodies of the largest size
 ANSWER_TOKENS = 128  # of KV space, kept for each request beside its prompt's
 OVERTAKING_SECONDS = 10  # how long a request that waits for KV space lets smaller ones pass
 MIN_TURNS = 16  # before the queue's pace counts as measured
+SPARE = 40  # one part in so many of the places and the KV space is for clients that have no place
+QUEUE_FULL = "The queue is full."
 
 
 class Admission(dict[str, "AdmissionQueue"]):
@@ -41,6 +44,52 @@ class Admission(dict[str, "AdmissionQueue"]):
             queue.resize()
 
 
+class WaitingRoom:
+    """Bounds the requests that wait without a place. When it is full, the client with most in it loses."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.count = self._bytes = 0
+        self._settings = settings
+        self._sizes: dict[Share, dict[Ticket, int]] = {}  # in order of arrival
+        self._bytes_of: dict[Share, int] = {}
+        self._heaviest: Heap[Share] = Heap()
+
+    def enter(self, ticket: Ticket, size: int) -> bool:
+        settings, share = self._settings, ticket.share
+        while self.count >= settings.max_queue or self._bytes + size > QUEUED_BODIES * settings.max_body:
+            if not self.count or self._load(heaviest := self._heaviest.lowest()) <= self._load(
+                share, 1, size
+            ):
+                return False
+            self.leave(newest := next(reversed(self._sizes[heaviest])))
+            if not newest.turn.done():
+                newest.is_evicted = True
+                newest.turn.set_result(False)
+        self._sizes.setdefault(share, {})[ticket] = size
+        self._note(share, 1, size)
+        return True
+
+    def leave(self, ticket: Ticket) -> None:
+        if ticket in (sizes := self._sizes.get(ticket.share, {})):
+            self._note(ticket.share, -1, -sizes.pop(ticket))
+
+    def _note(self, share: Share, count: int, size: int) -> None:
+        self.count += count
+        self._bytes += size
+        self._bytes_of[share] = self._bytes_of.get(share, 0) + size
+        if self._sizes[share]:
+            self._heaviest.set(share, -self._load(share))
+        else:
+            del self._sizes[share], self._bytes_of[share]
+            self._heaviest.remove(share)
+
+    def _load(self, share: Share, more: int = 0, more_bytes: int = 0) -> float:
+        """Its part of whichever bound it fills more, for its weight."""
+        count = (len(self._sizes.get(share, ())) + more) / (self._settings.max_queue or 1)
+        size = (self._bytes_of.get(share, 0) + more_bytes) / (QUEUED_BODIES * self._settings.max_body)
+        return max(count, size) / share.client.limits.weight
+
+
 class AdmissionQueue:
     def __init__(self, upstreams: UpstreamTable, settings: Settings, deployment: str) -> None:
         self._deployment = deployment
@@ -48,12 +97,13 @@ class AdmissionQueue:
         self._settings = settings
         self._capacity = settings.max_active
         self._kv_capacity = self._longest_prompt = inf
-        self._places: dict[RequestBody, int] = {}  # with the KV space of each
+        self._places: dict[Ticket, RequestBody] = {}
         self._kv_tokens = 0
         self._overlap = PromptOverlap()
-        self._turns: dict[RequestBody, tuple[asyncio.Future[None], float]] = {}  # in order of arrival
-        self._aside: set[RequestBody] = set()
-        self._queued_bytes = 0
+        self._clock = VirtualClock()
+        self._shares: dict[Client, Share] = {}
+        self._turns: FairQueue[tuple[Ticket, RequestBody]] = FairQueue()
+        self._room = WaitingRoom(settings)  # for those, and for the ones that have stepped aside
         self._busy_since, self._turns_given = 0.0, 0  # since the queue was last empty or paused
         self.resize()
 
@@ -63,64 +113,62 @@ class AdmissionQueue:
 
     @property
     def queued(self) -> int:
-        return len(self._turns) + len(self._aside)
+        return self._room.count
 
-    def try_enter(self, body: RequestBody) -> bool:
-        if self._turns and monotonic() - next(iter(self._turns.values()))[1] > OVERTAKING_SECONDS:
-            return False
-        return self._take_place(body)
+    def share_of(self, client: Client) -> Share:
+        """For a request that has just arrived."""
+        share = self._shares.get(client) or self._shares.setdefault(client, Share(client, self._clock))
+        share.catch_up()
+        return share
 
-    async def wait(self, body: RequestBody, arrived: float) -> None:
+    def try_enter(self, ticket: Ticket, body: RequestBody) -> bool:
+        if self._turns.items:
+            first, share = self._turns.first()[0], ticket.share
+            is_next = self._turns not in share.queues and share.counter <= first.share.counter
+            if not is_next and monotonic() - first.arrived > OVERTAKING_SECONDS:
+                return False
+        return self._take_place(ticket, body)
+
+    async def wait(self, ticket: Ticket, body: RequestBody) -> None:
         """Queues a request until it holds a place. `leave` must follow, whatever happens."""
         timeout, now = self._settings.first_token_timeout, monotonic()
-        upstreams = self._upstreams
+        upstreams, arrived = self._upstreams, ticket.arrived
         if not self._turns or upstreams.is_paused or self._busy_since < upstreams.resumed_at:
             self._busy_since, self._turns_given = now, 0
         is_measured = self._turns_given >= max(MIN_TURNS, self.active)  # places come free in bursts
         pace = (now - self._busy_since) / self._turns_given if is_measured else 0
-        if not self._has_room(body):
-            raise overloaded("The queue is full.", pace)
-        # One that was held for prefill comes back, and belongs before those that arrived meanwhile.
-        later = list(takewhile(lambda other: self._turns[other][1] > arrived, reversed(self._turns)))
-        if (wait := pace * (len(self._turns) - len(later) + 1)) > timeout:
+        if (wait := pace * (self._turns.ahead_of(ticket.share, arrived) + 1)) > timeout:
             raise too_late(wait, timeout, wait - timeout)
-        turn = asyncio.get_running_loop().create_future()
-        self._turns[body] = turn, arrived
-        for other in reversed(later):
-            self._turns[other] = self._turns.pop(other)
-        self._queued_bytes += body.size
+        if not self._room.enter(ticket, body.size):
+            raise overloaded(QUEUE_FULL, pace)
+        turn = ticket.turn = asyncio.get_running_loop().create_future()
+        ticket.refund()
+        self._turns.add((ticket, body), ticket.share, arrived)
         try:
             while not turn.done() and (left := upstreams.deadline(arrived) - monotonic()) > 0:
                 await asyncio.wait([turn], timeout=min(left, timeout))
         finally:
-            self._turns.pop(body, None)
-            self._queued_bytes -= body.size
+            self._turns.discard((ticket, body))
         if not turn.done():
             raise overloaded(f"No engine had room within {timeout:g} s.", pace)
+        if ticket.is_evicted:
+            raise overloaded(QUEUE_FULL, pace)
+        ticket.refund()  # it competes for an engine next, which charges it again
 
-    def step_aside(self, body: RequestBody) -> None:
+    def step_aside(self, ticket: Ticket, body: RequestBody) -> None:
         """A request that waits for prefill lends its place to others, if the queue has room for it."""
-        if self._has_room(body):
-            self.leave(body)
-            self._aside.add(body)
-            self._queued_bytes += body.size
+        if self._room.enter(ticket, body.size):
+            self._give_up_place(ticket)
 
-    def step_back(self, body: RequestBody) -> bool:
+    def step_back(self, ticket: Ticket, body: RequestBody) -> bool:
         """Whether it holds a place again. If not, it has to `wait`."""
-        if body in self._places:
-            return True
-        self.leave(body)
-        return self._take_place(body)
+        self._room.leave(ticket)
+        return ticket in self._places or self._take_place(ticket, body)
 
-    def leave(self, body: RequestBody) -> None:
-        if body in self._places:
-            self._kv_tokens -= self._places.pop(body)
-            self._overlap.remove(body.prompt)
-        elif body in self._aside:
-            self._aside.remove(body)
-            self._queued_bytes -= body.size
-        if self._turns:
-            self._let_in()
+    def leave(self, ticket: Ticket) -> None:
+        if self._room.count:
+            self._room.leave(ticket)
+        self._give_up_place(ticket)
 
     def resize(self) -> None:
         # With no engine at all, requests still pass, and learn at once whether one is expected.
@@ -132,30 +180,49 @@ class AdmissionQueue:
         self._longest_prompt = min(max(capacities), max(map(_context_length, engines), default=inf))
         self._let_in()
 
-    def _has_room(self, body: RequestBody) -> bool:
-        settings = self._settings
-        is_within_bytes = self._queued_bytes + body.size <= QUEUED_BODIES * settings.max_body
-        return self.queued < settings.max_queue and is_within_bytes
-
-    def _take_place(self, body: RequestBody) -> bool:
-        if len(self._places) >= self._capacity:
+    def _take_place(self, ticket: Ticket, body: RequestBody) -> bool:
+        places, kv_capacity = self._capacity, self._kv_capacity
+        if ticket.is_shared:  # long answers must not hold everything against a newcomer
+            if ticket.share.places:
+                places, kv_capacity = places - places // SPARE, kv_capacity * (1 - 1 / SPARE)
+            elif places < SPARE:  # too few to leave one idle
+                places += 1
+        if len(self._places) >= places:
             return False
         tokens = 0
         # No wait makes room for a prompt beyond every cache or context, and all others would wait behind it.
-        if self._kv_capacity < inf and 0 < body.prompt.tokens <= self._longest_prompt:
+        if kv_capacity < inf and 0 < body.prompt.tokens <= self._longest_prompt:
             tokens = body.prompt.tokens - self._overlap.shared_tokens(body.prompt) + ANSWER_TOKENS
             # Each engine may have one request whatever its size, which is only an estimate.
             is_crowded = len(self._places) * self._settings.max_active >= self._capacity
-            if is_crowded and self._kv_tokens + tokens > self._kv_capacity:
+            if is_crowded and self._kv_tokens + tokens > kv_capacity:
                 return False
             self._overlap.add(body.prompt)
-        self._places[body] = body.kv_tokens = tokens
+        self._places[ticket], body.kv_tokens = body, tokens
         self._kv_tokens += tokens
+        ticket.share.places += 1
         return True
 
+    def _give_up_place(self, ticket: Ticket) -> None:
+        if body := self._places.pop(ticket, None):
+            self._kv_tokens -= body.kv_tokens
+            self._overlap.remove(body.prompt)
+            ticket.share.places -= 1
+        if self._turns.items:
+            self._let_in()
+
     def _let_in(self) -> None:
-        while self._turns and self._take_place(body := next(iter(self._turns))):
-            self._turns.pop(body)[0].set_result(None)
+        while self._turns.items:
+            ticket, body = waiting = self._turns.first()
+            if ticket.is_evicted:
+                self._turns.discard(waiting)
+                continue
+            if not self._take_place(ticket, body):
+                return
+            self._turns.serve(waiting)
+            self._room.leave(ticket)
+            ticket.charge(ticket.prompt)
+            ticket.turn.set_result(True)
             self._turns_given += 1
 
 

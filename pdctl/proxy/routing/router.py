@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from pdctl.proxy.request.body import RequestBody
 from pdctl.proxy.request.prompt import Prompt
+from pdctl.proxy.routing.fair import Share
 from pdctl.proxy.settings import Settings
 from pdctl.proxy.upstreams.backlog import GUESSED_TOKEN_SECONDS, SHORT_TOKENS
 from pdctl.proxy.upstreams.groups import EngineGroup
@@ -46,6 +47,7 @@ class Router:
         arrived: float,
         now: float,
         within: EngineGroup | None = None,
+        share: Share | None = None,
     ) -> tuple[str, Upstream, int] | None:
         """The mode, the engine for its first step, and the tokens that this has to compute.
 
@@ -71,7 +73,7 @@ class Router:
         elif decodes and self._settings.routing == "auto" and body.tokens < self.min_split_tokens:
             mode, engines = "short", decodes
         elif decodes and prefills:
-            return self._split_or_not(body, group, prefills, decodes, arrived, now)
+            return self._split_or_not(body, group, prefills, decodes, arrived, now, share)
         elif decodes and self._weighs_cost and self._is_brief(body, *self._weigh(decodes, body, now)):
             mode, engines = "short", decodes
         elif decodes or prefills:
@@ -115,15 +117,18 @@ class Router:
         decodes: list[Upstream],
         arrived: float,
         now: float,
+        share: Share | None,
     ) -> tuple[str, Upstream, int]:
-        prefill, tokens, ahead = self._weigh_prefills(prefills, body.prompt, arrived, now)
+        prefill, tokens, ahead = self._weigh_prefills(prefills, body.prompt, arrived, now, share)
         if self._weighs_cost and self._may_skip_prefill(body.prompt, prefill, tokens, ahead, decodes):
             decode, uncached = self._weigh(decodes, body, now)
             is_brief = self._is_brief(body, decode, uncached)
             if is_brief or not decode.usage.requests:
                 measured = decode.backlog.token_seconds
                 pace = prefill.backlog.token_seconds or measured or GUESSED_TOKEN_SECONDS
-                direct = (decode.backlog.remaining(now) + uncached) * (measured or pace)
+                direct = (decode.backlog.remaining(now) + decode.backlog.held.size + uncached) * (
+                    measured or pace
+                )
                 saving = (ahead + tokens) * pace - direct
                 if is_brief:  # unless it would wait there for long
                     is_direct = not (measured and decode.backlog.tokens) or saving > -direct / 2
@@ -166,7 +171,7 @@ class Router:
             own, is_continued = engine.cache.look_up(prompt)
             uncached = own if own < not_on_disk else not_on_disk
             is_conversation |= is_continued
-            ahead = engine.backlog.remaining(now) if engine.backlog.tokens else 0
+            ahead = engine.backlog.remaining(now) + engine.backlog.held.size if engine.backlog.tokens else 0
             work = engine.slowness * (ahead + uncached + LOAD_COST * (own - uncached) + ANSWER_COST)
             if 0 < engine.cache.capacity < engine.usage.kv_tokens + own:
                 work *= FULL_PENALTY
@@ -183,7 +188,7 @@ class Router:
         return engine, uncached
 
     def _weigh_prefills(
-        self, engines: list[Upstream], prompt: Prompt, arrived: float, now: float
+        self, engines: list[Upstream], prompt: Prompt, arrived: float, now: float, share: Share | None
     ) -> tuple[Upstream, int, float]:
         """The best prefill, the tokens that it would compute, and those that come before them."""
         least, unshared = inf, self._upstreams.disk.uncached(prompt, engines[0].fingerprint)
@@ -197,7 +202,7 @@ class Router:
                 own = rest or 1
             tokens = min(own, unshared)
             if backlog.tokens:
-                ahead = backlog.ahead_of(tokens, arrived, now)
+                ahead = backlog.ahead_of(tokens, arrived, now, share)
             # Its own tokens count twice, since they also delay whatever comes after it.
             cost = (ahead + 2 * tokens + LOAD_COST * (own - tokens)) * engine.slowness
             if cost < least:

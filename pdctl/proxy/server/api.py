@@ -82,6 +82,7 @@ class PublicApi:
             if context.keys:
                 dispatch.caller = _identify_key(request, context.keys)
                 dispatch.record.client = dispatch.caller.shown
+            dispatch.client = context.clients.of_caller[dispatch.caller]
             route = self._route_of(request)
             if route.prompt_field:
                 context.under_way.add(dispatch.record)

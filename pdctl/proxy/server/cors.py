@@ -2,12 +2,16 @@
 
 from collections.abc import Collection, Iterable
 
+from pdctl.proxy.routing.clients import HEADER_NAMES
 from pdctl.proxy.wire.errors import HttpError
 from pdctl.proxy.wire.request import HttpRequest
 from pdctl.proxy.wire.server import Handler
 
 _PREFLIGHT = b"access-control-allow-methods: GET, POST\r\naccess-control-max-age: 600\r\n"
-_EXPOSED = b"access-control-expose-headers: x-request-id, retry-after, x-should-retry, metadata\r\n"
+_EXPOSED = (
+    b"access-control-expose-headers: x-request-id, retry-after, x-should-retry, metadata, %b\r\n"
+    % HEADER_NAMES
+)
 _FOREIGN = "This origin is not among the proxy's allowed origins."
 
 

@@ -74,6 +74,7 @@ async def serving(
         server.handle = with_cors(api.handle, origins) if origins else api.handle
         server.max_body, server.body_budget = settings.max_body, settings.body_budget
         server.upload_timeout = settings.upload_timeout
+        context.clients.read_limits()
 
     follow_settings()
     if control:

@@ -1,15 +1,16 @@
 """The prompts that one engine has yet to compute, and how fast it computes them.
 
 vLLM takes prompts in order of arrival. So a prefill gets only enough long ones to keep it busy, and the
-others are held here, where shorter ones can overtake them.
+others are held here, where shorter ones can overtake them. Where there are several clients, that goes for
+short prompts and for every role too, or one client's flood would wait inside vLLM, ahead of everyone.
 """
 
 import asyncio
 from math import inf
-from operator import attrgetter
 from time import monotonic
 
 from pdctl.proxy.request.prompt import Prompt, PromptOverlap
+from pdctl.proxy.routing.fair import FairQueue, Share, Ticket
 
 BUSY_SECONDS = 0.5  # of work in the engine: enough to fill its batches, and to cover the next one's way there
 SHORT_TOKENS = 512
@@ -21,33 +22,36 @@ GUESSED_TOKEN_SECONDS = 0.001
 MIN_SAMPLE_TOKENS = 256  # the time of fewer is mostly a request's fixed cost
 SAMPLE_DECAY = 0.8
 
-_rank = attrgetter("rank")
-
 
 class PromptJob:
-    __slots__ = ("prompt", "rank", "tokens", "turn")
+    __slots__ = ("prompt", "ticket", "tokens")
 
-    rank: float  # of held jobs, the lowest goes first
-    turn: "asyncio.Future[bool]"  # of a held job: True to go, False to be routed again
-
-    def __init__(self, prompt: Prompt, tokens: int) -> None:
+    def __init__(self, prompt: Prompt, tokens: int, ticket: Ticket) -> None:
         self.prompt = prompt
         self.tokens = tokens  # that are not cached
+        self.ticket = ticket  # whose turn, if the job is held, is True to go and False to be routed again
 
 
 class Backlog:
     def __init__(self) -> None:
         self.tokens = 0  # of the jobs in the engine
-        self.held: list[PromptJob] = []
+        self.held: FairQueue[PromptJob] = FairQueue()
         self.overlap = PromptOverlap()
         self.token_seconds = 0.0  # 0 until it is measured
         self.measured_at = -inf
         self._short_tokens = SHORT_TOKENS  # a job of up to so many is never held
-        self._jobs: set[PromptJob] = set()
+        self._jobs: dict[PromptJob, None] = {}  # the oldest first
+        self._clients: dict[Share, int] = {}  # with the number of their jobs
         self._long: set[PromptJob] = set()
         self._unobserved: dict[PromptJob, float] = {}  # with the time when each should be done
+        self._is_watched = False  # the engine's metrics say how many requests it runs
         self._sample_began, self._sample_tokens, self._is_sample_valid = 0.0, 0, True
         self._total_seconds = self._total_tokens = 0.0
+
+    @property
+    def needs_watching(self) -> bool:
+        """Whether held jobs wait for some whose end only the engine's metrics can show."""
+        return bool(self._is_watched and self._unobserved and self.held)
 
     def remaining(self, now: float) -> float:
         """The tokens in the engine, less those that it should have computed by now."""
@@ -56,50 +60,70 @@ class Backlog:
         left = self.tokens + self._sample_tokens - (now - self._sample_began) / self.token_seconds
         return self.tokens if left > self.tokens else max(left, 1)
 
-    def ahead_of(self, tokens: int, arrived: float, now: float) -> float:
+    def ahead_of(self, tokens: int, arrived: float, now: float, share: Share | None) -> float:
         """The tokens that would be computed before a new job's, if nothing overtook in the engine."""
         ahead = self.remaining(now)
-        if self.held and not self._overtakes(tokens):
-            rank = self._rank(tokens, arrived)
-            ahead += sum(job.tokens for job in self.held if job.rank <= rank)
+        if self.held.items and not self._overtakes(tokens):
+            ahead += self.held.ahead_of(share, self._rank(tokens, arrived), tokens)
         return ahead
 
-    def least_wait(self, tokens: int, arrived: float, now: float, *, may_overtake: bool) -> float:
+    def least_wait(self, job: PromptJob, now: float, *, may_overtake: bool) -> float:
         """The seconds before a new job starts, if all goes well. 0 while the speed is unknown."""
-        ahead = self.ahead_of(tokens, arrived, now)
-        if may_overtake and self._overtakes(tokens):
-            ahead = min(ahead, self.tokens - sum(job.tokens for job in self._long))
+        ahead = self.ahead_of(job.tokens, job.ticket.arrived, now, job.ticket.share)
+        if may_overtake and self._overtakes(job.tokens):
+            ahead = min(ahead, self._short_total)
         return ahead * self.token_seconds
 
-    def must_hold(self, tokens: int, now: float) -> bool:
-        return bool(self._long) and not self._overtakes(tokens) and (bool(self.held) or self._is_busy(now))
+    def must_hold(self, job: PromptJob, now: float) -> bool:
+        share, held = job.ticket.share, self.held
+        if not job.ticket.is_shared:
+            return bool(self._long) and not self._overtakes(job.tokens) and (bool(held) or self._is_busy(now))
+        if held.items and share.counter > held.lowest_counter:
+            return True
+        if share not in self._clients and held not in share.queues:  # it is next, and has nothing here
+            return False
+        return not (self._may_pass(job) or (not held.items and self._has_room(job, now)))
 
-    def hold(self, job: PromptJob, arrived: float) -> None:
-        job.rank, job.turn = self._rank(job.tokens, arrived), asyncio.get_running_loop().create_future()
-        self.held.append(job)
+    def hold(self, job: PromptJob) -> None:
+        ticket = job.ticket
+        ticket.turn = asyncio.get_running_loop().create_future()
+        ticket.refund()
+        self.held.add(job, ticket.share, self._rank(job.tokens, ticket.arrived), job.tokens)
         self.overlap.add(job.prompt)
 
-    def start(self, job: PromptJob, now: float, *, is_observed: bool = True) -> None:
-        """The first token of an unstreamed answer can't be observed, so its job ends by the estimate."""
+    def start(self, job: PromptJob, now: float) -> None:
         if not self._jobs:
             self._sample_began, self._sample_tokens, self._is_sample_valid = now, 0, True
-        self._jobs.add(job)
+        self._jobs[job], share = None, job.ticket.share
+        self._clients[share] = self._clients.get(share, 0) + 1
         self.tokens += job.tokens
         self.overlap.add(job.prompt)
         if job.tokens > self._short_tokens:
             self._long.add(job)
-        if not is_observed:
-            self._unobserved[job] = now + (self.remaining(now) * self.token_seconds or inf)
+        job.ticket.charge(job.tokens)
+
+    def lose_sight_of(self, job: PromptJob, now: float) -> None:
+        """An unstreamed answer shows no first token, so its job ends by the estimate or by the metrics."""
+        self._unobserved[job] = now + (self.remaining(now) * self.token_seconds or inf)
+
+    def note_waiting(self, requests: int) -> None:
+        """So many of the requests that were sent to the engine have not begun to run: the newest."""
+        self._is_watched = True
+        if self.needs_watching:
+            begun = list(self._jobs)[: max(len(self._jobs) - requests, 0)]
+            for job in filter(self._unobserved.__contains__, begun):
+                self.finish(job, is_timed=True)
 
     def finish(self, job: PromptJob, *, is_timed: bool = False) -> None:
         """Takes a job out, wherever it is. `is_timed` says that the engine has just completed it."""
         self.overlap.remove(job.prompt)
         if job not in self._jobs:
-            if job in self.held:
-                self.held.remove(job)
+            self.held.discard(job)
             return
-        now = monotonic()
-        self._jobs.remove(job)
+        now, share = monotonic(), job.ticket.share
+        del self._jobs[job]
+        if others := self._clients.pop(share) - 1:
+            self._clients[share] = others
         self._long.discard(job)
         self._unobserved.pop(job, None)
         self.tokens -= job.tokens
@@ -108,19 +132,21 @@ class Backlog:
         # Unfinished jobs took some of the time, so the sample runs on until they are the smaller part.
         if self._sample_tokens >= self.tokens and self._sample_tokens >= MIN_SAMPLE_TOKENS:
             self._end_sample(now)
-        if self.held:
+        if self.held.items:
             self._release(now)
 
     def sweep(self, now: float) -> None:
-        for job in [job for job, due in self._unobserved.items() if due < now]:
-            self.finish(job)
+        if not self.needs_watching:  # the estimate may be from when the engine had less else to do
+            for job in [job for job, due in self._unobserved.items() if due < now]:
+                self.finish(job)
         self._release(now)
 
     def turn_away(self, count: int | None = None) -> None:
         """Has held jobs routed again: all, or the first few."""
-        for job in sorted(self.held, key=_rank)[:count]:
-            self.finish(job)
-            job.turn.set_result(False)
+        for _ in range(len(self.held))[:count]:
+            self.finish(job := self.held.first())
+            if not job.ticket.is_evicted:
+                job.ticket.turn.set_result(False)
 
     def forget_speed(self) -> None:
         self.token_seconds = self._total_seconds = self._total_tokens = 0.0
@@ -128,7 +154,8 @@ class Backlog:
 
     def _end_sample(self, now: float) -> None:
         # An unobserved job may have been done long ago, and the time since then is not a prompt's.
-        if self._is_sample_valid and not self._unobserved and now > self._sample_began:
+        is_known = not self._unobserved or self.needs_watching
+        if self._is_sample_valid and is_known and now > self._sample_began:
             self._total_seconds = self._total_seconds * SAMPLE_DECAY + now - self._sample_began
             self._total_tokens = self._total_tokens * SAMPLE_DECAY + self._sample_tokens
             self.token_seconds, self.measured_at = self._total_seconds / self._total_tokens, now
@@ -136,12 +163,34 @@ class Backlog:
         self._sample_began, self._sample_tokens, self._is_sample_valid = now, 0, True
 
     def _release(self, now: float) -> None:
-        """One long job is always let in, so that no flood of short ones can starve them."""
-        while self.held and not (self._long and self._is_busy(now)):
-            job = min(self.held, key=_rank)
-            self.held.remove(job)
-            self.start(job, now)
-            job.turn.set_result(True)
+        while self.held.items:
+            if (job := self.held.first()).ticket.is_evicted:
+                self.finish(job)
+            elif self._has_room(job, now):
+                self.held.serve(job)
+                self.start(job, now)
+                job.ticket.turn.set_result(True)
+            else:
+                return
+
+    def _has_room(self, job: PromptJob, now: float) -> bool:
+        if not job.ticket.is_shared:  # one long job is always let in, so that short ones can't starve them
+            return not (self._long and self._is_busy(now))
+        # Fewer tokens would leave its steps part empty. And nobody may wait for an end that will not show.
+        if self.tokens < SHORT_TOKENS or (self._unobserved and not self._is_watched) or self._may_pass(job):
+            return True
+        # An engine may be slower than was measured, or have no room to run more. Its queue must not grow.
+        behind_first = self.tokens - next(iter(self._jobs)).tokens
+        tokens = max(self.remaining(now), behind_first / 2 if behind_first >= SHORT_TOKENS else 0)
+        return tokens * (self.token_seconds or GUESSED_TOKEN_SECONDS) < BUSY_SECONDS
+
+    def _may_pass(self, job: PromptJob) -> bool:
+        """Beside long jobs, with several clients. Short ones may, but not a flood of them."""
+        return bool(self._long) and self._overtakes(job.tokens) and self._short_total < self._short_tokens
+
+    @property
+    def _short_total(self) -> int:
+        return self.tokens - sum(job.tokens for job in self._long)
 
     def _is_busy(self, now: float) -> bool:
         if self.token_seconds:

@@ -5,12 +5,14 @@ from math import inf
 from time import monotonic
 
 from pdctl.engine.metrics import EngineMetrics, parse_metrics
+from pdctl.proxy.upstreams.backlog import Backlog
 from pdctl.proxy.upstreams.cache import PrefixCache
 from pdctl.proxy.upstreams.poller import Poller
 from pdctl.proxy.upstreams.usage import Usage
 from pdctl.proxy.wire.client import ConnectionPool, fetch
 
 INTERVAL_SECONDS = 5.0
+WATCH_SECONDS = 0.15  # while held prompts wait for what it shows
 READ_SECONDS = 3.0
 SOURCES = {"cached": "cached_tokens", "loaded": "loaded_tokens", "computed": "computed_tokens"}
 _COUNTERS = ("steps", "generated_tokens", *SOURCES.values())
@@ -19,10 +21,13 @@ _COUNTERS = ("steps", "generated_tokens", *SOURCES.values())
 class EngineMonitor(Poller):
     """It reads only an engine that has had work since the last reading, since each costs it milliseconds."""
 
-    def __init__(self, url: str, pool: ConnectionPool, cache: PrefixCache, usage: Usage) -> None:
+    def __init__(
+        self, url: str, pool: ConnectionPool, cache: PrefixCache, usage: Usage, backlog: Backlog
+    ) -> None:
         self.prompt_tokens = dict.fromkeys(SOURCES, 0.0)  # since the first reading, across restarts
         self.on_slow_disk: Callable[[], None] = lambda: None
         self._url, self._pool, self._cache, self._usage = url, pool, cache, usage
+        self._backlog = backlog
         self._finished: int | None = None  # the engine's requests, at the last reading
         self._last: EngineMetrics | None = None
         self._progressed = EngineMetrics()
@@ -38,6 +43,8 @@ class EngineMonitor(Poller):
         last, self._last = self._last, metrics
         if metrics.block_tokens > 0 and metrics.kv_capacity > 0:
             self._cache.resize(metrics.block_tokens, metrics.kv_capacity, is_enabled=metrics.caches_prefixes)
+        if metrics.running or metrics.kv_capacity:  # else it may have no gauges
+            self._backlog.note_waiting(max(self._usage.requests - int(metrics.running), 0))
         if last is None:
             self._progressed = metrics
             return

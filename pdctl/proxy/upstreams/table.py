@@ -52,7 +52,7 @@ class Upstream:
 
     def __post_init__(self) -> None:
         self.pool = ConnectionPool(self.url)
-        self.monitor = EngineMonitor(self.url, self.pool, self.cache, self.usage)
+        self.monitor = EngineMonitor(self.url, self.pool, self.cache, self.usage, self.backlog)
         self.pool.check_progress = self.monitor.refresh
         self.listing = ModelListing(self.url)
 
@@ -213,15 +213,17 @@ class UpstreamTable:
                 engine.backlog.sweep(now)
             if engine.health.state.is_out:
                 continue
-            if engine.monitor.is_stale and now >= engine.monitor.read_at + interval:
+            pause = monitor.WATCH_SECONDS if engine.backlog.needs_watching else interval
+            if engine.monitor.is_stale and now >= engine.monitor.read_at + pause:
                 engine.monitor.refresh().add_done_callback(lambda _: self._notify())
                 self.compare_speeds(now)
             if now >= engine.listing.read_at + listing.INTERVAL_SECONDS:
                 self.read_listing(engine)
         for group in self.groups.deployments.values():
-            if any(engine.backlog.held for engine in group.prefills):
-                idle = sum(not engine.backlog.tokens for engine in group.prefills)
-                max(group.prefills, key=lambda engine: len(engine.backlog.held)).backlog.turn_away(idle)
+            for peers in (group.prefills, group.decodes, group.unified):
+                if any(engine.backlog.held for engine in peers):
+                    idle = sum(not engine.backlog.tokens for engine in peers)
+                    max(peers, key=lambda engine: len(engine.backlog.held)).backlog.turn_away(idle)
 
     def compare_speeds(self, now: float) -> None:
         """An old measurement lapses, or an engine that was slow once would get no work to disprove it."""

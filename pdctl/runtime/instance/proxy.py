@@ -33,6 +33,9 @@ class ProxyProcess:
         self._unsent: Credentials | None = None
 
     def start(self, config: ProxyConfig, listener: int) -> None:
+        # Thousands of clients would not fit an argument, so they follow with the first `send`.
+        if config.settings.get("clients"):
+            config = replace(config, settings={**config.settings, "clients": None})
         options = ["--listen-fd", str(listener), "--control", str(self._socket)]
         argv = [sys.executable, "-m", "pdctl.proxy", *options, "--settings", json.dumps(config.settings)]
         self._config, self._unsent = config, config.credentials

@@ -19,6 +19,7 @@ from pdctl.plan.inputs.model_checks import may_load_other_code
 from pdctl.plan.placement.result import DEVICE_SHARE
 from pdctl.plan.result import Plan
 from pdctl.proxy.credentials import read_credentials
+from pdctl.proxy.limits import unknown_clients
 from pdctl.proxy.settings import read_keys
 from pdctl.runtime.drafts import model_source, with_drafts
 from pdctl.runtime.handoff import Handoff, Report
@@ -63,7 +64,8 @@ class Replanner:
         old, topology = self.inputs_of(current).topology, self._read_topology()
         credentials = read_credentials(topology.proxy)
         plan = self._plan_again(current, topology, loaded, report)
-        lines = (*diff.differences(old, topology), *diff.consequences(current, plan))
+        unknown = unknown_clients(topology.proxy.clients, credentials.keys.values())
+        lines = (*diff.differences(old, topology), *diff.consequences(current, plan), *unknown)
         return PlanLoaded(plan, credentials, lines, self._room(plan))
 
     def check_files(self, generation: int, plan: Plan) -> FilesChanged | None:

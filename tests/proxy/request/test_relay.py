@@ -36,7 +36,7 @@ def open_relay(path):
     request = SimpleNamespace(is_head_sent=False, send_events=lambda events, last=False: sent.append(events))
     body = RequestBody(ROUTES[path.encode()], json.dumps(BODIES[path]).encode())
     stream = ClientStream(request, body, RequestRecord(ProxyContext(Settings(), MemoryLog()).metrics, "id"))
-    generation = Generation(Upstream("decode-0", "decode", "http://127.0.0.1:1"), body, 0, None)
+    generation = Generation(Upstream("decode-0", "decode", "http://127.0.0.1:1"), body, None, None)
     return StreamRelay(stream, 5, generation, False), stream, sent
 
 

@@ -6,10 +6,12 @@ from random import Random
 import pytest
 
 from pdctl.proxy.context import ProxyContext
+from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.routing import admission
 from pdctl.proxy.settings import Settings
 from pdctl.proxy.wire.errors import HttpError
 from tests.proxy.rig import MemoryLog, cache_metrics, expected_text, rig, until
+from tests.proxy.routing.test_fair import share, ticket
 from tests.proxy.routing.test_router import body
 
 
@@ -161,15 +163,16 @@ async def test_a_queue_whose_pace_is_known_refuses_what_it_cannot_reach(monkeypa
     now = [0.0]
     monkeypatch.setattr(admission, "monotonic", lambda: now[0])
     queue = ProxyContext(Settings(max_active=1), MemoryLog()).admission[""]
-    bodies = [body(10) for _ in range(41)]
-    assert queue.try_enter(bodies[0])
-    waits = [asyncio.create_task(queue.wait(each, 0)) for each in bodies[1:40]]
+    own = share()
+    tickets = [ticket(own) for _ in range(40)]
+    assert queue.try_enter(tickets[0], body(10))
+    waits = [asyncio.create_task(queue.wait(each, body(10))) for each in tickets[1:]]
     await until(lambda: queue.queued == 39)
-    for each in bodies[:16]:
+    for each in tickets[:16]:
         now[0] += 30
         queue.leave(each)
     with pytest.raises(HttpError) as refusal:
-        await queue.wait(bodies[40], now[0])
+        await queue.wait(ticket(own, now[0]), body(10))
     assert refusal.value.headers == b"retry-after: 120\r\n"  # 24 turns of 30 s, against 600 s
     for wait in waits:
         wait.cancel()
@@ -206,18 +209,19 @@ async def test_a_prompt_that_lent_its_place_goes_before_later_arrivals():
         assert await statuses(requests) == {200}
 
 
-@pytest.mark.parametrize("seed", range(3))
-async def test_nothing_hangs_or_leaks_when_clients_leave_and_engines_are_replaced(seed):
+@pytest.mark.parametrize(("seed", "keys"), [(0, ""), (1, ""), (2, "ab"), (3, "abc")])
+async def test_nothing_hangs_or_leaks_when_clients_leave_and_engines_are_replaced(seed, keys):
     rng, requests = Random(seed), []
     async with rig(2, 2, routing="auto", max_active=2) as proxy:
+        proxy.context.use(Credentials({key: key for key in keys}))
         for engine in proxy.engines.values():
             engine.metrics = cache_metrics(16, 1000)
         await proxy.read_metrics()
         for _ in range(80):
             prompt = [rng.randrange(65, 70)] * rng.choice([10, 600, 5000, 9000])
-            requests.append(
-                asyncio.create_task(proxy.post(prompt=prompt, max_tokens=2, stream=rng.random() < 0.5))
-            )
+            headers = {"x-api-key": rng.choice(keys)} if keys else None
+            post = proxy.post(headers=headers, prompt=prompt, max_tokens=2, stream=rng.random() < 0.5)
+            requests.append(asyncio.create_task(post))
             name, event = rng.choice(list(proxy.engines)), rng.random()
             if event < 0.3:
                 rng.choice(requests[-10:]).cancel()

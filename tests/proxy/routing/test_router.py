@@ -13,6 +13,7 @@ from pdctl.proxy.settings import Settings
 from pdctl.proxy.upstreams.backlog import PromptJob
 from pdctl.proxy.upstreams.table import Upstream
 from tests.proxy.rig import CHAT, MemoryLog, cache_metrics, expected_text, rig, until
+from tests.proxy.routing.test_fair import ticket
 
 
 def served(proxy, role):
@@ -104,7 +105,7 @@ class Fleet:
 
     def queue(self, name, tokens):
         self.engines[name].usage.hold("request")
-        self.engines[name].backlog.start(PromptJob(body(tokens, 90_000).prompt, tokens), 0)
+        self.engines[name].backlog.start(PromptJob(body(tokens, 90_000).prompt, tokens, ticket()), 0)
 
     def converse(self, name, streams=1):
         self.engines[name].cache.add(body(1000).prompt, (1000, 150))

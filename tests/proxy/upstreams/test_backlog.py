@@ -4,21 +4,27 @@ import pytest
 
 from pdctl.proxy.upstreams import backlog
 from tests.proxy.request.test_prompt import prompt
+from tests.proxy.routing.test_fair import share, ticket
 
 
 class Prefill:
     """A backlog on a fake clock, measured at 1,000 tokens a second."""
 
     def __init__(self, clock):
-        self.clock, self.backlog = clock, backlog.Backlog()
+        self.clock, self.backlog, self.share = clock, backlog.Backlog(), share()
+        self.is_shared = False
         self.complete(self.offer(1000), 1)
 
-    def offer(self, tokens):
-        job = backlog.PromptJob(prompt(prompt="a"), tokens)
-        if self.backlog.must_hold(tokens, self.clock.now):
-            self.backlog.hold(job, self.clock.now)
+    def offer(self, tokens, *, is_observed=True):
+        job = backlog.PromptJob(
+            prompt(prompt="a"), tokens, ticket(self.share, self.clock.now, self.is_shared)
+        )
+        if self.backlog.must_hold(job, self.clock.now):
+            self.backlog.hold(job)
         else:
             self.backlog.start(job, self.clock.now)
+            if not is_observed:
+                self.backlog.lose_sight_of(job, self.clock.now)
         return job
 
     def complete(self, job, seconds):
@@ -55,9 +61,9 @@ async def test_the_next_prompt_is_sent_before_the_engine_runs_dry(prefill):
     prefill.offer(3000)
     second = prefill.offer(3000)
     prefill.backlog.sweep(prefill.clock.now + 2.4)
-    assert not second.turn.done()
+    assert not second.ticket.turn.done()
     prefill.backlog.sweep(prefill.clock.now + 2.6)
-    assert second.turn.result()
+    assert second.ticket.turn.result()
 
 
 async def test_a_fast_engine_gets_enough_to_fill_its_batches(prefill):
@@ -76,10 +82,10 @@ async def test_a_long_prompt_is_not_starved_by_a_stream_of_shorter_ones(prefill,
         following = prefill.offer(1000)
         prefill.complete(running, 1)
         running = following
-        if long.turn.done():
+        if long.ticket.turn.done():
             break
-    assert long.turn.done()
-    assert long.turn.result()
+    assert long.ticket.turn.done()
+    assert long.ticket.turn.result()
     assert prefill.clock.now > 110
 
 
@@ -97,7 +103,7 @@ async def test_speed_is_not_taken_from_overtakers_tiny_prompts_or_failures(prefi
 
 async def test_an_unstreamed_prompt_leaves_the_backlog_by_the_estimate(prefill):
     now = prefill.clock.now
-    prefill.backlog.start(backlog.PromptJob(prompt(prompt="a"), 2000), now, is_observed=False)
+    prefill.offer(2000, is_observed=False)
     prefill.backlog.sweep(now + 1.9)
     assert prefill.backlog.tokens == 2000
     prefill.backlog.sweep(now + 2.1)
@@ -106,10 +112,45 @@ async def test_an_unstreamed_prompt_leaves_the_backlog_by_the_estimate(prefill):
 
 async def test_speed_is_not_taken_from_the_time_of_an_unstreamed_answer(prefill):
     prefill.backlog.forget_speed()
-    answering = backlog.PromptJob(prompt(prompt="a"), 10)
-    prefill.backlog.start(answering, prefill.clock.now, is_observed=False)
+    answering = prefill.offer(10, is_observed=False)
     prefill.clock.now += 60
     prefill.complete(prefill.offer(300), 0.3)
     prefill.backlog.finish(answering)
     prefill.complete(prefill.offer(300), 0.3)
     assert prefill.backlog.token_seconds == pytest.approx(0.001)
+
+
+async def test_an_engine_that_stalls_gets_no_more_of_a_flood(prefill):
+    prefill.is_shared = True
+    for _ in range(100):
+        prefill.offer(200)
+    assert prefill.backlog.tokens == 600
+    prefill.backlog.sweep(prefill.clock.now + 60)
+    assert prefill.backlog.tokens == 1200
+
+
+async def test_among_several_clients_a_few_short_prompts_still_pass_their_own_long_one(prefill):
+    prefill.is_shared = True
+    for tokens in (8000, 8000, 300, 300, 300):
+        prefill.offer(tokens)
+    assert prefill.held() == [8000, 300]
+
+
+async def test_metrics_show_when_unstreamed_prompts_have_begun(prefill):
+    prefill.is_shared = True
+    prefill.backlog.forget_speed()
+    prefill.backlog.note_waiting(0)
+    for _ in range(3):
+        prefill.offer(1000, is_observed=False)
+    prefill.clock.now += 4
+    prefill.backlog.note_waiting(1)
+    assert len(prefill.held()) == 2
+    prefill.backlog.note_waiting(0)
+    assert len(prefill.held()) == 1
+
+
+async def test_nobody_waits_for_an_unstreamed_prompt_whose_end_will_not_show(prefill):
+    prefill.is_shared = True
+    for _ in range(20):
+        prefill.offer(1000, is_observed=False)
+    assert not prefill.held()
