@@ -17,7 +17,7 @@ LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.10 --genera
 .PHONY: test-layouts test-models test-front-door test-browser test-faults test-soak test-old-vllm test-doctor
 .PHONY: test-data-parallel test-speculation test-v2-runner test-upgrades test-releases
 .PHONY: test-numa test-numa-vllm test-kubernetes test-kubelet test-hosts test-manifests test-installed
-.PHONY: bench bench-conversations bench-disk-cache bench-levers bench-proxy bench-routing bench-generator
+.PHONY: bench bench-conversations bench-disk-cache bench-fairness bench-levers bench-proxy bench-routing bench-generator
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -117,6 +117,9 @@ bench-disk-cache: engine ## Measure a prompt from disk after a restart, and what
 
 bench-levers: engine ## Measure what each tuning setting does to one engine; ARGS=--help lists options
 	$(BIN)/python -m benchmarks.split.levers --python $(ENGINE) --model "$$MODEL" $(ARGS)
+
+bench-fairness: engine ## Measure how keys share a flooded deployment; ARGS=--unified for one engine
+	$(BIN)/python -m benchmarks.fairness --python $(ENGINE) --model "$$MODEL" $(ARGS)
 
 bench-proxy: .venv/dev.stamp ## The proxy beside vllm-router and vLLM's toy proxy
 	$(BIN)/python -m benchmarks.proxy

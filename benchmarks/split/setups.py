@@ -70,13 +70,13 @@ class Rig:
         return ["prefill=null", "decode=null", "lending.mode=never", *engines]
 
     @contextmanager
-    def pdctl(self, *overrides: str) -> Iterator[Started]:
+    def pdctl(self, *overrides: str, headers: Mapping[str, str] | None = None) -> Iterator[Started]:
         """Through the command, so that its own start is timed too."""
         before = time.perf_counter()
         self.command("up", "--detach", overrides=overrides)
         seconds = time.perf_counter() - before
         try:
-            yield Started(server_of(client.find_status(NAME)), seconds)
+            yield Started(server_of(client.find_status(NAME), headers), seconds)
         finally:
             client.stop(client.find(NAME), at_once=True)
 

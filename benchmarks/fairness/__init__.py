@@ -1,0 +1,1 @@
+"""How keys share a deployment that one of them floods."""
