@@ -54,7 +54,7 @@ async def measure(
     print(f"prompts of {short.input_len} and {long.input_len} tokens, answers of {ANSWER}", flush=True)
     p90 = {}
     for flood in (1, FLOOD):
-        times = await traffic.first_tokens(light, heavy, short, long, flood, seconds)
+        times = await traffic.first_tokens(light, heavy, replace(short, output_len=2), long, flood, seconds)
         p90[flood] = float(np.percentile(times, 90))
         print(f"light key's p90 first token beside {flood}: {p90[flood]:.2f} s, of {len(times)}", flush=True)
         await asyncio.sleep(SETTLE_SECONDS)

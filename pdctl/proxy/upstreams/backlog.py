@@ -176,17 +176,27 @@ class Backlog:
     def _has_room(self, job: PromptJob, now: float) -> bool:
         if not job.ticket.is_shared:  # one long job is always let in, so that short ones can't starve them
             return not (self._long and self._is_busy(now))
-        # Fewer tokens would leave its steps part empty. And nobody may wait for an end that will not show.
-        if self.tokens < SHORT_TOKENS or (self._unobserved and not self._is_watched) or self._may_pass(job):
+        if not self._jobs or (self._unobserved and not self._is_watched):  # whose end will not show
+            return True
+        # vLLM would put both into one step, and another client's short prompt would wait out this long one.
+        last = next(reversed(self._jobs))
+        is_long = job.tokens > max(self._busy_tokens, SHORT_TOKENS, 2 * last.tokens)
+        if is_long and last.ticket.share is not job.ticket.share:
+            return False
+        if self.tokens < SHORT_TOKENS or self._may_pass(job):  # fewer would leave its steps part empty
             return True
         # An engine may be slower than was measured, or have no room to run more. Its queue must not grow.
         behind_first = self.tokens - next(iter(self._jobs)).tokens
         tokens = max(self.remaining(now), behind_first / 2 if behind_first >= SHORT_TOKENS else 0)
-        return tokens * (self.token_seconds or GUESSED_TOKEN_SECONDS) < BUSY_SECONDS
+        return tokens < self._busy_tokens
 
     def _may_pass(self, job: PromptJob) -> bool:
         """Beside long jobs, with several clients. Short ones may, but not a flood of them."""
         return bool(self._long) and self._overtakes(job.tokens) and self._short_total < self._short_tokens
+
+    @property
+    def _busy_tokens(self) -> float:
+        return BUSY_SECONDS / (self.token_seconds or GUESSED_TOKEN_SECONDS)
 
     @property
     def _short_total(self) -> int:

@@ -154,3 +154,14 @@ async def test_nobody_waits_for_an_unstreamed_prompt_whose_end_will_not_show(pre
     for _ in range(20):
         prefill.offer(1000, is_observed=False)
     assert not prefill.held()
+
+
+async def test_a_long_prompt_does_not_join_the_step_of_another_clients_short_one(prefill):
+    prefill.is_shared = True
+    first, _ = prefill.offer(3000), prefill.offer(3000)
+    prefill.share = share(prefill.share.clock)
+    short = prefill.offer(100)
+    prefill.complete(first, 3)
+    assert prefill.held() == [3000]
+    prefill.complete(short, 0.1)
+    assert not prefill.held()
