@@ -63,20 +63,20 @@ class DiskCache:
     def _disturb(self, setup: Setup) -> None:
         with self._lineup.turn(setup) as server:
             time.sleep(PAUSE_SECONDS)  # so that a set-up with two turns in a row starts as the other does
-            before = engines_total(server, "disk_written_bytes")
+            before = bytes_in(self._folder)
             found = turns.disturb_streams(server, NEW_PROMPT, STREAMS, turns.FULL_SIZE.stream)
             if setup is self._disk:
-                self._record("written", engines_total(server, "disk_written_bytes") - before)
+                self._record("written", bytes_in(self._folder) - before)
         self._record(f"first token {setup.label}", found.first_token)
         # The mean, since a median would hide the few gaps that a write falls in.
         self._record(f"gap {setup.label}", fmean(end - start for start, end in found.gaps if end > 0))
 
     def _read(self, server: BenchServer, body: bytes) -> None:
         drop_pages(self._folder)
-        before = engines_total(server, "computed_tokens")
+        before = tokens_from_disk(server)
         self._record("read", first_token(server, body))
         time.sleep(PAUSE_SECONDS)  # an engine publishes its counts a moment after its tokens
-        self._record("computed again", engines_total(server, "computed_tokens") - before)
+        self._record("tokens read", tokens_from_disk(server) - before)
 
     def _record(self, name: str, value: float) -> None:
         self.figures[name].append(value)
@@ -107,9 +107,7 @@ class DiskCache:
         """What would make a row measure something else than it says."""
         checks = {
             "no blocks were written in some turns": not all(self.figures["written"]),
-            "some prompts were computed again": any(
-                n > LONG_PROMPT / 10 for n in self.figures["computed again"]
-            ),
+            "some prompts were not read": any(n < 0.9 * LONG_PROMPT for n in self.figures["tokens read"]),
         }
         return [text for text, applies in checks.items() if applies]
 
@@ -129,11 +127,16 @@ def first_token(server: BenchServer, body: bytes) -> float:
     return outcome.ttft
 
 
-def engines_total(server: BenchServer, figure: str) -> float:
+def tokens_from_disk(server: BenchServer) -> float:
     assert server.deployment
     with server.http_client(60) as http:
         pages = [http.get(f"{each.url}/metrics").text for each in server.deployment.instances]
-    return float(sum(getattr(parse_metrics(page), figure) for page in pages))
+    return sum(parse_metrics(page).disk_hit_tokens for page in pages)
+
+
+def bytes_in(folder: Path) -> int:
+    """An idle engine's counters lag behind its writes. No block is evicted in a run, so none goes missing."""
+    return sum(path.stat().st_size for path in folder.glob("*/blocks/*/*"))
 
 
 def drop_pages(folder: Path) -> None:
