@@ -25,7 +25,6 @@ _SERIES = {
     "shared_bytes": ("vllm:tmpfs_shared_bytes_total",),
     "shared_discards": ("vllm:tmpfs_shared_discards_total",),
     "disk_hit_tokens": ("vllm:tmpfs_disk_hit_tokens_total",),
-    "disk_written_bytes": ("vllm:tmpfs_disk_written_bytes_total",),
     "disk_slow_loads": ("vllm:tmpfs_disk_slow_loads_total",),
     "failed_loads": (
         "vllm:tmpfs_num_failed_transfers_total",
@@ -67,7 +66,6 @@ class EngineMetrics:
     shared_bytes: float = 0  # loaded from other engines' prefix caches
     shared_discards: float = 0
     disk_hit_tokens: float = 0
-    disk_written_bytes: float = 0
     disk_slow_loads: float = 0  # each pauses the engine's loading from disk
     # Prompt tokens, by where their KV came from.
     computed_tokens: float = 0
