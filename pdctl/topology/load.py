@@ -49,13 +49,18 @@ def locate(reference: str) -> Path:
 
 
 def load_topology(
-    reference: str | None, model: str | None = None, overrides: Sequence[str] = (), python: str | None = None
+    reference: str | None,
+    model: str | None = None,
+    overrides: Sequence[str] = (),
+    python: str | None = None,
+    *,
+    content: bytes | None = None,  # read in place of the file's own
 ) -> Topology:
     """A file's or shipped config's topology (all defaults for None), under --model, --set and --python."""
     documents = []
     origin = Place("the command line")
     if reference is not None:
-        path, text = _read(reference)
+        path, text = _read(reference, content)
         origin = Place(str(path))
         documents.append(parse(text, Place(str(path), 1, path.parent)))
     documents += map(parse_override, overrides)
@@ -102,11 +107,11 @@ def _check_version(document: Node) -> None:
             )
 
 
-def _read(reference: str) -> tuple[Path, str]:
+def _read(reference: str, content: bytes | None) -> tuple[Path, str]:
     try:
         path = locate(reference)
         with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
+            content = file.read(MAX_FILE_BYTES + 1) if content is None else content
     except OSError as error:
         raise BadInputError(
             f"cannot read {reference}: {error.strerror}", "Check the path and its mode."
