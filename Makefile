@@ -82,7 +82,7 @@ test-old-vllm: .venv/dev.stamp ## The equality tests on vLLM 0.27.1
 	PDCTL_HOME=.engine/old $(BIN)/pdctl install --allow-community --source community --vllm-version 0.27.1
 	PDCTL_TEST_PYTHON="$$PWD/.engine/old/data/engine/bin/python" $(BIN)/pytest tests/real -k 'equal_a_lone'
 
-test-doctor: engine ## Real vLLM: doctor names each broken environment, and its fix mends it
+test-doctor: engine ## Real vLLM: doctor confirms the fault of each broken environment, and --fix mends it
 	$(BIN)/pytest -m long tests/doctor/test_broken_engines.py
 
 test-numa: engine ## Placement, healing, reloads and lending in a two-socket QEMU guest, with the stand-in

@@ -1,8 +1,8 @@
 """`pdctl doctor`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from itertools import islice
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -13,10 +13,13 @@ from pdctl.errors import BadInputError
 
 if TYPE_CHECKING:
     from pdctl.doctor.facts import Facts
+    from pdctl.doctor.finding import Finding
     from pdctl.engine.environment import Engine
     from pdctl.host.machine import Host
     from pdctl.plan.result import Plan
     from pdctl.topology.schema import Topology
+
+    Show = Callable[[Sequence[Finding]], None]
 
 
 def command(
@@ -33,6 +36,10 @@ def command(
         bool, typer.Option("--report", help="Print masked Markdown for a bug tracker.")
     ] = False,
     explain: Annotated[str | None, typer.Option(metavar="ID", help="Describe one rule.")] = None,
+    fix: Annotated[
+        bool, typer.Option("--fix", help="Mend the engine that pdctl installed, or the topology.")
+    ] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="With --fix, don't ask first.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Name the cause of a broken vLLM set-up, and its fix.
@@ -42,35 +49,46 @@ def command(
     \b
     Example:
       pdctl doctor --topology two-socket.yaml
+      pdctl doctor --fix
       docker logs vllm 2>&1 | pdctl doctor -
       pdctl doctor crash.log env.txt --report > report.md
     """
     from pdctl.doctor.api import read_files
     from pdctl.doctor.bug_report import bug_report
-    from pdctl.doctor.judge import judge
-    from pdctl.doctor.printing import finding_lines, verdict
+    from pdctl.doctor.diagnosis import diagnose
+    from pdctl.doctor.printing import verdict
 
     if explain is not None:
         return _explain(explain, as_json)
-    if files and (python or topology or model or overrides):
+    if files and (python or topology or model or overrides or fix):
         raise BadInputError(
             "files are judged by themselves, without this machine's engine or a topology",
             "Leave out the files, or the options.",
         )
     if report and as_json:
         raise BadInputError("--report and --json are two forms of output", "Choose one.")
+    if yes and not fix:
+        raise BadInputError("--yes answers the question of --fix", "Add --fix, or leave --yes out.")
+    if fix and quick:
+        raise BadInputError("--fix needs the probes that --quick skips", "Choose one.")
 
-    stages = iter([read_files(files)]) if files else _examine(python, topology, model, overrides or [])
-    shown: set[tuple[str, str]] = set()
-    for stage, facts in enumerate(islice(stages, 1 if quick else None)):
-        findings = judge(facts)
-        for finding in [] if report or as_json else findings:
-            if (finding.id, finding.severity) not in shown:
-                for line, style in finding_lines(finding):
-                    say(line, style)
-        shown |= {(finding.id, finding.severity) for finding in findings}
-        if facts.installation and not (stage or quick):
-            note("The quick checks are done. Loading torch and vLLM's extension...")
+    show = _printer(is_silent=report or as_json)
+    if files:
+        facts = read_files(files)
+        findings = diagnose(facts)
+    else:
+        require_linux("doctor")
+        from pdctl.topology.load import load_topology
+
+        load = partial(load_topology, topology, model, overrides or [])
+        given = load() if topology or model or overrides else None
+        facts, findings = _examine(python, given, show, quick=quick)
+        if fix:
+            from pdctl.cli.doctor_fix import mend
+
+            show(findings)
+            facts, findings = mend((facts, findings), _examine, python, given, topology, load, yes=yes)
+    show(findings)
 
     if as_json:
         print_json({"findings": [asdict(finding) for finding in findings]})
@@ -90,16 +108,41 @@ def _explain(rule_id: str, as_json: bool) -> None:
         say(explain(find_rule(rule_id)))
 
 
-def _examine(
-    python: str | None, reference: str | None, model: str | None, overrides: list[str]
-) -> Iterator["Facts"]:
-    require_linux("doctor")
-    from pdctl.doctor.live.examine import examine
-    from pdctl.runtime.client import running_statuses
-    from pdctl.topology.load import load_topology
+def _printer(*, is_silent: bool) -> "Show":
+    """It prints each finding once, however many stages give it."""
+    from pdctl.doctor.printing import finding_lines
 
-    topology = load_topology(reference, model, overrides) if reference or model or overrides else None
-    return examine(python, topology, _plan, [asdict(status) for status in running_statuses()])
+    shown: set[tuple[str, str]] = set()
+
+    def show(findings: Sequence["Finding"]) -> None:
+        for finding in [] if is_silent else findings:
+            if (finding.id, finding.severity) not in shown:
+                for line, style in finding_lines(finding):
+                    say(line, style)
+        shown.update((finding.id, finding.severity) for finding in findings)
+
+    return show
+
+
+def _examine(
+    python: str | None, topology: "Topology | None", show: "Show | None" = None, *, quick: bool = False
+) -> tuple["Facts", list["Finding"]]:
+    from pdctl.doctor.diagnosis import diagnose
+    from pdctl.doctor.live.examine import examine
+    from pdctl.doctor.live.probing import run_here
+    from pdctl.runtime.client import running_statuses
+
+    stages = examine(python, topology, _plan, [asdict(status) for status in running_statuses()])
+    facts = next(stages)
+    if quick:
+        return facts, diagnose(facts, lambda *_: None)
+    if show and facts.installation:
+        show(
+            [each for each in diagnose(facts, lambda *_: None) if not each.probe]
+        )  # others may yet be dropped
+        note("The quick checks are done. Loading torch and vLLM's extension...")
+    facts = next(stages, facts)
+    return facts, diagnose(facts, run_here)
 
 
 def _plan(topology: "Topology", host: "Host", engine: "Engine") -> tuple["Plan", frozenset[int]]:

@@ -28,7 +28,7 @@ class SourceChoice(str, Enum):
     community = "community"
 
 
-class _Progress:
+class StepProgress:
     """A line for each step, and on a terminal a spinner with what the step is busy with."""
 
     def __init__(self, status: "Status") -> None:
@@ -119,12 +119,12 @@ def command(
     )
     if download_to:
         with console(stderr=True).status("") as status:
-            offline = download_wheels(request, download_to, _Progress(status))
+            offline = download_wheels(request, download_to, StepProgress(status))
         say(f"The wheels are in {download_to}. On a machine with Python {offline.python_version}, run:")
         say(f"  {shlex.join(offline.command())}")
         return
     with console(stderr=True).status("") as status:
-        progress = _Progress(status)
+        progress = StepProgress(status)
         users = [
             each.name for each in running_statuses() if Path(each.python).is_relative_to(installed_dir())
         ]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from pdctl.doctor.diagnosis import diagnose
 from pdctl.doctor.facts import Facts, Installation
 from pdctl.doctor.finding import Finding
 from pdctl.doctor.judge import judge
@@ -12,6 +13,7 @@ from pdctl.doctor.matching import all_patterns
 from pdctl.doctor.pasted.excerpt import read_log
 from pdctl.doctor.pasted.reading import FIX, read_blocks, split_text
 from pdctl.doctor.pasted.report import is_recognised, read_facts
+from pdctl.doctor.probes import split_outputs
 from pdctl.doctor.tracebacks import Tracebacks
 from pdctl.engine.environment import Engine
 from pdctl.errors import BadInputError
@@ -32,7 +34,7 @@ def diagnose_log(text: str, engine: Engine | None = None) -> list[Finding]:
             packages={**facts.packages, **engine.packages},
             installation=Installation(engine.python, engine.site_dirs),
         )
-    return judge(facts)
+    return diagnose(facts)
 
 
 def preflight(topology: "Topology", host: Host, engine: Engine, plan: "Plan") -> list[Finding]:
@@ -50,6 +52,7 @@ def read_files(names: Sequence[str]) -> Facts:
         own = read_log(shown, read_blocks(name))
         known = any(all_patterns().found_in(line.text) for line in own)
         failures = Tracebacks(dict(enumerate(own)))
+        known |= bool(split_outputs(own)[1])
         if not (known or is_recognised(own) or failures.errors or failures.complaints):
             problem = "holds nothing that doctor can read" if own else "is empty"
             raise BadInputError(f"{shown} {problem}", FIX)

@@ -34,6 +34,7 @@ def bug_report(findings: Sequence[Finding], facts: Facts) -> str:
     for finding in findings:
         body = [finding.summary, "", finding.evidence, *finding.consequences, ""]
         body += [f"Cause: {finding.cause}", f"Fix: {finding.fix}"]
+        body += [f"Probe ({finding.status}): {finding.probe_result}"] if finding.probe_result else []
         parts += [f"**{finding.severity}** `{finding.id}`", _fenced("\n".join(body))]
     if setup := "\n".join(_setup(facts)):
         parts += ["### Set-up", _fenced(setup)]

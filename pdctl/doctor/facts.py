@@ -7,13 +7,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pdctl.doctor.log_line import LogLine
 from pdctl.doctor.log_timeline import Timeline, read_timelines
 from pdctl.engine.environment import Build
 from pdctl.engine.settings import EngineSettings
 from pdctl.errors import BadInputError
+
+if TYPE_CHECKING:
+    from pdctl.plan.advice import Change
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,7 @@ class Intent:
     node_kv_bytes: Mapping[int, int] = field(default_factory=dict)
     taken_ports: tuple[int, ...] = ()
     warnings: tuple[str, ...] = ()
+    advised: tuple["Change", ...] = ()  # where the planner refuses it: changes with which it would plan
 
     @property
     def may_use_nixl(self) -> bool:

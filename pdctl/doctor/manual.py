@@ -30,6 +30,7 @@ def explain(rule: Rule) -> str:
         "Fires on text that matches": rule.match,
         "Fires on an unknown error that is raised in": rule.raised_in,
         "Fires on an unknown error that mentions": rule.mentions,
+        "Confirmed or dropped by the probe": (_worded(rule.probe),) if rule.probe else (),
         "Only with": rule.needs,
         "Never with": rule.unless,
         "Only on": (", ".join(rule.platforms),) if rule.platforms else (),

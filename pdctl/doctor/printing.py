@@ -9,6 +9,8 @@ from pdctl.doctor.finding import Finding
 
 Styled = tuple[str, str | None]
 _STYLES = {"error": "bold red", "warning": "yellow", "info": "cyan"}
+_RESULTS = {"confirmed": "Confirmed", "dropped": "Ruled out", "suspected": "Not settled"}
+_ASK = "Run this where vLLM runs, and give doctor its output with the log:"
 _WIDTH, _LABEL = 80, 12
 _QUOTED_PATH = re.compile(r"""(?<!\w)(?:'[~.]?/[^']*'|`[^`]*/[^`]*`)""")
 
@@ -24,15 +26,19 @@ def wrapped(text: str, first: str = "", rest: str = "", *, is_advice: bool = Fal
 
 
 def finding_lines(finding: Finding) -> Iterator[Styled]:
-    for line in wrapped(f"{finding.severity}: {finding.summary} [{finding.id}]", rest="  "):
+    heading = "dropped" if finding.status == "dropped" else finding.severity
+    for line in wrapped(f"{heading}: {finding.summary} [{finding.id}]", rest="  "):
         yield line, _STYLES[finding.severity]
     advice = finding.fix.splitlines()[: -len(finding.commands) or None]
     parts = {
         "evidence": finding.evidence.splitlines(),
         "cause": [finding.cause],
         "led to": [textwrap.shorten(text, 130, placeholder="...") for text in finding.consequences[:3]],
+        "probe": [f"{_RESULTS[finding.status]}: {finding.probe_result}"] if finding.probe_result else [],
         "fix": advice,
     }
+    if finding.status == "dropped":
+        parts = {"probe": parts["probe"]}
     for label, paragraphs in parts.items():
         for number, text in enumerate(paragraphs):
             first = ("" if number else f"  {label}:").ljust(_LABEL)
@@ -40,6 +46,9 @@ def finding_lines(finding: Finding) -> Iterator[Styled]:
                 yield line, None
     # Never wrapped, so that they can be pasted.
     yield from ((f"    {command}", "bold") for command in finding.commands)
+    if finding.probe_command:
+        yield from ((line, None) for line in wrapped(_ASK, "  to check:".ljust(_LABEL), " " * _LABEL))
+        yield from ((f"    {line}", "bold") for line in finding.probe_command.splitlines())
     yield "", None
 
 

@@ -38,13 +38,27 @@ def run_probe(
     env: Mapping[str, str] = {},
     shown: bool = False,
 ) -> Reply:
+    argv = [python, str(_PROBES / f"{name}.py"), *args]
+    return run_command(argv, timeout=timeout, library_dirs=library_dirs, env=env, shown=shown)
+
+
+def run_command(
+    argv: Sequence[str],
+    *,
+    timeout: float | None,
+    library_dirs: Sequence[str] = (),
+    env: Mapping[str, str] = {},
+    shown: bool = False,
+    cwd: str | None = None,
+) -> Reply:
     """With `shown`, its stderr is ours."""
     env = {**os.environ, **env}
     if library_dirs:
         env["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [*library_dirs, env.get("LD_LIBRARY_PATH")]))
     try:
         process = subprocess.Popen(
-            [python, str(_PROBES / f"{name}.py"), *args],
+            argv,
+            cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=None if shown else subprocess.STDOUT,

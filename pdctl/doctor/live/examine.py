@@ -18,6 +18,7 @@ from pdctl.engine.locate import find_python
 from pdctl.errors import PdctlError
 from pdctl.host.detect import detect
 from pdctl.host.machine import Host
+from pdctl.plan.advice import Advice, AdvisedError
 from pdctl.plan.result import Plan
 from pdctl.topology.schema import Topology
 
@@ -29,6 +30,7 @@ def examine(
 ) -> Iterator[Facts]:
     """The quick facts; and then, if there is an engine, those with the deeper probes' as well."""
     refusals = {}
+    advice: Sequence[Advice] = ()
     host, engine, plan, busy = detect(), None, None, frozenset[int]()
     found = find_python(python or (topology.engine.python if topology else None))
     found = found or next((status["python"] for status in deployments if status["python"]), None)
@@ -45,9 +47,11 @@ def examine(
             plan, busy = planner(topology, host, engine)
         except PdctlError as error:
             refusals["topology"] = error.message, error.fix
+            advice = error.advice if isinstance(error, AdvisedError) else ()
 
     facts = quick_facts(host, engine, topology, plan)
-    intent, failed = facts.intent, facts.failed_probes
+    intent = replace(facts.intent, advised=tuple(each.change for each in advice if each.change))
+    failed = facts.failed_probes
     if plan:
         intent = replace(intent, taken_ports=tuple(busy & {plan.proxy.port}), warnings=plan.warnings)
         if any(status["name"] == plan.name for status in deployments):

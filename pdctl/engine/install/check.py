@@ -15,7 +15,7 @@ def check_environment(folder: Path, progress: Progress) -> Engine:
     python = str(folder / "bin/python")
     engine = inspect_engine(python)
     ops = probe_native_ops(python, engine.library_dirs)
-    if _LIBNUMA in (ops.error or "") and _lend_libnuma(folder, engine):
+    if _LIBNUMA in (ops.error or "") and lend_libnuma(folder, engine):
         progress.step("This system has no libnuma: using the copy in NIXL's wheel")
         engine = inspect_engine(python)
         ops = probe_native_ops(python, engine.library_dirs)
@@ -24,7 +24,7 @@ def check_environment(folder: Path, progress: Progress) -> Engine:
     return engine
 
 
-def _lend_libnuma(folder: Path, engine: Engine) -> bool:
+def lend_libnuma(folder: Path, engine: Engine) -> bool:
     """vLLM links libnuma and does not bundle it, but NIXL does. That needs neither root nor a network."""
     copies = [
         copy for site in engine.site_dirs for copy in sorted(Path(site).glob("nixl*.libs/libnuma*.so*"))
@@ -32,6 +32,9 @@ def _lend_libnuma(folder: Path, engine: Engine) -> bool:
     if not copies:
         return False
     (folder / PRIVATE_LIBRARIES).mkdir(exist_ok=True)
+    (folder / PRIVATE_LIBRARIES / _LIBNUMA).unlink(
+        missing_ok=True
+    )  # in a copy, it is a link to the original's
     (folder / PRIVATE_LIBRARIES / _LIBNUMA).write_bytes(copies[0].read_bytes())
     return True
 

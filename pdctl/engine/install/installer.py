@@ -42,13 +42,10 @@ def install(request: Request, progress: Progress, users: Sequence[str] = ()) -> 
                 "name that Python as engine.python, and run `pdctl reload`.",
             )
         environment = scratch / "engine"
-        with _explained(request):
+        with explained(request):
             tools, python, recipe = _prepare(request, progress, scratch, environment, runs_here=True)
             progress.step(f"Installing the {recipe.source} build for Python {python.version}")
-            # Without bytecode, an engine that may not write it takes twice as long to start.
-            command = ("pip", "install", "--python", environment, "--no-deps", "--compile-bytecode")
-            for files in _requirements(recipe, tools):
-                tools.uv(*command, *files)
+            install_wheels(recipe, tools, environment)
         progress.step("Loading vLLM's native ops")
         engine = check_environment(environment, progress)
         if request.platform == "cuda":
@@ -62,7 +59,7 @@ def download_wheels(request: Request, target: Path, progress: Progress) -> Reque
     """Fills a wheelhouse for machines like this one. Returns the request that installs from it."""
     check_request(request)
     target.mkdir(parents=True, exist_ok=True)
-    with workspace(progress) as scratch, _explained(request):
+    with workspace(progress) as scratch, explained(request):
         environment = scratch / "downloader"
         tools, python, recipe = _prepare(request, progress, scratch, environment, runs_here=False)
         progress.step(f"Downloading the {recipe.source} build for Python {python.version}")
@@ -93,11 +90,8 @@ def _present(request: Request, progress: Progress) -> Installed | None:
     return Installed(engine, source, is_new=False)
 
 
-def _prepare(
-    request: Request, progress: Progress, scratch: Path, environment: Path, *, runs_here: bool
-) -> tuple[Tools, Interpreter, Recipe]:
-    """Chooses the wheels, and makes an empty environment for them."""
-    progress.step(f"Looking for vLLM {request.release} ({request.platform})")
+def package_tools(request: Request, progress: Progress, scratch: Path) -> Tools:
+    """With those of the configured package sources that answer."""
     configured = (
         wheelhouse_indexes(request.wheelhouse) if request.wheelhouse else configured_indexes(os.environ)
     )
@@ -108,13 +102,28 @@ def _prepare(
         )
     for problem in indexes.unreachable:
         progress.warn(problem)
-    tools = Tools(indexes, progress, scratch)
+    return Tools(indexes, progress, scratch)
+
+
+def _prepare(
+    request: Request, progress: Progress, scratch: Path, environment: Path, *, runs_here: bool
+) -> tuple[Tools, Interpreter, Recipe]:
+    """Chooses the wheels, and makes an empty environment for them."""
+    progress.step(f"Looking for vLLM {request.release} ({request.platform})")
+    tools = package_tools(request, progress, scratch)
     python = choose_python(request, tools)
     recipe = make_recipe(request, python, tools, runs_here=runs_here)
     tools.uv(
         "venv", "--relocatable", "--no-project", "--prompt", "vllm", "--python", python.path, environment
     )
     return replace(tools, indexes=recipe.indexes), python, recipe
+
+
+def install_wheels(recipe: Recipe, tools: Tools, environment: Path) -> None:
+    # Without bytecode, an engine that may not write it takes twice as long to start.
+    command = ("pip", "install", "--python", environment, "--no-deps", "--compile-bytecode")
+    for files in _requirements(recipe, tools):
+        tools.uv(*command, *files)
 
 
 def _download_kernels(environment: Path, tools: Tools) -> None:
@@ -140,11 +149,12 @@ def _requirements(recipe: Recipe, tools: Tools) -> Iterator[tuple[str, ...]]:
     """Apart, since hash checking is all or nothing."""
     if recipe.locked:
         yield "--require-hashes", "-r", tools.write("locked.txt", recipe.locked)
-    yield "-r", tools.write("pins.txt", recipe.pins)
+    if recipe.pins:
+        yield "-r", tools.write("pins.txt", recipe.pins)
 
 
 @contextmanager
-def _explained(request: Request) -> Iterator[None]:
+def explained(request: Request) -> Iterator[None]:
     try:
         yield
     except ToolError as error:

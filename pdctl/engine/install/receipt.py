@@ -1,4 +1,4 @@
-"""What `pdctl install` put into an environment, so that a repeat can tell there is nothing to do."""
+"""What `pdctl install` put into an environment, for a repeat of it and for `doctor --fix`."""
 
 import hashlib
 import json
@@ -15,6 +15,16 @@ _FORMAT = 1
 def write_receipt(folder: Path, request: Request, source: Source, engine: Engine) -> None:
     receipt = {**_identity(request, source), "packages": dict(engine.packages)}
     (folder / _FILE).write_text(json.dumps(receipt, indent=2) + "\n")
+
+
+def read_receipt(folder: Path) -> tuple[Request, dict[str, str]] | None:
+    """What was asked for, and the packages that it came to. None if pdctl did not make this environment."""
+    try:
+        receipt = json.loads((folder / _FILE).read_text())
+        request = Request(receipt["platform"], receipt["vllm"], receipt["source"], allow_community=True)
+        return (request, dict(receipt["packages"])) if receipt["version"] == _FORMAT else None
+    except (OSError, ValueError, TypeError, LookupError):
+        return None
 
 
 def satisfying_source(folder: Path, request: Request, engine: Engine) -> Source | None:

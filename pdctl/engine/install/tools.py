@@ -56,7 +56,7 @@ class Tools:
             "HTTPS_PROXY": indexes.proxy,
             "HTTP_PROXY": indexes.proxy,
         }
-        if args[0] == "pip":
+        if args[:2] in (("pip", "install"), ("pip", "compile")):
             args = (*args, "--only-binary", ":all:", *([] if indexes.urls else ["--no-index"]))
         return self._run([find_uv_bin(), *args], settings)
 
