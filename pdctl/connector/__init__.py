@@ -7,6 +7,8 @@ decode copies the blocks that it lacks and deletes the lease. Prefill reuses blo
 is gone, so a lease that still exists after the copy proves the copy valid.
 
 A cache on a device can't be a file. There the pool is a staging file, which prefill copies prompts into.
+
+A prompt without a lease is loaded from peers' caches (`sharing.py`), or from the disk cache (`store.py`).
 """
 
 LENDING_VARIABLE = "PDCTL_LENDING"  # the plan's settings for the lending worker, as JSON

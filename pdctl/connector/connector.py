@@ -33,8 +33,8 @@ class TmpfsConnector(KVConnectorBase_V1):
         ranks = [info for _, info in sorted(metadata.items())]
         self._scheduler = SchedulerSide(self._settings, ranks, self._stats)
 
-    def held_tokens(self, request: Request) -> int:
-        """For ShortestFirstScheduler."""
+    def held_tokens(self, request: Request) -> int | None:
+        """For ShortestFirstScheduler. None: ask again later."""
         return self._scheduler.shared.held_tokens(request) if self._scheduler.shared else 0
 
     def on_new_request(self, request: Request) -> None:
@@ -54,7 +54,7 @@ class TmpfsConnector(KVConnectorBase_V1):
         return self._scheduler.take_work(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        self._scheduler.transfers.loaded(connector_output.finished_recving or ())
+        self._scheduler.stepped(connector_output)
 
     def request_finished_all_groups(
         self, request: Request, block_ids: Blocks
@@ -107,7 +107,7 @@ class TmpfsConnector(KVConnectorBase_V1):
         """The model writes straight into the pool file, or the finished prompt is staged."""
 
     def wait_for_save(self) -> None:
-        """Nothing is saved."""
+        """No step waits for the disk cache."""
 
     # In both.
 

@@ -5,6 +5,7 @@ sets it only once the block is complete. So a reader that finds the same record 
 has copied what the hash names. Nothing is held for a reader, and a miss only costs computing the block.
 """
 
+import hashlib
 import json
 import os
 import struct
@@ -13,9 +14,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Protocol
 
 from .folder import TransferError, file_in, open_private
-from .messages import Run
+from .messages import DiskRun, Run
 from .pool import CACHE, INDEX, POOL, create_locked, live_files
 
 VERSION = 1
@@ -48,6 +50,14 @@ class OwnIndex:
         self.withdraw(self._listed)
 
 
+class Table(Protocol):
+    """A source of blocks."""
+
+    def block_of(self, key: bytes) -> int | None: ...
+
+    def run(self, blocks: list[int]) -> Run | DiskRun: ...
+
+
 @dataclass
 class _Table:
     """One peer's index."""
@@ -75,13 +85,16 @@ class _Table:
 class PeerIndexes:
     """What the living engines of one fingerprint have listed, as it stood when this was made."""
 
-    def __init__(self, folder: Path, fingerprint: str, skip: Path | None = None) -> None:
+    def __init__(
+        self, folder: Path, fingerprint: str, skip: Path | None = None, disk: Table | None = None
+    ) -> None:
+        """The disk comes last, since it is the slowest."""
         paths = (path for path in live_files(folder, INDEX) if path != skip)
-        self._tables = [table for path in paths if (table := _read(path, fingerprint))]
+        self._tables = [table for table in (*(_read(path, fingerprint) for path in paths), disk) if table]
 
-    def locate(self, hashes: Iterable[bytes]) -> list[Run]:
+    def locate(self, hashes: Iterable[bytes]) -> list[Run | DiskRun]:
         """The blocks for the longest start of `hashes` that they hold between them."""
-        runs: list[tuple[_Table, list[int]]] = []
+        runs: list[tuple[Table, list[int]]] = []
         for key in map(_key, hashes):
             if runs and (block := runs[-1][0].block_of(key)) is not None:
                 runs[-1][1].append(block)
@@ -91,6 +104,17 @@ class PeerIndexes:
                 break
             runs.append(offer)
         return [table.run(blocks) for table, blocks in runs]
+
+
+def group_key(block_hash: bytes, group: int) -> bytes:
+    return _key(hashlib.sha256(block_hash + f"/{group}".encode()).digest() if group else block_hash)
+
+
+def record_of(index: Path, block: int, key: bytes) -> bytes | None:
+    """A block's record, if it is listed under this key."""
+    with os.fdopen(open_private(index, os.O_RDONLY), "rb") as file:
+        record = os.pread(file.fileno(), _RECORD_BYTES, _offset(block))
+    return record if record.startswith(key) and any(record[_HASH_BYTES:]) else None
 
 
 def _read(path: Path, fingerprint: str) -> _Table | None:

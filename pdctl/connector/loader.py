@@ -1,4 +1,4 @@
-"""A worker's copying of blocks out of other engines' pools, off the step's thread."""
+"""A worker's copying of blocks out of other engines' pools and the disk cache, off the step's thread."""
 
 import threading
 import time
@@ -10,8 +10,9 @@ from pathlib import Path
 
 from . import memory
 from .blocks import Geometry, plan_copies
+from .disk_reader import DiskReader
 from .folder import TransferError
-from .messages import Load
+from .messages import DiskRun, Load
 from .pool import POOL, PeerPool, is_live, live_files
 from .threads import rank_cpus, set_up_thread
 
@@ -23,13 +24,16 @@ _CPUS_PER_COPY_THREAD = 4
 CopyIn = Callable[[PeerPool, Sequence[int], Sequence[int]], int]  # from its blocks to ours; gives the bytes
 
 
-@dataclass(frozen=True)
+@dataclass
 class Outcome:
     load: Load
-    bytes: int
-    seconds: float
-    error: str | None
-    valid_blocks: int  # the targets, from the first on, that hold what they should
+    bytes: int = 0  # from pools
+    seconds: float = 0.0
+    error: str | None = None
+    valid_blocks: int = 0  # the targets, from the first on, that hold what they should
+    disk_blocks: int = 0  # of those
+    disk_bytes: int = 0
+    has_disk_failed: bool = False
 
 
 class Loader:
@@ -42,54 +46,79 @@ class Loader:
         *,
         takes_leases: bool = True,
         to_device: CopyIn | None = None,
+        disk: DiskReader | None = None,
     ) -> None:
+        self._disk = disk
         self._takes_leases, self._to_device = takes_leases, to_device
         self._folder, self._rank, self._geometry = folder, rank, geometry
         self._fingerprint = fingerprint
         self._pools: dict[Path, PeerPool] = {}
         self._pools_lock = threading.Lock()
-        self._pending: list[Future[Outcome]] = []
+        self._pending: dict[Future[Outcome], Load] = {}
         self._closed = threading.Event()
         # New threads inherit the caller's one core, since OpenMP has bound it.
         cpus = rank_cpus()
         self._width = max(1, min(_MAX_COPY_THREADS, len(cpus) // _CPUS_PER_COPY_THREAD))
         self._queue = ThreadPoolExecutor(1, "kv-load", set_up_thread, (cpus,))
+        # A slow disk must not hold up a hand-over.
+        self._disk_queue = ThreadPoolExecutor(1, "kv-disk", set_up_thread, (cpus,))
         self._helpers = ThreadPoolExecutor(_MAX_COPY_THREADS - 1, "kv-copy", set_up_thread, (cpus,))
         threading.Thread(target=self._watch_pools, args=(cpus,), name="kv-pools", daemon=True).start()
 
     def start(self, load: Load) -> None:
-        self._pending.append(self._queue.submit(self._load, load))
+        self._pending[(self._disk_queue if load.disk_runs else self._queue).submit(self._load, load)] = load
 
     def collect(self, timeout: float) -> list[Outcome]:
         """The loads that have stopped writing, each exactly once."""
         if not self._pending:
             return []
-        done, _ = wait(self._pending, timeout)
-        self._pending = [future for future in self._pending if future not in done]
+        quick = [future for future, load in self._pending.items() if not load.disk_runs]
+        wait(quick or self._pending, timeout)
+        done = [future for future in self._pending if future.done()]
+        for future in done:
+            del self._pending[future]
         return [future.result() for future in done]
 
     def close(self) -> None:
         self._closed.set()
         self._queue.shutdown(cancel_futures=True)
+        self._disk_queue.shutdown(cancel_futures=True)
         self._helpers.shutdown()
+        if self._disk:
+            self._disk.close()
 
     def _load(self, load: Load) -> Outcome:
         """Check, copy, check. What came before a lost block is kept."""
-        started, done, size, error = time.perf_counter(), 0, 0, None
+        started, outcome = time.perf_counter(), Outcome(load)
         try:
             if sum(len(run.blocks[self._rank]) for run in load.runs) != len(load.target_blocks):
                 raise TransferError("its source does not hold the blocks that are asked for")
             for run in load.runs:
+                targets = load.target_blocks[outcome.valid_blocks :][: len(run.blocks[self._rank])]
+                if isinstance(run, DiskRun):
+                    self._read(run, targets, outcome)
+                    continue
                 pool, listed = run.pools[self._rank], run.blocks[self._rank]
                 blocks = listed[: run.check(pool, listed)]
-                copied = self._copy(pool, blocks, load.target_blocks[done : done + len(blocks)])
+                copied = self._copy(pool, blocks, targets[: len(blocks)])
                 valid = run.check(pool, blocks)
-                done, size = done + valid, size + copied * valid // max(1, len(blocks))
+                outcome.valid_blocks += valid
+                outcome.bytes += copied * valid // max(1, len(blocks))
                 if valid < len(listed):
                     raise TransferError("a block was reused, or its engine stopped, during the copy")
         except (TransferError, OSError) as failure:
-            error = str(failure)
-        return Outcome(load, size, time.perf_counter() - started, error, done)
+            outcome.error = str(failure)
+        outcome.seconds = time.perf_counter() - started
+        return outcome
+
+    def _read(self, run: DiskRun, targets: Sequence[int], outcome: Outcome) -> None:
+        assert self._disk
+        outcome.has_disk_failed = True
+        for size in self._disk.copy_in(run, targets):
+            outcome.valid_blocks += 1
+            outcome.disk_blocks += 1
+            outcome.disk_bytes += size
+        outcome.has_disk_failed = False
 
     def _copy(self, path: Path, source_blocks: Sequence[int], target_blocks: Sequence[int]) -> int:
         pool = self._pool(path)

@@ -24,6 +24,7 @@ CACHE = ".cache"  # decode's, which is read only through its index
 INDEX = ".index"
 TEAM = ".team"  # an engine's threads, for lending
 ADAPTERS = ".adapters"  # what one worker has loaded
+WRITES = ".writes"  # has a worker's process id while it has blocks to write to disk, and is else empty
 _UNFINISHED = ".reserving"
 HEADER_BYTES = 2 * 2**20  # keeps the blocks aligned to huge pages
 _OFD_GETLK, _OFD_SETLK = 36, 37  # not every build of Python names them
@@ -125,7 +126,7 @@ def free_dead_pools(folder: Path, patience: float) -> bool:
     if not folder.is_dir():
         return True
     with _listing_lock(folder):
-        suffixes = (POOL, CACHE, INDEX, TEAM, ADAPTERS, _UNFINISHED)
+        suffixes = (POOL, CACHE, INDEX, TEAM, ADAPTERS, WRITES, _UNFINISHED)
         files = [path for suffix in suffixes for path in folder.glob(f"*{suffix}")]
         dead = [path for path in files if not is_live(path)]
         Leases(folder).end_orphans({path.stem for path in live_files(folder, POOL)})

@@ -9,6 +9,8 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from .adapters import LoadedAdapters
+from .block_files import BlockFiles
+from .disk_lookup import DiskCache
 from .first_token import FirstTokens, forget_queueing
 from .folder import TransferError
 from .groups import Blocks, is_plain
@@ -18,7 +20,7 @@ from .pool import POOL
 from .settings import HAS_TRANSFER_RESULTS, Settings
 from .sharing import SharedCache, can_share
 from .stats import TmpfsStats, count_failure, logger
-from .transfers import Request, Transfers, has_first_token
+from .transfers import Request, Transfers, has_first_token, has_flag
 
 _FINISHED_NORMALLY = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
 
@@ -35,10 +37,22 @@ class SchedulerSide:
         self.adapters = LoadedAdapters([info.adapter_log for info in ranks if info.adapter_log])
         self.shared: SharedCache | None = None
         self._shared_loads: list[Load] = []
+        self._index: OwnIndex | None = None
+        self._step_tokens: list[int] = []
         is_excluded = config.scheduler_config.async_scheduling or settings.staging_bytes
         if config.cache_config.enable_prefix_caching and can_share(groups) and not is_excluded:
-            index = OwnIndex(folder, fingerprint, pools, settings.blocks) if pools else None
-            self.shared = SharedCache(folder, groups, fingerprint, index, self.adapters.is_current)
+            disk = None
+            if store := settings.disk:
+                files = [
+                    BlockFiles(store, fingerprint, rank, info.block_bytes) for rank, info in enumerate(ranks)
+                ]
+                disk = DiskCache(files, groups)
+            self._index = OwnIndex(folder, fingerprint, pools, settings.blocks) if pools or disk else None
+            self.shared = SharedCache(
+                folder, groups, fingerprint, self._index, self.adapters.is_current, disk
+            )
+        elif settings.disk:
+            logger.warning("The disk cache is off, since this engine can't share its prefix cache.")
         self._first_tokens = FirstTokens(config, fingerprint)
         # Before vLLM 0.32 the core is another. With windows or states, prefill stops short of the last token.
         self._hands_on_tokens = HAS_TRANSFER_RESULTS and is_plain(groups)
@@ -48,11 +62,13 @@ class SchedulerSide:
     def added(self, request: Request) -> None:
         self.adapters.salt(request)
         self.transfers.prepare(request)
+        if self.shared and not has_flag(request, "do_remote_prefill"):
+            self.shared.look_on_disk(request)
         if has_first_token(request):
             self._stats.add(first_tokens=1)
 
     def loadable_tokens(self, request: Request, computed_tokens: int) -> int | None:
-        """Under the request's lease, or else from peers. None: ask again later."""
+        """Under the request's lease, or else from peers and the disk. None: ask again later."""
         tokens: int | None = 0
         try:
             if self._settings.is_consumer:
@@ -79,11 +95,21 @@ class SchedulerSide:
             self.shared.step(*_progress(scheduler_output))
             work.loads += self._shared_loads
             self._shared_loads = []
+            if self.shared.disk and self._index:
+                work.saves, work.index = self.shared.disk.take_saves(), self._index.path
+                self._step_tokens = list(scheduler_output.num_scheduled_tokens.values())
         # An expert model's data-parallel ranks step together, so one that waits holds up all their streams.
         # vLLM tells each rank of a dense model that it is alone.
         steps_alone = self._settings.config.parallel_config.data_parallel_size == 1
         work.is_idle = steps_alone and not scheduler_output.total_num_scheduled_tokens
         return work
+
+    def stepped(self, connector_output: Any) -> None:
+        self.transfers.loaded(connector_output.finished_recving or ())
+        if self.shared and (disk := self.shared.disk):
+            disk.time_step(self._step_tokens, time.monotonic() - self._first_tokens.stepped_at)
+            if (stats := connector_output.kv_connector_stats) and stats.data.get("disk_slow_loads"):
+                disk.pause()
 
     def finished(self, request: Request, blocks: Blocks) -> dict[str, Any] | None:
         """The handle for decode, if the request's blocks are now held."""

@@ -1,13 +1,13 @@
-"""The host's shared cache, in the scheduler: publish this engine's blocks, and find its peers'."""
+"""The host's shared cache, in the scheduler: publish this engine's blocks, and find peers' and the disk's."""
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .disk_lookup import DiskCache, Lookup
 from .groups import NULL_BLOCK, Blocks, Group, Kind
-from .index import OwnIndex, PeerIndexes
-from .messages import Load, Run
+from .index import OwnIndex, PeerIndexes, group_key
+from .messages import DiskRun, Load, Run
 from .transfers import Request, computes_all
 
 
@@ -22,16 +22,18 @@ class _Sequence:
     request: Request
     blocks: list[list[int]]  # by group
     published: int  # blocks before this one are listed already, or came from the prefix cache
+    reused: int  # blocks that came from a cache, whether this engine's, a peer's or the disk's
+    saved: int = 0  # blocks that have been handed to the disk cache
     computed: int = 0  # tokens, once the running step has ended
     is_stale: bool = False  # some of its KV is older than a reset
 
 
 @dataclass
 class _Match:
-    """What peers hold of a prompt, so that it can go on from block `end`."""
+    """What peers and the disk hold of a prompt, so that it can go on from block `end`."""
 
     end: int
-    runs: list[Run] = field(default_factory=list)
+    runs: list[Run | DiskRun] = field(default_factory=list)
     starts: dict[int, int] = field(default_factory=dict)  # by group, in the order of the runs
 
 
@@ -45,8 +47,10 @@ class SharedCache:
         fingerprint: str,
         index: OwnIndex | None,
         may_publish: Callable[[Request], bool],
+        disk: DiskCache | None = None,
     ) -> None:
-        """An engine whose cache is private has no `index`, and only reads."""
+        """An engine whose cache is private only reads its peers'. It has an `index` only for a `disk`."""
+        self.disk = disk
         self._folder, self._fingerprint, self._index = folder, fingerprint, index
         self._may_publish = may_publish
         self._block_size = groups[0].block_size
@@ -58,21 +62,31 @@ class SharedCache:
         self._tried: set[str] = set()
         self._load_targets: list[int] = []
 
-    def held_tokens(self, request: Request) -> int:
-        """How much of a prompt some engine holds, this one included."""
-        return self._longest_match(request, 0, skip=None).end * self._block_size
+    def look_on_disk(self, request: Request) -> Lookup | None:
+        """The first call starts the search, so an early one saves waiting."""
+        return self.disk.look_up(request, self._hashes(request)) if self.disk else None
+
+    def held_tokens(self, request: Request) -> int | None:
+        """How much of a prompt the disk or some engine holds, this one included. None: ask again later."""
+        match = self._longest_match(request, 0, skip=None)
+        return match.end * self._block_size if match else None
 
     def begin(self, request: Request, cached_tokens: int) -> None:
         """vLLM has looked a request up in its own prefix cache, and may now allocate its blocks."""
         self._cached_blocks[request.request_id] = cached_tokens // self._block_size
         self._found.pop(request.request_id, None)
 
-    def find(self, request: Request) -> int:
-        """How many tokens after those can be loaded. A request tries once, so a broken peer can't loop it."""
+    def find(self, request: Request) -> int | None:
+        """How many tokens after those can be loaded. None: ask again later.
+
+        A request tries once, so a broken peer or disk can't loop it.
+        """
         if request.request_id in self._tried:
             return 0
         cached, skip = self._cached_blocks[request.request_id], self._index.path if self._index else None
-        found = self._found[request.request_id] = self._longest_match(request, cached, skip)
+        if not (found := self._longest_match(request, cached, skip)):
+            return None
+        self._found[request.request_id] = found
         return (found.end - cached) * self._block_size
 
     def allocated(self, request: Request, blocks: Blocks, loaded_tokens: int) -> Load | None:
@@ -82,8 +96,10 @@ class SharedCache:
         if cached is None:  # it is back from its load
             self._sequences[name].blocks = lists
             return None
-        self._sequences[name] = _Sequence(request, lists, published=cached)
         found = self._found.pop(name, None)
+        self._sequences[name] = _Sequence(
+            request, lists, published=cached, reused=found.end if found else cached
+        )
         if loaded_tokens:
             self._load_targets += [block for group in lists for block in group[cached:]]
         if not (found and loaded_tokens):
@@ -92,12 +108,14 @@ class SharedCache:
         targets = [
             block for group, start in found.starts.items() for block in lists[group][start : found.end]
         ]
-        return Load(name, found.runs, targets, is_leased=False)
+        return Load(name, found.runs, targets, is_leased=False, tokens=loaded_tokens)
 
     def step(self, spans: Mapping[str, tuple[int, int]], new_blocks: Mapping[str, Blocks]) -> None:
         """Before a step runs. `spans` has each request's tokens that are computed now, and after it."""
         for sequence in self._running:
             self._publish(sequence)
+            if self.disk and sequence.saved < sequence.request.num_prompt_tokens // self._block_size:
+                self._save(sequence)  # an answer's blocks wait for its end, which spares the streams
         written, self._load_targets, self._running = self._load_targets, [], []
         for name, (before, after) in spans.items():
             sequence = self._sequences[name]
@@ -115,28 +133,43 @@ class SharedCache:
         name = request.request_id
         if (sequence := self._sequences.pop(name, None)) and any(each is sequence for each in self._running):
             self._publish(sequence)
+        if sequence:
+            self._save(sequence)
+        if self.disk:
+            self.disk.forget(request)
         self._cached_blocks.pop(name, None)
         self._found.pop(name, None)
         self._tried.discard(name)
 
     def reset(self) -> None:
-        """Withdraw every block, and keep back those of the requests that have begun."""
+        """Withdraw every block, and keep back those of the requests that have begun.
+
+        The weights may have changed under the same fingerprint, so the disk is not used again.
+        """
+        self.disk = None
         for sequence in self._sequences.values():
             sequence.is_stale = True
         if self._index:
             self._index.withdraw_all()
 
-    def _longest_match(self, request: Request, cached: int, skip: Path | None) -> _Match:
-        """The furthest end for which every group has what it needs: all blocks, or a window's."""
+    def _longest_match(self, request: Request, cached: int, skip: Path | None) -> _Match | None:
+        """The furthest end for which every group has what it needs: all blocks, or a window's.
+
+        None while the disk is still being searched.
+        """
         hashes = self._hashes(request)
         end = len(hashes)
         if end <= cached:
             return _Match(cached)
-        indexes = PeerIndexes(self._folder, self._fingerprint, skip)
+        if (on_disk := self.look_on_disk(request)) and not on_disk.is_settled():
+            return None
+        indexes = PeerIndexes(self._folder, self._fingerprint, skip, on_disk)
 
-        def locate(number: int, end: int) -> tuple[int, list[Run]]:
+        def locate(number: int, end: int) -> tuple[int, list[Run | DiskRun]]:
             start = max(cached, self._groups[number].first_needed(end))
-            return start, indexes.locate(_key(hashes[position], number) for position in range(start, end))
+            return start, indexes.locate(
+                group_key(hashes[position], number) for position in range(start, end)
+            )
 
         def reach(kind: Kind, end: int) -> int:
             found = (locate(number, end) for number, group in self._groups.items() if group.kind is kind)
@@ -166,8 +199,14 @@ class SharedCache:
                 for number, group in self._groups.items():
                     block = sequence.blocks[number][position]
                     if group.kind is Kind.FULL or block != NULL_BLOCK:
-                        self._index.publish(block, _key(request.block_hashes[position], number))
+                        self._index.publish(block, group_key(request.block_hashes[position], number))
         sequence.published = complete
+
+    def _save(self, sequence: _Sequence) -> None:
+        request, is_due = sequence.request, sequence.saved < sequence.published and not sequence.is_stale
+        if self.disk and is_due and self._has_block_hashes(request) and self._may_publish(request):
+            self.disk.save(request, sequence.blocks, sequence.published, sequence.reused)
+        sequence.saved = sequence.published
 
     def _hashes(self, request: Request) -> Sequence[bytes]:
         """Of the blocks that need not be computed. The last token must be, for sampling."""
@@ -179,7 +218,3 @@ class SharedCache:
     def _has_block_hashes(self, request: Request) -> bool:
         """vLLM can be set to hash in finer steps than blocks."""
         return bool(len(request.block_hashes) == request.num_tokens // self._block_size)
-
-
-def _key(block_hash: bytes, group: int) -> bytes:
-    return hashlib.sha256(block_hash + f"/{group}".encode()).digest() if group else block_hash

@@ -21,7 +21,7 @@ class ShortestFirstScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._order = PromptOrder()
-        self._held_tokens: dict[str, int] = {}  # by request, what the host's caches had when it came
+        self._held_tokens: dict[str, int | None] = {}  # by request, what the host's caches had when it came
         self._empty_steps = 0
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
@@ -62,11 +62,11 @@ class ShortestFirstScheduler(Scheduler):
         }
         self._held_tokens = {
             name: self._held_tokens[name]
-            if name in self._held_tokens
+            if self._held_tokens.get(name) is not None
             else self.connector.held_tokens(request)
             for name, request in prompts.items()
         }
         return {
-            name: request.num_tokens - (request.num_computed_tokens or self._held_tokens[name])
+            name: request.num_tokens - (request.num_computed_tokens or self._held_tokens[name] or 0)
             for name, request in prompts.items()
         }

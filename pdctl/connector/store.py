@@ -10,18 +10,22 @@ A block is listed before its file gets any bytes, and its file is deleted before
 leaves behind is counted. Readers go by the files alone, and take no lock.
 """
 
+from __future__ import annotations
+
 import fcntl
 import os
 import shutil
-import sqlite3
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from .folder import ensure_private, open_private
+
+if TYPE_CHECKING:
+    import sqlite3
 
 VERSION = 1
 _REUSE_SECONDS = 6 * 3600  # a block that has been reused is evicted as if it had been used so much later
@@ -189,33 +193,40 @@ class Store:
 
     def _change(self, work: Callable[[sqlite3.Connection], _Result]) -> _Result:
         """One transaction. Nothing stays open between two, so the folder may be deleted at any time."""
+        import sqlite3  # some builds of Python lack it, and they must still run engines without a disk cache
+
+        def transact() -> _Result:
+            os.close(open_private(self._index, os.O_CREAT))
+            # No write-ahead log: that maps a file, and a full disk would then be a bus error.
+            with closing(sqlite3.connect(self._index)) as index, index:
+                if index.execute("PRAGMA user_version").fetchone() != (VERSION,):
+                    _delete_folder(self._blocks)  # nothing counts them any more
+                    index.executescript(_SCHEMA)
+                return work(index)
+
+        with self._locked():
+            try:
+                return transact()
+            except (sqlite3.DatabaseError, TypeError, AttributeError) as error:  # the last two: in a value
+                is_operational = isinstance(error, sqlite3.OperationalError)
+                if is_operational and any(words in str(error) for words in _NOT_DAMAGE):
+                    raise OSError(f"{self._index}: {error}") from None
+            self._index.unlink()
+            try:
+                return transact()
+            except sqlite3.Error as error:
+                raise OSError(f"{self._index}: {error}") from None
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """SQLite's own lock would cover neither the files nor the replacing of a damaged index."""
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if self.root.is_dir() and not self.root.is_symlink() and self.root.stat().st_mode & 0o077:
             self.root.chmod(0o700)  # Kubernetes opens a volume's files to the pod's group at each mount
         ensure_private(self.root)
         with os.fdopen(open_private(self.root / "lock", os.O_RDWR | os.O_CREAT), "wb") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            try:
-                try:
-                    return self._transact(work)
-                except (sqlite3.DatabaseError, TypeError, AttributeError) as error:  # or a value is damaged
-                    if isinstance(error, sqlite3.OperationalError) and any(
-                        words in str(error) for words in _NOT_DAMAGE
-                    ):
-                        raise
-                    self._index.unlink()
-                    return self._transact(work)
-            except sqlite3.Error as error:
-                raise OSError(f"{self._index}: {error}") from None
-
-    def _transact(self, work: Callable[[sqlite3.Connection], _Result]) -> _Result:
-        os.close(open_private(self._index, os.O_CREAT))
-        # No write-ahead log: that maps a file, and a full disk would then be a bus error in the engine.
-        with closing(sqlite3.connect(self._index)) as index, index:
-            if index.execute("PRAGMA user_version").fetchone() != (VERSION,):
-                _delete_folder(self._blocks)  # nothing counts them any more
-                index.executescript(_SCHEMA)
-            return work(index)
+            yield
 
 
 def _size(index: sqlite3.Connection) -> int:

@@ -26,7 +26,20 @@ _KEEPING_APART = (
     "an_adapter_is_stamped_as_each_engine_loaded_it",
     "kv_of_an_adapter_that_was_replaced_meanwhile_is_not_offered",
 )
+_ON_DISK = (
+    "a_damaged_file_is_computed_and_written_again",
+    "blocks_on_disk_are_right_while_engines_reuse_them",
+)
 CASES = [
+    *(
+        ("a_conversation_is_loaded_from_disk_after_a_restart", name, False)
+        for name in ("full", "window", "mixed")
+    ),
+    *((check, name, False) for check in _ON_DISK for name in ("full", "mixed")),
+    ("a_lone_engine_loads_what_it_has_evicted", "window", False),
+    ("no_other_key_model_or_canary_gets_a_hit_on_disk", "full", False),
+    ("a_hung_disk_costs_a_recomputation", "full", False),
+    ("a_prompt_on_disk_overtakes_a_shorter_one", "full", False),
     *((check, name, is_staged) for check in _ALWAYS for name in MODELS for is_staged in (False, True)),
     *((check, name, False) for check in _SHARING for name in ("full", "window", "mixed")),
     *(("no_block_with_a_rejected_draft_is_shared", name, False) for name in ("full", "window", "mixed")),

@@ -17,6 +17,7 @@ from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.request import RequestStatus
 
 from pdctl.connector import worker_side
+from tests.connector import rig_disk_checks
 from tests.connector.rig import Engine, model_in, run
 from tests.connector.rig_cases import BLOCK, CASES, CHUNK, CONTEXT, MODELS, PAGE, STEP, WINDOW
 
@@ -46,6 +47,14 @@ class Pair:
         size = {"blocks": 300} if role == "kv_producer" else {}
         self.engines.append(Engine(model or self.model, role, self.layers, **self.settings | size | settings))
         return self.engines[-1]
+
+    def restart(self, **settings):
+        """Kill all engines, and start a pair with these settings."""
+        for engine in self.engines:
+            engine.worker.shutdown()
+        self.folder = Path(tempfile.mkdtemp(dir=self.folder.parent))
+        self.settings, self.engines = self.settings | settings | {"path": str(self.folder)}, []
+        self.prefill, self.decode = self.start("kv_producer"), self.start("kv_consumer")
 
     def prompt(self, length):
         return self.chance.choices(range(1000), k=length)
@@ -376,7 +385,7 @@ def main(folder):
         pair = None
         try:
             pair = Pair(model, Path(tempfile.mkdtemp(dir=folder)), name, is_staged)
-            globals()[check](pair)
+            (globals().get(check) or getattr(rig_disk_checks, check))(pair)
             results[f"{check} {name} {is_staged}"] = "passed"
         except Exception:
             results[f"{check} {name} {is_staged}"] = traceback.format_exc()
