@@ -15,6 +15,7 @@ from typing import NoReturn
 import psutil
 
 from pdctl.connector import lending
+from pdctl.connector.saver import busy_workers
 from pdctl.engine.metrics import EngineMetrics
 from pdctl.errors import PdctlError
 from pdctl.paths import cache_dir
@@ -40,6 +41,7 @@ _METRICS_BUSY, _METRICS_IDLE = 1.0, 15.0
 _PIN_SECONDS = 20.0
 _MEMORY_SECONDS = 120.0
 _PROBE_SECONDS = 5.0
+_WRITE_SECONDS = 10.0  # that a stop waits for the disk cache
 # What vLLM logs as it enters each part of its start, in order. Its two model runners word one differently.
 _ACTIVITIES = (
     ("non-default args", "reading the model's config"),
@@ -66,6 +68,7 @@ class EngineProcess:
         self._oom_kills = oom_kills()
         self._is_answering = True
         self._is_placed = False
+        self._has_failed = False
         self._kv_dir = Path(record.kv_dir or "")
 
     async def start(self, may_bind_memory: bool, on_activity: Callable[[str], None]) -> None:
@@ -109,6 +112,7 @@ class EngineProcess:
 
         async def judge() -> None:
             if problem := watchdog.judge(self._sample(), freeze_timeout()):
+                self._has_failed = True
                 raise PdctlError(f"{self.name}: {problem}")
 
         async def probe() -> None:
@@ -143,7 +147,11 @@ class EngineProcess:
         return sorted(cpu for process in self._vital for cpu in by_worker.get(process.pid, ()))
 
     async def stop(self) -> None:
-        """Killing is safe: an engine keeps nothing, and its requests were drained or are retried."""
+        """Killing is safe: its requests were drained or are retried, and the disk cache bears it."""
+        # Its last prompts are worth a moment, unless it has died or frozen and a replacement is due.
+        deadline = time.monotonic() + _WRITE_SECONDS
+        while not self._has_failed and self._is_writing() and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
         if self.tree:
             await self.tree.end()
         self._settle()  # its replacement needs its cores
@@ -203,6 +211,9 @@ class EngineProcess:
         kept = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or str(cache_dir() / "inductor")
         return {"TMPDIR": str(self._scratch), "TORCHINDUCTOR_CACHE_DIR": kept}
 
+    def _is_writing(self) -> bool:
+        return not busy_workers(self._kv_dir).isdisjoint(process.pid for process in self._vital)
+
     def _is_idle(self) -> bool:
         return not (self.has_requests or self.metrics.has_work)
 
@@ -230,6 +241,7 @@ class EngineProcess:
         return Sample(time.monotonic(), stopped, cpu_seconds, metrics, self.has_requests)
 
     def _fail(self, what: str) -> NoReturn:
+        self._has_failed = True
         raise out_of_memory(what) if oom_kills() > self._oom_kills else PdctlError(what)
 
 
