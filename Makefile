@@ -15,7 +15,7 @@ LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.10 --genera
 
 .PHONY: help demo test test-fast test-pythons lint engine wheelhouse docs lock
 .PHONY: test-layouts test-models test-front-door test-browser test-faults test-soak test-old-vllm test-doctor
-.PHONY: test-data-parallel test-speculation test-v2-runner test-upgrades test-releases
+.PHONY: test-data-parallel test-speculation test-v2-runner test-upgrades test-releases test-disk-cache
 .PHONY: test-numa test-numa-vllm test-kubernetes test-kubelet test-hosts test-manifests test-installed
 .PHONY: bench bench-conversations bench-disk-cache bench-fairness bench-levers bench-proxy bench-routing bench-generator
 
@@ -72,7 +72,10 @@ test-front-door: engine ## Real vLLM: a chat and an embedding model behind one U
 test-browser: .venv/dev.stamp ## A page streams a chat across origins (needs Debian's chromium)
 	$(BIN)/pytest -m long tests/proxy/server/test_cors.py
 
-test-faults: engine ## Real vLLM: every fault in turn, under load; prints the table
+test-disk-cache: engine ## Real vLLM: answers from disk equal computed ones, and no other key or model gets a hit
+	$(BIN)/pytest -m long tests/real/test_disk_cache.py
+
+test-faults: engine ## Real vLLM: every fault in turn, under load; prints the table (root)
 	$(BIN)/pytest -m long -s tests/real/test_faults.py tests/real/test_resume.py
 
 test-soak: engine ## Real vLLM: 3,000 requests with aborts, and no leak
