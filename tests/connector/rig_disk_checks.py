@@ -61,7 +61,7 @@ def a_lone_engine_loads_what_it_has_evicted(pair):
     with_disk(pair)
     lone, prompt = pair.start("kv_consumer", share_cache=False), pair.prompt(200)
     assert serve(pair, lone, prompt)["computed"] == 200
-    lone.finish(*(lone.add(pair.prompt(3 * BLOCK), 1) for _ in range(25)))
+    lone.finish(*(lone.add(pair.prompt(200), 1) for _ in range(25)))
     counts = serve(pair, lone, prompt)
     assert (counts["computed"], counts["disk_hit_tokens"]) == (8, 192), counts
 

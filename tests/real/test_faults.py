@@ -182,14 +182,12 @@ def test_no_request_fails_or_gets_a_wrong_answer(stage, disk):
         index.write_bytes(b"damaged" * 1000)
         report("damaged files and a damaged index on disk", began)
 
-        def unwritten():
-            return disk_count(pair, "failed_writes") + disk_count(pair, "dropped_writes")
-
         wait_for(lambda: not long.files, what="the store to start afresh")
-        began, before = time.monotonic(), unwritten()
-        wait_for(lambda: fill(disk.with_name("filler")) or unwritten() > before, what="a write to fail")
+        filler = disk.with_name("filler")
+        began, before = time.monotonic(), disk_count(pair, "failed_writes")
+        wait_for(lambda: fill(filler) or disk_count(pair, "failed_writes") > before, what="a write to fail")
         report("a full disk", began)
         before = disk_count(pair, "written_bytes")
-        disk.with_name("filler").unlink()
+        filler.unlink()
         wait_for(lambda: disk_count(pair, "written_bytes") > before, what="writes to resume")
     assert (pair.status()["state"], restarts()) == ("ready", settled), "the disk's faults cost an engine"
