@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -19,6 +20,34 @@ from pdctl.units import format_cpu_list, format_size
 
 _COLOURS = {"ready": "green", "failed": "red", "stopped": "dim"}
 _SHOWN_EVENTS = 4
+
+
+def show_summary(status: Status) -> None:
+    say(_headline(status), f"bold {colour_of(status.state)}")
+    for line, style in (*_summary(status), *_problems(status)):
+        say(line, style)
+    if step := next_step(status):
+        say(step)
+
+
+def colour_of(state: str) -> str:
+    return _COLOURS.get(state, "yellow")
+
+
+def next_step(status: Status) -> str:
+    name = status.name
+    if status.state == "stopped":
+        return "Start it with `pdctl up --topology FILE`."
+    if status.state == "starting":
+        return f"Follow its start with `pdctl top {name}`."
+    if status.state == "ready":
+        return f"More: `pdctl top {name}`, or `pdctl status {name} --verbose`."
+    if failed := next((each.name for each in status.instances if each.state == "failed"), None):
+        again = name if status.state == "failed" else f"{failed} --name {name}"
+        return f"See `pdctl logs {failed} --name {name}`. Once it is mended, run `pdctl restart {again}`."
+    if status.error:
+        return f"See `pdctl logs {name}`, and `pdctl doctor`."
+    return f"pdctl is bringing it back. Follow that with `pdctl top {name}`."
 
 
 def show(status: Status) -> None:
@@ -110,11 +139,11 @@ def _picture(status: Status) -> Group:
             cells = {"instance": instance.name, "cpus": cells["cpus"], "state": _state(instance)}
         for key in cells if index == 0 else ():
             table.add_column(key, overflow="fold")
-        colour = _COLOURS.get(instance.state, "yellow")
+        colour = colour_of(instance.state)
         table.add_row(*(Text(value, colour if key == "state" else "") for key, value in cells.items()))
     lines = [] if starting else _details(status)
     return Group(
-        Text(printable(_headline(status)), f"bold {_COLOURS.get(status.state, 'yellow')}"),
+        Text(printable(_headline(status)), f"bold {colour_of(status.state)}"),
         table,
         *(Text(printable(line), style) for line, style in lines),
     )
@@ -143,12 +172,35 @@ def _cells(instance: InstanceStatus) -> dict[str, str]:
     }
 
 
-def _details(status: Status) -> list[tuple[str, str]]:
-    lines = [(f"Model: {status.model}", "")]
+def _summary(status: Status) -> Iterator[tuple[str, str]]:
+    if status.state in ("stopped", "failed"):
+        yield f"Model: {status.model}", ""
+        return
+    roles = Counter(each.role for each in status.instances)
+    ready = Counter(each.role for each in status.instances if each.state == "ready")
+    counts = [
+        f"{count} {role}" if ready[role] == count else f"{ready[role]} of {count} {role}"
+        for role, count in roles.items()
+    ]
+    yield f"Model: {status.model}, on {' + '.join(counts)}", ""
+    if len(checkpoints := _checkpoint_lines(status)) > 1:
+        yield from checkpoints
+    if status.state != "starting":
+        yield _transfer_line(status), ""
+    if status.traffic and status.traffic.better_ratio:
+        yield from _traffic_lines(status.traffic)
+
+
+def _checkpoint_lines(status: Status) -> list[tuple[str, str]]:
+    lines = []
     for checkpoint in dict.fromkeys(each.checkpoint for each in status.instances if each.checkpoint):
         names = ", ".join(each.name for each in status.instances if each.checkpoint == checkpoint)
         lines.append((f"Checkpoint: {checkpoint} on {names}", ""))
-    lines.append((_transfer_line(status), ""))
+    return lines
+
+
+def _details(status: Status) -> list[tuple[str, str]]:
+    lines = [(f"Model: {status.model}", ""), *_checkpoint_lines(status), (_transfer_line(status), "")]
     sources = asdict(status.prompt_tokens)
     if total := sum(sources.values()):
         shares = ", ".join(f"{count / total:.0%} {source}" for source, count in sources.items())
@@ -156,8 +208,6 @@ def _details(status: Status) -> list[tuple[str, str]]:
     if status.traffic:
         lines += _traffic_lines(status.traffic)
     for each in status.instances:
-        if each.phase:
-            lines.append((f"{each.name} is {each.phase}", ""))
         if each.borrow_cpus:
             now = (
                 f"has borrowed {format_cpu_list(each.borrowed_cpus)}"
@@ -167,14 +217,24 @@ def _details(status: Status) -> list[tuple[str, str]]:
             lines.append((f"{each.name} may borrow CPUs {format_cpu_list(each.borrow_cpus)}, and {now}", ""))
         if each.repinned_threads:
             lines.append((f"{each.name}: {each.repinned_threads} misplaced threads were pinned back", "dim"))
+    return [*lines, *_problems(status)]
+
+
+def _problems(status: Status) -> Iterator[tuple[str, str]]:
+    unready: dict[str, list[str]] = {}
+    for each in status.instances:
+        if each.state not in ("ready", "stopped"):
+            unready.setdefault(_state(each), []).append(each.name)
+    for state, names in unready.items():
+        yield f"{', '.join(names)}: {state}", ""
+    for each in status.instances:
         if each.last_error not in ("", status.error):
-            lines.append((f"Last error of {each.name}: {each.last_error}", "yellow"))
+            yield f"Last error of {each.name}: {each.last_error}", "yellow"
         if each.fix not in ("", status.fix):
-            lines.append((f"fix: {each.fix}", ""))
+            yield f"fix: {each.fix}", ""
     if status.state == "degraded":
-        lines += [(event, "dim") for event in status.events[-_SHOWN_EVENTS:]]
+        yield from ((event, "dim") for event in status.events[-_SHOWN_EVENTS:])
     if status.error:
-        lines.append((f"error: {status.error}", "red"))
+        yield f"error: {status.error}", "red"
     if status.fix:
-        lines.append((f"fix: {status.fix}", ""))
-    return lines
+        yield f"fix: {status.fix}", ""

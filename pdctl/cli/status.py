@@ -13,14 +13,17 @@ from pdctl.errors import BadInputError
 
 def command(
     name: NameArgument = None,
-    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep showing it.")] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Show each engine's cores, memory and load too.")
+    ] = False,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep showing the verbose view.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Show a deployment's engines and its KV transfer.
+    """Say what is serving, whether it is well, and what to do if not.
 
     \b
     Example:
-      pdctl status --watch
+      pdctl status --verbose
     """
     require_linux("status")
     from pdctl.runtime import client
@@ -43,6 +46,6 @@ def command(
     for index, status in enumerate(running or [client.status_of(client.find(name))]):
         if index:
             say()
-        view.show(status)
+        (view.show if verbose else view.show_summary)(status)
         for warning in status.warnings:
             warn(warning)

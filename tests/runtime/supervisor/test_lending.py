@@ -40,7 +40,7 @@ def test_cores_are_lent_and_taken_back(pair, faults):
     assert seen["prefill alone"]["borrowed"] == {"prefill-0": [decode], "decode-0": []}
     assert seen["both"]["cpus"] == {"prefill-0": [prefill, prefill], "decode-0": [decode]}
     assert seen["decode alone"]["cpus"] == {"decode-0": [prefill, decode]}
-    assert f"prefill-0 may borrow CPUs {decode}, and has none now" in made.pdctl("status").stdout
+    assert f"prefill-0 may borrow CPUs {decode}, and has none now" in made.pdctl("status", "-v").stdout
     assert [each["stray_threads"] + each["stacked_threads"] for each in made.status()["instances"]] == [0, 0]
 
 

@@ -71,7 +71,7 @@ def test_roles_that_lend_each_other_cores_get_no_advice():
 
 def test_status_shows_the_lines(capsys):
     status = Status("t", "ready", "", "m", TransferStatus("tmpfs"), traffic=status_of(after(counters(150))))
-    deployment_view.show(Status.from_json(json.loads(json.dumps(asdict(status)))))
+    deployment_view.show_summary(Status.from_json(json.loads(json.dumps(asdict(status)))))
     shown = capsys.readouterr().out
     assert "Traffic: 150 recent requests, with prompts of 4,000 tokens and answers of 80" in shown
     assert (

@@ -39,7 +39,7 @@ def test_reload_takes_a_new_model_and_engine_under_load(pair, tmp_path):
     assert (status["state"], status["python"], status["transfer"]["failed_loads"]) == ("ready", python, 0)
     (checkpoint,) = set(checkpoints(pair))
     assert checkpoint.startswith(model)
-    assert f"Checkpoint: {checkpoint} on prefill-0, decode-0" in pair.pdctl("status").stdout
+    assert f"Checkpoint: {checkpoint} on prefill-0, decode-0" in pair.pdctl("status", "-v").stdout
 
 
 def test_a_new_model_whose_decode_crashes_is_rolled_back_under_load(pair, tmp_path):
