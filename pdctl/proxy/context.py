@@ -6,6 +6,7 @@ import ssl
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+from pdctl.proxy.activity import Activity
 from pdctl.proxy.callers import Caller, callers_of
 from pdctl.proxy.credentials import Credentials, tls_context
 from pdctl.proxy.limits import unknown_clients
@@ -34,6 +35,7 @@ class ProxyContext:
         self.metrics = ProxyMetrics(self.upstreams, self.admission, self.quarantine)
         self.in_flight = 0  # with those that are queued
         self.under_way: set[RequestRecord] = set()  # those of them that compute
+        self.activity = Activity(self.under_way)
         self.is_draining = False
         self.background_tasks: set[asyncio.Task[Any]] = set()
         self.keys: dict[bytes, Caller] = {}  # by their digests

@@ -9,6 +9,8 @@
 Each is answered with a ProxyReport once it holds, also on connections that are already open. A 400 means
 that nothing has changed. A dismissed proxy serves its open connections, so it needs each PUT too.
 
+`pdctl top` reads GET /activity?since=SLOT on the same socket.
+
 A proxy is dismissed with SIGTERM, and ends with its last request. A second SIGTERM, or one after /drain,
 cuts its requests. Proxies whose control sockets share a folder add up each other's counters through it.
 """

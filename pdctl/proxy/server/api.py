@@ -101,6 +101,7 @@ class PublicApi:
             outcome = _fail(request, dispatch.stream, HttpError(500, "The proxy failed. Its log says why."))
         finally:
             context.in_flight -= 1
+            context.activity.end(dispatch.record)
             context.under_way.discard(dispatch.record)
         known = ROUTES.get(path) or route_with_id(path)
         label = known.path if known else "other"

@@ -33,6 +33,8 @@ class ControlApi:
             if request.refusal:
                 raise request.refusal
             action = (request.method, request.path)
+            if action == (b"GET", b"/activity"):
+                return request.respond(200, self._activity(request.target.partition(b"?since=")[2]))
             if action == (b"PUT", b"/engines"):
                 await self._replace_table(_read_table(request.body))
             elif action in ((b"PUT", b"/credentials"), (b"PUT", b"/settings")):
@@ -45,6 +47,10 @@ class ControlApi:
             request.refuse(error)
         else:
             request.respond(200, orjson.dumps(asdict(self._report())))
+
+    def _activity(self, since: bytes) -> bytes:
+        report = self._context.activity.report(int(since[:18]) if since.isdigit() else 0)
+        return orjson.dumps(report, option=orjson.OPT_NON_STR_KEYS)
 
     def _configure(self, request: HttpRequest) -> None:
         context = self._context

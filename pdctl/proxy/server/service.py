@@ -147,6 +147,7 @@ async def _sweep_forever(context: ProxyContext, server: HttpServer) -> None:
         await asyncio.sleep(SWEEP_SECONDS)
         server.sweep(now)
         context.upstreams.sweep(now)
+        context.activity.sweep(now)
 
 
 def _allow_many_sockets() -> None:
