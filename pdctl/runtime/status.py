@@ -34,6 +34,11 @@ class InstanceStatus:
     borrow_cpus: list[int] = field(default_factory=list)  # other engines', which it may use
     borrowed_cpus: list[int] = field(default_factory=list)  # of those, the ones that it has now
     checkpoint: str = ""  # the weights that it serves: NAME@COMMIT, or a folder and its stamp
+    # Since its process started, and as of `counted_at`.
+    computed_tokens: int = 0  # of prompts
+    answer_tokens: int = 0
+    loaded_bytes: int = 0  # of other engines' KV
+    counted_at: float = 0.0
 
 
 @dataclass

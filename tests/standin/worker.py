@@ -155,6 +155,7 @@ class Worker:
         while fault("long-step"):
             self.compute()
         self.counts["vllm:iteration_tokens_total_count"] += 1
+        self.counts["vllm:generation_tokens_total"] += 1
         sequence = self.sequences[id]
         sequence.append(zlib.crc32(array("q", sequence).tobytes()) % 1000)
         return sequence[-1]

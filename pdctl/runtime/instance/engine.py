@@ -56,7 +56,7 @@ class EngineProcess:
     def __init__(self, instance: Instance, api: EngineApi, record: Record) -> None:
         self.instance, self.name, self._record = instance, instance.name, record
         self.api = replace(api, headers=b"authorization: Bearer %b\r\n" % running_key().encode())
-        self.metrics = EngineMetrics()
+        self.metrics, self.metrics_at = EngineMetrics(), 0.0
         self.has_requests = False  # by the proxy's count
         self.pinning, self.memory = Pinning(), MemoryPlacement()
         self.tree: ProcessTree | None = None
@@ -195,6 +195,7 @@ class EngineProcess:
     async def _poll_metrics(self) -> None:
         try:
             self.metrics, self._is_answering = await self.api.metrics(), True
+            self.metrics_at = time.time()
         except EngineError:
             self._is_answering = False
         idle_until = time.monotonic() + _METRICS_IDLE

@@ -15,7 +15,7 @@ from pdctl.errors import BadInputError, PdctlError
 from pdctl.paths import state_dir
 from pdctl.runtime.status import Status
 
-# 2 added `origin` and keys to the status, and 3 each engine's `checkpoint` and the `traffic`.
+# 2 added `origin` and keys to the status, and 3 each engine's `checkpoint` and counts, and the `traffic`.
 # Earlier files get their defaults.
 VERSION = 3
 _RESERVED_BYTES = 32 * 1024
