@@ -99,7 +99,9 @@ def test_doctor_and_export_need_nothing_of_linux(home, tmp_path, command, status
     assert (result.returncode, printed in result.stdout) == (status, True), result.stderr
 
 
-@pytest.mark.parametrize("command", ["up -t two-socket", "status", "logs", "restart", "reload", "down"])
+@pytest.mark.parametrize(
+    "command", ["up -t two-socket", "status", "top", "logs", "restart", "reload", "down"]
+)
 def test_deployments_need_linux(monkeypatch, command):
     monkeypatch.setattr(platform, "system", lambda: "Darwin")
     result = run(*command.split())

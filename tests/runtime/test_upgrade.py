@@ -115,6 +115,7 @@ def test_a_released_pdctls_deployment_is_listed_and_stopped(deploy, checkout, co
     assert pair.text("a b c") == pair.text("a b c", on="prefill-0")
 
     assert f"{pair.name} is ready" in pair.pdctl("status").stdout
+    assert "Requests show after the next `pdctl up`" in pair.pdctl("top", "--once", "-d", 0.2).stdout
     status = json.loads(pair.pdctl("status", "--json").stdout)
     assert [(each["name"], each["state"]) for each in status["instances"]] == [
         ("prefill-0", "ready"),
