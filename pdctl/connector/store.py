@@ -40,6 +40,7 @@ PRAGMA auto_vacuum = FULL;
 BEGIN;
 CREATE TABLE blocks (name PRIMARY KEY, owner, size, depth, priority, used) WITHOUT ROWID;
 CREATE INDEX eviction ON blocks (priority, depth DESC);
+CREATE INDEX marks ON blocks (priority DESC, depth) WHERE size = {_ROW_BYTES};
 CREATE TABLE owners (owner PRIMARY KEY, blocks DEFAULT 0, size DEFAULT 0, hits DEFAULT 0, tokens DEFAULT 0);
 CREATE TRIGGER added AFTER INSERT ON blocks BEGIN
     UPDATE owners SET blocks = blocks + (new.size > {_ROW_BYTES}), size = size + new.size
@@ -125,7 +126,7 @@ class Store:
         self.reserve(owner, entries, 0, time.time())
 
     def marks(self, most: int) -> list[bytes]:
-        """Those that will be evicted last. It may read the whole index, so ask at start and then rarely."""
+        """Those that will be evicted last. Writers wait meanwhile, so ask at start and then rarely."""
         query = f"SELECT name FROM blocks WHERE size = {_ROW_BYTES} ORDER BY priority DESC, depth LIMIT ?"
         rows = (
             self._change(lambda index: index.execute(query, [most]).fetchall()) if self.root.exists() else ()
