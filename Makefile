@@ -16,7 +16,7 @@ LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.10 --genera
 .PHONY: help demo test test-fast test-pythons lint engine wheelhouse docs lock
 .PHONY: test-layouts test-models test-front-door test-browser test-faults test-soak test-old-vllm test-doctor
 .PHONY: test-data-parallel test-speculation test-v2-runner test-upgrades test-releases test-disk-cache
-.PHONY: test-numa test-numa-vllm test-kubernetes test-kubelet test-hosts test-manifests test-installed
+.PHONY: test-agents test-numa test-numa-vllm test-kubernetes test-kubelet test-hosts test-manifests test-installed
 .PHONY: bench bench-conversations bench-disk-cache bench-fairness bench-levers bench-proxy bench-routing bench-generator
 
 help: ## List the targets
@@ -68,6 +68,10 @@ test-releases: .venv/dev.stamp ## Deployments that earlier releases started, und
 
 test-front-door: engine ## Real vLLM: a chat and an embedding model behind one URL, and adapters on reload
 	$(BIN)/pytest -m long -s tests/real/test_front_door.py
+
+test-agents: engine ## Real vLLM: claude, codex, opencode and aider from the PATH, with only loopback (root)
+	$(ENGINE) -c 'from transformers import AutoTokenizer as T; T.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")'
+	HF_HUB_OFFLINE=1 unshare --net sh -c 'ip link set lo up && $(BIN)/pytest -m long -s tests/real/test_agents.py'
 
 test-browser: .venv/dev.stamp ## A page streams a chat across origins (needs Debian's chromium)
 	$(BIN)/pytest -m long tests/proxy/server/test_cors.py

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ANSWER = "Yes"  # all that the kind `one-word` ever says
 WINDOW = 300  # ends inside a block
 
 _COMMON = {
@@ -23,6 +24,10 @@ _SLIDING, _FULL, _STATE = "sliding_attention", "full_attention", "linear_attenti
 KINDS = {
     "llama": ("llama", {"num_hidden_layers": 2}),
     "int8": ("llama", {"num_hidden_layers": 2}),
+    "one-word": (
+        "llama",
+        {"num_hidden_layers": 2, "max_position_embeddings": 32768, "tie_word_embeddings": False},
+    ),
     "experts": (
         "qwen3_moe",
         {
@@ -129,10 +134,22 @@ def _save(folder, kind):
     model_type, own = KINDS[kind]
     config = AutoConfig.for_model(model_type, vocab_size=len(tokenizer), **{**_COMMON, **own})
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = AutoModelForCausalLM.from_config(config)
+    if kind == "one-word":
+        _answer_with_one_word(model, tokenizer)
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     if kind == "int8":
         _quantize(Path(folder))
+
+
+def _answer_with_one_word(model, tokenizer):
+    """Agents take a cut answer for an error. Two large features drown the others out."""
+    (word,) = tokenizer.encode(ANSWER)
+    inputs, outputs = model.get_input_embeddings().weight.data, model.get_output_embeddings().weight.data
+    inputs[:, 0], outputs[:, :2] = 300, 0
+    inputs[word, 0], inputs[word, 1] = 0, 300
+    outputs[word, 0] = outputs[tokenizer.eos_token_id, 1] = 4
 
 
 def _quantize(folder):
