@@ -155,6 +155,8 @@ class RequestBody:
             document["store"] = False
         elif self.can_reuse_tokens:
             document["return_token_ids"] = True
+        elif type(thinking := document.get("thinking")) is dict and thinking.get("type") == "enabled":
+            del document["thinking"]  # vLLM refuses a budget over the limit, and it shapes no prompt
         document.update(prefill_fields(connector))
         if offers_token and connector == "tmpfs":
             document["kv_transfer_params"] = _OFFERING_PARAMS

@@ -83,3 +83,12 @@ async def test_a_request_with_tools_that_only_prefill_refuses_is_served_unsplit(
         proxy["prefill-0"].fault = 400
         assert (await proxy.post(CHAT, tools=[{"type": "function"}])).status == 200
         assert "kv_transfer_params" not in proxy["decode-0"].bodies[0]
+
+
+@pytest.mark.parametrize(("kind", "reaches_prefill"), [("enabled", False), ("disabled", True)])
+async def test_prefill_gets_no_thinking_budget_that_its_one_token_could_not_hold(kind, reaches_prefill):
+    thinking = {"type": kind, "budget_tokens": 1024}
+    async with rig() as proxy:
+        await proxy.post("/v1/messages", thinking=thinking, max_tokens=1025)
+        assert ("thinking" in proxy["prefill-0"].bodies[0]) == reaches_prefill
+        assert proxy["decode-0"].bodies[0]["thinking"] == thinking
