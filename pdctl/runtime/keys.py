@@ -11,12 +11,13 @@ from pdctl.runtime.client import converse
 from pdctl.runtime.store.state_file import Record, load_all
 from pdctl.topology.load import load_topology
 
-_ANSWER_SECONDS = 40.0  # longer than the supervisor waits for its proxies
+_ANSWER_SECONDS = 10.0
+_APPLY_SECONDS = 40.0  # longer than the supervisor waits for its proxies
 
 
 def file_of(record: Record) -> Path | None:
     """The one in use, whatever has become of the topology since. Or else the one that it would use."""
-    return _file_in_use(record) or _file_in_topology(record)
+    return _resolved(_ask(record).get("key_file")) or _file_in_topology(record)
 
 
 def first_key(record: Record) -> str | None:
@@ -27,18 +28,15 @@ def first_key(record: Record) -> str | None:
 def apply(file: Path) -> Iterator[tuple[str, PdctlError | None]]:
     """Each running deployment that has this file, with the reason if it has not taken the keys."""
     for record in (each for each in load_all() if each.is_running):
+        answer = _ask(record)
         try:
-            if _file_in_use(record) == file:
-                converse(record, "keys", timeout=_ANSWER_SECONDS, read_again=True)
+            if _resolved(answer.get("key_file")) == file:
+                converse(record, "keys", timeout=_APPLY_SECONDS, read_again=True)
                 yield record.name, None
-            elif _would_use(record, file):
+            elif _may_use(record, file, if_unknown=not answer):
                 yield record.name, PdctlError("it has not read that file again")
         except PdctlError as error:
             yield record.name, error
-
-
-def _file_in_use(record: Record) -> Path | None:
-    return _resolved(_ask(record).get("key_file"))
 
 
 def _ask(record: Record) -> dict[str, Any]:
@@ -48,17 +46,18 @@ def _ask(record: Record) -> dict[str, Any]:
     return {}
 
 
-def _would_use(record: Record, file: Path) -> bool:
-    with suppress(PdctlError, OSError):
+def _may_use(record: Record, file: Path, *, if_unknown: bool) -> bool:
+    with suppress(PdctlError):
         return _file_in_topology(record) == file
-    return False
+    return if_unknown
 
 
 def _file_in_topology(record: Record) -> Path | None:
     if (origin := record.origin) is None:
         return None
     here = Path.cwd()
-    os.chdir(origin.folder)  # where the paths that `up` was given start
+    with suppress(OSError):  # then a relative path is reported as missing
+        os.chdir(origin.folder)  # where the paths that `up` was given start
     try:
         return _resolved(load_topology(origin.path, origin.model, origin.overrides).proxy.api_key_file)
     finally:
