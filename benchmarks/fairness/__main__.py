@@ -38,6 +38,7 @@ KEYS = ("light", "heavy", "weighty")
 WEIGHT = 3
 FLOOD = 40
 ANSWER = 8
+BATCH, BATCH_ANSWER = 24, 32  # requests for the throughput, and the tokens of their answers
 SHORT_SECONDS, LONG_SECONDS = 0.3, 2  # of prefill, for the two kinds of prompt
 SETTLE_SECONDS = 3  # for the engines to drop a flood's cancelled requests
 
@@ -47,7 +48,7 @@ async def measure(
 ) -> dict[str, bool]:
     """`servers` has each key's, and `keyless`."""
     short, long = (
-        BenchRequest(min(max(round(each / token_seconds), 64), 3000), ANSWER)
+        BenchRequest(min(max(round(each / token_seconds), 64), 2000), ANSWER)
         for each in (SHORT_SECONDS, LONG_SECONDS)
     )
     light, heavy, weighty = (servers[name] for name in KEYS)
@@ -62,10 +63,11 @@ async def measure(
     due = WEIGHT / (WEIGHT + 1)
     print(f"share of a key with weight {WEIGHT} beside one with 1: {share:.1%} of {count}", flush=True)
     await asyncio.sleep(SETTLE_SECONDS)
+    batched = replace(short, output_len=BATCH_ANSWER)
     rates: dict[str, list[float]] = {"heavy": [], "keyless": []}
     for number in range(rounds):
         for name in in_turn(list(rates), number):
-            rates[name].append(await traffic.requests_per_second(servers[name], short, FLOOD))
+            rates[name].append(await traffic.requests_per_second(servers[name], batched, BATCH))
     ratio = paired_ratio(rates["heavy"], rates["keyless"])
     assert ratio
     print(f"a flood's throughput, against the proxy without keys: {interval(ratio)}")

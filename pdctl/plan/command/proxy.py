@@ -39,8 +39,8 @@ def proxy_flags(
     values = settings.model_dump(exclude_none=True, exclude={"fallback"})
     values |= {"connector": CONNECTORS[connector].proxy_protocol, "drain_timeout": drain_timeout}
     values |= disk_settings(cache)
-    if settings.clients:
-        values["clients"] = json.dumps(settings.clients, separators=(",", ":"))
+    if settings.clients:  # Kubernetes would expand `$(NAME)` in a name
+        values["clients"] = json.dumps(settings.clients, separators=(",", ":")).replace("$", r"\u0024")
     flags = [
         f"--{name.replace('_', '-')}={item}"
         for name, value in values.items()

@@ -14,6 +14,7 @@ from pdctl.proxy.routing.fair import FairQueue, Share, Ticket
 
 BUSY_SECONDS = 0.5  # of work in the engine: enough to fill its batches, and to cover the next one's way there
 SHORT_TOKENS = 512
+MIN_STEP_TOKENS = 256  # fewer leave a step part empty, however slow the engine is
 AGEING = 10  # a held prompt yields to later ones for so many times its own duration, at most
 MAX_YIELD_SECONDS = 120  # or a very long one would yield until its request timed out
 # Until the speed is measured.
@@ -178,25 +179,23 @@ class Backlog:
             return not (self._long and self._is_busy(now))
         if not self._jobs or (self._unobserved and not self._is_watched):  # whose end will not show
             return True
+        last, busy = next(reversed(self._jobs)), BUSY_SECONDS / (self.token_seconds or GUESSED_TOKEN_SECONDS)
+        is_long = job.tokens > max(busy, MIN_STEP_TOKENS)
         # vLLM would put both into one step, and another client's short prompt would wait out this long one.
-        last = next(reversed(self._jobs))
-        is_long = job.tokens > max(self._busy_tokens, SHORT_TOKENS, 2 * last.tokens)
-        if is_long and last.ticket.share is not job.ticket.share:
+        if is_long and job.tokens > 2 * last.tokens and last.ticket.share is not job.ticket.share:
             return False
-        if self.tokens < SHORT_TOKENS or self._may_pass(job):  # fewer would leave its steps part empty
+        if self.tokens < MIN_STEP_TOKENS or self._may_pass(job):
             return True
         # An engine may be slower than was measured, or have no room to run more. Its queue must not grow.
         behind_first = self.tokens - next(iter(self._jobs)).tokens
-        tokens = max(self.remaining(now), behind_first / 2 if behind_first >= SHORT_TOKENS else 0)
-        return tokens < self._busy_tokens
+        if behind_first >= max(2 * busy, MIN_STEP_TOKENS):
+            return False
+        # Short prompts need enough for the running step and the next, or the steps get small and costly.
+        return self.remaining(now) < (busy if is_long else 2 * busy)
 
     def _may_pass(self, job: PromptJob) -> bool:
         """Beside long jobs, with several clients. Short ones may, but not a flood of them."""
         return bool(self._long) and self._overtakes(job.tokens) and self._short_total < self._short_tokens
-
-    @property
-    def _busy_tokens(self) -> float:
-        return BUSY_SECONDS / (self.token_seconds or GUESSED_TOKEN_SECONDS)
 
     @property
     def _short_total(self) -> int:

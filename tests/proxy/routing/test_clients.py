@@ -98,10 +98,10 @@ def load(tmp_path, text, *overrides):
 
 
 def test_a_topologys_clients_reach_the_lone_proxys_flag(tmp_path):
-    text = "Zoë O'Neil: {weight: 0.5, max_active: 4}\n    ci: {max_active: 1}\n    007: {weight: 2}"
+    text = "Zoë $(O'Neil): {weight: 0.5, max_active: 4}\n    ci: {max_active: 1}\n    007: {weight: 2}"
     spec = load(tmp_path, text, "proxy.clients.ci.tokens_per_minute=9000")
     assert spec.clients == {
-        "Zoë O'Neil": {"weight": 0.5, "max_active": 4},
+        "Zoë $(O'Neil)": {"weight": 0.5, "max_active": 4},
         "ci": {"max_active": 1, "tokens_per_minute": 9000},
         "007": {"weight": 2},
     }

@@ -123,7 +123,7 @@ async def test_a_flood_waits_in_the_proxy_and_a_light_key_passes_it(layout, name
         requests = await send(proxy, "a", 12, tokens, stream=stream)
         requests += await send(proxy, "b", 1, tokens, stream=stream)
         await until(lambda: "b" in senders(engine))
-        assert senders(engine) == {200: "aaab", 2000: "ab"}[tokens]
+        assert senders(engine) == {200: "aaaaab", 2000: "ab"}[tokens]
         assert set(await finish(engine, requests)) == {200}
 
 

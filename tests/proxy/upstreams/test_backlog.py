@@ -124,7 +124,7 @@ async def test_an_engine_that_stalls_gets_no_more_of_a_flood(prefill):
     prefill.is_shared = True
     for _ in range(100):
         prefill.offer(200)
-    assert prefill.backlog.tokens == 600
+    assert prefill.backlog.tokens == 1000
     prefill.backlog.sweep(prefill.clock.now + 60)
     assert prefill.backlog.tokens == 1200
 
