@@ -31,6 +31,7 @@ def role_flags(sized: Sized, role: Role, notes: Notes) -> EngineSettings:
     candidate, inputs, own = sized.candidate, sized.candidate.inputs, sized.candidate.settings[role]
     user, model, shape = inputs.user, inputs.model, candidate.shapes[role]
     ours: dict[str, Any] = {"model": model.path or model.name, "disable-uvicorn-access-log": True}
+    ours["enable-prompt-tokens-details"] = True  # else no answer's usage has its cached tokens
     scheduling = scheduler_defaults(sized.placed, role, sized.max_model_len)
     defaults = (*inputs.platform.args(role), *scheduling, *model_args(sized, role, notes))
     for default in {default.name: default for default in defaults}.values():

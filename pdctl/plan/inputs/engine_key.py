@@ -9,7 +9,8 @@ from pdctl.errors import BadInputError
 
 KEY_VARIABLE, _FLAG = "VLLM_API_KEY", "api-key"
 # vLLM asks for its key on a few routes only. This asks on all that serve, for the one in guard.KEY_VARIABLE.
-GUARD = ("--middleware", f"{PACKAGE}.guard.RequireKey")
+# The last middleware is the outermost, so the key guards the requests' tallies too.
+GUARD = ("--middleware", f"{PACKAGE}.tally.CountRequests", "--middleware", f"{PACKAGE}.guard.RequireKey")
 
 
 def with_key_in_env(settings: EngineSettings) -> EngineSettings:
