@@ -19,6 +19,7 @@ from pdctl.proxy.routing.quarantine import Quarantine
 from pdctl.proxy.routing.router import Router
 from pdctl.proxy.settings import ENGINE_KEY_VARIABLE, Settings
 from pdctl.proxy.upstreams.table import UpstreamTable
+from pdctl.proxy.usage.recorder import UsageRecorder
 
 Result = TypeVar("Result")
 
@@ -33,6 +34,7 @@ class ProxyContext:
         self.clients = Clients(settings)
         self.quarantine = Quarantine(log)
         self.metrics = ProxyMetrics(self.upstreams, self.admission, self.quarantine)
+        self.usage: UsageRecorder | None = None  # while it serves, if it has a file
         self.in_flight = 0  # with those that are queued
         self.under_way: set[RequestRecord] = set()  # those of them that compute
         self.activity = Activity(self.under_way)

@@ -25,6 +25,7 @@ _TOTALS = {
     "releases": "Handles given back unread.",
     "canaries": "Canaries that ended.",
     "failed_canaries": "Canaries that failed.",
+    "failed_usage_writes": "Failed writes to the usage file, whose figures then wait in memory.",
 }
 
 

@@ -122,6 +122,9 @@ class Settings:
         "By a key's name: its `weight`, `requests_per_minute`, `tokens_per_minute` and `max_active`. "
         "The entry `default` holds for whatever is not given.",
     )
+    usage_file: str | None = _setting(
+        None, "file", "A SQLite file to record usage in, for `pdctl usage --file`.", is_key=False
+    )
     prove: bool = _setting(
         False,
         "switch",

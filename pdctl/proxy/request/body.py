@@ -142,6 +142,14 @@ class RequestBody:
         """Of a chat that may be split; 0 if it sets none."""
         return self.document.get("max_completion_tokens") or self.document.get("max_tokens") or 0
 
+    @property
+    def omits_usage(self) -> bool:
+        """Whether it is a stream that has no usage unless the proxy asks. A malformed one is left alone."""
+        if self.document.get("stream") is not True or self.route is MESSAGES or self.route is RESPONSES:
+            return False
+        options = self.document.get("stream_options")
+        return options is None or (type(options) is dict and options.get("include_usage") in (None, False))
+
     def prefill_body(self, connector: str, *, offers_token: bool = False) -> bytes:
         document = self.document.copy()
         document["stream"] = False
@@ -164,16 +172,25 @@ class RequestBody:
                 document["min_tokens"] = 1
         return orjson.dumps(document)
 
-    def decode_body(self, prefilled: Document | None, *, reuse_tokens: bool, with_token_ids: bool) -> bytes:
+    def decode_body(
+        self,
+        prefilled: Document | None,
+        *,
+        reuse_tokens: bool,
+        with_token_ids: bool,
+        with_usage: bool = False,
+    ) -> bytes:
         """The original request, with the handle in prefill's reply if there is one."""
         added: Document = {"return_token_ids": True} if with_token_ids else {}
+        if with_usage:
+            added["stream_options"] = {"include_usage": True}
         if prefilled:
             handle = prefilled["kv_transfer_params"]
             if reuse_tokens:
                 handle = {**handle, "prompt_token_ids": prefilled["prompt_token_ids"]}
             added["kv_transfer_params"] = handle
         data, self._json = self._json, b""
-        if not data:
+        if not data or (with_usage and "stream_options" in self.document):
             return orjson.dumps(self.document | added)
         return b",".join((data[:-1], orjson.dumps(added)[1:])) if added else data
 

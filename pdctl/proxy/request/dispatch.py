@@ -28,7 +28,7 @@ from pdctl.proxy.request.replies import (
 from pdctl.proxy.request.resume import CannotResumeError
 from pdctl.proxy.request.routes import MESSAGES, RESPONSES, ApiRoute
 from pdctl.proxy.request.stream import ClientStream
-from pdctl.proxy.request.usage import cache_figures, note_prompt, prompt_tokens, with_figures
+from pdctl.proxy.request.usage import cache_figures, counts_of, read_tally, with_figures
 from pdctl.proxy.routing.admission import QUEUE_FULL, AdmissionQueue, overloaded, too_late
 from pdctl.proxy.routing.clients import Client
 from pdctl.proxy.routing.fair import Ticket
@@ -57,6 +57,7 @@ AttemptOutcome = Literal[
 class Dispatch(Exchange):
     client: Client
     stream: ClientStream | None = None
+    abandoned: Generation | None = None  # the engine's work that a cancellation cut short
     _queue: AdmissionQueue
     _ticket: Ticket
     _not_found: HttpReply
@@ -76,7 +77,8 @@ class Dispatch(Exchange):
         group = context.upstreams.groups.by_model.get(body.model) or await self.find_model(body.model)
         if route is RESPONSES and (earlier := body.document.get("previous_response_id")):
             self._holder = (await find_response(self, earlier, body.model))[0]
-        record.model = body.model if body.model in context.upstreams.groups.by_model else ""
+        if not body.model or body.model in context.upstreams.groups.by_model:  # else it could be any text
+            record.model = body.model or next((engine.deployment for engine in group.engines), "")
         queue = self._queue = context.admission[group.deployment]
         ticket = self._ticket = self._open_ticket(body)
         if body.is_stream:
@@ -279,8 +281,9 @@ class Dispatch(Exchange):
         prefill.pool.progressed_at = now = monotonic()
         prefill.cache.add(body.prompt)
         metrics.prefill_seconds.observe(now - began)
-        if not self.request.is_head_sent:
-            note_prompt(self.record, prefilled)
+        if not self.record.prompt_tokens:  # else it found cached what this request has computed
+            prompt, cached, _ = counts_of(prefilled.get("usage"))
+            self.record.note_prompt(prompt, sum(read_tally(reply.tally)[1:3]) if reply.tally else cached)
         handle = prefilled.get("kv_transfer_params")
         has_handle = bool(handle) and type(handle) is dict
         decode = context.router.pick_decode(body, prefill, self._attempts.avoided, now, has_handle=has_handle)
@@ -317,21 +320,23 @@ class Dispatch(Exchange):
     ) -> AttemptOutcome:
         """Has one engine generate the answer. Without prefill's reply, the prompt is its `job` too."""
         settings, stream = self.context.settings, self.stream
-        counted, total, figures = 0, 0, None
+        total, figures = 0, None
         if prefilled:
-            counted, figures = prompt_tokens(prefilled), cache_figures(prefilled)
-            if counted and prefilled["prompt_token_ids"]:
-                total = counted + body.answer_limit
+            figures = cache_figures(prefilled)
+            if prefilled["prompt_token_ids"] and self.record.prompt_tokens:
+                total = self.record.prompt_tokens + body.answer_limit
         # Given token ids, vLLM skips its check on length, so it gets them only for lengths it has passed.
         reuses, wants_ids = 0 < total <= engine.proven_tokens, bool(stream and stream.asks_for_ids)
         if stream and not self.request.is_head_sent:
             stream.cache_figures, self._last_start = figures, (engine.deployment, engine.fingerprint)
         if job and not (stream or body.route.is_pooling):
             engine.backlog.lose_sight_of(job, monotonic())
-        generation = Generation(engine, body, job, lease)
-        generation.prompt_tokens = counted
+        generation = Generation(engine, body, self.record, job, lease)
+        # Token ids tell the answer's length, and prefill or an earlier engine has told the prompt's.
+        adds_usage = body.omits_usage and not (wants_ids and self.record.prompt_tokens)
         is_early = prefilled is not None and "first_token" in prefilled["kv_transfer_params"]
-        relay = StreamRelay(stream, settings.token_gap_timeout, generation, is_early) if stream else None
+        gap_timeout = settings.token_gap_timeout
+        relay = StreamRelay(stream, gap_timeout, generation, is_early, adds_usage) if stream else None
         patience = PATIENCE if stream else inf  # an unstreamed answer is silent until it is whole
         self.record.engines.append(engine)
         self.record.enter("decode" if not stream else "transfer" if prefilled else "prefill")
@@ -339,7 +344,9 @@ class Dispatch(Exchange):
             reply = await engine.pool.request(
                 body.route.line,
                 self.headers,
-                body.decode_body(prefilled, reuse_tokens=reuses, with_token_ids=wants_ids),
+                body.decode_body(
+                    prefilled, reuse_tokens=reuses, with_token_ids=wants_ids, with_usage=adds_usage
+                ),
                 settings.first_token_timeout,
                 relay,
                 patience,
@@ -347,14 +354,12 @@ class Dispatch(Exchange):
             if reply.status == 200 and not reply.was_streamed:
                 check_answer(reply)
                 engine.pool.progressed_at = engine.pool.heard
-                if job and body.route.is_pooling:
-                    engine.backlog.finish(job, is_timed=True)
-                if not body.route.is_pooling:
-                    generation.note_whole_answer(reply.body)
-                    self.record.prompt_tokens = generation.prompt_tokens
-                    self.record.answer_tokens = generation.answer_tokens
+                generation.note_whole_answer(reply)
                 if figures:
                     reply.body = with_figures(reply.body, figures)
+        except asyncio.CancelledError:
+            self.abandoned = generation
+            raise
         finally:
             generation.end()
         if total > engine.proven_tokens and reply.status == 200:
@@ -409,6 +414,7 @@ class Dispatch(Exchange):
         except CannotResumeError as reason:
             raise HttpError(502, f"The engine failed, and this stream cannot be resumed: {reason}.") from None
         self.context.metrics.totals["resumes"] += not was_resumed
+        self.record.answer_tokens = transcript.resumed_at or 0  # half a character is generated again
         return continuation
 
     async def _ask_for_object(self, model: str, route: ApiRoute, document: Document | None) -> Document:

@@ -5,6 +5,7 @@ from time import monotonic
 
 import orjson
 
+from pdctl.connector import tally
 from pdctl.proxy.request.body import Document
 from pdctl.proxy.request.generation import Generation
 from pdctl.proxy.request.replies import ENGINE_DEAD, cut_prompt_ids, hide_transfer_fields
@@ -18,6 +19,7 @@ from pdctl.units import MIB
 
 MAX_PENDING = 256 * MIB  # an echoed prompt with log-probabilities is one event
 _NEWLINE = ord("\n")  # `in` finds a number far sooner than bytes
+_FINISHED = b'"finish_reason":"'
 _OPENINGS = ("response.created", "response.in_progress", "message_start")
 _ENDINGS = ("response.completed", "response.incomplete", "message_stop")
 
@@ -36,12 +38,17 @@ class StreamRelay:
     """Events that only carry a token are recognised by their bytes. Only the others are parsed."""
 
     def __init__(
-        self, stream: ClientStream, gap_timeout: float, generation: Generation, is_early: bool
+        self,
+        stream: ClientStream,
+        gap_timeout: float,
+        generation: Generation,
+        is_early: bool,
+        hides_usage: bool = False,
     ) -> None:
         stream.begin_attempt()
         self._stream = stream
         self._request = stream.request
-        self._transcript = stream.transcript
+        self._transcript, self._record = stream.transcript, stream.record
         self._route = route = stream.body.route
         self._gap_timeout = gap_timeout
         self._generation = generation
@@ -51,6 +58,7 @@ class StreamRelay:
         self._held: list[bytes] = []  # events before the first token: while they wait, a retry is still free
         self._is_flowing = False  # past the first token, with events that need no relabelling
         self._is_early = is_early  # the next token is prefill's, which decode sends before it reads the KV
+        self._hides_usage = hides_usage  # which the proxy has asked for, and the client has not
         self._has_ended = False
 
     def accepts(self, reply: HttpReply) -> bool:
@@ -70,11 +78,12 @@ class StreamRelay:
             return self._gap_timeout
         if self._has_ended:
             return 0
-        ready, record = self._held, self._stream.record
+        ready, record = self._held, self._record
         has_data = False  # vLLM's keep-alive comments go on with a frozen worker
         try:
             for event in self._whole_events(data):
-                ready.append((self._is_flowing and self._pass_tokens(event)) or self._translate(event))
+                if shown := (self._is_flowing and self._pass_tokens(event)) or self._translate(event):
+                    ready.append(shown)
                 has_data |= not event.startswith(b":")
                 if self._has_ended:
                     break
@@ -95,7 +104,7 @@ class StreamRelay:
             is_plain = events.endswith(b"\n\n") and events.count(self._route.token_mark) == count
             if not is_plain or (transcript and b'ids":[' in events):
                 return b""
-            self._add_tokens(count)
+            self._record.add_tokens(count)
             return events
         parts = self._with_ids.split(events)
         if not events.endswith(b"\n\n") or len(parts) != 2 * count + 1:
@@ -103,16 +112,13 @@ class StreamRelay:
         ids = b",".join(parts[1::2]) + b","
         transcript.generated += ids
         transcript.last = events
-        self._add_tokens(ids.count(b","))  # with speculation, an event has several
+        self._record.add_tokens(ids.count(b","))  # with speculation, an event has several
         return events if self._shows_ids else self._without_ids.join(parts[::2])
 
-    def _add_tokens(self, count: int) -> None:
-        self._generation.answer_tokens += count
-        self._stream.record.add_tokens(count)
-
     def _note_first_token(self) -> None:
-        record = self._stream.record
-        record.enter("decode")
+        record = self._record
+        if record.stage != "decode":
+            record.enter("decode")
         record.first_token_at, record.has_begun = record.first_token_at or monotonic(), True
         self._generation.note_first_token()
         if self._stream.on_first_token:
@@ -129,25 +135,46 @@ class StreamRelay:
         if transcript and not (transcript.prompt or self._shows_ids):
             data, transcript.prompt = cut_prompt_ids(data)
         *events, rest = data.replace(b"\r\n", b"\n").split(b"\n\n")
+        while self._hides_usage and events and _FINISHED in events[-1]:  # see `_hide_usage`
+            rest = b"%b\n\n%b" % (events.pop(), rest)
         pending[:] = rest
         return [event + b"\n\n" for event in events]
 
     def _translate(self, event: bytes) -> bytes:
         before, found, payload = event.partition(b"data:")
         if not found or before[-1:] not in (b"", b"\n"):
-            return event  # a comment
+            if not event.startswith(tally.COMMENT):
+                return event  # another comment
+            self._generation.note_tally(event)
+            return b""
         if payload.strip() == b"[DONE]":
             self._note_first_token()
             self._has_ended, self._is_flowing = True, False
             return event
         try:
             chunk = orjson.loads(payload)
+            if self._hides_usage and chunk.get("usage") and self._hide_usage(chunk):
+                return b""
             return b"%bdata: %b\n\n" % (before, orjson.dumps(chunk)) if self._review(chunk, event) else event
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             self._stream.can_resume = False
             raise UpstreamError(
                 UpstreamFault.ERROR, f"it sent a malformed event ({type(error).__name__})"
             ) from None
+
+    def _hide_usage(self, chunk: Document) -> bool:
+        """vLLM puts its fingerprint on the usage instead of the finishing events, so those have waited."""
+        if chunk.get("choices"):  # this engine gives usage to everyone
+            self._hides_usage = False
+            return False
+        self._generation.note_usage(chunk["usage"])
+        if fingerprint := chunk.get("system_fingerprint"):
+            end = b',"system_fingerprint":%b}\n\n' % orjson.dumps(fingerprint)
+            self._held[:] = (
+                each[:-3] + end if _FINISHED in each and b'"system_fingerprint":' not in each else each
+                for each in self._held
+            )
+        return True
 
     def _review(self, chunk: Document, event: bytes) -> bool:
         """Follows the stream's state. True if the chunk was changed."""
@@ -166,19 +193,18 @@ class StreamRelay:
             raise UpstreamError(UpstreamFault.ERROR, "it aborted the request")
         transcript = self._transcript
         is_resumed = transcript is not None and transcript.resumed_at is not None
-        if not self._is_flowing and not _is_opening(chunk):
+        if self._is_flowing or not _is_opening(chunk):
             if self._is_early:
-                self._is_early, record = False, self._stream.record
+                self._is_early, record = False, self._record
                 record.first_token_at = record.first_token_at or monotonic()
-                self._add_tokens(1)
-            else:
+            elif not self._is_flowing:
                 self._note_first_token()
                 self._is_flowing = not is_resumed
-        if self._is_flowing and chunk.get("choices") != []:
-            self._add_tokens(1)
-        if chunk.get("usage") or "choices" not in chunk:
-            self._generation.note_usage(event)
+            if count := _tokens_in(chunk) if "choices" in chunk else event.count(self._route.token_mark):
+                self._record.add_tokens(count)
         answer = chunk.get("response") or chunk.get("message") or chunk
+        if "usage" in answer and not chunk.get("choices"):  # beside a choice, it is that choice's alone
+            self._generation.note_usage(answer["usage"])
         is_changed = hide_transfer_fields(answer)
         if transcript and "choices" in chunk:
             is_changed = True
@@ -186,13 +212,21 @@ class StreamRelay:
                 transcript.relabel(chunk)
                 event = orjson.dumps(chunk)
             self._stream.can_resume &= transcript.note(chunk, event)
-            if transcript.prompt and not (is_resumed or self._generation.prompt_tokens):
-                self._generation.prompt_tokens = transcript.prompt.count(b",") + 1
+            if transcript.prompt and not self._record.prompt_tokens:
+                self._generation.note_prompt(transcript.prompt.count(b",") + 1)
         elif kind in _ENDINGS:
             self._has_ended, self._is_flowing = True, False
         if self._stream.cache_figures:
             is_changed |= replace_figures(answer, self._stream.cache_figures)
         return is_changed
+
+
+def _tokens_in(chunk: Document) -> int:
+    """A choice without ids counts as one, until the usage corrects it."""
+    count = 0
+    for choice in chunk["choices"]:
+        count += 1 if (ids := choice.get("token_ids")) is None else len(ids)
+    return count
 
 
 def _is_cut_short(chunk: Document) -> bool:

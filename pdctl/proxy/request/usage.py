@@ -1,30 +1,53 @@
-"""What an answer's usage says of the prompt and the prefix cache.
+"""What an answer's usage says of the prompt, the prefix cache and the answer.
 
 The cache's figures are true only in the reply of the engine that computed the client's prompt. Decode wrote
 nothing to a cache, and a continuation has another prompt.
 """
 
+import json
+import re
 from contextlib import suppress
 
 import orjson
 
 from pdctl.proxy.request.body import Document, load_exactly
-from pdctl.proxy.request.record import RequestRecord
 
 # On /v1/messages, `input_tokens` leaves out the other two.
 _MESSAGES_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+_TALLY = re.compile(rb"(\d{1,9}) (\d{1,9}) (\d{1,9}) (\d{1,9}) (\d{1,9})")
+_read_value = json.JSONDecoder().raw_decode
 
 
-def prompt_tokens(reply: Document) -> int:
-    """0 if it does not say. Other routes' `input_tokens` may leave out cached ones."""
-    usage = reply.get("usage")
-    return count if type(usage) is dict and type(count := usage.get("prompt_tokens")) is int else 0
+def counts_of(usage: object) -> tuple[int, int, int]:
+    """The prompt's tokens, the cached ones among them, and the answer's, in any API's form; 0 if unsaid."""
+    if type(usage) is not dict:
+        return 0, 0, 0
+    details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+    cached = _count(details, "cached_tokens") if type(details) is dict else 0
+    if "input_tokens" not in usage:
+        prompt = _count(usage, "prompt_tokens" if "prompt_tokens" in usage else "total_tokens")
+        return prompt, cached, _count(usage, "completion_tokens")
+    fresh, read, written = (_count(usage, name) for name in _MESSAGES_COUNTS)
+    return fresh + read + written, cached or read, _count(usage, "output_tokens")
 
 
-def note_prompt(record: RequestRecord, prefilled: Document) -> None:
-    record.prompt_tokens = prompt_tokens(prefilled)
-    details = cache_figures(prefilled).get("prompt_tokens_details") or {}
-    record.cached_tokens = details.get("cached_tokens") or 0
+def usage_in(answer: bytes) -> object:
+    """Of a whole answer, without parsing the rest. What a client wrote in an answer comes before it."""
+    _, found, rest = answer.rpartition(b'"usage":')
+    try:
+        return _read_value(rest.decode().lstrip())[0] if found else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def read_tally(text: bytes) -> list[int]:
+    """The figures of `connector.tally.Tally`, or zeros."""
+    return list(map(int, found.groups())) if (found := _TALLY.search(text)) else [0] * 5
+
+
+def _count(holder: Document, name: str) -> int:
+    count = holder.get(name)
+    return count if type(count) is int and 0 < count < 2**32 else 0
 
 
 def cache_figures(reply: Document) -> Document:

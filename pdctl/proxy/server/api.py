@@ -5,10 +5,12 @@ import itertools
 import re
 import secrets
 import traceback
+from time import monotonic
 
 import orjson
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from pdctl.connector import tally
 from pdctl.proxy.callers import Caller, digest
 from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.engine_metrics import MetricsPage
@@ -75,20 +77,22 @@ class PublicApi:
         context = self._context
         request_id, headers = self._identify(request)
         dispatch = Dispatch(context, request, request_id, headers)
+        record, computes = dispatch.record, False
         context.in_flight += 1
         try:
             if request.refusal:
                 raise request.refusal
             if context.keys:
                 dispatch.caller = _identify_key(request, context.keys)
-                dispatch.record.client = dispatch.caller.shown
+                record.client = dispatch.caller.shown
             dispatch.client = context.clients.of_caller[dispatch.caller]
             route = self._route_of(request)
-            if route.prompt_field:
-                context.under_way.add(dispatch.record)
+            if computes := bool(route.prompt_field):
+                context.under_way.add(record)
+                request.timing = record.server_timing
             if dispatch.caller and not dispatch.caller.secret:
                 await dispatch.caller.prepare()
-            await (dispatch.generate(route) if route.prompt_field else look_up(dispatch, route))
+            await (dispatch.generate(route) if computes else look_up(dispatch, route))
             outcome = "ok" if request.status == 200 else _outcome_of(request.status)
         except HttpError as error:
             outcome = _fail(request, dispatch.stream, error)
@@ -101,31 +105,48 @@ class PublicApi:
             outcome = _fail(request, dispatch.stream, HttpError(500, "The proxy failed. Its log says why."))
         finally:
             context.in_flight -= 1
-            context.activity.end(dispatch.record)
-            context.under_way.discard(dispatch.record)
+            context.activity.end(record)
+            context.under_way.discard(record)
         known = ROUTES.get(path) or route_with_id(path)
         label = known.path if known else "other"
         context.metrics.requests[label, outcome] += 1
-        context.log.write(
-            f"id={request_id} route={label} status={request.status} outcome={outcome} "
-            f"{dispatch.record.summary()}{dispatch.caller.label if dispatch.caller else ''}"
-        )
+        if computes:
+            record.enter(record.stage)  # which adds up its time
+        ended = monotonic()
+
+        def report() -> None:
+            if computes and context.usage:
+                context.usage.note(record, has_failed=outcome not in ("ok", "cancelled"))
+            context.log.write(
+                f"id={request_id} route={label} status={request.status} outcome={outcome} "
+                f"{record.summary(ended)} peer={request.connection.peer}"
+                f"{dispatch.caller.label if dispatch.caller else ''}"
+            )
+
+        if dispatch.abandoned and context.has_engine_key:  # pdctl's middleware comes with the key
+            context.spawn(dispatch.abandoned.ask_for_tally(headers)).add_done_callback(lambda _: report())
+        else:
+            report()
 
     def _identify(self, request: HttpRequest) -> tuple[str, bytes]:
         """The request's id, and the headers that engines get."""
         request_id = request.headers.get(b"x-request-id")
         if not (request_id and _REQUEST_ID.fullmatch(request_id)):
-            request_id = b"%b%012x" % (self._id_prefix, next(self._serials))
+            request_id = self._new_id()
         headers = b"x-request-id: %b\r\n" % request_id
         request.reply_headers += headers
         headers += NO_KEEP_ALIVE + b": 1\r\n"
         forwarded = _FORWARDED_WITH_KEYS
         if self._context.has_engine_key:
             forwarded, headers = _FORWARDED, headers + self._context.upstreams.own_headers
+            headers += b"%b: %b\r\n" % (tally.HEADER, self._new_id())
         for name in request.headers:
             if name in forwarded:
                 headers += b"%b: %b\r\n" % (name, request.headers[name])
         return request_id.decode(), headers
+
+    def _new_id(self) -> bytes:
+        return b"%b%012x" % (self._id_prefix, next(self._serials))
 
     async def _answer_own(self, request: HttpRequest, path: bytes) -> None:
         context, upstreams = self._context, self._context.upstreams

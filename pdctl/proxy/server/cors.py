@@ -9,8 +9,8 @@ from pdctl.proxy.wire.server import Handler
 
 _PREFLIGHT = b"access-control-allow-methods: GET, POST\r\naccess-control-max-age: 600\r\n"
 _EXPOSED = (
-    b"access-control-expose-headers: x-request-id, retry-after, x-should-retry, metadata, %b\r\n"
-    % HEADER_NAMES
+    b"access-control-expose-headers: x-request-id, server-timing, retry-after, x-should-retry, "
+    b"metadata, %b\r\n" % HEADER_NAMES
 )
 _FOREIGN = "This origin is not among the proxy's allowed origins."
 

@@ -20,6 +20,7 @@ from pdctl.proxy.server.control import ControlApi
 from pdctl.proxy.server.cors import with_cors
 from pdctl.proxy.settings import API_KEY_VARIABLE, Settings
 from pdctl.proxy.shared_counts import SharedCounts
+from pdctl.proxy.usage.recorder import UsageRecorder
 from pdctl.proxy.wire.server import HttpServer
 from pdctl.proxy.wire.tls import TlsAcceptor
 from pdctl.units import MIB
@@ -77,6 +78,8 @@ async def serving(
         context.clients.read_limits()
 
     follow_settings()
+    if settings.usage_file:
+        context.usage = UsageRecorder(settings.usage_file, context.log, context.metrics.totals)
     if control:
         control.on_settings = follow_settings
     if context.tls:
@@ -95,6 +98,8 @@ async def serving(
         if context.background_tasks:  # releases, above all
             await asyncio.wait(context.background_tasks, timeout=HEAD_START + 1)
         clock.cancel()
+        if context.usage:
+            context.usage.close()
         await asyncio.to_thread(context.upstreams.disk.close, QUIET_SECONDS)
         context.metrics.save()
         for engine in context.upstreams.engines.values():
@@ -148,6 +153,8 @@ async def _sweep_forever(context: ProxyContext, server: HttpServer) -> None:
         server.sweep(now)
         context.upstreams.sweep(now)
         context.activity.sweep(now)
+        if context.usage:
+            context.usage.sweep(context.under_way, now)
 
 
 def _allow_many_sockets() -> None:

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 import httptools
 
+from pdctl.connector.tally import HEADER as TALLY_HEADER
 from pdctl.proxy.wire.errors import HttpError, UpstreamError, UpstreamFault
 from pdctl.proxy.wire.server import StreamSource
 from pdctl.proxy.wire.timeouts import within
@@ -43,6 +44,7 @@ class HttpReply:
     headers: bytes = b""  # those that a client should see too
     body: bytes = b""
     was_streamed: bool = False
+    tally: bytes = b""  # of an engine that has pdctl's middleware
 
 
 @cache
@@ -239,6 +241,8 @@ class UpstreamConnection(asyncio.Protocol):
             self._reply.content_type = value
         elif name in (b"content-length", b"transfer-encoding"):
             self._is_framed = True
+        elif name == TALLY_HEADER:
+            self._reply.tally = value
         elif name in (b"retry-after", b"metadata"):  # the second describes embeddings sent as bytes
             self._reply.headers += b"%b: %b\r\n" % (name, value)
 

@@ -1,5 +1,6 @@
 """One client request, and the means to answer it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from time import monotonic
@@ -31,6 +32,7 @@ class HttpRequest:
     keep_alive: bool = False
     refusal: HttpError | None = None  # why it was not read to its end
     reply_headers: bytes = b""
+    timing: Callable[[], bytes] = bytes  # gives a header at the moment that the head is sent
     is_head_sent: bool = False  # with a part of the answer: from then on, no retry can go unseen
     is_finished: bool = False
     status: int = 0  # once the client has it, which a keep-alive brings about ahead of the answer
@@ -73,4 +75,4 @@ class HttpRequest:
         elif not self.is_modern:
             headers += b"connection: keep-alive\r\n"
         line = _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
-        return b"".join((line, headers, self.reply_headers, b"\r\n"))
+        return b"".join((line, headers, self.reply_headers, self.timing(), b"\r\n"))

@@ -114,6 +114,7 @@ class ClientConnection(asyncio.Protocol):
 
     def __init__(self, server: HttpServer) -> None:
         self.is_open = False
+        self.peer = "-"  # the client's address
         self.is_congested = False
         self.source: StreamSource | None = None
         self.deadline = monotonic() + server.idle_timeout  # for the client to send
@@ -134,6 +135,8 @@ class ClientConnection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.is_open = True
+        if isinstance(address := transport.get_extra_info("peername"), tuple):
+            self.peer = address[0]
         self._server.connections.add(self)
         self._server.make_room()
 

@@ -11,11 +11,12 @@ import httpx
 from pdctl.errors import PdctlError
 from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.messages import EngineReport, EngineTable, ProxyReport
+from pdctl.proxy.usage import store
 from pdctl.runtime.instance.engine_key import running_key
 from pdctl.runtime.instance.process import ProcessTree
 from pdctl.runtime.reconciler.actions import ProxyConfig, SendTable
 from pdctl.runtime.store.logs import Log
-from pdctl.runtime.store.state_file import Record
+from pdctl.runtime.store.state_file import Record, folder_of
 
 FROZEN_SECONDS = 5.0
 
@@ -23,6 +24,7 @@ FROZEN_SECONDS = 5.0
 class ProxyProcess:
     def __init__(self, generation: int, record: Record, log: Log) -> None:
         self._socket = Path(record.scratch or "", f"proxy-{generation}")
+        self._usage_file = folder_of(record.name) / store.FILE_NAME
         self.tree = ProcessTree(record.token, self._socket.name, log)
         # The connection is kept, so it outlasts a cleaner that removes the socket's name.
         limits = httpx.Limits(keepalive_expiry=None)
@@ -37,7 +39,8 @@ class ProxyProcess:
         if config.settings.get("clients"):
             config = replace(config, settings={**config.settings, "clients": None})
         options = ["--listen-fd", str(listener), "--control", str(self._socket)]
-        argv = [sys.executable, "-m", "pdctl.proxy", *options, "--settings", json.dumps(config.settings)]
+        settings = {**config.settings, "usage_file": str(self._usage_file)}
+        argv = [sys.executable, "-m", "pdctl.proxy", *options, "--settings", json.dumps(settings)]
         self._config, self._unsent = config, config.credentials
         self.tree.start(argv, {}, config.cpus, pass_fds=[listener])
 

@@ -36,7 +36,9 @@ def open_relay(path):
     request = SimpleNamespace(is_head_sent=False, send_events=lambda events, last=False: sent.append(events))
     body = RequestBody(ROUTES[path.encode()], json.dumps(BODIES[path]).encode())
     stream = ClientStream(request, body, RequestRecord(ProxyContext(Settings(), MemoryLog()).metrics, "id"))
-    generation = Generation(Upstream("decode-0", "decode", "http://127.0.0.1:1"), body, None, None)
+    generation = Generation(
+        Upstream("decode-0", "decode", "http://127.0.0.1:1"), body, stream.record, None, None
+    )
     return StreamRelay(stream, 5, generation, False), stream, sent
 
 
@@ -142,4 +144,4 @@ def test_an_event_of_several_tokens_counts_them_all():
     first, second, *_ = filter(None, engine_stream(COMPLETIONS, return_token_ids=True).split(b"\n\n"))
     relay.feed(first + b"\n\n")
     relay.feed(second.replace(b'"token_ids":[', b'"token_ids":[1,2,') + b"\n\n")
-    assert relay._generation.answer_tokens == 4
+    assert relay._record.answer_tokens == 4

@@ -117,6 +117,8 @@ class Transport:
     def can_write_eof(self):
         return True
 
+    def get_extra_info(self, name): ...
+
     def pause_reading(self): ...
 
     resume_reading = write_eof = close = pause_reading

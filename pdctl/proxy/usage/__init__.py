@@ -1,0 +1,1 @@
+"""Usage that lasts: who used which model, and when."""
