@@ -361,7 +361,8 @@ def test_the_proxy_runs_the_canary_that_up_would(config, settings, flags):
 def test_a_certificate_comes_from_a_secret_that_only_the_proxy_mounts(layout):
     exported = export_case(f"tls-{layout}")
     proxy = exported.containers["proxy"]
-    (mount,) = proxy["volumeMounts"]
+    mount, usage = proxy["volumeMounts"]
+    assert proxy["args"][1:3] == ["--usage-file", f"{usage['mountPath']}/usage.sqlite"]
     assert f"--tls-key-file={mount['mountPath']}/tls.key" in proxy["args"] and "tls.pem" not in exported.text
     volumes = [volume for template in exported.templates for volume in template["spec"]["volumes"]]
     assert [each["secret"] for each in volumes if each["name"] == "tls"] == [{"secretName": "one-socket-tls"}]

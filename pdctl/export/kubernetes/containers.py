@@ -18,9 +18,11 @@ from pdctl.plan.command.result import EngineConfig
 from pdctl.plan.inputs.engine_key import GUARD, KEY_VARIABLE
 from pdctl.plan.inputs.owned import conflicts
 from pdctl.proxy.settings import API_KEY_VARIABLE
+from pdctl.proxy.usage import store
 from pdctl.topology.schema import Role
 
 PROXY_PORT = 8000
+USAGE_DIR = "/var/lib/pdctl"
 USER = 2000  # `vllm` in the images that have such a user
 DISK_MOUNT: Object = {"name": "disk-cache", "mountPath": DISK_DIR}
 
@@ -185,8 +187,9 @@ def proxy_container(blueprint: Blueprint, engines: Mapping[Role, Sequence[str]])
     # In `split` its pod lacks the volume.
     disk = None if blueprint.is_split else blueprint.connector.disk_cache
     mounts = [{"name": "tls", "mountPath": TLS_DIR, "readOnly": True}] * has_tls + [DISK_MOUNT] * bool(disk)
+    mounts.append({"name": "usage", "mountPath": USAGE_DIR})
     args = [
-        "proxy",
+        *("proxy", "--usage-file", f"{USAGE_DIR}/{store.FILE_NAME}"),
         *proxy_flags(in_pod, blueprint.connector.name, blueprint.topology.supervisor.drain_timeout, disk),
         *_prove_flags(blueprint),
     ]
@@ -200,7 +203,7 @@ def proxy_container(blueprint: Blueprint, engines: Mapping[Role, Sequence[str]])
         "env": [key, *_engine_key(blueprint)],
         "ports": [{"name": "http", "containerPort": PROXY_PORT}],
         "resources": proxy_resources(blueprint),
-        **present({"volumeMounts": mounts}),
+        "volumeMounts": mounts,
         **_probes(_http("/health", has_tls=has_tls), _http("/livez", has_tls=has_tls), 120),
         "lifecycle": {"preStop": {"sleep": {"seconds": _ENDPOINT_SECONDS}}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -210,7 +213,8 @@ def proxy_container(blueprint: Blueprint, engines: Mapping[Role, Sequence[str]])
 
 
 def proxy_volumes(blueprint: Blueprint) -> list[Object]:
-    return [{"name": "tls", "secret": {"secretName": blueprint.tls_secret}}] if blueprint.tls_secret else []
+    tls = [{"name": "tls", "secret": {"secretName": blueprint.tls_secret}}] if blueprint.tls_secret else []
+    return [*tls, {"name": "usage", "emptyDir": {}}]
 
 
 def _prove_flags(blueprint: Blueprint) -> list[str]:
