@@ -19,7 +19,7 @@ from pdctl.errors import PdctlError
 
 COMMANDS = (
     *("install", "detect", "init", "plan"),
-    *("up", "status", "top", "logs", "restart", "reload", "down", "keys", "cache"),
+    *("up", "status", "top", "logs", "usage", "restart", "reload", "down", "keys", "cache"),
     *("doctor", "bench", "tune", "proxy", "export"),
 )
 

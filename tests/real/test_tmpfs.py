@@ -2,13 +2,17 @@
 
 import json
 import os
+import re
+import secrets
 import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import httpx
 import pytest
 
+from pdctl.proxy.request.usage import counts_of
 from tests.deployment import Traffic, wait_for
 from tests.real.pairs import (
     ANSWER_TOKENS,
@@ -40,6 +44,80 @@ def test_answers_equal_a_lone_engines(lone_answers, tmpfs_pair):
 def test_answers_equal_a_lone_engines_eight_at_once(lone_answers, tmpfs_pair):
     assert_split_answers_equal(tmpfs_pair, lone_answers, AT_ONCE, at_once=True)
     assert_blocks_are_free(tmpfs_pair)
+
+
+def test_usage_is_exact_and_the_engines_log_each_request(lone_answers, tmpfs_pair):
+    pair, salt = tmpfs_pair, secrets.token_hex(8)
+    messages = [{"role": "user", "content": "Count on from here. " + "one two three " * 100}]
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+    requests = {
+        "whole": ("/v1/chat/completions", {"messages": messages, "max_tokens": 5}),
+        "tools": ("/v1/chat/completions", {"messages": messages, "max_tokens": 5, "tools": tools}),
+        "two": ("/v1/completions", {"prompt": prompt_of(300), "max_tokens": 5, "n": 2, "ignore_eos": True}),
+        "messages": ("/v1/messages", {"messages": messages, "max_tokens": 5}),
+        "responses": ("/v1/responses", {"input": messages, "max_output_tokens": 5}),
+    }
+
+    def lines_of(name):
+        """By role: the fields of the request's lines."""
+        logs = pair.home / "state/deployments" / pair.name / "logs"
+
+        def has_line(source):
+            return f"id={salt}{name} " in (logs / f"{source}.log").read_text()
+
+        wait_for(lambda: has_line("proxy") and has_line("decode-0"), 20, f"the lines of {name}")
+        found = {path.stem.split("-")[0]: path.read_text() for path in logs.glob("*.log")}
+        lines = {role: re.search(f"id={salt}{name} .*", text) for role, text in found.items()}
+        return {role: dict(re.findall(r"(\w+)=(\S+)", line[0])) for role, line in lines.items() if line}
+
+    def post(name, path, body):
+        body = {"model": pair.model, "temperature": 0, "cache_salt": salt, **body}
+        return pair.http.stream("POST", pair.url + path, json=body, headers={"x-request-id": salt + name})
+
+    def total():
+        return json.loads(pair.pdctl("usage", pair.name, "--json").stdout)["total"]
+
+    before, counted = total(), []
+    for name, (path, body) in requests.items():
+        with post(name, path, body) as reply:
+            usage = json.loads(reply.read())["usage"]
+        with post(f"{name}-stream", path, body | {"stream": True}) as reply:
+            text = reply.read().decode()
+        assert "prefill;dur=" in reply.headers["server-timing"] and ": tally" not in text
+        assert ('"usage"' in text) == (name in ("messages", "responses"))
+        whole, stream = lines_of(name)["proxy"], lines_of(f"{name}-stream")["proxy"]
+        prompt, cached, answer = counts_of(usage)
+        assert [int(whole[field]) for field in ("prompt", "answer")] == [prompt, answer], (name, usage)
+        assert name == "two" or int(whole["cached"]) == cached
+        assert (stream["prompt"], stream["answer"]) == (whole["prompt"], whole["answer"]), name
+        assert int(stream["cached"]) == (prompt - 1) // 128 * 128, name  # the blocks of the whole answer
+        counted += [whole, stream]
+    first = lines_of("whole")
+    assert (first["proxy"]["cached"], first["prefill"]["computed"]) == ("0", first["proxy"]["prompt"])
+    assert (
+        int(first["proxy"]["loaded"]) == int(first["decode"]["loaded"]) == int(first["proxy"]["prompt"]) - 1
+    )
+
+    endless = {
+        "prompt": prompt_of(200),
+        "max_tokens": 3000,
+        "ignore_eos": True,
+        "logprobs": 1,
+        "stream": True,
+    }
+    with post("left", "/v1/completions", endless) as reply:
+        assert len(list(islice(filter(None, reply.iter_lines()), 4))) == 4
+    left = lines_of("left")
+    assert (left["proxy"]["outcome"], left["proxy"]["prompt"]) == ("cancelled", "200")
+    assert 4 <= int(left["proxy"]["answer"]) <= int(left["decode"]["answer"]) < 3000
+    counted.append(left["proxy"])
+
+    sums = {"prompt_tokens": "prompt", "cached_tokens": "cached", "completion_tokens": "answer"}
+    wanted = {name: before[name] + sum(int(each[field]) for each in counted) for name, field in sums.items()}
+    wait_for(lambda: wanted.items() <= total().items(), 20, "the usage file")
+    shown = pair.pdctl("logs", pair.name, "--request", f"{salt}responses").stdout
+    assert sorted(line.split()[1] for line in shown.splitlines()) == ["decode-0", "prefill-0", "proxy"], shown
+    assert "one two three" not in pair.pdctl("logs", pair.name).stdout
 
 
 @pytest.mark.long

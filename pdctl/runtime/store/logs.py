@@ -2,6 +2,7 @@
 
 import heapq
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -14,6 +15,7 @@ from pdctl.units import MIB
 
 SUPERVISOR = "pdctl"
 MAX_BYTES, OLD_FILES = 16 * MIB, 2
+_VLLM_PREFIX = "(?:chatcmpl|cmpl|embd|pooling|classify|score)-"
 
 
 class Line(NamedTuple):
@@ -71,8 +73,9 @@ def sources(deployment: str) -> list[str]:
 class Reader:
     """Gives what is new in a deployment's logs on each call, across rotations."""
 
-    def __init__(self, deployment: str, source: str | None = None) -> None:
+    def __init__(self, deployment: str, source: str | None = None, request: str | None = None) -> None:
         self._deployment, self._source = deployment, source
+        self._is_wanted = _mention_of(request).search if request else None
         self._positions: dict[str, tuple[int, int]] = {}  # source: inode, offset
 
     def read(self) -> Iterator[Line]:
@@ -99,4 +102,12 @@ class Reader:
                     text = raw[:-1].decode(errors="replace")
                     if text[10:11] == "T" and text[:4].isdigit():  # a crash's own output has no time
                         stamp, _, text = text.partition(" ")
-                    yield Line(stamp, source, text)
+                    if not self._is_wanted or self._is_wanted(text):
+                        yield Line(stamp, source, text)
+
+
+def _mention_of(request: str) -> re.Pattern[str]:
+    """pdctl writes a request's id as it is. vLLM adds a prefix, as in an answer's `id`, and suffixes."""
+    ids = "|".join(map(re.escape, {request, re.sub(f"^{_VLLM_PREFIX}", "", request) or request}))
+    by_vllm = rf"{_VLLM_PREFIX}(?:{ids})(?:-\d+)?(?:-[0-9a-f]{{8}})?(?![\w-])"
+    return re.compile(rf"(?:id=|request )(?:{ids})(?!\S)|{by_vllm}")

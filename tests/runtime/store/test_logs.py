@@ -1,6 +1,7 @@
 import time
 
 from pdctl.runtime.store import logs
+from pdctl.runtime.store.state_file import folder_of
 
 
 def texts(reader):
@@ -30,3 +31,20 @@ def test_rotation_bounds_the_disk_and_a_follower_misses_nothing(home, monkeypatc
             seen += [int(line.text) for line in reader.read()]
     assert seen == list(range(105))
     assert sum(path.stat().st_size for path in log.path.parent.iterdir()) <= 3 * 400
+
+
+def test_a_requests_lines_are_found_by_its_id_or_by_its_answers(home):
+    folder_of("team").mkdir(parents=True)
+    logs.begin_run("team")
+    wanted = {
+        "prefill-0": "INFO [tally.py:84] id=a.1 status=200",
+        "decode-0": "WARNING Computing the prompt of cmpl-a.1-0-9f8e7d6c here",
+        "proxy": "warning: request a.1 is quarantined",
+    }
+    others = ["id=a.12 status=200", "id=a.1-2 status=200", "id=ab1 status=200", "chatcmpl-a.1x", "a.1"]
+    for source, line in wanted.items():
+        log = logs.Log("team", source)
+        log.write([line, *others])
+        log.close()
+    for request in ("a.1", "cmpl-a.1"):
+        assert {line.source: line.text for line in logs.Reader("team", None, request).read()} == wanted

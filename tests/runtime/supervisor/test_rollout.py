@@ -98,6 +98,12 @@ def test_down_counts_and_ends_the_streams_of_an_earlier_proxy(deploy):
         assert pair.status()["proxy"]["in_flight"] == 1
         assert pair.down().returncode == 0
         assert len([event for event in reply.iter_lines() if '"error"' in event]) == 1
+    (usage,) = json.loads(pair.pdctl("usage", "--json").stdout)["clients"]  # canaries are not usage
+    assert (
+        (usage["requests"], usage["errors"]) == (1, 1)
+        and usage["prompt_tokens"]
+        and usage["completion_tokens"]
+    )
 
 
 def test_reload_revokes_a_key_on_open_connections_and_keeps_the_counters(deploy, tmp_path):
