@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
+from itertools import takewhile
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -137,9 +138,8 @@ def _examine(
     if quick:
         return facts, diagnose(facts, lambda *_: None)
     if show and facts.installation:
-        show(
-            [each for each in diagnose(facts, lambda *_: None) if not each.probe]
-        )  # others may yet be dropped
+        # One with a probe may yet be dropped, and what follows it must not be printed before it.
+        show([*takewhile(lambda finding: not finding.probe, diagnose(facts, lambda *_: None))])
         note("The quick checks are done. Loading torch and vLLM's extension...")
     facts = next(stages, facts)
     return facts, diagnose(facts, run_here)

@@ -1,5 +1,6 @@
 """Run a probe on this machine: with no shell, and never on a name that only a log vouches for."""
 
+import resource
 import shlex
 from contextlib import suppress
 
@@ -22,6 +23,7 @@ def run_here(probe: Probe, finding: Finding, facts: Facts) -> Output | None:
     is_known = probe.subject in MODULES or canonicalize_name(probe.subject) in facts.packages
     if not facts.installation or (probe.kind == "import" and not is_known):
         return None
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # for the probe, which may crash with torch loaded
     # `python -c` would import from the current folder. `owner` imports nothing, and is about that folder.
     folder = None if probe.kind == "owner" else "/"
     replies = [

@@ -20,6 +20,7 @@ rules:
       - nvidia-driver-missing
       - vllm-for-other-platform
       - no-device-for-build
+      - cpu-fallback-broken
       - cuda-build-on-other-host
       - library-missing
       - extension-lacks-ops
