@@ -18,6 +18,8 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 Kind = Literal["cause", "symptom", "wrapper", "consequence"]
 KINDS = get_args(Kind)  # in the order of printing
+# Of an error: raised outside vLLM and torch, or during an import; raised on purpose, or by accident.
+Shape = Literal["foreign", "importing", "reason", "explained", "slip"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +28,10 @@ class Conditions:
     unless: tuple[str, ...] = ()
     platforms: tuple[str, ...] = ()  # `unknown` stands for text that does not show one
     packages: tuple[str, ...] = ()  # requirements, such as vllm<0.11
-    settings: tuple[str, ...] = ()  # patterns for the start of NAME=VALUE
+    settings: tuple[
+        str, ...
+    ] = ()  # patterns for the start of NAME=VALUE: a setting, or a fact of the machine
+    ruled_out_by: tuple[str, ...] = ()  # the same, of which none may be known
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +44,7 @@ class RuleCase(Conditions):
     commands: tuple[str, ...] = ()
     probe: str = ""
     phase: Phase | None = None
+    shape: tuple[Shape, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +53,8 @@ class Rule(Conditions):
     family: str
     summary: str
     source: str
-    cause: str = "It is the first real error in the text, and later ones often only follow from it."
-    fix: str = "Search vLLM's issues for it. `pdctl doctor --report` writes a report to attach."
+    cause: str
+    fix: str
     commands: tuple[str, ...] = ()
     probe: str = ""  # what confirms or drops it: a kind in probes.py, and its subject
     cases: tuple[RuleCase, ...] = ()
@@ -56,11 +62,12 @@ class Rule(Conditions):
     kind: Kind = "cause"
     # Where its conditions hold, it fires on any of these, or when a function in checks/ yields it.
     match: tuple[str, ...] = ()
-    raised_in: tuple[str, ...] = ()  # the file that raised an error which no rule matches
-    mentions: tuple[str, ...] = ()  # words in such an error
+    mentions: tuple[str, ...] = ()  # words in an error that no rule matches
     at_end: bool = False  # only the log's last line counts
     explains: tuple[str, ...] = ()  # rules whose findings are folded under this one
     leads_to: tuple[str, ...] = ()  # patterns for later errors that follow from this one
+    heading: bool = False  # its message only announces a reason, which comes first where the log states it
+    blames_vllm: bool = False  # or torch, so it is no account of an error that another package raised
     involves_peer: bool = False  # the other side's death gives the same message
     survivable: bool = False  # only a note if the server went on to serve
     degrades: bool = False  # a warning even if it did
@@ -69,7 +76,12 @@ class Rule(Conditions):
     @property
     def is_fallback(self) -> bool:
         """Whether it only presents an error that no rule knows."""
-        return bool(self.mentions or self.raised_in) or self.id == "unknown-error"
+        return bool(self.mentions) or self.id == "unknown-error"
+
+    @property
+    def is_specific(self) -> bool:
+        """Whether its message says something of its own."""
+        return self.kind in ("cause", "symptom") and not self.heading
 
     def worded_for(self, case: RuleCase) -> "Rule":
         summary = case.summary or self.summary

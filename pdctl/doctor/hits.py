@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pdctl.doctor.catalog import KINDS, Rule, find_rule
+from pdctl.doctor.catalog import KINDS, Rule, Shape, find_rule
 from pdctl.doctor.finding import Severity
 from pdctl.doctor.log_timeline import Timeline
+from pdctl.doctor.origin import Origin, origin_of
 from pdctl.doctor.patterns import search
+from pdctl.doctor.tracebacks import LoggedError
 
 _SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
 
@@ -22,11 +24,41 @@ class Hit:
     consequences: list[str] = field(default_factory=list)
     leads: bool = False  # it is known to have come first, whatever its kind
     is_harmless: bool = False  # the log shows that the server worked in spite of it
+    reason: str = ""  # what a library stated after its line, and the rule does not know
+    heading: Rule | None = None  # that of the message which only announced it
     about_peer: str = ""  # what is known of the other side of a transfer
 
     @property
     def is_logged_error(self) -> bool:
         return self.severity == "error" and self.timeline is not None
+
+    @property
+    def error(self) -> LoggedError | None:
+        return self.timeline.tracebacks.error_at(self.position) if self.timeline else None
+
+    @property
+    def origin(self) -> Origin:
+        return origin_of(self.error) if self.error else Origin()
+
+    @property
+    def is_from_start(self) -> bool:
+        return self.timeline is not None and (
+            self.timeline.came_up_after(self.position) or self.origin.is_import
+        )
+
+    @property
+    def shapes(self) -> set[Shape]:
+        error, origin = self.error, self.origin
+        if error is None:
+            return set()
+        tests: dict[Shape, bool] = {
+            "foreign": origin.is_foreign,
+            "importing": origin.is_import and origin.package is not None,
+            "reason": error.is_reason,
+            "explained": error.is_explained,
+            "slip": error.is_slip and origin.package is not None,
+        }
+        return {shape for shape, holds in tests.items() if holds}
 
     def excuse(self, *, is_harmless: bool) -> None:
         """An error that did not stop the server is a warning, or a note if the server worked."""
@@ -39,6 +71,8 @@ class Hit:
         (self.evidence if is_remark else self.consequences).extend([*effect.evidence, *effect.consequences])
         self.values = {**effect.values, **self.values}
         self.leads |= effect.leads
+        if effect.rule.heading and not self.heading:
+            self.heading = effect.rule
         if self.timeline is None:
             self.timeline, self.position = effect.timeline, effect.position
         if self.rule.severity == "error" or self.rule.leads_to:
@@ -86,8 +120,19 @@ def order(hit: Hit) -> tuple[int, bool, bool, int, int]:
 
 def _explains(cause: Hit, effect: Hit) -> bool:
     """A harmless message accounts only for another reading of the same line."""
-    can_fail = cause.rule.severity == "error"
-    return effect.rule.id in cause.rule.explains and (can_fail or cause.position == effect.position)
+    if effect.rule.id not in cause.rule.explains:
+        return _is_reason_for(cause, effect)
+    if cause.rule.blames_vllm and effect.origin.is_foreign:
+        return False
+    return cause.rule.severity == "error" or cause.position == effect.position
+
+
+def _is_reason_for(cause: Hit, effect: Hit) -> bool:
+    timeline = cause.timeline
+    if not (effect.rule.heading and cause.rule.is_specific and timeline and timeline is effect.timeline):
+        return False
+    is_as_grave = cause.severity == gravest(cause.severity, effect.severity)
+    return is_as_grave and timeline.tracebacks.is_inside(cause.position, effect.position)
 
 
 def _descendants(hit: Hit, effects: Mapping[Hit, list[Hit]]) -> list[Hit]:
@@ -112,6 +157,6 @@ def _led_to(link: Hit, effect: Hit) -> bool:
     if not timeline.is_same_run(link.position, effect.position):
         return False
     # Where a rule knows the error, the file that raised it adds nothing.
-    error = timeline.tracebacks.errors.get(effect.position) if effect.rule.is_fallback else None
+    error = effect.error if effect.rule.is_fallback else None
     texts = [f"[{effect.rule.id}]", *effect.evidence, *map(str, error.frames[:1] if error else ())]
     return any(search(pattern, text) for pattern in link.rule.leads_to for text in texts)

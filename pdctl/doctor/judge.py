@@ -13,11 +13,12 @@ from pdctl.doctor.live.source import raising_source
 from pdctl.doctor.matching import Matcher
 from pdctl.doctor.sides import line_up
 from pdctl.doctor.unknown_error import unknown_error
-from pdctl.doctor.wording import common_values, fill, fill_commands, fill_fix
+from pdctl.doctor.wording import blame, common_values, error_values, fill, fill_commands, fill_fix
 from pdctl.masking import mask_text
 from pdctl.text import printable
 
 _NO_FIX = "Nothing to do: the log shows that requests were served in spite of it."
+_IF_SLOW = " If they were slow, see `pdctl doctor --explain {}`."
 
 
 def judge(facts: Facts) -> list[Finding]:
@@ -32,7 +33,7 @@ def judge(facts: Facts) -> list[Finding]:
         hits += [note for timeline in facts.timelines if (note := matcher.aftermath(timeline))][:1]
     hits = _without_repeats(_of_the_present(facts, line_up(fold(hits), facts.timelines)))
     values = common_values(facts) if hits else {}
-    return [_finding(_for_its_case(hit, matcher), values, facts) for hit in hits]
+    return [_finding(_with_its_reason(_for_its_case(hit, matcher, facts)), values, facts) for hit in hits]
 
 
 def _checked(facts: Facts, matcher: Matcher, matched: list[Hit]) -> list[Hit]:
@@ -56,13 +57,23 @@ def _checked(facts: Facts, matcher: Matcher, matched: list[Hit]) -> list[Hit]:
 
 
 def _excuse_suspicions(facts: Facts, hits: list[Hit]) -> None:
-    """Whatever pasted versions and settings suggest, a server that came up is not broken by them."""
-    if facts.deployments or not any(timeline.has_served for timeline in facts.timelines):
+    """Whatever pasted versions, settings and notices suggest, a server that came up is not broken by them."""
+    logs = [timeline for timeline in facts.timelines if set(timeline.phases.values()) != {"unknown"}]
+    if facts.deployments or not any(log.has_served for log in logs):
         return
-    has_worked = any(timeline.last_work >= 0 for timeline in facts.timelines)
+    has_worked = all(log.has_worked for log in logs)
     for hit in hits:
-        if hit.timeline is None and hit.rule.severity == "error":
-            hit.excuse(is_harmless=has_worked and not hit.rule.degrades)
+        log = hit.timeline if hit.timeline in logs else None
+        if has_worked and not _does_harm(hit) and (log is None or log.worked_after(hit.position)):
+            hit.excuse(is_harmless=True)
+        elif hit.timeline is None and hit.rule.severity == "error":
+            hit.excuse(is_harmless=False)
+
+
+def _does_harm(hit: Hit) -> bool:
+    """Whether a server may answer and suffer from it. A failure at start that mattered would show later."""
+    is_survived = hit.rule.severity == "error" and hit.is_from_start
+    return hit.rule.degrades and (not is_survived or "output-garbage" in hit.rule.explains)
 
 
 def _of_the_present(facts: Facts, hits: list[Hit]) -> list[Hit]:
@@ -85,23 +96,34 @@ def _without_repeats(hits: list[Hit]) -> list[Hit]:
     return list(firsts.values())
 
 
-def _for_its_case(hit: Hit, matcher: Matcher) -> Hit:
+def _for_its_case(hit: Hit, matcher: Matcher, facts: Facts) -> Hit:
     """With the words of the rule's first case that the facts bear out."""
     phase = hit.timeline.phases[hit.position] if hit.timeline else "unknown"
     for case in hit.rule.cases:
-        if matcher.holds(case) and case.phase in (None, phase):
+        if case.probe and hit.rule.id in facts.ruled_out:
+            continue  # the error stands, but not this account of it
+        if matcher.holds(case) and case.phase in (None, phase) and hit.shapes.issuperset(case.shape):
             matcher.cite(hit, matcher.needed_lines(case))
             return replace(hit, rule=hit.rule.worded_for(case))
     return hit
+
+
+def _with_its_reason(hit: Hit) -> Hit:
+    """A rule reads an error's code or heading. The library's own reason is the better guide."""
+    if not hit.reason:
+        return hit
+    cause = f"Go by that reason first. The error above it usually means this. {hit.rule.cause}"
+    summary = "A library failed, and states why: {message}"
+    return replace(hit, rule=replace(hit.rule, summary=summary, cause=cause))
 
 
 def _evidence(hit: Hit, facts: Facts) -> Iterator[str]:
     yield from dict.fromkeys(hit.evidence)
     if hit.timeline is None:
         return
-    error = hit.timeline.tracebacks.errors.get(hit.position)
-    if error and hit.rule.is_fallback and facts.installation:
-        yield from raising_source(error.frames, facts.installation)
+    yield blame(hit, facts)
+    if hit.error and hit.rule.is_fallback and facts.installation:
+        yield from raising_source(hit.error.frames, facts.installation)
     if len(facts.timelines) > 1 and hit.timeline.name:
         yield f"in {hit.timeline.name}"
 
@@ -110,11 +132,13 @@ def _finding(hit: Hit, common: Mapping[str, str], facts: Facts) -> Finding:
     def shown(text: str) -> str:
         return printable(mask_text(name_codes(text)))
 
-    rule, values = hit.rule, {**common, **hit.values}
+    rule, values = hit.rule, {**common, **hit.values, **error_values(hit)}
+    if hit.origin.is_foreign:
+        values |= {"right_vllm": "", "right_torch": ""}  # neither is at fault
     advice = f"{hit.about_peer} {fill_fix(rule.fix, values, facts)}".strip()
     commands = fill_commands(rule.commands, values, facts)
     if hit.is_harmless:
-        advice, commands = _NO_FIX, ()
+        advice, commands = _NO_FIX + (_IF_SLOW.format(rule.id) if rule.degrades else ""), ()
     commands = tuple(map(printable, commands))
     evidence = [line for text in _evidence(hit, facts) for line in text.splitlines()]
     consequences = dict.fromkeys(line for text in hit.consequences for line in text.splitlines())

@@ -10,6 +10,7 @@ from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Literal
 
+from pdctl.doctor.answers import is_garbage
 from pdctl.doctor.log_line import LogLine
 from pdctl.doctor.statistics import EngineStatistics, read_statistics
 from pdctl.doctor.tracebacks import Tracebacks
@@ -23,6 +24,7 @@ _BANNER = r"vLLM API server version|non-default args: "  # a server logs each on
 _READY = r"Application startup complete|Uvicorn running on"
 _ANSWERED = r'"POST \S{1,200} HTTP/[\d.]{1,3}" 200|^[^"]{0,100}" 200 OK'
 _REFUSED = re.compile(r'"POST \S{1,200} HTTP/[\d.]{1,3}" 4\d\d')
+_FAILED = r'"POST \S{1,200} HTTP/[\d.]{1,3}" 5\d\d'
 _WORK_ENDS = r"Processed prompts: 100%|Generated text: |Throughput: [\d.]+ requests/s|Avg latency: \d"
 DIES = (
     r"Engine\w{0,9}DeadError|EngineCore (?:failed to start|encountered|hit an exception)"
@@ -36,6 +38,7 @@ _EVENTS = {
     "begins": rf"{_BANNER}|{ENGINE_BEGINS}",
     "ready": _READY,
     "answered": _ANSWERED,
+    "fails_request": _FAILED,
     "work_begins": r"Processed prompts: +\d\d?%|Adding requests: |Rendering prompts: ",
     "work_ends": _WORK_ENDS,
     "signalled": r"^\^C$|^KeyboardInterrupt$|Shutdown initiated|received signal=SIG(?:TERM|INT)",
@@ -76,11 +79,14 @@ class Timeline:
         self.deaths: list[int] = []  # reports that a process failed, other than in a shutdown
         self.last_ready = -1
         self.last_work = -1  # the last sign that a request was served
+        self._last_failed = -1  # the last request that was answered with a 5xx status
+        self.garbage = [position for position, line in lines.items() if is_garbage(line.text)]
         self.stopped = -1  # the request to stop that ended the last run
         self._times: dict[int, datetime | None] = {}
         self.relaunches: list[int] = []  # new runs after one that logged no end
         self._restarts: list[int] = []
         self._launches: list[int] = []
+        self._begins: list[int] = []
         self._readies: list[int] = []
         self._run = _Run()
         time = None
@@ -105,6 +111,7 @@ class Timeline:
             self._launches.append(position)
         if event == "begins":
             run.phase = "starting"
+            self._begins.append(position)
         elif event == "ready":
             run.phase, self.last_ready = "serving", position
             run.servers.add(line.process)
@@ -117,6 +124,8 @@ class Timeline:
         elif event == "dies" and run.phase != "finished":
             run.has_died = True
             self.deaths.append(position)
+        elif event == "fails_request":
+            self._last_failed = position
         elif event in ("answered", "work_ends"):
             run.phase = "finished" if event == "work_ends" and not run.servers else "serving"
             self.last_work = position
@@ -160,6 +169,12 @@ class Timeline:
     def has_served(self) -> bool:
         return max(self.last_ready, self.last_work) >= 0
 
+    @property
+    def has_worked(self) -> bool:
+        """Whether it served requests, and did not die, stall, fail one or serve garbage."""
+        is_stalled = any(each.is_stalled and each.position > self.last_work for each in self.statistics[-1:])
+        return self.worked_after(-1) and not is_stalled and self._last_failed < 0
+
     @cached_property
     def role(self) -> Role | None:
         """By the connector's role, or else by the log's name."""
@@ -185,6 +200,10 @@ class Timeline:
 
     def got_past(self, position: int) -> bool:
         """Whether it is from a start, and that start came up, or a later one came up or failed anew."""
+        # An engine that begins, and only then fails, was not stopped by what came before it.
+        is_early = self.phases[position] != "serving" and self.tracebacks.error_at(position) is not None
+        if is_early and _next(self._begins, position) < min([self._last_error, *self.deaths[:1]]):
+            return True
         if self.phases[position] != "starting":
             return False
         death = _next(self.deaths, position)
@@ -205,12 +224,17 @@ class Timeline:
         answer = self.lines.get(error.chain[-1] + 1) if error else None
         return bool(answer and answer.process == process and _REFUSED.search(answer.text))
 
+    def came_up_after(self, position: int) -> bool:
+        """Whether a server became ready after this line, or a script began its prompts and finished them."""
+        is_finished = self.phases[self.end] == "finished" and self.phases[position] != "serving"
+        return self.last_ready > position or is_finished
+
     def outlived(self, position: int) -> bool:
         """Whether a server came up, or served a request, after this line, and no process failed."""
         return max(self.last_ready, self.last_work) > position and not self.deaths
 
     def worked_after(self, position: int) -> bool:
-        return self.last_work > position and not self.deaths
+        return self.last_work > position and not self.deaths and not self.garbage
 
 
 def _next(positions: Sequence[int], after: int) -> float:

@@ -16,7 +16,7 @@ rule gives by itself."""
 
 
 def _worded(text: str) -> str:
-    return fill(text, common_values(Facts()))
+    return fill(text, common_values(Facts())).strip()
 
 
 def explain(rule: Rule) -> str:
@@ -28,11 +28,10 @@ def explain(rule: Rule) -> str:
         lines += [*(f"    {_worded(command)}" for command in case.commands), ""]
     conditions = {
         "Fires on text that matches": rule.match,
-        "Fires on an unknown error that is raised in": rule.raised_in,
         "Fires on an unknown error that mentions": rule.mentions,
         "Confirmed or dropped by the probe": (_worded(rule.probe),) if rule.probe else (),
         "Only with": rule.needs,
-        "Never with": rule.unless,
+        "Never with": (*rule.unless, *rule.ruled_out_by),
         "Only on": (", ".join(rule.platforms),) if rule.platforms else (),
         "Leads to errors that match": rule.leads_to,
         "Accounts for": (", ".join(rule.explains),) if rule.explains else (),

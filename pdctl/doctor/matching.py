@@ -6,14 +6,16 @@ from functools import cache
 
 from packaging.requirements import Requirement
 
-from pdctl.doctor import log_timeline, tracebacks
+from pdctl.doctor import answers, log_timeline, tracebacks
 from pdctl.doctor.catalog import Conditions, Rule, all_rules, find_rule
 from pdctl.doctor.facts import Facts
 from pdctl.doctor.hits import Hit
 from pdctl.doctor.log_timeline import Timeline
+from pdctl.doctor.origin import origin_of
 from pdctl.doctor.pasted import report
 from pdctl.doctor.patterns import PatternSet, search
-from pdctl.doctor.targets import is_final
+from pdctl.doctor.targets import is_final, release
+from pdctl.doctor.wording import wanted_torch
 
 _EVIDENCE_LINES, _EVIDENCE_WIDTH = 3, 400
 GOT_PAST = "the log goes on past this: a server came up, or a later start failed in another way"
@@ -26,6 +28,7 @@ def all_patterns() -> PatternSet:
         (
             *(pattern for rule in all_rules() for pattern in rule.match),
             *(pattern for each in conditions for pattern in (*each.needs, *each.unless)),
+            *answers.WANTED,
             *log_timeline.WANTED,
             *tracebacks.WANTED,
             *report.WANTED,
@@ -33,9 +36,22 @@ def all_patterns() -> PatternSet:
     )
 
 
+def _known(facts: Facts) -> list[str]:
+    """The settings, and the facts that can rule a cause out, as NAME=VALUE."""
+    machine, torch = facts.machine, release(facts.packages.get("torch", ""))
+    return [
+        *(f"{name}={value}" for name, value in facts.settings.items()),
+        *(f"cpu={flag}" for flag in machine.cpu_flags),
+        *(f"gpu={name}" for name in machine.gpus),
+        f"system={machine.system}",
+        f"numa_nodes={machine.numa_nodes}",
+        f"torch_fits={bool(torch) and torch == release(wanted_torch(facts))}",
+    ]
+
+
 class Matcher:
     def __init__(self, facts: Facts) -> None:
-        self._facts = facts
+        self._facts, self._known = facts, _known(facts)
         self._found: dict[str, list[int]] = defaultdict(list)
         for position, line in enumerate(facts.lines):
             for pattern in all_patterns().found_in(line.text):
@@ -44,6 +60,7 @@ class Matcher:
         # A line that a note calls harmless is no evidence for any other rule.
         notes = (rule for rule in self.rules if rule.severity == "info")
         self._harmless = {position for rule in notes for position, _ in self._places(rule)}
+        self._specific = {at for rule in self.rules if rule.is_specific for at in self.lines_of(rule)}
 
     def holds(self, conditions: Conditions) -> bool:
         facts = self._facts
@@ -53,6 +70,7 @@ class Matcher:
             and not any(pattern in self._found for pattern in conditions.unless)
             and all(map(self._is_installed, conditions.packages))
             and all(map(self._is_set, conditions.settings))
+            and not any(map(self._is_set, conditions.ruled_out_by))
         )
 
     def _is_installed(self, text: str) -> bool:
@@ -63,8 +81,7 @@ class Matcher:
         return is_final(version) and version.partition("+")[0] in wanted.specifier
 
     def _is_set(self, pattern: str) -> bool:
-        pairs = (f"{name}={value}" for name, value in self._facts.settings.items())
-        return any(search(f"^(?:{pattern})", pair) for pair in pairs)
+        return any(search(f"^(?:{pattern})", pair) for pair in self._known)
 
     def _places(self, rule: Rule) -> list[tuple[int, str]]:
         return [(position, pattern) for pattern in rule.match for position in self._found.get(pattern, ())]
@@ -88,7 +105,19 @@ class Matcher:
         is_only_a_client = timeline.has_served and not timeline.deaths  # that went away
         if rule.kind == "consequence" and (is_only_a_client or timeline.got_past(position)):
             return False
+        error = timeline.tracebacks.error_at(position)
+        if error and rule.blames_vllm and origin_of(error).is_foreign:
+            return False
+        if position in timeline.tracebacks.code and self._is_outweighed(timeline, position):
+            return False
         return rule.severity == "info" or position not in self._harmless
+
+    def _is_outweighed(self, timeline: Timeline, position: int) -> bool:
+        """A frame says less than its exception's words, and nothing if it only led to the fault."""
+        error, depth = timeline.tracebacks.code[position]
+        return (
+            error.is_explained or not self._specific.isdisjoint(error.words) or depth > origin_of(error).depth
+        )
 
     def _hit(self, rule: Rule, timeline: Timeline, places: list[tuple[int, str]]) -> Hit:
         lines = timeline.lines
@@ -98,13 +127,19 @@ class Matcher:
         first, last = places[0][0], max(position for position, _ in places)
         hit = Hit(rule, rule.severity, [], {}, timeline, first)
         self.cite(hit, [*places, *self.needed_lines(rule)])
+        if first in timeline.tracebacks.code:
+            hit.evidence.insert(0, excerpt_at(timeline.tracebacks.code[first][0].message))
+        if rule.is_specific and hit.error and (reason := timeline.tracebacks.reason_after(first)):
+            hit.evidence.append(excerpt_at(reason.message))
+            is_news = not hit.error.is_reason and reason.position not in self._specific
+            hit.reason = reason.message if is_news else ""
         if rule.leads_to and rule.severity == "error":
             hit.severity = "warning"  # until an error follows from it
         elif rule.survivable and timeline.outlived(last):
-            hit.excuse(is_harmless=True)
+            hit.excuse(is_harmless=not timeline.garbage)
         elif rule.severity == "error":
             is_warning = lines[first].quiet and (timeline.outlived(last) or not rule.fatal_warning)
-            if is_warning or (timeline.last_ready > last and timeline.outlived(last)):
+            if is_warning or (timeline.came_up_after(last) and timeline.outlived(last)):
                 hit.excuse(is_harmless=timeline.worked_after(last) and not rule.degrades)
             elif timeline.got_past(last) and not (rule.degrades and timeline.is_same_run(last, timeline.end)):
                 hit.severity = "warning"

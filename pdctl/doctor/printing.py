@@ -73,8 +73,10 @@ def _course(facts: Facts, *, has_warnings: bool) -> str:
     is_stalled = any(each.is_stalled for timeline in facts.timelines for each in timeline.statistics[-1:])
     if is_stalled and has_warnings:
         return "The log ends with requests that are not being served."
-    if any(timeline.last_work >= 0 for timeline in facts.timelines):
-        return "The log shows a server that worked."
+    if served := [timeline for timeline in facts.timelines if timeline.last_work >= 0]:
+        if all(timeline.has_worked for timeline in served):
+            return "The log shows a server that answered requests, and not whether the answers were right."
+        return "The log shows a server that answered some requests, and also signs of a fault."
     if any(timeline.has_served for timeline in facts.timelines):
         return "The log shows a server that started, and no request."
     return "The text does not show whether a server worked."

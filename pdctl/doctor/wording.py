@@ -6,11 +6,15 @@ unknown is left out. In a fix, every value is quoted for the shell, except the f
 
 import re
 import shlex
+import textwrap
 from collections.abc import Mapping
 
 from pdctl.doctor.facts import Facts, meaning
-from pdctl.doctor.targets import is_final
+from pdctl.doctor.hits import Hit
+from pdctl.doctor.origin import Package, installed, package_of
+from pdctl.doctor.targets import is_final, release
 from pdctl.engine import versions
+from pdctl.masking import mask_text
 
 _FIELD = re.compile(r"\{([a-z_]+)(?:\|([^{}]*))?\}")
 _SETTING = re.compile(
@@ -19,6 +23,8 @@ _SETTING = re.compile(
     r'|"(kv_\w+)": "(\w+)"'
 )
 _PIN = re.compile(r"([\w-]+)==([\w.+]+)(?:\s|$)")
+_MESSAGE_WIDTH = 240
+_FIND_OUT = "To find out more, run `vllm collect-env` there, and give doctor its output with the log."
 _TORCH_INDEX = "https://download.pytorch.org/whl"
 
 
@@ -38,6 +44,10 @@ def fill(template: str, values: Mapping[str, str], *, quote: bool = False) -> st
 
 def fill_fix(template: str, values: Mapping[str, str], facts: Facts) -> str:
     fix, done = fill(template, values, quote=True), _in_effect(template, facts)
+    if "upgrade vllm" in fix.lower() and release(facts.vllm) >= release(versions.NEWEST):
+        fix += (
+            f" But pdctl knows no vLLM after {facts.vllm}, so the fault may be new: try the release before."
+        )
     return f"{fix} Already set, and not enough: {', '.join(done)}." if done else fix
 
 
@@ -101,6 +111,7 @@ def common_values(facts: Facts) -> dict[str, str]:
         "reinstall": f"{reinstall} --no-deps",
         "right_vllm": _right_vllm(facts, f"{reinstall} --no-deps"),
         "right_torch": _right_torch(facts, install),
+        "find_out": "" if "torch" in facts.packages else _FIND_OUT,
     }
     return {
         **{name: Fragment(words) for name, words in fragments.items()},
@@ -113,6 +124,45 @@ def common_values(facts: Facts) -> dict[str, str]:
         "gpu": ", ".join(facts.machine.gpus),
         "driver": facts.machine.nvidia_driver,
     }
+
+
+def error_values(hit: Hit) -> dict[str, str]:
+    """The values that say whose error it is, and what announced it."""
+    origin, provider = hit.origin, hit.values.get("provider")
+    involved = dict.fromkeys(filter(None, [origin.package, package_of(provider) if provider else None]))
+    part = origin.part if hit.rule.is_fallback else None  # a rule knows better than the file's name
+    advice = [package.advice for package in involved]
+    line = hit.evidence[0] if hit.evidence else ""
+    message = mask_text(hit.reason or (hit.error.innermost if hit.error else line))
+    if origin.package and origin.package.tracker:
+        advice.append(f"Search {origin.package.tracker}/issues for the message.")
+    values = {
+        "package": _titled(origin.package),
+        "imported": origin.module,
+        "part": f" in {part.name}" if part else "",
+        "usual_cause": part.cause if part else "",
+        "about_package": Fragment(" ".join(filter(None, advice))),
+        "about_part": Fragment(f"{part.advice} " if part else ""),
+        "message": textwrap.shorten(message, _MESSAGE_WIDTH, placeholder="..."),
+    }
+    if hit.heading:
+        values |= {"outcome": hit.heading.summary, "otherwise": Fragment(hit.heading.fix)}
+    return {name: value for name, value in values.items() if value}
+
+
+def _titled(package: Package | None) -> str:
+    return Fragment("" if package is None else "vLLM" if package.name == "vllm" else package.name)
+
+
+def blame(hit: Hit, facts: Facts) -> str:
+    """Another package that raised the error, with its version beside vLLM's."""
+    origin = hit.origin
+    if not (origin.package and origin.is_foreign):
+        return ""
+    name = installed(origin.package, facts.packages) or origin.package.name
+    is_named = origin.module.replace("_", "-") in ("", origin.package.name)
+    beside = f", beside vLLM {facts.vllm}" if facts.vllm else ""
+    return f"raised in {name if is_named else f'{origin.module} ({name})'}{beside}"
 
 
 def wanted_torch(facts: Facts) -> str:

@@ -31,14 +31,15 @@ def test_a_run_that_worked_exits_0():
     done = run("doctor", "-", input=SERVED)
     assert (done.returncode, done.stdout) == (
         0,
-        "No errors, no warnings. The log shows a server that worked.\n",
+        "No errors, no warnings. The log shows a server that answered requests, and not whether the answers "
+        "were right.\n",
     )
 
 
 def test_an_unknown_error_is_shown_as_text():
     done = run("doctor", "-", input="KeyError: [bold red]x[/] \x1b]0;title\x07\n")
     assert done.returncode == 1
-    assert "no rule" in done.stdout
+    assert "does not know why" in done.stdout
     assert "[bold red]x[/]" in done.stdout
     assert "\x1b" not in done.stdout
 

@@ -35,6 +35,13 @@ MISSED = {
     "torch-op-22": ("system-headers-missing", "error", "first on PATH"),
     "triton-21": ("triton-no-driver", "error", "triton-xpu"),
 }
+# Those that no rule was written for: the traceback's structure must give the answer.
+BY_STRUCTURE = {
+    "build-mismatch-41": ("nixl was built for another CUDA", "nixl_ep", "nixl-cu13"),
+    "isa-41": ("compiled with avx but CPU does not support it", "NIXL's wheel"),
+    "nixl-ucx-42": ("in the KV connector", "handshake", "tensor-parallel size"),
+    "torch-op-41": ("vllm-ascend calls the op", "triton-ascend"),
+}
 # The rule that comes first, and words that the findings must hold.
 REFERENCE = {
     "xeon-1s.env.txt": ("cuda-vllm-wrong-torch", "probably", "flashinfer", "one socket", "fallback: split"),
@@ -65,6 +72,13 @@ def test_earlier_misses(shared, name):
     first = diagnose(shared / f"failures/missed/{name}.yaml")[0]
     assert (first.id, first.severity) == MISSED[name][:2]
     assert MISSED[name][2] in first.summary + first.fix
+
+
+@pytest.mark.parametrize("name", BY_STRUCTURE)
+def test_misses_that_have_no_rule(shared, name):
+    (finding,) = diagnose(shared / f"failures/new/{name}.yaml")
+    assert [word for word in BY_STRUCTURE[name] if word not in str(finding)] == []
+    assert finding.commands == ()
 
 
 @pytest.mark.parametrize("name", REFERENCE)

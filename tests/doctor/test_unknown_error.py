@@ -57,11 +57,9 @@ def test_a_banner_or_a_broad_file_name_names_no_family(file):
 
 
 def test_no_command_is_printed_without_a_rule():
-    fallbacks = [rule for rule in all_rules() if rule.is_fallback]
-    assert fallbacks
-    assert [
-        rule.id for rule in fallbacks if rule.commands or "no rule" not in rule.summary + rule.cause
-    ] == []
+    wordings = [each for rule in all_rules() if rule.is_fallback for each in (rule, *rule.cases)]
+    assert wordings
+    assert [each.commands for each in wordings if each.commands] == []
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,13 @@ def _trend(rule_id: str, timeline: Timeline, series: Series, what: str, *, certa
     return replace(seen(rule_id, evidence, certain=certain), timeline=timeline, position=series[0].position)
 
 
+def garbage(facts: Facts) -> Iterator[Hit]:
+    for timeline in facts.timelines:
+        for position in timeline.garbage[:1]:
+            hit = seen("output-garbage", timeline.lines[position].text[:400])
+            yield replace(hit, timeline=timeline, position=position)
+
+
 def second_engine(facts: Facts) -> Iterator[Hit]:
     if len({line.text for line in facts.lines if re.search(r"_VISIBLE_DEVICES=\d", line.text)}) > 1:
         return
@@ -91,4 +98,4 @@ def second_engine(facts: Facts) -> Iterator[Hit]:
                 yield replace(hit, timeline=timeline, position=position)
 
 
-CHECKS = (trends, second_engine)
+CHECKS = (trends, garbage, second_engine)

@@ -1,4 +1,5 @@
 source: vllm-ascend's installation guide and version table, CANN's error codes, and public reports.
+platforms: [ascend, cpu, unknown]  # torch is a CPU build on Ascend
 rules:
   - id: cann-libraries-missing
     summary: CANN's libraries are not on the library path
@@ -39,6 +40,7 @@ rules:
       - export LD_LIBRARY_PATH=/usr/local/Ascend/driver/lib64/driver:/usr/local/Ascend/driver/lib64/common:$LD_LIBRARY_PATH
 
   - id: mooncake-library-missing
+    platforms: []
     summary: Mooncake's library {library} is not on the library path
     match:
       - '(?P<library>(?:lib)?(?:ascend_transport\w*|transfer_engine|mooncake\w*)\.so): cannot open'
@@ -79,11 +81,9 @@ rules:
   - id: vllm-ascend-mismatch
     summary: vllm-ascend does not fit this vLLM
     match:
-      - 'cannot import name ''\w+'' from ''vllm(?:_ascend)?[.'']|No module named ''vllm(?:\.[a-z]|_ascend\.(?:[a-u]|worker))[\w.]*'''
-      - 'module ''vllm[\w.]*'' has no attribute|''\w+Config'' object has no attribute|got an unexpected keyword argument|missing \d+ required positional argument'
       - 'InvalidVersion|Invalid vllm version'
     platforms: [ascend]
-    explains: [plugin-mismatch]
+    explains: [interface-mismatch]
     cause: >-
       The plugin patches vLLM's inner modules, so each release works with the vLLM of the same number only.
     fix: >-
@@ -91,14 +91,6 @@ rules:
       release.
     commands:
       - '{install} vllm=={matching}''.*'''
-    cases:
-      - needs:
-          - 'cannot import name ''\w+'' from ''vllm_ascend|No module named ''vllm_ascend\.'
-        summary: Something expects another release of vllm-ascend
-        cause: >-
-          The package in the traceback, or a connector path in the command, names a part that this vllm-ascend
-          does not have; or files of two releases are mixed.
-        fix: Install the releases of that package, vllm-ascend and vLLM that were made for each other.
 
   - id: vllm-ascend-missing
     summary: vllm-ascend is not installed
@@ -211,15 +203,9 @@ rules:
       Capture fewer sizes (cudagraph_capture_sizes), set HCCL_OP_EXPANSION_MODE=AIV, or use
       `--enforce-eager`.
 
-  - id: hccl-buffer-too-small
-    summary: HCCL's buffer is too small
-    match:
-      - 'HCCL_BUFFSIZE is too SMALL'
-    explains: [hccl-failed, npu-call-failed]
-    cause: Expert-parallel dispatch needs room for a whole batch in it.
-    fix: Raise HCCL_BUFFSIZE to what the message asks for, or lower `--max-num-batched-tokens`.
-
   - id: hccl-failed
+    kind: symptom
+    heading: true
     summary: HCCL could not connect the NPUs
     match:
       - 'HCCL function error|ERR02200|Hccl\w+ fail|\bE[IJ]00\d\d\b|hccl error'
@@ -237,7 +223,7 @@ rules:
     summary: The NPUs' own addresses are not known here
     match:
       - 'device.ip.? is not set correctly|hccn\.conf.{0,40}(?:not|No such)|No such file.{0,40}(?:hccn\.conf|ranktable)'
-    explains: [hccl-failed, ascend-transfer-fails, mooncake-fails, npu-call-failed]
+    explains: [hccl-failed, ascend-transfer-fails, mooncake-fails, npu-call-failed, output-garbage]
     cause: >-
       HCCL and Mooncake read each card's address from /etc/hccn.conf, hccn_tool or a rank table. A container
       has them only if they are mounted. The server may start without them, and then give wrong output.
@@ -264,6 +250,7 @@ rules:
       host, try HCCL_INTRA_ROCE_ENABLE=1; on 0.11, add `"use_ascend_direct": true`.
 
   - id: npu-call-failed
+    heading: true
     kind: symptom
     summary: A call into CANN failed
     match:
@@ -271,7 +258,7 @@ rules:
       - '\brt[A-Z]\w+ (?:execute )?failed|\bacl(?:rt|nn)\w+.{0,40}(?:failed|error code)|ERR0[0-3]\d{3} (?:PTA|OPS|DIST|GRAPH)|Rectify the fault based on'
       - 'The Inner error is reported as above'
     cause: >-
-      Doctor has no rule for this code. CANN's own log gives the reason. Calls are asynchronous, so the
+      The code says no more than that. CANN's own log gives the reason. Calls are asynchronous, so the
       traceback may name a later one.
     fix: >-
       Read ~/ascend/log, and run with ASCEND_LAUNCH_BLOCKING=1 and `--enforce-eager` to find the operator.
@@ -293,12 +280,6 @@ rules:
     commands:
       - unset TORCH_DEVICE_BACKEND_AUTOLOAD
 
-  - id: ascend-other
-    kind: symptom
-    summary: Doctor has no rule for this error, on Ascend
-    mentions:
-      - '\bNPUs?\b|\bCANN\b|\bHCCL'
-
   - id: npu-driver-too-old
     summary: The Ascend driver is older than this CANN needs
     match:
@@ -309,14 +290,6 @@ rules:
     explains: [npu-call-failed, undefined-symbol, hccl-failed]
     cause: A container brings its own CANN, and uses the host's driver and firmware.
     fix: Upgrade the host's driver and firmware to those that this CANN release names, or use an older image.
-
-  - id: ascend-setting-conflicts
-    summary: vllm-ascend can't be used with this setting
-    match:
-      - 'ACL graph is incompatible with ASCEND_LAUNCH_BLOCKING|is not supported by vLLM Ascend|FRACTAL_NZ mode is enabled|quantization is currently not supported in npu'
-    explains: [model-unsupported]
-    cause: The message names a variable, a feature or a quantisation that the plugin does not support.
-    fix: Turn it off. For a quantised model, use weights made for Ascend, with `--quantization ascend`.
 
   - id: npu-waits-for-rank
     kind: symptom

@@ -1,6 +1,7 @@
 source: vLLM's platforms/ and requirements/, torch's and its companions' import checks, and public reports.
 rules:
   - id: cuda-vllm-wrong-torch
+    blames_vllm: true
     probe: op _C.silu_and_mul
     fatal_warning: true
     summary: This {verdict|is} the CUDA build of vLLM, beside a torch without CUDA
@@ -37,6 +38,7 @@ rules:
       - '{right_vllm}'
 
   - id: vllm-for-other-platform
+    blames_vllm: true
     summary: vLLM is built for {build}, and is to run on {platform}
     explains: [no-platform, no-device-for-build]
     cause: Each build of vLLM has kernels for one platform only.
@@ -63,6 +65,7 @@ rules:
       - '{right_torch}'
 
   - id: torch-without-cuda
+    blames_vllm: true
     summary: CUDA code ran on a torch that has no CUDA
     match:
       - 'Torch not compiled with CUDA enabled|PyTorch was compiled without CUDA support'
@@ -133,6 +136,7 @@ rules:
       plugins to load.
 
   - id: cuda-major-mismatch
+    blames_vllm: true
     probe: op _C.silu_and_mul
     summary: vLLM seems to be built for CUDA {vllm_cuda}, and torch for CUDA {torch_cuda}
     explains: [cuda-runtime-missing, extension-does-not-load, op-missing]
@@ -154,9 +158,15 @@ rules:
     fix: >-
       In a clean environment, install vLLM and torch for the same CUDA major version: PyPI's default is CUDA
       13 from vLLM 0.20 and torch 2.11, and wheels.vllm.ai has the other variants.
-    commands:
-      - '{right_vllm}'
     cases:
+      - shape: [foreign]
+        summary: '{package} was built for another CUDA or platform, and needs {library}'
+        cause: >-
+          Its compiled part links a CUDA library that this torch does not bring. The error shows no fault in
+          vLLM or torch.
+        fix: >-
+          Install the build of {package} for this torch's CUDA or platform, or remove it if it is not used.
+          {about_package|}
       - platforms: [cpu, xpu, rocm, ascend]
         summary: A package for CUDA stands in a {platform} set-up, and needs {library}
         cause: >-
@@ -188,6 +198,7 @@ rules:
       - unset LD_LIBRARY_PATH
 
   - id: wrong-torch-version
+    blames_vllm: true
     probe: op _C.silu_and_mul
     summary: vLLM {vllm} was built for torch {wanted_torch}, not {torch}
     explains:
@@ -216,19 +227,22 @@ rules:
       The missing symbol belongs to torch's C++ interface, which changes with each release and with the C++
       ABI. Something changed torch after this package was built, or the wheel is for another torch or CUDA.
     fix: >-
-      Install the torch that the package was built for, or rebuild the package against this one with
-      `--no-build-isolation`. An optional package, such as flash-attn, can just be removed.
-    commands:
-      - '{right_torch}'
+      Compare torch's version with the one that the package was built for. Install that torch, or rebuild the
+      package against this one with `--no-build-isolation`.
     cases:
-      - needs:
-          - 'flash_attn_2_cuda\S*: undefined symbol'
+      - shape: [foreign]
+        summary: '{package} was compiled against another torch'
         cause: >-
-          The optional package flash-attn was built for another torch. vLLM brings its own copy of those
-          kernels.
-        fix: Remove it, or rebuild it against this torch with `--no-build-isolation`.
-        commands:
-          - '{uninstall} flash-attn'
+          The missing symbol belongs to torch's C++ interface, which changes with each release. The error shows
+          no fault in vLLM, which needs this torch.
+        fix: >-
+          Keep torch. Install the build of {package} for it, rebuild that with `--no-build-isolation`, or remove
+          it if it is not used. {about_package|}
+      - settings: [torch_fits=True]
+        cause: >-
+          torch {torch} is the release that this vLLM requires. So the file is left from another build, or the
+          two were built for different CUDAs or C++ ABIs.
+        fix: Install vLLM and torch for one CUDA into a clean environment, or rebuild vLLM from a clean tree.
 
   - id: kernel-left-out
     summary: vLLM's extension names one of its own kernels that was not compiled
@@ -255,6 +269,12 @@ rules:
     fix: >-
       Reinstall or rebuild that package in a clean environment, and look for older copies on LD_LIBRARY_PATH
       and LD_PRELOAD.
+    cases:
+      - shape: [foreign]
+        cause: '{package} was compiled against another version of a library than the one that is loaded.'
+        fix: >-
+          Reinstall or rebuild {package}, and look for older copies of its libraries on LD_LIBRARY_PATH and
+          LD_PRELOAD. {about_package|}
 
   - id: library-missing
     probe: library {library}
@@ -268,6 +288,12 @@ rules:
       A package links it and does not bundle it: it is not installed, or the package was built for another
       platform.
     fix: Install the system package that holds {library}, or add its folder to LD_LIBRARY_PATH.
+    cases:
+      - shape: [foreign]
+        cause: '{package} links it and does not bundle it, or was built for another platform.'
+        fix: >-
+          Install the system package that holds {library}, or add its folder to LD_LIBRARY_PATH. Or take the
+          build of {package} for this platform, or remove it if it is not used. {about_package|}
 
   - id: torchvision-mismatch
     probe: import torchvision
@@ -357,18 +383,29 @@ rules:
       - 'torch\._inductor\.config\.\w+ does not exist|infer_schema\(func\): Parameter \w+ has unsupported type'
     cause: vLLM, or a package that it loads, uses a part of torch that this release lacks.
     fix: Install the torch that this vLLM requires.
-    commands:
-      - '{right_torch}'
+    cases:
+      - shape: [foreign]
+        summary: '{package} expects another release of torch'
+        cause: It uses a part of torch that this release lacks.
+        fix: >-
+          Keep the torch that vLLM requires, and install the release of {package} for it, or remove it if it is
+          not used. {about_package|}
+      - settings: [torch_fits=True]
+        cause: >-
+          torch {torch} is the release that this vLLM requires. So this build of torch leaves that part out, or
+          files of two releases are mixed.
+        fix: Install torch for this platform into a clean environment. If that fails too, report it to vLLM.
 
   - id: transformers-mismatch
     summary: transformers does not fit this vLLM
     match:
-      - 'cannot import name ''\w+'' from ''(?:transformers|huggingface_hub|tokenizers)[.'']|No module named ''transformers\.'
       - 'is already used by a Transformers config'
       - 'Tokenizer\w* has no attribute all_special_tokens_extended'
       - 'data did not match any variant of untagged enum|`rope_scaling` must be a dictionary'
     cause: vLLM, or the model's own code, uses an interface that this release of transformers does not have.
-    fix: Install the transformers that this vLLM's requirements name, or upgrade vLLM.
+    fix: >-
+      Install a transformers from the time of this vLLM, whose requirements may allow one that is too new; or
+      upgrade vLLM.
     cases:
       - needs:
           - 'untagged enum|`rope_scaling` must be'
@@ -383,32 +420,6 @@ rules:
       - 'was removed in the NumPy 2\.0|No module named ''numpy\.lib\.function_base'''
     cause: NumPy 2 changed its interface, and Numba and older toolkits accept only a range of releases.
     fix: Upgrade the package in the traceback, or install the NumPy that the message asks for.
-
-  - id: addon-mismatch
-    summary: An add-on was built for another vLLM, torch or CUDA
-    match:
-      - 'flashinfer-(?:cubin|jit-cache) version .{0,40} does not match'
-      - 'xFormers can''t load C\+\+/CUDA extensions|xFormers wasn''t build with CUDA'
-      - 'Extension for PyTorch.{0,5} needs to work with PyTorch'
-      - 'No operator found for .memory_efficient_attention|flashinfer\S* (?:version )?.{0,60}(?:is required|is incompatible)|cannot import name .\w+. from .(?:flashinfer|flash_attn|deep_gemm|cutlass|xformers)|module .(?:flashinfer|cutlass|deep_gemm|xformers)[\w.]*. has no attribute'
-      - 'Failed to load the backend extension: (?:intel_ext|oneccl)\w+'
-    cause: Compiled add-ons fit exactly one release of what they extend.
-    fix: Install the add-on in the version that vLLM's requirements name, or remove it.
-
-  - id: plugin-mismatch
-    kind: symptom
-    summary: Something expects another release of vLLM
-    match:
-      - 'cannot import name ''\w+'' from ''vllm[.'']'
-      - 'No module named ''vllm\.[a-z][\w.]*'''
-      - 'module ''vllm[\w.]*'' has no attribute'
-      - '(?:EngineArgs|SamplingParams|LLM|ModelConfig)\.__init__\(\) got an unexpected keyword'
-    unless:
-      - 'No module named ''vllm\.(?:vllm_flash_attn|commit_id)'
-    cause: >-
-      A plugin, a connector or a framework imports a part of vLLM that this release does not have; or files
-      of two releases are mixed.
-    fix: Install the vLLM that the package in the traceback was written for, or upgrade that package.
 
   - id: vllm-metadata-missing
     summary: vLLM is installed under another name, or not installed at all
@@ -430,7 +441,7 @@ rules:
       - 'cannot import name ''\w+'' from ''(?P<module>vllm|torch|nixl)'' \(unknown location\)'
       - 'partially initialized module ''(?P<module>vllm)'''
       - 'module ''(?P<module>vllm_ascend)'' has no attribute ''register|from ''(?P<module>vllm_ascend)'' \(unknown location\)'
-    explains: [plugin-mismatch, torch-api-mismatch, vllm-ascend-mismatch, no-platform]
+    explains: [torch-api-mismatch, vllm-ascend-mismatch, no-platform]
     cause: >-
       A folder or a file of that name comes earlier on Python's path: in the current folder, on PYTHONPATH,
       or in the user's site-packages.
@@ -446,6 +457,10 @@ rules:
       It is missing from the environment that runs vLLM: the install was incomplete, it is optional, or this
       is another Python than intended.
     fix: Install the package that provides it into that environment.
+    cases:
+      - shape: [foreign]
+        cause: '{package} imports it, and it is not in the environment that runs vLLM.'
+        fix: Install the package that provides it, or remove {package} if it is not used. {about_package|}
 
   - id: python-unsupported
     summary: This Python does not fit vLLM, or a package that it loads
@@ -460,6 +475,11 @@ rules:
     fix: Make an environment with a Python that fits, or take another release of the package in the traceback.
     commands:
       - pdctl install
+    cases:
+      - shape: [foreign]
+        summary: '{package} needs a newer Python'
+        cause: It uses a feature that this Python lacks, whatever it declares.
+        fix: Use a newer Python, or another release of {package}. {about_package|}
 
   - id: uv-run-resyncs
     severity: warning
@@ -617,11 +637,30 @@ rules:
     commands:
       - '{python} -m pip debug --verbose'
 
+  - id: interface-mismatch
+    kind: symptom
+    summary: '{package|Some code} expects another release of {provider|a package that it calls}'
+    mentions:
+      - '(?:cannot import name ''\w+'' from|Error: module) ''(?P<provider>\w+)|No module named ''(?P<provider>\w+)\.'
+      - 'got an unexpected keyword argument|missing \d+ required [\w-]+ argument|takes .{1,20} positional arguments? but|instantiate abstract class'
+      - '(?-i:Config|Tokenizer\w*|Processor\w*)'' object has no attribute'
+    cause: >-
+      It uses a name or an argument that the installed release does not have. The two were not made for each
+      other, or files of two releases are mixed. Within a development build, it is a bug.
+    fix: >-
+      Install releases that were made for each other, into a clean environment. A range in the requirements may
+      allow one that is too new. {about_package|} {find_out|}
+    cases:
+      - platforms: [ascend]
+        cause: >-
+          It uses a name or an argument that the installed release does not have. vllm-ascend patches vLLM's
+          inner modules, so each release works with the vLLM of the same number only.
+        fix: Install the versions of one row of vllm-ascend's version table, vLLM first. {about_package|}
+
   - id: optional-package-missing
     kind: symptom
-    summary: This model or feature needs a package that is not installed
+    summary: 'A package is missing, or does not fit: {message}'
     mentions:
       - 'Error: .{0,160}(?:Please install|pip install|not found\. Please follow)'
-    cause: >-
-      Doctor has no rule for this package. The message names it: it is absent, or its version does not fit.
+    cause: This model or feature needs it, and checks for it on purpose.
     fix: Install what the message names into vLLM's environment, or turn that feature off.

@@ -32,7 +32,7 @@ rules:
       - 'Connector\w*\.\w+\(\) (?:takes \d|missing \d|got an unexpected)|Can''t instantiate abstract class \w*Connector|Connector\w*'' object has no attribute'
       - 'deprecated 2-argument constructor|must accept .{0,20}kv_cache_config'
       - 'No module named .vllm\.distributed\.kv_transfer|cannot import name .{0,60} from .vllm\.distributed\.kv_transfer|does not inherit from KVConnectorBase'
-    explains: [plugin-mismatch, vllm-ascend-mismatch]
+    explains: [vllm-ascend-mismatch]
     cause: >-
       V0 connectors don't run on the V1 engine, and the V1 interface changes: from 0.21, a connector must
       take a third argument, kv_cache_config.
@@ -51,6 +51,7 @@ rules:
           Otherwise name the V0 class of that connector.
 
   - id: connector-package-missing
+    degrades: false
     summary: The connector's package {module} is not installed
     match:
       - 'No module named ''(?P<module>lmcache|mooncake|mori|flexkv|kvbm|llmd_\w+|\w*connector)[\w.]*''|Please install (?P<module>mooncake)'
@@ -92,6 +93,7 @@ rules:
       `transfer.tmpfs.path` to {path} in the topology. Mounting a tmpfs there may need root.
 
   - id: kv-config-legacy-keys
+    degrades: false
     summary: >-
       {keys|Old keys} in the connector's config: no effect, and rejected by newer releases
     match:
@@ -103,6 +105,7 @@ rules:
     fix: Remove them.
 
   - id: kv-config-unknown-key
+    degrades: false
     summary: --kv-transfer-config has a key or a value that vLLM does not know
     match:
       - 'validation errors? for KVTransferConfig|KVTransferConfig\S* got an unexpected keyword'
@@ -210,6 +213,7 @@ rules:
       Use pdctl's TmpfsConnector (`transfer.connector: tmpfs`), or NixlConnector.
 
   - id: example-connector-in-use
+    degrades: false
     severity: warning
     summary: This connector is for debugging only
     cause: A prompt longer than one prefill chunk kills decode, and it never deletes a file.
@@ -228,14 +232,6 @@ rules:
       It found no usable RDMA device, could not register the cache, or can't reach its peer or its metadata
       server.
     fix: Check the device name and the addresses in its settings. Without RDMA, set its protocol to tcp.
-
-  - id: connector-other
-    kind: symptom
-    summary: Doctor has no rule for this error, from the KV connector
-    mentions:
-      - 'kv.?(?:connector|transfer|role)|(?-i:[a-z]Connector(?:V1)?\b)|lmcache|mooncake'
-    raised_in:
-      - 'kv_transfer/kv_connector/'
 
   - id: kv-port-taken
     summary: Two engines use the same kv_port

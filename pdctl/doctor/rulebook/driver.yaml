@@ -1,6 +1,7 @@
 source: CUDA's, NVML's, NCCL's and ROCm's errors, torch.cuda, and public reports.
 rules:
   - id: nvidia-driver-too-old
+    platforms: [cuda, unknown]
     summary: The NVIDIA driver is older than this build's CUDA needs
     match:
       - 'NVIDIA driver on your system is too old|driver version is insufficient for CUDA runtime|cudaErrorInsufficientDriver|unsatisfied condition: cuda>='
@@ -15,6 +16,7 @@ rules:
       image). On a data-centre GPU, NVIDIA's cuda-compat package also works.
 
   - id: driver-parts-mismatch
+    platforms: [cuda, unknown]
     summary: The driver's libraries and its kernel module differ
     match:
       - 'Driver/library version mismatch|Error 80[34]\b|unsupported display driver / cuda driver combination|forward compatibility was attempted|NVMLError_LibRmVersionMismatch'
@@ -27,6 +29,7 @@ rules:
       out of /etc/ld.so.conf.d.
 
   - id: fabric-manager-down
+    platforms: [cuda, unknown]
     summary: NVIDIA's fabric manager is not running
     match:
       - 'Error 802\b|system not yet initialized'
@@ -53,6 +56,7 @@ rules:
       `nvidia-smi`. Without one, install the CPU build: `pdctl install --platform cpu`.
 
   - id: cuda-build-on-other-host
+    blames_vllm: true
     summary: This is the CUDA build of vLLM, on a {platform} set-up
     match:
       - '(?:libcuda\.so\.1): cannot open|Found no NVIDIA driver'
@@ -65,6 +69,7 @@ rules:
       - '{right_vllm}'
 
   - id: gpu-not-visible
+    platforms: [cuda, rocm, cpu, unknown]
     kind: symptom
     summary: The GPU can't be used from this process
     match:
@@ -123,6 +128,8 @@ rules:
           TORCH_CUDA_ARCH_LIST set for it.
 
   - id: gpu-too-old-for-feature
+    ruled_out_by: ['gpu=.*(?:RTX 50\d0|Blackwell|\bG?B[123]0+\b)']
+    platforms: [cuda, rocm, unknown]
     summary: >-
       {gpu|This GPU} is too old for this data type, quantisation or attention backend
     match:
@@ -193,6 +200,7 @@ rules:
     fix: Install the ROCm release that the wheel names, or use vLLM's ROCm image.
 
   - id: cuda-toolkit-missing
+    platforms: [cuda, unknown]
     summary: A kernel is compiled at run time, and the CUDA toolkit is missing
     match:
       - 'Could not find nvcc|CUDA_HOME environment variable is not set|nvcc: (?:command )?not found|No such file or directory: ''\S*(?:nvcc|ninja)'''
@@ -224,6 +232,7 @@ rules:
           finds the kernel.
 
   - id: nccl-failed
+    heading: true
     kind: symptom
     summary: NCCL could not connect the ranks
     match:
@@ -287,6 +296,7 @@ rules:
       ROCm, try the other value of HSA_ENABLE_IPC_MODE_LEGACY.
 
   - id: gpu-feature-withheld
+    platforms: [cuda, rocm, unknown]
     summary: The driver does not offer a feature here
     match:
       - 'CUDA (?:driver )?error: operation not supported(?:$|[^ ]| +[^o ])|UVA is not available|NVMLError_NotSupported|NVML_SUCCESS == '
@@ -323,15 +333,8 @@ rules:
       - '{uninstall} pynvml'
       - '{reinstall} nvidia-ml-py'
 
-  - id: driver-other
-    kind: symptom
-    summary: Doctor has no rule for this error, from the GPU's driver or runtime
-    mentions:
-      - '(?:CUDA|HIP)(?: driver| runtime)? (?:error|failure)|NVML|amdsmi|HSA_STATUS|cudaError|CUDA_ERROR'
-    raised_in:
-      - 'torch/cuda/__init__\.py|pynvml|/amdsmi/'
-
   - id: nvlink-multicast-fails
+    platforms: [cuda, unknown]
     survivable: true
     summary: NCCL can't use NVLink's multicast (NVLS)
     match:

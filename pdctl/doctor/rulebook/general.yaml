@@ -182,6 +182,7 @@ rules:
     fix: Give doctor the whole log, or run `pdctl doctor` on that machine.
 
   - id: segmentation-fault
+    heading: true
     kind: symptom
     summary: A process crashed in native code
     match:
@@ -189,6 +190,11 @@ rules:
     cause: Doctor can't tell why from this.
     fix: >-
       Run `pdctl doctor` on that machine, and start again with PYTHONFAULTHANDLER=1 to see where it happens.
+    cases:
+      - shape: [foreign]
+        summary: A process crashed in the native code of {package}
+        cause: Doctor can't tell why. Often it was built for another torch, library or CPU than this one.
+        fix: Try another build of {package}, or remove it if it is not used. {about_package|}
 
   - id: engine-died
     kind: consequence
@@ -196,7 +202,7 @@ rules:
     reports_death: true
     match:
       - 'Dumping (?:input data|scheduler)|Invocation of \w+ method failed|Error executing method|AsyncLLM output_handler failed'
-      - 'CancelledError|ExceptionGroup: unhandled errors|Exception in ASGI application|ERR99999|KeyboardInterrupt: |RuntimeError: cancelled'
+      - 'CancelledError|ExceptionGroup: unhandled errors|Exception in ASGI application|ERR99999|KeyboardInterrupt: |RuntimeError: cancelled|RayTaskError.{0,60}ray::'
     cause: >-
       These messages only report that another process failed. Its own error comes earlier, or it was killed
       without one, as for lack of memory.
@@ -206,7 +212,58 @@ rules:
 
   - id: unknown-error
     kind: symptom
-    summary: Doctor has no rule for this error
+    summary: '{package|The run} failed{part|}: {message}'
+    cause: Doctor does not know why. It is the first real error, and later ones often only follow from it.
+    fix: >-
+      {about_part|}{about_package|Search vLLM's issues for the message.}
+      {find_out|`pdctl doctor --report` writes a report to attach.}
+    cases:
+      - shape: [reason]
+        summary: '{outcome|A tool or a library failed}: {message}'
+        cause: That message is the failing program's own reason. The errors round it only pass it on.
+        fix: >-
+          Correct what it names. {otherwise|If it does not say enough, search for its words.} {about_package|}
+      - shape: [importing, foreign]
+        summary: '{package} fails as it is imported: {message}'
+        cause: >-
+          No request or model is involved yet. Most often it was made for another vLLM, torch, Python or
+          platform than this one.
+        fix: Install its release for this set-up, or remove it if it is not used. {about_package|}
+        probe: import {imported|vllm}
+      - shape: [explained]
+        cause: '{package|The code} checks for this on purpose, and its message gives the reason.'
+        fix: Correct what the message names. {about_part|}{about_package|}
+      - shape: [slip, foreign]
+        cause: >-
+          The fault is in {package}: it met something that it was not written for, such as another release of
+          vLLM, or this model or setting. Doctor can't tell which.
+        fix: Check that its release is the one for this vLLM. {about_part|}{about_package|} {find_out|}
+      - shape: [slip]
+        cause: >-
+          No check raised this on purpose: it is a bug in {package}, or a set-up that it does not handle.
+          {usual_cause|Doctor can't tell which.}
+        fix: >-
+          {about_part|}Try another release. {about_package|}
+          {find_out|`pdctl doctor --report` writes a report to attach.}
+
+  - id: output-garbage
+    kind: symptom
+    summary: The server answered, but with garbage
+    cause: >-
+      Doctor can't tell why from this. The model's numbers became NaN, as with float16 for a bfloat16 model or
+      a faulty quantised kernel; or the KV that it read was wrong.
+    fix: >-
+      Send the same prompt to one engine with no connector, no quantisation of weights or KV, the model's own
+      dtype and `--enforce-eager`. Then put them back one at a time.
+
+  - id: requests-fail
+    kind: wrapper
+    severity: warning
+    summary: The server answered requests with an error, and the cause is not in this text
+    match:
+      - '"POST \S+ HTTP/[\d.]+" 5\d\d'
+    cause: A 5xx status is the server's own failure, or that of an engine behind it.
+    fix: Read the response's body, and give doctor the log of each engine.
 
   - id: no-engine
     summary: No working vLLM environment was found
@@ -258,12 +315,11 @@ rules:
 
   - id: setting-refused
     kind: symptom
-    summary: vLLM refuses this model or setting, and its message says why
+    summary: '{package|vLLM} refuses this model or setting: {message}'
     mentions:
       - '(?:ValueError|NotImplementedError|AssertionError|RuntimeError|Value error,).{0,200}(?:not (?:yet |currently )?(?:supported|compatible)|(?:does not|doesn''t|only) (?:yet )?support|incompatible with|cannot be (?:used|enabled) with|is only supported)'
       - '(?:ValueError:|Value error,).{0,80}(?:--[a-z]+-|max_\w+).{0,120}(?:must be|is (?:larger|greater|smaller) than|requires)'
-    cause: >-
-      Doctor has no rule for this combination of model, platform and flags. vLLM checks for it on purpose.
+    cause: It checks for this combination of model, platform and flags on purpose.
     fix: Do what the message asks, or leave out what it names. A later release may support it.
 
   - id: shutdown-noise

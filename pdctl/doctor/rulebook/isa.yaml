@@ -15,6 +15,21 @@ rules:
       virtual machine, pass the host's CPU model through. Without AVX2, use another machine.
     commands:
       - grep -o -w -E 'avx2|avx512f|avx512_bf16|amx_tile|sve|bf16' /proc/cpuinfo | sort -u
+    cases:
+      - shape: [foreign]
+        summary: '{package} uses instructions that this CPU lacks'
+        cause: Its binaries were compiled for newer ones than {cpu|this processor} has, or than the VM passes on.
+        fix: >-
+          Take another build of {package}, or remove it if it is not used. In a virtual machine, pass the host's
+          CPU model through.
+      - settings: [cpu=amx_bf16]
+        summary: An instruction was refused, though this CPU lists AVX-512 and AMX
+        cause: >-
+          So the CPU is not too old. The kernel or the hypervisor may not have enabled AMX, or a library was
+          built for another vendor's instructions.
+        fix: >-
+          Start again with PYTHONFAULTHANDLER=1 to see which package it is in. ONEDNN_MAX_CPU_ISA=AVX512_CORE
+          keeps oneDNN off AMX.
 
   - id: no-avx2
     summary: This CPU lacks the instructions that vLLM's CPU backend needs
@@ -35,6 +50,7 @@ rules:
         fix: Use a current vLLM, which also runs on AVX2, or a machine with AVX-512.
 
   - id: dtype-unsupported-on-cpu
+    ruled_out_by: [cpu=amx_bf16]
     summary: This CPU has no kernels for the model's data type
     match:
       - 'could not create a primitive(?: descriptor)?'
@@ -50,6 +66,7 @@ rules:
     fix: Use an unquantised model with `--dtype float32`, or a build made on this host.
 
   - id: cpu-op-needs-isa
+    ruled_out_by: [cpu=avx512_bf16]
     kind: symptom
     summary: This CPU build has no `{op}`, which needs newer instructions
     match:
@@ -164,11 +181,3 @@ rules:
       kernels can be chosen.
     fix: >-
       Mount /sys, pass the host's CPU model through, and use an image for the host's own architecture.
-
-  - id: isa-other
-    kind: symptom
-    summary: Doctor has no rule for this error, about the CPU's instructions
-    mentions:
-      - 'avx|\b(?:AMX|SVE|NEON|ISA)\b|oneDNN|mkldnn'
-    raised_in:
-      - 'backends/cpu_attn\.py|cpu_fused_moe\.py'

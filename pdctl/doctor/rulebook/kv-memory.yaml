@@ -151,6 +151,7 @@ rules:
       - sudo dmesg -T | grep -i -E 'out of memory|oom-kill'
 
   - id: kv-cache-preempts
+    degrades: true
     severity: warning
     summary: Requests are preempted for lack of KV cache
     match:
@@ -198,21 +199,6 @@ rules:
         fix: >-
           Set `--prefix-match-unit` to a divisor of them all, leave `--block-size` at its default, or drop the
           connector.
-
-  - id: batch-smaller-than-context
-    summary: A batch is too small for the longest prompt
-    match:
-      - 'max_num_batched_tokens \(\d+\) is smaller than max_model_len'
-    cause: Without chunked prefill, a whole prompt must fit in one batch.
-    fix: Lower `--max-model-len`, raise `--max-num-batched-tokens`, or enable chunked prefill.
-
-  - id: kv-cache-other
-    kind: symptom
-    summary: Doctor has no rule for this error, about memory or the KV cache
-    mentions:
-      - 'KV cache|out of memory|(?:not enough|insufficient) (?:\w+ )?memory|free blocks'
-    raised_in:
-      - 'kv_cache_utils\.py|core/block_pool\.py|kv_cache_coordinator\.py'
 
   - id: second-engine-on-device
     summary: A second engine started while the first still held the device

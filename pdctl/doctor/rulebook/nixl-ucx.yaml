@@ -28,10 +28,10 @@ rules:
         probe: import nixl
 
   - id: nixl-for-other-cuda
+    degrades: false
     summary: NIXL is installed for another CUDA than torch's
     match:
       - 'detected CUDA (?P<torch_cuda>\d+) but nixl-cu\d+ is not installed'
-      - 'nixl_ep\S*.{0,200}(?:libcudart\.so|undefined symbol)'
     explains: [nixl-missing, cuda-runtime-missing]
     cause: The nixl package loads nixl-cu12 or nixl-cu13, whichever matches torch.
     fix: Install the matching one, and remove the other.
@@ -66,7 +66,6 @@ rules:
       - ze-ipc-requested
       - ucx-no-route
       - ucx-nothing-usable
-      - ucx-other
     cause: >-
       ze_ipc is an unmerged proposal (openucx/ucx#11218), and `ze` in UCX's list is only an alias. UCX just
       warns of the unknown name, but NIXL has then been seen to fail at start. No working card-to-card path
@@ -78,6 +77,7 @@ rules:
       - export UCX_TLS={usable|sm,self,tcp}
 
   - id: ze-ipc-requested
+    degrades: false
     severity: warning
     summary: UCX_TLS asks for ze_ipc, which no UCX release has
     cause: >-
@@ -94,7 +94,6 @@ rules:
     explains:
       - nixl-backend-error
       - ze-ipc-requested
-      - ucx-other
       - xpu-out-of-memory
       - level-zero-error
       - nixl-transfer-failed
@@ -114,7 +113,7 @@ rules:
     match:
       - 'VRAM memory is detected as host|UCX (?:CUDA|ROCm) support was not found|no memory domain supports registering (?:cuda|rocm|ze)'
       - 'transports? \S*''(?:cuda|rocm|ze_copy|gdr_copy)\w*''\S* (?:is|are) not available'
-    explains: [nixl-backend-error, ucx-transport-unavailable, ucx-other, nixl-registration-failed]
+    explains: [nixl-backend-error, ucx-transport-unavailable, nixl-registration-failed]
     cause: >-
       Either it was built without CUDA, ROCm or Level Zero; or it did not find its modules (a system UCX
       came first, or UCX_MODULE_DIR is wrong); or UCX_TLS leaves the GPU transports out. It then can't
@@ -134,6 +133,7 @@ rules:
           - 'export UCX_TLS=all'
 
   - id: ucx-transport-unavailable
+    degrades: false
     summary: UCX_TLS names {transport}, which this UCX does not have
     match:
       - 'transports? ''(?P<transport>\w{1,30})''\S* (?:is|are) not available'
@@ -148,10 +148,11 @@ rules:
       - export UCX_TLS={usable|all}
 
   - id: ucx-device-unavailable
+    degrades: false
     summary: UCX_NET_DEVICES names a device that is not there
     match:
       - 'network devices? \S+ (?:is|are) not available'
-    explains: [nixl-backend-error, ucx-nothing-usable, ucx-no-route, ucx-other]
+    explains: [nixl-backend-error, ucx-nothing-usable, ucx-no-route]
     cause: >-
       The name is another host's, lacks its port (mlx5_0:1), or the device is not passed into this
       container.
@@ -163,7 +164,7 @@ rules:
     summary: UCX has no usable transport
     match:
       - 'no usable transports/devices|Failed to (?:create|initialize) UCX (?:context|worker)'
-    explains: [nixl-backend-error, ucx-other]
+    explains: [nixl-backend-error]
     cause: UCX_TLS and UCX_NET_DEVICES together leave nothing that exists on this machine.
     fix: Let UCX choose.
     commands:
@@ -173,7 +174,7 @@ rules:
     summary: No transport in UCX_TLS can reach the peer
     match:
       - 'no (?:active messages|remote registered memory access|auxiliary|copy across memory types) transport|Destination is unreachable'
-    explains: [nixl-backend-error, ucx-other, nixl-handshake-failed, nixl-transfer-failed]
+    explains: [nixl-backend-error, nixl-handshake-failed, nixl-transfer-failed]
     cause: >-
       NIXL needs a transport that carries messages and handles a peer's failure. Shared memory and the GPU
       transports alone don't, and RDMA needs a route to the peer.
@@ -185,7 +186,7 @@ rules:
     summary: UCX has no way to copy between these two kinds of memory
     match:
       - 'cannot find remote protocol for|UCX.{0,40}no protocol for|ucp_device\.c.{0,40}invalid memh'
-    explains: [ucx-other, nixl-backend-error, nixl-transfer-failed]
+    explains: [nixl-backend-error, nixl-transfer-failed]
     cause: >-
       No transport that both sides have can reach this GPU's memory: UCX_TLS lacks the GPU's copy transport,
       the network card has no GPUDirect, or this UCX release is older than the GPU or its CUDA.
@@ -196,6 +197,7 @@ rules:
       - 'export UCX_TLS=all'
 
   - id: ucx-tcp-only
+    degrades: false
     severity: info
     summary: KV moves over TCP only
     cause: Between processes of one host, shared memory is several times faster.
@@ -208,7 +210,7 @@ rules:
     match:
       - 'Please set max locked memory|ibv_(?:reg_mr|create_cq|create_qp)\w*.{0,200}Cannot allocate memory|RLIMIT_MEMLOCK'
       - 'failed to create \w+ QP.{0,160}Cannot allocate memory'
-    explains: [nixl-backend-error, nixl-registration-failed, ucx-other, nccl-failed]
+    explains: [nixl-backend-error, nixl-registration-failed, nccl-failed]
     cause: RDMA pins the whole KV cache.
     fix: >-
       Lift the limit: `--ulimit memlock=-1 --cap-add IPC_LOCK` for a container, LimitMEMLOCK=infinity under
@@ -221,7 +223,7 @@ rules:
     match:
       - 'ibv_reg_(?:dmabuf_)?mr.{0,200}failed|failed to register (?:address|memory)|Couldn''t enable GPUDirect RDMA|registerMem: registration failed|Failed to ucp_mem_map'
       - 'registration failed for the specified or all|no available backends for mem type|requires GPUDirect RDMA support'
-    explains: [nixl-backend-error, ucx-other]
+    explains: [nixl-backend-error]
     cause: >-
       The network card can't map this memory. For GPU memory it needs GPUDirect (nvidia_peermem, or dmabuf)
       and a UCX with GPU support; for host memory, a high enough memlock limit.
@@ -233,7 +235,7 @@ rules:
     summary: One process may not read the other's memory
     match:
       - 'process_vm_(?:read|write)v.{0,200}(?:not permitted|No such process)|pidfd_getfd.{0,60}(?:failed|not permitted)'
-    explains: [nixl-backend-error, ucx-other, nixl-transfer-failed, oneccl-failed]
+    explains: [nixl-backend-error, nixl-transfer-failed, oneccl-failed]
     cause: >-
       UCX's cma transport, and Level Zero's exchange of handles, need ptrace rights and one PID namespace.
     fix: >-
@@ -244,7 +246,7 @@ rules:
     summary: One process can't open the other's GPU memory
     match:
       - 'cuIpcOpenMemHandle.{0,200}(?:failed|error|invalid)|cuMemImportFromShareableHandle.{0,100}failed|cuda_ipc\w*\.c.{0,200}failed'
-    explains: [nixl-backend-error, ucx-other, nixl-transfer-failed]
+    explains: [nixl-backend-error, nixl-transfer-failed]
     cause: >-
       cuda_ipc needs both GPUs visible to both processes, in one IPC and PID namespace, or between hosts a
       working IMEX channel.
@@ -290,7 +292,7 @@ rules:
       - 'assert .{0,40}nixl_agent_meta\.num_blocks'
       - 'push (?:group|block)-count mismatch|Remote is missing locally owned layers|must match between P and D|require identical P/D geometry|NIXL transfer regions must name the same|Packed MLA page sizes must match|unpairable SSM state slots|Different NIXL cache-group layouts|Decode allocated more KV pages than'
       - 'Packed KV block rows differ|Engine \S+ (?:does not hold the KV layers|holds KV layer|did not advertise the layers)|KV layer \S+ spans \d+ NIXL regions on|decode needs \d+ blocks, prefill sent|Remote KV (?:pages do not cover|metadata does not contain layer)|P num blocks less than D|local blocks\(\d+\) < remote blocks|Producer has fewer pages'
-    explains: [nixl-handshake-failed, nixl-transfer-failed, nixl-backend-error]
+    explains: [nixl-handshake-failed, nixl-transfer-failed, nixl-backend-error, output-garbage]
     cause: >-
       KV is copied byte for byte, so both sides need the same vLLM, model, dtype, KV cache dtype, layout and
       attention backend.
@@ -329,6 +331,7 @@ rules:
       parallelism; or upgrade vLLM.
 
   - id: nixl-handshake-failed
+    heading: true
     kind: symptom
     involves_peer: true
     summary: Decode could not shake hands with prefill
@@ -369,7 +372,7 @@ rules:
       - 'NIXL_ERR_REMOTE_DISCONNECT|NIXL_ERR_NOT_FOUND|NIXL lost the connection|UCX.{0,200}(?:Endpoint timeout|Connection reset by remote peer|Connection refused)|Transport retry +count exceeded'
       - 'tcp_ep.{0,80}(?:send|recv)\(\d+\) failed|UCX.{0,100}connect\(.{0,100}failed|Unexpected UCX error'
       - 'metadata for remote agent .{0,80} not found|remote agent was invalidated|UCX AM send failed'
-    explains: [nixl-transfer-failed, nixl-backend-error, ucx-other]
+    explains: [nixl-transfer-failed, nixl-backend-error]
     cause: >-
       The peer died or restarted, so its metadata is stale; or UCX chose an interface or an RDMA device that
       does not reach it.
@@ -407,6 +410,7 @@ rules:
       (`transfer.lease_seconds`).
 
   - id: nixl-backend-error
+    heading: true
     kind: symptom
     summary: NIXL's UCX backend failed
     match:
@@ -429,6 +433,7 @@ rules:
         fix: Take it off LD_LIBRARY_PATH. If that does not help, run with UCX_LOG_LEVEL=info.
 
   - id: nixl-transfer-failed
+    heading: true
     kind: symptom
     involves_peer: true
     summary: A KV transfer failed
@@ -439,22 +444,12 @@ rules:
       Look for an earlier UCX or handshake error in both engines' logs. `"kv_load_failure_policy":
       "recompute"` keeps requests alive meanwhile.
 
-  - id: ucx-other
-    kind: symptom
-    summary: UCX reported an error
-    match:
-      - 'UCX +(?:ERROR|FATAL)'
-    explains: [nixl-backend-error, nixl-transfer-failed]
-    cause: >-
-      Doctor has no rule for this message. It is UCX's own reason, and NIXL's errors after it only pass it on.
-    fix: Run with UCX_LOG_LEVEL=info, which shows the devices and transports that UCX chose.
-
   - id: ucx-versions-mixed
     summary: Another UCX is loaded than the one NIXL was built with
     match:
       - 'UCP API version is incompatible|UCX.{0,60}does not support multi.?thread|UCX version is less than|/hpcx/ucx/lib/libucs\S*\(ucs_handle_error'
       - 'UCP (?:library )?version is incompatible|UC[TS] (?:API )?version is incompatible'
-    explains: [nixl-backend-error, ucx-other, segmentation-fault, nixl-peer-lost]
+    explains: [nixl-backend-error, segmentation-fault, nixl-peer-lost]
     cause: >-
       A system UCX, such as the distribution's or HPC-X's, comes first on the library path, or is loaded
       beside the wheel's own. It is too old, or was built without `--enable-mt`.
@@ -466,7 +461,7 @@ rules:
     match:
       - '(?:Local protection|Remote access|Remote invalid request|Remote operation|Remote OP) (?:error )?on \w+|IBV_WC_(?:LOC_PROT|REM_ACCESS)_ERR|No zero-copy protocol found'
       - 'UCX +ERROR.{0,80}(?:completion\S* with error|Work Request Flushed)'
-    explains: [nixl-backend-error, ucx-other, nixl-transfer-failed, nixl-peer-lost]
+    explains: [nixl-backend-error, nixl-transfer-failed, nixl-peer-lost]
     cause: >-
       GPUDirect does not work between this card and this GPU (no nvidia_peermem, or ACS or the IOMMU is in
       the way), or the peer has freed the memory or gone away.
@@ -479,7 +474,7 @@ rules:
     match:
       - 'UCX +ERROR.{0,60}(?:ibv_(?:create_ah|open_device|create_qp|create_cq|query_gid|modify_qp)|mlx5dv_\w+|rdma_create_event_channel|uct_iface_open)'
       - 'UCX +ERROR.{0,60}(?:failed to open mlx|bind\(.{0,80}Cannot assign)'
-    explains: [nixl-backend-error, ucx-other, nixl-peer-lost, segmentation-fault]
+    explains: [nixl-backend-error, nixl-peer-lost, segmentation-fault]
     cause: >-
       UCX uses every device that it finds, including those that are not passed into the container, have no
       address, or lie on another fabric than the peer's.
@@ -492,7 +487,7 @@ rules:
     summary: The RDMA card's driver refuses UCX's queues
     match:
       - 'UCX +ERROR.{0,80}(?:failed to create \w+ QP|create_(?:qp|cq|srq)\w*\().{0,160}(?:Invalid argument|not supported|not implemented|Remote I/O)'
-    explains: [rdma-device-unusable, ucx-other, ucx-nothing-usable, nixl-backend-error, segmentation-fault]
+    explains: [rdma-device-unusable, ucx-nothing-usable, nixl-backend-error, segmentation-fault]
     cause: >-
       Either rdma-core's libraries don't fit the kernel's driver, as with an image's own beside the host's
       OFED; or the card lacks something that UCX asks for, such as inline data or shared receive queues.
@@ -501,16 +496,6 @@ rules:
       UCX_TLS=rc_verbs,tcp or NIXL's libfabric backend. The command leaves RDMA out.
     commands:
       - 'export UCX_TLS=^ib'
-
-  - id: nixl-version-mismatch
-    summary: NIXL is of another release than this vLLM uses
-    match:
-      - 'nixl_agent\w*(?:\.\w+)?\(\) (?:got an unexpected|takes \d|missing \d)|''nixl\w*'' object has no attribute|(?:cannot import name ''\w+'' from|module) ''nixl[\w.]*''|NIXL_ERR_NO_TELEMETRY'
-    explains: [vllm-ascend-mismatch]
-    cause: NIXL's interface changes between releases, and each vLLM pins one.
-    fix: Install that release on both sides.
-    commands:
-      - '{install} nixl=={nixl}'
 
   - id: libfabric-fails
     summary: NIXL's libfabric backend has no working network card
@@ -535,14 +520,6 @@ rules:
       This release expects every layer's cache to have one shape, and the model, or its draft model, has
       several.
     fix: Upgrade vLLM on both sides, or turn speculative decoding off.
-
-  - id: nixl-other
-    kind: symptom
-    summary: Doctor has no rule for this error, from NIXL
-    mentions:
-      - 'nixl|\bUCX\b'
-    raised_in:
-      - '/nixl\w*/_api\.py'
 
   - id: kv-wait-endless
     kind: symptom
@@ -569,13 +546,3 @@ rules:
     summary: The other side was stopped before this transfer
     cause: It was told to shut down, so its KV and its side channel were gone when they were asked for.
     fix: Start it again. Take an engine out of the proxy, and let its transfers end, before you stop it.
-
-  - id: ucx-setting-invalid
-    summary: UCX rejects the value of one of its variables
-    match:
-      - 'UCX +ERROR.{0,20}(?:Invalid value for|UCX_\w+ .{0,40}(?:must|invalid|cannot))'
-    explains: [ucx-other, ucx-nothing-usable, nixl-backend-error]
-    cause: UCX reads every UCX_ variable as it starts, and stops at one that it cannot use.
-    fix: Unset or correct the variable that the message names.
-    commands:
-      - 'env | grep ^UCX_'

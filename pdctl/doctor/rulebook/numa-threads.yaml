@@ -76,6 +76,7 @@ rules:
           thread.
 
   - id: openmp-binding-ignored
+    degrades: true
     severity: warning
     summary: OpenMP did not bind its threads to the listed CPUs
     match:
@@ -100,14 +101,6 @@ rules:
       After the reserved cores are taken off, the rank has none, or the thread count is not a positive
       number.
     fix: Give the process more CPUs, set VLLM_CPU_NUM_OF_RESERVED_CPU=0, or write the CPU lists yourself.
-
-  - id: topology-unreadable
-    kind: symptom
-    summary: Doctor has no rule for this error, about CPUs or NUMA nodes
-    mentions:
-      - '(?:\b|_)numa(?:\b|_)|OMP_THREADS|affinity|cpuset|OpenMP'
-    raised_in:
-      - 'cpu_resource_utils\.py|ompmultiprocessing\.py|numa_utils\.py|cpu_binding\.py'
 
   - id: numa-layout-missing
     summary: vLLM can't read this machine's NUMA layout
@@ -143,13 +136,6 @@ rules:
       more slowly.
     fix: Install tcmalloc and intel-openmp, and put their real paths in LD_PRELOAD.
 
-  - id: preload-required
-    summary: vLLM's CPU worker insists on a preloaded library
-    match:
-      - 'Error: (?P<library>lib\w+) is not found in LD_PRELOAD'
-    cause: This release refuses to start without tcmalloc and an OpenMP runtime in LD_PRELOAD.
-    fix: Install libtcmalloc-minimal4 and intel-openmp, and put both libraries' paths in LD_PRELOAD.
-
   - id: thread-limit
     summary: The process may not start more threads
     match:
@@ -160,6 +146,7 @@ rules:
     fix: Raise that limit, or set OMP_NUM_THREADS, OPENBLAS_NUM_THREADS and RAYON_NUM_THREADS lower.
 
   - id: node-out-of-memory
+    ruled_out_by: ['numa_nodes=1$', system=macos]
     summary: A worker was killed, probably because its NUMA node ran out of memory
     match:
       - 'died \(-9\)|exit ?code:? -9\b|\bSIGKILL\b|(?:^|\d +)Killed\b|CONSTRAINT_MEMORY_POLICY|(?:exit|exited with) (?:code|status):? 137'
@@ -228,6 +215,7 @@ rules:
     fix: Upgrade vLLM, bring the CPUs online, or give the lists yourself in VLLM_CPU_OMP_THREADS_BIND.
 
   - id: binding-skipped
+    degrades: true
     severity: warning
     summary: NUMA binding was asked for, and is not in effect
     match:
@@ -240,6 +228,7 @@ rules:
       SYS_NICE.
 
   - id: threads-span-nodes
+    degrades: true
     severity: warning
     summary: One rank's CPUs lie on several NUMA nodes
     match:

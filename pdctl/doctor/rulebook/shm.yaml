@@ -11,7 +11,7 @@ rules:
       - 'ncclShm\w+.{0,100}(?:fail|error)|object store is using /tmp instead of /dev/shm|Timed out waiting for mmap file'
       - '(?:exceeds?|not enough|insufficient|too small).{0,40}/dev/shm|/dev/shm.{0,40}(?:too small|is full|not enough|insufficient)|EmptyDir volume .\w*shm\w*. exceeds'
       - 'Insufficient space in \S+ for .{0,200}--shm-size'
-    explains: [bus-error, nccl-failed, disk-full, ucx-other, nixl-backend-error]
+    explains: [bus-error, nccl-failed, disk-full, nixl-backend-error]
     cause: >-
       vLLM's message queues, NCCL and UCX all keep their buffers there, and a container gets only 64 MiB by
       default.
@@ -74,8 +74,7 @@ rules:
       - 'Error while attaching to shared memory segment|(?:open|create) shm in SHMManager failed|unable to open shared memory object'
       - '(?:shm_open|shmat|open)\((?:file_name=|shmid=).{0,100}failed'
       - 'shm_open.{0,40}No such file|Error opening shared memory|Shared memory .{0,40}(?:not found|does not exist)'
-      - 'in _init_cpu_shm|join_shm_manager'
-    explains: [nccl-failed, ucx-other, nixl-backend-error]
+    explains: [nccl-failed, nixl-backend-error]
     cause: >-
       The processes don't share one /dev/shm (separate containers or hosts, or one VLLM_HOST_IP on two
       hosts); or its owner died first; or something, such as systemd's RemoveIPC at logout, deleted it.
@@ -87,7 +86,7 @@ rules:
     summary: UCX can't open its peer's shared memory through /proc
     match:
       - 'open\(file_name=/proc/\d+/fd/\d+.{0,60}failed'
-    explains: [shm-segment-gone, ucx-other, nixl-backend-error, nixl-handshake-failed]
+    explains: [shm-segment-gone, nixl-backend-error, nixl-handshake-failed]
     cause: >-
       The posix transport opens a segment as /proc/PID/fd/N of the other process. That fails between different
       users, or different user or PID namespaces, as with two containers.
@@ -100,7 +99,6 @@ rules:
     match:
       - '(?:Permission denied|Read-only file system|File exists).{0,10}(?:/dev/shm|/psm_|/VLLM_|/vllm_)'
       - 'Can''t open SHM\d* failed|lacks a functioning sem_open'
-    explains: [ucx-other]
     cause: /dev/shm is read-only or closed to this user, or holds a file of the same name from another run.
     fix: Mount /dev/shm writable with mode 1777, and delete stale files in it.
     commands:
@@ -110,7 +108,7 @@ rules:
     summary: System V shared memory has reached its limit
     match:
       - 'shmget\(.{0,100}failed|please check shared memory limits'
-    explains: [ucx-other, disk-full, nixl-backend-error]
+    explains: [disk-full, nixl-backend-error]
     cause: >-
       UCX's sysv transport is bound by kernel.shmmni, shmall and shmmax, whatever the size of /dev/shm or the
       disk. Dead processes may have left segments behind.
@@ -150,14 +148,6 @@ rules:
     fix: >-
       Raise `--mm-processor-cache-gb` and `--mm-shm-cache-max-object-size-mb`, or use
       `--mm-processor-cache-type lru`.
-
-  - id: shm-other
-    kind: symptom
-    summary: Doctor has no rule for this error, about shared memory
-    mentions:
-      - '(?:\b|_)shm(?:\b|_)|shared.memory|SemLock'
-    raised_in:
-      - 'shared_memory\.py|shm_object_storage|multiprocessing/synchronize'
 
   - id: shm-cleanup-noise
     severity: info

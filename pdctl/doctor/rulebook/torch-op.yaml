@@ -35,6 +35,12 @@ rules:
       vLLM logs at its start why an extension does not load. If it does load, rebuild or reinstall vLLM so that the
       binaries match the code, or avoid the quantisation or the feature that calls the op.
     cases:
+      - shape: [foreign]
+        summary: '{package} calls the op `{op}`, which is not registered'
+        cause: >-
+          A package registers its ops only if what they are written in loads: its own compiled part, or the
+          platform's own Triton. Less often, it was written for a vLLM that had this op.
+        fix: Look for the import that failed earlier in the log. {about_package|}
       - platforms: [cpu]
         cause: >-
           The op comes from vLLM's CPU extension. Either this is not the CPU build, or the extension did not
@@ -54,7 +60,7 @@ rules:
     unless:
       - 'detected platform (?:tpu|hpu|neuron|xpu|openvino)|Platform plugin \w+ is activated'
     platforms: [cpu, cuda, rocm, unknown]
-    explains: [extension-does-not-load, cpu-op-missing, op-missing, extension-lacks-ops, plugin-mismatch]
+    explains: [extension-does-not-load, cpu-op-missing, op-missing, extension-lacks-ops]
     cause: >-
       Either the install has no compiled part (a failed, Python-only or damaged build, or another platform's
       wheel), or a source checkout in the current folder hides the installed package.
@@ -145,6 +151,11 @@ rules:
       The op exists, with other arguments than the caller passes. This follows a `git pull` without a
       rebuild, VLLM_USE_PRECOMPILED with another commit's wheel, or a kernel package of another version.
     fix: Rebuild or reinstall vLLM and its kernel packages from one version.
+    cases:
+      - shape: [foreign]
+        summary: '{package} calls an op of another version than it was written for'
+        cause: The op exists, with other arguments than it passes.
+        fix: Rebuild {package}, or install its release for this vLLM and torch. {about_package|}
 
   - id: op-for-other-device
     summary: The op `{op}` has no kernel for {backend}
@@ -178,23 +189,15 @@ rules:
 
   - id: compile-fails
     kind: wrapper
-    summary: torch.compile could not compile the model
+    summary: 'torch.compile could not compile the model: {message}'
     match:
       - 'BackendCompilerFailed|InductorError|torch\._dynamo\.exc\.\w+'
     cause: >-
-      Its graph holds an op that this torch or this backend can't trace, or the compile cache is from another
-      version.
+      If the message names a file or a program, that is the reason. Otherwise the graph holds an op that this
+      torch or this backend can't trace, or the compile cache is from another version.
     fix: >-
       Start with `--enforce-eager`. To keep compiling, install the torch that this vLLM requires, and delete
       ~/.cache/vllm/torch_compile_cache.
-
-  - id: op-other
-    kind: symptom
-    summary: Doctor has no rule for this error, from a native op
-    mentions:
-      - 'torch\.ops\.|\b_\w*C\w*::'
-    raised_in:
-      - 'vllm/_custom_ops\.py'
 
   - id: import-slow
     severity: warning

@@ -167,7 +167,9 @@ rules:
     cause: >-
       Each torch pins one Triton, and Triton's inner interfaces change with each release. Another was
       installed over it, or two flavours are mixed.
-    fix: Reinstall the Triton that this torch requires. Where the platform has no use for it, remove it.
+    fix: >-
+      Compare Triton's version with the one that torch requires. If they differ, install that one. If not, the
+      caller was written for another Triton. Where the platform has no use for it, remove it.
     commands:
       - '{python} -c ''import importlib.metadata as m; print([r for r in m.requires("torch") if "triton" in r])'''
 
@@ -253,6 +255,7 @@ rules:
       - export TRITON_CACHE_DIR="$(mktemp -d)"
 
   - id: triton-gpu-unsupported
+    platforms: [cuda, rocm, unknown]
     summary: Triton can't compile this kernel for this GPU
     match:
       - 'ptxas.{0,20}(?:fatal|error)|PTXASError|is not a recognized processor for this target|Cannot find ptxas'
@@ -278,6 +281,7 @@ rules:
     fix: Use another attention backend or a 16-bit dtype, or upgrade vLLM.
 
   - id: triton-compile-fails
+    heading: true
     kind: symptom
     summary: Triton could not compile a kernel
     match:
@@ -289,12 +293,6 @@ rules:
     fix: >-
       Install the Triton that torch requires, and clear ~/.triton/cache. Otherwise choose another attention
       backend.
-
-  - id: triton-other
-    kind: symptom
-    summary: Doctor has no rule for this error, about Triton
-    mentions:
-      - '(?:^|[^/])\b(?:triton|ptxas)'
 
   - id: triton-sycl-missing
     summary: Triton for Intel GPUs can't find or use the SYCL toolchain
@@ -334,7 +332,7 @@ rules:
       - 'Triton is installed but \d+ active driver|`triton\.backends` could not be imported|error occurred while checking Triton|Triton not installed or not compatible'
     platforms: [cuda, xpu, rocm]
     leads_to:
-      - '\[triton-(?:placeholder-called|broken|no-driver|required|other|op-not-registered)\]'
+      - '\[triton-(?:placeholder-called|broken|no-driver|required|op-not-registered)\]|Error.*\btriton\b'
     cause: >-
       Triton is missing, of the wrong flavour, or sees no device or two kinds. vLLM then puts a placeholder in
       its stead, and the first kernel that is launched fails.

@@ -1,4 +1,5 @@
 source: Level Zero's ze_api.h, torch.xpu, oneCCL, vLLM's platforms/xpu.py, and public reports.
+platforms: [xpu, cpu, unknown]  # vLLM may fall back to the CPU where it finds no card
 rules:
   - id: xpu-not-visible
     probe: device xpu
@@ -79,6 +80,7 @@ rules:
       CCL_ZE_IPC_EXCHANGE=sockets, or use pipeline parallelism or a replica for each card.
 
   - id: oneccl-failed
+    heading: true
     kind: symptom
     summary: oneCCL could not connect the ranks
     match:
@@ -118,13 +120,6 @@ rules:
     commands:
       - sudo dmesg | grep -E 'xe |i915'
 
-  - id: xpu-bfloat16-unsupported
-    summary: This Intel GPU can't be used with bfloat16
-    match:
-      - 'Arc A770 have bfloat16 accuracy'
-    cause: vLLM refuses it there, because of known wrong results.
-    fix: Start with `--dtype half`.
-
   - id: xpu-graph-fails
     summary: An operation can't be recorded in an XPU graph
     match:
@@ -150,6 +145,7 @@ rules:
       supported card.
 
   - id: level-zero-error
+    heading: true
     kind: symptom
     summary: Level Zero reported an error
     match:
@@ -159,11 +155,3 @@ rules:
       The GPU runtime refused a call. Most often the compute runtime, the kernel driver and torch's oneAPI
       don't fit one another.
     fix: Update the compute runtime, or use vLLM's XPU image. UR_L0_DEBUG=1 shows the call.
-
-  - id: xpu-other
-    kind: symptom
-    summary: Doctor has no rule for this error, on an Intel GPU
-    mentions:
-      - 'xpu\b|sycl|level.zero|oneCCL|oneAPI|\bipex\b'
-    raised_in:
-      - 'vllm_xpu_kernels|_xpu_ops|_ipex_ops'

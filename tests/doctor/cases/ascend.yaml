@@ -51,9 +51,6 @@ npu-out-of-memory:
 npu-streams-exhausted:
   - |
     RuntimeError: NPU function error: c10_npu::acl::AclmdlRICaptureBegin, error code is 207008
-hccl-buffer-too-small:
-  - |
-    EZ9999: HCCL_BUFFSIZE is too SMALL, maxBs = 512
 hccl-failed:
   - |
     RuntimeError: HCCL function error: HcclCommInitRootInfo(numRanks, &rootInfo, rank, &comm), error code is 7
@@ -73,15 +70,9 @@ backend-autoload-off:
     torch_npu==2.9.0
     vllm_ascend==0.18.0
     TORCH_DEVICE_BACKEND_AUTOLOAD=0
-ascend-other:
-  - |
-    RuntimeError: the NPU did something new
 npu-driver-too-old:
   - |
     ImportError: /usr/local/Ascend/lib64/libruntime.so: undefined symbol: halMemAddressReserve
-ascend-setting-conflicts:
-  - |
-    ValueError: ACL graph is incompatible with ASCEND_LAUNCH_BLOCKING=1.
 npu-waits-for-rank:
   - |
     RuntimeError: NPU function error: sync, error code is 507048

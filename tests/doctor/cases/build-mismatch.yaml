@@ -81,16 +81,6 @@ transformers-mismatch:
 numpy-mismatch:
   - |
     ImportError: Numba needs NumPy 2.2 or less. Got NumPy 2.3.
-addon-mismatch:
-  - |
-    ImportError: cannot import name 'autotuner' from 'flashinfer'
-  - |
-    ERROR! Intel® Extension for PyTorch* needs to work with PyTorch 2.6.*, but PyTorch 2.7.0+cpu is found.
-plugin-mismatch:
-  - |
-    ImportError: cannot import name 'cdiv' from 'vllm.utils' (/env/vllm/utils/__init__.py)
-  - |
-    TypeError: EngineArgs.__init__() got an unexpected keyword argument 'old'
 vllm-metadata-missing:
   - |
     importlib.metadata.PackageNotFoundError: No package metadata was found for vllm
@@ -162,3 +152,10 @@ optional-package-missing:
 torchvision-missing:
   - |
     ModuleNotFoundError: No module named 'torchvision'
+interface-mismatch:
+  - |
+    ImportError: cannot import name 'cdiv' from 'vllm.utils' (/env/vllm/utils/__init__.py)
+  - |
+    ImportError: cannot import name 'autotuner' from 'flashinfer'
+  - |
+    TypeError: EngineArgs.__init__() got an unexpected keyword argument 'old'

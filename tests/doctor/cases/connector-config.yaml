@@ -70,12 +70,6 @@ mooncake-fails:
     E0101 10:00:00.0 1 worker_pool.cpp:1] Worker: Process failed for slice
   - |
     RuntimeError: Mooncake Transfer Engine initialization failed.
-connector-other:
-  - |
-    ValueError: FooConnector did something new
-  - |
-    File "/env/vllm/distributed/kv_transfer/kv_connector/v1/multi_connector.py", line 9, in __init__
-    AssertionError
 kv-port-taken:
   - |
     zmq.error.ZMQError: Address already in use (addr='tcp://192.0.2.1:14579')

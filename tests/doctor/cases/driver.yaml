@@ -78,12 +78,6 @@ cuda-library-call-fails:
 pynvml-clash:
   - |
     AttributeError: module 'pynvml' has no attribute 'nvmlInit'
-driver-other:
-  - |
-    RuntimeError: CUDA driver error: something new
-  - |
-    File "/env/torch/cuda/__init__.py", line 1, in _lazy_init
-    RuntimeError: CUDA error: invalid argument
 nvlink-multicast-fails:
   - |
     transport/nvls.cc:1 NCCL WARN Cuda failure 1 'invalid argument'

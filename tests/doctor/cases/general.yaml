@@ -120,3 +120,9 @@ quantisation-flag-wrong:
 ray-not-running:
   - |
     ConnectionError: Could not find any running Ray instance.
+output-garbage:
+  - |
+    Prompt: 'Hello', Generated text: '!!!!!!!!!!!!!!!!!!!!'
+requests-fail:
+  - |
+    INFO:     127.0.0.1:1 - "POST /v1/completions HTTP/1.1" 500 Internal Server Error

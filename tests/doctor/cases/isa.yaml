@@ -39,12 +39,6 @@ build-needs-avx512:
 cpu-not-identified:
   - |
     RuntimeError: Failed to initialize cpuinfo!
-isa-other:
-  - |
-    RuntimeError: AVX did something new
-  - |
-    File "/env/vllm/v1/attention/backends/cpu_attn.py", line 1, in build
-    KeyError: 7
 cpu-op-needs-isa:
   - |
     AttributeError: '_OpNamespace' '_C' object has no attribute 'init_shm_manager'

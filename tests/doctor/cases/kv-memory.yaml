@@ -45,15 +45,6 @@ kv-pages-do-not-fit:
     ValueError: The attention backends share no supported KV cache block size (a, b)
   - |
     NotImplementedError: The page size of the layer is not divisible by the maximum page size.
-batch-smaller-than-context:
-  - |
-    ValueError: max_num_batched_tokens (512) is smaller than max_model_len (4096).
-kv-cache-other:
-  - |
-    ValueError: the KV cache did something new
-  - |
-    File "/env/vllm/v1/core/kv_cache_utils.py", line 1, in get_kv_cache_configs
-    ZeroDivisionError: division by zero
 too-few-state-blocks:
   - |
     ValueError: max_num_seqs (64) exceeds available Mamba cache blocks (40).

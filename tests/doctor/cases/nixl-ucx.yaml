@@ -95,11 +95,6 @@ nixl-backend-error:
 nixl-transfer-failed:
   - |
     ERROR NIXL transfer failure: transfer_failed
-ucx-other:
-  - |
-    mpool.c:1 UCX  ERROR object 0x7f was not returned to mpool
-  - |
-    ucp_ep.c:1 UCX  ERROR Something new went wrong
 ucx-versions-mixed:
   - |
     ucp_context.c:1 UCX  WARN  UCP version is incompatible, required: 1.20, actual: 1.14
@@ -116,9 +111,6 @@ rdma-device-unusable:
     ib_md.c:1 UCX ERROR failed to open mlx5_1: Operation not permitted
   - |
     ib_device.c:1 UCX  ERROR ibv_create_ah(dlid=49152) failed: Connection timed out
-nixl-version-mismatch:
-  - |
-    AttributeError: 'nixl_agent' object has no attribute 'query_xfer_backend'
 libfabric-fails:
   - |
     E0101 10:00:00.0 1 rail.cpp:1] fi_getinfo failed for rail 0
@@ -127,15 +119,6 @@ nixl-layout-unsupported:
     ValueError: A KV cache layer spans multiple NIXL regions
   - |
     AssertionError: All kv cache tensors must have the same size
-nixl-other:
-  - |
-    assert nixl_thing.size > 0
-    AssertionError
-  - |
-    RuntimeError: nixl did something new
-  - |
-    File "/env/nixl_cu12/_api.py", line 1, in transfer
-    KeyError: 7
 ucx-no-protocol:
   - |
     proto_reconfig.c:1 UCX  ERROR cannot find remote protocol for: cfg#1 | put from cuda/GPU1 to host
@@ -154,6 +137,3 @@ kv-wait-endless:
     INFO 03-01 10:00:00 [loggers.py:1] Engine 000: Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: 0.0 tokens/s, Running: 0 reqs, Waiting: 1 reqs, GPU KV cache usage: 0.4%, External prefix cache hit rate: 100.0%
     INFO 03-01 10:00:10 [loggers.py:1] Engine 000: Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: 0.0 tokens/s, Running: 0 reqs, Waiting: 1 reqs, GPU KV cache usage: 0.4%, External prefix cache hit rate: 100.0%
     INFO 03-01 10:00:20 [loggers.py:1] Engine 000: Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: 0.0 tokens/s, Running: 0 reqs, Waiting: 1 reqs, GPU KV cache usage: 0.4%, External prefix cache hit rate: 100.0%
-ucx-setting-invalid:
-  - |
-    parser.c:1 UCX  ERROR Invalid value for RNDV_THRESH: 'x'. Expected: memory units

@@ -31,12 +31,6 @@ openmp-binding-ignored:
 no-cores-left:
   - |
     AssertionError: VLLM_CPU_NUM_OF_RESERVED_CPU (1) should less than 1.
-topology-unreadable:
-  - |
-    RuntimeError: the NUMA node did something new
-  - |
-    File "/env/vllm/utils/cpu_resource_utils.py", line 9, in get_memory_node_info
-    KeyError: 0
 numa-layout-missing:
   - |
     FileNotFoundError: [Errno 2] No such file or directory: 'lscpu'
@@ -46,9 +40,6 @@ two-openmp-runtimes:
 preload-missing:
   - |
     ERROR: ld.so: object '/usr/lib/libtcmalloc_minimal.so.4' from LD_PRELOAD cannot be preloaded (cannot open shared object file): ignored.
-preload-required:
-  - |
-    RuntimeError: libiomp is not found in LD_PRELOAD. Please follow the section `set LD_PRELOAD`
 thread-limit:
   - |
     libgomp: Thread creation failed: Resource temporarily unavailable

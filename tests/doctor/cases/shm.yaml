@@ -15,8 +15,6 @@ bus-error:
     Fatal Python error: Bus error
 shm-segment-gone:
   - |
-    torch.ops._C.join_shm_manager(
-  - |
     FileNotFoundError: [Errno 2] No such file or directory: '/psm_1a2b3c4d'
 shm-not-usable:
   - |
@@ -29,12 +27,6 @@ shm-broadcast-waits:
 shm-buffer-too-small:
   - |
     ValueError: Serialized object size (200000000 bytes) exceeds max object size (134217728 bytes)
-shm-other:
-  - |
-    OSError: shm did something new
-  - |
-    File "/usr/lib/python3.12/multiprocessing/shared_memory.py", line 9, in __init__
-    OSError: [Errno 38] Function not implemented
 shm-cleanup-noise:
   - |
     KeyError: '/psm_0a1b2c'

@@ -52,12 +52,6 @@ compile-fails:
   - |
     File "/env/torch/_dynamo/exc.py", line 1, in unimplemented
     torch._dynamo.exc.Unsupported: call_method
-op-other:
-  - |
-    RuntimeError: _C::foo did something new
-  - |
-    File "/env/vllm/_custom_ops.py", line 1, in scaled_mm
-    RuntimeError: Expected b.stride(0) == 1 to be true
 import-slow:
   - |
     pdctl probe: import of torch did not end in 120 s

@@ -76,9 +76,6 @@ triton-out-of-resources:
 triton-compile-fails:
   - |
     RuntimeError: PassManager::run failed
-triton-other:
-  - |
-    RuntimeError: triton did something new
 triton-sycl-missing:
   - |
     RuntimeError: Triton Error [ZE]: 0x78000011

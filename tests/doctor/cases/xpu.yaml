@@ -26,21 +26,12 @@ xpu-out-of-memory:
 xpu-device-lost:
   - |
     RuntimeError: level_zero backend failed with error: 20 (UR_RESULT_ERROR_DEVICE_LOST)
-xpu-bfloat16-unsupported:
-  - |
-    ValueError: Intel Arc A770 have bfloat16 accuracy known issue.
 xpu-feature-unsupported:
   - |
     RuntimeError: Only XE2 cutlass kernel is supported currently.
 level-zero-error:
   - |
     zeModuleCreate failed with error 0x70000004
-xpu-other:
-  - |
-    RuntimeError: the XPU did something new
-  - |
-    File "/env/vllm/_xpu_ops.py", line 9, in attend
-    AssertionError: window
 xpu-graph-fails:
   - |
     RuntimeError: wait cannot be called for a queue which is recording to a command graph.
