@@ -15,6 +15,9 @@ engine:
 proxy:
   port: 8000
   api_key_file: keys.txt
+  clients:
+    default: {weight: 2}
+    ci: {weight: 1, requests_per_minute: 60, max_active: 4}
   allowed_origins: [http://localhost:3000]
   # host: 0.0.0.0
   # tls_cert_file: tls.crt
