@@ -135,7 +135,7 @@ class Dispatch(Exchange):
             match outcome:
                 case "answered":
                     return
-                case "engine_failed" if self.stream and self.request.is_head_sent:
+                case "engine_failed" if self.stream and self.request.is_answering:
                     self._begun_by = self._last_start
                     continuation = await self._resume(self.stream)
                     if continuation is None:
@@ -327,7 +327,7 @@ class Dispatch(Exchange):
                 total = self.record.prompt_tokens + body.answer_limit
         # Given token ids, vLLM skips its check on length, so it gets them only for lengths it has passed.
         reuses, wants_ids = 0 < total <= engine.proven_tokens, bool(stream and stream.asks_for_ids)
-        if stream and not self.request.is_head_sent:
+        if stream and not self.request.is_answering:
             stream.cache_figures, self._last_start = figures, (engine.deployment, engine.fingerprint)
         if job and not (stream or body.route.is_pooling):
             engine.backlog.lose_sight_of(job, monotonic())
@@ -378,7 +378,7 @@ class Dispatch(Exchange):
         if reply.status == 404:
             self._not_found = reply
             return "not_found"
-        if blames_split and not self.request.is_head_sent:
+        if blames_split and not self.request.is_answering:
             return "split_rejected"
         self.answer(reply)
         return "answered"

@@ -66,7 +66,7 @@ class Exchange:
 
     def answer(self, reply: HttpReply) -> None:
         """Passes on the reply of the engine that was asked last."""
-        if self.request.is_head_sent:
+        if self.request.is_answering:
             raise HttpError(502, "The engine failed, and no other would continue the stream.")
         if reply.status == 200:
             data = clean_answer(reply.body)

@@ -28,7 +28,7 @@ class ClientStream:
 
     def begin_attempt(self) -> None:
         """Forgets an earlier engine's events, unless the client has had any."""
-        if self.asks_for_ids and not self.request.is_head_sent:
+        if self.asks_for_ids and not self.request.is_answering:
             self.transcript, self.can_resume = Transcript(self.body), True
 
     def end(self, events: bytes) -> None:

@@ -190,7 +190,7 @@ def _fail(request: HttpRequest, stream: ClientStream | None, error: HttpError) -
     if not request.status:
         request.refuse(error)
     elif stream and not request.is_finished:
-        had_begun = request.is_head_sent
+        had_begun = request.is_answering
         stream.end_with_error(error)
         if had_begun:
             return "interrupted"

@@ -33,7 +33,7 @@ class HttpRequest:
     refusal: HttpError | None = None  # why it was not read to its end
     reply_headers: bytes = b""
     timing: Callable[[], bytes] = bytes  # gives a header at the moment that the head is sent
-    is_head_sent: bool = False  # with a part of the answer: from then on, no retry can go unseen
+    is_answering: bool = False  # the client has a part of the answer, so no retry can go unseen
     is_finished: bool = False
     status: int = 0  # once the client has it, which a keep-alive brings about ahead of the answer
     sent_at: float = 0.0  # a stream's last write
@@ -42,7 +42,7 @@ class HttpRequest:
         head = self._head(
             status, b"content-type: %b\r\ncontent-length: %d\r\n%b" % (content_type, len(body), headers)
         )
-        self.is_head_sent = self.is_finished = True
+        self.is_answering = self.is_finished = True
         self.connection.finish(self, head if self.method == b"HEAD" else head + body)
 
     def refuse(self, error: HttpError) -> None:
@@ -51,7 +51,7 @@ class HttpRequest:
     def send_events(self, events: bytes, *, last: bool = False) -> None:
         """Part of the answer."""
         self.write_events(events, last)
-        self.is_head_sent = True
+        self.is_answering = True
 
     def write_events(self, events: bytes, last: bool = False) -> None:
         """Part of an event stream, in one write: a system call costs more than all else in a chunk."""

@@ -33,7 +33,7 @@ def engine_stream(path, **fields):
 def open_relay(path):
     """The relay, the client's stream, and the writes to the client."""
     sent = []
-    request = SimpleNamespace(is_head_sent=False, send_events=lambda events, last=False: sent.append(events))
+    request = SimpleNamespace(is_answering=False, send_events=lambda events, last=False: sent.append(events))
     body = RequestBody(ROUTES[path.encode()], json.dumps(BODIES[path]).encode())
     stream = ClientStream(request, body, RequestRecord(ProxyContext(Settings(), MemoryLog()).metrics, "id"))
     generation = Generation(
