@@ -18,7 +18,7 @@ Only if named, since they start their set-ups again in each round:
   transfer, nixl  the KV transfer's speed beside memcpy, and beside NIXL
   recipe          a long prompt's first token, beside NIXL with `taskset` and vLLM's toy proxy
   idle, start, commands
-                  idle CPU, the time to start, and the time of `pdctl --help` and `pdctl status`
+                  idle CPU, the times to start and to heal, and those of `pdctl --help` and `pdctl status`
 
 Each figure is saved at once in results/split-DATE, where tables.md holds the tables.
 """

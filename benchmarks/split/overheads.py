@@ -1,8 +1,11 @@
 """What pdctl itself costs. Only one set-up is up at a time, and each starts again in every round."""
 
+import os
+import signal
 import time
 from collections.abc import Collection
 from pathlib import Path
+from statistics import fmean
 
 from benchmarks.split import probes
 from benchmarks.split.results import Journal
@@ -10,6 +13,9 @@ from benchmarks.split.setups import NAME, Rig
 from pdctl.bench.experiments.kv import memcpy_speed
 from pdctl.bench.loadgen.server import BenchServer
 from pdctl.engine.hub import read_model
+from pdctl.errors import PdctlError
+from pdctl.runtime import client
+from pdctl.runtime.status import InstanceStatus
 from pdctl.units import MIB
 
 ROWS = ("transfer", "nixl", "recipe", "idle", "start", "commands")
@@ -51,6 +57,8 @@ class Overheads:
                 self._record("python", probes.command_seconds("-c", "pass"))
                 self._record("help", probes.command_seconds("-m", "pdctl", "--help"))
                 self._record("status", probes.command_seconds("-m", "pdctl", "status", NAME))
+            if "start" in rows:
+                self._record("heal", fmean(_heal_seconds(each.name) for each in self._plan.instances))
             probes.warm_up(server)
             for _ in range(2 if routing else 0):
                 self._record("kv tmpfs", self._transfer_speed(server))
@@ -68,3 +76,19 @@ class Overheads:
         tokens = min(TRANSFER_BYTES // token_bytes + 2, self._longest)
         size, seconds = probes.kv_transfer(server, tokens, self._plan.max_model_len - 1)
         return size / seconds
+
+
+def _heal_seconds(name: str) -> float:
+    """From a kill until the engine has passed its canaries again."""
+
+    def look() -> InstanceStatus:
+        return next(each for each in client.find_status(NAME).instances if each.name == name)
+
+    killed, began = look(), time.perf_counter()
+    assert killed.pid
+    os.kill(killed.pid, signal.SIGKILL)
+    while (now := look()).restarts == killed.restarts or now.state != "ready":
+        if now.state == "failed":
+            raise PdctlError(now.last_error)
+        time.sleep(0.2)
+    return time.perf_counter() - began

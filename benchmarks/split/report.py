@@ -49,6 +49,7 @@ def _lines(results: Results) -> Iterator[Line]:
     yield Line("nixl", transfer, "GB/s", "kv tmpfs", "kv tcp", "NIXL, `tcp`")
     yield Line("recipe", "first token of 2,500", "s", "ttft split", "ttft recipe", recipe)
     yield Line("start", "`up` to ready", "s", "start split", "start bare", "a bare engine's start")
+    yield Line("start", "a kill to proven again", "s", "heal", "start bare", "a bare engine's start")
     yield Line("commands", "`pdctl --help`", "ms", "help", "python", "a bare Python start")
     yield Line("commands", "`pdctl status`", "ms", "status", "python", "a bare Python start")
 

@@ -12,4 +12,5 @@ A prompt without a lease is loaded from peers' caches (`sharing.py`), or from th
 """
 
 LENDING_VARIABLE = "PDCTL_LENDING"  # the plan's settings for the lending worker, as JSON
+MARK_VARIABLE = "PDCTL_RUN"  # by which pdctl knows the processes of a run, and of each of its engines
 STEP_FILE_VARIABLE = "PDCTL_STEP_FILE"  # names the file that step_size.py reads

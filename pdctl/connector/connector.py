@@ -1,10 +1,11 @@
 """The class that vLLM loads, in the scheduler and in each worker. It hands each hook to that side."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from vllm.distributed import get_tensor_model_parallel_rank
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole, SupportsHMA
 
 from . import LENDING_VARIABLE
 from .folder import ensure_private
@@ -13,6 +14,7 @@ from .messages import RankInfo, Work
 from .scheduler_side import SchedulerSide
 from .settings import HAS_TRANSFER_RESULTS, Settings
 from .stats import TmpfsMetrics, TmpfsStats
+from .tensors import leave_untouched
 from .transfers import Request
 from .worker_side import WorkerSide
 
@@ -22,6 +24,9 @@ class TmpfsConnector(KVConnectorBase_V1):
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings, self._stats = Settings(vllm_config, kv_cache_config), TmpfsStats({})
         ensure_private(self._settings.folder)
+        self._restore: Callable[[], None] = lambda: None
+        if role is KVConnectorRole.WORKER and self._settings.moves_cache:
+            self._restore = leave_untouched({each.size for each in kv_cache_config.kv_cache_tensors})
         if LENDING_VARIABLE in os.environ:  # here, since the scheduler's process needs it too
             from .spinning import shorten_spin_waits
 
@@ -74,6 +79,7 @@ class TmpfsConnector(KVConnectorBase_V1):
     # In each worker. Here too the first comes first.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        self._restore()
         self._worker = WorkerSide(self._settings, get_tensor_model_parallel_rank(), kv_caches, self._stats)
 
     def get_handshake_metadata(self) -> RankInfo:

@@ -31,7 +31,7 @@ class TeamFile:
     """Its first byte says whether the engine is busy, so that a change is one atomic write."""
 
     def __init__(self, folder: Path, team: Team) -> None:
-        _, self.descriptor = create_locked(folder, TEAM)
+        self._path, self.descriptor = create_locked(folder, TEAM)
         self.is_busy = True
         fields = {name: value for name, value in vars(team).items() if name != "is_busy"}
         os.write(self.descriptor, b"1" + json.dumps(fields).encode())
@@ -40,9 +40,13 @@ class TeamFile:
         self.is_busy = is_busy
         os.pwrite(self.descriptor, b"1" if is_busy else b"0", 0)
 
+    def remove(self) -> None:
+        os.close(self.descriptor)
+        self._path.unlink(missing_ok=True)
+
 
 def read_teams(folder: Path) -> list[Team]:
-    """An engine that is dead or still starts has none, and so lends nothing."""
+    """For an engine that is dead or still starts, the supervisor keeps one."""
     teams = []
     for path in live_files(folder, TEAM):
         # It has just been removed, is not written yet, or has the fields of another release.

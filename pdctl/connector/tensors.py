@@ -2,8 +2,10 @@
 
 import ctypes
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -28,6 +30,23 @@ def pages_of(layers: Sequence[torch.Tensor], blocks: int) -> list[torch.Tensor]:
 def geometry_of(pages: Sequence[torch.Tensor]) -> Geometry:
     layers = (Layer(page.data_ptr(), page.stride(0), page.shape[1]) for page in pages)
     return Geometry(len(pages[0]), tuple(layers))
+
+
+def leave_untouched(sizes: Collection[int]) -> Callable[[], None]:
+    """vLLM would fill a cache that `move_to_pool` then throws away, which is a third of a start.
+
+    Until the returned function is called, zeroed bytes of these sizes are a mapping with no pages yet.
+    """
+    zeros = torch.zeros
+
+    def untouched(*size: Any, **options: Any) -> torch.Tensor:
+        is_bytes = options.get("dtype") is torch.int8 and str(options.get("device")) == "cpu"
+        if is_bytes and len(size) == 1 and isinstance(size[0], int) and size[0] in sizes:
+            return torch.frombuffer(mmap.mmap(-1, size[0], mmap.MAP_PRIVATE), dtype=torch.int8)
+        return zeros(*size, **options)
+
+    torch.zeros = untouched
+    return partial(setattr, torch, "zeros", zeros)
 
 
 def move_to_pool(pages: Sequence[torch.Tensor], folder: Path, suffix: str, fingerprint: str) -> OwnPool:

@@ -23,6 +23,7 @@ class Engine:
     ucx_transports: frozenset[str] | None = None  # what NIXL's own UCX offers; None if unknown
     library_dirs: tuple[str, ...] = ()  # for LD_LIBRARY_PATH, such as a private libnuma
     libiomp: str | None = None
+    libgomp: str | None = None  # torch's own
     tcmalloc: str | None = None
     model_modules: Mapping[str, str] = field(default_factory=dict)  # the code of each of `architectures`
     capabilities: Capabilities = field(default_factory=shipped, repr=False)  # its own, once it has been asked

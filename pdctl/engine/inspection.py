@@ -51,6 +51,9 @@ def inspect_engine(python: str, *, ucx: bool = False) -> Engine:
         ucx_transports=probe_transports(python) if ucx else None,
         library_dirs=(str(private),) if private.is_dir() else (),
         libiomp=_first(libraries, "libiomp5.so"),
+        libgomp=_first(
+            (each / name for each in folders for name in ("torch.libs", "torch/lib")), "libgomp*.so*"
+        ),
         tcmalloc=_first(
             [vllm / "libs", *libraries, *Path("/usr/lib").glob("*-linux-gnu"), Path("/usr/lib64")],
             "libtcmalloc_minimal.so*",

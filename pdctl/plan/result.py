@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pdctl.connector.spare_tree import Process
 from pdctl.connector.token_gap import TokenGap
 from pdctl.engine.settings import EngineSettings
 from pdctl.paths import cache_dir
@@ -166,6 +167,7 @@ class Plan:
     fingerprint_alias: str = ""  # one more served name for a script's engines, which only its proxy reads
     forecast: Forecast | None = None
     disk_cache: DiskCache | None = None
+    spares: Mapping[str, Process] = field(default_factory=dict)  # by engine; none where they are off
 
     @property
     def fingerprint(self) -> str:

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -79,16 +80,22 @@ def launch(topology: Topology, source: Source | None = None, report: Report = la
             )
         on_failure.callback(sweep, record)
         record.save()
+        storage.prepare_scratch(record)
+        python = environment.create(storage.environment_dir(record))
+        descriptors = (lock, listener.fileno(), *reservations.descriptors.values())
+        supervisor = _spawn(python, record, descriptors, create_key(plan))
+        on_failure.callback(supervisor.communicate)
+        _send(supervisor, (plan, record))
         record.status.warnings += _check(inputs, plan)
         record.status.warnings += access_warnings(listener, topology.proxy.api_key_file)
         record.status.warnings += unknown_clients(topology.proxy.clients, credentials.keys.values())
         storage.prepare(plan, record)
-        python = environment.create(storage.environment_dir(record))
-        engine_key = create_key(plan)
         if (fetched := fetch(inputs, report)) is not inputs:
             inputs, plan = fetched, fetched.plan()
-        handoff = Handoff(inputs, plan, record, source, listener.fileno(), reservations, credentials)
-        supervisor = _spawn(python, handoff, lock, engine_key)
+        record.owner = identify(supervisor.pid) or record.owner
+        record.status.pid = supervisor.pid
+        record.save()
+        _send(supervisor, Handoff(inputs, plan, record, source, listener.fileno(), reservations, credentials))
         on_failure.pop_all()
     return Launched(record, plan, supervisor)
 
@@ -196,8 +203,9 @@ def _new_record(plan: Plan, inputs: Inputs) -> Record:
     return Record(status, secrets.token_hex(8), boot_id(), owner, ports_of(plan))
 
 
-def _spawn(python: Path, handoff: Handoff, lock: int, engine_key: str) -> "subprocess.Popen[bytes]":
-    record = handoff.record
+def _spawn(
+    python: Path, record: Record, descriptors: Sequence[int], engine_key: str
+) -> "subprocess.Popen[bytes]":
     logs.begin_run(record.name)
     # `python -m` would let the user's folder shadow any module, vllm too. The whole run inherits this.
     env = {**os.environ, "PYTHONSAFEPATH": "1", KEY_VARIABLE: engine_key}
@@ -206,19 +214,19 @@ def _spawn(python: Path, handoff: Handoff, lock: int, engine_key: str) -> "subpr
         env["PDCTL_PYTHON"] = sys.executable
     # In a session of its own, so that a terminal's signals reach only the command.
     with open(logs.path_of(record.name, logs.SUPERVISOR), "ab", opener=private) as crash_log:
-        supervisor = subprocess.Popen(
+        return subprocess.Popen(
             [python, "-m", "pdctl.runtime.supervisor"],
             env=env,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=crash_log,
-            pass_fds=(lock, handoff.listener, *handoff.reservations.descriptors.values()),
+            pass_fds=descriptors,
             start_new_session=True,
         )
+
+
+def _send(supervisor: "subprocess.Popen[bytes]", message: object) -> None:
     assert supervisor.stdin
-    record.owner = identify(supervisor.pid) or record.owner
-    record.status.pid = supervisor.pid
-    record.save()
-    pickle.dump(handoff, supervisor.stdin)
-    supervisor.stdin.flush()
-    return supervisor
+    with suppress(BrokenPipeError):  # its end is seen, and reported, while `up` waits for it
+        pickle.dump(message, supervisor.stdin)
+        supervisor.stdin.flush()

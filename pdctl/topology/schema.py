@@ -203,6 +203,8 @@ class SupervisorSpec(Section):
     """How long requests get to finish at `down`, or on a faulty engine. If set, also in a planned change."""
     max_restarts: Annotated[int, Field(ge=0, le=10**6)] = 5
     """How often in a row a failing engine is restarted before pdctl gives up on it."""
+    spare: bool = True
+    """Keep vLLM imported beside each engine, so that it starts and heals in seconds."""
 
 
 class Topology(Section):

@@ -28,6 +28,7 @@ def deploy(standin, faults, tmp_path):
         "prefill": {"kv_cache": "4MiB"},
         "decode": {"kv_cache": "4MiB"},
         "proxy": {"routing": "always"},
+        "supervisor": {"spare": False},  # the stand-in has no slow imports, so they would only add processes
     }
     made = []
 

@@ -5,6 +5,8 @@ import sysconfig
 import venv
 from pathlib import Path
 
+from tests.standin.machine import GNU_OPENMP
+
 ROOT = Path(__file__).parent.parent.parent
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
@@ -15,6 +17,14 @@ CONFIG = {
     "max_position_embeddings": 2048,
     "vocab_size": 1000,
 }
+ENTRY = "from tests.standin.server import main\nif __name__ == '__main__':\n    main()\n"
+# Only a spare imports it. Like torch, it makes OpenMP read its variables.
+WORKER = """\
+import ctypes
+from tests.standin import faults, worker
+faults.on_import()
+ctypes.CDLL(None).omp_get_max_threads()
+"""
 REGISTRY = """\
 _TEXT_GENERATION_MODELS = {
     "LlamaForCausalLM": ("llama",),
@@ -39,7 +49,10 @@ def make_engine(folder, intel_openmp_from=None):
         "vllm/_C.abi3.so": "",
         "vllm/_C_AVX2.abi3.so": "",
         "vllm/_C_AVX512.abi3.so": "",
-        "vllm/entrypoints/launchers/api_server/entry.py": "from tests.standin.server import main\nmain()\n",
+        "vllm/entrypoints/launchers/api_server/entry.py": ENTRY,
+        "vllm/plugins.py": "def load_general_plugins(): ...\n",
+        "vllm/v1/executor/multiproc_executor.py": "",
+        "vllm/v1/worker/cpu_worker.py": WORKER,
         "vllm/model_executor/models/registry.py": REGISTRY,
         "vllm-0.32.0+cpu.dist-info/METADATA": "Name: vllm\nVersion: 0.32.0+cpu\n",
         "nixl/__init__.py": "raise ImportError('the stand-in only plays NIXL')\n",
@@ -49,6 +62,8 @@ def make_engine(folder, intel_openmp_from=None):
     for name, text in files.items():
         (site / name).parent.mkdir(parents=True, exist_ok=True)
         (site / name).write_text(text)
+    (site / "torch/lib").mkdir(parents=True)
+    (site / "torch/lib" / GNU_OPENMP).symlink_to(next(Path("/usr/lib").glob(f"*/{GNU_OPENMP}")))
     return str(folder / "bin/python")
 
 

@@ -23,3 +23,12 @@ def held_step(folder, role):
         yield file.read_text
     finally:
         file.unlink()
+
+
+def on_import():
+    """Runs the code in the file `import`, and counts the imports in `imports`."""
+    folder = Path(os.environ["STANDIN_FAULTS"])
+    with (folder / "imports").open("a") as file:
+        file.write(".")
+    if (folder / "import").exists():
+        exec((folder / "import").read_text())

@@ -37,7 +37,8 @@ def worker_environments(ranks, data_rank):
                 "KMP_AFFINITY": f"granularity=fine,explicit,proclist=[{','.join(cpus)}]",
             }
         else:
-            own = {"GOMP_CPU_AFFINITY": " ".join(cpus), "LD_PRELOAD": GNU_OPENMP}
+            own = {"GOMP_CPU_AFFINITY": " ".join(cpus)}
+            own["LD_PRELOAD"] = preload if "libgomp" in preload else GNU_OPENMP
         environments.append({**os.environ, **own, "OMP_NUM_THREADS": str(len(cpus))})
     return environments
 

@@ -267,6 +267,8 @@ def main():
     model = model_config.read_text() if model_config.exists() else ""
     cores = start_cores(arguments, has_experts="_experts" in model)
     print("Starting to load model")
+    if fault("crash-in-fork") and "vllm.v1.worker.cpu_worker" in sys.modules:
+        sys.exit("RuntimeError: a library did not survive the fork")
     while fault("slow-start"):
         time.sleep(0.05)
     if crash := fault("crash"):

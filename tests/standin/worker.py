@@ -4,14 +4,14 @@ import ctypes
 import itertools
 import json
 import mmap
+import multiprocessing.util
 import os
-import subprocess
 import sys
 import time
 import zlib
 from array import array
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -32,10 +32,26 @@ BLOCK_TOKENS, BLOCKS = 128, 1024
 BLOCK_BYTES = BLOCK_TOKENS * 8
 
 
+@contextmanager
+def variables(env):
+    before = dict(os.environ)
+    os.environ.update(env)
+    yield
+    for name in env.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)
+
+
 def spawn(title, options, env=None):
-    argv = [sys.executable, "-m", "tests.standin.worker", title, json.dumps(options)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    return subprocess.Popen(argv, env=env, text=True, bufsize=1, **pipes)
+    """Through the call that multiprocessing makes, and with variables set just before it, as in vLLM."""
+    (requests, to_child), (from_child, replies) = os.pipe(), os.pipe()
+    code = f"from tests.standin.worker import main; main({title!r}, {options!r}, {requests}, {replies})"
+    with variables(env or {}):
+        argv = [sys.executable, "-c", code, "--multiprocessing-fork"]
+        multiprocessing.util.spawnv_passfds(os.fsencode(sys.executable), argv, [requests, replies])
+    os.close(requests)
+    os.close(replies)
+    return SimpleNamespace(stdin=os.fdopen(to_child, "w", 1), stdout=os.fdopen(from_child))
 
 
 def call(process, line):
@@ -214,8 +230,9 @@ def work(**options):
             print(json.dumps([result, worker.counts]), flush=True)
 
 
-if __name__ == "__main__":
-    set_title(f"VLLM::{sys.argv[1]}")
-    if job := {"EngineCore": relay, "Worker": work}.get(sys.argv[1].partition("_")[0]):
-        job(**json.loads(sys.argv[2]))
+def main(title, options, requests, replies):
+    sys.stdin, sys.stdout = os.fdopen(requests), os.fdopen(replies, "w")
+    set_title(f"VLLM::{title}")
+    if job := {"EngineCore": relay, "Worker": work}.get(title.partition("_")[0]):
+        job(**options)
     time.sleep(3600)  # like vLLM's, these outlive their parent

@@ -13,6 +13,7 @@ from pdctl.plan.command.ports import Ports, with_own_event_ports
 from pdctl.plan.command.proxy import proxy_settings
 from pdctl.plan.command.references import adapter_stamps
 from pdctl.plan.command.result import DeploymentConfig, EngineConfig
+from pdctl.plan.command.spare import plan_spares
 from pdctl.plan.command.warnings import warn_of_unused_buffer
 from pdctl.plan.inputs.adapter_slots import adapter_limit
 from pdctl.plan.inputs.owned import OWNED, conflicts
@@ -47,6 +48,7 @@ def plan_instances(config: DeploymentConfig, host: Host) -> Plan:
     unified = placed.candidate.shapes.get("unified")
     settings = proxy_settings(topology, unified.tensor_parallel if unified and inputs.on_cpu else 0)
     proxy = Proxy(topology.proxy.host, ports.proxy, _proxy_cpus(placed, notes), settings)
+    spares = plan_spares(inputs, [(each, config.roles[each.role].shape) for each in instances], notes)
     names = inputs.user.common("served-model-name") or topology.model
     return Plan(
         name=topology.name,
@@ -72,6 +74,7 @@ def plan_instances(config: DeploymentConfig, host: Host) -> Plan:
         unpinned=config.unpinned,
         fingerprint_alias=config.fingerprint_alias,
         disk_cache=config.connector.disk_cache,
+        spares=spares,
     )
 
 

@@ -8,6 +8,7 @@ from pdctl.engine.versions import Feature, supports
 from pdctl.host.machine import Host
 from pdctl.plan.inputs.model_sizes import checkpoint_bytes
 from pdctl.plan.inputs.result import Inputs
+from pdctl.plan.inputs.spare import unforked_processes
 from pdctl.plan.memory.result import POOL_HEADER_BYTES, WORKER_BYTES, Budget, Footprint, service_bytes
 from pdctl.plan.memory.shm import LARGEST_QUEUE_BYTES, collective_bytes, touched_queue_bytes
 from pdctl.plan.placement.result import DEVICE_SHARE, Placed
@@ -42,6 +43,9 @@ def list_budgets(
     more_devices = "give each engine more devices" if is_any_idle else "use a machine with more devices"
     for placement in placements:
         needs, shape = footprints[placement.role], placed.candidate.shapes[placement.role]
+        waiting = unforked_processes(inputs, shape, placed.candidate.settings[placement.role].env)
+        for budget in filter(None, (nodes.get(placement.ranks[0].memory_node), cgroup)):
+            budget.reserves += {"the spares": waiting * WORKER_BYTES}
         for index, rank in enumerate(placement.ranks):
             processes = WORKER_BYTES + (0 if index else service_bytes(shape))
             processes += collective_bytes(inputs.on_cpu, shape, len(rank.cpus))

@@ -14,7 +14,8 @@ from pdctl.plan.shape import RoleShape
 from pdctl.topology.schema import Role
 from pdctl.units import GIB, MIB
 
-# Python and torch in each process, apart from the model.
+# Python and torch in each process, apart from the model. Processes that share a spare's imports
+# take less than this with the spare included.
 _SERVICE_BYTES = 5 * GIB // 4  # an instance's API server and scheduler
 WORKER_BYTES = 5 * GIB // 8
 POOL_HEADER_BYTES = 16 * MIB  # on the tmpfs, beside each rank's pool

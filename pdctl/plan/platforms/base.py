@@ -41,6 +41,7 @@ class Platform:
     eager_env: tuple[Default, ...] = ()  # with --enforce-eager
     prefill_env: tuple[Default, ...] = ()
     copy_env: tuple[Default, ...] = ()  # for a decode on x86 that copies KV itself
+    worker_modules: tuple[str, ...] = ()  # vLLM's, for a spare to import
     captures_graphs = False  # CUDA graphs, unless it is told not to
     prefill_tokens = 8192  # a step's budget
 

@@ -20,6 +20,7 @@ SHARED_CORE_WAIT = Default(
 class CpuPlatform(Platform):
     name = "cpu"
     prefill_tokens = 4096
+    worker_modules = ("vllm.v1.worker.cpu_worker",)
     eager_env = (
         Default(
             "TORCH_COMPILE_DISABLE", "1", "else the sampler compiles in mid-request, or dies without g++"

@@ -16,6 +16,7 @@ class CudaPlatform(Platform):
     name = "cuda"
     device_name = "NVIDIA GPU"
     mask_variable = "CUDA_VISIBLE_DEVICES"
+    worker_modules = ("vllm.v1.worker.gpu_worker",)
     captures_graphs = True
     transports = DeviceTransports("cuda", "cuda_copy", "cuda_ipc", direct_env=(READ_WITHOUT_NVLINK,))
 

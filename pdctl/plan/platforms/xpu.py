@@ -12,6 +12,7 @@ class XpuPlatform(Platform):
     name = "xpu"
     device_name = "Intel GPU"
     mask_variable = "ZE_AFFINITY_MASK"
+    worker_modules = ("vllm.v1.worker.xpu_worker",)
     # No released UCX has ze_ipc, so it is used only where the probe has seen it.
     transports = DeviceTransports("xpu", "ze_copy", "ze_ipc", network="ib,rc,ze_copy", usually_offered=False)
 

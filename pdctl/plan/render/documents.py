@@ -42,7 +42,8 @@ def as_json(plan: Plan) -> dict[str, Any]:
 
     return {
         "version": FORMAT_VERSION,
-        **asdict(replace(plan, instances=()), dict_factory=plain),
+        **asdict(replace(plan, instances=(), spares={}), dict_factory=plain),
+        "spares": tuple(plan.spares),
         "instances": tuple(map(_instance_as_json, plan.instances)),
         "choices": tuple({**asdict(choice), "value": mask_text(choice.value)} for choice in plan.choices),
         "warnings": tuple(map(mask_text, plan.warnings)),

@@ -1,7 +1,6 @@
 """One start of one engine: run it, watch it, and end it. It reports what it sees, and decides nothing."""
 
 import asyncio
-import os
 import re
 import shutil
 import signal
@@ -15,17 +14,19 @@ from typing import NoReturn
 import psutil
 
 from pdctl.connector import lending
+from pdctl.connector.preload import SpareError
 from pdctl.connector.saver import busy_workers
 from pdctl.engine.metrics import EngineMetrics
 from pdctl.errors import PdctlError
-from pdctl.paths import cache_dir
 from pdctl.plan.result import Instance
 from pdctl.proxy.proof.api import EngineApi, EngineError
-from pdctl.runtime.instance.engine_key import running_key, with_key
+from pdctl.runtime.instance.command import Command
+from pdctl.runtime.instance.engine_key import running_key
 from pdctl.runtime.instance.failure import oom_kills, out_of_memory
 from pdctl.runtime.instance.memory import MemoryPlacement, locate_memory
 from pdctl.runtime.instance.pinning import Pinning, pin
 from pdctl.runtime.instance.process import ProcessTree
+from pdctl.runtime.instance.spare import Spare
 from pdctl.runtime.instance.watchdog import Sample, Watchdog
 from pdctl.runtime.store.logs import Log
 from pdctl.runtime.store.state_file import Record
@@ -33,7 +34,7 @@ from pdctl.runtime.system import processes
 from pdctl.runtime.system.ports import listens_on
 from pdctl.tasks import first
 
-_EXIT_SECONDS = 0.25
+_EXIT_SECONDS = 0.1
 _HEALTH_SECONDS = 2.0  # until its log says that it is nearly up
 _CONFINE_SECONDS = 5.0
 _WATCH_SECONDS = 0.5
@@ -60,6 +61,8 @@ class EngineProcess:
         self.has_requests = False  # by the proxy's count
         self.pinning, self.memory = Pinning(), MemoryPlacement()
         self.tree: ProcessTree | None = None
+        self.is_from_spare = False
+        self.warning = ""
         self._log = Log(record.name, instance.name)
         self._scratch = Path(record.scratch or "", instance.name)
         self._activity = "importing vLLM"
@@ -71,8 +74,8 @@ class EngineProcess:
         self._has_failed = False
         self._kv_dir = Path(record.kv_dir or "")
 
-    async def start(self, may_bind_memory: bool, on_activity: Callable[[str], None]) -> None:
-        """Returns when the engine is healthy."""
+    async def start(self, command: Command, spare: Spare | None, on_activity: Callable[[str], None]) -> None:
+        """Returns when the engine is healthy. After a SpareError, it can be called again."""
         ahead = list(_ACTIVITIES)
 
         def follow(line: str) -> None:
@@ -83,20 +86,28 @@ class EngineProcess:
                     self._activity = activity
                     return on_activity(activity)
 
-        instance = with_key(self.instance)
         with suppress(OSError):
             self._scratch.mkdir(mode=0o700, exist_ok=True)
-        nodes = instance.memory_nodes if may_bind_memory and not instance.binds_memory else ()
         tree = ProcessTree(self._record.token, self.name, self._log, follow)
-        tree.start(instance.argv, {**self._temporary_folders(), **instance.env}, instance.cpus, nodes)
+        self.is_from_spare = spare is not None
+        if spare:
+            await spare.start(command, tree)
+        else:
+            tree.start((*command.python, *command.arguments), command.env, command.cpus, command.memory_nodes)
         self.tree = tree
-        await first(self._healthy(tree), _every(_CONFINE_SECONDS, self._confine))
+        try:
+            await first(self._healthy(tree), _every(_CONFINE_SECONDS, self._confine))
+        except PdctlError as error:
+            if not spare or error.fix or tree.killed_by() == signal.SIGKILL:  # no fault of the spare's
+                raise
+            await tree.end()
+            raise SpareError(f"the engine {tree.ending()}") from None
         ahead.clear()
 
         living = await asyncio.to_thread(tree.processes)
-        if not await asyncio.to_thread(listens_on, instance.port, living):
+        if not await asyncio.to_thread(listens_on, self.instance.port, living):
             raise PdctlError(
-                f"another program has taken {self.name}'s port, {instance.port}", "Stop that program."
+                f"another program has taken {self.name}'s port, {self.instance.port}", "Stop that program."
             )
         self._vital = {
             process: processes.title(process) or "the API server"
@@ -105,6 +116,14 @@ class EngineProcess:
         }
         self._shared_files = await asyncio.to_thread(processes.shared_files, living)
         self._record.shared_files += self._shared_files
+
+    @property
+    def has_started(self) -> bool:
+        return bool(self._vital)
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.tree and self.tree.ending())
 
     async def watch(self, freeze_timeout: Callable[[], float]) -> NoReturn:
         """Raises when the engine dies or freezes."""
@@ -206,11 +225,6 @@ class EngineProcess:
         """Put the spare threads of all engines where lending wants them. Returns their ids."""
         teams = lending.settle(self._kv_dir) if self.instance.lender else []
         return {thread for team in teams for thread in team.spare_threads}
-
-    def _temporary_folders(self) -> dict[str, str]:
-        """What an engine leaves in TMPDIR goes with it, so torch must keep its compile cache elsewhere."""
-        kept = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or str(cache_dir() / "inductor")
-        return {"TMPDIR": str(self._scratch), "TORCHINDUCTOR_CACHE_DIR": kept}
 
     def _is_writing(self) -> bool:
         return not busy_workers(self._kv_dir).isdisjoint(process.pid for process in self._vital)

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import IO, Protocol
 
 import psutil
 
@@ -20,6 +21,12 @@ _KEPT_LINES = 600
 _LONGEST_LINE = 64 * 1024
 # The engines' key comes from the topology or from `up`. The others are meant for pdctl alone.
 _NOT_INHERITED = ("VLLM_API_KEY", "NOTIFY_SOCKET", "PDCTL_API_KEY")
+
+
+class Started(Protocol):
+    pid: int
+
+    def poll(self) -> int | None: ...
 
 
 class ProcessTree:
@@ -38,30 +45,15 @@ class ProcessTree:
         memory_nodes: Sequence[int] = (),
         pass_fds: Sequence[int] = (),
     ) -> None:
-        inherited = {key: value for key, value in os.environ.items() if key not in _NOT_INHERITED}
+        env = environment(env, mark(self._token, self._name))
+        process = spawn(argv, env, cpus, memory_nodes, pass_fds, subprocess.PIPE)
+        assert process.stdout
+        self.follow(process, process.stdout)
 
-        def spawn() -> "subprocess.Popen[bytes]":
-            _bind_this_thread(cpus, memory_nodes)
-            return subprocess.Popen(
-                argv,
-                env={**inherited, "PYTHONUNBUFFERED": "1", **env, **mark(self._token, self._name)},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                pass_fds=pass_fds,
-                start_new_session=True,
-            )
-
-        # A child inherits the binding of the thread that starts it, so a throw-away thread does.
-        try:
-            with ThreadPoolExecutor(1) as thread:
-                self._process = thread.submit(spawn).result()
-        except OSError as error:
-            raise PdctlError(f"can't run {argv[0]}: {error.strerror}") from None
-        assert self._process.stdout
-        self._output = self._process.stdout
-        os.set_blocking(self._output.fileno(), False)
-        asyncio.get_running_loop().add_reader(self._output, self._read)
+    def follow(self, process: Started, output: IO[bytes]) -> None:
+        self._process, self._output = process, output
+        os.set_blocking(output.fileno(), False)
+        asyncio.get_running_loop().add_reader(output, self._read)
 
     @property
     def pid(self) -> int:
@@ -83,7 +75,8 @@ class ProcessTree:
         return marked(self._token, self._name)
 
     def ask_to_stop(self) -> None:
-        self._process.terminate()
+        if self._process.poll() is None:
+            os.kill(self.pid, signal.SIGTERM)
 
     async def end(self) -> None:
         await asyncio.to_thread(end, self._token, self._name)
@@ -114,6 +107,39 @@ class ProcessTree:
         if not self._output.closed:
             asyncio.get_running_loop().remove_reader(self._output)
             self._output.close()
+
+
+def environment(*added: Mapping[str, str]) -> dict[str, str]:
+    inherited = {key: value for key, value in os.environ.items() if key not in _NOT_INHERITED}
+    return inherited | {"PYTHONUNBUFFERED": "1"} | {key: each[key] for each in added for key in each}
+
+
+def spawn(
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    cpus: Sequence[int],
+    memory_nodes: Sequence[int],
+    pass_fds: Sequence[int],
+    output: int,
+) -> "subprocess.Popen[bytes]":
+    def bind_and_spawn() -> "subprocess.Popen[bytes]":
+        _bind_this_thread(cpus, memory_nodes)
+        return subprocess.Popen(
+            argv,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            pass_fds=pass_fds,
+            start_new_session=True,
+        )
+
+    # A child inherits the binding of the thread that starts it, so a throw-away thread does.
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(bind_and_spawn).result()
+    except OSError as error:
+        raise PdctlError(f"can't run {argv[0]}: {error.strerror}") from None
 
 
 def _bind_this_thread(cpus: Sequence[int], memory_nodes: Sequence[int]) -> None:

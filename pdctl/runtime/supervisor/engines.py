@@ -1,6 +1,7 @@
 """Carry out the reconciler's actions on engines."""
 
 import asyncio
+import itertools
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -8,19 +9,24 @@ from pathlib import Path
 from typing import TypeVar
 
 from pdctl.connector.pool import free_dead_pools
+from pdctl.connector.preload import SpareError
 from pdctl.errors import PdctlError
 from pdctl.masking import mask_text
-from pdctl.plan.command.adapters import Adapter, with_runtime_updates
+from pdctl.plan.command.adapters import Adapter
 from pdctl.plan.command.canary import canary_facts, step_to_cross
 from pdctl.plan.result import Plan
 from pdctl.proxy.proof import canary
 from pdctl.proxy.proof.api import EngineApi
 from pdctl.proxy.wire.client import ConnectionPool
 from pdctl.proxy.wire.timeouts import within
+from pdctl.runtime.handoff import Report
+from pdctl.runtime.instance.command import Command, command_of
 from pdctl.runtime.instance.engine import EngineProcess
 from pdctl.runtime.instance.failure import diagnosed
+from pdctl.runtime.instance.spare import Spares
 from pdctl.runtime.reconciler import actions, events
 from pdctl.runtime.store.state_file import Record
+from pdctl.runtime.supervisor.idle_cores import IdleCores
 from pdctl.runtime.supervisor.reload import Replanner
 from pdctl.runtime.system.storage import ensure_scratch
 
@@ -33,15 +39,18 @@ class Engines:
         self,
         record: Record,
         replanner: Replanner,
+        spares: Spares,
         plan: Callable[[], Plan],
         post: Callable[[events.Event], None],
+        say: Report,
     ) -> None:
         self._record, self._replanner, self._plan, self._post = record, replanner, plan, post
+        self._spares, self._idle_cores, self._say = spares, IdleCores(), say
         self.processes: dict[int, EngineProcess] = {}  # by generation
         self._plans: dict[int, Plan] = {}  # that each was started under; a reload may have left it behind
 
     async def run(self, action: actions.StartEngine, plan: Plan) -> None:
-        generation, instance = action.generation, with_runtime_updates(action.instance)
+        generation, instance = action.generation, action.instance
         self._plans[generation] = plan
         api = EngineApi(
             ConnectionPool(instance.url), instance.name, plan.served_model, is_pooling=plan.is_pooling
@@ -51,16 +60,30 @@ class Engines:
             ensure_scratch(self._record)
             if await self._have_files_changed(generation, plan):
                 return
-            await process.start(
-                plan.may_bind_memory,
-                lambda activity: self._post(events.EngineProgressed(generation, activity)),
-            )
+            await self._start(process, generation, command_of(instance, plan, self._record))
             if await self._have_files_changed(generation, plan):  # while it was reading them
                 return
             self._post(events.ProcessStarted(generation))
             await process.watch(lambda: self._plan().supervisor.freeze_timeout)
         except PdctlError as error:
             self._post(events.ProcessFailed(generation, error))
+
+    async def _start(self, process: EngineProcess, generation: int, command: Command) -> None:
+        def report(activity: str) -> None:
+            self._post(events.EngineProgressed(generation, activity))
+
+        for attempt in itertools.count():
+            try:
+                await process.start(command, self._spares.take(command), report)
+                return self._spares.acquit(process.name)
+            except SpareError as error:
+                if error.is_outdated and not attempt:
+                    self._spares.drop(process.name)
+                    self._say(f"{process.name} imports vLLM again, since {error}")
+                else:
+                    self._spares.suspect(process.name)
+                    process.warning = f"{process.name} was started plainly, since its spare failed: {error}"
+                    self._say(process.warning)
 
     async def _have_files_changed(self, generation: int, plan: Plan) -> bool:
         try:
@@ -77,6 +100,8 @@ class Engines:
         process, error = self.processes.get(action.generation), action.diagnose
         if process:
             plan = self._plans.pop(action.generation)
+            if error and process.is_from_spare and not process.has_started and not process.has_ended:
+                self._spares.suspect(process.name)  # it hung
             await process.stop()
             process.api.pool.abort("it was stopped")
             if plan.transfer.kv_dir:
@@ -161,7 +186,12 @@ class Engines:
                 "See `pdctl logs`. If it is only slow, raise supervisor.start_timeout.",
             ) from None
 
+    def close(self) -> None:
+        self._idle_cores.close()
+
     def tick(self) -> events.Tick:
+        self._spares.keep(self._plan())
+        self._idle_cores.lend(self._plan(), self.processes.values())
         metrics, folder = [process.metrics for process in self.processes.values()], self._record.kv_dir
         return events.Tick(
             transfer_bytes=sum(each.transfer_bytes for each in metrics),

@@ -13,6 +13,7 @@ from pdctl.errors import PdctlError
 from pdctl.proxy.settings import read_keys
 from pdctl.runtime.handoff import Handoff, Report, ports_of
 from pdctl.runtime.instance.proxy import check_health
+from pdctl.runtime.instance.spare import Spares
 from pdctl.runtime.reconciler import actions, events
 from pdctl.runtime.reconciler.reconcile import initial_state, reconcile
 from pdctl.runtime.reconciler.state import Stage
@@ -40,13 +41,15 @@ class _Command:
 
 
 class Supervisor:
-    def __init__(self, handoff: Handoff) -> None:
+    def __init__(self, handoff: Handoff, spares: Spares) -> None:
         self.record, self._reservations = handoff.record, handoff.reservations
         self._replanner = Replanner(handoff)
         self._plan = handoff.plan
         self._state = initial_state(handoff.plan, handoff.credentials, self._replanner.fallback())
         self._inbox: asyncio.Queue[events.Event | BaseException] = asyncio.Queue()
-        self._engines = Engines(self.record, self._replanner, lambda: self._plan, self.post)
+        self._engines = Engines(
+            self.record, self._replanner, spares, lambda: self._plan, self.post, self._say
+        )
         self._proxies = Proxies(self.record, handoff.listener, self.post)
         self._publisher = Publisher(
             self.record, self._engines.processes, self._proxies.processes, self._replanner
@@ -71,6 +74,7 @@ class Supervisor:
                 self._apply(event)
         finally:
             await cancel(self._tasks)
+            self._engines.close()
         if self._state.error:
             self._log.write(self._state.error.message.splitlines())
 

@@ -69,6 +69,7 @@ class Publisher:
         checked = [each for each in self._launch_warnings if each not in self._first_plan.warnings]
         placement = [warning for each in status.instances for warning in _placement_warnings(each)]
         status.warnings = [*plan.warnings, *checked, *state.warnings, *placement]
+        status.warnings += [each.warning for each in self._engines.values() if each.warning]
 
         if state.stage not in (Stage.CLOSING, Stage.ENDED):  # the last counts are kept for a look afterwards
             self._count_transfers(plan, state)

@@ -13,21 +13,23 @@ from pathlib import Path
 
 import psutil
 
-_MARK = "PDCTL_RUN"
+from pdctl.connector import MARK_VARIABLE
+
 _SHM = Path("/dev/shm")
 # Python's shared memory and semaphores, and vLLM's CPU all-reduce buffers.
 _SHARED_PREFIXES = ("psm_", "sem.mp-", "vllm_dist_")
 _SHM_MAPPING = re.compile(rb" (\d+) +/dev/shm/")
 
 
-def mark(token: str, name: str) -> dict[str, str]:
+def mark(token: str, name: str, *, is_spare: bool = False) -> dict[str, str]:
+    """A spare's is as long as its engine's, which is written over it."""
     # Without SPT_NOENV, vLLM's setproctitle overwrites the environment that /proc shows.
-    return {_MARK: f"{token}/{name}/", "SPT_NOENV": "1"}
+    return {MARK_VARIABLE: f"{token}/{name}{'+' if is_spare else '/'}", "SPT_NOENV": "1"}
 
 
 def marked(token: str, name: str | None = None) -> list[psutil.Process]:
     """The live processes of one engine or proxy, or of the whole run."""
-    needle = f"\0{_MARK}={token}/{f'{name}/' if name else ''}".encode()
+    needle = f"\0{MARK_VARIABLE}={token}/{f'{name}/' if name else ''}".encode()
     found: set[psutil.Process] = set()
     for pid in psutil.pids():  # thousands on a large host, so each costs only this one read
         with suppress(OSError, psutil.Error):

@@ -27,14 +27,18 @@ _LONGEST_TEMP_DIR = 24
 _ENVIRONMENT_BYTES = 200 * MIB  # about twice its size, where hard links can't be made
 
 
-def prepare(plan: Plan, record: Record) -> None:
-    """Also for a reload's plan. What earlier plans needed stays until the end, for their engines."""
-    disk_cache.prepare(plan)
+def prepare_scratch(record: Record) -> None:
     temp = tempfile.gettempdir()
     scratch = Path(temp if len(os.fsencode(temp)) <= _LONGEST_TEMP_DIR else "/tmp", f"pdctl-{record.token}")
     record.scratch = str(scratch)
     record.save()
     ensure_scratch(record)
+
+
+def prepare(plan: Plan, record: Record) -> None:
+    """Also for a reload's plan. What earlier plans needed stays until the end, for their engines."""
+    ensure_scratch(record)
+    disk_cache.prepare(plan)
     for mount in plan.mounts:
         if not (mount.exists or _is_ours(mount.path, record)):
             _mount(mount, record)

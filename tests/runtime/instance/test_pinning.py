@@ -93,6 +93,7 @@ def test_openmp_binds_each_thread_to_its_own_core_unhindered(large_engine, libra
     if library == "intel":
         python = make_engine(tmp_path / "intel", request.getfixturevalue("engine_python"))
         large_engine.change({"engine": {"python": python}})
+    large_engine.change({"supervisor": {"spare": True}})
     with client.deployed(load_topology(str(large_engine.file))) as status:
         worker = large_engine.process("unified-0", "Worker")
         assert ("libiomp5" in str(worker.memory_maps())) == (library == "intel")

@@ -23,7 +23,7 @@ def pair(deploy, engine_python, tmp_path):
 
     def start(topology=None):
         made = deploy(topology)
-        made.change({"engine": {"python": python}})
+        made.change({"engine": {"python": python}, "supervisor": {"spare": True}})
         prefill, decode = (each["cpus"][0] for each in made.up().status()["instances"])
         return made, prefill, decode
 
@@ -81,6 +81,16 @@ def test_a_restarting_engine_has_its_cores_to_itself_and_then_lends_again(pair, 
     with kept_busy(made, "prefill-0", faults):
         wait_for(lambda: computing_cpus(worker) == [prefill, decode])
     assert len(list(made.kv_dir.glob("*.team"))) == 2
+
+
+def test_the_survivor_borrows_the_core_of_an_engine_that_is_down(pair, faults):
+    made, prefill, decode = pair({"supervisor": {"max_restarts": 0}})
+    assert (faults / "imports").read_text() == ".."  # once for each engine, whose processes are all forks
+    worker = made.process("prefill-0", "Worker")
+    made.process("decode-0").kill()
+    wait_for(lambda: made.instance("decode-0")["state"] == "failed")
+    with kept_busy(made, "prefill-0", faults):
+        wait_for(lambda: computing_cpus(worker) == [prefill, decode])
 
 
 def test_decode_keeps_to_the_token_gap_only_while_prefill_works(pair, faults):

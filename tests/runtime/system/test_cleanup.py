@@ -54,6 +54,7 @@ def test_down_fails_when_something_stays(record, monkeypatch):
 
 def test_the_kv_folders_of_all_plans_are_cleared(record, tmp_path):
     folders = [tmp_path / place / "pdctl-0-d" for place in ("old", "new", "old")]
+    storage.prepare_scratch(record)
     for folder in folders:
         storage.prepare(SimpleNamespace(mounts=(), transfer=SimpleNamespace(kv_dir=str(folder))), record)
         (folder / f"{'a' * 32}.pool").touch()

@@ -1,0 +1,56 @@
+"""What each engine's spare imports, and the processes that it keeps waiting."""
+
+from collections.abc import Sequence
+
+from pdctl.connector.spare_tree import Process
+from pdctl.plan.inputs.result import Inputs
+from pdctl.plan.inputs.spare import forks_workers, has_workers, spare_obstacle
+from pdctl.plan.notes import Notes
+from pdctl.plan.result import Instance
+from pdctl.plan.shape import RoleShape
+
+_EXECUTOR = "vllm.v1.executor.multiproc_executor"
+_PLUGINS = "vllm.plugins:load_general_plugins"
+# vLLM sets it for its children, and torch reads it as it is imported.
+_CPU_ENV = {"TORCHINDUCTOR_CPP_DYNAMIC_THREADS": "1"}
+
+
+def plan_spares(
+    inputs: Inputs, engines: Sequence[tuple[Instance, RoleShape]], notes: Notes
+) -> dict[str, Process]:
+    """Each engine's keeper, by the engine's name."""
+    if obstacle := spare_obstacle(inputs):
+        notes.choose("spare", "none", obstacle)
+        return {}
+    notes.choose("spare", "one for each engine", "it has imported vLLM, so that a restart takes seconds")
+    return {instance.name: _keeper(inputs, instance, shape) for instance, shape in engines}
+
+
+def _keeper(inputs: Inputs, instance: Instance, shape: RoleShape) -> Process:
+    # In the order of a plain start, since some of these modules patch others.
+    server = (inputs.engine.server_module, _EXECUTOR, _PLUGINS)
+    worker = (*server, *inputs.platform.worker_modules)
+    if not inputs.on_cpu:  # a device's runtime may not survive a fork
+        ranks = [Process(worker)] * shape.tensor_parallel * has_workers(inputs, shape)
+        cores = [Process(server if ranks else worker, children=ranks)] * shape.data_parallel
+        return Process(children=[Process(server, children=_after_coordinator(cores, server))])
+
+    env = dict(_CPU_ENV)
+    if forks_workers(inputs, instance.env):
+        ranks = [Process()] * len(instance.rank_cpus)
+    else:
+        ranks = [Process(worker, _gnu_binding(cpus)) for cpus in instance.rank_cpus]
+        loaded = {**inputs.site.inherited_env, **instance.env}.get("LD_PRELOAD", "")
+        if inputs.engine.libgomp and "libgomp" not in loaded:  # else vLLM adds it, too late for a fork
+            env["LD_PRELOAD"] = ":".join(filter(None, [loaded, inputs.engine.libgomp]))
+    size = len(ranks) // shape.data_parallel
+    cores = [Process(children=ranks[rank * size :][:size]) for rank in range(shape.data_parallel)]
+    return Process(worker, env, [Process(children=_after_coordinator(cores, ()))])
+
+
+def _after_coordinator(cores: list[Process], imports: Sequence[str]) -> list[Process]:
+    return [Process(imports), *cores] if len(cores) > 1 else cores
+
+
+def _gnu_binding(cpus: Sequence[int]) -> dict[str, str]:
+    return {"GOMP_CPU_AFFINITY": " ".join(map(str, cpus)), "OMP_NUM_THREADS": str(len(cpus))}
