@@ -56,7 +56,8 @@ def test_the_kv_folders_of_all_plans_are_cleared(record, tmp_path):
     folders = [tmp_path / place / "pdctl-0-d" for place in ("old", "new", "old")]
     storage.prepare_scratch(record)
     for folder in folders:
-        storage.prepare(SimpleNamespace(mounts=(), transfer=SimpleNamespace(kv_dir=str(folder))), record)
+        transfer = SimpleNamespace(kv_dir=str(folder))
+        storage.prepare(SimpleNamespace(name="d", mounts=(), transfer=transfer, disk_cache=None), record)
         (folder / f"{'a' * 32}.pool").touch()
     cleanup.sweep(record)
     assert [folder for folder in folders if folder.parent.exists()] == []
