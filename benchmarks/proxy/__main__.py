@@ -1,6 +1,7 @@
 """python -m benchmarks.proxy: compares the proxies, and exits with 1 if pdctl's misses a goal.
 
 Each proxy has one CPU to itself. Two prefill engines, two decode engines and the load share another.
+pdctl has keys, limits and usage on. `pdctl-10k` has 10,000 keys and a million recorded requests.
 A machine's speed drifts, so the proxies take short turns, and each ratio pairs the turns of one round.
 """
 
@@ -10,6 +11,7 @@ import json
 import os
 import resource
 import sys
+import tempfile
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -20,14 +22,17 @@ import uvloop
 from benchmarks.proxy.contenders import PEERS, Running, command, install_peers, mock_engines, started
 from benchmarks.proxy.engines import CROWD
 from benchmarks.proxy.load import drive, lasting, request
+from benchmarks.proxy.team import BUSY_KEYS, DAYS, MANY_KEYS, team_flags
+from pdctl.bench.experiments.lineup import in_turn
 from pdctl.bench.metrics.paired import paired_ratio
 from pdctl.bench.report.figures import interval
 from tests.deployment import free_port
 
-NAMES = ("pdctl", "vllm-router", "toy")
+NAMES = ("pdctl", "pdctl-10k", "vllm-router", "toy")
+TEAMS = {"pdctl": (BUSY_KEYS, 0), "pdctl-10k": (MANY_KEYS, DAYS)}  # keys, and days of recorded requests
 FLAGS = {
     # Room for every stream of the largest check. The mocks refuse a request that skips prefill.
-    "pdctl": ["--max-active", "1024", "--min-split-tokens", "256"],
+    "pdctl": ["--max-active", "1100", "--min-split-tokens", "256"],
     "vllm-router": ["--policy", "round_robin"],
 }
 STREAM_TOKENS = 100
@@ -83,18 +88,22 @@ async def soak(proxy: Running, requests: int) -> tuple[list[float], int]:
 async def compare(options: argparse.Namespace, proxy_cpu: int) -> dict[str, bool]:
     with ExitStack() as stack:
         ports = stack.enter_context(mock_engines("benchmarks.proxy.engines"))
-        proxies = {}
+        proxies, folder = {}, Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for name in NAMES:
-            port = free_port()
-            argv = command(name, options.peers, port, ports[:2], ports[2:]) + FLAGS.get(name, [])
+            port, program = free_port(), "pdctl" if name in TEAMS else name
+            argv = command(program, options.peers, port, ports[:2], ports[2:]) + FLAGS.get(program, [])
+            argv += team_flags(folder, *TEAMS[name]) if name in TEAMS else []
             proxies[name] = stack.enter_context(started(argv, port, proxy_cpu))
+            await drive(port, 1, (request(1) for _ in range(BUSY_KEYS)))
         runs: dict[str, list[Figures]] = {name: [] for name in NAMES}
         for index in range(options.rounds):
-            for name in NAMES[:2] if index % 2 else NAMES[1::-1]:  # neither always goes first
+            for name in in_turn(NAMES[:-1], index):
                 runs[name].append(await measure(proxies[name], ports[2], options.seconds))
         runs["toy"].append(await measure(proxies["toy"], ports[2], options.seconds))  # it is far behind
         series = {name: {key: [run[key] for run in runs[name]] for key in runs[name][0]} for name in NAMES}
         ratios = print_table(series)
+        scaled = {name: paired_ratio(series["pdctl-10k"][name], series["pdctl"][name]) for name in FLOODS}
+        print("\npdctl-10k / pdctl (95%):", *(interval(each) for each in scaled.values() if each), sep="  ")
         memory, soak_failures = await soak(proxies["pdctl"], options.soak)
         print(f"\nMiB after each tenth of {options.soak:,} requests:", *memory, flush=True)
         many = (request(CROWD_TOKENS, b"crowd") for _ in range(CROWD))
@@ -102,6 +111,10 @@ async def compare(options: argparse.Namespace, proxy_cpu: int) -> dict[str, bool
         print(f"{crowd.most_streams} streams at once: {len(crowd.latencies)} whole, {crowd.failed} lost\n")
     goals = {
         **{f"1.5x the router's {name}": ratios[name] >= 1.5 for name in FLOODS},
+        "more requests a second than the router": all(ratios[name] > 1 for name in FLOODS),
+        "10,000 keys and a million recorded requests cost under 3%": all(
+            each and each.value > 0.97 for each in scaled.values()
+        ),
         "no more added latency than the router": ratios["added_p50_ms"] <= 1,
         "no more CPU a chunk than the router": ratios["cpu_us_a_chunk"] <= 1,
         "under 60 MiB at 256 streams": median(series["pdctl"]["mib_at_256_streams"]) < 60,
@@ -109,7 +122,7 @@ async def compare(options: argparse.Namespace, proxy_cpu: int) -> dict[str, bool
         f"memory grows by under 2 MiB in the last nine tenths of {options.soak:,} requests": max(memory)
         - memory[0]
         < 2,
-        "no request fails": not soak_failures and not any(series["pdctl"]["failed"]),
+        "no request fails": not soak_failures and not any(any(series[name]["failed"]) for name in TEAMS),
     }
     if options.json:
         options.json.write_text(

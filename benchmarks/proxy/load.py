@@ -10,10 +10,12 @@ from typing import cast
 
 import httptools
 
+from benchmarks.proxy.team import BUSY_KEYS, key
 from pdctl.proxy.wire.timeouts import within
 
 PROMPT = b"The quick brown fox jumps over the lazy dog. " * 91  # 4 KB
 _serials = itertools.count()
+_keys = itertools.cycle([b"authorization: Bearer %b\r\n" % key(n).encode() for n in range(BUSY_KEYS)])
 
 
 @dataclass
@@ -36,7 +38,7 @@ def request(
         *(tokens, b"true" if is_stream else b"false"),
     )
     head = b"POST /v1/completions HTTP/1.1\r\nhost: mock\r\ncontent-type: application/json\r\n"
-    return b"%bcontent-length: %d\r\n\r\n%b" % (head, len(body), body), tokens
+    return b"%b%bcontent-length: %d\r\n\r\n%b" % (head, next(_keys), len(body), body), tokens
 
 
 def lasting(seconds: float, make: Callable[[], tuple[bytes, int]]) -> Iterator[tuple[bytes, int]]:

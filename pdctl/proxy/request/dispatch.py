@@ -60,6 +60,7 @@ class Dispatch(Exchange):
     abandoned: Generation | None = None  # the engine's work that a cancellation cut short
     _queue: AdmissionQueue
     _ticket: Ticket
+    _allowance_taken: int  # in tokens
     _not_found: HttpReply
     _was_held = False
     _holder: Upstream | None = None  # of the stored response that the request continues
@@ -103,31 +104,34 @@ class Dispatch(Exchange):
         finally:
             if keep_alive:
                 keep_alive.stop()
-            self._settle(ticket)
+            self.settle()
+            self.client.end(record.answer_tokens)
             queue.leave(ticket)
             record.count()
 
     def _open_ticket(self, body: RequestBody) -> Ticket:
-        """Raises if the client is over a limit. Otherwise `_settle` must follow."""
+        """Raises if the client is over a limit. Otherwise `settle` and `Client.end` must follow."""
         client, route, began = self.client, body.route, self.record.began
         prompt = body.size // BYTES_PER_TOKEN if body.is_batch or route.is_pooling else body.prompt.tokens
         answer = 0 if route.is_pooling else int(client.usual_answer)
         limit = body.document.get("max_completion_tokens") or body.document.get(route.limit_field)
         if type(limit) is int and 0 < limit < answer:
             answer = limit
+        self._allowance_taken = prompt + answer
         self.request.reply_headers += client.begin(prompt + answer, is_anthropic=route is MESSAGES)
         return Ticket(self._queue.share_of(client), began, prompt, answer, self.context.clients.are_several)
 
-    def _settle(self, ticket: Ticket) -> None:
-        """Puts the engines' counts in place of the estimates."""
-        record, estimate = self.record, ticket.prompt + ticket.answer
+    def settle(self) -> None:
+        """Puts the engines' counts in place of what was charged before."""
+        record, ticket = self.record, self._ticket
         ticket.answer, uncached = record.answer_tokens, ticket.uncached
         if record.prompt_tokens:
             ticket.prompt, uncached = record.prompt_tokens, record.prompt_tokens - record.cached_tokens
         elif not record.engines or 400 <= self.request.status < 500:  # nothing was computed
             ticket.prompt = uncached = 0
         ticket.charge(uncached)
-        ticket.share.client.end(uncached + ticket.answer - estimate, ticket.answer)
+        earlier, self._allowance_taken = self._allowance_taken, uncached + ticket.answer
+        self.client.take_more(self._allowance_taken - earlier)
 
     async def _retry_until_answered(self, original: RequestBody, outcome: AttemptOutcome) -> None:
         body = original

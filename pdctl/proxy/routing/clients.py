@@ -82,14 +82,16 @@ class Client:
         self.active += 1
         return headers
 
-    def end(self, more_tokens: int, answer: int) -> None:
-        """`more_tokens` corrects the estimate that `begin` took."""
+    def end(self, answer: int) -> None:
         self.active -= 1
         if answer:
             self.usual_answer = self.usual_answer * ANSWER_DECAY + answer * (1 - ANSWER_DECAY)
-        if limit := self.limits.tokens_per_minute:
+
+    def take_more(self, tokens: int) -> None:
+        """Corrects the estimate that `begin` took, either way."""
+        if tokens and (limit := self.limits.tokens_per_minute):
             self._tokens.seconds_until_room(limit, monotonic())  # or time that has passed would pay for these
-            self._tokens.used += more_tokens
+            self._tokens.used += tokens
 
 
 class Clients:

@@ -124,7 +124,9 @@ class PublicApi:
             )
 
         if dispatch.abandoned and context.has_engine_key:  # pdctl's middleware comes with the key
-            context.spawn(dispatch.abandoned.ask_for_tally(headers)).add_done_callback(lambda _: report())
+            tally = context.spawn(dispatch.abandoned.ask_for_tally(headers))
+            tally.add_done_callback(lambda _: dispatch.settle())
+            tally.add_done_callback(lambda _: report())
         else:
             report()
 
