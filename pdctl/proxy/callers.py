@@ -25,6 +25,7 @@ class Caller:
         self.shown = shown  # its name, or else its number; never a key
         self.label = label  # what the log says of it
         self.secret = b""  # empty until `prepare`
+        self._last_salt: tuple[object, str] = None, ""
         self._key = key
         self._name = name
         self._settings = settings  # which a reload changes in place
@@ -48,7 +49,7 @@ class Caller:
         salt = document.get("cache_salt")
         if salt is not None and not (salt and type(salt) is str):
             raise HttpError(400, "`cache_salt` must be a string that is not empty.")
-        document["cache_salt"] = owned_salt(self.owner, _sign(self._cache_secret, f"salt {salt or ''}"))
+        document["cache_salt"] = self._salt_for(salt or "")
         if is_response:  # vLLM stores a response under its `request_id`
             document["request_id"] = document.get("request_id") or f"resp_{secrets.token_hex(8)}"
             self._own(document, "request_id")
@@ -63,6 +64,12 @@ class Caller:
         if hmac.compare_digest(signature.encode(), _sign(self.secret, f"id {stem}").encode()):
             return name
         return name + _sign(self.secret, f"id {name}")
+
+    def _salt_for(self, own: str) -> str:
+        """The last one is kept, since signing it would take a tenth of a request's time."""
+        if (inputs := (own, self._cache_secret)) != self._last_salt[0]:
+            self._last_salt = inputs, owned_salt(self.owner, _sign(inputs[1], f"salt {own}"))
+        return self._last_salt[1]
 
     def _own(self, holder: dict[str, Any], field: str) -> None:
         if (name := holder.get(field)) and type(name) is str:

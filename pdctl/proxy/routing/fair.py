@@ -68,7 +68,7 @@ class Share:
         """When a request arrives. Idleness earns no credit, and use of an idle machine leaves no debt."""
         clock = self.clock
         if not clock.queues:
-            self.counter = clock.now = max(self.counter, clock.now)
+            self.counter = clock.now = self.counter if self.counter > clock.now else clock.now
         elif not self.queues:
             self.counter = max(self.counter, min(clock.now, *(each.lowest_counter for each in clock.queues)))
 
@@ -98,22 +98,19 @@ class Ticket:
         self.is_evicted = False
         self._charged = 0.0
 
-    def charge(self, uncached: int) -> None:
+    def charge(self, uncached: int, part: float = 1) -> None:
         """Replaces any earlier charge. It comes before the work, or a flood would all start for free."""
-        self.uncached = uncached
+        self.uncached, share = uncached, self.share
         cached = self.prompt - uncached if uncached < self.prompt else 0
-        self._set_charge(uncached + CACHED_COST * cached + ANSWER_COST * self.answer)
-
-    def refund(self) -> None:
-        self._set_charge(0)
-
-    def _set_charge(self, work: float) -> None:
-        share = self.share
-        charge = work / share.client.limits.weight
+        work = uncached + CACHED_COST * cached + ANSWER_COST * self.answer
+        charge = part * work / share.client.limits.weight
         share.counter += charge - self._charged
         self._charged = charge
         for queue in share.queues:
             queue.reorder(share)
+
+    def refund(self) -> None:
+        self.charge(self.uncached, 0)
 
 
 class _Lane(Generic[Item]):

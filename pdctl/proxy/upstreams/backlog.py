@@ -79,6 +79,8 @@ class Backlog:
         share, held = job.ticket.share, self.held
         if not job.ticket.is_shared:
             return bool(self._long) and not self._overtakes(job.tokens) and (bool(held) or self._is_busy(now))
+        if not held.items and 0 < (self.tokens + job.tokens) * self.token_seconds < BUSY_SECONDS:
+            return False
         if held.items and share.counter > held.lowest_counter:
             return True
         if share not in self._clients and held not in share.queues:  # it is next, and has nothing here
