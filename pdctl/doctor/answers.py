@@ -20,6 +20,7 @@ def is_garbage(line: str) -> bool:
     """Whether it shows logits that are NaN, or an answer that is mostly one short piece, over and over."""
     answers = (match[1] for match in _ANSWER.finditer(line))
     return bool(_NOT_A_NUMBER.search(line)) or any(
-        2 * sum(len(run[0]) for run in _REPEATS.finditer(answer) if run[1].strip()) > len(answer)
+        2 * sum(len(run[0]) for run in _REPEATS.finditer(answer) if run[1].replace("\\n", "").strip())
+        > len(answer)
         for answer in answers
     )

@@ -88,6 +88,7 @@ class Timeline:
         self._launches: list[int] = []
         self._begins: list[int] = []
         self._readies: list[int] = []
+        self._answers: list[int] = []
         self._run = _Run()
         time = None
         for position, line in lines.items():
@@ -129,6 +130,7 @@ class Timeline:
         elif event in ("answered", "work_ends"):
             run.phase = "finished" if event == "work_ends" and not run.servers else "serving"
             self.last_work = position
+            self._answers.append(position)
         elif statistics := read_statistics(position, line):
             run.phase = "finished" if run.phase == "finished" else "serving"
             self.statistics.append(statistics)
@@ -199,11 +201,14 @@ class Timeline:
         return is_over or (self.has_served and self.tracebacks.was_ignored(position))
 
     def got_past(self, position: int) -> bool:
-        """Whether it is from a start, and that start came up, or a later one came up or failed anew."""
-        # An engine that begins, and only then fails, was not stopped by what came before it.
-        is_early = self.phases[position] != "serving" and self.tracebacks.error_at(position) is not None
-        if is_early and _next(self._begins, position) < min([self._last_error, *self.deaths[:1]]):
-            return True
+        """Whether the run went on from it: to come up or to answer, or to fail of something else."""
+        if self.tracebacks.error_at(position):
+            if self.tracebacks.was_ignored(position) and position < self._crash:
+                return True
+            if self.phases[position] == "serving":
+                return _next(self._answers, position) < self._crash
+            if _next(self._begins, position) < min([self._last_error, *self.deaths[:1]]):
+                return True
         if self.phases[position] != "starting":
             return False
         death = _next(self.deaths, position)
@@ -217,6 +222,12 @@ class Timeline:
     @cached_property
     def _last_error(self) -> int:
         return max(self.tracebacks.errors.keys() - set(self.deaths), default=-1)
+
+    @cached_property
+    def _crash(self) -> int:
+        """The first death, if an exception of its own comes with it."""
+        errors, inside = self.tracebacks.errors, self.tracebacks.is_inside
+        return next((at for at in self.deaths[:1] if any(e > at and inside(e, at) for e in errors)), -1)
 
     def refused_request(self, position: int) -> bool:
         """Whether the API server answered this exception with a 4xx status."""

@@ -18,7 +18,7 @@ from pdctl.doctor.targets import is_final, release
 from pdctl.doctor.wording import wanted_torch
 
 _EVIDENCE_LINES, _EVIDENCE_WIDTH = 3, 400
-GOT_PAST = "the log goes on past this: a server came up, or a later start failed in another way"
+GOT_PAST = "the log goes on past this: the server went on to work, or to fail in another way"
 
 
 @cache

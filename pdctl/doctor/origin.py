@@ -16,7 +16,7 @@ _LIBRARY = re.compile(r"[\w./-]{1,300}\.so[\d.]{0,20}(?=: (?:undefined symbol|fi
 _NOBODYS = re.compile(r"^<|/python3[\d.]{0,9}/|/Lib/|torchinductor|torch_compile_cache|\.(?:pyx|pxi|cc|cpp)$")
 # These raise on their caller's behalf, so they are blamed only if their own import fails.
 _GO_BETWEENS = re.compile(
-    r"torch|pydantic\w*|typing_extensions|zmq|msgspec|uvloop|anyio|starlette|fastapi|uvicorn|cloudpickle"
+    r"torch|torch_npu|pydantic\w*|typing_extensions|zmq|msgspec|uvloop|anyio|starlette|fastapi|uvicorn|cloudpickle"
     r"|numpy|einops|tvm_ffi|httpx|httpcore|requests|urllib3|filelock|psutil|packaging"
 )
 _PART_FRAMES = 3  # frames further out only lead there
@@ -80,11 +80,12 @@ def _module_of(file: str) -> str | None:
         return installed[1].partition("/")[0]
     if _NOBODYS.search(file):
         return None
-    # In a source tree, the outermost known folder: vLLM has folders named after other packages.
-    folders = [folder for folder in file.split("/")[:-1] if _known(folder)]
-    plugins = [folder for folder in folders if folder.startswith("vllm_") and "flash" not in folder]
+    # A source tree. vLLM has folders named after other packages, and so may a user be.
+    folders = re.sub(r"^/home/[^/]*", "", file).split("/")[:-1]
+    known = [folder for folder in folders if _known(folder) or _GO_BETWEENS.fullmatch(folder)]
+    known.sort(key=lambda folder: (not folder.startswith("vllm_"), folder != "vllm"))
     is_script = bool(re.search(r"/(?:bin|examples|tests|benchmarks)/", file))
-    return "" if is_script else next(iter([*plugins, *folders]), "")
+    return "" if is_script else next(iter(known), "")
 
 
 def _part(frames: Sequence[StackFrame]) -> Part | None:

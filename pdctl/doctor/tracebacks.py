@@ -35,8 +35,14 @@ _CONTINUES = re.compile(r":$|validation errors? for \w{1,80}$")
 _FRAME = re.compile(r'File "([^"]{1,300})"(?:, line (\d{1,9}))?(?:,? in (\S{1,100}))?')
 _CODE = ("raise ", "except ", "return ", "assert ", "with ", "if ", "class ", "#", "^", "~", "warnings.warn")
 _LINKS = ("During handling of the above", "The above exception was")
+_IGNORED = re.compile(r"Exception (?:ignored|in thread .{1,40}_report_usage)")
 _TEARDOWN = re.compile(r"__del__|shutdown|finaliz|_exit|cleanup|destroy|^close$")
-_SLIP = re.compile(r"(?:Key|Index|Attribute|Type|Name|UnboundLocal|ZeroDivision)Error\b|AssertionError$")
+_SLIP = re.compile(
+    r"(?:Key|Index|Attribute|Type|Name|UnboundLocal|ZeroDivision)Error\b|AssertionError$"
+    r"|ValueError: (?:.{1,12} values to unpack|invalid literal|could not convert|m..\(\) )"
+    r"|RuntimeError: (?:shape|The (?:expanded )?size of|mat1 and mat2|Sizes of tensors|Expected all tensors)"
+)
+_DELIBERATE = re.compile(r"AssertionError: |ValueError: |NotImplementedError: |.{0,200}Value error, ")
 # Messages that only carry another: a worker's, a validator's, or that of an exception in the compiler.
 _CARRIED = re.compile(
     r"Worker failed with error '(.*)', please check|(?:Value error|Assertion failed), (.*?)(?: \[type=|$)"
@@ -96,7 +102,7 @@ class LoggedError:
         """Whether its author raised it on purpose, with a sentence that says why."""
         message = self.message
         is_raised = self.statement.startswith("raise ") and not _CARRIED.search(message[:2000])
-        on_purpose = is_raised or message.startswith("AssertionError: ") or "Value error, " in message
+        on_purpose = is_raised or bool(_DELIBERATE.match(message) and not _SLIP.match(message))
         return on_purpose and len(message.split()) > _SENTENCE
 
 
@@ -137,7 +143,7 @@ class Tracebacks:
         is_continued, stream.is_continued = stream.is_continued, False
         quoting, stream.quoting = stream.quoting, line if _QUOTES.search(text) else None
         is_dumping, stream.is_dumping = stream.is_dumping, text.startswith(("Current thread 0x", "Stack (m"))
-        stream.is_ignored |= text.startswith("Exception ignored")
+        stream.is_ignored |= bool(_IGNORED.match(text))
         if stream.is_ignored:
             self._ignored.add(position)
         if text.startswith("Exception ignored"):
@@ -213,7 +219,7 @@ class Tracebacks:
         return 0 < error.begins - outer <= 2 and self._lines[position].process == self._lines[outer].process
 
     def was_ignored(self, position: int) -> bool:
-        """Whether Python only printed it, as it does for an exception in a destructor."""
+        """Whether Python only printed it, as in a destructor or in vLLM's thread for usage statistics."""
         return position in self._ignored
 
     def interrupts_work(self, position: int) -> bool:

@@ -10,6 +10,7 @@ from pdctl.doctor.patterns import search
 from pdctl.doctor.tracebacks import LoggedError
 
 _FRAMES = 3
+_LOOK_UPS = ("KeyError", "StopIteration", "_queue.Empty", "queue.Empty")
 _LAST_WORDS = 5  # lines before a report of a death
 
 
@@ -47,7 +48,12 @@ def _innermost(timeline: Timeline, errors: Sequence[LoggedError], headings: Sequ
     sure = [
         error for error in errors if not error.is_quoted or any(inside(error.position, h) for h in headings)
     ]
-    return next((error for error in sure[:2] if error.is_reason and not error.is_quoted), (sure or errors)[0])
+    first = next(
+        (error for error in sure[:2] if error.is_reason and not error.is_quoted), (sure or errors)[0]
+    )
+    # Code catches a failed look-up in order to say what it means.
+    meanings = (error for error in errors if error.position in first.chain and error.is_explained)
+    return next(meanings, first) if first.message.startswith(_LOOK_UPS) else first
 
 
 def _presented(timeline: Timeline, error: LoggedError) -> Hit:

@@ -6,6 +6,7 @@ unknown is left out. In a fix, every value is quoted for the shell, except the f
 
 import re
 import shlex
+import sys
 import textwrap
 from collections.abc import Mapping
 
@@ -129,7 +130,7 @@ def common_values(facts: Facts) -> dict[str, str]:
 def error_values(hit: Hit) -> dict[str, str]:
     """The values that say whose error it is, and what announced it."""
     origin, provider = hit.origin, hit.values.get("provider")
-    involved = dict.fromkeys(filter(None, [origin.package, package_of(provider) if provider else None]))
+    involved = [*dict.fromkeys(filter(None, [origin.package, package_of(provider) if provider else None]))]
     part = origin.part if hit.rule.is_fallback else None  # a rule knows better than the file's name
     advice = [package.advice for package in involved]
     line = hit.evidence[0] if hit.evidence else ""
@@ -145,6 +146,12 @@ def error_values(hit: Hit) -> dict[str, str]:
         "about_part": Fragment(f"{part.advice} " if part else ""),
         "message": textwrap.shorten(message, _MESSAGE_WIDTH, placeholder="..."),
     }
+    if provider in sys.stdlib_module_names:
+        values["provider"] = "Python, or another operating system"
+    elif provider:
+        values["provider"] = (
+            "its own files" if len(involved) == 1 and origin.package else _titled(involved[-1])
+        )
     if hit.heading:
         values |= {"outcome": hit.heading.summary, "otherwise": Fragment(hit.heading.fix)}
     return {name: value for name, value in values.items() if value}

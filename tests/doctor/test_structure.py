@@ -38,6 +38,7 @@ def first(log):
         (["vllm/a.py <module>", "torch/__init__.py <module>"], "torch"),
         (["vllm/a.py f", "/src/vllm/vllm-ascend/vllm_ascend/ops/triton/a.py g"], "vllm-ascend"),
         (["/src/vllm/vllm/v1/ray/a.py f", "/tmp/torchinductor_me/ab/c.py call"], "vLLM"),
+        (["/home/ray/vllm/vllm/a.py f", "/build/zmq/backend/_zmq.py g"], "vLLM"),
         (["vllm/a.py f", "/home/me/vllm/examples/run.py callback"], "The run"),
     ],
 )
@@ -105,6 +106,19 @@ def test_the_innermost_message_is_the_finding(log, reason):
     assert finding.summary.endswith(reason)
 
 
+@pytest.mark.parametrize(("inner", "shown"), [("KeyError: 7", "no such rope type"), ("OSError: odd", "odd")])
+def test_only_a_failed_look_up_yields_to_the_exception_that_handles_it(inner, shown):
+    outer = raised("ValueError: the model has no such rope type", "vllm/a.py f")
+    log = raised(inner, "vllm/a.py f") + "During handling of the above exception, another occurred:\n" + outer
+    assert first(log).summary.endswith(shown)
+
+
+def test_the_thread_for_usage_statistics_crashes_no_engine():
+    log = "Exception in thread Thread-1 (_report_usage_worker):\n" + raised("OSError: odd", "vllm/u.py f")
+    log += "ERROR EngineCore failed to start.\n" + raised("KeyError: 7", "vllm/a.py f")
+    assert first(log).summary.endswith("KeyError: 7")
+
+
 def test_a_childs_notice_does_not_hide_its_traceback():
     log = "RuntimeError: Error raised in subprocess:\nloading\n" + raised("KeyError: 7", "acme/a.py f")
     assert first(log).summary == "acme failed: KeyError: 7"
@@ -125,6 +139,40 @@ def test_a_childs_notice_does_not_hide_its_traceback():
 )
 def test_an_exceptions_words_outweigh_the_names_of_its_frames(error, frames, expected):
     assert ids(diagnose_log(raised(error, *frames))) == [expected]
+
+
+@pytest.mark.parametrize("earlier", ["KeyError: 1", "OSError: [Errno 24] Too many open files"])
+def test_an_error_that_only_failed_a_request_is_not_the_cause_of_a_later_crash(earlier):
+    crash = "ERROR EngineCore encountered a fatal error.\n" + raised("KeyError: 7", "vllm/a.py f")
+    log = SERVED + raised(earlier, "vllm/b.py g") + SERVED.splitlines(keepends=True)[1] + crash
+    assert first(log).summary.endswith("KeyError: 7")
+
+
+@pytest.mark.parametrize(
+    ("caller", "provider", "summary"),
+    [
+        ("acme", "vllm.utils", "acme expects another release of vLLM"),
+        ("vllm", "vllm.utils", "vLLM expects another release of its own files"),
+        ("vllm", "os", "vLLM expects another release of Python, or another operating system"),
+    ],
+)
+def test_a_missing_name_gives_both_sides_of_the_mismatch(caller, provider, summary):
+    assert (
+        first(raised(f"ImportError: cannot import name 'a' from '{provider}'", f"{caller}/a.py f")).summary
+        == summary
+    )
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        ("ValueError: the lease must be longer than a second", "on purpose, and"),
+        ("ValueError: not enough values to unpack (expected 3, got 2)", "a bug in vLLM"),
+        ("OSError: the disk was taken out of its bay", "does not know"),
+    ],
+)
+def test_a_refusal_is_told_from_an_accident(error, words):
+    assert words in first(raised(error, "vllm/a.py f")).cause
 
 
 def test_an_error_that_did_not_stop_the_engine_beginning_is_not_the_cause():

@@ -188,18 +188,11 @@ rules:
       - unset PYTORCH_CUDA_ALLOC_CONF
 
   - id: connector-setting-conflicts
-    summary: The connector can't be combined with another setting
+    summary: The connector lacks a setting that it needs
     match:
-      - 'not (?:yet )?supported with KV transfer|incompatible with KV connectors|Error.{0,100}Connector.{0,60}(?:does not support|requires|only supports)'
-      - '(?:cpu_bytes_to_use|num_cpu_blocks) must be specified|MOONCAKE_CONFIG_PATH'' is not set|conflicting (?:data|tensor) parallel size|Connector name is not set|kv_transfer_config must be set'
-      - 'KeyError: ''(?:http_port|proxy_ip|proxy_port|connectors|shared_storage_path)''|Unsupported spec type|CPU Offloading is currently only supported|assert .{1,4}[dt]p_size.{1,4} in'
-      - 'only (?:supports PD-mixed mode|be enabled on PD-disaggregated)|do not support recompute mode|vllm model for \S+ not found|Tensor start addr \S+ is not align'
-      - 'Bidirectional KV transfer is not supported|is incompatible with \w*Connector|Multiple connectors provide a KV cache memory pool|Key clash in kv_transfer_params|kv_connector_module_path cannot be an empty|Only one \w+Connector may be configured'
-      - 'Invalid NixlConnector transfer_mode|kv_lease_duration must be|do not support bidirectional KV transfer|Only one connector can produce KV transfer params|bootstrap_server_address must specify|only (?:supported on|on) (?:prefill or PD-mixed|PD-disaggregated)|supported only on prefill'
-    cause: The message names a feature that this connector does not support, or a setting that it needs.
-    fix: >-
-      Turn that feature off, or give the setting, which for most connectors goes in
-      kv_connector_extra_config.
+      - 'KeyError: ''(?:http_port|proxy_ip|proxy_port|connectors|shared_storage_path)''|assert .{1,4}[dt]p_size.{1,4} in'
+    cause: It reads that key without a default.
+    fix: Give it in kv_connector_extra_config.
 
   - id: example-connector-crash
     summary: ExampleConnector loaded less KV than the prompt needs

@@ -452,13 +452,6 @@ rules:
         fix: >-
           Use weights made for this vllm-ascend, with `--quantization ascend`; or use the unquantised model.
 
-  - id: engines-disagree
-    summary: The data-parallel engines were started differently
-    match:
-      - 'Configuration mismatch detected for engine|Remote engine \d+ must (?:not )?use --headless|unexpected data parallel rank|Every node should have a unique IP'
-    cause: All ranks of one engine need the same flags, and each host its own rank and address.
-    fix: Start every host with the same model flags, and correct what the message names.
-
   - id: config-unreadable
     summary: vLLM can't read its --config file
     match:

@@ -55,9 +55,7 @@ expandable-segments:
     ValueError: KV connector NixlConnector is incompatible with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True
 connector-setting-conflicts:
   - |
-    RuntimeError: Key clash in kv_transfer_params from multiple connectors: a
-  - |
-    NotImplementedError: FP8 KV cache is not yet supported with KV transfer on CPU
+    KeyError: 'http_port'
 example-connector-crash:
   - |
     File "/env/v1/example_connector.py", line 1, in inject_kv_into_layer

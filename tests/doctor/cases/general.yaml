@@ -93,9 +93,6 @@ worker-timed-out:
 weights-do-not-fit-model:
   - |
     KeyError: 'layers.0.mlp.down_proj.weight_scale'
-engines-disagree:
-  - |
-    RuntimeError: Configuration mismatch detected for engine 1.
 config-unreadable:
   - |
     ERROR Unable to read the config file at a.yaml. Check path correctness
