@@ -331,7 +331,13 @@ rules:
       - 'torchaudio\S*\.so: undefined symbol|Could not load this library: \S*torchaudio'
       - 'PyTorch and TorchAudio were compiled with different CUDA'
       - 'import of torchaudio failed'
-    explains: [lazy-import-failed, extension-abi, undefined-symbol, cuda-runtime-missing, import-fails]
+    explains:
+      - lazy-import-failed
+      - extension-abi
+      - undefined-symbol
+      - cuda-runtime-missing
+      - library-missing
+      - import-fails
     cause: >-
       Before 2.11, each torchaudio fits one release of torch. From 2.11 it needs a torch at least as new,
       and PyPI's is a CUDA build. transformers imports it whenever it is installed.

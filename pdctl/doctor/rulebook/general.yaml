@@ -324,10 +324,10 @@ rules:
 
   - id: shutdown-noise
     severity: info
-    summary: Errors were logged only after the work had ended
+    summary: Errors were logged, but only outside the work
     cause: >-
       The server had been told to stop, or the script had finished. Its processes end in no fixed order, and
-      each reports that another is gone.
+      each reports that another is gone. Or the error is from a destructor, or the thread for usage statistics.
     fix: >-
       Nothing to do. If nobody meant to stop it, find what sent the signal, such as a liveness probe or a
       scheduler.
