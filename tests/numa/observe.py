@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
@@ -18,8 +19,8 @@ import psutil
 from pdctl.connector.lending import read_teams
 from pdctl.runtime.inputs import preview
 from pdctl.topology.load import load_topology
-from tests.deployment import Deployment
-from tests.lending import watch_lending, watch_pacing
+from tests.deployment import Deployment, wait_for
+from tests.lending import computing_cpus, watch_lending, watch_pacing
 
 PATIENCE = 3000
 
@@ -83,7 +84,40 @@ def reload(deployment):
     assert deployment.pdctl("reload").returncode == 0
 
 
-def observe(python, topology, tools, prompt, then=(), lends=False, paces=False):
+def borrow_and_heal(deployment):
+    """For real vLLM: where a lone prefill computes beside an idle decode, and beside one that restarts."""
+
+    def look():
+        with ThreadPoolExecutor(1) as client:
+            answer = client.submit(deployment.text, [1, 2, 3], 4, on="prefill-0")
+            cpus = set()
+            while not answer.done():
+                cpus.update(computing_cpus(deployment.process("prefill-0", "Worker"), 1))
+            answer.result()
+        return sorted(cpus)
+
+    seen = {"idle": look()}
+    deployment.process("decode-0").kill()
+    while not deployment.instance("decode-0")["restarts"]:
+        time.sleep(1)
+    # Held at its start, so that it uses no core while prefill is watched.
+    wait_for(lambda: deployment.instance("decode-0")["pid"], PATIENCE)
+    (server := deployment.process("decode-0")).suspend()
+    time.sleep(3)
+    seen["restarting"] = look()
+    server.resume()
+    while deployment.status()["state"] == "degraded":
+        time.sleep(3)
+    return seen
+
+
+def end_by_janitor(deployment):
+    psutil.Process(deployment.status()["pid"]).kill()
+    while deployment.processes():
+        time.sleep(3)
+
+
+def observe(python, topology, tools, prompt, then=(), lends=False, paces=False, survives=False):
     folder = Path(tempfile.mkdtemp())
     for tool in tools:
         (folder / tool).symlink_to(shutil.which(tool))
@@ -101,6 +135,11 @@ def observe(python, topology, tools, prompt, then=(), lends=False, paces=False):
         for name in then:
             globals()[name](deployment)
             seen["moments"][name] = snapshot(deployment, prompt)
+        if survives:
+            seen["borrowing"] = borrow_and_heal(deployment)
+            seen["moments"]["heal"] = snapshot(deployment, prompt)
+            end_by_janitor(deployment)
+            seen["after_janitor"] = deployment.leftovers()
     except Exception:
         seen["error"] = traceback.format_exc()
     logs = (deployment.home / "state").glob("deployments/*/logs/*.log")
@@ -112,4 +151,4 @@ def observe(python, topology, tools, prompt, then=(), lends=False, paces=False):
 
 if __name__ == "__main__":
     cases = json.loads(Path(sys.argv[1]).read_text())
-    print(json.dumps({name: observe(**case) for name, case in cases.items()}))
+    print(json.dumps({name: observe(**case) for name, case in cases.items()}, default=str))

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from pdctl.doctor.api import diagnose_log
 from tests.deployment import merged
 from tests.numa import placement
 from tests.numa.guest import ROOT, observe_in_guest
@@ -24,26 +25,52 @@ def model(tmp_path_factory, engine_python):
     return make_tiny_model(engine_python, tmp_path_factory.mktemp("guest") / "model")
 
 
+def run_in_guest(model, python, change, **options):
+    topology = {
+        "model": model,
+        "fallback": "fail",
+        "engine": {"args": {"dtype": "float32"}, "env": {"VLLM_ENGINE_READY_TIMEOUT_S": "3000"}},
+        "prefill": {"kv_cache": "64MiB"},
+        "decode": {"kv_cache": "64MiB"},
+        "transfer": {"tmpfs": {"path": MOUNT}},
+        "proxy": {"routing": "always"},
+        "supervisor": {"start_timeout": 3000},
+    }
+    shipped = yaml.safe_load((ROOT / "configs/two-socket.yaml").read_text())
+    case = {"python": python, "topology": merged(merged(shipped, topology), change), "prompt": PROMPT}
+    case["tools"] = ["numactl", "taskset", "mount", "umount", "lscpu", "sh"]
+    return observe_in_guest({"real": case | options}, Path(model).parent, python, CORES)["real"]
+
+
 @pytest.fixture(scope="module")
 def run(model, engine_python):
+    """It tries both libraries. Prefill has Intel's, so its worker is a fork. Decode's is spawned early."""
     (gnu_openmp,) = Path(engine_python).parents[1].glob("lib/*/site-packages/torch/lib/libgomp*")
-    topology = merged(
-        yaml.safe_load((ROOT / "configs/two-socket.yaml").read_text()),
-        {
-            "model": model,
-            "fallback": "fail",
-            "engine": {"args": {"dtype": "float32"}, "env": {"VLLM_ENGINE_READY_TIMEOUT_S": "3000"}},
-            # One boot tries both libraries: prefill gets pdctl's own choice, which is Intel's.
-            "prefill": {"kv_cache": "64MiB"},
-            "decode": {"kv_cache": "64MiB", "env": {"LD_PRELOAD": str(gnu_openmp)}},
-            "transfer": {"tmpfs": {"path": MOUNT}},
-            "proxy": {"routing": "always"},
-            "supervisor": {"start_timeout": 3000},
-        },
-    )
-    case = {"python": engine_python, "topology": topology, "prompt": PROMPT}
-    case["tools"] = ["numactl", "taskset", "mount", "umount", "lscpu", "sh"]
-    return observe_in_guest({"real": case}, Path(model).parent, engine_python, CORES)["real"]
+    return run_in_guest(model, engine_python, {"decode": {"env": {"LD_PRELOAD": str(gnu_openmp)}}})
+
+
+def assert_all_came_from_spares(run):
+    for name in run["moments"]:
+        for tree in run["moments"][name]["processes"].values():
+            assert tree[0]["title"].startswith("python -m"), "a spare gives the server this title"
+    assert not [line for log in run["logs"].values() for line in log.splitlines() if " spare" in line]
+
+
+def test_both_kinds_of_spare_start_their_engines(run):
+    assert_all_came_from_spares(run)
+
+
+def test_an_engine_heals_from_its_spare_while_the_survivor_borrows_its_cores(model, engine_python):
+    run = run_in_guest(model, engine_python, {"lending": {"mode": "always"}}, survives=True)
+    healed, (prefill, decode) = moment_of(run, "heal"), (each["rank_cpus"][0] for each in run["instances"])
+    assert_all_came_from_spares(run)
+    assert [each["restarts"] for each in healed["status"]["instances"]] == [0, 1]
+    assert healed["answer"]["text"] == reference_answer(engine_python, model, PROMPT, 8)["text"]
+    assert run["borrowing"] == {"idle": prefill + decode, "restarting": prefill + decode[1:]}
+    placement.assert_one_compute_thread_a_core(run, healed)
+    placement.assert_each_ranks_memory_is_on_its_node(run, healed, lambda cpu: cpu // CORES, KV_BYTES)
+    assert run["after_janitor"] == [] and MOUNT not in run["mounts_after"]
+    assert not [each for each in diagnose_log(run["logs"]["decode-0"]) if each.severity == "error"]
 
 
 def test_the_answer_is_the_models_own_and_came_through_the_mounted_tmpfs(run, model, engine_python):
