@@ -2,7 +2,7 @@
 
 from operator import attrgetter
 from time import monotonic
-from typing import Literal
+from typing import Literal, get_args
 
 from pdctl.proxy.metrics import ProxyMetrics
 from pdctl.proxy.upstreams.table import Upstream
@@ -11,13 +11,28 @@ from pdctl.proxy.upstreams.table import Upstream
 Stage = Literal["queue", "prefill", "transfer", "decode"]
 
 _name = attrgetter("name")
+# `%d` is quicker than an f-string's `int()`.
+_TIMINGS = {stage: f"{stage};dur=%d, ".encode() for stage in get_args(Stage)}
+_SUMMARY = (
+    "mode=%s engines=%s retries=%d ms=%d prompt=%d cached=%d loaded=%d computed=%d answer=%d "
+    "queue_ms=%d prefill_ms=%d transfer_ms=%d first_token_ms=%s longest_gap_ms=%d"
+)
 
 
 class RequestRecord:
     """The counts are the client's: a retry or a continuation adds nothing for work that is done again."""
 
     __slots__ = (
-        *("_is_counted", "_metrics", "answer_tokens", "began", "cached_tokens", "client", "engines"),
+        *(
+            "_is_counted",
+            "_metrics",
+            "answer_tokens",
+            "began",
+            "cached_tokens",
+            "client",
+            "computes",
+            "engines",
+        ),
         *("first_token_at", "has_begun", "id", "last_token_at", "loaded_tokens", "longest_gap", "mode"),
         *("model", "prompt_tokens", "recorded", "retries", "seconds", "stage", "stage_began"),
     )
@@ -26,6 +41,7 @@ class RequestRecord:
         self.id = request_id
         self.client = ""  # its key's name, which is safe to show
         self.model = ""
+        self.computes = False  # unlike a lookup, or a request that was refused for its key or its route
         self.stage: Stage = "queue"
         self.began = self.stage_began = monotonic()
         self.seconds: dict[Stage, float] = {}  # in each stage that it has left
@@ -51,7 +67,7 @@ class RequestRecord:
     def backdate(self, stage: Stage, seconds: float) -> None:
         """The present stage began with so long in another, as only the engine could see."""
         self.seconds[stage] = self.seconds.get(stage, 0.0) + seconds
-        self.stage_began += seconds
+        self.seconds[self.stage] = self.seconds.get(self.stage, 0.0) - seconds
 
     def note_prompt(self, tokens: int, cached: int) -> None:
         """Some reports lack the cached tokens, or have only a part of them, so the highest holds."""
@@ -85,24 +101,30 @@ class RequestRecord:
 
     def server_timing(self) -> bytes:
         """The header, with the stages so far. A stream's head leaves with its first token."""
-        now, seconds, header = monotonic(), self.seconds.copy(), "server-timing: "
+        now, seconds, header = monotonic(), self.seconds, b"server-timing: "
         if not (self.first_token_at and self.stage == "decode"):
-            seconds[self.stage] = seconds.get(self.stage, 0.0) + now - self.stage_began
-        for stage, spent in seconds.items():
-            header += f"{stage};dur={int(spent * 1000)}, "
-        whole = "first_token" if self.first_token_at else "total"
-        return f"{header}{whole};dur={int((now - self.began) * 1000)}\r\n".encode()
+            seconds = {**seconds, self.stage: seconds.get(self.stage, 0.0) + now - self.stage_began}
+        for stage in seconds:
+            header += _TIMINGS[stage] % (seconds[stage] * 1000)
+        whole = b"%bfirst_token;dur=%d\r\n" if self.first_token_at else b"%btotal;dur=%d\r\n"
+        return whole % (header, (now - self.began) * 1000)
 
-    def summary(self, ended: float) -> str:
-        engines, seconds = ",".join(map(_name, self.engines)), self.seconds
-        prompt, cached = self.prompt_tokens, self.cached_tokens
-        first_token = int((self.first_token_at - self.began) * 1000) if self.first_token_at else "-"
-        return (
-            f"mode={self.mode or '-'} engines={engines or '-'} "
-            f"retries={self.retries} ms={int((ended - self.began) * 1000)} "
-            f"prompt={prompt} cached={cached} loaded={self.loaded_tokens} computed={prompt - cached} "
-            f"answer={self.answer_tokens} queue_ms={int(seconds.get('queue', 0) * 1000)} "
-            f"prefill_ms={int(seconds.get('prefill', 0) * 1000)} "
-            f"transfer_ms={int(seconds.get('transfer', 0) * 1000)} "
-            f"first_token_ms={first_token} longest_gap_ms={int(self.longest_gap * 1000)}"
+    def summary(self) -> str:
+        """Once it has left its last stage."""
+        seconds, began, prompt, cached = self.seconds, self.began, self.prompt_tokens, self.cached_tokens
+        return _SUMMARY % (
+            self.mode or "-",
+            ",".join(map(_name, self.engines)) or "-",
+            self.retries,
+            (self.stage_began - began) * 1000,
+            prompt,
+            cached,
+            self.loaded_tokens,
+            prompt - cached,
+            self.answer_tokens,
+            seconds.get("queue", 0) * 1000 if self.computes else 0,
+            seconds.get("prefill", 0) * 1000,
+            seconds.get("transfer", 0) * 1000,
+            int((self.first_token_at - began) * 1000) if self.first_token_at else "-",
+            self.longest_gap * 1000,
         )

@@ -148,7 +148,8 @@ class StreamRelay:
             self._generation.note_tally(event)
             return b""
         if payload.strip() == b"[DONE]":
-            self._note_first_token()
+            if not self._is_flowing:
+                self._note_first_token()
             self._has_ended, self._is_flowing = True, False
             return event
         try:

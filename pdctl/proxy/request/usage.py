@@ -4,9 +4,9 @@ The cache's figures are true only in the reply of the engine that computed the c
 nothing to a cache, and a continuation has another prompt.
 """
 
-import json
 import re
 from contextlib import suppress
+from typing import Any
 
 import orjson
 
@@ -15,39 +15,43 @@ from pdctl.proxy.request.body import Document, load_exactly
 # On /v1/messages, `input_tokens` leaves out the other two.
 _MESSAGES_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _TALLY = re.compile(rb"(\d{1,9}) (\d{1,9}) (\d{1,9}) (\d{1,9}) (\d{1,9})")
-_read_value = json.JSONDecoder().raw_decode
+_USAGE = re.compile(rb'"usage": ?(\{[^{}]*(?:\{[^{}]*(?:\{[^{}]*\}[^{}]*)*\}[^{}]*)*\})')  # three levels deep
 
 
-def counts_of(usage: object) -> tuple[int, int, int]:
+def counts_of(usage: Any) -> tuple[int, int, int]:
     """The prompt's tokens, the cached ones among them, and the answer's, in any API's form; 0 if unsaid."""
-    if type(usage) is not dict:
+    try:
+        details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+        cached = (details.get("cached_tokens") if details else usage.get("cache_read_input_tokens")) or 0
+        if "input_tokens" in usage:
+            prompt, answer = (
+                sum(usage.get(name) or 0 for name in _MESSAGES_COUNTS),
+                usage.get("output_tokens"),
+            )
+        else:
+            prompt, answer = (
+                usage.get("prompt_tokens", usage.get("total_tokens")),
+                usage.get("completion_tokens"),
+            )
+        prompt, answer = prompt or 0, answer or 0
+        is_sane = 0 <= prompt | cached | answer < 2**32  # only integers have `|`
+    except (AttributeError, TypeError):
         return 0, 0, 0
-    details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
-    cached = _count(details, "cached_tokens") if type(details) is dict else 0
-    if "input_tokens" not in usage:
-        prompt = _count(usage, "prompt_tokens" if "prompt_tokens" in usage else "total_tokens")
-        return prompt, cached, _count(usage, "completion_tokens")
-    fresh, read, written = (_count(usage, name) for name in _MESSAGES_COUNTS)
-    return fresh + read + written, cached or read, _count(usage, "output_tokens")
+    return (prompt, cached, answer) if is_sane else (0, 0, 0)
 
 
 def usage_in(answer: bytes) -> object:
     """Of a whole answer, without parsing the rest. What a client wrote in an answer comes before it."""
-    _, found, rest = answer.rpartition(b'"usage":')
+    found = _USAGE.match(answer, answer.rfind(b'"usage":'))
     try:
-        return _read_value(rest.decode().lstrip())[0] if found else None
-    except (ValueError, RecursionError):
+        return found and orjson.loads(found[1])
+    except orjson.JSONDecodeError:
         return None
 
 
 def read_tally(text: bytes) -> list[int]:
     """The figures of `connector.tally.Tally`, or zeros."""
     return list(map(int, found.groups())) if (found := _TALLY.search(text)) else [0] * 5
-
-
-def _count(holder: Document, name: str) -> int:
-    count = holder.get(name)
-    return count if type(count) is int and 0 < count < 2**32 else 0
 
 
 def cache_figures(reply: Document) -> Document:

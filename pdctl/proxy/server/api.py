@@ -5,7 +5,6 @@ import itertools
 import re
 import secrets
 import traceback
-from time import monotonic
 
 import orjson
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -20,6 +19,7 @@ from pdctl.proxy.request.lookups import look_up
 from pdctl.proxy.request.routes import ROUTES, ApiRoute, route_with_id
 from pdctl.proxy.request.stream import ClientStream
 from pdctl.proxy.server.cors import check_origin
+from pdctl.proxy.wire.batch import Batch
 from pdctl.proxy.wire.errors import HttpError, QuarantinedError
 from pdctl.proxy.wire.request import HttpRequest
 
@@ -41,6 +41,7 @@ class PublicApi:
         self._engine_metrics = MetricsPage(context.upstreams)
         self._id_prefix = secrets.token_hex(10).encode()
         self._serials = itertools.count()
+        self._ended = Batch(self._report)
 
     def screen(self, request: HttpRequest) -> None:
         """Raises if the request may not go to an engine. This needs only its head."""
@@ -77,7 +78,7 @@ class PublicApi:
         context = self._context
         request_id, headers = self._identify(request)
         dispatch = Dispatch(context, request, request_id, headers)
-        record, computes = dispatch.record, False
+        record = dispatch.record
         context.in_flight += 1
         try:
             if request.refusal:
@@ -87,12 +88,13 @@ class PublicApi:
                 record.client = dispatch.caller.shown
             dispatch.client = context.clients.of_caller[dispatch.caller]
             route = self._route_of(request)
-            if computes := bool(route.prompt_field):
+            if route.prompt_field:
+                record.computes = True
                 context.under_way.add(record)
                 request.timing = record.server_timing
             if dispatch.caller and not dispatch.caller.secret:
                 await dispatch.caller.prepare()
-            await (dispatch.generate(route) if computes else look_up(dispatch, route))
+            await (dispatch.generate(route) if record.computes else look_up(dispatch, route))
             outcome = "ok" if request.status == 200 else _outcome_of(request.status)
         except HttpError as error:
             outcome = _fail(request, dispatch.stream, error)
@@ -105,30 +107,27 @@ class PublicApi:
             outcome = _fail(request, dispatch.stream, HttpError(500, "The proxy failed. Its log says why."))
         finally:
             context.in_flight -= 1
-            context.activity.end(record)
-            context.under_way.discard(record)
         known = ROUTES.get(path) or route_with_id(path)
         label = known.path if known else "other"
         context.metrics.requests[label, outcome] += 1
-        if computes:
-            record.enter(record.stage)  # which adds up its time
-        ended = monotonic()
-
-        def report() -> None:
-            if computes and context.usage:
-                context.usage.note(record, has_failed=outcome not in ("ok", "cancelled"))
-            context.log.write(
-                f"id={request_id} route={label} status={request.status} outcome={outcome} "
-                f"{record.summary(ended)} peer={request.connection.peer}"
-                f"{dispatch.caller.label if dispatch.caller else ''}"
-            )
-
+        record.enter(record.stage)  # which adds up its time
         if dispatch.abandoned and context.has_engine_key:  # pdctl's middleware comes with the key
-            tally = context.spawn(dispatch.abandoned.ask_for_tally(headers))
-            tally.add_done_callback(lambda _: dispatch.settle())
-            tally.add_done_callback(lambda _: report())
+            asking = context.spawn(dispatch.abandoned.ask_for_tally(headers))
+            asking.add_done_callback(lambda _: dispatch.settle())
+            asking.add_done_callback(lambda _: self._report(dispatch, label, outcome))
         else:
-            report()
+            self._ended.add(dispatch, label, outcome)
+
+    def _report(self, dispatch: Dispatch, route: str, outcome: str) -> None:
+        context, request, record = self._context, dispatch.request, dispatch.record
+        context.activity.end(record)
+        context.under_way.discard(record)
+        if record.computes and context.usage:
+            context.usage.note(record, has_failed=outcome not in ("ok", "cancelled"))
+        context.log.write(
+            f"id={record.id} route={route} status={request.status} outcome={outcome} {record.summary()} "
+            f"peer={request.connection.peer}{dispatch.caller.label if dispatch.caller else ''}"
+        )
 
     def _identify(self, request: HttpRequest) -> tuple[str, bytes]:
         """The request's id, and the headers that engines get."""

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 import httptools
 
 from pdctl.connector.tally import HEADER as TALLY_HEADER
+from pdctl.proxy.wire.batch import Batch
 from pdctl.proxy.wire.errors import HttpError, UpstreamError, UpstreamFault
 from pdctl.proxy.wire.server import StreamSource
 from pdctl.proxy.wire.timeouts import within
@@ -82,7 +83,7 @@ class ConnectionPool:
         self.authority = parts.netloc.encode()
         self.busy: set[UpstreamConnection] = set()
         self.idle: dict[UpstreamConnection, None] = {}  # the most recently used one last
-        self.unsent: list[tuple[UpstreamConnection, bytes]] = []  # until the loop's next pass
+        self.unsent = Batch(UpstreamConnection.write)
         self.heard = 0.0  # when the server last sent anything
         self.progressed_at = 0.0  # when it last showed that it computes: by a stream, or as the owner found
         self.stalled_since = inf  # part of it has stood still since then, whatever the rest has done
@@ -129,11 +130,6 @@ class ConnectionPool:
                 raise
             is_reused = False
             connection = await self._connect(timeout, UpstreamFault.LOST)
-
-    def flush(self) -> None:
-        unsent, self.unsent = self.unsent, []
-        for connection, message in unsent:
-            connection.write(message)
 
     def sweep(self, now: float) -> None:
         for connection in [c for c in self.idle if c.deadline < now]:
@@ -191,10 +187,7 @@ class UpstreamConnection(asyncio.Protocol):
         self._sent = self._heard = monotonic()
         self.deadline = self._sent + timeout
         self._pool.busy.add(self)
-        # Writes cost a busy proxy far less together than each in the middle of its request's other work.
-        if not self._pool.unsent:
-            self._loop.call_soon(self._pool.flush)
-        self._pool.unsent.append((self, message))
+        self._pool.unsent.add(self, message)
         return answer
 
     def write(self, message: bytes) -> None:

@@ -12,6 +12,7 @@ from typing import Any, Protocol, cast
 
 import httptools
 
+from pdctl.proxy.wire.batch import Batch
 from pdctl.proxy.wire.errors import HttpError
 from pdctl.proxy.wire.request import HttpRequest
 from pdctl.units import KIB, format_size
@@ -53,6 +54,7 @@ class HttpServer:
     max_connections: int = sys.maxsize
     body_budget: int = sys.maxsize
     body_cost: int = 0  # of the large requests that are being read or answered
+    unsent: Batch = field(default_factory=lambda: Batch(ClientConnection.flush))  # answers' ends
 
     def __call__(self) -> "ClientConnection":
         return ClientConnection(self)
@@ -82,6 +84,7 @@ class HttpServer:
 
     @property
     def has_unsent_data(self) -> bool:
+        self.unsent.run()
         return any(connection.transport.get_write_buffer_size() for connection in self.connections)
 
     def close_idle(self, since: float) -> None:
@@ -104,6 +107,7 @@ class HttpServer:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        self.unsent.run()
         for connection in list(self.connections):
             connection.is_open = False
             connection.transport.close()
@@ -131,6 +135,7 @@ class ClientConnection(asyncio.Protocol):
         self._undelivered = 0  # bytes that the parser may be hoarding
         self._began = monotonic()  # the last request, or else the connection
         self._cost = 0  # of its requests
+        self._unsent = b""  # the last answer's end, until the loop's next turn
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -152,6 +157,7 @@ class ClientConnection(asyncio.Protocol):
             self.task.cancel()
 
     def eof_received(self) -> None:
+        self.flush()
         self.is_open = False
 
     def pause_writing(self) -> None:
@@ -168,6 +174,8 @@ class ClientConnection(asyncio.Protocol):
         self._advance()
 
     def data_received(self, data: bytes) -> None:
+        if self._unsent:
+            self.flush()
         while data and self._parser:
             self._undelivered += len(data)
             try:
@@ -259,7 +267,11 @@ class ClientConnection(asyncio.Protocol):
             self._refund(request)
         if not self.is_open:
             return
-        self.transport.write(data)
+        if request.keep_alive and not (self._incoming or self._waiting):  # so nothing can overtake it
+            self._unsent = data
+            self._server.unsent.add(self)
+        else:
+            self.transport.write(data)
         if request.keep_alive:
             if not self._incoming:
                 self.deadline = monotonic() + self._server.idle_timeout
@@ -280,12 +292,18 @@ class ClientConnection(asyncio.Protocol):
             self.read_deadline = monotonic() + self._server.idle_timeout
         self.deadline = inf
 
+    def flush(self) -> None:
+        data, self._unsent = self._unsent, b""
+        if data and self.is_open:
+            self.transport.write(data)
+
     @property
     def idle_since(self) -> float:
         answered_at = self.deadline - self._server.idle_timeout
         return answered_at if self._began < answered_at < inf else self._began
 
     def drop(self) -> None:
+        self.flush()
         self.is_open = False
         self._server.connections.discard(self)
         self.transport.abort()

@@ -137,6 +137,7 @@ def serve(pieces):
             connection.data_received(piece)
             while connection.task:
                 await connection.task
+        await asyncio.sleep(0)  # an answer's end leaves at the loop's next turn
         return transport.written
 
     return uvloop.run(run())
