@@ -12,6 +12,7 @@ from pdctl.proxy.credentials import Credentials, tls_context
 from pdctl.proxy.limits import unknown_clients
 from pdctl.proxy.log import LogWriter
 from pdctl.proxy.metrics import ProxyMetrics
+from pdctl.proxy.request.keep_alive import KeepAlive
 from pdctl.proxy.request.record import RequestRecord
 from pdctl.proxy.routing.admission import Admission
 from pdctl.proxy.routing.clients import Clients
@@ -38,6 +39,7 @@ class ProxyContext:
         self.in_flight = 0  # with those that are queued
         self.under_way: set[RequestRecord] = set()  # those of them that compute
         self.activity = Activity(self.under_way)
+        self.keep_alive = KeepAlive()
         self.is_draining = False
         self.background_tasks: set[asyncio.Task[Any]] = set()
         self.keys: dict[bytes, Caller] = {}  # by their digests

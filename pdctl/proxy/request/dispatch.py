@@ -13,7 +13,6 @@ import orjson
 from pdctl.proxy.request.body import Document, RequestBody
 from pdctl.proxy.request.exchange import NO_SUCH_ROUTE, Exchange
 from pdctl.proxy.request.generation import Generation
-from pdctl.proxy.request.keep_alive import KeepAlive
 from pdctl.proxy.request.lease import give_back
 from pdctl.proxy.request.lookups import find_response
 from pdctl.proxy.request.prompt import BYTES_PER_TOKEN
@@ -84,7 +83,7 @@ class Dispatch(Exchange):
         ticket = self._ticket = self._open_ticket(body)
         if body.is_stream:
             self.stream = ClientStream(request, body, record)
-        keep_alive = KeepAlive(request, route, context.settings.stream_keep_alive) if self.stream else None
+            context.keep_alive.watch(request, route)
         try:
             if not queue.try_enter(ticket, body):
                 await queue.wait(ticket, body)
@@ -102,8 +101,7 @@ class Dispatch(Exchange):
                 if record.retries or context.quarantine.suspects:
                     self._attempts.note_success()
         finally:
-            if keep_alive:
-                keep_alive.stop()
+            context.keep_alive.streams.pop(request, None)
             self.settle()
             self.client.end(record.answer_tokens)
             queue.leave(ticket)

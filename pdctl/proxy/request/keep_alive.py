@@ -1,6 +1,5 @@
 """Keeps a silent stream alive through clients' and gateways' idle limits."""
 
-import asyncio
 from time import monotonic
 
 from pdctl.proxy.request.routes import MESSAGES, RESPONSES, ApiRoute
@@ -17,32 +16,26 @@ _CODEX_EVENT = b'event: keepalive\ndata: {"type":"keepalive"}\n\n'
 class KeepAlive:
     """The first one fixes the status at 200, so it waits a whole interval for a quick error."""
 
-    def __init__(self, request: HttpRequest, route: ApiRoute, interval: float) -> None:
-        self._request, self._route, self._interval = request, route, interval
-        self._timer: asyncio.TimerHandle | None = None
-        if interval and NO_KEEP_ALIVE not in request.headers:
-            self._timer = asyncio.get_running_loop().call_later(interval, self._check)
+    def __init__(self) -> None:
+        self.streams: dict[HttpRequest, ApiRoute] = {}
 
-    def stop(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
+    def watch(self, request: HttpRequest, route: ApiRoute) -> None:
+        if NO_KEEP_ALIVE not in request.headers:
+            self.streams[request], request.sent_at = route, monotonic()
 
-    def _check(self) -> None:
-        request = self._request
-        if request.is_finished:  # its connection may be on the next request
-            return
-        left = request.sent_at + self._interval - monotonic()
-        if left <= 0:
-            request.write_events(self._event())
-            left = self._interval
-        self._timer = asyncio.get_running_loop().call_later(left, self._check)
+    def sweep(self, now: float, interval: float) -> None:
+        """One periodic pass is cheaper than a timer for each stream."""
+        for request, route in self.streams.items() if interval else ():
+            # A finished one's connection may be on the next request.
+            if now - request.sent_at >= interval and not request.is_finished:
+                request.write_events(_event(request, route))
 
-    def _event(self) -> bytes:
-        if self._route is MESSAGES:
-            return _PING
-        # Codex counts only events, while OpenAI's SDKs refuse any event before `response.created`.
-        return _CODEX_EVENT if self._route is RESPONSES and is_codex(self._request) else _COMMENT
+
+def _event(request: HttpRequest, route: ApiRoute) -> bytes:
+    if route is MESSAGES:
+        return _PING
+    # Codex counts only events, while OpenAI's SDKs refuse any event before `response.created`.
+    return _CODEX_EVENT if route is RESPONSES and is_codex(request) else _COMMENT
 
 
 def is_codex(request: HttpRequest) -> bool:

@@ -152,6 +152,7 @@ async def _sweep_forever(context: ProxyContext, server: HttpServer) -> None:
         await asyncio.sleep(SWEEP_SECONDS)
         server.sweep(now)
         context.upstreams.sweep(now)
+        context.keep_alive.sweep(now, context.settings.stream_keep_alive)
         context.activity.sweep(now)
         if context.usage:
             context.usage.sweep(context.under_way, now)

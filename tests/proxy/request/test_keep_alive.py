@@ -12,6 +12,11 @@ COMMENT, CODEX = b": keep-alive\n\n", {"originator": "codex_exec"}
 SOON = {"stream_keep_alive": 0.01}
 
 
+@pytest.fixture(autouse=True)
+def quick_sweeps(monkeypatch):
+    monkeypatch.setattr("pdctl.proxy.server.service.SWEEP_SECONDS", 0.005)
+
+
 @asynccontextmanager
 async def kept_waiting(proxy, path, headers=None, engine="prefill-0"):
     """A stream's response, once its first keep-alive has come. Leaving lets the engine go on."""
@@ -60,7 +65,7 @@ async def test_a_pause_in_the_answer_is_bridged_and_the_connection_is_clean_afte
         start = await response.content.readuntil(b"data:") + await response.content.readuntil(COMMENT)
         proxy["decode-0"].pause_after = None
         assert text_of(chunks_of((start + await response.read()).decode())) == expected_text(CHAT)
-        await asyncio.sleep(0.05)  # the engine has not ended its reply, so the timer still runs
+        await asyncio.sleep(0.05)  # the engine has not ended its reply, so the stream is still watched
         assert (await proxy.get("/livez"))[0] == 200
         proxy["decode-0"].lingers = False
         await until(lambda: not proxy.context.in_flight)
