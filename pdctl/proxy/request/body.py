@@ -145,7 +145,7 @@ class RequestBody:
     @property
     def omits_usage(self) -> bool:
         """Whether it is a stream that has no usage unless the proxy asks. A malformed one is left alone."""
-        if self.document.get("stream") is not True or self.route is MESSAGES or self.route is RESPONSES:
+        if self.document.get("stream") is not True or not (self.route is CHAT or self.route is COMPLETIONS):
             return False
         options = self.document.get("stream_options")
         return options is None or (type(options) is dict and options.get("include_usage") in (None, False))
