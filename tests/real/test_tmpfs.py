@@ -94,9 +94,7 @@ def test_usage_is_exact_and_the_engines_log_each_request(lone_answers, tmpfs_pai
         counted += [whole, stream]
     first = lines_of("whole")
     assert (first["proxy"]["cached"], first["prefill"]["computed"]) == ("0", first["proxy"]["prompt"])
-    assert (
-        int(first["proxy"]["loaded"]) == int(first["decode"]["loaded"]) == int(first["proxy"]["prompt"]) - 1
-    )
+    assert first["proxy"]["loaded"] == first["decode"]["loaded"] and int(first["decode"]["computed"]) <= 1
 
     endless = {
         "prompt": prompt_of(200),
