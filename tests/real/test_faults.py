@@ -61,7 +61,6 @@ class Kept:
 
 @pytest.fixture
 def disk(stage, tmp_path):
-    """It is smaller than the cache's limit."""
     if os.geteuid():
         pytest.skip("it needs root, to mount a disk")
     image, folder = tmp_path / "disk.img", tmp_path / "disk"
@@ -119,7 +118,7 @@ def kill_in_mid_write(pair, kept):
 
 
 def test_no_request_fails_or_gets_a_wrong_answer(stage, disk):
-    topology = {"supervisor": {"max_restarts": 20}, "cache": {"disk": "2GiB", "path": str(disk)}}
+    topology = {"supervisor": {"max_restarts": 20}, "cache": {"disk": "900MiB", "path": str(disk)}}
     pair = stage.fresh(topology).up()
     print("\n| fault | requests sent | failed or wrong | time to notice | time to recover |")
     print("|---|---|---|---|---|")
