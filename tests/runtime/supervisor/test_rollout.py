@@ -98,6 +98,9 @@ def test_down_counts_and_ends_the_streams_of_an_earlier_proxy(deploy):
         assert pair.status()["proxy"]["in_flight"] == 1
         assert pair.down().returncode == 0
         assert len([event for event in reply.iter_lines() if '"error"' in event]) == 1
+    (line,) = pair.pdctl("logs", "proxy", "--request", reply.headers["x-request-id"]).stdout.splitlines()
+    assert "outcome=interrupted" in line and " first_token_ms=" in line and "***" not in line
+    assert "has the request other" in pair.pdctl("logs", "--request", "other").stderr
     (usage,) = json.loads(pair.pdctl("usage", "--json").stdout)["clients"]  # canaries are not usage
     assert (
         (usage["requests"], usage["errors"]) == (1, 1)
