@@ -15,7 +15,7 @@ LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.10 --genera
 
 .PHONY: help demo test test-fast test-pythons lint engine wheelhouse docs lock
 .PHONY: test-layouts test-models test-front-door test-browser test-faults test-soak test-old-vllm test-doctor
-.PHONY: test-data-parallel test-speculation test-v2-runner test-upgrades test-releases test-disk-cache
+.PHONY: test-slow test-data-parallel test-speculation test-v2-runner test-upgrades test-releases test-disk-cache
 .PHONY: test-agents test-numa test-numa-vllm test-kubernetes test-kubelet test-hosts test-manifests test-installed
 .PHONY: bench bench-conversations bench-disk-cache bench-fairness bench-levers bench-proxy bench-routing bench-generator
 
@@ -91,6 +91,9 @@ test-old-vllm: .venv/dev.stamp ## The equality tests on vLLM 0.27.1
 
 test-doctor: engine ## Real vLLM: doctor confirms the fault of each broken environment, and --fix mends it
 	$(BIN)/pytest -m long tests/doctor/test_broken_engines.py
+
+test-slow: engine ## Real vLLM: doctor --slow names each cause that can be made here first (root)
+	$(BIN)/pytest -m long -s tests/real/test_slow.py
 
 test-numa: engine ## Placement, healing, reloads and lending in a two-socket QEMU guest, with the stand-in
 	$(BIN)/pytest -m long tests/numa/test_standin.py tests/numa/test_lending.py

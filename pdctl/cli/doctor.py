@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pdctl.cli.options import JsonOption, ModelOption, PythonOption, SetOption, TopologyOption
+from pdctl.cli.options import JsonOption, ModelOption, NameOption, PythonOption, SetOption, TopologyOption
 from pdctl.cli.output import note, print_json, require_linux, say
 from pdctl.errors import BadInputError
 
@@ -41,6 +41,8 @@ def command(
         bool, typer.Option("--fix", help="Mend the engine that pdctl installed, or the topology.")
     ] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="With --fix, don't ask first.")] = False,
+    slow: Annotated[bool, typer.Option("--slow", help="Explain why a running deployment is slow.")] = False,
+    name: NameOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Name the cause of a broken vLLM set-up, and its fix.
@@ -51,6 +53,7 @@ def command(
     Example:
       pdctl doctor --topology two-socket.yaml
       pdctl doctor --fix
+      pdctl doctor --slow
       docker logs vllm 2>&1 | pdctl doctor -
       pdctl doctor crash.log env.txt --report > report.md
     """
@@ -59,6 +62,14 @@ def command(
     from pdctl.doctor.diagnosis import diagnose
     from pdctl.doctor.printing import verdict
 
+    if slow:
+        from pdctl.cli.doctor_slow import examine
+
+        if any((files, python, topology, model, overrides, quick, report, explain, fix, yes)):
+            raise BadInputError("--slow examines a running deployment", "Give it only --name and --json.")
+        return examine(name, as_json=as_json)
+    if name is not None:
+        raise BadInputError("--name chooses the deployment for --slow", "Add --slow, or leave --name out.")
     if explain is not None:
         return _explain(explain, as_json)
     if files and (python or topology or model or overrides or fix):

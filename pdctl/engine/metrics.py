@@ -16,6 +16,9 @@ _SERIES = {
     "finished": ("vllm:request_prompt_tokens_count",),
     "finished_prompt_tokens": ("vllm:request_prompt_tokens_sum",),
     "finished_answer_tokens": ("vllm:request_generation_tokens_sum",),
+    "prefill_seconds": ("vllm:request_prefill_time_seconds_sum",),
+    "gaps": ("vllm:inter_token_latency_seconds_count",),
+    "gap_seconds": ("vllm:inter_token_latency_seconds_sum",),
     "preemptions": ("vllm:num_preemptions_total",),
     "external_tokens": ("vllm:external_prefix_cache_hits_total",),
     "transfer_bytes": ("vllm:tmpfs_bytes_transferred_total", "vllm:nixl_bytes_transferred_sum"),
@@ -56,6 +59,9 @@ class EngineMetrics:
     finished: float = 0  # requests
     finished_prompt_tokens: float = 0
     finished_answer_tokens: float = 0
+    prefill_seconds: float = 0  # of finished requests, from their first step to their first token
+    gaps: float = 0  # between two steps of one stream
+    gap_seconds: float = 0
     preemptions: float = 0
     external_tokens: float = 0  # loads that were planned: no proof that they completed
     transfer_bytes: float = 0  # completed, as counted by the decode side

@@ -1,7 +1,8 @@
-"""What the control groups of this process allow, under cgroup v1, v2 or both."""
+"""What the control groups of a process allow, under cgroup v1, v2 or both."""
 
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from pdctl.host import sysfs
 from pdctl.host.mounts import MountEntry
@@ -22,9 +23,13 @@ class Limits:
     cpu_quota: float | None
 
 
+class Throttling(NamedTuple):
+    seconds: float  # so far, summed over the CPUs
+    quota: float | None
+
+
 def read_limits(root: Path, mounts: list[MountEntry]) -> Limits:
     """The tightest limits of the process's groups and of their ancestors."""
-    mounts = [mount for mount in mounts if mount.type in ("cgroup", "cgroup2", "cpuset")] or _USUAL_MOUNTS
     cpusets, memories, cpus = (_groups(root, mounts, name) for name in ("cpuset", "memory", "cpu"))
     sizes = (
         sysfs.read_int(group / name)
@@ -39,14 +44,25 @@ def read_limits(root: Path, mounts: list[MountEntry]) -> Limits:
     )
 
 
-def _groups(root: Path, mounts: list[MountEntry], controller: str) -> list[Path]:
+def read_throttling(root: Path, mounts: list[MountEntry], pid: int) -> dict[str, Throttling]:
+    """Of each group that the process is in, and of their ancestors."""
+    found = {}
+    for group in _groups(root, mounts, "cpu", str(pid)):
+        if stat := sysfs.read_fields(group / "cpu.stat", " "):
+            v1, v2 = (sysfs.to_int(stat.get(name, "")) or 0 for name in ("throttled_time", "throttled_usec"))
+            found[f"/{group.relative_to(root)}"] = Throttling(v1 / 1e9 + v2 / 1e6, _quota(group))
+    return found
+
+
+def _groups(root: Path, mounts: list[MountEntry], controller: str, process: str = "self") -> list[Path]:
     """The folders that may hold this controller's limits, the innermost first."""
+    mounts = [mount for mount in mounts if mount.type in ("cgroup", "cgroup2", "cpuset")] or _USUAL_MOUNTS
     memberships = {}
-    for line in sysfs.read(root / "proc/self/cgroup").splitlines():
+    for line in sysfs.read(root / f"proc/{process}/cgroup").splitlines():
         if line.count(":") >= 2:
             _, controllers, group = line.split(":", 2)
             memberships.update(dict.fromkeys(controllers.split(","), group))
-    cpuset = sysfs.read(root / "proc/self/cpuset")
+    cpuset = sysfs.read(root / f"proc/{process}/cpuset")
     folders = []
     for mount in mounts:
         if mount.type == "cgroup2":

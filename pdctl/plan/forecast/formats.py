@@ -37,6 +37,19 @@ def rank_dtypes(inputs: Inputs) -> list[tuple[str, str]]:
     return [(best, f"it measured {gain:.1f} times as fast as {first} here"), *rest]
 
 
+def plain_dtype(inputs: Inputs) -> str:
+    """The best for this model, were its weights not quantized."""
+    plain = replace(
+        inputs,
+        model=replace(inputs.model, quantized_bytes=None),
+        user=replace(
+            inputs.user,
+            settings={role: each.without("quantization") for role, each in inputs.user.settings.items()},
+        ),
+    )
+    return rank_dtypes(plain)[0][0]
+
+
 def missing_kernel(inputs: Inputs, weights: str) -> str | None:
     """Why vLLM can't run this model with quantized weights of that format here, if it can't."""
     has_amx, is_arm = "amx_tile" in inputs.cpu_flags, inputs.arch == "aarch64"
@@ -66,15 +79,7 @@ def faster_format(inputs: Inputs, own: EngineSpeed) -> tuple[str | None, bool]:
     """Advice on any clearly faster format, and whether the checkpoint's own is a poor choice here."""
     weights = weight_format(inputs)
     fault = weights and missing_kernel(inputs, weights)
-    plain = replace(
-        inputs,
-        model=replace(inputs.model, quantized_bytes=None),
-        user=replace(
-            inputs.user,
-            settings={role: each.without("quantization") for role, each in inputs.user.settings.items()},
-        ),
-    )
-    dtype = rank_dtypes(plain)[0][0] if weights else own.dtype
+    dtype = plain_dtype(inputs) if weights else own.dtype
     unquantized = replace(own, dtype=dtype, weights=dtype)
     best = unquantized
     for name in _SCHEMES:  # fewer bits cost accuracy, so each must gain clearly on those before it

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from pdctl.doctor.slow.report import explain
 from pdctl.errors import PdctlError
 from pdctl.runtime.handoff import Report
 from pdctl.runtime.reconciler.events import ReloadRequested, RestartRequested, StopRequested
@@ -36,20 +37,21 @@ async def _answer(supervisor: Supervisor, reader: asyncio.StreamReader, writer: 
     with suppress(ConnectionError, json.JSONDecodeError, asyncio.CancelledError):
         try:
             request = json.loads(await reader.readline())
-            await first(_obey(supervisor, request, lambda line: send(progress=line)), _hang_up(reader))
-            access = supervisor.access() if request["command"] == "keys" else {}
-            send(status=asdict(supervisor.status()), **access)
+            more = await first(_obey(supervisor, request, lambda line: send(progress=line)), _hang_up(reader))
+            send(status=asdict(supervisor.status()), **more)
         except PdctlError as error:
             send(error=error.message, fix=error.fix, exit_code=error.exit_code)
         await writer.drain()
     writer.close()
 
 
-async def _hang_up(reader: asyncio.StreamReader) -> None:
+async def _hang_up(reader: asyncio.StreamReader) -> dict[str, Any]:
     await reader.read()
+    return {}
 
 
-async def _obey(supervisor: Supervisor, request: dict[str, Any], report: Report) -> None:
+async def _obey(supervisor: Supervisor, request: dict[str, Any], report: Report) -> dict[str, Any]:
+    """Returns what the answer has beside the status."""
     timeout = request.get("drain_timeout")
     match request["command"]:
         case "status":
@@ -63,5 +65,9 @@ async def _obey(supervisor: Supervisor, request: dict[str, Any], report: Report)
         case "keys":
             if request.get("read_again"):
                 await supervisor.apply_keys()
+            return supervisor.access()
+        case "slow":
+            return {"slow": asdict(explain(await supervisor.watch()))}
         case unknown:
             raise PdctlError(f"the running supervisor is too old for `{unknown}`", "Restart the deployment.")
+    return {}

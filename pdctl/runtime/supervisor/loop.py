@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pdctl.doctor.slow.window import Window
 from pdctl.errors import PdctlError
 from pdctl.proxy.settings import read_keys
 from pdctl.runtime.handoff import Handoff, Report, ports_of
@@ -16,9 +17,10 @@ from pdctl.runtime.instance.proxy import check_health
 from pdctl.runtime.instance.spare import Spares
 from pdctl.runtime.reconciler import actions, events
 from pdctl.runtime.reconciler.reconcile import initial_state, reconcile
-from pdctl.runtime.reconciler.state import Stage
+from pdctl.runtime.reconciler.state import Phase, Stage
 from pdctl.runtime.status import Status
 from pdctl.runtime.store import logs
+from pdctl.runtime.supervisor import slow
 from pdctl.runtime.supervisor.engines import Engines
 from pdctl.runtime.supervisor.proxies import START_SECONDS, Proxies
 from pdctl.runtime.supervisor.publish import Publisher
@@ -54,7 +56,7 @@ class Supervisor:
         self._publisher = Publisher(
             self.record, self._engines.processes, self._proxies.processes, self._replanner
         )
-        self._traffic = Traffic()
+        self._traffic, self._watching = Traffic(), asyncio.Lock()
         self._log = logs.Log(self.record.name, logs.SUPERVISOR)
         self._tasks: dict[asyncio.Task[None], tuple[int, ...]] = {}  # each with the engines that it needs
         self._commands: dict[int, _Command] = {}
@@ -113,6 +115,20 @@ class Supervisor:
         """For its owner's commands. `key` is the first of those that hold now."""
         keys = (self._state.proxy_config or self._state).credentials.keys
         return {"key_file": self._plan.proxy.settings.api_key_file, "key": next(iter(keys), None)}
+
+    async def watch(self) -> Window:
+        """For `doctor --slow`. Two at once would each time the other's requests."""
+        async with self._watching:
+            if self._state.stage is not Stage.SERVING or self._state.rollout:
+                raise PdctlError(
+                    f"{self.record.name} is starting, changing or stopping", "Try again when it is ready."
+                )
+            engines = (each for each in self._state.engines.values() if each.phase is Phase.SERVING)
+            serving = [self._engines.processes[each.generation] for each in engines]
+            inputs = self._replanner.inputs_of(self._plan)
+            return await slow.watch(
+                self._plan, inputs, serving, self.record.token, self._traffic, lambda: self._state.report
+            )
 
     def status(self) -> Status:
         status = self._publisher.status(self._plan, self._state)

@@ -1,7 +1,8 @@
 """The lengths of recent requests, from the engines' counters, and the ratio that would suit them better."""
 
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from math import inf
 
@@ -23,6 +24,7 @@ class Traffic:
         self._recent: deque[tuple[float, Counter[str]]] = deque()  # what they gained, and when
         self._totals: Counter[str] = Counter()  # of `_recent`
         self._busy_at = -inf
+        self._pauses = 0
         self._advised: tuple[Plan, Lengths, BetterRatio | None] | None = None
 
     def observe(self, now: float, engines: Mapping[int, tuple[str, EngineMetrics]], in_flight: int) -> None:
@@ -32,25 +34,42 @@ class Traffic:
         self._counts = counts
         if in_flight:
             self._busy_at = now
-        if gained and now - self._busy_at <= _LAG_SECONDS:  # without clients, it was a canary
+        # Without clients, it was a canary.
+        if gained and now - self._busy_at <= _LAG_SECONDS and not self._pauses:
             self._recent.append((now, gained))
             self._totals += gained
         while self._recent and self._recent[0][0] < now - _WINDOW_SECONDS:
             self._totals -= self._recent.popleft()[1]
 
-    def status(self, plan: Plan, inputs: Inputs) -> TrafficStatus | None:
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For pdctl's own requests, which may follow a client's at once."""
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+
+    @property
+    def requests(self) -> int:
+        return self._totals["requests"]
+
+    def lengths(self) -> Lengths | None:
         totals = self._totals
-        if (requests := totals["requests"]) < _ENOUGH_REQUESTS:
+        if not (requests := self.requests):
             return None
         prompt = _rounded(totals["prompts"] / requests)
         uncached = _rounded(
             prompt * min(1, totals["computed"] / totals["begun"]) if totals["begun"] else prompt
         )
-        cached = prompt - uncached
-        lengths = Lengths(prompt, _rounded(totals["answers"] / requests), cached)
+        return Lengths(prompt, _rounded(totals["answers"] / requests), prompt - uncached)
+
+    def status(self, plan: Plan, inputs: Inputs) -> TrafficStatus | None:
+        if self.requests < _ENOUGH_REQUESTS or not (lengths := self.lengths()):
+            return None
         if not (self._advised and self._advised[0] is plan and self._advised[1] == lengths):
             self._advised = plan, lengths, _better_ratio(plan, inputs, lengths)
-        return TrafficStatus(requests, *lengths, self._advised[2])
+        return TrafficStatus(self.requests, *lengths, self._advised[2])
 
 
 def _counted(role: str, metrics: EngineMetrics) -> Counter[str]:
