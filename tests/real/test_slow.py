@@ -89,7 +89,7 @@ def clients(deployment, number, prompt, answer, warm_up):
 
 @contextmanager
 def fresh_prompts(deployment):
-    for seed in range(21):
+    for seed in range(24):
         deployment.text(prompt_of(400, seed), 2)
     time.sleep(1.5)
     yield
@@ -123,7 +123,7 @@ def test_each_cause_is_named_first(stage):
     case("prompts that share nothing", "cache-misses", fresh_prompts(deployment))
     case("healthy, with two clients", None, clients(deployment, 2, 20, 40, warm_up=4))
     case("many prompts with short answers", "bottleneck", clients(deployment, 8, 200, 2, warm_up=2))
-    case("more streams than the cache holds", "small-kv-cache", clients(deployment, 12, 130, 60, warm_up=4))
+    case("more streams than the cache holds", "small-kv-cache", clients(deployment, 14, 130, 100, warm_up=4))
     if not {"avx512_bf16", "bf16"} & set(Path("/proc/cpuinfo").read_text().split()):
         deployment.down()
         deployment.change(BFLOAT16)

@@ -59,7 +59,7 @@ def bottleneck(window: Window, engine: Engine) -> Verdict:
     if window.better_ratio:
         fix = f"Put this in the topology, and run `pdctl reload`: {' and '.join(window.better_ratio)}"
     elif role == "unified" or engine.instance.borrow_cpus:
-        fix = "It has all the hardware that it can get. Add some, or use a smaller or quantized model."
+        fix = "It can already use all hardware in reach. Add some, or use a smaller or quantized model."
     else:
         fix = f"Give {role} more cores, devices or replicas. A `workload` in the topology sets the ratio."
     if engine.streams and engine.batch + 1 > (engine.instance.settings.get("max-num-seqs") or MAX_BATCH):
@@ -99,6 +99,11 @@ def _is_full(engine: Engine, sample: Sample) -> bool:
     return engine.streams and running > 0 and use * (running + 1) / running > _FULL
 
 
+def _is_short_of_space(engine: Engine) -> bool:
+    """Even then it is not always full, since the proxy keeps space for the requests that are at prefill."""
+    return fmean(_is_full(engine, each) for each in engine.samples) > 1 / 4
+
+
 def _line(window: Window, engine: Engine, index: int) -> float:
     """The requests that it serves or holds up, apart from those that wait for KV space."""
     sample = engine.samples[index]
@@ -108,7 +113,7 @@ def _line(window: Window, engine: Engine, index: int) -> float:
     # A prefill's gauges change only between its long steps.
     own = own if engine.streams else max(own, sample.sent)
     # The proxy's queue is for KV space if that is short, and else for the first role that has work.
-    is_for_space = any(_is_full(each, each.samples[index]) for each in window.engines)
+    is_for_space = any(map(_is_short_of_space, window.engines))
     is_for_prefill = any(not each.streams and each.samples[index].sent for each in window.engines)
     is_ours = own and not is_for_space and is_for_prefill != engine.streams
     return own + (sample.queued / window.replicas(engine) if is_ours else 0)

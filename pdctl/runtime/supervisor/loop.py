@@ -127,7 +127,13 @@ class Supervisor:
             serving = [self._engines.processes[each.generation] for each in engines]
             inputs = self._replanner.inputs_of(self._plan)
             return await slow.watch(
-                self._plan, inputs, serving, self.record.token, self._traffic, lambda: self._state.report
+                self._plan,
+                inputs,
+                serving,
+                self.record.token,
+                self._traffic,
+                self._count_traffic,
+                lambda: self._state.report,
             )
 
     def status(self) -> Status:
@@ -195,13 +201,14 @@ class Supervisor:
         self.record.ports = ports
         self.record.try_save()
 
+    def _count_traffic(self) -> None:
+        readings = {key: (each.instance.role, each.metrics) for key, each in self._engines.processes.items()}
+        self._traffic.observe(time.monotonic(), readings, self._state.report.in_flight)
+
     async def _tick(self) -> None:
         while True:
             self.post(self._engines.tick())
-            readings = {
-                key: (each.instance.role, each.metrics) for key, each in self._engines.processes.items()
-            }
-            self._traffic.observe(time.monotonic(), readings, self._state.report.in_flight)
+            self._count_traffic()
             await asyncio.sleep(TICK_SECONDS)
 
     async def _poll_proxies(self) -> None:

@@ -37,6 +37,7 @@ async def watch(
     processes: Sequence[EngineProcess],
     token: str,
     traffic: Traffic,
+    count_traffic: Callable[[], None],
     proxy: Callable[[], ProxyReport],
 ) -> Window:
     """Their clients' requests if there are any, and else some of its own."""
@@ -69,9 +70,11 @@ async def watch(
     window = await look(probes=False) if proxy().in_flight or plan.is_pooling else None
     # The last client may have left just as the window began.
     if not window or not (plan.is_pooling or proxy().in_flight or _has_worked(window)):
+        await _read_metrics(processes)  # an idle engine is seldom read, so clients' last requests may be new
+        count_traffic()
         with traffic.paused():
             window = await look(probes=True)
-            await asyncio.sleep(2 * _SAMPLE_SECONDS)  # until the supervisor has seen the last counts
+            count_traffic()
     status = traffic.status(plan, inputs)
     lines = status.better_ratio.lines if status and status.better_ratio else ()
     return replace(window, recent_requests=traffic.requests, recent=traffic.lengths(), better_ratio=lines)
@@ -81,13 +84,18 @@ def _has_worked(window: Window) -> bool:
     return any(each.gained("gap_seconds") or each.gained("prefill_seconds") for each in window.engines)
 
 
+async def _read_metrics(processes: Sequence[EngineProcess]) -> None:
+    readings = await together(each.api.metrics() for each in processes)
+    for process, metrics in zip(processes, readings, strict=True):
+        process.metrics, process.metrics_at = metrics, time.time()
+
+
 async def _sample(pairs: Sequence[tuple[Engine, EngineProcess]], report: ProxyReport) -> None:
     """All engines get a sample, or none does."""
     sent = {each.name: each.in_flight - each.leases for each in report.engines}
-    readings = await together(process.api.metrics() for _, process in pairs)
-    for (engine, process), metrics in zip(pairs, readings, strict=True):
-        process.metrics, process.metrics_at = metrics, time.time()
-        engine.samples.append(Sample(metrics, sent.get(engine.name, 0), report.queued))
+    await _read_metrics([process for _, process in pairs])
+    for engine, process in pairs:
+        engine.samples.append(Sample(process.metrics, sent.get(engine.name, 0), report.queued))
 
 
 async def _keep_sampling(

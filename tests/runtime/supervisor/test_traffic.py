@@ -54,6 +54,14 @@ def test_canaries_and_old_requests_do_not_count():
     assert status_of(traffic) is None
 
 
+def test_nor_do_pdctls_own_requests_just_after_a_clients():
+    traffic = after(counters(150))
+    with traffic.paused():
+        traffic.observe(2, counters(160), 0)
+    traffic.observe(3, counters(161), 1)
+    assert traffic.requests == 151
+
+
 def test_a_restarted_engine_loses_nothing():
     traffic = after(counters(150))
     traffic.observe(2, {3: ("decode", EngineMetrics())}, 1)
