@@ -20,7 +20,7 @@ _SECONDS = 7000
 KERNEL_OPTIONS = "console=ttyS0 panic=-1 mitigations=off cryptomgr.notests numa_balancing=disable norandmaps"
 
 _INIT = """#!/busybox sh
-export PATH=/usr/sbin:/usr/bin HOME=/root LANG=C.UTF-8
+export PATH=/usr/sbin:/usr/bin HOME=/root LANG=C.UTF-8 PDCTL_MEASURE=0
 b=/busybox
 $b mount -t proc proc /proc
 $b mount -t sysfs sys /sys
