@@ -84,16 +84,19 @@ class CoreSampler:
         self._sampled_at = time.monotonic()
 
     def sample(self, engines: Mapping[int, str]) -> list[CoreUse]:
-        """Since the last call. `engines` has the names by pid; each leads a session of its own."""
+        """Since the last call. `engines` has the names by pid; each has a session of its own."""
         now, busy = time.monotonic(), _busy_ticks()
         span = max(1.0, (now - self._sampled_at) * _TICKS_PER_SECOND)
         loads = {cpu: (ticks - self._busy.get(cpu, ticks)) / span for cpu, ticks in busy.items()}
         self._sampled_at, self._busy = now, busy
         known, self._processes = self._processes, {}
-        ran = []
+        sessions, ran = {}, []
+        for pid, engine in engines.items():
+            with suppress(OSError):  # it has ended
+                sessions[os.getsid(pid)] = engine  # one that a spare started is not its session's leader
         for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):  # noqa: PTH208
             with suppress(OSError):
-                if name := engines.get(os.getsid(pid)):
+                if name := sessions.get(os.getsid(pid)):
                     if times := known.get(pid):
                         ran += [(name, cpu, ticks / span) for cpu, ticks in times.advance(_LEAST_LOAD * span)]
                     self._processes[pid] = times or ThreadTimes(f"/proc/{pid}")

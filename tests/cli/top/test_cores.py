@@ -51,6 +51,7 @@ def test_an_engines_child_is_seen_where_it_really_runs():
     try:
         child = wait_for(psutil.Process(engine.pid).children)[0].pid
         times = wait_for(lambda: sampled(engine.pid).get(child))
+        assert child in sampled(child)  # as when a spare leads the session
         for cpu in sorted(os.sched_getaffinity(0))[:2]:
             os.sched_setaffinity(child, {cpu})
             wait_for(lambda cpu=cpu: [each for each, _ in times.advance(1)] == [cpu])
