@@ -31,7 +31,7 @@ class Slot:
     number: int  # of the monotonic clock, which all processes share
     # By bucket, of streams only: a whole answer hides both.
     first_token: dict[int, int] = field(default_factory=_counts)
-    token_gap: dict[int, int] = field(default_factory=_counts)  # each token, at its stream's mean in the slot
+    token_gap: dict[int, int] = field(default_factory=_counts)  # a stream's longest, and its others' mean
     # By key.
     requests: dict[str, int] = field(default_factory=_counts)
     prompt_tokens: dict[str, int] = field(default_factory=_counts)
@@ -55,7 +55,7 @@ class Activity:
 
     def sweep(self, now: float) -> None:
         if (number := int(now / SLOT_SECONDS)) > self._slots[-1].number:
-            self._count_all()
+            self._count_all(now)
             self._slots.append(Slot(number))
             if len(self._slots) > RECENT_SLOTS + 1:
                 old = self._slots[-RECENT_SLOTS - 2]
@@ -63,7 +63,7 @@ class Activity:
 
     def report(self, since: int) -> dict[str, Any]:
         """The slots from that number on, and the oldest requests."""
-        self._count_all()
+        self._count_all(monotonic())
         records = self._under_way
         return {
             "slots": [slot for slot in self._slots if slot.number >= since],
@@ -72,9 +72,12 @@ class Activity:
             "requests": list(map(_describe, nsmallest(LISTED_REQUESTS, records, attrgetter("began")))),
         }
 
-    def _count_all(self) -> None:
+    def _count_all(self, now: float) -> None:
         counted = self._counted
         self._counted = {each: self._count(each, counted.get(each, _NOTHING)) for each in self._under_way}
+        # A stall shows while it lasts, as a bucket with no token in it yet.
+        if earliest := min(filter(None, (each.last_token_at for each in self._under_way)), default=0):
+            self._slots[-1].token_gap[_bucket(now - earliest)] += 0
 
     def _count(
         self, record: "RequestRecord", counted: tuple[int, int, int, float]
@@ -89,8 +92,12 @@ class Activity:
             if not last_at:
                 answer, last_at = 1, record.first_token_at
                 slot.first_token[_bucket(last_at - record.began)] += 1
-            if (tokens := record.answer_tokens - answer) > 0:
-                slot.token_gap[_bucket((record.last_token_at - last_at) / tokens)] += tokens
+            tokens, seconds = record.answer_tokens - answer, record.last_token_at - last_at
+            if longest := record.recent_gap:
+                slot.token_gap[_bucket(longest)] += 1
+                tokens, seconds, record.recent_gap = tokens - 1, seconds - longest, 0.0
+            if tokens > 0:
+                slot.token_gap[_bucket(seconds / tokens)] += tokens
         return record.prompt_tokens, kv, record.answer_tokens, record.last_token_at
 
 

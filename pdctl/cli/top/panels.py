@@ -108,12 +108,12 @@ def kv_flow(snapshot: Snapshot, width: int, height: int, selected: str | None) -
 
 
 def latency(title: str, colour: str, figures: Latency, width: int, height: int) -> list[Line]:
-    """A bar for each slot's median, over as many whole minutes as fit."""
-    heading = [text(title, "bold"), text("  p50 ", "dim"), text(duration(figures.p50), "", 6)]
-    heading += [text("  p95 ", "dim"), text(duration(figures.p95))]
+    """A bar for each slot's longest time, over as many whole minutes as fit."""
+    heading = [text(title, "bold"), text("  p50 ", "dim"), text(duration(figures.median), "", 6)]
+    heading += [text("  max ", "dim"), text(duration(figures.longest))]
     per_minute = 60 // SLOT_SECONDS
-    minutes = max(min(width - 14, len(figures.medians)) // per_minute, 1)
-    values = figures.medians[-minutes * per_minute :]
+    minutes = max(min(width - 14, len(figures.slots)) // per_minute, 1)
+    values = figures.slots[-minutes * per_minute :]
     highest = max(filter(None, values), default=0)
     top = next((each for each in _SCALES if each >= 1.2 * highest), highest)
     levels = [max(round(value / top * 8 * height), 1) if value else 0 for value in values]

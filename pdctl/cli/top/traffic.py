@@ -19,9 +19,9 @@ Document = dict[str, Any]
 
 @dataclass(frozen=True)
 class Latency:
-    p50: float | None = None  # over the last minute
-    p95: float | None = None
-    medians: tuple[float | None, ...] = ()  # of each slot, the newest last
+    median: float | None = None  # over the last minute
+    longest: float | None = None
+    slots: tuple[float | None, ...] = ()  # the longest in each, the newest last
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Traffic:
 class TrafficReader:
     def __init__(self) -> None:
         self._slots: defaultdict[int, dict[Path, Document]] = defaultdict(dict)  # by number and by proxy
-        self._medians: dict[int, tuple[float | None, float | None]] = {}
+        self._longest: dict[tuple[str, int], float] = {}  # by chart and by slot
         self._newest: dict[Path, int] = {}  # each proxy's slot, which may have grown since
 
     def read(self, scratch: str | None, now: float) -> Traffic:
@@ -68,18 +68,20 @@ class TrafficReader:
             for slot in report["slots"]:
                 number = self._newest[path] = slot["number"]
                 slots[number][path] = slot
-                first, gap = (_total(slots[number].values(), name) for name in ("first_token", "token_gap"))
-                self._medians[number] = _quantile(first, 0.5), _quantile(gap, 0.5)
+                for chart in ("first_token", "token_gap"):
+                    if buckets := _total(slots[number].values(), chart):
+                        self._longest[chart, number] = _seconds(max(buckets, key=int))
         for number in [each for each in slots if each < current - RECENT_SLOTS]:
             del slots[number]
         shown = range(current - KEPT_SLOTS + 1, current + 1)
-        self._medians = {number: self._medians.get(number, (None, None)) for number in shown}
+        self._longest = {key: value for key, value in self._longest.items() if key[1] >= shown.start}
         recent = [slot for by_proxy in slots.values() for slot in by_proxy.values()]
         seconds = max(now - min(slots, default=current) * SLOT_SECONDS, SLOT_SECONDS)
 
-        def latency(name: str, index: int) -> Latency:
-            counts, medians = _total(recent, name), tuple(each[index] for each in self._medians.values())
-            return Latency(_quantile(counts, 0.5), _quantile(counts, 0.95), medians)
+        def latency(chart: str) -> Latency:
+            bars = tuple(self._longest.get((chart, number)) for number in shown)
+            longest = max(filter(None, bars[-RECENT_SLOTS - 1 :]), default=None)
+            return Latency(_median(_total(recent, chart)), longest, bars)
 
         active = _total(reports.values(), "active")
         ended, prompts, answers = (
@@ -89,8 +91,8 @@ class TrafficReader:
         requests = [each for report in reports.values() for each in report["requests"]]
         return Traffic(
             problem,
-            latency("first_token", 0),
-            latency("token_gap", 1),
+            latency("first_token"),
+            latency("token_gap"),
             [KeyUse(n, active[n], ended[n], prompts[n] / seconds, answers[n] / seconds) for n in names],
             [
                 (pair.split()[0], pair.split()[1], tokens / seconds)
@@ -119,9 +121,13 @@ def _total(documents: Iterable[Document], name: str) -> Counter[str]:
     return total
 
 
-def _quantile(buckets: Counter[str], share: float) -> float | None:
-    left = share * buckets.total()
-    for bucket in sorted(buckets, key=int):
+def _median(buckets: Counter[str]) -> float | None:
+    left = buckets.total() / 2
+    for bucket in sorted(+buckets, key=int):
         if (left := left - buckets[bucket]) <= 0:
-            return exp(int(bucket) / BUCKETS_PER_E)
+            return _seconds(bucket)
     return None
+
+
+def _seconds(bucket: str) -> float:
+    return exp(int(bucket) / BUCKETS_PER_E)

@@ -34,7 +34,7 @@ class RequestRecord:
             "engines",
         ),
         *("first_token_at", "has_begun", "id", "last_token_at", "loaded_tokens", "longest_gap", "mode"),
-        *("model", "prompt_tokens", "recorded", "retries", "seconds", "stage", "stage_began"),
+        *("model", "prompt_tokens", "recent_gap", "recorded", "retries", "seconds", "stage", "stage_began"),
     )
 
     def __init__(self, metrics: ProxyMetrics, request_id: str) -> None:
@@ -47,6 +47,7 @@ class RequestRecord:
         self.seconds: dict[Stage, float] = {}  # in each stage that it has left
         self.first_token_at = self.last_token_at = 0.0
         self.longest_gap = 0.0
+        self.recent_gap = 0.0  # the longest since `Activity` last counted it
         self.prompt_tokens = 0  # until an engine says
         self.cached_tokens = 0  # those of the prompt that no engine had to compute
         self.loaded_tokens = 0  # those whose KV the answering engine copied: from prefill, a peer or a disk
@@ -82,8 +83,10 @@ class RequestRecord:
         self.answer_tokens += count
         if not self.last_token_at:
             self.first_token_at = self.first_token_at or now
-        elif now - self.last_token_at > self.longest_gap:
-            self.longest_gap = now - self.last_token_at
+        elif now - self.last_token_at > self.recent_gap:
+            self.recent_gap = gap = now - self.last_token_at
+            if gap > self.longest_gap:
+                self.longest_gap = gap
         self.last_token_at = now
 
     def count(self) -> None:

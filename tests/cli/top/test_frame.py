@@ -22,7 +22,7 @@ def cells(page):
 def test_256_cores_and_32_engines_fit_80_by_24_and_need_no_colour(sockets, nodes):
     page = shown(scene(sockets=sockets, nodes=nodes))
     assert [cells(page).count(shape) for shape in "■●▲"] == [128, 120, 8]
-    for part in ("256 of 256 busy, 8 lent", "16 prefill", "16 decode", "prefill-0 → decode-0", "p95 1.9 s"):
+    for part in ("256 of 256 busy, 8 lent", "16 prefill", "16 decode", "prefill-0 → decode-0", "max 1.9 s"):
         assert part in page
     assert re.search(r"Keys.*Requests.*queue.*\n nightly-batch .* decode", page)
 

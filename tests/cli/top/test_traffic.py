@@ -29,7 +29,7 @@ def test_a_long_stream_counts_while_it_runs_and_outlasts_its_proxy(monkeypatch):
         record.answer_tokens, record.last_token_at = 1 + (now - 1002) * 10, now
         activity.sweep(now)
     traffic = read(reader, activity, 1020)
-    assert (traffic.first_token.p50, traffic.token_gap.p95) == pytest.approx((2, 0.1), rel=0.011)
+    assert (traffic.first_token.median, traffic.token_gap.median) == pytest.approx((2, 0.1), rel=0.011)
     (key,) = traffic.keys
     assert (key.active, key.requests, key.prompt_rate, key.answer_rate) == (1, 0, 600 / 20, 181 / 20)
 
@@ -39,8 +39,27 @@ def test_a_long_stream_counts_while_it_runs_and_outlasts_its_proxy(monkeypatch):
     (key,) = read(reader, Activity(set()), 1030, "proxy-2").keys
     assert (key.active, key.requests, key.answer_rate) == (0, 1, 181 / 30)
     later = reader.take({}, 1200)
-    assert (later.keys, later.first_token.p50) == ([], None)
-    assert list(filter(None, later.first_token.medians)) == [traffic.first_token.p50]
+    assert (later.keys, later.first_token.median) == ([], None)
+    assert list(filter(None, later.first_token.slots)) == [traffic.first_token.median]
+
+
+def test_every_stall_shows_while_it_lasts_and_when_it_ends(monkeypatch):
+    now = 1000.0
+    for module in ("activity", "request.record"):
+        monkeypatch.setattr(f"pdctl.proxy.{module}.monotonic", lambda: now)
+    record, reader = RequestRecord(None, "r"), TrafficReader()
+    activity = Activity({record})
+    for stall in (2, 0.02, 1):
+        for gap in [0.02] * 50 + [stall] + [0.02] * round((3.98 - stall) / 0.02):
+            now += gap
+            record.add_tokens(1)
+        activity.sweep(now + 0.03)
+        now += 0.02
+        record.add_tokens(1)
+    now += 3
+    gaps = read(reader, activity, now).token_gap
+    assert gaps.slots[-4:] == pytest.approx((2, 0.03, 1, 3), rel=0.011)
+    assert (gaps.median, gaps.longest, record.longest_gap) == pytest.approx((0.02, 3, 2), rel=0.011)
 
 
 async def test_names_and_stages_come_over_the_control_socket_only():
@@ -60,7 +79,7 @@ async def test_names_and_stages_come_over_the_control_socket_only():
         traffic = TrafficReader().take({Path(): await proxy.control("GET", "/activity?since=0")}, monotonic())
         assert [(key.name, key.requests) for key in traffic.keys] == [("web-team", 1)]
         assert [(*pair, rate > 0) for *pair, rate in traffic.flows] == [("prefill-0", "decode-0", True)]
-        assert traffic.first_token.p50 and not traffic.requests
+        assert traffic.first_token.median and not traffic.requests
         assert "web-team" not in (await proxy.get("/metrics"))[1]
         assert (await proxy.client.get("/activity", headers=headers)).status == 404
 
