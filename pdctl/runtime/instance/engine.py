@@ -160,9 +160,7 @@ class EngineProcess:
             self._is_placed = True
             await self._locate_memory()
 
-    def borrowed_cpus(self) -> list[int]:
-        teams = lending.read_teams(self._kv_dir) if self.instance.borrow_cpus else []
-        by_worker = lending.borrowed_cpus(teams)
+    def borrowed_cpus(self, by_worker: dict[int, list[int]]) -> list[int]:
         return sorted(cpu for process in self._vital for cpu in by_worker.get(process.pid, ()))
 
     async def stop(self) -> None:

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 
+from pdctl.connector import lending
 from pdctl.plan.result import Plan
 from pdctl.runtime.handoff import describe
 from pdctl.runtime.instance.engine import EngineProcess
@@ -63,7 +65,9 @@ class Publisher:
             status.error, status.fix = state.error.message, state.error.fix
         order = [instance.name for instance in plan.instances] + list(state.engines)
         engines = sorted(state.engines.values(), key=lambda engine: order.index(engine.name))
-        status.instances = [self._instance(state, engine) for engine in engines]
+        folder = any(each.instance.borrow_cpus for each in engines) and self._record.kv_dir
+        borrowed = lending.borrowed_cpus(lending.read_teams(Path(folder))) if folder else {}
+        status.instances = [self._instance(state, engine, borrowed) for engine in engines]
 
         self._first_plan = self._first_plan or plan
         checked = [each for each in self._launch_warnings if each not in self._first_plan.warnings]
@@ -99,7 +103,7 @@ class Publisher:
             computed=int(sum(each.computed_tokens for each in metrics)),
         )
 
-    def _instance(self, state: State, engine: EngineState) -> InstanceStatus:
+    def _instance(self, state: State, engine: EngineState, borrowed: dict[int, list[int]]) -> InstanceStatus:
         between: InstanceState = "restarting" if state.has_served and engine.generation else "starting"
         if engine.phase is Phase.STARTING and not engine.restarts:
             between = "starting"
@@ -139,7 +143,7 @@ class Publisher:
             stray_threads=process.pinning.stray,
             stacked_threads=process.pinning.stacked,
             idle_cpus=sorted(process.pinning.idle_cpus),
-            borrowed_cpus=process.borrowed_cpus(),
+            borrowed_cpus=process.borrowed_cpus(borrowed),
         )
 
 
