@@ -20,21 +20,22 @@ from pdctl.units import format_cpu_list, format_size
 
 _COLOURS = {"ready": "green", "failed": "red", "stopped": "dim"}
 _SHOWN_EVENTS = 4
+# `tr` drops a BOM, carriage returns and UTF-16's zeros; `awk` drops comments and the name.
+_ASCII, _FIRST_KEY = r"tr -cd '\t\n -~'", r"awk -F '\t| # ' '/^ *[^# \t]/ {print $1; exit}'"
 
 
 def show_summary(status: Status) -> None:
     say(_headline(status), f"bold {colour_of(status.state)}")
     for line, style in (*_summary(status), *_problems(status)):
         say(line, style)
-    if step := next_step(status):
-        say(step)
+    say(_next_step(status))
 
 
 def colour_of(state: str) -> str:
     return _COLOURS.get(state, "yellow")
 
 
-def next_step(status: Status) -> str:
+def _next_step(status: Status) -> str:
     name = status.name
     if status.state == "stopped":
         return "Start it with `pdctl up --topology FILE`."
@@ -47,7 +48,7 @@ def next_step(status: Status) -> str:
         return f"See `pdctl logs {failed} --name {name}`. Once it is mended, run `pdctl restart {again}`."
     if status.error:
         return f"See `pdctl logs {name}`, and `pdctl doctor`."
-    return f"pdctl is bringing it back. Follow that with `pdctl top {name}`."
+    return f"pdctl is restarting or stopping a part of it. Follow that with `pdctl top {name}`."
 
 
 def show(status: Status) -> None:
@@ -100,12 +101,20 @@ def show_ready(status: Status, api_key_file: str | None) -> None:
 
 def _key_option(file: str | None) -> str:
     if file:
-        source = f"head -n 1 {shlex.quote(str(Path(file).expanduser().absolute()))}"
+        source = f"{_ASCII} < {shlex.quote(str(Path(file).expanduser().absolute()))}"
     elif read_api_key(None):
-        source = f"printenv {API_KEY_VARIABLE} | head -n 1"
+        source = f"printenv {API_KEY_VARIABLE} | {_ASCII}"
     else:
         return ""
-    return f' -H "Authorization: Bearer $({source} | cut -f 1)"'
+    return f' -H "Authorization: Bearer $({source} | {_FIRST_KEY})"'
+
+
+def _kv_lines(status: Status) -> Iterator[tuple[str, str]]:
+    yield _transfer_line(status), ""
+    sources = asdict(status.prompt_tokens)
+    if total := sum(sources.values()):
+        shares = ", ".join(f"{count / total:.0%} {source}" for source, count in sources.items())
+        yield f"Prompt tokens: {shares}", ""
 
 
 def _transfer_line(status: Status) -> str:
@@ -186,7 +195,7 @@ def _summary(status: Status) -> Iterator[tuple[str, str]]:
     if len(checkpoints := _checkpoint_lines(status)) > 1:
         yield from checkpoints
     if status.state != "starting":
-        yield _transfer_line(status), ""
+        yield from _kv_lines(status)
     if status.traffic and status.traffic.better_ratio:
         yield from _traffic_lines(status.traffic)
 
@@ -200,11 +209,7 @@ def _checkpoint_lines(status: Status) -> list[tuple[str, str]]:
 
 
 def _details(status: Status) -> list[tuple[str, str]]:
-    lines = [(f"Model: {status.model}", ""), *_checkpoint_lines(status), (_transfer_line(status), "")]
-    sources = asdict(status.prompt_tokens)
-    if total := sum(sources.values()):
-        shares = ", ".join(f"{count / total:.0%} {source}" for source, count in sources.items())
-        lines.append((f"Prompt tokens: {shares}", ""))
+    lines = [(f"Model: {status.model}", ""), *_checkpoint_lines(status), *_kv_lines(status)]
     if status.traffic:
         lines += _traffic_lines(status.traffic)
     for each in status.instances:
