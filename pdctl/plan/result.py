@@ -25,6 +25,7 @@ class Site:
     user_id: int = 0
     busy_ports: frozenset[int] = frozenset()  # no engine port is planned on these
     neighbour_ports: frozenset[int] = frozenset()  # other deployments'; a default proxy port avoids them too
+    freed_ports: frozenset[int] = frozenset()  # of those two, free by now: only a topology may name them
     neighbour_cpus: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by deployment
     inherited_env: Mapping[str, str] = field(default_factory=dict)  # for extending PYTHONPATH and the like
     host_buffer: bool = False  # the faster transfer failed its canary: plan the fallback

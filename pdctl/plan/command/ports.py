@@ -46,8 +46,8 @@ class Ports:
 
 def _given_ports(site: Site, topology: Topology, roles: Mapping[Role, EngineConfig]) -> dict[str, range]:
     """By the topology's key. Firewalls and scrapers count on these, so a taken one is refused."""
-    holders = dict.fromkeys(site.busy_ports, "another program")
-    holders |= dict.fromkeys(site.neighbour_ports, "another deployment")
+    holders = dict.fromkeys(site.busy_ports - site.freed_ports, "another program")
+    holders |= dict.fromkeys(site.neighbour_ports - site.freed_ports, "another deployment")
     holders[topology.proxy.port or 0] = "`proxy.port`"
     given = {}
     for role, config in roles.items():

@@ -101,7 +101,9 @@ class Replanner:
         engine = replace(engine, speeds=old.engine.speeds, why_no_speeds=old.engine.why_no_speeds)
         model = with_drafts(resolve_model(*model_source(topology)), topology)
         # Ports that were passed over at the start still are, so that running engines keep theirs.
-        site = replace(old.site, busy_ports=old.site.busy_ports | fresh.busy_ports | fresh.neighbour_ports)
+        taken = fresh.busy_ports | fresh.neighbour_ports
+        freed = (old.site.busy_ports | old.site.neighbour_ports) - taken
+        site = replace(old.site, busy_ports=old.site.busy_ports | taken, freed_ports=freed)
         inputs = with_answers(Inputs(topology, old.host, engine, model, site), report)
         _check(current, inputs)  # a refusal should not cost a download
         inputs = fetch(inputs, report)
