@@ -17,6 +17,8 @@ _COMMENT = re.compile(r"^\s*#.*|\s#(\s.*)?$")
 _TOKEN = re.compile(r"(?!//|--)[\w.~+/-]{16,}=*|sk-[\w-]+", re.ASCII)
 _NO_WORD = re.compile(r"^sk-|[\da-f]{16}|[\da-f]{8}(-[\da-f]{4}){3}|[a-z\d]{20}", re.IGNORECASE)
 _RUNS = re.compile(r"[A-Z]?[a-z]+|[A-Z]|\d+")
+_PASSWORD = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?!.*://)[!-~]{16,}")
+_PASSWORD_RUNS = re.compile(r"[A-Z]?[a-z]+|\d+|(.)\1*")
 # Spaces, quotes, a variable's name, or another cell.
 _AROUND_KEY = re.compile(r"""\s|^["'`]|["'`]$|^[A-Za-z_]+[=,;]|[,;][A-Za-z]*$""")
 
@@ -66,10 +68,22 @@ def is_generated(text: str) -> bool:
 
 
 def _is_key(text: str) -> bool:
-    return len(text) <= MAX_KEY and bool(_TOKEN.fullmatch(text)) and is_generated(text)
+    return len(text) <= MAX_KEY and (_is_token(text) or _is_password(text))
+
+
+def _is_token(text: str) -> bool:
+    return bool(_TOKEN.fullmatch(text)) and is_generated(text)
+
+
+def _is_password(text: str) -> bool:
+    """As a password manager makes them, with any symbols. Not a token with quotes or other text around it."""
+    if not _PASSWORD.fullmatch(text) or text.startswith(("//", "--", "**", ";")):
+        return False
+    is_random = len(set(text)) >= 12 and len(_PASSWORD_RUNS.findall(text)) >= 0.6 * len(text)
+    return is_random and not any(map(_is_token, re.split(r"""["'`,;:=|<>()\[\]{}]""", text)))
 
 
 def _is_lone_key(text: str) -> bool:
     """All that was given must be meant as the key, unless a key is only a part of it."""
     is_printable = len(text) <= MAX_KEY and text.isascii() and text.isprintable()
-    return is_printable and not any(map(_is_key, _AROUND_KEY.split(text)))
+    return is_printable and not any(map(_is_token, _AROUND_KEY.split(text)))

@@ -19,6 +19,10 @@ WORDS = [
     "https://example.com/keys",
     "--------------------",
     "sk-...",
+    "|Key|Name|Owner|Since|",
+    "**ProductionKeys(2026)**",
+    "Updated:2026-12-31T08:00:00Z",
+    "Alice.Smith42@Example.com",
 ]
 
 
@@ -50,6 +54,10 @@ def test_a_lone_key_takes_a_comment_and_is_revoked_by_one():
         *[(f"{first}\n{CLEAN}", 1) for first in ("```", "```text", "---", "[keys]", "key,name", "**keys**")],
         *[(f"{CLEAN}{last}", 3) for last in ("//revoked", f";{A}", "```", "TODO", f"bob\t{A[::-1]}")],
         *[(lone, 1) for lone in (f"{A} laptop", f"alice\t{A}", f'"{A}"', f"{A},alice", f"API_KEY={A}")],
+        *[
+            (f"{CLEAN}{form % 'Zq8xT3mLw0Rb7YhK2vNc'}", 3)
+            for form in ('"%s"', "%s,ci", "ci:%s", "//%s", "|%s|", "**%s**")
+        ],
         (f"ci-runner-production-01\t{A}", 1),
         *[(f"{CLEAN}{word}", 3) for word in WORDS],
         *[(lone, 1) for lone in ("key\towner", "alice\thunter2pass")],
@@ -77,6 +85,7 @@ def test_stray_text_is_refused_with_its_line_and_without_a_key(text, line):
         {"a key with spaces": ""},
         {"secret": ""},
         {"p@ss#w0rd,!": ""},
+        {"xK9$mP2!vL8@qR5#nT3&": "alice", "g^T%zR*e;Wq7(Hd!": ""},
         {A: "Alice Smith", B: "alice.smith42@example.com", "sk-1234": "laptop#2"},
         {"/Ab3+x9Qz7Lm2Rt5Vw8Yc==": "", "_x-Drmhze6EPcv0fN_81Bj-n": "", "8402917365abcdef": ""},
         {A: "550e8400-e29b-41d4-a716-446655440000", "12345678-1234-4234-8234-123456789abc": "ci"},
