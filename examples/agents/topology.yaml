@@ -8,7 +8,6 @@ engine:
     max-model-len: 65536
     enable-auto-tool-choice: true
     tool-call-parser: qwen3_coder
-    enable-prompt-tokens-details: true  # agents then show their cached tokens
 proxy:
   port: 8000
   api_key_file: keys.txt

@@ -170,7 +170,8 @@ def _apply(file: "KeyFile", change: str) -> tuple[list[str], PdctlError | None]:
     if applied:
         note(f"{change}. That now holds in {', '.join(applied)}.")
     else:
-        note(f"{change}." + ("" if results else " No running deployment has it; `pdctl proxy` needs SIGHUP."))
+        later = " That holds from the next `pdctl up`, or once a lone `pdctl proxy` gets SIGHUP."
+        note(f"{change}.{'' if results else later}")
     if not (failed := {name: error for name, error in results.items() if error}):
         return applied, None
     return applied, PdctlError(
