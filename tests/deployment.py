@@ -180,7 +180,8 @@ class Deployment:
             for line in filter(None, reply.iter_lines()):
                 if line == "data: [DONE]":
                     return
-                yield json.loads(line.removeprefix("data: "))["choices"][0]["text"]
+                if not line.startswith(":"):  # a keep-alive
+                    yield json.loads(line.removeprefix("data: "))["choices"][0]["text"]
         raise AssertionError("the stream was cut")
 
     def assert_pinned(self):
