@@ -1,7 +1,5 @@
 """Causes in the machine, which make an engine slower than its forecast."""
 
-from math import prod
-
 from pdctl.doctor.slow.cost import Cost, Unseen, Verdict
 from pdctl.doctor.slow.window import Engine, Window
 from pdctl.units import format_cpu_list, format_size
@@ -29,7 +27,7 @@ def neighbours(window: Window, engine: Engine) -> Verdict:
     named = [f"{name} (pid {pid}, {load:.0%})" for load, pid, name in sorted(loads)[:-4:-1] if load >= 0.1]
     who = ", ".join(named) or "they are brief, or hidden from this user or container"
     return Cost(
-        _losing(min(others, 1 - prod(1 - each for each in waits))),
+        _losing(min(others, max(waits))),
         f"other programs used {others:.1f} of the deployment's CPUs: {who}. "
         f"{engine.name}'s threads waited for a CPU up to {max(waits):.0%} of their time",
         f"Stop them, or keep them off CPUs {format_cpu_list(cpus)} with `taskset -acp CPUS PID`. "
