@@ -38,6 +38,7 @@ class Preloaded:
 
     def load(self, imports: Sequence[str], line: socket.socket) -> None:
         """Each is MODULE or MODULE:FUNCTION, and the first is the server. `line` brings its job."""
+        _unregister_openmp()  # a fork registers at once
         if not imports:
             return
         output, pacer = os.memfd_create("output"), _Pacer(line, _PACED_SHARE if self.is_paced else 1)
