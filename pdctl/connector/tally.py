@@ -33,13 +33,13 @@ class Tally:
     def __bytes__(self) -> bytes:
         return b"%d %d %d %d %d" % (self.prompt, self.cached, self.loaded, self.answer, self.first_token_ms)
 
-    def add(self, state: Any, output: Any) -> None:
-        self.answer += len(output.new_token_ids)
+    def add(self, state: Any, core_output: Any) -> None:
+        self.answer += len(core_output.new_token_ids)
         if not state.is_prefilling or state.request_index:  # the `n` answers to one prompt count it once
             return
         self.first_token_ms = self.first_token_ms or int((monotonic() - self.began) * 1000)
         self.prompt += state.prompt_len
-        if sources := getattr(output, "prefill_stats", None):  # older releases lack it
+        if sources := getattr(core_output, "prefill_stats", None):  # older releases lack it
             self.cached += sources.num_local_cached_tokens
             self.loaded += sources.num_external_cached_tokens
 
@@ -120,10 +120,10 @@ def _follow_outputs(module: Any) -> None:
             tally.stats.append(state.stats)
 
     def count_and_process(processor: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        for output in outputs:
-            state = processor.request_states.get(output.request_id)
+        for core_output in outputs:
+            state = processor.request_states.get(core_output.request_id)
             if tally := getattr(state, "pdctl_tally", None):
-                tally.add(state, output)
+                tally.add(state, core_output)
         return process(processor, outputs, *args, **kwargs)
 
     module.RequestState.__init__ = create_with_tally

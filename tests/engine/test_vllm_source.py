@@ -46,6 +46,7 @@ OBJECTS = {
     "MultiModalFeatureSpec": ("multimodal/inputs.py", "item"),
     "PlaceholderRange": ("multimodal/inputs.py", "mm_position"),
     "SchedulerOutput": ("v1/core/sched/output.py", "(scheduler_)?output"),
+    "EngineCoreOutput": ("v1/engine/__init__.py", "core_output"),
     "CachedRequestData": ("v1/core/sched/output.py", "cached"),
     "NewRequestData": ("v1/core/sched/output.py", "new"),
     "KVConnectorOutput": ("v1/outputs.py", "connector_output"),
