@@ -79,7 +79,8 @@ def _is_password(text: str) -> bool:
     """As a password manager makes them, with any symbols. Not a token with quotes or other text around it."""
     if not _PASSWORD.fullmatch(text) or text.startswith(("//", "--", "**", ";")):
         return False
-    is_random = len(set(text)) >= 12 and len(_PASSWORD_RUNS.findall(text)) >= 0.6 * len(text)
+    is_varied = is_generated(text) or len(_PASSWORD_RUNS.findall(text)) >= 0.6 * len(text)
+    is_random = is_varied and len(set(text)) >= 12
     return is_random and not any(map(_is_token, re.split(r"""["'`,;:=|<>()\[\]{}]""", text)))
 
 

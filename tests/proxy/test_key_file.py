@@ -85,7 +85,7 @@ def test_stray_text_is_refused_with_its_line_and_without_a_key(text, line):
         {"a key with spaces": ""},
         {"secret": ""},
         {"p@ss#w0rd,!": ""},
-        {"xK9$mP2!vL8@qR5#nT3&": "alice", "g^T%zR*e;Wq7(Hd!": ""},
+        {"xK9$mP2!vL8@qR5#nT3&": "alice", "g^T%zR*e;Wq7(Hd!": "", "Qwhk4mzTrb82!xnVed7p": ""},
         {A: "Alice Smith", B: "alice.smith42@example.com", "sk-1234": "laptop#2"},
         {"/Ab3+x9Qz7Lm2Rt5Vw8Yc==": "", "_x-Drmhze6EPcv0fN_81Bj-n": "", "8402917365abcdef": ""},
         {A: "550e8400-e29b-41d4-a716-446655440000", "12345678-1234-4234-8234-123456789abc": "ci"},
