@@ -17,6 +17,7 @@ from .threads import rank_cpus
 
 # Without privileges a process can't take back a low priority, and its engine would inherit it. So it sleeps.
 _PACED_SHARE = 0.1
+_MFD_CLOEXEC = 1
 
 
 class SpareError(Exception):
@@ -41,7 +42,9 @@ class Preloaded:
         _unregister_openmp()  # a fork registers at once
         if not imports:
             return
-        output, pacer = os.memfd_create("output"), _Pacer(line, _PACED_SHARE if self.is_paced else 1)
+        # Pythons that were built for an old glibc, as conda's are, have no os.memfd_create.
+        output = ctypes.CDLL(None).memfd_create(b"output", _MFD_CLOEXEC)
+        pacer = _Pacer(line, _PACED_SHARE if self.is_paced else 1)
         for number in (1, 2):
             os.dup2(output, number)
         gc.disable()

@@ -30,6 +30,8 @@ MODULE = "pdctl_connector.spare"
 # multiprocessing names the descriptors that it passes by number, so a waiting process keeps these free.
 _RESERVED_DESCRIPTORS = 256
 _LONGEST_MESSAGE = 2**18
+# A title replaces the command line where that lies, so empty arguments keep room for an engine's flags.
+_TITLE_ROOM = [""] * 4096
 # Of the variables that vLLM sets for its children, those that come too late once libraries are loaded.
 _READ_AT_LOAD = re.compile(
     r"LD_PRELOAD|GOMP_\w+|OMP_PLACES|OMP_PROC_BIND|\w+_VISIBLE_DEVICES|ZE_AFFINITY_MASK"
@@ -37,10 +39,10 @@ _READ_AT_LOAD = re.compile(
 _spawn = multiprocessing.util.spawnv_passfds
 
 
-def command(process: Process, line: socket.socket, *, is_paced: bool, is_keeper: bool = False) -> list[str]:
-    """Python's arguments to run this process, with that line to its parent."""
-    fields = {**asdict(process), "line": line.fileno(), "is_paced": is_paced, "is_keeper": is_keeper}
-    return ["-m", MODULE, json.dumps(fields)]
+def command(process: Process, line: socket.socket, **flags: bool) -> list[str]:
+    """Python's arguments to run this process, with that line to its parent. `main` reads the flags."""
+    fields = {**asdict(process), "line": line.fileno(), **flags}
+    return ["-m", MODULE, json.dumps(fields), *_TITLE_ROOM]
 
 
 def new_line() -> tuple[socket.socket, socket.socket]:
@@ -62,39 +64,37 @@ def receive(line: socket.socket) -> tuple[dict[str, Any], list[int]]:
 class _Child:
     """A waiting process, as its parent sees it. It ends when its line is closed."""
 
-    def __init__(self, process: Process, loaded: Preloaded, others: Sequence[socket.socket]) -> None:
+    def __init__(
+        self, process: Process, loaded: Preloaded, others: Sequence[socket.socket], *, is_server: bool = False
+    ) -> None:
         self.line, theirs = new_line()
-        self._env = {**os.environ, **process.env}
         if process.imports:
-            argv = [sys.executable, *command(process, theirs, is_paced=loaded.is_paced)]
+            argv = [sys.executable, *command(process, theirs, is_paced=loaded.is_paced, is_server=is_server)]
             theirs.set_inheritable(True)
-            self.pid = os.posix_spawn(sys.executable, argv, self._env)
+            self.pid = os.posix_spawn(sys.executable, argv, {**os.environ, **process.env})
         elif pid := os.fork():
             self.pid = pid
         else:
             for line in (self.line, *others):
                 line.close()
-            _wait_and_run(theirs, process, loaded)
+            _wait_and_run(theirs, process, loaded, is_server=is_server)
         theirs.close()
-
-    def suits(self, env: Mapping[str, str]) -> bool:
-        names = filter(_READ_AT_LOAD.fullmatch, {*env, *self._env})
-        return all(env.get(name) == self._env.get(name) for name in names)
 
     def start(self, job: Mapping[str, Any], descriptors: Sequence[int]) -> dict[str, Any]:
         """Returns its `pid`, or an `error`."""
-        with self.line:
-            with suppress(OSError):  # it may have said why it ended
-                send(self.line, job, descriptors)
-                return receive(self.line)[0] or {"error": "it has ended"}
-            return {"error": "it has ended"}
+        reply: dict[str, Any] = {}
+        with self.line, suppress(OSError):
+            send(self.line, job, descriptors)
+            reply = receive(self.line)[0]
+        return reply or {"error": "it has ended"}
 
 
 def _keep(line: socket.socket, server: Process, loaded: Preloaded) -> None:
-    waiting = _Child(server, loaded, [line])
+    waiting = _Child(server, loaded, [line], is_server=True)
     while (request := receive(line))[0]:
         job, (report_descriptor, output) = request
         with socket.socket(fileno=report_descriptor) as report:
+            report.set_inheritable(False)
             running, reply = waiting, waiting.start(job, [output, output])
             os.close(output)
             try:
@@ -104,13 +104,15 @@ def _keep(line: socket.socket, server: Process, loaded: Preloaded) -> None:
             if "error" in reply:
                 return
             loaded.is_paced = True
-            waiting = _Child(server, loaded, [line, report])
+            waiting = _Child(server, loaded, [line, report], is_server=True)
             status = os.waitstatus_to_exitcode(os.waitpid(running.pid, 0)[1])
             with suppress(OSError):
                 send(report, {"status": status})
 
 
-def _wait_and_run(line: socket.socket, process: Process, loaded: Preloaded) -> NoReturn:
+def _wait_and_run(line: socket.socket, process: Process, loaded: Preloaded, *, is_server: bool) -> NoReturn:
+    if is_server:
+        os.setsid()  # as in a plain start: `top` knows an engine's processes by their session
     children: list[_Child] = []
     for each in process.children:
         children.append(_Child(each, loaded, [line, *(child.line for child in children)]))
@@ -120,10 +122,12 @@ def _wait_and_run(line: socket.socket, process: Process, loaded: Preloaded) -> N
         os._exit(0)
     try:
         loaded.check()
+        if not is_server:
+            _check_loaded_alike(job["env"])
         _take_environment(job["env"])
         bind_openmp()
     except SpareError as error:
-        send(line, {"error": str(error), **({"is_outdated": True} if error.is_outdated else {})})
+        send(line, {"error": str(error), "is_outdated": error.is_outdated})
         os._exit(0)
     _take_descriptors(dict(zip(job["descriptors"], descriptors, strict=True)))
     with line:
@@ -131,6 +135,13 @@ def _wait_and_run(line: socket.socket, process: Process, loaded: Preloaded) -> N
     loaded.resume()
     _spawn_from(children)
     _run(*job["argv"])
+
+
+def _check_loaded_alike(env: Mapping[str, str]) -> None:
+    """Only after the imports, which set some of these themselves, as on ROCm."""
+    for name in filter(_READ_AT_LOAD.fullmatch, {*env, *os.environ}):
+        if env.get(name) != os.environ.get(name):
+            raise SpareError(f"vLLM gives it another {name} than was planned")
 
 
 def _take_environment(env: Mapping[str, str]) -> None:
@@ -157,7 +168,7 @@ def _spawn_from(children: list[_Child]) -> None:
         if argv[-1] != "--multiprocessing-fork" or not children:
             return _spawn(path, arguments, passed)
         child, reply = children.pop(0), {"error": "vLLM starts it in another way than was planned"}
-        if argv[0] == sys.executable and child.suits(os.environ) and max(passed) < _RESERVED_DESCRIPTORS:
+        if argv[0] == sys.executable and max(passed) < _RESERVED_DESCRIPTORS:
             job = {"argv": argv[argv.index("-c") :], "env": dict(os.environ), "descriptors": descriptors}
             reply = child.start(job, descriptors)
         if "pid" in reply:
@@ -190,8 +201,8 @@ def main() -> None:
     for number in range(3, _RESERVED_DESCRIPTORS):
         os.dup2(0, number, inheritable=False)
     process, loaded = Process.read(fields), Preloaded(is_paced=fields["is_paced"])
-    if not fields["is_keeper"]:
-        _wait_and_run(line, process, loaded)
+    if not fields.get("is_keeper"):
+        _wait_and_run(line, process, loaded, is_server=fields["is_server"])
     loaded.load(process.imports, line)
     _keep(line, process.children[0], loaded)
     os._exit(0)  # tearing the imports down would take a second
