@@ -30,9 +30,14 @@ def _keeper(inputs: Inputs, instance: Instance, shape: RoleShape) -> Process:
     # In the order of a plain start, since some of these modules patch others.
     server = (inputs.engine.server_module, _EXECUTOR, _PLUGINS)
     worker = (*server, *inputs.platform.worker_modules)
+    given = {**inputs.site.inherited_env, **instance.env}
     if not inputs.on_cpu:  # a device's runtime may not survive a fork
-        ranks = [Process(worker)] * shape.tensor_parallel * has_workers(inputs, shape)
-        cores = [Process(server if ranks else worker, children=ranks)] * shape.data_parallel
+        # vLLM shares the cores out for loading the weights, but torch reads that as it is imported.
+        threads = max(1, len(instance.cpus) // (shape.tensor_parallel * shape.data_parallel))
+        core = Process(worker, {"OMP_NUM_THREADS": given.get("OMP_NUM_THREADS", str(threads))})
+        if has_workers(inputs, shape):
+            core = Process(server, children=[core] * shape.tensor_parallel)
+        cores = [core] * shape.data_parallel
         return Process(children=[Process(server, children=_after_coordinator(cores, server))])
 
     env = dict(_CPU_ENV)
@@ -40,7 +45,7 @@ def _keeper(inputs: Inputs, instance: Instance, shape: RoleShape) -> Process:
         ranks = [Process()] * len(instance.rank_cpus)
     else:
         ranks = [Process(worker, _gnu_binding(cpus)) for cpus in instance.rank_cpus]
-        loaded = {**inputs.site.inherited_env, **instance.env}.get("LD_PRELOAD", "")
+        loaded = given.get("LD_PRELOAD", "")
         if inputs.engine.libgomp and "libgomp" not in loaded:  # else vLLM adds it, too late for a fork
             env["LD_PRELOAD"] = ":".join(filter(None, [loaded, inputs.engine.libgomp]))
     size = len(ranks) // shape.data_parallel

@@ -24,8 +24,8 @@ def forks_workers(inputs: Inputs, env: Mapping[str, str]) -> bool:
 
 
 def has_workers(inputs: Inputs, shape: RoleShape) -> bool:
-    """An accelerator's only rank computes in the engine core's process."""
-    return inputs.on_cpu or shape.tensor_parallel > 1
+    """On accelerators, an engine's only rank computes in the engine core's process."""
+    return inputs.on_cpu or shape.tensor_parallel * shape.data_parallel > 1
 
 
 def unforked_processes(inputs: Inputs, shape: RoleShape, env: Mapping[str, str]) -> int:
