@@ -86,12 +86,16 @@ def launch(topology: Topology, source: Source | None = None, report: Report = la
         supervisor = _spawn(python, record, descriptors, create_key(plan))
         on_failure.callback(supervisor.communicate)
         _send(supervisor, (plan, record))
+        if topology.supervisor.spare and not plan.spares:
+            report(f"Starting without spares, which were not checked with vLLM {inputs.engine.version}")
         record.status.warnings += _check(inputs, plan)
         record.status.warnings += access_warnings(listener, topology.proxy.api_key_file)
         record.status.warnings += unknown_clients(topology.proxy.clients, credentials.keys.values())
         storage.prepare(plan, record)
         if (fetched := fetch(inputs, report)) is not inputs:
             inputs, plan = fetched, fetched.plan()
+        logs.begin_run(record.name)  # only now, so that a refusal leaves the last run's logs
+        _early_log(record).replace(logs.path_of(record.name, logs.SUPERVISOR))
         record.owner = identify(supervisor.pid) or record.owner
         record.status.pid = supervisor.pid
         record.save()
@@ -206,14 +210,14 @@ def _new_record(plan: Plan, inputs: Inputs) -> Record:
 def _spawn(
     python: Path, record: Record, descriptors: Sequence[int], engine_key: str
 ) -> "subprocess.Popen[bytes]":
-    logs.begin_run(record.name)
     # `python -m` would let the user's folder shadow any module, vllm too. The whole run inherits this.
     env = {**os.environ, "PYTHONSAFEPATH": "1", KEY_VARIABLE: engine_key}
     # Else a reload would take the supervisor's Python for the one that has vLLM.
     if not env.get("PDCTL_PYTHON") and find_python(None) == sys.executable:
         env["PDCTL_PYTHON"] = sys.executable
+    _early_log(record).unlink(missing_ok=True)
     # In a session of its own, so that a terminal's signals reach only the command.
-    with open(logs.path_of(record.name, logs.SUPERVISOR), "ab", opener=private) as crash_log:
+    with open(_early_log(record), "ab", opener=private) as crash_log:
         return subprocess.Popen(
             [python, "-m", "pdctl.runtime.supervisor"],
             env=env,
@@ -223,6 +227,11 @@ def _spawn(
             pass_fds=descriptors,
             start_new_session=True,
         )
+
+
+def _early_log(record: Record) -> Path:
+    """The supervisor's log, until the run begins."""
+    return folder_of(record.name) / "starting.log"
 
 
 def _send(supervisor: "subprocess.Popen[bytes]", message: object) -> None:

@@ -142,14 +142,18 @@ def test_a_folder_with_files_is_never_mounted_over(deploy, tmp_path):
     assert (tmp_path / "kv/thesis.txt").read_text() == "years of work"
 
 
-def test_without_the_right_to_mount_it_prints_the_command(deploy, tmp_path):
+def test_without_the_right_to_mount_it_prints_the_command_and_leaves_the_last_runs_logs(deploy, tmp_path):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/mount").write_text("#!/bin/sh\necho 'mount: must be superuser' >&2; exit 32\n")
     (tmp_path / "bin/mount").chmod(0o755)
-    pair = deploy({"transfer": {"tmpfs": {"path": str(tmp_path / "k v")}}})
+    pair = deploy({"transfer": {"tmpfs": {"path": str(tmp_path / "k v")}}, "supervisor": {"spare": True}})
+    log = pair.home / "state/deployments" / pair.name / "logs/decode-0.log"
+    log.parent.mkdir(parents=True)
+    log.write_text("why the last run failed")
     pair.env["PATH"] = f"{tmp_path / 'bin'}:{os.environ['PATH']}"
     assert f"tmpfs '{tmp_path}/k v'" in refusal(pair, 1)
     assert not (tmp_path / "k v").exists()
+    assert list(log.parent.iterdir()) == [log]
 
 
 def test_it_unmounts_what_it_mounted_even_after_sigkill(deploy, mounter, tmp_path):
