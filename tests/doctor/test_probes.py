@@ -138,7 +138,7 @@ def test_live_roles_are_those_of_the_deployment_with_the_error():
     argv = [sys.executable, "-c", "import sys; sys.stdin.read()"]
     with (
         subprocess.Popen([*argv, *ENGINE.format("half").split()], stdin=subprocess.PIPE) as one,
-        subprocess.Popen([*argv, *ENGINE.format("bfloat16").split()], stdin=subprocess.PIPE) as other,
+        subprocess.Popen([*argv, ENGINE.format("bfloat16"), ""], stdin=subprocess.PIPE) as other,
     ):
         facts = Facts(deployments=({"name": "pair", "instances": [{"pid": one.pid}, {"pid": other.pid}]},))
         probe, finding = Probe("roles", ""), diagnose_log(MISMATCH)[0]

@@ -43,6 +43,7 @@ _PIN_SECONDS = 20.0
 _MEMORY_SECONDS = 120.0
 _PROBE_SECONDS = 5.0
 _WRITE_SECONDS = 10.0  # that a stop waits for the disk cache
+_IMPORTING = "importing vLLM"
 # What vLLM logs as it enters each part of its start, in order. Its two model runners word one differently.
 _ACTIVITIES = (
     ("non-default args", "reading the model's config"),
@@ -61,11 +62,11 @@ class EngineProcess:
         self.has_requests = False  # by the proxy's count
         self.pinning, self.memory = Pinning(), MemoryPlacement()
         self.tree: ProcessTree | None = None
-        self.is_from_spare = False
+        self.is_starting_from_spare = False
         self.warning = ""
         self._log = Log(record.name, instance.name)
         self._scratch = Path(record.scratch or "", instance.name)
-        self._activity = "importing vLLM"
+        self._activity = _IMPORTING
         self._vital: dict[psutil.Process, str] = {}  # with their titles
         self._shared_files: set[str] = set()
         self._oom_kills = oom_kills()
@@ -76,7 +77,7 @@ class EngineProcess:
 
     async def start(self, command: Command, spare: Spare | None, on_activity: Callable[[str], None]) -> None:
         """Returns when the engine is healthy. After a SpareError, it can be called again."""
-        ahead = list(_ACTIVITIES)
+        ahead, self._activity = list(_ACTIVITIES), _IMPORTING
 
         def follow(line: str) -> None:
             # Only forwards, since each rank logs its own start.
@@ -89,7 +90,7 @@ class EngineProcess:
         with suppress(OSError):
             self._scratch.mkdir(mode=0o700, exist_ok=True)
         tree = ProcessTree(self._record.token, self.name, self._log, follow)
-        self.is_from_spare = spare is not None
+        self.is_starting_from_spare = spare is not None
         if spare:
             await spare.start(command, tree)
         else:
@@ -103,6 +104,7 @@ class EngineProcess:
             await tree.end()
             raise SpareError(f"the engine {tree.ending()}") from None
         ahead.clear()
+        self.is_starting_from_spare = False
 
         living = await asyncio.to_thread(tree.processes)
         if not await asyncio.to_thread(listens_on, self.instance.port, living):
@@ -171,6 +173,8 @@ class EngineProcess:
             await asyncio.sleep(0.05)
         if self.tree:
             await self.tree.end()
+        elif self.is_starting_from_spare:  # it may have begun just as its start was called off
+            await asyncio.to_thread(processes.end, self._record.token, self.name)
         self._settle()  # its replacement needs its cores
         processes.remove_files(self._shared_files)
         record = self._record

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 from contextlib import ExitStack, suppress
+from typing import Any
 
 import psutil
 
@@ -37,6 +38,8 @@ class _Server:
                 self._status = protocol.receive(self._report)[0].get("status")
                 if self._status is None and not (self._process and is_alive(self._process)):
                     self._status = -signal.SIGKILL  # its keeper went first, so this is a guess
+        if self._status is not None:
+            self._report.close()
         return self._status
 
 
@@ -45,17 +48,17 @@ class Spare:
         assert command.keeper
         self.command, self._token = command, token
         self.is_used = False
+        self._server: _Server | None = None  # of its last start, unless another is under way
         self._line, theirs = protocol.new_line()
         with suppress(OSError):
             command.scratch.mkdir(mode=0o700, exist_ok=True)
-        self._env = {**command.env, **command.keeper.env}
         with theirs:
             self._keeper = spawn(
                 (
                     *command.python,
                     *protocol.command(command.keeper, theirs, is_paced=is_paced, is_keeper=True),
                 ),
-                environment(self._env, mark(token, command.name, is_spare=True)),
+                environment(command.env, command.keeper.env, mark(token, command.name, is_spare=True)),
                 command.cpus,
                 command.memory_nodes,
                 [theirs.fileno()],
@@ -69,7 +72,7 @@ class Spare:
     async def start(self, command: Command, tree: ProcessTree) -> None:
         """Returns when the API server runs. That takes no time, unless the imports are still under way."""
         job = {"argv": command.arguments, "env": mark(self._token, command.name), "descriptors": [1, 2]}
-        self.is_used = True
+        self.is_used, earlier, self._server = True, self._server, None
         with ExitStack() as on_failure:
             reader, writer = os.pipe()
             output = on_failure.enter_context(os.fdopen(reader, "rb"))
@@ -78,16 +81,26 @@ class Spare:
             with theirs, os.fdopen(writer, "wb"), suppress(OSError):  # then no reply comes
                 protocol.send(self._line, job, [theirs.fileno(), writer])
             reply = await self._reply(report)
+            if earlier:
+                earlier.poll()  # closes its line, where the keeper was late to say how it ended
             if "pid" not in reply:
-                raise SpareError(str(reply.get("error", "it has ended")), is_outdated="is_outdated" in reply)
-            tree.follow(_Server(int(reply["pid"]), report), output)
+                raise SpareError(
+                    reply.get("error", "it has ended"), is_outdated=reply.get("is_outdated", False)
+                )
+            self._server = _Server(reply["pid"], report)
+            tree.follow(self._server, output)
             on_failure.pop_all()
 
     def dismiss(self) -> None:
-        """Its processes end by themselves, and the keeper only after an engine that it has started."""
+        """Its processes end by themselves, but a keeper notices only when its engine has ended."""
         self._line.close()
+        if self._server and not self.has_ended:
+            with suppress(psutil.Error):
+                for child in psutil.Process(self._keeper.pid).children():
+                    if child.pid != self._server.pid:
+                        child.kill()
 
-    async def _reply(self, report: socket.socket) -> dict[str, str | int]:
+    async def _reply(self, report: socket.socket) -> dict[str, Any]:
         while True:
             with suppress(BlockingIOError):
                 return protocol.receive(report)[0]
@@ -101,7 +114,7 @@ class Spares:
     def __init__(self, record: Record) -> None:
         self._record = record
         self._spares: dict[str, Spare] = {}
-        self._suspects: set[str] = set()  # engines whose next start is plain
+        self.failures: dict[str, str] = {}  # for each engine whose next start is plain, why
         self._plan: Plan | None = None
         self._commands: list[Command] = []
 
@@ -116,13 +129,13 @@ class Spares:
             spare = self._spares.get(command.name)
             # One that ended unused may end again, so it is replaced only when it is needed.
             is_lost = spare and spare.has_ended and not spare.is_used and spare.command == command
-            if not is_lost and command.name not in self._suspects:
+            if not is_lost and command.name not in self.failures:
                 with suppress(PdctlError):  # the engine's start will say what is wrong
                     self._fitting(command, is_paced=is_paced)
 
     def take(self, command: Command) -> Spare | None:
         """Even a new one is quicker than a plain start, in which three processes import in turn."""
-        if command.keeper is None or command.name in self._suspects:
+        if command.keeper is None or command.name in self.failures:
             return None
         return self._fitting(command, is_paced=False)
 
@@ -130,12 +143,9 @@ class Spares:
         if spare := self._spares.pop(name, None):
             spare.dismiss()
 
-    def suspect(self, name: str) -> None:
+    def suspect(self, name: str, reason: str) -> None:
         self.drop(name)
-        self._suspects.add(name)
-
-    def acquit(self, name: str) -> None:
-        self._suspects.discard(name)
+        self.failures[name] = reason
 
     def _fitting(self, command: Command, *, is_paced: bool) -> Spare:
         spare = self._spares.get(command.name)

@@ -73,17 +73,19 @@ class Engines:
             self._post(events.EngineProgressed(generation, activity))
 
         for attempt in itertools.count():
+            if command.keeper and (reason := self._spares.failures.get(process.name)):
+                process.warning = f"{process.name} was started plainly, since its spare failed: {reason}"
+                self._say(process.warning)
             try:
                 await process.start(command, self._spares.take(command), report)
-                return self._spares.acquit(process.name)
+                self._spares.failures.pop(process.name, None)
+                return
             except SpareError as error:
                 if error.is_outdated and not attempt:
                     self._spares.drop(process.name)
                     self._say(f"{process.name} imports vLLM again, since {error}")
                 else:
-                    self._spares.suspect(process.name)
-                    process.warning = f"{process.name} was started plainly, since its spare failed: {error}"
-                    self._say(process.warning)
+                    self._spares.suspect(process.name, str(error))
 
     async def _have_files_changed(self, generation: int, plan: Plan) -> bool:
         try:
@@ -100,8 +102,10 @@ class Engines:
         process, error = self.processes.get(action.generation), action.diagnose
         if process:
             plan = self._plans.pop(action.generation)
-            if error and process.is_from_spare and not process.has_started and not process.has_ended:
-                self._spares.suspect(process.name)  # it hung
+            if error and process.is_starting_from_spare and not process.has_ended:
+                self._spares.suspect(process.name, "the engine's start hung")
+                fix = f"{error.fix} To rule out its spare, set supervisor.spare to false."
+                error = PdctlError(error.message, fix.lstrip())
             await process.stop()
             process.api.pool.abort("it was stopped")
             if plan.transfer.kv_dir:

@@ -27,7 +27,8 @@ def workers_of(pair, name):
 )
 def test_each_rank_is_pinned_and_the_death_of_one_replaces_all(deploy, tmp_path, connector, config):
     model = make_model(tmp_path / "model", **config)
-    pair = deploy({**TWO_RANKS, "model": model, "transfer": {"connector": connector}}).up()
+    more = {"transfer": {"connector": connector}, "supervisor": {"spare": connector == "tmpfs"}}
+    pair = deploy({**TWO_RANKS, "model": model, **more}).up()
     for each in pair.status()["instances"]:
         assert [worker.cpu_affinity() for worker in workers_of(pair, each["name"])] == [[cpu] for cpu in CPUS]
         assert each["idle_cpus"] == []
@@ -39,6 +40,7 @@ def test_each_rank_is_pinned_and_the_death_of_one_replaces_all(deploy, tmp_path,
     assert all(map(is_gone, tree)) and pair.instance("decode-0")["restarts"] == 0
     if connector == "tmpfs":
         assert len(list(pair.kv_dir.glob("*.pool"))) == 2
+        assert " spare" not in pair.pdctl("logs").stdout
 
 
 def test_wrong_kv_on_one_rank_fails_the_start(deploy, faults):
