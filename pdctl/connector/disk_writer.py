@@ -1,6 +1,6 @@
-"""The process that writes one worker's blocks to the disk cache, at idle priority. `saver.py` runs it.
+"""The process that writes one worker's blocks to the disk cache, at low priority. `saver.py` runs it.
 
-A thread won't do: one of idle priority can lose its core while it holds the GIL, and the step then waits with
+A thread won't do: one of low priority can lose its core while it holds the GIL, and the step then waits with
 it. The process reads the worker's memory as a peer reads a pool: it checks the index before and after.
 """
 
@@ -24,6 +24,9 @@ from .store import Entry
 
 _IOPRIO_SET = {"x86_64": 251, "aarch64": 30, "riscv64": 30, "ppc64le": 273, "s390x": 282}  # libc lacks it
 _THIS_PROCESS, _IDLE_CLASS = 1, 3 << 13
+# It gets 2% of a core that a step wants. SCHED_IDLE would give it 0.3%, and a busy engine reuses its blocks
+# sooner than they are written at that pace.
+_NICENESS = 17
 
 
 @dataclass(frozen=True)
@@ -95,8 +98,8 @@ def _blocks_of(save: Save) -> Iterator[tuple[int, bytes, int, bool]]:
 
 def main() -> None:
     with suppress(OSError):  # some sandboxes have no such policy
-        os.nice(19)
-        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+        os.nice(_NICENESS)
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # so that its waking stops no step
     if call := _IOPRIO_SET.get(platform.machine()):
         ctypes.CDLL(None).syscall(call, _THIS_PROCESS, 0, _IDLE_CLASS)
     with suppress(EOFError, BrokenPipeError):  # the worker has ended

@@ -90,6 +90,8 @@ class Saver:
         process = stack.enter_context(
             subprocess.Popen(argv, stdin=pipe, stdout=pipe, env=env, pass_fds=[memory])
         )
+        with suppress(OSError):  # the scheduler may have cores on which nothing computes
+            os.sched_setaffinity(process.pid, os.sched_getaffinity(0) | os.sched_getaffinity(os.getppid()))
         jobs, replies = process.stdin, process.stdout
         assert jobs and replies
         pickle.dump(Writer(self._files, self._geometry, memory), jobs)

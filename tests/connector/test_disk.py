@@ -169,12 +169,13 @@ def test_a_block_counts_only_if_every_rank_has_it(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_writer_is_an_idle_process_that_is_replaced_if_it_dies(rank):
+def test_the_writer_is_a_process_of_low_priority_that_is_replaced_if_it_dies(rank):
     before, warnings = set(psutil.Process().children()), []
     saver = Saver(rank.folder, rank.files, rank.geometry, warnings.append)
     wait_for(lambda: not busy_workers(rank.folder))
     (writer,) = set(psutil.Process().children()) - before
-    assert (os.sched_getscheduler(writer.pid), writer.ionice().ioclass) == (os.SCHED_IDLE, 3)
+    assert (os.sched_getscheduler(writer.pid), writer.ionice().ioclass) == (os.SCHED_BATCH, 3)
+    assert writer.nice() == min(19, os.nice(0) + 17)
     writer.suspend()
     saver.add(SAVE, rank.index.path)
     assert busy_workers(rank.folder) == {os.getpid()}
