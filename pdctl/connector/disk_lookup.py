@@ -66,7 +66,7 @@ class DiskCache:
             lookup = self._lookups[name] = Lookup(owner, block_seconds)
             is_hung = now - (self._busy_since or now) > _LOOKUP_SECONDS
             if now >= self._paused_until and not is_hung:
-                lookup.task = self._thread.submit(self._search, name, lookup, hashes)
+                lookup.task = self._thread.submit(self._search, request, lookup, hashes)
         return self._lookups.get(name)
 
     def forget(self, request: Request) -> None:
@@ -76,7 +76,7 @@ class DiskCache:
     def save(self, request: Request, blocks: Blocks, count: int, reused: int) -> None:
         """Have the first `count` blocks written, as far as they are missing, or else marked as used."""
         if owner := owner_of(request.cache_salt):
-            self._queue(request.request_id, owner, request.block_hashes[:count], blocks, reused)
+            self._queue(request, "computed", owner, request.block_hashes[:count], blocks, reused)
 
     def take_saves(self) -> list[Save]:
         return [self._saves.popleft() for _ in range(len(self._saves))]
@@ -93,7 +93,7 @@ class DiskCache:
         for lookup in self._lookups.values():
             lookup.places = {}
 
-    def _search(self, request_id: str, lookup: Lookup, hashes: Sequence[bytes]) -> None:
+    def _search(self, request: Request, lookup: Lookup, hashes: Sequence[bytes]) -> None:
         self._busy_since, count = time.monotonic(), 0
         for position, block_hash in enumerate(hashes):
             found = [self._find(lookup, group_key(block_hash, group)) for group in range(len(self._is_full))]
@@ -102,7 +102,7 @@ class DiskCache:
             count = position + 1 if any(found) else count
         if count:  # the request may wait for long, and what it is about to read must not be evicted meanwhile
             nowhere = [[NULL_BLOCK] * count] * len(self._is_full)
-            self._queue(f"{request_id} found", lookup.owner, hashes[:count], nowhere, count)
+            self._queue(request, "found", lookup.owner, hashes[:count], nowhere, count)
         self._busy_since = None
 
     def _find(self, lookup: Lookup, key: bytes) -> bool:
@@ -113,6 +113,10 @@ class DiskCache:
         lookup.places[key] = len(lookup.names) - 1
         return True
 
-    def _queue(self, topic: str, owner: str, hashes: Sequence[bytes], blocks: Blocks, reused: int) -> None:
-        starts = [group[: len(hashes)] for group in blocks]
-        self._saves.append(Save(topic, owner, hashes, starts, self._is_full, reused, time.time()))
+    def _queue(
+        self, request: Request, why: str, owner: str, hashes: Sequence[bytes], blocks: Blocks, reused: int
+    ) -> None:
+        topic, starts = f"{request.request_id} {why}", [group[: len(hashes)] for group in blocks]
+        self._saves.append(
+            Save(topic, owner, hashes, starts, self._is_full, reused, time.time(), request.arrival_time)
+        )

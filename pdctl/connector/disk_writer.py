@@ -62,7 +62,7 @@ class Writer:
                 else:
                     continue
             chain.append(Entry(name, position, position < save.reused))
-        fitting = store.reserve(owner, chain, self.files.file_bytes, save.at) if chain else 0
+        fitting = store.reserve(owner, chain, self.files.file_bytes, save.at, save.arrived) if chain else 0
         try:
             for name in [entry.name for entry in chain[:fitting] if entry.name in missing]:
                 key, block, is_needed = missing[name]

@@ -62,6 +62,7 @@ class Save:
     is_needed: Sequence[bool]  # by group: whether later blocks are useless without one of its
     reused: int  # how many of them came from a cache
     at: float
+    arrived: float  # its request
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -42,6 +43,7 @@ CREATE TABLE blocks (name PRIMARY KEY, owner, size, depth, priority, used) WITHO
 CREATE INDEX eviction ON blocks (priority, depth DESC);
 CREATE INDEX marks ON blocks (priority DESC, depth) WHERE size = {_ROW_BYTES};
 CREATE TABLE owners (owner PRIMARY KEY, blocks DEFAULT 0, size DEFAULT 0, hits DEFAULT 0, tokens DEFAULT 0);
+CREATE TABLE cleared (owner PRIMARY KEY, at);
 CREATE TRIGGER added AFTER INSERT ON blocks BEGIN
     UPDATE owners SET blocks = blocks + (new.size > {_ROW_BYTES}), size = size + new.size
     WHERE owner = new.owner;
@@ -61,6 +63,8 @@ _VICTIMS = (
     "SELECT name, owner, size FROM blocks WHERE used != ? ORDER BY priority, depth DESC LIMIT 256",
     "SELECT name, owner, size FROM blocks WHERE used = ? ORDER BY depth DESC LIMIT 256",
 )
+# The upper bound is for a clock that has been set back since.
+_IS_CLEARED = "SELECT 1 FROM cleared WHERE owner IN (?, x'') AND at BETWEEN ? AND ?"
 
 _Result = TypeVar("_Result")
 
@@ -101,14 +105,15 @@ class Store:
     def clear(self, owner: str | None = None) -> None:
         """Delete one owner's blocks, marks and counts, or everyone's. Engines may be running.
 
-        They keep what they have in memory, and write a prompt again when it is next asked for.
+        They write nothing more of the requests that have come so far, but keep what they have in memory.
         """
 
         def delete(index: sqlite3.Connection) -> None:
-            _delete_folder(self._blocks / bytes.fromhex(owner).hex() if owner else self._blocks)
+            key = bytes.fromhex(owner or "")
+            _delete_folder(self._blocks / key.hex())
             for table in ("owners", "blocks"):
-                query = f"DELETE FROM {table} WHERE ? IN (owner, x'')"
-                index.execute(query, [bytes.fromhex(owner or "")])
+                index.execute(f"DELETE FROM {table} WHERE ? IN (owner, x'')", [key])
+            index.execute("REPLACE INTO cleared VALUES (?, ?)", [key, time.time()])
 
         if self.root.exists():
             self._change(delete)
@@ -138,16 +143,21 @@ class Store:
     def path(self, owner: str, name: bytes) -> str:
         return f"{self._blocks}/{owner}/{name.hex()}"
 
-    def reserve(self, owner: str, chain: Sequence[Entry], file_bytes: int, used: float) -> int:
+    def reserve(
+        self, owner: str, chain: Sequence[Entry], file_bytes: int, used: float, arrived: float = inf
+    ) -> int:
         """List a chain from its start, or mark it as used again, and evict to make room.
 
         Returns how many of its entries fit. Those now have a file, which is empty if it is new. A writer
         never creates one, so it can't bring back a block that has been evicted or cleared since.
+        None fit if their request `arrived` before the owner was cleared.
         """
         size, key = file_bytes + -file_bytes % _PAGE_BYTES + _ROW_BYTES, bytes.fromhex(owner)
         rows = [(name, key, size, at, used + again * _REUSE_SECONDS, used) for name, at, again in chain]
 
         def add(index: sqlite3.Connection) -> int:
+            if index.execute(_IS_CLEARED, [key, arrived, time.time()]).fetchall():
+                return 0
             disk = shutil.disk_usage(self.root)
             spare = max(0, disk.free - min(_MOST_LEFT_FREE, disk.total // 20))
             limit = min(self._limit - _FIXED_BYTES, _size(index) + spare)

@@ -117,6 +117,17 @@ def no_other_key_model_or_canary_gets_a_hit_on_disk(pair):
     assert computed(owned_salt(ben, "s")) == 200
 
 
+def a_request_that_runs_through_a_clearing_leaves_nothing(pair):
+    store, prompt = with_disk(pair), pair.prompt(200)
+    serve(pair, pair.decode, prompt[:100])
+    request = pair.decode.add(prompt, 40)
+    pair.decode.step()
+    store.clear()
+    pair.decode.finish(request)
+    flush(pair)
+    assert files_in(store) == []
+
+
 def a_hung_disk_costs_a_recomputation(pair):
     with_disk(pair)
     prompt, other = pair.prompt(200), pair.prompt(200)

@@ -5,6 +5,8 @@ import os
 import resource
 import shutil
 import threading
+import time
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,7 +30,7 @@ from tests.deployment import wait_for
 
 BLOCKS, BYTES = 6, 2**15
 HASHES = [bytes([number]) * 32 for number in range(3)]
-SAVE = Save("r", NO_KEY, HASHES, [[0, 1, 2]], [True], 0, 1.0)
+SAVE = Save("r", NO_KEY, HASHES, [[0, 1, 2]], [True], 0, 1.0, 1.0)
 
 
 class Rank:
@@ -47,9 +49,9 @@ class Rank:
                 ctypes.memset(layer.start + block * BYTES, 10 * number + block + 1, BYTES)
             self.index.publish(block, block_hash)
 
-    def write(self):
+    def write(self, save=SAVE):
         with Path("/proc/self/mem").open("rb") as memory:
-            return Writer(self.files, self.geometry, memory.fileno()).do(SAVE, self.index.path)
+            return Writer(self.files, self.geometry, memory.fileno()).do(save, self.index.path)
 
     def load(self):
         loader = Loader(self.folder, 0, self.geometry, disk=DiskReader(self.files, self.geometry))
@@ -77,6 +79,16 @@ def rank(tmp_path):
 def test_blocks_are_written_once_and_come_back(rank):
     assert [rank.write()[0]["disk_written_bytes"] for _ in range(2)] == [6 * BYTES, 0]
     assert (rank.load().error, rank.loaded) == (None, [1, 11, 2, 12, 3, 13])
+
+
+@pytest.mark.parametrize(("owner", "is_written"), [(None, False), (NO_KEY, False), ("a" * 16, True)])
+def test_a_write_that_waited_through_a_clearing_brings_nothing_back(rank, owner, is_written):
+    rank.write()
+    rank.files.store.clear(owner)
+    rank.write()
+    assert list(map(Path.exists, rank.paths)) == [is_written] * 3
+    rank.write(replace(SAVE, arrived=time.time()))
+    assert rank.on_disk == [True] * 3
 
 
 def flip(path, offset):
@@ -160,7 +172,7 @@ def test_a_block_counts_only_if_every_rank_has_it(tmp_path):
     for each in ranks:
         each.write()
     disk = DiskCache([each.files for each in ranks], [Group(4)])
-    lookup = disk.look_up(SimpleNamespace(request_id="r", cache_salt=None), HASHES)
+    lookup = disk.look_up(SimpleNamespace(request_id="r", cache_salt=None, arrival_time=1.0), HASHES)
     lookup.task.result()
     assert [lookup.block_of(group_key(each, 0)) for each in HASHES] == [0, 1, None]
     assert list(map(list, lookup.run([0, 1]).blocks)) == [each.names[:2] for each in ranks]
