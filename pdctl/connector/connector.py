@@ -13,6 +13,7 @@ from .groups import Blocks
 from .messages import RankInfo, Work
 from .scheduler_side import SchedulerSide
 from .settings import HAS_TRANSFER_RESULTS, Settings
+from .sharing import can_share
 from .stats import TmpfsMetrics, TmpfsStats
 from .tensors import leave_untouched
 from .transfers import Request
@@ -27,6 +28,8 @@ class TmpfsConnector(KVConnectorBase_V1):
         self._restore: Callable[[], None] = lambda: None
         if role is KVConnectorRole.WORKER and self._settings.moves_cache:
             self._restore = leave_untouched({each.size for each in kv_cache_config.kv_cache_tensors})
+        if role is KVConnectorRole.SCHEDULER and self._settings.disk and can_share(self._settings.groups):
+            _retain_windows(kv_cache_config)
         if LENDING_VARIABLE in os.environ:  # here, since the scheduler's process needs it too
             from .spinning import shorten_spin_waits
 
@@ -135,6 +138,15 @@ class TmpfsConnector(KVConnectorBase_V1):
         cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
     ) -> TmpfsMetrics:
         return TmpfsMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+
+def _retain_windows(kv_cache_config: Any) -> None:
+    """By default vLLM reuses a block as soon as it leaves the window, and so before it is on disk.
+
+    The scheduler reads this after it has made its connector. None lets them age like any other block.
+    """
+    if getattr(kv_cache_config, "prefix_cache_retention_interval", None) == 0:
+        kv_cache_config.prefix_cache_retention_interval = None
 
 
 # Without this, vLLM gives a model that mixes kinds of attention one group, and keeps all tokens in it.

@@ -37,6 +37,7 @@ CASES = [
     ),
     *((check, name, False) for check in _ON_DISK for name in ("full", "mixed")),
     ("a_lone_engine_loads_what_it_has_evicted", "window", False),
+    ("a_late_writer_still_finds_the_blocks_that_left_the_window", "mixed", False),
     ("no_other_key_model_or_canary_gets_a_hit_on_disk", "full", False),
     ("a_request_that_runs_through_a_clearing_leaves_nothing", "full", False),
     ("a_hung_disk_costs_a_recomputation", "full", False),

@@ -66,6 +66,16 @@ def a_lone_engine_loads_what_it_has_evicted(pair):
     assert (counts["computed"], counts["disk_hit_tokens"]) == (8, 192), counts
 
 
+def a_late_writer_still_finds_the_blocks_that_left_the_window(pair):
+    store, prompt = with_disk(pair), pair.prompt(450)
+    with store._locked():
+        lone = pair.start("kv_consumer", share_cache=False)
+        lone.finish(lone.add(prompt, 1))
+    flush(pair)
+    pair.restart()
+    assert serve(pair, pair.decode, [*prompt[:128], *pair.prompt(5)])["computed"] == 5
+
+
 def a_damaged_file_is_computed_and_written_again(pair):
     store, prompt = with_disk(pair), pair.prompt(2 * BLOCK + 1)
     serve(pair, pair.decode, prompt)
