@@ -37,11 +37,16 @@ def load_record(name: str) -> CacheRecord:
 
 def prepare(plan: Plan) -> None:
     """For a start or a reload."""
-    cache, earlier = plan.disk_cache, load_record(plan.name)
-    record = CacheRecord(earlier.folders, None)
-    if cache:
+    if cache := plan.disk_cache:
         check_folder(cache)
         Path(cache.path).mkdir(mode=0o700, parents=True, exist_ok=True)
+    save_record(plan)
+
+
+def save_record(plan: Plan) -> None:
+    earlier = load_record(plan.name)
+    record = CacheRecord(earlier.folders, None)
+    if cache := plan.disk_cache:
         record = CacheRecord([*dict.fromkeys([cache.path, *earlier.folders])], cache.limit_bytes)
     if record != earlier:
         with open(draft := _record_file(plan.name).with_suffix(".tmp"), "w", opener=private) as file:

@@ -19,7 +19,7 @@ from pdctl.runtime.reconciler import actions, events
 from pdctl.runtime.reconciler.reconcile import initial_state, reconcile
 from pdctl.runtime.reconciler.state import Phase, Stage
 from pdctl.runtime.status import Status
-from pdctl.runtime.store import logs
+from pdctl.runtime.store import disk_cache, logs
 from pdctl.runtime.supervisor import slow
 from pdctl.runtime.supervisor.engines import Engines
 from pdctl.runtime.supervisor.proxies import START_SECONDS, Proxies
@@ -146,6 +146,8 @@ class Supervisor:
         decision = reconcile(self._plan, self._state, event)
         if self._state.rollout and not decision.state.rollout:
             self._hold_ports(ports_of(decision.plan))
+            with suppress(OSError, PdctlError):  # the reload may have been refused or rolled back
+                disk_cache.save_record(decision.plan)
         if decision.plan is not self._plan or isinstance(event, events.Tick):
             share_token_gap(decision.plan)
         self._plan, self._state = decision.plan, decision.state

@@ -22,5 +22,10 @@ def test_a_reload_turns_it_on_and_it_outlasts_the_deployment(deploy, tmp_path):
     assert str(folder) in " ".join(pair.process("unified-0").cmdline())
     pair.text("word " * 200)
     wait_for(lambda: "pdctl_disk_cache_bytes 512" in pair.http.get(f"{pair.url}/metrics").text)
+    (tmp_path / "decode.crash").write_text("RuntimeError: no such kernel")  # it is a kv_consumer too
+    failing = {"env": {"STANDIN_FAULTS": str(tmp_path)}}
+    pair.change({"cache": {"disk": "2GiB", "path": "new"}, "engine": failing})
+    assert "rolled back" in pair.pdctl("reload").stderr
     pair.down()
-    assert json.loads(pair.pdctl("cache", "clear", "--json").stdout)["bytes"] == 512
+    cleared = json.loads(pair.pdctl("cache", "clear", "--json").stdout)
+    assert (cleared["path"], cleared["limit_bytes"], cleared["bytes"]) == (str(folder), 2**30, 512)
