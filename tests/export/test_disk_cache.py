@@ -16,7 +16,9 @@ def test_a_pods_engines_and_proxy_share_a_claim():
     assert exported.volumes()["disk-cache"]["persistentVolumeClaim"] == {"claimName": "two-socket-kv"}
     for container in exported.containers.values():
         assert {"name": "disk-cache", "mountPath": "/disk-cache"} in container["volumeMounts"]
-    assert exported.kv_config("decode-0")["kv_connector_extra_config"]["disk_path"] == "/disk-cache/kv"
+    extra = exported.kv_config("decode-0")["kv_connector_extra_config"]
+    assert extra["disk_path"] == "/disk-cache/kv"
+    assert {"name": "PDCTL_WRITES_DIR", "value": extra["path"]} in exported.containers["decode-0"]["env"]
     assert "--disk-cache=/disk-cache/kv" in exported.containers["proxy"]["args"]
     assert "cache.path does not carry over" in exported.warnings
 

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdctl.connector.pool import PeerPool
+from pdctl.connector.pool import WRITES, PeerPool
 from pdctl.engine.versions import default_release, nixl_for
 from pdctl.export.in_image import pdctl_hooks
 from pdctl.export.in_image.pdctl_launch import POLL_CPUS, closed_device, thread_env
@@ -231,6 +231,14 @@ def test_a_hook_that_was_held_up_looks_again_before_it_leaves(engine, clock):
     engine.script = [(200, f"vllm:num_requests_running{{}} {running}\n") for running in (1, 1, 1, 0)]
     pdctl_hooks.drain(engine.server_port, 1, 60)
     assert clock.now == 40
+
+
+@pytest.mark.parametrize(("marker", "stays"), [("", 0), ("123", pdctl_hooks.WRITE_SECONDS)])
+def test_an_engine_stays_a_while_for_its_writes(clock, tmp_path, monkeypatch, marker, stays):
+    (tmp_path / f"worker{WRITES}").write_text(marker)
+    monkeypatch.setenv(pdctl_hooks.WRITES_VARIABLE, str(tmp_path))
+    pdctl_hooks.finish_writes()
+    assert clock.now == stays
 
 
 def test_an_idle_engine_stays_for_its_pods_proxy(engine, clock):

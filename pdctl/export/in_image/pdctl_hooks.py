@@ -12,9 +12,12 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 QUIET_SECONDS = 3.0
 POLL_SECONDS = 0.5
+WRITE_SECONDS = 20
+WRITES_VARIABLE = "PDCTL_WRITES_DIR"  # the connector's folder, if the engine has a disk cache
 # Blocks in use with no request running are a prefill's, held until decode has read them.
 _WORK = (b"vllm:num_requests_running{", b"vllm:num_requests_waiting{", b"vllm:kv_cache_usage_perc{")
 _DONE = (b"vllm:request_success_total{",)
@@ -128,10 +131,21 @@ def drain(port: int, least_seconds: float, most_seconds: float, proxy_port: int 
         time.sleep(POLL_SECONDS)
 
 
+def finish_writes() -> None:
+    """Waits for the disk cache. Each worker has a file that is empty unless it has blocks to write."""
+    folder, deadline = os.environ.get(WRITES_VARIABLE), time.monotonic() + WRITE_SECONDS
+    while folder and time.monotonic() < deadline:
+        with suppress(FileNotFoundError):  # another engine of the pod has just ended
+            if not any(path.stat().st_size for path in Path(folder).glob("*.writes")):
+                return
+        time.sleep(POLL_SECONDS)
+
+
 if __name__ == "__main__":
     action, port, *rest = sys.argv[1:]
     if action == "drain":
         drain(int(port), float(rest[0]), float(rest[1]), *map(int, rest[2:]))
+        finish_writes()
     elif action == "progress":
         if not makes_progress(int(port), float(rest[0])):
             sys.exit(f"the engine on port {port} is dead, or has made no progress for {rest[0]} s")

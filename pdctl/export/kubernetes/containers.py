@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from pdctl.connector import guard
 from pdctl.errors import refuse_all
+from pdctl.export.in_image.pdctl_hooks import WRITES_VARIABLE
 from pdctl.export.kubernetes.blueprint import ANY_ADDRESS, CACHE_DIR, FILES_DIR, HOME_DIR, TLS_DIR, Blueprint
 from pdctl.export.kubernetes.portable import DISK_DIR
 from pdctl.export.kubernetes.resources import engine_cpus, engine_resources, proxy_resources
@@ -28,7 +29,7 @@ DISK_MOUNT: Object = {"name": "disk-cache", "mountPath": DISK_DIR}
 
 _ENDPOINT_SECONDS = 5  # for the nodes to stop sending new connections to a pod that is going
 _LOOKUP_SECONDS = 5  # for the proxy to look names up again
-_EXIT_SECONDS = 30
+_EXIT_SECONDS = 30  # the hook's wait for the disk cache comes out of these
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,8 @@ def engine_container(
         variables += _engine_key(blueprint)
     if "HF_TOKEN" not in env:
         variables.append(blueprint.secrets.optional("HF_TOKEN"))
+    if blueprint.connector.disk_cache:
+        variables.append({"name": WRITES_VARIABLE, "value": blueprint.connector.transfer.kv_dir})
     if blueprint.uses_pod_address:
         address = {"fieldRef": {"fieldPath": "status.podIP"}}
         variables += [{"name": name, "valueFrom": address} for name in blueprint.config.address_variables]
