@@ -57,6 +57,8 @@ def _obstacle(sized: Sized) -> str | None:
     sizes = {groups.block_size for needs in sized.footprints.values() for groups in needs.cache.attention}
     obstacles = {
         "the model gives embeddings or scores": inputs.is_pooling,
+        "nothing shows when weights in an object store have changed": "://" in inputs.model.name,
+        "`calculate-kv-scales` finds other scales at each start": inputs.user.anywhere("calculate-kv-scales"),
         "the model's layers have blocks of different sizes": len(sizes) > 1,
         "`enable-prefix-caching` is off": any(own.get("enable-prefix-caching") is False for own in roles),
         "a block is spread over pipeline or context ranks": any(

@@ -58,6 +58,7 @@ def test_the_default_folder_is_the_deployments_own():
         ({"transfer": {"tmpfs": {"staging": "1GiB"}}}, "staging"),
         ({"model": replace(SMOL, has_chunked_attention=True)}, "chunked attention"),
         ({"model": replace(SMOL, has_chunked_attention=True), "unified": {}}, "chunked attention"),
+        ({"model": replace(SMOL, name="s3://models/latest")}, "object store"),
         ({"decode": {"args": {"enable-prefix-caching": False}}}, "enable-prefix-caching"),
         ({"engine": {"args": {"prefix-caching-hash-algo": "xxhash"}}}, "xxhash"),
         ({"host": machine(devices=cards("cuda", 0)), "platform": "cuda", "unified": {}}, "host memory"),
