@@ -14,6 +14,7 @@ from pdctl.plan.notes import Notes
 from pdctl.plan.placement.result import Placed
 from pdctl.plan.platforms.cpu import CPU_BLOCK_SIZE
 from pdctl.topology.schema import Role
+from pdctl.units import MIB
 
 _LIVE_ACTIVATIONS = 12  # hidden-sized vectors for each token of a step, most of them in the MLP
 _LIVE_EXPERT_ACTIVATIONS = 3
@@ -21,6 +22,7 @@ _LOGIT_BYTES = 8  # a logit and a probability, in float32
 _FEWEST_REQUESTS, _USUAL_REQUESTS, _MOST_REQUESTS = 6, 16, 64
 _LATENT_STATE_BLOCK = 128  # vLLM's least for a model with both
 _VLLM_BLOCK_SIZE = 16
+_WRITER_BYTES, _DISK_BUFFERS = 32 * MIB, 6  # the disk cache's process, and the blocks on their way in or out
 
 
 def footprint(placed: Placed, role: Role, notes: Notes) -> Footprint:
@@ -51,13 +53,16 @@ def footprint(placed: Placed, role: Role, notes: Notes) -> Footprint:
         )
     elif draft:
         weights += draft.weight_bytes(width) // ranks
+    cache = _cache(candidate, role, speculation, tokens_in_flight(placed, role))
+    if inputs.topology.cache.disk and not candidate.connector.disk_obstacle(inputs, candidate.shapes):
+        headroom["the disk cache's writer and buffers"] = _WRITER_BYTES + _DISK_BUFFERS * cache.block_bytes
     # Past one stream for each core, decode on a CPU gains little from more.
     requests = min(max(placed.cores(role) or _USUAL_REQUESTS, _FEWEST_REQUESTS), _MOST_REQUESTS)
     return Footprint(
         weights=weights,
         activations=step * token_bytes,
         headroom={purpose: size for purpose, size in headroom.items() if size},
-        cache=_cache(candidate, role, speculation, tokens_in_flight(placed, role)),
+        cache=cache,
         requests=min(requests, sequences or requests),
     )
 

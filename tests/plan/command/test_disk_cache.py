@@ -6,10 +6,11 @@ import pytest
 
 from pdctl.engine.model import Version
 from pdctl.errors import BadInputError
+from pdctl.plan.planner import plan_roles
 from pdctl.plan.render.documents import as_json, as_shell
 from pdctl.plan.result import DiskCache
-from pdctl.units import GIB
-from tests.plan.builders import QWEN_8B, SITE, SMOL, cards, engine, flag, kv_config, machine, plan
+from pdctl.units import GIB, MIB
+from tests.plan.builders import QWEN_8B, SITE, SMOL, cards, engine, flag, kv_config, machine, plan, topology
 
 CACHE = {"disk": "50GiB", "path": "/data/kv"}
 
@@ -46,6 +47,12 @@ def test_every_engine_and_a_scripts_proxy_get_it(roles, model):
     assert {"--disk-cache=/data/kv", f"--disk-cache-size={50 * GIB}"} <= {*shlex.split(script, comments=True)}
 
 
+def test_the_memory_plan_counts_the_writer():
+    topologies = (topology(platform="cpu", unified={}, cache=cache) for cache in ({}, CACHE))
+    without, made = (plan_roles(each, engine(), SMOL, SITE).roles["unified"] for each in topologies)
+    assert 32 * MIB < made.memory_bytes - without.memory_bytes < 128 * MIB
+
+
 def test_the_default_folder_is_the_deployments_own():
     made = plan(machine(), site=replace(SITE, disk_caches="/home/a/kv"), cache={"disk": "1GiB"})
     assert made.disk_cache.path == "/home/a/kv/t"
@@ -69,6 +76,12 @@ def test_plan_says_why_not_and_changes_nothing_else(settings, reason):
     made = plan(**settings, cache=CACHE)
     assert made.disk_cache is None and made.instances == plan(**settings).instances
     assert any(text.startswith("cache.disk has no effect") and reason in text for text in made.warnings)
+
+
+def test_scales_that_each_start_calculates_rule_it_out():
+    old, args = engine(version="0.27.1"), {"calculate-kv-scales": True}
+    made = plan(machine(), using=old, unified={"args": args}, cache=CACHE)
+    assert made.disk_cache is None and any("other scales" in text for text in made.warnings)
 
 
 def test_a_tmpfs_is_refused():
