@@ -67,6 +67,13 @@ class DiskCacheSpec(Section):
     """The class of a created claim. Unset: the cluster's default."""
 
 
+class UsageSpec(Section):
+    claim: ObjectName | None = None
+    """An existing PersistentVolumeClaim."""
+    storage_class: ObjectName | None = None
+    """Create the claim, of this class. With neither key, the figures end with the proxy's pod."""
+
+
 class KubernetesSpec(Section):
     layout: Literal["pod", "split"] = "pod"
     """`pod` puts engines and proxy in one pod; `split` gives each role its own Deployment."""
@@ -100,6 +107,8 @@ class KubernetesSpec(Section):
     """Where models are kept."""
     disk_cache: DiskCacheSpec = DiskCacheSpec()
     """Where KV on disk is kept."""
+    usage: UsageSpec = UsageSpec()
+    """Where the record of usage is kept."""
     shm: Size | None = None
     """The size of /dev/shm in each pod with engines. Unset: pdctl sizes it."""
     user: Id | None = None

@@ -80,6 +80,12 @@ class Blueprint:
         return (self.spec.disk_cache.claim or f"{self.name}-kv") if self.connector.disk_cache else None
 
     @property
+    def usage_claim(self) -> str | None:
+        """Only on request: in a cluster without a fit class, a claim would keep the proxy from starting."""
+        usage = self.spec.usage
+        return usage.claim or (f"{self.name}-usage" if usage.storage_class else None)
+
+    @property
     def tls_secret(self) -> str | None:
         return f"{self.name}-tls" if self.topology.proxy.tls_cert_file else None
 

@@ -217,7 +217,9 @@ def proxy_container(blueprint: Blueprint, engines: Mapping[Role, Sequence[str]])
 
 def proxy_volumes(blueprint: Blueprint) -> list[Object]:
     tls = [{"name": "tls", "secret": {"secretName": blueprint.tls_secret}}] if blueprint.tls_secret else []
-    return [*tls, {"name": "usage", "emptyDir": {}}]
+    claim = blueprint.usage_claim
+    source: Object = {"persistentVolumeClaim": {"claimName": claim}} if claim else {"emptyDir": {}}
+    return [*tls, {"name": "usage", **source}]
 
 
 def _prove_flags(blueprint: Blueprint) -> list[str]:

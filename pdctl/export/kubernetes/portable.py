@@ -98,6 +98,9 @@ def _warn_of_host_settings(topology: Topology, notes: Notes) -> None:
         notes.warn(f"{keys} can't carry over: the kubelet picks the CPUs; kubernetes.ROLE.cpus says how many")
     if keys := named("cpus", "devices"):
         notes.warn(f"{keys}: host ids can't carry over, so only their number is kept")
+    usage = topology.kubernetes.usage
+    if topology.proxy.api_key_file and not (usage.claim or usage.storage_class):
+        notes.warn("the keys' usage ends with the proxy's pod; set kubernetes.usage.storage_class to keep it")
     lost = {
         "engine.python": topology.engine.python and "the image has the engine",
         "transfer.tmpfs.path": topology.transfer.tmpfs.path and "a pod has its own /dev/shm",

@@ -47,6 +47,7 @@ def workloads(blueprint: Blueprint) -> list[Object]:
     proxy = {
         "containers": [containers.proxy_container(blueprint, urls)],
         "volumes": containers.proxy_volumes(blueprint),
+        "securityContext": {"fsGroup": containers.USER} if blueprint.usage_claim else {},
     }
     return [*engines, _deployment(blueprint, "proxy", blueprint.spec.replicas, proxy)]
 
@@ -178,8 +179,10 @@ def cache_claims(blueprint: Blueprint) -> Iterator[Object]:
         blueprint.spec.disk_cache,
         blueprint.connector.disk_cache,
     )
+    usage, is_shared = blueprint.spec.usage, blueprint.is_split or blueprint.spec.replicas > 1
+    if blueprint.usage_claim and not usage.claim:  # in `split`, a new proxy starts beside the old one
+        yield _claim(blueprint, blueprint.usage_claim, GIB, usage.storage_class, is_shared=is_shared)
     if models.size and blueprint.cache_claim:
-        is_shared = blueprint.is_split or blueprint.spec.replicas > 1
         yield _claim(blueprint, blueprint.cache_claim, models.size, models.storage_class, is_shared=is_shared)
     if cache and blueprint.disk_claim and not disk.claim:
         size = math.ceil(cache.limit_bytes * _DISK_MARGIN / GIB) * GIB
