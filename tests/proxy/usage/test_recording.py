@@ -4,11 +4,15 @@ import threading
 import time
 from contextlib import closing
 
+import aiohttp
 import pytest
 
 from pdctl.errors import PdctlError
 from pdctl.proxy.credentials import Credentials
+from pdctl.proxy.server import service
 from pdctl.proxy.usage import recorder, store
+from tests.proxy.mock_engine import MockEngine
+from tests.proxy.process import proxy_process
 from tests.proxy.rig import BODIES, COMPLETIONS, rig, until
 
 
@@ -49,6 +53,27 @@ async def test_a_running_stream_is_saved_as_it_goes_and_counts_once(file):
             proxy["decode-0"].pause_after = None
             await response.read()
     assert rows(file) == [("", "mock", 1, 0, 16, 0, 24)]
+
+
+@pytest.mark.slow
+async def test_a_killed_proxy_has_saved_its_ended_and_its_running_requests(tmp_path):
+    assert recorder.SWEEP_SECONDS + service.SWEEP_SECONDS + recorder.WRITE_SECONDS < 1
+    file, engine = tmp_path / "usage.sqlite", await MockEngine("unified-0", set()).start()
+    flags, body = ("--unified", engine.url, "--usage-file", file), BODIES[COMPLETIONS]
+    try:
+        async with proxy_process(*flags) as proxy, aiohttp.ClientSession(proxy.url) as client:
+            await (await client.post(COMPLETIONS, json=body)).read()
+            engine.pause_after = 5
+            async with client.post(COMPLETIONS, json=body | {"stream": True}):
+                await until(lambda: file.exists() and rows(file) == [("", "mock", 2, 0, 32, 0, 29)])
+                proxy.kill()
+                await proxy.wait()
+        engine.pause_after = None
+        async with rig(usage_file=str(file)) as successor:
+            await successor.answer()
+    finally:
+        await engine.kill()
+    assert rows(file) == [("", "mock", 3, 0, 48, 0, 53)]
 
 
 def damaged(file):
