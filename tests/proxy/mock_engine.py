@@ -78,7 +78,7 @@ class MockEngine:
         self.is_pooling = False
         self.api_key = None
         self.has_guard = False  # pdctl's middleware, which demands the key for /version too
-        self.tally = None  # what that middleware has counted for the last request
+        self.tally = None  # what that middleware has counted for any request
         self.stored = None  # responses by id, if it keeps them
         self.page = None  # a content type and a body, sent with status 200 in place of any answer
         self.go = asyncio.Event()  # cleared, requests wait
@@ -119,10 +119,10 @@ class MockEngine:
         if self.api_key and request.headers.get("authorization") != f"Bearer {self.api_key}":
             return web.json_response({"error": "Unauthorized"}, status=401)
         if request.path == "/pdctl/tally":
-            is_last = (
-                self.headers and self.headers[-1].get("x-pdctl-tally") == request.headers["x-pdctl-tally"]
+            is_known = request.headers["x-pdctl-tally"] in (
+                each.get("x-pdctl-tally") for each in self.headers
             )
-            return web.Response(body=self.tally, status=200 if self.tally and is_last else 404)
+            return web.Response(body=self.tally, status=200 if self.tally and is_known else 404)
         if request.path == "/v1/models":
             base, *adapters = self.models
             facts = {"root": self.root or base, "max_model_len": self.context}

@@ -56,9 +56,10 @@ AttemptOutcome = Literal[
 class Dispatch(Exchange):
     client: Client
     stream: ClientStream | None = None
-    abandoned: Generation | None = None  # the engine's work that a cancellation cut short
+    abandoned: Generation | None = None  # the engine's work that was cut short, and so has no usage
     _queue: AdmissionQueue
     _ticket: Ticket
+    _generation: Generation  # the latest
     _allowance_taken: int  # in tokens
     _not_found: HttpReply
     _was_held = False
@@ -333,7 +334,7 @@ class Dispatch(Exchange):
             stream.cache_figures, self._last_start = figures, (engine.deployment, engine.fingerprint)
         if job and not (stream or body.route.is_pooling):
             engine.backlog.lose_sight_of(job, monotonic())
-        generation = Generation(engine, body, self.record, job, lease)
+        generation = self._generation = Generation(engine, body, self.record, job, lease)
         # Token ids tell the answer's length, and prefill or an earlier engine has told the prompt's.
         adds_usage = body.omits_usage and not (wants_ids and self.record.prompt_tokens)
         is_early = prefilled is not None and "first_token" in prefilled["kv_transfer_params"]
@@ -414,6 +415,7 @@ class Dispatch(Exchange):
             was_resumed = transcript.resumed_at is not None
             continuation = await transcript.continuation(partial(self._ask_for_object, stream.body.model))
         except CannotResumeError as reason:
+            self.abandoned = None if transcript and stream.can_resume else self._generation  # ids are exact
             raise HttpError(502, f"The engine failed, and this stream cannot be resumed: {reason}.") from None
         self.context.metrics.totals["resumes"] += not was_resumed
         self.record.answer_tokens = transcript.resumed_at or 0  # half a character is generated again

@@ -14,7 +14,8 @@ TALLY_SECONDS = 1.5  # within the time that a stopping proxy gives its backgroun
 
 class Generation:
     __slots__ = (
-        *("_body", "_earlier", "_engine", "_has_begun", "_hold", "_is_first", "_job", "_lease", "_record"),
+        *("_body", "_earlier", "_has_begun", "_hold", "_is_first", "_job", "_lease", "_record"),
+        "engine",
     )
 
     def __init__(
@@ -25,7 +26,7 @@ class Generation:
         job: PromptJob | None,
         lease: Hold | None,
     ) -> None:
-        self._engine, self._body, self._record, self._lease = engine, body, record, lease
+        self.engine, self._body, self._record, self._lease = engine, body, record, lease
         self._earlier = record.answer_tokens  # which a continuation has in its prompt
         self._is_first = not record.prompt_tokens  # a later engine finds cached what this request computed
         self._has_begun = False
@@ -38,11 +39,11 @@ class Generation:
         if self._has_begun or not self._hold.is_held:
             return
         self._has_begun = True
-        self._engine.cache.add(self._body.prompt)
+        self.engine.cache.add(self._body.prompt)
         if self._lease:
             self._lease.release()
         if self._job:
-            self._engine.backlog.finish(self._job, is_timed=True)
+            self.engine.backlog.finish(self._job, is_timed=True)
 
     def note_prompt(self, tokens: int, cached: int = 0) -> None:
         if self._is_first:
@@ -68,8 +69,8 @@ class Generation:
                 record.backdate("transfer" if self._lease else "prefill", first_token_ms / 1000)
 
     async def ask_for_tally(self, headers: bytes) -> None:
-        """After the client has left, which no usage outlives."""
-        text = await fetch(self._engine.url, b"GET " + tally.PATH.encode(), headers, TALLY_SECONDS)
+        """For an answer that was cut short, which has no usage."""
+        text = await fetch(self.engine.url, b"GET " + tally.PATH.encode(), headers, TALLY_SECONDS)
         self.note_tally(text or b"", is_last=True)
 
     def note_whole_answer(self, reply: HttpReply) -> None:
@@ -79,7 +80,7 @@ class Generation:
         self.note_usage(usage_in(reply.headers if is_bytes else reply.body))
         self._has_begun = not self._body.route.is_pooling
         if self._job:
-            self._engine.backlog.finish(
+            self.engine.backlog.finish(
                 self._job, is_timed=self._record.answer_tokens == 1 or self._body.route.is_pooling
             )
 
@@ -89,10 +90,10 @@ class Generation:
             return
         self._hold.release()
         if self._job:
-            self._engine.backlog.finish(self._job)
+            self.engine.backlog.finish(self._job)
         if self._has_begun:
             prompt, record, earlier = self._body.prompt, self._record, self._earlier
             length = record.prompt_tokens + earlier if record.prompt_tokens else prompt.tokens
-            self._engine.cache.add(prompt, (length, record.answer_tokens - earlier))
-            if self._engine.disk:
-                self._engine.disk.add(prompt, self._engine.fingerprint)
+            self.engine.cache.add(prompt, (length, record.answer_tokens - earlier))
+            if self.engine.disk:
+                self.engine.disk.add(prompt, self.engine.fingerprint)

@@ -135,10 +135,25 @@ class StreamRelay:
         if transcript and not (transcript.prompt or self._shows_ids):
             data, transcript.prompt = cut_prompt_ids(data)
         *events, rest = data.replace(b"\r\n", b"\n").split(b"\n\n")
-        while self._hides_usage and events and _FINISHED in events[-1]:  # see `_hide_usage`
-            rest = b"%b\n\n%b" % (events.pop(), rest)
-        pending[:] = rest
-        return [event + b"\n\n" for event in events]
+        events = [event + b"\n\n" for event in events]
+        pending[:] = self._hold_finishing(events) + rest if self._hides_usage else rest
+        return events
+
+    def _hold_finishing(self, events: list[bytes]) -> bytes:
+        """Takes out those that wait for the fingerprint, which vLLM has moved from them to the usage.
+
+        An answer that ends before its request's others gets the engine's last one, so that it need not wait.
+        """
+        known, waiting = self._generation.engine.system_fingerprint, b""
+        for index in reversed(range(len(events))):
+            if _FINISHED not in (event := events[index]):
+                if b"data:" in event and self._route.token_mark not in event:  # the usage, or another end
+                    break
+            elif known is None or index == len(events) - 1:
+                waiting = events.pop(index) + waiting
+            else:
+                events[index] = _stamped(event, known)
+        return waiting
 
     def _translate(self, event: bytes) -> bytes:
         before, found, payload = event.partition(b"data:")
@@ -164,17 +179,12 @@ class StreamRelay:
             ) from None
 
     def _hide_usage(self, chunk: Document) -> bool:
-        """vLLM puts its fingerprint on the usage instead of the finishing events, so those have waited."""
         if chunk.get("choices"):  # this engine gives usage to everyone
             self._hides_usage = False
             return False
         self._generation.note_usage(chunk["usage"])
-        if fingerprint := chunk.get("system_fingerprint"):
-            end = b',"system_fingerprint":%b}\n\n' % orjson.dumps(fingerprint)
-            self._held[:] = (
-                each[:-3] + end if _FINISHED in each and b'"system_fingerprint":' not in each else each
-                for each in self._held
-            )
+        fingerprint = self._generation.engine.system_fingerprint = chunk.get("system_fingerprint") or ""
+        self._held[:] = (_stamped(each, fingerprint) if _FINISHED in each else each for each in self._held)
         return True
 
     def _review(self, chunk: Document, event: bytes) -> bool:
@@ -220,6 +230,12 @@ class StreamRelay:
         if self._stream.cache_figures:
             is_changed |= replace_figures(answer, self._stream.cache_figures)
         return is_changed
+
+
+def _stamped(event: bytes, fingerprint: str) -> bytes:
+    if not fingerprint or b'"system_fingerprint":' in event:
+        return event
+    return b'%b,"system_fingerprint":%b}\n\n' % (event[:-3], orjson.dumps(fingerprint))
 
 
 def _tokens_in(chunk: Document) -> int:

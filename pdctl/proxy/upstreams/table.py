@@ -42,6 +42,7 @@ class Upstream:
     usage: Usage = field(default_factory=Usage)
     slowness: float = 1  # its time for a prompt token, against the fastest of its role
     proven_tokens: int = 0  # the longest prompt plus limit that it has accepted
+    system_fingerprint: str | None = None  # in its last usage event; None before the first
     partners: "set[Upstream] | None" = None  # the engines that it may split requests with; None for all
     cache: PrefixCache = field(default_factory=PrefixCache)
     disk: DiskPrefixes | None = None  # the table's, once it is in one
@@ -63,7 +64,7 @@ class Upstream:
 
     def forget(self) -> None:
         """What was learnt of it, since it has probably restarted."""
-        self.proven_tokens = 0
+        self.proven_tokens, self.system_fingerprint = 0, None
         self.cache.clear()
         self.backlog.forget_speed()
         self.monitor.mark_stale()

@@ -88,6 +88,25 @@ async def test_a_client_that_asked_for_no_usage_gets_the_bytes_that_vllm_would_s
         assert await counts(proxy) == (7, 0, 9)
 
 
+async def test_an_answer_that_ends_before_the_others_has_its_fingerprint_and_waits_only_the_first_time():
+    ending = event({"choices": [], "usage": {"prompt_tokens": 7}, "system_fingerprint": "v"}) + DONE
+    first, last = (choice(index, "stop", system_fingerprint="v") for index in (0, 1))
+
+    async def send_in_pieces(request, body, handle):
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        for piece in (choice(1), choice(0, "stop"), choice(1), choice(1, "stop"), ending):
+            await response.write(piece)
+            await proxy.get("/livez")
+        return response
+
+    async with rig(0, 0, 1) as proxy:
+        proxy["unified-0"]._generate = send_in_pieces
+        for middle in (choice(1) + first, first + choice(1)):
+            answer = await proxy.post(CHAT, stream=True, n=2)
+            assert answer.content_text.encode() == choice(1) + middle + last + DONE
+
+
 async def test_an_engine_that_gives_usage_to_everyone_still_does():
     each = {"prompt_tokens": 7, "completion_tokens": 1}
     page = choice(reason="stop", usage=each) + event({"choices": [], "usage": each}) + DONE
@@ -136,6 +155,15 @@ async def test_a_cancelled_request_counts_by_the_engines_tally(is_stream):
         await until(lambda: engine.running)
         task.cancel()
         assert await counts(proxy) == (100, 48, 7)
+
+
+async def test_a_stream_that_fails_counts_by_the_engines_tally():
+    async with rig(0, 0, 1) as proxy:
+        proxy.context.use(Credentials(engine_key="inner"))
+        proxy["unified-0"].page = "text/event-stream", choice() * 2
+        proxy["unified-0"].tally = b"100 16 0 7 5"
+        assert "error" in (await proxy.post(CHAT, stream=True, tools=TOOLS)).content_text
+        assert await counts(proxy) == (100, 16, 7)
 
 
 async def test_a_streams_tally_is_read_and_not_passed_on():
