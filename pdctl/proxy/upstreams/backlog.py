@@ -190,7 +190,8 @@ class Backlog:
             return True
         # An engine may be slower than was measured, or have no room to run more. Its queue must not grow.
         behind_first = self.tokens - next(iter(self._jobs)).tokens
-        if behind_first >= max(2 * busy, MIN_STEP_TOKENS):
+        # The first may share its step with others, so a lone client gets more, which keeps the steps full.
+        if behind_first >= max((2 if len(self._clients) > 1 else 3) * busy, MIN_STEP_TOKENS):
             return False
         # Short prompts need enough for the running step and the next, or the steps get small and costly.
         return self.remaining(now) < (busy if is_long else 2 * busy)

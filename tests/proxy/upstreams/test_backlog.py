@@ -120,13 +120,16 @@ async def test_speed_is_not_taken_from_the_time_of_an_unstreamed_answer(prefill)
     assert prefill.backlog.token_seconds == pytest.approx(0.001)
 
 
-async def test_an_engine_that_stalls_gets_no_more_of_a_flood(prefill):
+@pytest.mark.parametrize(("clients", "most"), [(1, 1800), (2, 1200)])
+async def test_an_engine_that_stalls_gets_no_more_of_a_flood(prefill, clients, most):
     prefill.is_shared = True
-    for _ in range(100):
+    shares = [share(prefill.share.clock) for _ in range(clients)]
+    for number in range(100):
+        prefill.share = shares[number % clients]
         prefill.offer(200)
     assert prefill.backlog.tokens == 1000
     prefill.backlog.sweep(prefill.clock.now + 60)
-    assert prefill.backlog.tokens == 1200
+    assert prefill.backlog.tokens == most
 
 
 async def test_among_several_clients_a_few_short_prompts_still_pass_their_own_long_one(prefill):
