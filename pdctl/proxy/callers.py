@@ -25,7 +25,8 @@ class Caller:
         self.shown = shown  # its name, or else its number; never a key
         self.label = label  # what the log says of it
         self.secret = b""  # empty until `prepare`
-        self._last_salt: tuple[object, str] = None, ""
+        self._salt = ""  # the last one
+        self._salt_inputs: object = None
         self._key = key
         self._name = name
         self._settings = settings  # which a reload changes in place
@@ -49,14 +50,20 @@ class Caller:
         salt = document.get("cache_salt")
         if salt is not None and not (salt and type(salt) is str):
             raise HttpError(400, "`cache_salt` must be a string that is not empty.")
-        document["cache_salt"] = self._salt_for(salt or "")
+        if (inputs := (salt, self._settings.shared_cache)) != self._salt_inputs:  # signing is slow
+            signature = _sign(self._cache_secret, f"salt {salt or ''}")
+            self._salt_inputs, self._salt = inputs, owned_salt(self.owner, signature)
+        document["cache_salt"] = self._salt
         if is_response:  # vLLM stores a response under its `request_id`
             document["request_id"] = document.get("request_id") or f"resp_{secrets.token_hex(8)}"
             self._own(document, "request_id")
             self._own(document, "previous_response_id")
-        for message in _objects(document.get("messages") or document.get("input")):
-            for part in _objects(message.get("content")):
-                self._own(part, "uuid")  # vLLM's cache of images and sound trusts it
+        if type(messages := document.get("messages") or document.get("input")) is list:
+            for message in messages:
+                if type(message) is dict and type(parts := message.get("content")) is list:
+                    for part in parts:
+                        if type(part) is dict and "uuid" in part:
+                            self._own(part, "uuid")  # vLLM's cache of images and sound trusts it
 
     def own_id(self, name: str) -> str:
         """The name with this caller's signature, unless it has that. Another's thus becomes unknown."""
@@ -64,12 +71,6 @@ class Caller:
         if hmac.compare_digest(signature.encode(), _sign(self.secret, f"id {stem}").encode()):
             return name
         return name + _sign(self.secret, f"id {name}")
-
-    def _salt_for(self, own: str) -> str:
-        """The last one is kept, since signing it would take a tenth of a request's time."""
-        if (inputs := (own, self._cache_secret)) != self._last_salt[0]:
-            self._last_salt = inputs, owned_salt(self.owner, _sign(inputs[1], f"salt {own}"))
-        return self._last_salt[1]
 
     def _own(self, holder: dict[str, Any], field: str) -> None:
         if (name := holder.get(field)) and type(name) is str:
@@ -80,24 +81,15 @@ class Caller:
 
 
 def callers_of(keys: dict[str, str], settings: Settings) -> dict[bytes, Caller]:
-    """By `digest`."""
+    """By key. A dict compares keys only if their 64-bit hashes agree, so its timing tells nothing of them."""
     callers = {}
     for key, shown in shown_names(keys).items():
         name = keys[key]
         quoted = json.dumps(shown, ensure_ascii=False) if set(shown) & set(' "=') else shown
         label = f" client={quoted}" if name or len(keys) > 1 else ""
-        callers[digest(key.encode())] = Caller(key, name, shown, label, settings)
+        callers[key.encode()] = Caller(key, name, shown, label, settings)
     return callers
-
-
-def digest(key: bytes) -> bytes:
-    """The time that looking this up takes tells nothing about any key."""
-    return hashlib.sha256(key).digest()
 
 
 def _sign(secret: bytes, text: str) -> str:
     return hmac.digest(secret, text.encode(), "sha256").hex()[:_SIGNATURE_LENGTH]
-
-
-def _objects(items: object) -> list[dict[str, Any]]:
-    return [item for item in items if type(item) is dict] if type(items) is list else []

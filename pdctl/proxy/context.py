@@ -38,11 +38,11 @@ class ProxyContext:
         self.usage: UsageRecorder | None = None  # while it serves, if it has a file
         self.in_flight = 0  # with those that are queued
         self.under_way: set[RequestRecord] = set()  # those of them that compute
-        self.activity = Activity(self.under_way)
+        self.activity: Activity | None = None  # if there is a control socket to read it from
         self.keep_alive = KeepAlive()
         self.is_draining = False
         self.background_tasks: set[asyncio.Task[Any]] = set()
-        self.keys: dict[bytes, Caller] = {}  # by their digests
+        self.keys: dict[bytes, Caller] = {}
         self.has_engine_key = False  # else engines get each client's own
         self.tls: ssl.SSLContext | None = None
 

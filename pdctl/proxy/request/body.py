@@ -63,7 +63,9 @@ def model_of(document: Document) -> str:
     return model if type(model) is str else ""
 
 
-def parse_body(body: bytes, *, is_exact: bool = False) -> tuple[Document, bytes]:
+def parse_body(
+    body: bytes, caller: Caller | None = None, *, is_response: bool = False, is_exact: bool = False
+) -> tuple[Document, bytes]:
     """The document without transfer fields, and its JSON. Engines never see a client's own bytes."""
     if len(body) > MAX_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise HttpError(413, f"The body holds over {MAX_VALUES:,} JSON values.")
@@ -78,21 +80,20 @@ def parse_body(body: bytes, *, is_exact: bool = False) -> tuple[Document, bytes]
         document.pop(name, None)
         if type(extra) is dict:
             extra.pop(name, None)
+    if caller:
+        caller.claim(document, is_response=is_response)
     try:
         data = orjson.dumps(document)
     except orjson.JSONEncodeError:
         raise HttpError(400, "The body is nested over 254 levels deep.") from None
     if _PLUS in data and not is_exact and _HUGE_NUMBER.search(data):
-        return parse_body(body, is_exact=True)
+        return parse_body(body, caller, is_response=is_response, is_exact=True)
     return document, data
 
 
 class RequestBody:
     def __init__(self, route: ApiRoute, data: bytes, caller: Caller | None = None) -> None:
-        document, data = parse_body(data)
-        if caller:
-            caller.claim(document, is_response=route is RESPONSES)
-            data = orjson.dumps(document)
+        document, data = parse_body(data, caller, is_response=route is RESPONSES)
         self.route, self.document, self.caller = route, document, caller
         self.size = len(data)
         self.kv_tokens = 0  # the space that admission keeps for it

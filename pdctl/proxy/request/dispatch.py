@@ -336,7 +336,7 @@ class Dispatch(Exchange):
             engine.backlog.lose_sight_of(job, monotonic())
         generation = self._generation = Generation(engine, body, self.record, job, lease)
         # Token ids tell the answer's length, and prefill or an earlier engine has told the prompt's.
-        adds_usage = body.omits_usage and not (wants_ids and self.record.prompt_tokens)
+        adds_usage = body.is_stream and not (wants_ids and self.record.prompt_tokens) and body.omits_usage
         is_early = prefilled is not None and "first_token" in prefilled["kv_transfer_params"]
         gap_timeout = settings.token_gap_timeout
         relay = StreamRelay(stream, gap_timeout, generation, is_early, adds_usage) if stream else None

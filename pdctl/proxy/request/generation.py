@@ -66,7 +66,7 @@ class Generation:
         if is_last:
             record.answer_tokens = self._earlier + answer
             if not self._body.is_stream:
-                record.backdate("transfer" if self._lease else "prefill", first_token_ms / 1000)
+                record.backdate("transfer" if self._lease else "prefill", first_token_ms)
 
     async def ask_for_tally(self, headers: bytes) -> None:
         """For an answer that was cut short, which has no usage."""

@@ -200,7 +200,7 @@ class StreamRelay:
                     "it reported an error in a stream",
                 )
             self._stream.can_resume = False  # the request's own fault, which the client should see
-        if _is_cut_short(chunk):
+        if _is_cut_short(chunk, kind):
             raise UpstreamError(UpstreamFault.ERROR, "it aborted the request")
         transcript = self._transcript
         is_resumed = transcript is not None and transcript.resumed_at is not None
@@ -246,14 +246,14 @@ def _tokens_in(chunk: Document) -> int:
     return count
 
 
-def _is_cut_short(chunk: Document) -> bool:
+def _is_cut_short(chunk: Document, kind: object) -> bool:
     """An engine that shuts down ends its streams as if they were complete."""
-    kind = chunk.get("type")
+    for choice in chunk.get("choices") or ():
+        if choice.get("finish_reason") in ("abort", "error"):
+            return True
     if kind == "message_delta":
         return not chunk["delta"].get("stop_reason")
-    if kind == "response.completed":
-        return bool(chunk.get("response", {}).get("status") == "cancelled")
-    return any(choice.get("finish_reason") in ("abort", "error") for choice in chunk.get("choices") or ())
+    return kind == "response.completed" and chunk.get("response", {}).get("status") == "cancelled"
 
 
 def _is_opening(chunk: Document) -> bool:

@@ -21,19 +21,13 @@ _USAGE = re.compile(rb'"usage": ?(\{[^{}]*(?:\{[^{}]*(?:\{[^{}]*\}[^{}]*)*\}[^{}
 def counts_of(usage: Any) -> tuple[int, int, int]:
     """The prompt's tokens, the cached ones among them, and the answer's, in any API's form; 0 if unsaid."""
     try:
-        details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
-        cached = (details.get("cached_tokens") if details else usage.get("cache_read_input_tokens")) or 0
         if "input_tokens" in usage:
-            prompt, answer = (
-                sum(usage.get(name) or 0 for name in _MESSAGES_COUNTS),
-                usage.get("output_tokens"),
-            )
+            prompt = sum(usage.get(name) or 0 for name in _MESSAGES_COUNTS)
+            answer, details = usage.get("output_tokens") or 0, usage.get("input_tokens_details")
         else:
-            prompt, answer = (
-                usage.get("prompt_tokens", usage.get("total_tokens")),
-                usage.get("completion_tokens"),
-            )
-        prompt, answer = prompt or 0, answer or 0
+            prompt = usage.get("prompt_tokens") or usage.get("total_tokens") or 0
+            answer, details = usage.get("completion_tokens") or 0, usage.get("prompt_tokens_details")
+        cached = (details.get("cached_tokens") if details else usage.get("cache_read_input_tokens")) or 0
         is_sane = 0 <= prompt | cached | answer < 2**32  # only integers have `|`
     except (AttributeError, TypeError):
         return 0, 0, 0

@@ -3,7 +3,7 @@
 from math import ceil
 from time import gmtime, monotonic, strftime, time
 
-from pdctl.proxy.callers import Caller, digest
+from pdctl.proxy.callers import Caller
 from pdctl.proxy.limits import DEFAULT_CLIENT, Limits
 from pdctl.proxy.settings import Settings
 from pdctl.proxy.wire.errors import HttpError
@@ -101,16 +101,16 @@ class Clients:
         self.of_caller: dict[Caller | None, Client] = {None: Client("")}
         self.are_several = False
         self._settings = settings
-        self._known: dict[str | bytes, Client] = {}  # by name, or else by the key's digest
+        self._known: dict[str | bytes, Client] = {}  # by name, or else by the key
         self.read_limits()
 
     def use(self, keys: dict[str, str], callers: dict[bytes, Caller]) -> None:
         earlier, self._known = self._known, {}
         self.of_caller = {None: self.of_caller[None]}
         for key, name in keys.items():
-            identity = name or digest(key.encode())
+            identity = name or key.encode()
             client = self._known.setdefault(identity, earlier.get(identity) or Client(name))
-            self.of_caller[callers[digest(key.encode())]] = client
+            self.of_caller[callers[key.encode()]] = client
         self.are_several = len(self._known) > 1
         self.read_limits()
 

@@ -10,7 +10,7 @@ import orjson
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from pdctl.connector import tally
-from pdctl.proxy.callers import Caller, digest
+from pdctl.proxy.callers import Caller
 from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.engine_metrics import MetricsPage
 from pdctl.proxy.request.dispatch import Dispatch
@@ -30,6 +30,7 @@ _FORWARDED = frozenset(
     b"anthropic-version anthropic-beta traceparent tracestate x-session-id x-vllm-priority".split()
 )
 _FORWARDED_WITH_KEYS = _FORWARDED | {b"authorization", b"x-api-key"}
+_NO_KEEP_ALIVE_HEADER = NO_KEEP_ALIVE + b": 1\r\n"
 _REQUEST_ID = re.compile(rb"[!-~]{1,200}")
 _OUTCOMES = {200: "ok", 429: "overloaded", 503: "unavailable"}
 
@@ -120,7 +121,8 @@ class PublicApi:
 
     def _report(self, dispatch: Dispatch, route: str, outcome: str) -> None:
         context, request, record = self._context, dispatch.request, dispatch.record
-        context.activity.end(record)
+        if context.activity:
+            context.activity.end(record)
         context.under_way.discard(record)
         if record.computes and context.usage:
             context.usage.note(record, has_failed=outcome not in ("ok", "cancelled"))
@@ -131,23 +133,21 @@ class PublicApi:
 
     def _identify(self, request: HttpRequest) -> tuple[str, bytes]:
         """The request's id, and the headers that engines get."""
-        request_id = request.headers.get(b"x-request-id")
+        own_id, theirs = b"%b%012x" % (self._id_prefix, next(self._serials)), request.headers
+        request_id = theirs.get(b"x-request-id")
         if not (request_id and _REQUEST_ID.fullmatch(request_id)):
-            request_id = self._new_id()
+            request_id = own_id
         headers = b"x-request-id: %b\r\n" % request_id
         request.reply_headers += headers
-        headers += NO_KEEP_ALIVE + b": 1\r\n"
+        headers += _NO_KEEP_ALIVE_HEADER
         forwarded = _FORWARDED_WITH_KEYS
         if self._context.has_engine_key:
-            forwarded, headers = _FORWARDED, headers + self._context.upstreams.own_headers
-            headers += b"%b: %b\r\n" % (tally.HEADER, self._new_id())
-        for name in request.headers:
+            forwarded = _FORWARDED
+            headers += b"%b%b: %b\r\n" % (self._context.upstreams.own_headers, tally.HEADER, own_id)
+        for name in theirs:
             if name in forwarded:
-                headers += b"%b: %b\r\n" % (name, request.headers[name])
+                headers += b"%b: %b\r\n" % (name, theirs[name])
         return request_id.decode(), headers
-
-    def _new_id(self) -> bytes:
-        return b"%b%012x" % (self._id_prefix, next(self._serials))
 
     async def _answer_own(self, request: HttpRequest, path: bytes) -> None:
         context, upstreams = self._context, self._context.upstreams
@@ -176,9 +176,9 @@ class PublicApi:
 
 def _identify_key(request: HttpRequest, callers: dict[bytes, Caller]) -> Caller:
     scheme, _, token = request.headers.get(b"authorization", b"").partition(b" ")
-    for key in (token if scheme.lower() == b"bearer" else b"", request.headers.get(b"x-api-key", b"")):
-        if caller := callers.get(digest(key.strip())):
-            return caller
+    caller = callers.get(token.strip()) if scheme.lower() == b"bearer" else None
+    if caller := caller or callers.get(request.headers.get(b"x-api-key", b"").strip()):
+        return caller
     raise HttpError(401, "The API key is missing or wrong.", b"www-authenticate: Bearer\r\n")
 
 

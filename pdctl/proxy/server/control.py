@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 import orjson
 
 from pdctl.errors import PdctlError
+from pdctl.proxy.activity import Activity
 from pdctl.proxy.context import ProxyContext
 from pdctl.proxy.credentials import Credentials
 from pdctl.proxy.messages import EngineEntry, EngineReport, EngineTable, ProxyReport
@@ -27,6 +28,7 @@ class ControlApi:
         self.on_settings: Callable[[], None] = lambda: None
         self._entries: dict[str, EngineEntry] = {}
         self._min_split_tokens: int | None = None
+        self._recent = context.activity = Activity(context.under_way)
 
     async def handle(self, request: HttpRequest) -> None:
         try:
@@ -49,7 +51,7 @@ class ControlApi:
             request.respond(200, orjson.dumps(asdict(self._report())))
 
     def _activity(self, since: bytes) -> bytes:
-        report = self._context.activity.report(int(since[:18]) if since.isdigit() else 0)
+        report = self._recent.report(int(since[:18]) if since.isdigit() else 0)
         return orjson.dumps(report, option=orjson.OPT_NON_STR_KEYS)
 
     def _configure(self, request: HttpRequest) -> None:

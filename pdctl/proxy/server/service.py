@@ -153,7 +153,8 @@ async def _sweep_forever(context: ProxyContext, server: HttpServer) -> None:
         server.sweep(now)
         context.upstreams.sweep(now)
         context.keep_alive.sweep(now, context.settings.stream_keep_alive)
-        context.activity.sweep(now)
+        if context.activity:
+            context.activity.sweep(now)
         if context.usage:
             context.usage.sweep(context.under_way, now)
 
