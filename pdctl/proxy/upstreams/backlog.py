@@ -13,6 +13,7 @@ from pdctl.proxy.request.prompt import Prompt, PromptOverlap
 from pdctl.proxy.routing.fair import FairQueue, Share, Ticket
 
 BUSY_SECONDS = 0.5  # of work in the engine: enough to fill its batches, and to cover the next one's way there
+ALONE_SECONDS = 10  # since another client's last prompt
 SHORT_TOKENS = 512
 MIN_STEP_TOKENS = 256  # fewer leave a step part empty, however slow the engine is
 AGEING = 10  # a held prompt yields to later ones for so many times its own duration, at most
@@ -43,6 +44,8 @@ class Backlog:
         self._short_tokens = SHORT_TOKENS  # a job of up to so many is never held
         self._jobs: dict[PromptJob, None] = {}  # the oldest first
         self._clients: dict[Share, int] = {}  # with the number of their jobs
+        self._last_share: Share | None = None
+        self._shared_at = -inf  # when a job last followed another client's
         self._long: set[PromptJob] = set()
         self._unobserved: dict[PromptJob, float] = {}  # with the time when each should be done
         self._is_watched = False  # the engine's metrics say how many requests it runs
@@ -99,6 +102,8 @@ class Backlog:
             self._sample_began, self._sample_tokens, self._is_sample_valid = now, 0, True
         self._jobs[job], share = None, job.ticket.share
         self._clients[share] = self._clients.get(share, 0) + 1
+        if share is not self._last_share:
+            self._last_share, self._shared_at = share, now if self._last_share else -inf
         self.tokens += job.tokens
         self.overlap.add(job.prompt)
         if job.tokens > self._short_tokens:
@@ -188,13 +193,15 @@ class Backlog:
             return False
         if self.tokens < MIN_STEP_TOKENS or self._may_pass(job):
             return True
+        # Short prompts need enough for the running step and the next, or the steps get small and costly.
+        wanted, most = busy if is_long else 2 * busy, 2 * busy
+        is_alone = job.ticket.share is self._last_share and now - self._shared_at > ALONE_SECONDS
+        # Fuller steps, for which only a newcomer's first request waits. A guessed speed may be far too high.
+        if is_alone and self.token_seconds and job.tokens <= most:
+            wanted, most = 2.5 * busy, 4 * busy
         # An engine may be slower than was measured, or have no room to run more. Its queue must not grow.
         behind_first = self.tokens - next(iter(self._jobs)).tokens
-        # The first may share its step with others, so a lone client gets more, which keeps the steps full.
-        if behind_first >= max((2 if len(self._clients) > 1 else 3) * busy, MIN_STEP_TOKENS):
-            return False
-        # Short prompts need enough for the running step and the next, or the steps get small and costly.
-        return self.remaining(now) < (busy if is_long else 2 * busy)
+        return behind_first < max(most, MIN_STEP_TOKENS) and self.remaining(now) < wanted
 
     def _may_pass(self, job: PromptJob) -> bool:
         """Beside long jobs, with several clients. Short ones may, but not a flood of them."""

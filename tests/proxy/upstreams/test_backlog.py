@@ -120,15 +120,16 @@ async def test_speed_is_not_taken_from_the_time_of_an_unstreamed_answer(prefill)
     assert prefill.backlog.token_seconds == pytest.approx(0.001)
 
 
-@pytest.mark.parametrize(("clients", "most"), [(1, 1800), (2, 1200)])
-async def test_an_engine_that_stalls_gets_no_more_of_a_flood(prefill, clients, most):
-    prefill.is_shared = True
-    shares = [share(prefill.share.clock) for _ in range(clients)]
-    for number in range(100):
-        prefill.share = shares[number % clients]
+@pytest.mark.parametrize(("seconds_alone", "first", "most"), [(5, 1000, 1200), (15, 1400, 2200)])
+async def test_a_flood_gets_more_when_alone_and_no_more_of_an_engine_that_stalls(
+    prefill, seconds_alone, first, most
+):
+    prefill.is_shared, prefill.share = True, share(prefill.share.clock)
+    prefill.complete(prefill.offer(10), seconds_alone)
+    for _ in range(100):
         prefill.offer(200)
-    assert prefill.backlog.tokens == 1000
-    prefill.backlog.sweep(prefill.clock.now + 60)
+    assert prefill.backlog.tokens == first
+    prefill.backlog.sweep(prefill.clock.now + 4)
     assert prefill.backlog.tokens == most
 
 
