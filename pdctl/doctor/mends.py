@@ -19,7 +19,7 @@ from pdctl.doctor.targets import TORCH_COMPANIONS, TRITONS
 from pdctl.engine.environment import Engine
 from pdctl.engine.inspection import inspect_engine
 from pdctl.engine.install.receipt import read_receipt
-from pdctl.engine.install.repair import Repair, plan_repair, repaired_copy
+from pdctl.engine.install.repair import EDITS, Repair, plan_repair, repaired_copy
 from pdctl.engine.install.request import Progress, Request
 from pdctl.engine.install.workspace import publish, workspace
 from pdctl.engine.locate import installed_dir
@@ -53,6 +53,7 @@ class EngineMend:
             *(f"- {name} {version}" for name, version in self.repair.remove.items()),
             *(f"+ {name} {version}" for name, version in self.repair.install.items()),
             *["+ libnuma.so.1, from NIXL's wheel"] * self.repair.lends_libnuma,
+            *(f"Edited, so it is saved under {EDITS}/ in the engine: {path}" for path in self.repair.edited),
         ]
 
     @contextmanager
@@ -69,7 +70,7 @@ class EngineMend:
 
 
 def engine_mends(errors: Sequence[Finding], facts: Facts) -> Iterator[EngineMend]:
-    """The smaller first, which keeps a version that the user chose unless its package is suspect."""
+    """The smallest first, which keeps the user's edits, and versions unless their package is suspect."""
     errors = [each for each in errors if each.family in _PACKAGE_FAMILIES or each.probe.startswith("import")]
     if not (errors and facts.installation and _is_ours(facts.installation.python)):
         return
@@ -88,8 +89,8 @@ def engine_mends(errors: Sequence[Finding], facts: Facts) -> Iterator[EngineMend
     suspects |= {name for name in TORCH_COMPANIONS if facts.build_of(name) not in (None, request.platform)}
     suspects |= {each.probe.removeprefix("import ") for each in errors} & {*TORCH_COMPANIONS, "nixl"}
     lacks_libnuma = "libnuma.so.1" in facts.installation.missing_libraries
-    small, large = (plan_repair(engine, listed, names) for names in (suspects, {*suspects, *listed}))
-    for repair in [small] if small == large else [small, large]:
+    for names, spares_edits in ((suspects, True), (suspects, False), ({*suspects, *listed}, False)):
+        repair = plan_repair(engine, listed, names, spares_edits=spares_edits)
         if whole := replace(repair, lends_libnuma=lacks_libnuma):
             _refuse_if_used([each["name"] for each in facts.deployments if _is_ours(each["python"])])
             yield EngineMend(whole, engine, request)
