@@ -42,7 +42,7 @@ class RuleCase(Conditions):
     fix: str
     summary: str = ""
     commands: tuple[str, ...] = ()
-    probe: str = ""
+    probe: str | None = None  # the rule's, unless it is given
     phase: Phase | None = None
     shape: tuple[Shape, ...] = ()
 
@@ -85,8 +85,9 @@ class Rule(Conditions):
 
     def worded_for(self, case: RuleCase) -> "Rule":
         summary = case.summary or self.summary
+        probe = self.probe if case.probe is None else case.probe
         return replace(
-            self, summary=summary, cause=case.cause, fix=case.fix, commands=case.commands, probe=case.probe
+            self, summary=summary, cause=case.cause, fix=case.fix, commands=case.commands, probe=probe
         )
 
 

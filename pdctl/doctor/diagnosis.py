@@ -44,7 +44,7 @@ def diagnose(facts: Facts, run: Runner | None = None) -> list[Finding]:
             break
     findings = _with_measurements(findings, facts) if run else findings
     notes = (replace(each, severity="info", fix=_RULED_OUT, commands=()) for each in dropped.values())
-    return [*_with_command(findings, facts), *notes]
+    return [*_with_command(findings, facts, outputs), *notes]
 
 
 def _open_probe(finding: Finding) -> Probe | None:
@@ -100,13 +100,16 @@ def _with_measurements(findings: list[Finding], facts: Facts) -> list[Finding]:
     ]
 
 
-def _with_command(findings: list[Finding], facts: Facts) -> list[Finding]:
+def _with_command(
+    findings: list[Finding], facts: Facts, outputs: Mapping[Probe, Output | None]
+) -> list[Finding]:
     """Doctor asks for one command: that of the first of the gravest findings, until one is confirmed."""
     python = facts.installation.python if facts.installation else "python"
     for at, finding in enumerate(findings):
         if finding.status == "confirmed" or finding.severity != findings[0].severity:
             break
-        if probe := _open_probe(finding):
+        # One that ran well and settled nothing would only give the same again.
+        if (probe := _open_probe(finding)) and not ((output := outputs.get(probe)) and output.status == 0):
             asking = replace(finding, probe_command=printable(probe.for_shell(python)))
             return [*findings[:at], asking, *findings[at + 1 :]]
     return findings

@@ -13,7 +13,7 @@ from pdctl.doctor.hits import Hit
 from pdctl.doctor.log_timeline import Timeline
 from pdctl.doctor.origin import origin_of
 from pdctl.doctor.pasted import report
-from pdctl.doctor.patterns import PatternSet, search
+from pdctl.doctor.patterns import PatternSet, named_values, search
 from pdctl.doctor.targets import is_final, release
 from pdctl.doctor.wording import wanted_torch
 
@@ -43,6 +43,7 @@ def _known(facts: Facts) -> list[str]:
         *(f"{name}={value}" for name, value in facts.settings.items()),
         *(f"cpu={flag}" for flag in machine.cpu_flags),
         *(f"gpu={name}" for name in machine.gpus),
+        f"vllm={facts.vllm}",
         f"system={machine.system}",
         f"numa_nodes={machine.numa_nodes}",
         f"torch_fits={bool(torch) and torch == release(wanted_torch(facts))}",
@@ -154,7 +155,7 @@ class Matcher:
             if pattern in cited or (cited and text.startswith("raise ")):
                 continue
             if match := search(pattern, text):
-                hit.values = {name: value for name, value in match.groupdict().items() if value} | hit.values
+                hit.values = named_values(pattern, match) | hit.values
                 cited[pattern] = excerpt_at(text, match.start())
         hit.evidence += list(dict.fromkeys(cited.values()))[:_EVIDENCE_LINES]
 

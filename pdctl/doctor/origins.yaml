@@ -12,7 +12,7 @@ packages:
     tracker: github.com/vllm-project/vllm-ascend
     advice: >-
       vllm-ascend works only with the vLLM of the same number, and with the torch_npu, CANN and triton-ascend
-      of its version table. Another Triton must not lie over that one.
+      of its version table.
   - name: torch-npu
     modules: torch_npu|torchair
     tracker: github.com/Ascend/pytorch
@@ -83,8 +83,11 @@ packages:
 
 # The first that matches one of vLLM's innermost frames, written as `FILE:LINE in FUNCTION`.
 parts:
+  - name: KV offloading
+    frames: kv_offload|offloading|lmcache
+    advice: Run without offloading to confirm it.
   - name: the KV connector
-    frames: kv_transfer/|kv_connector|kv_offload|_connector\w*\.py
+    frames: kv_transfer/|kv_connector|_connector\w*\.py
     cause: >-
       Most often prefill and decode differ, or a handshake or a transfer did not complete; or the connector does
       not support this model's kind of cache.

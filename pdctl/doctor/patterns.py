@@ -22,6 +22,12 @@ def search(pattern: str, text: str) -> re.Match[str] | None:
     return cast(re.Match[str] | None, _compiled(pattern).search(text))
 
 
+def named_values(pattern: str, match: re.Match[str]) -> dict[str, str]:
+    """Where alternatives share a name, RE2's `groupdict` has only the first one's. Every group has a name."""
+    names = re.findall(r"\(\?P<(\w+)>", pattern)
+    return {name: value for name, value in zip(names, match.groups(), strict=False) if value}
+
+
 class PatternSet:
     """Finds which of many patterns occur, in one pass."""
 

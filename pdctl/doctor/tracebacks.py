@@ -101,7 +101,9 @@ class LoggedError:
     def is_explained(self) -> bool:
         """Whether its author raised it on purpose, with a sentence that says why."""
         message = self.message
-        is_raised = self.statement.startswith("raise ") and not _CARRIED.search(message[:2000])
+        # A parser's message says where it stopped, and not in which file, or why.
+        is_raised = self.statement.startswith("raise ") and "JSONDecodeError" not in self.statement
+        is_raised &= not _CARRIED.search(message[:2000])
         on_purpose = is_raised or bool(_DELIBERATE.match(message) and not _SLIP.match(message))
         return on_purpose and len(message.split()) > _SENTENCE
 

@@ -6,7 +6,7 @@ from pdctl.doctor.catalog import Rule, all_rules, find_rule
 from pdctl.doctor.hits import Hit
 from pdctl.doctor.log_timeline import Timeline
 from pdctl.doctor.matching import GOT_PAST, Matcher, excerpt_at
-from pdctl.doctor.patterns import search
+from pdctl.doctor.patterns import named_values, search
 from pdctl.doctor.tracebacks import LoggedError
 
 _FRAMES = 3
@@ -70,7 +70,7 @@ def _by_its_words(message: str) -> tuple[Rule, dict[str, str]]:
     for rule in all_rules():
         for pattern in rule.mentions:
             if match := search(pattern, message):
-                return rule, {name: value for name, value in match.groupdict().items() if value}
+                return rule, named_values(pattern, match)
     return find_rule("unknown-error"), {}
 
 

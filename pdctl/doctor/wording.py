@@ -25,7 +25,7 @@ _SETTING = re.compile(
 )
 _PIN = re.compile(r"([\w-]+)==([\w.+]+)(?:\s|$)")
 _MESSAGE_WIDTH = 240
-_FIND_OUT = "To find out more, run `vllm collect-env` there, and give doctor its output with the log."
+_NEWER = re.compile(r"upgrade (?:to )?vllm|(?:current|recent) (?:vllm|cpu wheel|release)", re.IGNORECASE)
 _TORCH_INDEX = "https://download.pytorch.org/whl"
 
 
@@ -45,7 +45,7 @@ def fill(template: str, values: Mapping[str, str], *, quote: bool = False) -> st
 
 def fill_fix(template: str, values: Mapping[str, str], facts: Facts) -> str:
     fix, done = fill(template, values, quote=True), _in_effect(template, facts)
-    if "upgrade vllm" in fix.lower() and release(facts.vllm) >= release(versions.NEWEST):
+    if _NEWER.search(fix) and release(facts.vllm) >= release(versions.NEWEST):
         fix += (
             f" But pdctl knows no vLLM after {facts.vllm}, so the fault may be new: try the release before."
         )
@@ -112,7 +112,6 @@ def common_values(facts: Facts) -> dict[str, str]:
         "reinstall": f"{reinstall} --no-deps",
         "right_vllm": _right_vllm(facts, f"{reinstall} --no-deps"),
         "right_torch": _right_torch(facts, install),
-        "find_out": "" if "torch" in facts.packages else _FIND_OUT,
     }
     return {
         **{name: Fragment(words) for name, words in fragments.items()},
@@ -137,8 +136,12 @@ def error_values(hit: Hit) -> dict[str, str]:
     message = mask_text(hit.reason or (hit.error.innermost if hit.error else line))
     if origin.package and origin.package.tracker:
         advice.append(f"Search {origin.package.tracker}/issues for the message.")
+    elif origin.package and origin.module and not origin.package.modules:
+        advice.append(f"Search the tracker of {origin.package.name} for the message.")
+    suspects = [package.name for package in involved if package.name != "vllm"]
     values = {
         "package": _titled(origin.package),
+        "suspect": suspects[-1] if suspects else "",
         "imported": origin.module,
         "part": f" in {part.name}" if part else "",
         "usual_cause": part.cause if part else "",

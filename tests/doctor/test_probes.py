@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+import textwrap
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -17,7 +19,7 @@ from pdctl.doctor.probes import Probe
 from pdctl.doctor.wording import fill
 from pdctl.engine.inspection import inspect_engine
 from tests.cli.in_process import run
-from tests.doctor.samples import CRASH, SERVED, ids
+from tests.doctor.samples import CRASH, SERVED, ids, traceback
 from tests.doctor.test_live import HOST
 from tests.engine.stand_ins import make_environment, write_files
 
@@ -83,6 +85,44 @@ def test_a_probe_gives_one_answer_live_and_pasted(tmp_path, monkeypatch, log, fi
     shell = subprocess.run(["sh", "-c", command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     pasted = by_id(diagnose_log(f"{log}\n$ {command}\n{shell.stdout}"))[rule_id]
     assert (pasted.status, pasted.probe_command) == (status, "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("wanted", "status", "shown"),
+    [
+        ("vllm<0.20", "confirmed", "acme 1.0 requires vllm<0.20, not 0.32.0"),
+        ("vllm<0.20; extra == 'old'", "suspected", "acme 1.0, vllm 0.32.0"),
+    ],
+)
+def test_an_unknown_error_asks_once_for_the_versions(tmp_path, wanted, status, shown):
+    metadata = {
+        "acme-1.0.dist-info/METADATA": f"Name: Acme\nVersion: 1.0\nRequires-Dist: {wanted}\n",
+        "vllm-0.32.0.dist-info/METADATA": "Name: vllm\nVersion: 0.32.0\n",
+    }
+    log = traceback("KeyError: 7", "step", file="/env/site-packages/acme/a.py")
+    command = diagnose_log(log)[0].probe_command
+    env = {"PATH": f"{Path(sys.executable).parent}:/bin", "PYTHONPATH": str(write_files(tmp_path, metadata))}
+    printed = textwrap.indent(command, "    ")
+    shell = subprocess.run(["sh", "-c", printed], capture_output=True, text=True, env=env)
+    (finding,) = diagnose_log(f"{log}$ {printed}\n{shell.stdout}")
+    assert (finding.status, finding.probe_command) == (status, "")
+    assert shown in finding.probe_result and "beside vLLM 0.32.0" in finding.evidence
+
+
+@pytest.mark.parametrize(
+    ("log", "probe", "text", "status"),
+    [
+        ("Illegal instruction", "cpu", "Flags:   fpu sse2 lahf_lm", "confirmed"),
+        ("Illegal instruction", "cpu", "Flags:   fpu sse2 lahf_lm avx2", "suspected"),
+        ("Illegal instruction", "cpu", "Flags:   fp asimd", "suspected"),
+        ("Bus error", "shm", "shm   65536   0   65536   0% /dev/shm", "confirmed"),
+        ("Bus error", "shm", "tmpfs   9000000   0   9000000   0% /dev/shm", "suspected"),
+    ],
+)
+def test_a_bare_signal_is_tested_against_the_machine(log, probe, text, status):
+    assert f"pdctl-probe {probe};" in diagnose_log(log)[0].probe_command
+    assert diagnose_log(log + output(probe, text, 0))[0].status == status
 
 
 def test_a_probes_output_names_the_cause_behind_a_symptom():

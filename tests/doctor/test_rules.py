@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import re2
 
 from pdctl.doctor import checks
 from pdctl.doctor.api import diagnose_log
@@ -46,6 +47,12 @@ def test_every_command_is_valid_shell():
     values = common_values(Facts())
     script = "\n".join(fill(command, values) for rule in all_rules() for command in rule.commands)
     assert subprocess.run(["bash", "-n"], input=script, text=True).returncode == 0
+
+
+def test_each_alternative_of_a_pattern_gives_its_value():
+    assert diagnose_log("ValueError: Connector 'Acme' is not registered.")[0].summary.endswith("named Acme")
+    for pattern in (each for rule in all_rules() for each in (*rule.match, *rule.mentions, *rule.needs)):
+        assert re2.compile(pattern).groups == pattern.count("(?P<"), pattern
 
 
 def test_no_rule_fires_on_a_plain_start():

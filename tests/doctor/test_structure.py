@@ -261,5 +261,32 @@ def test_a_rule_of_dashes_in_an_answer_is_no_garbage():
 def test_an_unknown_error_stands_when_its_probe_drops_the_account_of_it():
     facts = read_facts(read_log("", [raised("OSError: odd", "acme/b.py <module>")]))
     (finding,) = judge(replace(facts, ruled_out=frozenset({"unknown-error"})))
-    assert (finding.severity, finding.probe) == ("error", "")
-    assert "does not know" in finding.cause and "vllm collect-env" in finding.fix
+    assert (finding.severity, finding.probe) == ("error", "versions acme")
+    assert "does not know" in finding.cause and "tracker of acme" in finding.fix
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "ValueError: max_num_seqs (64) exceeds available Mamba cache blocks (40).",
+        "AssertionError: Conv transfer requires DS conv state layout. Set VLLM_SSM_CONV_STATE_LAYOUT=DS",
+        "ValueError: User-specified max_model_len (4096) is greater than the derived max_model_len (2048).",
+        "ConnectionError: Could not find any running Ray instance.",
+        "CMake Error at CMakeLists.txt:1 (cmake_minimum_required): CMake 3.26 or higher is required.",
+        "a-1-cp38-cp38-linux_x86_64.whl is not a supported wheel on this platform, and so it failed.",
+    ],
+)
+def test_a_message_that_states_its_cause_needs_no_rule(message):
+    assert first(message).summary.endswith(message)
+
+
+def test_a_release_is_not_advised_to_one_who_has_it():
+    log = raised(
+        "AssertionError", "vllm/a.py f assert block_size * BLOCKS_PER_KV_BLOCK == KV_CACHE_BLOCK_SIZE"
+    )
+    assert ["0.33.0" in first(f"vllm=={each}\n{log}").fix for each in ("0.32.0", "0.33.0")] == [True, False]
+
+
+def test_a_command_that_vllm_would_refuse_is_no_fault_of_a_run_that_worked():
+    command = """vllm serve m --kv-transfer-config '{"kv_connector": "NixlConnector"}'\n"""
+    assert ids(diagnose_log(command)) == ids(diagnose_log(command + SERVED), "info") == ["kv-role-wrong"]

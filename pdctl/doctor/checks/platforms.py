@@ -33,8 +33,7 @@ def devices(facts: Facts) -> Iterator[Hit]:
 def ascend_packages(facts: Facts) -> Iterator[Hit]:
     torch, npu, plugin = (facts.packages.get(name, "") for name in ("torch", "torch-npu", "vllm-ascend"))
     if npu and torch and release(npu) != release(torch):
-        values = {"matching": ".".join(npu.split(".")[:2])}
-        yield seen("torch-npu-mismatch", f"torch-npu {npu} beside torch {torch}", values)
+        yield seen("torch-npu-mismatch", f"torch-npu {npu} beside torch {torch}")
     if plugin:
         if "dev" not in plugin and is_final(facts.vllm) and release(plugin) != release(facts.vllm):
             evidence = f"vllm-ascend {plugin} beside vLLM {facts.vllm}"

@@ -52,6 +52,7 @@ rules:
       - export LD_LIBRARY_PATH=/usr/local/lib:/usr/local/lib64:$LD_LIBRARY_PATH
 
   - id: torch-npu-mismatch
+    probe: versions torch-npu
     summary: torch_npu does not fit this torch
     match:
       - 'torch_npu\S*\.so: undefined symbol: _ZN?K?\d+(?:c10|at|torch)|module ''torch_npu[\w.]*'' has no attribute'
@@ -63,8 +64,6 @@ rules:
     fix: >-
       Install vLLM first and vllm-ascend after it, so that torch and torch_npu have the versions that
       vllm-ascend pins.
-    commands:
-      - '{install} torch=={matching}''.*'''
 
   - id: torch-npu-broken
     kind: symptom

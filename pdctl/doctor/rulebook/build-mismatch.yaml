@@ -47,6 +47,7 @@ rules:
       - '{right_vllm}'
 
   - id: torch-for-other-platform
+    probe: versions
     summary: torch is built for another platform than {platform}
     match:
       - 'Torch not compiled with XPU enabled|PyTorch was compiled without XPU support'
@@ -65,6 +66,7 @@ rules:
       - '{right_torch}'
 
   - id: torch-without-cuda
+    probe: versions
     blames_vllm: true
     summary: CUDA code ran on a torch that has no CUDA
     match:
@@ -79,6 +81,7 @@ rules:
       - '{right_vllm}'
 
   - id: no-platform
+    probe: device {platform|cuda}
     kind: symptom
     summary: vLLM found no platform to run on
     match:
@@ -148,6 +151,7 @@ rules:
       CUDA {vllm_cuda}, in a clean environment.
 
   - id: cuda-runtime-missing
+    probe: versions {suspect|}
     summary: A wheel needs {library}, from another CUDA than the one installed
     match:
       - '(?P<library>lib(?:cudart|cublas|cublasLt|cusparse|cusparseLt|cudnn\w*|nvrtc[\w-]*|nvJitLink|cupti|cufile|cufft|curand|nccl|nvshmem_host)\.so[\d.]*)(?:: cannot open shared|.{0,3} not found)'
@@ -216,6 +220,7 @@ rules:
       - '{right_torch}'
 
   - id: extension-abi
+    probe: versions {suspect|torch}
     summary: >-
       {file|An extension} was compiled against another torch
     match:
@@ -257,6 +262,7 @@ rules:
       TORCH_CUDA_ARCH_LIST set for this GPU.
 
   - id: undefined-symbol
+    probe: versions {suspect|}
     kind: symptom
     summary: >-
       {file|A library} lacks the symbol {symbol}
@@ -368,6 +374,7 @@ rules:
       - '{uninstall} torchcodec'
 
   - id: lazy-import-failed
+    probe: versions
     kind: wrapper
     summary: transformers could not import one of its parts
     match:
@@ -381,6 +388,7 @@ rules:
       - '{python} -c ''import torch, torchvision, torchaudio'''
 
   - id: torch-api-mismatch
+    probe: versions {suspect|torch}
     kind: symptom
     summary: Code expects another release of torch
     match:
@@ -403,6 +411,7 @@ rules:
         fix: Install torch for this platform into a clean environment. If that fails too, report it to vLLM.
 
   - id: transformers-mismatch
+    probe: versions transformers
     summary: transformers does not fit this vLLM
     match:
       - 'is already used by a Transformers config'
@@ -420,6 +429,7 @@ rules:
         fix: Upgrade vLLM, with its transformers and tokenizers.
 
   - id: numpy-mismatch
+    probe: versions numpy
     summary: A package was compiled for another NumPy
     match:
       - 'compiled using NumPy 1\.x cannot be run|numpy\.dtype size changed|Numba needs NumPy|numpy\.core\.multiarray failed to import'
@@ -459,6 +469,7 @@ rules:
     summary: The Python package {module} is not installed
     match:
       - 'ModuleNotFoundError: No module named ''(?P<module>[a-z]\w{0,60})'''
+      - '(?P<module>vllm): command not found'
     cause: >-
       It is missing from the environment that runs vLLM: the install was incomplete, it is optional, or this
       is another Python than intended.
@@ -552,7 +563,9 @@ rules:
     cause: >-
       Its compiled code fits only the torch that it pins. On Ascend, this warning about vllm itself is
       expected.
-    fix: Install the torch that the message names, from the index for your platform.
+    fix: >-
+      Keep or install the torch that vLLM requires, from the index for your platform. Take any other package
+      in its release for that torch.
 
   - id: cuda-kernels-on-other-platform
     summary: Code for NVIDIA GPUs was chosen on a {platform} set-up
@@ -633,17 +646,8 @@ rules:
     commands:
       - 'unset VLLM_USE_V1'
 
-  - id: wheel-does-not-fit
-    kind: symptom
-    summary: The wheel is for another Python, glibc or architecture
-    match:
-      - 'is not a supported wheel on this platform'
-    cause: The tags in its file name must all fit this Python and this system.
-    fix: Take the wheel whose tags the command lists.
-    commands:
-      - '{python} -m pip debug --verbose'
-
   - id: interface-mismatch
+    probe: versions {suspect|}
     kind: symptom
     summary: '{package|Some code} expects another release of {provider|a package that it calls}'
     mentions:
@@ -655,7 +659,7 @@ rules:
       other, or files of two releases are mixed. Within a development build, it is a bug.
     fix: >-
       Install releases that were made for each other, into a clean environment. A range in the requirements may
-      allow one that is too new. {about_package|} {find_out|}
+      allow one that is too new. {about_package|}
     cases:
       - platforms: [ascend]
         cause: >-
@@ -664,6 +668,7 @@ rules:
         fix: Install the versions of one row of vllm-ascend's version table, vLLM first. {about_package|}
 
   - id: optional-package-missing
+    probe: versions {suspect|}
     kind: symptom
     summary: 'A package is missing, or does not fit: {message}'
     mentions:

@@ -60,14 +60,6 @@ rules:
     commands:
       - 'export MAX_JOBS=2'
 
-  - id: build-tool-too-old
-    summary: CMake or the compiler has a version that the build rejects
-    match:
-      - 'CMake [\d.]+ or higher is required|unsupported (?:GNU|clang) version|unrecognized command.line option .{1,3}-std=|too old version of GCC|GCC [\d.]+ or (?:later|newer|higher) is required|Value .c\+\+\d+. is not defined for option'
-    cause: >-
-      vLLM needs CMake 3.26 and a recent GCC, and each CUDA toolkit accepts only a range of host compilers.
-    fix: Install the version that the message asks for, and name the compiler in CC and CXX.
-
   - id: build-cannot-download
     summary: The build could not download a dependency
     match:
@@ -87,17 +79,6 @@ rules:
     fix: >-
       Point CUDA_HOME at a toolkit of torch's own CUDA version. For FlashInfer's kernels, flashinfer-jit-cache
       needs no compiler.
-
-  - id: toolkit-differs-from-torch
-    summary: The CUDA toolkit is of another version than torch's
-    match:
-      - 'detected CUDA version .{0,20} mismatches the version that was used to compile'
-    cause: >-
-      An extension must be compiled with the CUDA major version that torch was built for. pip builds in an
-      environment of its own, whose torch may not be yours.
-    fix: >-
-      Point CUDA_HOME at a toolkit of torch's version, or install a torch for this toolkit and build with
-      `--no-build-isolation`. A released wheel needs no build.
 
   - id: link-library-missing
     kind: symptom

@@ -2,6 +2,7 @@ source: vLLM's config/kv_transfer.py and its connectors, from 0.10 to 0.35, and 
 degrades: true
 rules:
   - id: connector-unknown
+    degrades: false
     summary: This vLLM has no connector named {connector}
     match:
       - 'Unsupported connector type: (?P<connector>\w{1,60})|Connector ''(?P<connector>\w{1,60})'' is not registered|KeyError: ''(?P<connector>\w{1,60}Connector\w{0,4})'''
@@ -63,6 +64,7 @@ rules:
     fix: Install it into vLLM's environment. Mooncake's package is mooncake-transfer-engine.
 
   - id: kv-config-not-json
+    degrades: false
     summary: The value of --kv-transfer-config is not valid JSON
     match:
       - 'argument --kv-transfer-config: .{0,400}(?:invalid|cannot be converted|json)|json_invalid.{0,200}kv_connector'
@@ -75,6 +77,7 @@ rules:
       YAML under `transfer.connector`.
 
   - id: kv-role-wrong
+    degrades: false
     summary: kv_role is missing or wrong
     match:
       - 'Please specify kv_(?:disagg_)?role|Unsupported kv_role|Input should be ''kv_producer'''
@@ -83,6 +86,7 @@ rules:
     fix: Set `"kv_role"` to kv_producer on prefill, and kv_consumer on decode.
 
   - id: nixl-ignores-storage-path
+    degrades: false
     severity: warning
     summary: NixlConnector ignores shared_storage_path
     cause: >-
@@ -162,15 +166,6 @@ rules:
       `--no-disable-hybrid-kv-cache-manager`; or drop the connector. A model with sliding windows only can
       run with `--disable-hybrid-kv-cache-manager`.
 
-  - id: conv-state-layout
-    summary: NIXL needs another layout of this model's state
-    match:
-      - 'requires DS conv state layout'
-    cause: It reads a Mamba layer's state in three parts, which the default layout does not allow.
-    fix: Set the layout on both sides.
-    commands:
-      - export VLLM_SSM_CONV_STATE_LAYOUT=DS
-
   - id: nixl-state-unsupported
     summary: NIXL can't carry this model's kind of state
     match:
@@ -179,6 +174,7 @@ rules:
     fix: 'Use pdctl''s `connector: tmpfs` on one host, or serve the model unsplit, as a `unified:` role.'
 
   - id: expandable-segments
+    degrades: false
     summary: The connector can't be used with expandable segments
     match:
       - 'incompatible with PYTORCH_CUDA_ALLOC_CONF'
@@ -236,6 +232,7 @@ rules:
     fix: Give each its own `"kv_port"`, far enough apart for one port a rank.
 
   - id: removed-connector-stalls
+    degrades: false
     severity: warning
     summary: This connector is known to stall, and has been removed
     match:
@@ -324,6 +321,7 @@ rules:
     summary: A proxy or a client lost its connection to an engine
     match:
       - 'ClientConnectorError|ServerDisconnectedError|httpx\.(?:ConnectError|RemoteProtocolError|ReadError)'
+      - 'openai\.APIConnectionError|curl: \(7\)'
     unless:
       - 'huggingface|modelscope'
     cause: The engine is not ready yet, has died, or listens on another address.

@@ -69,6 +69,7 @@ rules:
       - '{right_vllm}'
 
   - id: gpu-not-visible
+    probe: device {platform|cuda}
     platforms: [cuda, rocm, cpu, unknown]
     kind: symptom
     summary: The GPU can't be used from this process

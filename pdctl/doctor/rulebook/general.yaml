@@ -126,13 +126,6 @@ rules:
         cause: Releases up to 0.6.4 do not have it.
         fix: Upgrade vLLM.
 
-  - id: context-longer-than-model
-    summary: --max-model-len is longer than the model allows
-    match:
-      - 'User-specified max_model_len \(\d+\) is greater than the derived max_model_len(?: \(\w+=(?P<length>\d+))?'
-    cause: The model has no positions beyond its own limit.
-    fix: Lower it to {length|that limit}.
-
   - id: heads-do-not-divide
     summary: The model can't be split over this many ranks
     match:
@@ -211,18 +204,20 @@ rules:
       `dmesg`.
 
   - id: unknown-error
+    probe: versions {suspect|}
     kind: symptom
     summary: '{package|The run} failed{part|}: {message}'
     cause: Doctor does not know why. It is the first real error, and later ones often only follow from it.
     fix: >-
       {about_part|}{about_package|Search vLLM's issues for the message.}
-      {find_out|`pdctl doctor --report` writes a report to attach.}
+      `pdctl doctor --report` writes a report to attach.
     cases:
       - shape: [reason]
         summary: '{outcome|A tool or a library failed}: {message}'
         cause: That message is the failing program's own reason. The errors round it only pass it on.
         fix: >-
           Correct what it names. {otherwise|If it does not say enough, search for its words.} {about_package|}
+        probe: ''
       - shape: [importing, foreign]
         summary: '{package} fails as it is imported: {message}'
         cause: >-
@@ -233,18 +228,19 @@ rules:
       - shape: [explained]
         cause: '{package|The code} checks for this on purpose, and its message gives the reason.'
         fix: Correct what the message names. {about_part|}{about_package|}
+        probe: ''
       - shape: [slip, foreign]
         cause: >-
           The fault is in {package}: it met something that it was not written for, such as another release of
           vLLM, or this model or setting. Doctor can't tell which.
-        fix: Check that its release is the one for this vLLM. {about_part|}{about_package|} {find_out|}
+        fix: Check that its release is the one for this vLLM. {about_part|}{about_package|}
       - shape: [slip]
         cause: >-
           No check raised this on purpose: it is a bug in {package}, or a set-up that it does not handle.
           {usual_cause|Doctor can't tell which.}
         fix: >-
           {about_part|}Try another release. {about_package|}
-          {find_out|`pdctl doctor --report` writes a report to attach.}
+          `pdctl doctor --report` writes a report to attach.
 
   - id: output-garbage
     kind: symptom
@@ -516,10 +512,3 @@ rules:
       all.
     fix: >-
       Leave the flag out: vLLM reads the method from the checkpoint.
-
-  - id: ray-not-running
-    summary: vLLM can't reach a Ray cluster
-    match:
-      - 'Could not find any running Ray instance|Failed to connect to GCS|Ray is not initialized although'
-    cause: Ray was asked for, and no head node runs at that address.
-    fix: Start Ray on every host first. On one host, use `--distributed-executor-backend mp`.

@@ -1,6 +1,7 @@
 source: The dynamic loader's and oneDNN's messages, vLLM's cmake/cpu_extension.cmake, and public reports.
 rules:
   - id: illegal-instruction
+    probe: cpu
     summary: The binaries use instructions that this CPU lacks
     match:
       - 'illegal (?:hardware )?instruction(?:$|[^ ]| +[^w ])|\bSIGILL\b|trap invalid opcode'
@@ -13,8 +14,6 @@ rules:
     fix: >-
       Use a recent CPU wheel, which also has an AVX2 variant, or build vLLM from source on this host. In a
       virtual machine, pass the host's CPU model through. Without AVX2, use another machine.
-    commands:
-      - grep -o -w -E 'avx2|avx512f|avx512_bf16|amx_tile|sve|bf16' /proc/cpuinfo | sort -u
     cases:
       - shape: [foreign]
         summary: '{package} uses instructions that this CPU lacks'
@@ -50,6 +49,7 @@ rules:
         fix: Use a current vLLM, which also runs on AVX2, or a machine with AVX-512.
 
   - id: dtype-unsupported-on-cpu
+    probe: cpu
     ruled_out_by: [cpu=amx_bf16]
     summary: This CPU has no kernels for the model's data type
     match:
@@ -96,7 +96,7 @@ rules:
     match:
       - 'version .(?P<needed>GLIBC_[\d.]+)'' not found'
       - 'manylinux_2_\d+\w*\.whl is not a supported wheel|no wheels with a matching platform tag|wheel.{0,200}(?:is incompatible with|for) the current platform'
-    explains: [extension-does-not-load, cpu-op-missing, op-missing, import-fails, wheel-does-not-fit]
+    explains: [extension-does-not-load, cpu-op-missing, op-missing, import-fails]
     cause: >-
       The wheel was built on a newer distribution, or for another architecture. vLLM's CPU wheel needs glibc
       2.34. glibc can't be upgraded by itself.

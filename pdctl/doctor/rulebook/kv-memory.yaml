@@ -44,15 +44,6 @@ rules:
       Raise `--gpu-memory-utilization`; lower `--max-num-seqs` and `--max-num-batched-tokens`; or use more
       devices, or a smaller or quantised model.
 
-  - id: too-few-state-blocks
-    summary: The cache has fewer state blocks than --max-num-seqs
-    match:
-      - 'exceeds available Mamba cache blocks(?: \((?P<blocks>\d+))?'
-    cause: >-
-      A hybrid model keeps a block of state for each running sequence, and what is left after the weights
-      holds too few.
-    fix: Lower `--max-num-seqs` to {blocks|the number of blocks}, or raise `--gpu-memory-utilization`.
-
   - id: device-memory-taken
     summary: Another process holds part of the device's memory
     match:
@@ -158,18 +149,6 @@ rules:
       - 'is preempted by PreemptionMode|not enough KV cache space'
     cause: More tokens are in flight than the cache holds, so some are computed twice.
     fix: Give the cache more memory, or lower `--max-num-seqs`.
-
-  - id: swap-space-full
-    summary: Preempted requests filled the swap space
-    match:
-      - 'lack of CPU swap space'
-    explains: [kv-cache-preempts]
-    cause: >-
-      The KV cache was full, so the V0 engine moved requests with several samples to a pool in host memory,
-      and that filled too. It is not the system's swap.
-    fix: >-
-      Lower `--max-num-seqs` or the requests' `n`, raise `--swap-space`, or upgrade: the V1 engine does not
-      swap.
 
   - id: kv-cache-size-invalid
     summary: VLLM_CPU_KVCACHE_SPACE is not a whole number of GiB

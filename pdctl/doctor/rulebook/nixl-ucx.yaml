@@ -19,13 +19,13 @@ rules:
       - platforms: [rocm]
         cause: NixlConnector needs AMD's build of NIXL on ROCm, and it does not import.
         fix: Install it as vLLM's Dockerfile.rocm does, or use vLLM's ROCm image. PyPI's nixl is for CUDA.
+        probe: ''
       - packages:
           - 'nixl'
         cause: >-
           The package is installed, and does not import: the backend for this CUDA (nixl-cu12 or nixl-cu13) is
           missing, or a library of it does not load.
         fix: See the real error.
-        probe: import nixl
 
   - id: nixl-for-other-cuda
     degrades: false
@@ -313,6 +313,7 @@ rules:
     fix: Use the same tensor-parallel size and `--block-size` on both sides.
 
   - id: parallel-sizes-do-not-pair
+    probe: roles
     summary: The two sides' parallel sizes can't be paired
     match:
       - 'Remote P worker KV layer cache must be of shape|remote P KV block_len \S+ must equal|Decode TP cannot be smaller than prefill|tensor.parallel size \S+ is not divisible by (?:remote|local)'

@@ -92,16 +92,6 @@ rules:
     commands:
       - grep Cpus_allowed_list /proc/self/status
 
-  - id: no-cores-left
-    summary: No core is left for a rank's threads
-    match:
-      - 'Selected CPU core number \(\d+\) should be greater than|VLLM_CPU_NUM_OF_RESERVED_CPU \(\d+\) should less than'
-      - 'set_num_threads expects a positive integer|Invalid value for environment variable OMP_NUM_THREADS'
-    cause: >-
-      After the reserved cores are taken off, the rank has none, or the thread count is not a positive
-      number.
-    fix: Give the process more CPUs, set VLLM_CPU_NUM_OF_RESERVED_CPU=0, or write the CPU lists yourself.
-
   - id: numa-layout-missing
     summary: vLLM can't read this machine's NUMA layout
     match:

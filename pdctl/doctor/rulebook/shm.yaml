@@ -31,6 +31,7 @@ rules:
           - 'df -h /dev/shm'
 
   - id: shm-full
+    probe: shm
     summary: Shared memory ran out of space
     match:
       - 'No space left on device'
@@ -48,6 +49,7 @@ rules:
       - df -h /dev/shm
 
   - id: bus-error
+    probe: shm
     kind: symptom
     summary: A process died of a bus error, which usually means that /dev/shm is full
     match:

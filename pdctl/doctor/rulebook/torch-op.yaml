@@ -41,6 +41,7 @@ rules:
           A package registers its ops only if what they are written in loads: its own compiled part, or the
           platform's own Triton. Less often, it was written for a vLLM that had this op.
         fix: Look for the import that failed earlier in the log. {about_package|}
+        probe: versions {suspect|}
       - platforms: [cpu]
         cause: >-
           The op comes from vLLM's CPU extension. Either this is not the CPU build, or the extension did not
@@ -48,7 +49,6 @@ rules:
         fix: >-
           If the extension does not load, install the CPU build (`pdctl install`). If it
           does, avoid the quantisation or the feature that calls the op.
-        probe: op {namespace|}.{op}
 
   - id: extension-absent
     probe: module vllm.{extension|_C}
@@ -90,7 +90,9 @@ rules:
     cause: >-
       vLLM only logs this, and fails later at the first op that it calls. The loader's reason is in the
       evidence.
-    fix: Reinstall the build of vLLM for this platform and this torch.
+    fix: >-
+      Reinstall the build of vLLM for this platform and this torch. If a fresh install fails too, that build is
+      at fault: take another release.
     commands:
       - '{right_vllm}'
 
@@ -125,6 +127,7 @@ rules:
         cause: >-
           vLLM's CPU extension is compiled against them. A conda compiler does not look in /usr/include.
         fix: Install libnuma-dev (numactl-devel on RHEL, libnuma in conda).
+        probe: ''
         commands:
           - 'sudo apt-get install -y libnuma-dev'
 
@@ -142,6 +145,7 @@ rules:
       with a compiler whose OpenMP matches torch's.
 
   - id: op-signature-mismatch
+    probe: versions {suspect|}
     summary: vLLM's binaries are from another version than its Python code
     match:
       - '\w+::\w+\(\) (?:expected at most \d+ argument|is missing value for argument|Expected a value of type)'

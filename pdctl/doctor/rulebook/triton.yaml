@@ -102,6 +102,7 @@ rules:
       - sudo apt-get install -y g++ python3-dev
 
   - id: cpu-fallback-broken
+    ruled_out_by: ['vllm=0\.(?:3[3-9]|[4-9]\d)']
     summary: vLLM 0.32.0 fails at its first request on a CPU without Triton
     match:
       - 'assert block_size \* BLOCKS_PER_KV_BLOCK == KV_CACHE_BLOCK_SIZE'
@@ -153,6 +154,7 @@ rules:
     fix: For those models, install the Triton and triton_kernels that this vLLM pins. Otherwise ignore it.
 
   - id: triton-version-mismatch
+    probe: versions triton
     summary: Triton's version does not fit torch or vLLM
     match:
       - 'cannot import name ''\w+'' from ''triton\.|No module named ''triton\.(?:[a-km-z]|language\.)[\w.]*'''
@@ -170,8 +172,6 @@ rules:
     fix: >-
       Compare Triton's version with the one that torch requires. If they differ, install that one. If not, the
       caller was written for another Triton. Where the platform has no use for it, remove it.
-    commands:
-      - '{python} -c ''import importlib.metadata as m; print([r for r in m.requires("torch") if "triton" in r])'''
 
   - id: no-c-compiler
     summary: Triton needs a C compiler, and finds none
@@ -281,6 +281,7 @@ rules:
     fix: Use another attention backend or a 16-bit dtype, or upgrade vLLM.
 
   - id: triton-compile-fails
+    probe: versions triton
     heading: true
     kind: symptom
     summary: Triton could not compile a kernel
@@ -291,8 +292,8 @@ rules:
       Triton is another version or flavour than the kernel was written for, or does not support this device
       for it.
     fix: >-
-      Install the Triton that torch requires, and clear ~/.triton/cache. Otherwise choose another attention
-      backend.
+      If Triton is not the one that torch requires, install that, and clear ~/.triton/cache. Otherwise choose
+      another attention backend.
 
   - id: triton-sycl-missing
     summary: Triton for Intel GPUs can't find or use the SYCL toolchain
@@ -332,7 +333,7 @@ rules:
       - 'Triton is installed but \d+ active driver|`triton\.backends` could not be imported|error occurred while checking Triton|Triton not installed or not compatible'
     platforms: [cuda, xpu, rocm]
     leads_to:
-      - '\[triton-(?:placeholder-called|broken|no-driver|required|op-not-registered)\]|Error.*\btriton\b'
+      - '\[triton-(?:placeholder-called|broken|no-driver|required)\]|Error.*\btriton'
     cause: >-
       Triton is missing, of the wrong flavour, or sees no device or two kinds. vLLM then puts a placeholder in
       its stead, and the first kernel that is launched fails.
@@ -354,15 +355,3 @@ rules:
     fix: >-
       Install the platform's own (triton, triton-cpu, triton-xpu or triton-ascend), or turn the feature off.
       On a CPU, set VLLM_USE_V2_MODEL_RUNNER=0.
-
-  - id: triton-op-not-registered
-    summary: The op `{op}` is missing, because Triton is not usable
-    match:
-      - '''vllm'' object has no attribute ''(?P<op>\w{0,40}triton\w{0,40})'''
-    explains: [op-missing, triton-not-needed]
-    cause: >-
-      vLLM and its plugins register such ops only when the platform's own Triton imports and finds the
-      device.
-    fix: >-
-      Install the platform's own Triton (triton-ascend, triton-xpu or triton) in the version that vLLM pins,
-      and no other.

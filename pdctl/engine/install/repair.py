@@ -139,7 +139,7 @@ def _link_engine(copy: Path) -> None:
         for link in (Path(folder, name) for name in names):
             if link.is_symlink() and not link.resolve().is_relative_to(copy.resolve()):
                 raise PdctlError(
-                    f"the engine's {link.relative_to(copy)} links to {link.resolve()}, which this could change",
+                    f"{link.relative_to(copy)} links to {link.resolve()}, which this could change",
                     "Remove the link, or mend the engine by hand.",
                 )
 

@@ -91,6 +91,8 @@ package-shadowed:
     ImportError: cannot import name 'LLM' from 'vllm' (unknown location)
 module-missing:
   - |
+    bash: vllm: command not found
+  - |
     ModuleNotFoundError: No module named 'uvloop'
 python-unsupported:
   - |
@@ -143,9 +145,6 @@ fell-back-to-v0:
 engine-version-wrong:
   - |
     NotImplementedError: VLLM_USE_V1=1 is not supported with --guided-decoding-backend.
-wheel-does-not-fit:
-  - |
-    ERROR: a-1-cp38-cp38-linux_x86_64.whl is not a supported wheel on this platform.
 optional-package-missing:
   - |
     ImportError: Please install vllm[video] for video support

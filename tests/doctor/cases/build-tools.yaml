@@ -17,10 +17,6 @@ compiler-killed:
   - |
     c++: fatal error: Killed signal terminated program cc1plus
     ninja: build stopped: subcommand failed.
-build-tool-too-old:
-  - |
-    CMake Error at CMakeLists.txt:1 (cmake_minimum_required):
-    CMake 3.26 or higher is required.  You are running version 3.22.1
 build-cannot-download:
   - |
     fatal: unable to access 'https://example.org/dep.git/': Could not resolve host
@@ -29,9 +25,6 @@ toolkit-too-old-for-gpu:
   - |
     nvcc fatal   : Unsupported gpu architecture 'compute_120a'
     RuntimeError: Ninja build failed.
-toolkit-differs-from-torch:
-  - |
-    RuntimeError: The detected CUDA version (13.0) mismatches the version that was used to compile PyTorch (12.8).
 link-library-missing:
   - |
     /usr/bin/ld: cannot find -lze_loader

@@ -45,9 +45,6 @@ handle-invalid:
 connector-lacks-hybrid-support:
   - |
     ValueError: Connector FooConnector does not support HMA but HMA is enabled.
-conv-state-layout:
-  - |
-    AssertionError: 3-read Mamba conv transfer requires DS conv state layout.
 expandable-segments:
   - |
     PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True vllm serve m --kv-transfer-config '{"kv_connector":"NixlConnector","kv_role":"kv_both"}'
@@ -98,6 +95,8 @@ proxy-drops-handle:
     vllm serve m --kv-transfer-config '{"kv_connector":"NixlConnector","kv_role":"kv_consumer"}'
     python disagg_proxy_demo.py --prefill a --decode b
 proxy-cannot-reach-engine:
+  - |
+    openai.APIConnectionError: Connection error.
   - |
     httpx.ConnectError: All connection attempts failed
 nixl-state-unsupported:

@@ -30,9 +30,6 @@ old-cpu-worker:
 flag-rejected:
   - |
     vllm: error: unrecognized arguments: --disable-log-requests
-context-longer-than-model:
-  - |
-    ValueError: User-specified max_model_len (4096) is greater than the derived max_model_len (n_positions=1024 or model_max_length=None
 heads-do-not-divide:
   - |
     ValueError: Total number of attention heads (9) must be divisible by tensor parallel size (2).
@@ -114,9 +111,6 @@ host-name-unknown:
 quantisation-flag-wrong:
   - |
     ValueError: Cannot find the config file for gptq
-ray-not-running:
-  - |
-    ConnectionError: Could not find any running Ray instance.
 output-garbage:
   - |
     Prompt: 'Hello', Generated text: '!!!!!!!!!!!!!!!!!!!!'

@@ -45,12 +45,6 @@ kv-pages-do-not-fit:
     ValueError: The attention backends share no supported KV cache block size (a, b)
   - |
     NotImplementedError: The page size of the layer is not divisible by the maximum page size.
-too-few-state-blocks:
-  - |
-    ValueError: max_num_seqs (64) exceeds available Mamba cache blocks (40).
-swap-space-full:
-  - |
-    RuntimeError: Aborted due to the lack of CPU swap space.
 second-engine-on-device:
   - |
     INFO Initializing a V1 LLM engine (v0.20.0)

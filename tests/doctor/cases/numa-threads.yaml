@@ -28,9 +28,6 @@ openmp-binding-ignored:
     libgomp: None of the places contain usable logical CPUs
   - |
     libgomp: Invalid value for enviroment variable GOMP_CPU_AFFINITY
-no-cores-left:
-  - |
-    AssertionError: VLLM_CPU_NUM_OF_RESERVED_CPU (1) should less than 1.
 numa-layout-missing:
   - |
     FileNotFoundError: [Errno 2] No such file or directory: 'lscpu'

@@ -97,6 +97,3 @@ triton-disabled:
 triton-required:
   - |
     ValueError: Model Runner V2 requires Triton.
-triton-op-not-registered:
-  - |
-    AttributeError: '_OpNamespace' 'vllm' object has no attribute 'triton_rope'
