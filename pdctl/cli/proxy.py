@@ -17,7 +17,7 @@ _FLAG_FORMS: dict[str, tuple[Any, str | None]] = {
     "address": (str, "ADDRESS"),
     "port": (int, "N"),
     "switch": (bool, None),
-    "file": (str | None, "FILE"),
+    "file": (str | None, "PATH"),
     "count": (int, "N"),
     "seconds": (float, "SECONDS"),
     "size": (str, "SIZE"),

@@ -106,7 +106,8 @@ class Settings:
     max_active: int = _setting(
         256,
         "count",
-        "Requests at once for each decode; more are queued. Unset, `up` keeps it within `max-num-seqs`.",
+        "Requests at once for each decode or unified engine; more wait. "
+        "Unset, `up` keeps it within `max-num-seqs`.",
     )
     max_queue: int = _setting(4096, "count", "Requests that may wait; more get 429.", may_be_zero=True)
     disk_cache: str | None = _setting(
