@@ -6,9 +6,10 @@ from pydantic import BeforeValidator, Field, WithJsonSchema, create_model, model
 
 from pdctl.proxy import limits, origins
 from pdctl.proxy.settings import DECLARATIONS, Declaration, Settings
-from pdctl.topology.binding import Cursor, ReadWith, read_json, read_mapping
+from pdctl.topology.binding import NULLS, Cursor, ReadWith, entries, is_bare, read_mapping, read_scalar
 from pdctl.topology.document import Node
 from pdctl.topology.section import LIST, Seconds, Section, SettingError, Size, Timeout
+from pdctl.topology.spelling import same
 
 FILE_KEYS = tuple(name for name, each in DECLARATIONS.items() if each.kind == "file" and each.is_key)
 
@@ -25,11 +26,16 @@ def _read_clients(node: Node, at: Cursor) -> dict[str, Any]:
     """Each entry is checked here too, where its line is known."""
 
     def read_entry(entry: Node, at: Cursor) -> Any:
-        if (value := read_json(entry, at)) is not None:
-            try:
-                limits.parse_clients({at.path[-1]: value})
-            except ValueError as error:
-                raise entry.place.error(f"proxy.clients: {error}", limits.FIX) from None
+        if is_bare(entry, "", *NULLS):
+            return None
+        value: object = entry.value
+        if isinstance(value, tuple):
+            pairs = entries(entry, at, lambda key: same(key, limits.RANGES) or key, "weight")
+            value = {key: read_scalar(pair.node, at / key) for key, pair in pairs}
+        try:
+            limits.parse_clients({at.path[-1]: value})
+        except ValueError as error:
+            raise entry.place.error(f"proxy.clients: {error}", limits.FIX) from None
         return value
 
     return read_mapping(node, at, read_entry)

@@ -155,9 +155,11 @@ class CacheSpec(Section):
 
     @field_validator("path")
     @classmethod
-    def _printable(cls, path: str | None) -> str | None:
+    def _is_a_path(cls, path: str | None) -> str | None:
         if path and not (path.isprintable() and path.strip()):
             raise ValueError("expected the path of a folder, such as /data/kv-cache")
+        if path and re.search(r"\$[{\w]", path):  # or pdctl would make a folder named $HOME
+            raise SettingError("variables are not expanded", "Write the whole path, or start it with ~.")
         return path
 
 

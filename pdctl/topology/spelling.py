@@ -28,6 +28,7 @@ _SYNONYMS = {
     "intel": "xpu",
     "npu": "ascend",
     "shm": "tmpfs",
+    "size": "disk",
     **dict.fromkeys(("isl", "input", "inputlen", "inputlength", "inputtokens"), "prompt_tokens"),
     **dict.fromkeys(("osl", "output", "outputlen", "outputlength", "outputtokens"), "answer_tokens"),
     "completiontokens": "answer_tokens",
