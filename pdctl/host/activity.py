@@ -57,7 +57,7 @@ def read_activity(root: Path, watched: Collection[int]) -> Activity:
     proc, mounts = root / "proc", read_mounts(root)
     folders = {int(each.name): each for each in sysfs.children(proc) if each.name.isdecimal()}
     return Activity(
-        cpus=_cpus(proc),
+        cpus=read_cpu_times(root),
         processes={pid: found for pid, folder in folders.items() if (found := _process(folder))},
         threads={pid: _threads(proc / str(pid)) for pid in watched},
         throttling={pid: read_throttling(root, mounts, pid) for pid in watched},
@@ -80,9 +80,10 @@ def read_clocks(root: Path, cpus: Iterable[int]) -> list[Clock]:
     return clocks
 
 
-def _cpus(proc: Path) -> dict[int, CpuTime]:
+def read_cpu_times(root: Path = Path("/")) -> dict[int, CpuTime]:
+    """By the CPU's number. psutil lists them by position, which differs once a CPU is offline."""
     cpus = {}
-    for line in sysfs.read(proc / "stat").splitlines():
+    for line in sysfs.read(root / "proc/stat").splitlines():
         with suppress(ValueError):  # as for the total, and the lines that are not about CPUs
             name, *ticks = line.split()[:9]
             user, nice, system, _idle, _io, _irq, _softirq, stolen = map(int, ticks)

@@ -7,6 +7,7 @@ from time import monotonic
 import psutil
 
 from pdctl.bench.report.figures import percent
+from pdctl.host.activity import read_cpu_times
 
 SHORTEST_SECONDS = 2.0  # the kernel counts in ticks
 STEADY = 0.15  # of the cores: the most by which two turns may differ
@@ -14,8 +15,7 @@ STEADY = 0.15  # of the cores: the most by which two turns may differ
 
 def _others_seconds(cpus: Collection[int]) -> float:
     """Since an arbitrary moment. The deployments are this process's descendants."""
-    times = psutil.cpu_times(percpu=True)
-    seconds: float = sum(t.user + t.nice + t.system + t.steal for cpu, t in enumerate(times) if cpu in cpus)
+    seconds = sum(each.busy + each.stolen for cpu, each in read_cpu_times().items() if cpu in cpus)
     for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
         with suppress(psutil.NoSuchProcess):
             if any(cpu in cpus for cpu in process.cpu_affinity()):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pdctl.host import sysfs
+from pdctl.host.activity import read_cpu_times
 from pdctl.host.cpus import read_cpus
 from pdctl.host.machine import Core
 from pdctl.host.nodes import read_nodes
@@ -80,12 +81,13 @@ class CoreSampler:
     def __init__(self, cores: list[Core]) -> None:
         self._cores = cores
         self._processes: dict[int, ThreadTimes] = {}
-        self._busy: dict[int, int] = {}
+        self._busy: dict[int, float] = {}
         self._sampled_at = time.monotonic()
 
     def sample(self, engines: Mapping[int, str]) -> list[CoreUse]:
         """Since the last call. `engines` has the names by pid; each has a session of its own."""
-        now, busy = time.monotonic(), _busy_ticks()
+        now = time.monotonic()
+        busy = {cpu: each.busy * _TICKS_PER_SECOND for cpu, each in read_cpu_times().items()}
         span = max(1.0, (now - self._sampled_at) * _TICKS_PER_SECOND)
         loads = {cpu: (ticks - self._busy.get(cpu, ticks)) / span for cpu, ticks in busy.items()}
         self._sampled_at, self._busy = now, busy
@@ -136,9 +138,3 @@ def _read_stat(path: str) -> tuple[int, int]:
     finally:
         os.close(descriptor)
     return int(fields[11]) + int(fields[12]), int(fields[36])
-
-
-def _busy_ticks() -> dict[int, int]:
-    """User, nice and system time, by CPU."""
-    rows = (line.split() for line in Path("/proc/stat").read_bytes().splitlines() if line[:3] == b"cpu")
-    return {int(row[0][3:]): sum(map(int, row[1:4])) for row in rows if row[0] != b"cpu"}

@@ -1,11 +1,11 @@
 import math
-from collections import namedtuple
 
 import numpy as np
 import pytest
 
 from pdctl.bench.metrics import neighbours
 from pdctl.bench.metrics.paired import around, paired_ratio
+from pdctl.host.activity import CpuTime
 
 
 @pytest.mark.parametrize(("count", "quantile"), [(2, 12.706), (3, 4.303), (6, 2.571), (100, 1.984)])
@@ -22,25 +22,25 @@ def test_a_drift_that_both_share_does_not_widen_the_interval():
 
 
 def test_only_what_others_take_of_the_engines_cores_counts(monkeypatch):
-    clock, times = [0], namedtuple("times", "user nice system steal")
+    clock = [0]
 
     class Process:
         def children(self, recursive):
             return []
 
         def cpu_affinity(self):
-            return [0]
+            return [2]
 
         def cpu_times(self):
             return (0.5 * clock[0], 0, 0, 0)
 
-    def cpu_times(percpu):
-        return [times(0.7 * clock[0], 0, 0, 0.1 * clock[0]), times(clock[0], 0, 0, 0)]
+    def cpu_times():  # CPU 1 is offline
+        return {0: CpuTime(clock[0], 0), 2: CpuTime(0.7 * clock[0], 0.1 * clock[0])}
 
     monkeypatch.setattr(neighbours, "monotonic", lambda: clock[0])
     monkeypatch.setattr(neighbours.psutil, "Process", Process)
-    monkeypatch.setattr(neighbours.psutil, "cpu_times", cpu_times)
-    with neighbours.watching({0}, shares := []):
+    monkeypatch.setattr(neighbours, "read_cpu_times", cpu_times)
+    with neighbours.watching({2}, shares := []):
         clock[0] = 10
     assert shares == [pytest.approx(0.3)]
     assert not neighbours.load_change([0.3, 0.35])
