@@ -67,6 +67,8 @@ def _verdict(report: dict[str, Any]) -> str:
     if slowdown is None:
         return f"{opening}The engines' speed could not be compared with a forecast."
     text = f"{opening}The engines took {slowdown:.1f} times the forecast's time"
+    if slowdown < 1 / report["tolerance"]:
+        return f"{opening}The engines were {1 / slowdown:.1f} times as fast as forecast."
     if slowdown <= report["tolerance"]:
         return f"{text}, which is within its error."
     if left <= report["tolerance"]:

@@ -1,7 +1,7 @@
 """The kernel's counts of what CPUs and processes have done. Two readings show what happened between them."""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,6 +63,11 @@ def read_activity(root: Path, watched: Collection[int]) -> Activity:
         throttling={pid: read_throttling(root, mounts, pid) for pid in watched},
         swapped_bytes={pid: _swapped(proc / str(pid)) for pid in watched},
     )
+
+
+def busy_cpus(before: Mapping[int, CpuTime], after: Mapping[int, CpuTime], seconds: float) -> set[int]:
+    """Those that spent at least so long in processes between the two readings."""
+    return {cpu for cpu in before.keys() & after.keys() if after[cpu].busy - before[cpu].busy >= seconds}
 
 
 def read_clocks(root: Path, cpus: Iterable[int]) -> list[Clock]:

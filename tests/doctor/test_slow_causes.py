@@ -1,5 +1,6 @@
 """Each cause of `doctor --slow`, on made-up /proc and /sys trees and metrics."""
 
+import asyncio
 import os
 from dataclasses import asdict, replace
 
@@ -9,12 +10,13 @@ from pdctl.cli.doctor_slow import report_lines
 from pdctl.doctor.slow.report import explain
 from pdctl.doctor.slow.window import Engine, Sample, Window, Work
 from pdctl.engine.metrics import EngineMetrics, parse_metrics
-from pdctl.host.activity import read_activity, read_clocks
+from pdctl.host.activity import CpuTime, read_activity, read_clocks
 from pdctl.plan.outlook import lone_speed
 from pdctl.runtime.inputs import Inputs
+from pdctl.runtime.supervisor import slow
 from pdctl.topology.workload import Lengths
 from tests.host.sysroot import CPU, Sysroot
-from tests.plan.builders import LLAMA_1B, SITE, engine, machine, topology
+from tests.plan.builders import LLAMA_1B, SITE, XEON, cards, engine, machine, topology
 
 TICKS, SECONDS = os.sysconf("SC_CLK_TCK"), 4
 PIDS, SPARE, STRANGER = (100, 200), 300, 900
@@ -24,15 +26,17 @@ AVX2 = frozenset({"avx2", "hypervisor"})
 class Scene:
     """A pair that has run for four seconds, each engine with one busy thread."""
 
-    def __init__(self, folder, flags=AVX2, model=LLAMA_1B, **settings):
+    def __init__(self, folder, flags=AVX2, model=LLAMA_1B, host=None, **settings):
         self.root, roles = Sysroot(folder), {"prefill": {"replicas": 1}, "decode": {"replicas": 1}}
-        inputs = Inputs(topology(model, **roles, **settings), machine(flags=flags), engine(), model, SITE)
+        self.host = host or machine(flags=flags)
+        inputs = Inputs(topology(model, **roles | settings), self.host, engine(), model, SITE)
         self.plan = inputs.plan()
         self.inputs = inputs.as_read_for(self.plan)
-        self.prefill, self.decode = self.engines = [
-            Engine(each, lone_speed(self.inputs, self.plan, each), each.role == "decode", [pid])
-            for each, pid in zip(self.plan.instances, PIDS, strict=True)
+        self.engines = [
+            Engine(each, lone_speed(self.inputs, self.plan, each), each.role != "prefill", [pid])
+            for each, pid in zip(self.plan.instances, PIDS, strict=False)
         ]
+        self.prefill, self.decode = self.engines[0], self.engines[-1]
         for each in self.engines:
             each.samples = [Sample(EngineMetrics())] * 2
         self.cpus(0)
@@ -45,16 +49,21 @@ class Scene:
         for pid in PIDS:
             self.process(pid, SECONDS)
 
-    def cpus(self, busy, stolen=0):
-        """The seconds of each of the eight."""
-        lines = [f"cpu{n} {int(busy * TICKS)} 0 0 5 0 0 0 {int(stolen * TICKS)} 0 0" for n in range(8)]
+    def cpus(self, busy, stolen=0, but=None):
+        """The seconds of each, `but` for the busy ones of some."""
+        every = {cpu: busy for core in self.host.cores for cpu in core.cpus} | (but or {})
+        lines = [f"cpu{n} {int(s * TICKS)} 0 0 5 0 0 0 {int(stolen * TICKS)} 0 0" for n, s in every.items()]
         self.root.write(
             "proc", {"stat": "\n".join(["cpu  1 2 3 4 5 6 7 8 0 0", *lines, "ctxt 7", "intr" + " 1" * 9])}
         )
 
-    def process(self, pid, ran, waited=0, faults=0, name="VLLM::Worker", swapped=0):
+    def process(self, pid, ran, waited=0, faults=0, name="VLLM::Worker", swapped=0, cpu=None):
         fields = ["R", *[0] * 40]
-        fields[9], fields[11], fields[36] = faults, int(ran * TICKS), self.decode.instance.cpus[0]
+        fields[9], fields[11], fields[36] = (
+            faults,
+            int(ran * TICKS),
+            self.decode.instance.cpus[0] if cpu is None else cpu,
+        )
         files = {
             "stat": f"{pid} ({name}) {' '.join(map(str, fields))}",
             f"task/{pid}/schedstat": f"{int(ran * 1e9)} {int(waited * 1e9)} 9",
@@ -62,6 +71,16 @@ class Scene:
             "cgroup": "1:cpu:/v1\n0::/pod/engine",
         }
         self.root.write(f"proc/{pid}", files)
+
+    def thread(self, pid, number, ran, waited):
+        self.root.write(f"proc/{pid}/task/{number}", {"schedstat": f"{int(ran * 1e9)} {int(waited * 1e9)} 9"})
+
+    def fill_all_cpus(self):
+        """Each engine computes on all of its own, and its threads wait for each other half the time."""
+        self.cpus(0, but={cpu: SECONDS for each in self.engines for cpu in each.instance.cpus})
+        for each, pid in zip(self.engines, PIDS, strict=True):
+            self.process(pid, SECONDS * len(each.instance.cpus))
+            self.thread(pid, pid, 2, 2)
 
     def report(self, slower=None, info=None, **fields):
         """With `slower`, as if pdctl's own requests had taken so many times their forecast."""
@@ -105,13 +124,127 @@ def test_a_difference_without_a_cause_is_not_called_healthy(scene):
     assert "No cause was found." in scene.text and "a factor of 3.0 stays unexplained" in scene.text
 
 
-@pytest.mark.parametrize(("pid", "expected"), [(STRANGER, {"neighbours": 2.0}), (SPARE, {})])
+@pytest.mark.parametrize(("pid", "expected"), [(STRANGER, {"neighbours": 1.8}), (SPARE, {})])
 def test_threads_that_wait_are_blamed_only_on_other_programs(scene, pid, expected):
     for each in PIDS:
         scene.process(each, 2, waited=2)
     scene.process(pid, 4, name="cc1) (\x1b[2J")
     assert costs(scene.report(2)) == expected
     assert ("(pid 900, 100%)" in scene.text) == bool(expected)
+
+
+@pytest.mark.parametrize("smt", [1, 2])
+def test_on_many_cores_only_a_program_on_an_engines_own_is_blamed(tmp_path, smt):
+    scene = Scene(tmp_path, host=machine(sockets=2, cores=48, smt=smt, flags=XEON.flags))
+    scene.fill_all_cpus()
+    own = SECONDS * len(scene.decode.instance.cpus)
+    scene.process(PIDS[1], 0.98 * own)  # it was read a moment apart from the CPUs
+    scene.thread(PIDS[1], PIDS[1], 2, 2)
+    assert scene.report(1).is_healthy
+    scene.process(STRANGER, 2, cpu=scene.decode.instance.cpus[1])
+    assert [(each.id, each.engine) for each in scene.report(2).causes] == [("neighbours", "decode-0")]
+
+
+def test_a_program_on_the_proxys_core_is_not_blamed_for_the_engines_waits(tmp_path):
+    scene = Scene(tmp_path, host=machine(sockets=2, cores=48, flags=XEON.flags))
+    (cpu, *_) = set(scene.plan.proxy.cpus) - scene.prefill.reach - scene.decode.reach
+    scene.fill_all_cpus()
+    scene.cpus(
+        0, but=dict.fromkeys((cpu, *scene.prefill.instance.cpus, *scene.decode.instance.cpus), SECONDS)
+    )
+    scene.process(STRANGER, SECONDS, cpu=cpu)
+    assert scene.report(1).is_healthy
+
+
+@pytest.mark.parametrize(("ran", "expected"), [(1, ["neighbours"]), (0.01, [])])
+def test_a_starved_thread_counts_unless_it_only_takes_idle_time(scene, ran, expected):
+    scene.cpus(1.5)
+    scene.process(STRANGER, 3)
+    scene.thread(PIDS[1], 201, ran, SECONDS - ran)
+    assert list(costs(scene.report(1))) == expected
+
+
+def test_an_idle_engine_has_no_neighbours(scene):
+    for pid in PIDS:
+        scene.process(pid, 0.05, waited=0.1)
+    scene.process(STRANGER, 4)
+    assert not scene.report().causes
+
+
+def test_sleeping_cpus_do_not_count_as_stolen(scene):
+    scene.cpus(0.02, stolen=0.3, but={scene.decode.instance.cpus[0]: 3.7})
+    assert not scene.report(1).causes
+
+
+@pytest.mark.parametrize("answer", [1, 80, 2000])
+def test_a_cause_at_one_engine_explains_that_engines_time(scene, answer):
+    """Whatever that engine's part in a request."""
+    scene.process(PIDS[0], 4, faults=10_000)
+    scene.prefill.probes, scene.decode.probes = [Work(100, 0, 4, 1)], [Work(0, 10, 1, 1)]
+    report = scene.report(recent=Lengths(400, answer))
+    assert list(costs(report)) == ["swapping"]
+    assert (report.slowdown, report.unexplained) == pytest.approx((2.5, 1))
+
+
+def test_an_engine_that_is_down_or_stalled_is_not_called_healthy(scene):
+    scene.serve(4)
+    scene.prefill.samples = [Sample(EngineMetrics(running=1), 1)] * 2
+    assert not scene.report().is_healthy and "prefill-0: it had requests all along" in scene.text
+    scene.engines.remove(scene.prefill)
+    assert not scene.report().is_healthy and "prefill-0: it is not serving" in scene.text
+
+
+def test_a_lone_clients_prompts_are_not_forecast_since_nothing_times_them(tmp_path):
+    scene = Scene(tmp_path, prefill=None, decode=None, unified={"replicas": 1})
+    scene.serve(1, slower=3)
+    first, last = scene.decode.samples
+    scene.decode.samples = [first, last._replace(metrics=replace(last.metrics, computed_tokens=4000))]
+    assert scene.report().slowdown == pytest.approx(3, rel=0.02)
+
+
+def test_engines_that_share_a_nodes_bandwidth_are_not_slow(tmp_path):
+    host = machine(cores=48, flags=XEON.flags)
+    scene = Scene(
+        tmp_path, host=host, prefill=None, decode=None, unified={"replicas": 2}, lending={"mode": "never"}
+    )
+    for each in scene.engines:
+        step = replace(each.speed, nodes=0.5).step_seconds(1, 488)
+        done = EngineMetrics(running=1, steps=SECONDS / step, gaps=SECONDS / step, gap_seconds=SECONDS)
+        each.samples = [Sample(EngineMetrics(running=1), 1), Sample(done, 1)]
+    assert scene.report(recent=Lengths(8, 960)).slowdown == pytest.approx(1, rel=0.05)
+
+
+@pytest.mark.parametrize(("kind", "has_forecast"), [("H100", True), ("of tomorrow", False)])
+def test_on_an_accelerator_the_cpus_kernels_are_not_blamed(tmp_path, kind, has_forecast):
+    devices = tuple(replace(each, name=f"NVIDIA {kind}") for each in cards("cuda", 0, 0))
+    scene = Scene(tmp_path, host=machine(flags=AVX2, devices=devices), platform="cuda")
+    report = scene.report(1, {"vendor_id": "GenuineIntel", "cpu family": "6", "model": "143"})
+    assert not report.causes and "devices" in report.not_checked
+    assert (report.is_healthy, "forecast" not in report.not_checked) == (has_forecast, has_forecast)
+
+
+def test_only_busy_cores_are_clocked(scene, monkeypatch):
+    idle, busy = scene.decode.instance.cpus[0], scene.decode.instance.cpus[-1]
+    for cpu, mhz in ((idle, 800), (busy, 3000), (scene.prefill.instance.cpus[0], 800)):
+        files = {"scaling_cur_freq": mhz * 1000, "base_frequency": 2_000_000}
+        scene.root.write(f"{CPU}/cpu{cpu}/cpufreq", files)
+    readings = ({**scene.before.cpus, busy: CpuTime(seconds, 0)} for seconds in (0, 1))
+    monkeypatch.setattr(slow, "read_cpu_times", lambda _: next(readings))
+    monkeypatch.setattr(slow, "_ROOT", scene.root.path)
+    asyncio.run(slow._sample_clocks(scene.engines, 0.001))
+    assert [[clock.current for clock in each.clocks] for each in scene.engines] == [[], [3000]]
+    report = scene.report(1)
+    assert report.is_healthy and "clock" not in report.not_checked
+
+
+def test_streams_that_are_not_timed_are_no_queue(scene):
+    done = EngineMetrics(running=3, steps=20, generated_tokens=60)
+    scene.decode.samples = [Sample(EngineMetrics(running=3), 3), Sample(done, 3)]
+    assert not scene.report().causes
+
+
+def test_engines_far_ahead_of_the_forecast_are_not_said_to_be_within_its_error(scene):
+    assert scene.report(0.25).is_healthy and "4.0 times as fast as forecast" in scene.text
 
 
 def test_a_program_that_yields_its_cores_costs_nothing(scene):

@@ -2,10 +2,12 @@
 
 from pdctl.doctor.slow.cost import Cost, Unseen, Verdict
 from pdctl.doctor.slow.window import Engine, Window
+from pdctl.host.activity import busy_cpus
 from pdctl.units import format_cpu_list, format_size
 
 _MOST_LOST = 0.95  # of an engine's time; nearer to all of it, the estimate is only noise
 _LEAST_OTHERS = 0.25  # CPUs; the kernel counts in ticks, and has some work of its own
+_COUNTING_ERROR = 0.03  # of the deployment's time; its processes and the CPUs are not read at one moment
 _FAULT_SECONDS = 0.0003  # to read pages from an SSD
 _REMOTE_READ = 1.8  # times as long as from the engine's own node
 
@@ -15,16 +17,10 @@ def neighbours(window: Window, engine: Engine) -> Verdict:
     if not window.after.cpus or not any(window.after.threads[pid] for pid in engine.pids):
         return Unseen("this kernel does not show how long threads wait for a CPU")
     cpus = {cpu for each in window.plan.instances for cpu in each.cpus} | set(window.plan.proxy.cpus)
-    others = (window.cpu_time(cpus, "busy") - sum(map(window.cpu_seconds, window.own_pids))) / window.seconds
+    others, named = _others(window, engine, cpus)
     waits = [each.waited / (each.ran + each.waited) for each in window.team(engine)]
     if others < _LEAST_OTHERS or not waits:
         return None
-    loads = [
-        (window.cpu_seconds(pid) / window.seconds, pid, each.name)
-        for pid, each in window.after.processes.items()
-        if pid not in window.own_pids and each.cpu in engine.reach
-    ]
-    named = [f"{name} (pid {pid}, {load:.0%})" for load, pid, name in sorted(loads)[:-4:-1] if load >= 0.1]
     who = ", ".join(named) or "they are brief, or hidden from this user or container"
     return Cost(
         _losing(min(others, max(waits))),
@@ -33,6 +29,24 @@ def neighbours(window: Window, engine: Engine) -> Verdict:
         f"Stop them, or keep them off CPUs {format_cpu_list(cpus)} with `taskset -acp CPUS PID`. "
         "Or give the roles other `cpus`: one shared core holds up all of an engine's threads.",
     )
+
+
+def _others(window: Window, engine: Engine, cpus: set[int]) -> tuple[float, list[str]]:
+    """How many of its CPUs other programs used, and the likeliest of those. `cpus` are the deployment's."""
+    near: list[tuple[float, str]] = []
+    far: list[tuple[float, str]] = []
+    for pid, now in window.after.processes.items():
+        places = {now.cpu, window.before.processes.get(pid, now).cpu}
+        if pid not in window.own_pids and places & cpus:
+            load = window.cpu_seconds(pid) / window.seconds
+            (near if places & engine.reach else far).append((load, f"{now.name} (pid {pid}, {load:.0%})"))
+    own = sum(map(window.cpu_seconds, window.own_pids)) / window.seconds
+    unclaimed, error = window.cpu_time(cpus, "busy") / window.seconds - own, _COUNTING_ERROR * own
+    # The kernel shows where a program's first thread ran. Any others may have run here.
+    unplaced = unclaimed - error - sum(min(1.0, load) for load, _ in far)
+    used = min(max(sum(load for load, _ in near), unplaced), unclaimed + error)
+    named = [name for each in (near, far) for load, name in sorted(each, reverse=True) if load >= 0.1]
+    return used, named[:3]
 
 
 def throttling(window: Window, engine: Engine) -> Verdict:
@@ -60,13 +74,14 @@ def throttling(window: Window, engine: Engine) -> Verdict:
 def steal(window: Window, engine: Engine) -> Verdict:
     if not window.after.cpus:
         return Unseen("/proc/stat can't be read")
-    stolen, busy = (window.cpu_time(engine.reach, kind) for kind in ("stolen", "busy"))
-    if busy < 0.1 * window.seconds:  # a CPU that mostly sleeps counts each waking as stolen
+    # A CPU that mostly sleeps counts each waking as stolen.
+    if not (cpus := engine.reach & busy_cpus(window.before.cpus, window.after.cpus, 0.1 * window.seconds)):
         return None
+    stolen, busy = (window.cpu_time(cpus, kind) for kind in ("stolen", "busy"))
     share = stolen / (stolen + busy)
     return Cost(
         _losing(share),
-        f"the hypervisor kept {share:.0%} of the time that CPUs {format_cpu_list(engine.reach)} wanted",
+        f"the hypervisor kept {share:.0%} of the time that CPUs {format_cpu_list(cpus)} wanted",
         "Use a virtual machine with dedicated cores, not a shared or burstable one. "
         "On your own host, pin its virtual CPUs to cores that no other guest has.",
     )
@@ -103,9 +118,9 @@ def remote_memory(window: Window, engine: Engine) -> Verdict:
 
 
 def clock(window: Window, engine: Engine) -> Verdict:
+    if not any(each.clocks for each in window.engines):
+        return Unseen("no core was busy, or the kernel has no cpufreq driver, as in most virtual machines")
     if not engine.clocks:
-        return Unseen("the kernel has no cpufreq driver here, as in most virtual machines")
-    if not window.team(engine):  # idle cores are slow by design
         return None
     best = max(engine.clocks)
     fix = "Run `sudo cpupower frequency-set -g performance`."

@@ -1,8 +1,7 @@
 """Compare a window with the forecast, and rank the causes on one scale: how much longer a request takes."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from math import prod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from pdctl.doctor.slow import kernels, load, machine
@@ -76,6 +75,8 @@ class Report:
 def explain(window: Window) -> Report:
     forecast = window.forecast
     findings, not_checked = [], dict(_blind_spots(window))
+    work = _work(window)
+    left = {name: each.seconds for name, each in work.items()}  # without the causes in the machine
     # An engine counts by its part of a request's time.
     parts = [each.request_seconds(window.lengths) / window.replicas(each) for each in window.engines]
     for cause in CAUSES:
@@ -86,21 +87,27 @@ def explain(window: Window) -> Report:
                 not_checked[cause.id] = verdict.reason
             elif verdict:
                 costs.append((part / sum(parts), verdict, engine))
-        if finding := _finding(cause, costs):
+        gains = {engine.name: max(1, cost.slowdown) for _, cost, engine in costs if cause.kind == "machine"}
+        finding = _finding(cause, costs)
+        # An engine may have a small part in a request, and a large one in the work that was timed.
+        if finding and max(finding.slowdown, _speed_up(work, gains)) >= _WORTH_NAMING:
             findings.append(finding)
+            left = {name: seconds / gains.get(name, 1) for name, seconds in left.items()}
 
-    work = _work(window)
     has_forecast = forecast.prompt_tokens_per_second or forecast.token_gap_seconds
     slowdown = unexplained = None
     if not has_forecast:
         not_checked["forecast"] = forecast.basis
     elif work and "forecast" not in not_checked:
-        slowdown = sum(w.seconds for w in work.values()) / sum(w.forecast_seconds for w in work.values())
-        explained = prod(each.slowdown for each in findings if each.kind == "machine")
-        unexplained = max(1.0, slowdown / explained)
-    not_checked |= {
-        each.name: "it finished no work in the window" for each in window.engines if each.name not in work
-    }
+        planned = sum(each.forecast_seconds for each in work.values())
+        slowdown = sum(each.seconds for each in work.values()) / planned
+        unexplained = max(1.0, sum(left.values()) / planned)
+    for each in window.engines:
+        if each.is_stalled:
+            not_checked[each.name] = "it had requests all along, and finished no step"
+        elif each.name not in work:
+            not_checked[each.name] = "it finished no work in the window"
+    all_serve = sum(not each.is_stalled for each in window.engines) == len(window.plan.instances)
     tolerance = _MEASURED_ERROR if forecast.is_measured else _ESTIMATED_ERROR
     return Report(
         name=window.plan.name,
@@ -113,7 +120,7 @@ def explain(window: Window) -> Report:
         slowdown=slowdown,
         unexplained=unexplained,
         tolerance=tolerance,
-        is_healthy=not findings and unexplained is not None and unexplained <= tolerance,
+        is_healthy=all_serve and not findings and unexplained is not None and unexplained <= tolerance,
         causes=sorted(findings, key=lambda each: -each.slowdown),
         not_checked=not_checked,
     )
@@ -121,20 +128,30 @@ def explain(window: Window) -> Report:
 
 def _finding(cause: Cause, costs: list[tuple[float, Cost, Engine]]) -> Finding | None:
     """`costs` has each engine's share of the forecast, which is a time with the cause or one without it."""
+    if not costs:
+        return None
     if cause.kind == "forecast":
         slowdown = 1 / (1 - sum(share * (1 - 1 / cost.slowdown) for share, cost, _ in costs))
     else:
         slowdown = 1 + sum(share * max(0, cost.slowdown - 1) for share, cost, _ in costs)
-    if slowdown < _WORTH_NAMING:
-        return None
     _, worst, engine = max(costs, key=lambda each: each[0] * (each[1].slowdown - 1))
     summary = cause.summary.format(role=engine.instance.role)
     return Finding(cause.id, summary, slowdown, cause.kind, engine.name, *worst[1:])
 
 
+def _speed_up(work: Mapping[str, Work], gains: Mapping[str, float]) -> float:
+    """Of all that work, were each engine so many times as fast."""
+    faster = sum(each.seconds / gains.get(name, 1) for name, each in work.items())
+    return sum(each.seconds for each in work.values()) / faster if faster else 1
+
+
 def _blind_spots(window: Window) -> Iterator[tuple[str, str]]:
     seen = {each.name for each in window.engines}
-    yield from ((each.name, "it is not serving") for each in window.plan.instances if each.name not in seen)
+    yield from (
+        (each.name, "it is not serving; see `pdctl status`")
+        for each in window.plan.instances
+        if each.name not in seen
+    )
     if not window.inputs.on_cpu:
         yield "devices", "pdctl does not read an accelerator's clocks, power or other users"
     if any(sample.sent for each in window.engines if each.probes for sample in each.samples):
@@ -147,14 +164,24 @@ def _work(window: Window) -> dict[str, Work]:
     served = {each.name: work for each in window.engines if (work := _served(window, each))}
     busy = {name: min(1, work.seconds / window.seconds) for name, work in served.items()}
     busy |= {each.name: 1 for each in window.engines if each.is_behind}
-    for engine in (each for each in window.engines if each.name in served):
-        # The forecast gives each engine all cores within its reach, so those that work at once share them.
-        users = sum(busy.get(each.name, 0) for each in window.engines if each.reach & engine.reach)
+    for engine in (each for each in window.engines if each.name in served and window.inputs.on_cpu):
         work = served[engine.name]
-        served[engine.name] = work._replace(
-            seconds=work.seconds / (max(1, users) if window.inputs.on_cpu else 1)
-        )
+        served[engine.name] = work._replace(seconds=work.seconds / _crowding(window, engine, busy))
     return served
+
+
+def _crowding(window: Window, engine: Engine, busy: Mapping[str, float]) -> float:
+    """The forecast gives it all cores in reach, and its nodes' bandwidth. Busy engines share those."""
+    on_cores = on_nodes = 0.0
+    for each in window.engines:
+        if each.reach & engine.reach:
+            on_cores += busy.get(each.name, 0)
+        elif {*each.instance.memory_nodes} & {*engine.instance.memory_nodes}:
+            on_nodes += busy.get(each.name, 0)
+    lengths, shared = window.lengths, replace(engine.speed, nodes=engine.speed.nodes / (1 + on_nodes))
+    return max(1, on_cores) * max(
+        1, engine.request_seconds(lengths, shared) / engine.request_seconds(lengths)
+    )
 
 
 def _served(window: Window, engine: Engine) -> Work | None:
@@ -165,6 +192,8 @@ def _served(window: Window, engine: Engine) -> Work | None:
         return None
     prompts, lengths, speed = int(engine.gained("computed_tokens")), window.lengths, engine.speed
     if engine.streams:
+        if all(each.metrics.running + each.metrics.waiting <= 1 for each in engine.samples):
+            prompts = 0  # a prompt is timed only as a gap in another stream
         step = speed.step_seconds(round(engine.batch), lengths.context)
         forecast = steps * step + prompts / speed.prompt_rate(lengths.prompt)
     else:

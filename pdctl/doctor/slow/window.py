@@ -14,6 +14,7 @@ from pdctl.plan.result import Forecast, Instance, Plan
 from pdctl.topology.workload import Lengths
 
 _NEVER_RAN = ThreadTime(0, 0)
+_LEAST_WORK = 0.2  # seconds of a thread; an idle engine needs some to answer for its metrics
 
 
 class Sample(NamedTuple):
@@ -61,13 +62,19 @@ class Engine:
     @property
     def batch(self) -> float:
         """Its mean number of streams in a step."""
-        return max(1, self.gained("gaps") / max(1, self.gained("steps")))
+        return max(1, (self.gained("gaps") or self.gained("generated_tokens")) / max(1, self.gained("steps")))
 
     @property
     def is_behind(self) -> bool:
         """Whether it has work, and has yet to count any. A prompt counts only when it is done."""
         last = self.samples[-1]
         return bool(last.sent or last.metrics.has_work) and not self.gained("steps")
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether it was behind from the window's start to its end."""
+        first = self.samples[0]
+        return self.is_behind and bool(first.sent or first.metrics.has_work) and not self.probes
 
     def request_seconds(self, lengths: Lengths, speed: EngineSpeed | None = None) -> float:
         """The forecast for its part of a request."""
@@ -129,10 +136,13 @@ class Window:
 
     def team(self, engine: Engine) -> list[ThreadTime]:
         """The times of the threads that do its computing, which wait for each other after every kernel."""
-        times = []
+        times = [_NEVER_RAN]
         for pid in engine.pids:
             for thread, now in self.after.threads[pid].items():
                 then = self.before.threads[pid].get(thread, _NEVER_RAN)
                 times.append(ThreadTime(now.ran - then.ran, now.waited - then.waited))
-        longest = max((each.ran for each in times), default=0)
-        return [each for each in times if each.ran > longest / 3]
+        # One that shares its core runs less, but wants it as long. One of idle priority only waits.
+        longest, wanted = max(each.ran for each in times), max(map(sum, times))
+        return [
+            each for each in times if each.ran > longest / 20 and sum(each) > max(_LEAST_WORK, wanted / 3)
+        ]

@@ -12,7 +12,7 @@ from pathlib import Path
 from pdctl.doctor.slow.window import Engine, Sample, Window, Work
 from pdctl.errors import PdctlError
 from pdctl.host import sysfs
-from pdctl.host.activity import read_activity, read_clocks
+from pdctl.host.activity import busy_cpus, read_activity, read_clocks, read_cpu_times
 from pdctl.plan.outlook import lone_speed
 from pdctl.plan.result import Plan
 from pdctl.proxy.messages import ProxyReport
@@ -67,14 +67,17 @@ async def watch(
         info = await asyncio.to_thread(sysfs.read_fields, _ROOT / "proc/cpuinfo")
         return Window(plan, read, engines, seconds, before, after, own, info)
 
-    window = await look(probes=False) if proxy().in_flight or plan.is_pooling else None
-    # The last client may have left just as the window began.
-    if not window or not (plan.is_pooling or proxy().in_flight or _has_worked(window)):
-        await _read_metrics(processes)  # an idle engine is seldom read, so clients' last requests may be new
-        count_traffic()
-        with traffic.paused():
-            window = await look(probes=True)
+    try:
+        window = await look(probes=False) if proxy().in_flight or plan.is_pooling else None
+        # The last client may have left just as the window began.
+        if not window or not (plan.is_pooling or proxy().in_flight or _has_worked(window)):
+            await _read_metrics(processes)  # an idle engine is seldom read, so its last requests may be new
             count_traffic()
+            with traffic.paused():
+                window = await look(probes=True)
+                count_traffic()
+    except PdctlError as error:
+        raise PdctlError(error.message, "It may be restarting. See `pdctl status`, and try again.") from error
     status = traffic.status(plan, inputs)
     lines = status.better_ratio.lines if status and status.better_ratio else ()
     return replace(window, recent_requests=traffic.requests, recent=traffic.lengths(), better_ratio=lines)
@@ -101,15 +104,23 @@ async def _sample(pairs: Sequence[tuple[Engine, EngineProcess]], report: ProxyRe
 async def _keep_sampling(
     pairs: Sequence[tuple[Engine, EngineProcess]], proxy: Callable[[], ProxyReport]
 ) -> None:
+    engines = [engine for engine, _ in pairs]
     while True:
-        await asyncio.sleep(_SAMPLE_SECONDS / 2)
-        for engine, _ in pairs:
-            cpus = (engine.instance.rank_cpus or [engine.instance.cpus])[0][:_CLOCKED_CPUS]
-            engine.clocks += await asyncio.to_thread(read_clocks, _ROOT, cpus)
+        await _sample_clocks(engines, _SAMPLE_SECONDS / 2)
         await asyncio.sleep(_SAMPLE_SECONDS / 2)
         # Answering takes an engine some time, and its own requests need no gauges.
-        if proxy().in_flight:
+        if proxy().in_flight or any(each.is_behind for each in engines):
             await _sample(pairs, proxy())
+
+
+async def _sample_clocks(engines: Sequence[Engine], seconds: float) -> None:
+    """Only of busy cores, since idle ones are slow by design."""
+    before = await asyncio.to_thread(read_cpu_times, _ROOT)
+    await asyncio.sleep(seconds)
+    busy = busy_cpus(before, await asyncio.to_thread(read_cpu_times, _ROOT), 0.9 * seconds)
+    for engine in engines:
+        cpus = sorted(busy.intersection(engine.instance.cpus))[:_CLOCKED_CPUS]
+        engine.clocks += await asyncio.to_thread(read_clocks, _ROOT, cpus)
 
 
 async def _wait(engines: Sequence[Engine]) -> None:

@@ -1,6 +1,10 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+
+from tests.deployment import wait_for
+from tests.standin.faults import held_step
 
 
 @pytest.mark.slow
@@ -12,6 +16,17 @@ def test_an_idle_deployment_is_timed_with_requests_that_are_nobodys(deploy):
     assert report["source"] == "probes"
     assert report["work"]["prefill-0"]["prompt_tokens"] and report["work"]["decode-0"]["answer_tokens"]
     assert json.loads(made.pdctl("usage", "--json").stdout)["clients"] == []
+
+
+@pytest.mark.slow
+def test_an_engine_that_dies_while_it_is_timed_is_named(deploy, faults):
+    made = deploy().up()
+    with ThreadPoolExecutor() as pool, held_step(faults, "decode") as has_begun:
+        asking = pool.submit(made.pdctl, "doctor", "--slow")
+        wait_for(has_begun)
+        made.process("decode-0").kill()
+    result = asking.result()
+    assert result.returncode == 1 and "decode-0" in result.stderr and "try again" in result.stderr
 
 
 @pytest.mark.parametrize(
