@@ -181,9 +181,7 @@ def _launcher_options(blueprint: Blueprint, role: EngineConfig) -> list[str]:
 
 
 def proxy_container(blueprint: Blueprint, engines: Mapping[Role, Sequence[str]]) -> Object:
-    unified = blueprint.config.roles.get("unified")
-    cpu_ranks = unified.shape.tensor_parallel if unified and blueprint.on_cpu else 0
-    spec, secrets = proxy_settings(blueprint.topology, cpu_ranks), blueprint.secrets
+    spec, secrets = proxy_settings(blueprint.config), blueprint.secrets
     has_tls = bool(blueprint.tls_secret)
     files = {"tls_cert_file": f"{TLS_DIR}/tls.crt", "tls_key_file": f"{TLS_DIR}/tls.key"} if has_tls else {}
     in_pod = spec.model_copy(update={"host": ANY_ADDRESS, "port": PROXY_PORT, "api_key_file": None, **files})

@@ -174,23 +174,16 @@ def device_claims(blueprint: Blueprint) -> Iterator[Object]:
 
 
 def cache_claims(blueprint: Blueprint) -> Iterator[Object]:
-    models, disk, cache = (
-        blueprint.spec.model_cache,
-        blueprint.spec.disk_cache,
-        blueprint.connector.disk_cache,
-    )
-    usage, is_shared = blueprint.spec.usage, blueprint.is_split or blueprint.spec.replicas > 1
+    spec, cache = blueprint.spec, blueprint.connector.disk_cache
+    models, disk, usage = spec.model_cache, spec.disk_cache, spec.usage
+    is_shared = blueprint.is_split or spec.replicas > 1
     if blueprint.usage_claim and not usage.claim:  # in `split`, a new proxy starts beside the old one
         yield _claim(blueprint, blueprint.usage_claim, GIB, usage.storage_class, is_shared=is_shared)
     if models.size and blueprint.cache_claim:
         yield _claim(blueprint, blueprint.cache_claim, models.size, models.storage_class, is_shared=is_shared)
     if cache and blueprint.disk_claim and not disk.claim:
         size = math.ceil(cache.limit_bytes * _DISK_MARGIN / GIB) * GIB
-        pods = (
-            blueprint.config.roles["unified"].shape.replicas
-            if blueprint.is_split
-            else blueprint.spec.replicas
-        )
+        pods = blueprint.config.roles["unified"].shape.replicas if blueprint.is_split else spec.replicas
         yield _claim(blueprint, blueprint.disk_claim, size, disk.storage_class, is_shared=pods > 1)
 
 

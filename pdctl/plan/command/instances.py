@@ -45,9 +45,7 @@ def plan_instances(config: DeploymentConfig, host: Host) -> Plan:
     ]
     refuse_all(ChainMap(*(conflicts(config.roles[i.role].owned, i.settings) for i in instances)).values())
     pool_bytes = sum(role.shape.replicas * role.pool_bytes for role in config.roles.values())
-    unified = placed.candidate.shapes.get("unified")
-    settings = proxy_settings(topology, unified.tensor_parallel if unified and inputs.on_cpu else 0)
-    proxy = Proxy(topology.proxy.host, ports.proxy, _proxy_cpus(placed, notes), settings)
+    proxy = Proxy(topology.proxy.host, ports.proxy, _proxy_cpus(placed, notes), proxy_settings(config))
     spares = plan_spares(inputs, [(each, config.roles[each.role].shape) for each in instances], notes)
     names = inputs.user.common("served-model-name") or topology.model
     return Plan(

@@ -2,26 +2,29 @@
 
 import json
 
+from pdctl.plan.command.result import DeploymentConfig
 from pdctl.plan.connectors import CONNECTORS
 from pdctl.plan.result import DiskCache
-from pdctl.topology.schema import ProxySpec, Role, Topology
+from pdctl.topology.schema import ProxySpec, Role
 
 _VLLM_CPU_SEQUENCES = 128  # its default, for each rank. On devices that is 256 or more.
 
 
-def proxy_settings(topology: Topology, cpu_ranks: int = 0) -> ProxySpec:
+def proxy_settings(config: DeploymentConfig) -> ProxySpec:
     """Unless `max_active` is set, no more than an engine runs at once.
 
-    The rest would wait inside it in order of arrival, and outwait their leases. `cpu_ranks` is the
-    tensor-parallel size of unified engines on CPUs.
+    The rest would wait inside it in order of arrival, and outwait their leases.
     """
+    topology = config.sized.candidate.inputs.topology
     spec = topology.proxy
     role: Role = "decode" if "decode" in topology.roles else "unified"
     if role not in topology.roles:
         return spec
     settings = topology.settings(role)
-    usual = _VLLM_CPU_SEQUENCES * cpu_ranks * (2 if settings.get("performance-mode") == "throughput" else 1)
-    sequences = settings.get("max-num-seqs") or (usual if role == "unified" else 0)
+    sequences = settings.get("max-num-seqs")
+    if not sequences and role == "unified" and config.platform == "cpu":
+        sequences = _VLLM_CPU_SEQUENCES * config.roles[role].shape.tensor_parallel
+        sequences *= 2 if settings.get("performance-mode") == "throughput" else 1
     if not sequences or "max_active" in spec.model_fields_set:
         return spec
     at_once = sequences * (topology.roles[role].data_parallel or 1)

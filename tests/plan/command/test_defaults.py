@@ -1,8 +1,10 @@
 import pytest
 
-from pdctl.plan.command.proxy import proxy_settings
+from pdctl.plan.planner import make_plan
 from pdctl.topology.load import load_topology
-from tests.plan.builders import machine, plan
+from tests.plan.builders import LLAMA_1B, SITE, cards, engine, machine, plan
+
+UNIFIED = ["prefill=null", "decode=null"]
 
 
 @pytest.mark.parametrize(
@@ -14,19 +16,20 @@ from tests.plan.builders import machine, plan
         (["prefill.args.max-num-seqs=8"], 256),
         (["decode.args.max-num-seqs=512"], 256),
         (["decode.args.max-num-seqs=8", "proxy.max_active=256"], 256),
+        ([*UNIFIED, "unified.tensor_parallel=1"], 128),
+        ([*UNIFIED, "unified.tensor_parallel=2"], 256),
+        ([*UNIFIED, "unified.tensor_parallel=1", "unified.args.performance-mode=throughput"], 256),
+        ([*UNIFIED, "unified.args.max-num-seqs=8"], 8),
     ],
 )
-def test_no_more_requests_are_handed_over_than_decode_runs(overrides, active):
-    assert proxy_settings(load_topology(None, "org/model", overrides)).max_active == active
+def test_no_more_requests_are_handed_over_than_an_engine_runs(overrides, active):
+    made = make_plan(load_topology(None, "org/model", overrides), machine(nodes=2), engine(), LLAMA_1B, SITE)
+    assert made.proxy.settings.max_active == active
 
 
-@pytest.mark.parametrize(
-    ("setting", "cpu_ranks", "active"),
-    [("replicas=1", 0, 256), ("replicas=1", 1, 128), ("replicas=1", 2, 256), ("args.max-num-seqs=8", 1, 8)],
-)
-def test_a_unified_engine_gets_no_more_than_it_runs(setting, cpu_ranks, active):
-    topology = load_topology(None, "org/model", ["prefill=null", "decode=null", f"unified.{setting}"])
-    assert proxy_settings(topology, cpu_ranks).max_active == active
+def test_a_unified_engine_on_a_device_runs_more_than_one_on_cpus():
+    made = plan(machine(devices=cards("cuda", 0)), using=engine("cuda"), unified={})
+    assert made.proxy.settings.max_active == 256
 
 
 def test_only_prefill_has_its_kernel_cache_bounded():
