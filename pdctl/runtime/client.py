@@ -17,6 +17,7 @@ from pdctl.runtime.store.state_file import (
     folder_of,
     load,
     load_all,
+    load_running,
     lock_holders,
     names,
 )
@@ -82,7 +83,7 @@ def find_status(name: str | None) -> Status:
 
 
 def running_statuses() -> list[Status]:
-    return [status_of(record) for record in load_all() if record.is_running]
+    return list(map(status_of, load_running()))
 
 
 def status_of(record: Record) -> Status:

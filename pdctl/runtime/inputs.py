@@ -30,7 +30,7 @@ from pdctl.plan.planner import make_plan
 from pdctl.plan.result import Plan, Site
 from pdctl.runtime.drafts import model_source, read_checkpoint, with_drafts
 from pdctl.runtime.store.disk_cache import check_folder
-from pdctl.runtime.store.state_file import load_all
+from pdctl.runtime.store.state_file import load_running
 from pdctl.runtime.system.ports import busy_ports, reserved_ports
 from pdctl.topology.schema import Topology
 from pdctl.topology.script_settings import adopt_script_settings
@@ -60,7 +60,7 @@ class Inputs:
 
 def survey(name: str) -> Site:
     """The surroundings of deployment `name`. Its own ports count as free, so that its plan is stable."""
-    running = [record for record in load_all() if record.is_running]
+    running = load_running()
     others = [record for record in running if record.name != name]
     own_ports = {port for record in running if record.name == name for port in record.ports}
     return Site(
@@ -103,8 +103,7 @@ def with_timings(inputs: Inputs, report: Callable[[str], None], *, again: bool =
     # Efficiency cores are timed only where the plan has no others.
     chosen = max(node_kinds, key=lambda each: (each[1] == "performance", node_kinds[each]))
     cpus = [core.cpus[0] for core in cores if (core.node, core.kind) == chosen]
-    running = (record for record in load_all() if record.is_running)
-    taken = {cpu for record in running for each in record.status.instances for cpu in each.cpus}
+    taken = {cpu for record in load_running() for each in record.status.instances for cpu in each.cpus}
     obstacle = None
     if taken.intersection(cpus):  # timing would slow it, and be slowed by it
         obstacle = "a deployment is running on the planned cores"

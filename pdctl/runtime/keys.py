@@ -8,7 +8,7 @@ from typing import Any
 
 from pdctl.errors import PdctlError
 from pdctl.runtime.client import converse
-from pdctl.runtime.store.state_file import Record, load_all
+from pdctl.runtime.store.state_file import Record, load_running
 from pdctl.topology.load import load_topology
 
 _ANSWER_SECONDS = 10.0
@@ -27,7 +27,7 @@ def first_key(record: Record) -> str | None:
 
 def apply(file: Path) -> Iterator[tuple[str, PdctlError | None]]:
     """Each running deployment that has this file, with the reason if it has not taken the keys."""
-    for record in (each for each in load_all() if each.is_running):
+    for record in load_running():
         answer = _ask(record)
         try:
             if _resolved(answer.get("key_file")) == file:

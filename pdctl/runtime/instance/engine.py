@@ -213,10 +213,13 @@ class EngineProcess:
         if self._is_placed:
             self.memory = await asyncio.to_thread(locate_memory, self.instance, list(self._vital))
 
+    async def read_metrics(self) -> None:
+        self.metrics, self.metrics_at = await self.api.metrics(), time.time()
+
     async def _poll_metrics(self) -> None:
         try:
-            self.metrics, self._is_answering = await self.api.metrics(), True
-            self.metrics_at = time.time()
+            await self.read_metrics()
+            self._is_answering = True
         except EngineError:
             self._is_answering = False
         idle_until = time.monotonic() + _METRICS_IDLE

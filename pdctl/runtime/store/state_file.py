@@ -173,6 +173,10 @@ def load_all() -> list[Record]:
     return sorted(filter(None, records), key=lambda record: -record.status.started_at)
 
 
+def load_running() -> list[Record]:
+    return [record for record in load_all() if record.is_running]
+
+
 def lock_holders(name: str) -> list[int]:
     """The processes that have a deployment's lock open. That shows it running when its record can't."""
     lock, holders = os.path.realpath(folder_of(name) / "lock"), set()

@@ -71,7 +71,8 @@ async def watch(
         window = await look(probes=False) if proxy().in_flight or plan.is_pooling else None
         # The last client may have left just as the window began.
         if not window or not (plan.is_pooling or proxy().in_flight or _has_worked(window)):
-            await _read_metrics(processes)  # an idle engine is seldom read, so its last requests may be new
+            # An idle engine is seldom read, so its last requests may be new.
+            await together(each.read_metrics() for each in processes)
             count_traffic()
             with traffic.paused():
                 window = await look(probes=True)
@@ -87,16 +88,10 @@ def _has_worked(window: Window) -> bool:
     return any(each.gained("gap_seconds") or each.gained("prefill_seconds") for each in window.engines)
 
 
-async def _read_metrics(processes: Sequence[EngineProcess]) -> None:
-    readings = await together(each.api.metrics() for each in processes)
-    for process, metrics in zip(processes, readings, strict=True):
-        process.metrics, process.metrics_at = metrics, time.time()
-
-
 async def _sample(pairs: Sequence[tuple[Engine, EngineProcess]], report: ProxyReport) -> None:
     """All engines get a sample, or none does."""
     sent = {each.name: each.in_flight - each.leases for each in report.engines}
-    await _read_metrics([process for _, process in pairs])
+    await together(process.read_metrics() for _, process in pairs)
     for engine, process in pairs:
         engine.samples.append(Sample(process.metrics, sent.get(engine.name, 0), report.queued))
 
