@@ -105,8 +105,8 @@ class EngineMetrics:
         return self.steps, self.generated_tokens, self.kv_use
 
 
-def parse_metrics(text: str, rank: int | None = None) -> EngineMetrics:
-    """The figures of the whole engine, or of one data-parallel rank. What is missing or malformed is 0."""
+def parse_metrics(text: str) -> EngineMetrics:
+    """The figures of the whole engine. What is missing or malformed is 0."""
     figures: dict[int, dict[str, Any]] = defaultdict(lambda: defaultdict(float))
     config: dict[str, str] = {}
     for name, label_text, value in _SAMPLE.findall("\n" + text):
@@ -118,12 +118,9 @@ def parse_metrics(text: str, rank: int | None = None) -> EngineMetrics:
             elif isfinite(float(value)):
                 own[_FIELDS.get(name) or _SOURCES[labels["source"]]] += float(value)
     cache = _cache_of_a_rank(config, len(figures))
-    by_rank = {index: EngineMetrics(**figures[index], **cache) for index in sorted(figures)}
-    if rank is not None:
-        return by_rank.get(rank, EngineMetrics())
-    ranks = tuple(by_rank.values()) or (EngineMetrics(),)
-    if len(ranks) == 1:
-        return ranks[0]
+    ranks = tuple(EngineMetrics(**figures[index], **cache) for index in sorted(figures))
+    if len(ranks) < 2:
+        return ranks[0] if ranks else EngineMetrics()
     totals: dict[str, Any] = {
         field: sum(getattr(each, field) for each in ranks)
         for field in (*_SERIES, *_SOURCES.values(), "kv_capacity")

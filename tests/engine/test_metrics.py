@@ -12,7 +12,6 @@ vllm:num_requests_waiting_by_reason{engine="0",reason="capacity"} 1.0
 """
     ranks = (EngineMetrics(waiting=1), EngineMetrics(waiting=2))
     assert parse_metrics(text) == EngineMetrics(waiting=3, ranks=2, by_rank=ranks)
-    assert [parse_metrics(text, rank) for rank in range(3)] == [*ranks, EngineMetrics()]
 
 
 def test_a_read_that_nixl_declines_is_a_failed_load():
@@ -33,7 +32,7 @@ def test_vllm_gives_one_ranks_tokens_but_all_ranks_blocks(tokens, capacity):
     labels = f',block_size="128",kv_cache_size_tokens="{tokens}",num_gpu_blocks="20"'
     text = per_rank("cache_config_info", 1, 1, labels=labels)
     assert (parse_metrics(text).kv_capacity, parse_metrics(text).block_tokens) == (2 * capacity, 128)
-    assert parse_metrics(text, rank=1).kv_capacity == capacity
+    assert parse_metrics(text).by_rank[1].kv_capacity == capacity
 
 
 def test_what_cannot_be_used_is_skipped():

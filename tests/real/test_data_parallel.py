@@ -43,7 +43,7 @@ def test_every_rank_gives_an_unsplit_engines_answers(stage, experts, expected, c
     assert_split_answers_equal(pair, expected, LENGTHS, at_once=False)
     assert_split_answers_equal(pair, expected, LENGTHS, at_once=True)
     page = pair.http.get(pair.engine_url("decode-0") + "/metrics").text
-    assert all(parse_metrics(page, rank).transfer_bytes for rank in (0, 1))
+    assert [rank.transfer_bytes > 0 for rank in parse_metrics(page).by_rank] == [True, True]
     for rank in "01":
         pair.http.headers["X-data-parallel-rank"] = rank
         assert pair.text(prompt_of(300), ANSWER_TOKENS, on="decode-0") == expected[300]

@@ -58,15 +58,13 @@ def plan_lending(
     _explain_token_gap(spec.token_gap, placements, borrowable, configs, notes)
     wanted = {cpu for cpus in borrowable.values() for cpu in cpus}
     return unlent | {
-        each.name: _lending(inputs, host, each, configs[each.name], borrowable[each.name])
+        each.name: _lending(host, each, configs[each.name], borrowable[each.name])
         for each in placements
         if borrowable[each.name] or wanted.intersection(each.cpus)
     }
 
 
-def _lending(
-    inputs: Inputs, host: Host, engine: Placement, config: EngineConfig, borrow_cpus: tuple[int, ...]
-) -> Lending:
+def _lending(host: Host, engine: Placement, config: EngineConfig, borrow_cpus: tuple[int, ...]) -> Lending:
     own, computing = set(engine.cpus), set(engine.rank_cpus[0])
     others = (own.intersection(core.cpus) - computing for core in host.cores if computing & set(core.cpus))
     sibling_cpus = tuple(min(cpus) for cpus in others if cpus)
