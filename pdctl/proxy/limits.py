@@ -1,5 +1,6 @@
 """The `clients` setting: each client's weight and limits, by its key's name."""
 
+import re
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from typing import Any, NamedTuple
@@ -64,6 +65,8 @@ def _entry(name: str, entry: object) -> dict[str, Any]:
 
 def _number(name: str, field: str, value: object) -> float:
     (least, most), is_whole = RANGES[field], field != "weight"
+    if is_whole and (small := re.fullmatch(r"(\d{1,3})\.000", str(value))):
+        raise ValueError(f"the {field} of {_shown(name)} is ambiguous: write {small[1]} or {small[1]}000")
     try:
         number = float(str(value))
     except ValueError:

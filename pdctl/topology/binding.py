@@ -111,9 +111,6 @@ def read_scalar(node: Node, at: Cursor) -> str | None:
     text = _text(node, at).strip()
     if re.fullmatch("[“‘„].*[”’“]", text):
         raise node.place.error(f"{at}: the quotes are typographic", 'Use plain ones ("), or none.')
-    if re.fullmatch(r"[1-9]\d{0,2}\.000", text):  # pydantic would take it for a whole number
-        small = text.removesuffix(".000")
-        raise node.place.error(f"{at}: {text} is ambiguous", f"Write {small} or {small}000.")
     return text
 
 
