@@ -90,13 +90,6 @@ rules:
       is not offered on this platform.
     fix: Upgrade vLLM and transformers, or choose a model from vLLM's list of supported ones.
 
-  - id: model-needs-remote-code
-    summary: The model needs its own code to be run
-    match:
-      - 'contains custom code which must be executed|consider setting `trust_remote_code=True`'
-    cause: Its repository holds Python files, which vLLM runs only when it is told to.
-    fix: If you trust its author, add `--trust-remote-code`.
-
   - id: old-cpu-worker
     summary: This old release's CPU worker does not support this use
     match:

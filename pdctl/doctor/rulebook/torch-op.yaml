@@ -232,10 +232,3 @@ rules:
       - 'varlen_states\[last_chunk_indices_p\]'
     cause: A prompt longer than one block needs a state from mid-prompt, which the CPU kernel does not return.
     fix: Start vLLM with `--no-enable-prefix-caching`.
-
-  - id: cpu-delta-net-dtype
-    summary: vLLM's CPU code for gated delta nets needs bfloat16
-    match:
-      - 'CPU GDN attention requires BF16'
-    cause: Qwen3.5 and Qwen3-Next have such layers, and the CPU kernel has no other type.
-    fix: Start vLLM with `--dtype bfloat16`, also on a CPU that has no native bfloat16.

@@ -21,9 +21,6 @@ model-files-damaged:
 model-unsupported:
   - |
     ValueError: Model architectures ['NewForCausalLM'] are not supported for now.
-model-needs-remote-code:
-  - |
-    ValueError: The repository org/m contains custom code which must be executed to correctly load the model.
 old-cpu-worker:
   - |
     TypeError: ModelInputForCPU.__init__() got an unexpected keyword argument 'selected_token_indices'

@@ -64,6 +64,3 @@ cpu-mamba2-prefix-cache:
       File "/venv/vllm/model_executor/layers/mamba/mamba_mixer2.py", line 880, in conv_ssm_forward
         varlen_states[last_chunk_indices_p]
     IndexError: index 2 is out of bounds for dimension 0 with size 1
-cpu-delta-net-dtype:
-  - |
-    AssertionError: CPU GDN attention requires BF16.
