@@ -164,6 +164,14 @@ def test_a_starved_thread_counts_unless_it_only_takes_idle_time(scene, ran, expe
     assert list(costs(scene.report(1))) == expected
 
 
+def test_waits_count_against_all_the_time_at_work(scene):
+    """As of a thread that sleeps while its device computes."""
+    scene.process(STRANGER, 4)
+    scene.process(PIDS[1], 0.1, waited=0.3)
+    scene.serve(4)
+    assert scene.report().is_healthy
+
+
 def test_an_idle_engine_has_no_neighbours(scene):
     for pid in PIDS:
         scene.process(pid, 0.05, waited=0.1)

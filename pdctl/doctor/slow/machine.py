@@ -18,7 +18,8 @@ def neighbours(window: Window, engine: Engine) -> Verdict:
         return Unseen("this kernel does not show how long threads wait for a CPU")
     cpus = {cpu for each in window.plan.instances for cpu in each.cpus} | set(window.plan.proxy.cpus)
     others, named = _others(window, engine, cpus)
-    waits = [each.waited / (each.ran + each.waited) for each in window.team(engine)]
+    at_work = window.seconds_at_work(engine)  # a thread may sleep for much of it, while a device computes
+    waits = [each.waited / max(at_work, each.ran + each.waited) for each in window.team(engine)]
     if others < _LEAST_OTHERS or not waits:
         return None
     who = ", ".join(named) or "they are brief, or hidden from this user or container"

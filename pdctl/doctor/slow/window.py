@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from statistics import fmean
 from typing import NamedTuple
 
 from pdctl.engine.metrics import EngineMetrics
@@ -133,6 +134,11 @@ class Window:
         return float(
             sum(getattr(self.after.cpus[n], kind) - getattr(self.before.cpus[n], kind) for n in known)
         )
+
+    def seconds_at_work(self, engine: Engine) -> float:
+        if engine.probes:
+            return sum(each.seconds for each in engine.probes)
+        return self.seconds * fmean(each.metrics.running > 0 for each in engine.samples)
 
     def team(self, engine: Engine) -> list[ThreadTime]:
         """The times of the threads that do its computing, which wait for each other after every kernel."""

@@ -19,14 +19,18 @@ def test_an_idle_deployment_is_timed_with_requests_that_are_nobodys(deploy):
 
 
 @pytest.mark.slow
-def test_an_engine_that_dies_while_it_is_timed_is_named(deploy, faults):
+def test_an_engine_that_dies_while_it_is_timed_is_named_then_and_while_it_restarts(deploy, faults):
     made = deploy().up()
+    (faults / "decode.slow-start").touch()
     with ThreadPoolExecutor() as pool, held_step(faults, "decode") as has_begun:
         asking = pool.submit(made.pdctl, "doctor", "--slow")
         wait_for(has_begun)
         made.process("decode-0").kill()
     result = asking.result()
     assert result.returncode == 1 and "decode-0" in result.stderr and "try again" in result.stderr
+    wait_for(lambda: made.status()["state"] == "degraded")
+    report = json.loads(made.pdctl("doctor", "--slow", "--json").stdout)
+    assert "not serving" in report["not_checked"]["decode-0"] and not report["is_healthy"]
 
 
 @pytest.mark.parametrize(
