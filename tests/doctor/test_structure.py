@@ -290,3 +290,15 @@ def test_a_release_is_not_advised_to_one_who_has_it():
 def test_a_command_that_vllm_would_refuse_is_no_fault_of_a_run_that_worked():
     command = """vllm serve m --kv-transfer-config '{"kv_connector": "NixlConnector"}'\n"""
     assert ids(diagnose_log(command)) == ids(diagnose_log(command + SERVED), "info") == ["kv-role-wrong"]
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (CUDART, "cuda-runtime-missing"),
+        (ABI.format("mooncake/engine"), "extension-abi"),
+        ("ImportError: libacme.so.1: cannot open shared object file", "library-missing"),
+    ],
+)
+def test_a_connectors_package_that_does_not_load_is_not_called_missing(error, cause):
+    assert ids(diagnose_log(f"Please install mooncake to use this connector.\n{error}\n")) == [cause]

@@ -155,7 +155,8 @@ rules:
     summary: A wheel needs {library}, from another CUDA than the one installed
     match:
       - '(?P<library>lib(?:cudart|cublas|cublasLt|cusparse|cusparseLt|cudnn\w*|nvrtc[\w-]*|nvJitLink|cupti|cufile|cufft|curand|nccl|nvshmem_host)\.so[\d.]*)(?:: cannot open shared|.{0,3} not found)'
-    explains: [library-missing, extension-does-not-load, op-missing, cpu-op-missing, mixed-cuda-packages]
+    explains:
+      [library-missing, extension-does-not-load, op-missing, cpu-op-missing, mixed-cuda-packages, connector-package-missing]
     cause: >-
       vLLM, torch and their add-ons must be built for one CUDA major version, and torch brings only its own
       runtime. Here one of them was built for another, or a CUDA wheel stands on a host without CUDA.
@@ -227,7 +228,8 @@ rules:
       - '(?:(?P<file>[\w.-]+\.so): )?undefined symbol: (?:_ZN?K?(?:\d+|S[a-z]*\d*)?(?:c10|at|torch|caffe2)|_ZT[VI]N\d+(?:c10|at|torch)|aoti_torch|torch_\w)'
       - 'Symbol not found: __ZN\w?\d(?:c10|at|torch)'
       - 'DLL load failed while importing _C\b'
-    explains: [extension-does-not-load, cpu-op-missing, op-missing, undefined-symbol]
+    explains:
+      [extension-does-not-load, cpu-op-missing, op-missing, undefined-symbol, connector-package-missing]
     cause: >-
       The missing symbol belongs to torch's C++ interface, which changes with each release and with the C++
       ABI. Something changed torch after this package was built, or the wheel is for another torch or CUDA.
@@ -289,7 +291,7 @@ rules:
     match:
       - '(?P<library>\w[\w.+-]{0,80}\.so[\d.]*): cannot open shared object file'
       - 'Library not loaded: \S*?(?P<library>[\w.+-]{1,80}\.dylib)|Error loading shared library (?P<library>\w[\w.+-]{0,80})'
-    explains: [extension-does-not-load, op-missing, cpu-op-missing]
+    explains: [extension-does-not-load, op-missing, cpu-op-missing, connector-package-missing]
     cause: >-
       A package links it and does not bundle it: it is not installed, or the package was built for another
       platform.
