@@ -82,14 +82,23 @@ class Preloaded:
 
 
 def bind_openmp() -> None:
-    """Intel's and LLVM's OpenMP read their variables again after a fork, at their first use.
+    """Intel's and LLVM's OpenMP took a worker's cores at the fork, and get vLLM's other settings here.
 
-    That must be now: vLLM binds a worker's memory to the node of the first CPU that it may run on.
+    It must be bound by now: vLLM binds a worker's memory to the node of the first CPU that it may run on.
     """
     if "proclist" in os.environ.get("KMP_AFFINITY", ""):
-        cpus, threads = rank_cpus(), ctypes.CDLL(None).omp_get_max_threads()
-        if threads != len(cpus) or not os.sched_getaffinity(0) <= cpus:
+        openmp, cpus = ctypes.CDLL(None), rank_cpus()
+        for name in {"KMP_BLOCKTIME", "KMP_TPAUSE"}.intersection(os.environ):
+            openmp.kmp_set_defaults(f"{name}={os.environ[name]}".encode())
+        if openmp.omp_get_max_threads() != len(cpus) or not os.sched_getaffinity(0) <= cpus:
             raise SpareError("OpenMP did not take the worker's cores")
+
+
+def inspect_models_in_place() -> None:
+    """vLLM imports all of itself again to look at a new model's class, only so as not to open a GPU."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()
 
 
 class _Pacer:

@@ -34,7 +34,7 @@ _LONGEST_MESSAGE = 2**18
 _TITLE_ROOM = [""] * 4096
 # Of the variables that vLLM sets for its children, those that come too late once libraries are loaded.
 _READ_AT_LOAD = re.compile(
-    r"LD_PRELOAD|GOMP_\w+|OMP_PLACES|OMP_PROC_BIND|\w+_VISIBLE_DEVICES|ZE_AFFINITY_MASK"
+    r"LD_PRELOAD|GOMP_\w+|KMP_AFFINITY|OMP_PLACES|OMP_PROC_BIND|\w+_VISIBLE_DEVICES|ZE_AFFINITY_MASK"
 )
 _spawn = multiprocessing.util.spawnv_passfds
 
@@ -72,7 +72,7 @@ class _Child:
             argv = [sys.executable, *command(process, theirs, is_paced=loaded.is_paced, is_server=is_server)]
             theirs.set_inheritable(True)
             self.pid = os.posix_spawn(sys.executable, argv, {**os.environ, **process.env})
-        elif pid := os.fork():
+        elif pid := _fork(process.env):
             self.pid = pid
         else:
             for line in (self.line, *others):
@@ -87,6 +87,17 @@ class _Child:
             send(self.line, job, descriptors)
             reply = receive(self.line)[0]
         return reply or {"error": "it has ended"}
+
+
+def _fork(env: Mapping[str, str]) -> int:
+    """Intel's OpenMP reads its variables within the fork itself, so the child must have them by then."""
+    earlier = {name: os.environ[name] for name in env if name in os.environ}
+    os.environ.update(env)
+    if pid := os.fork():
+        for name in env:
+            del os.environ[name]
+        os.environ.update(earlier)
+    return pid
 
 
 def _keep(line: socket.socket, server: Process, loaded: Preloaded) -> None:
@@ -174,6 +185,8 @@ def _spawn_from(children: list[_Child]) -> None:
         if "pid" in reply:
             return child.pid
         child.line.close()
+        os.kill(child.pid, signal.SIGKILL)
+        os.waitpid(child.pid, 0)
         print(f"pdctl: one process starts without its spare, since {reply['error']}", flush=True)
         return _spawn(path, arguments, passed)
 

@@ -49,6 +49,7 @@ def observe_in_guest(cases, folder, engine_python, cores):
     shares = _outermost(
         ["/usr", sys.base_prefix, sys.prefix, ROOT, folder, Path(engine_python).parents[1].resolve()]
     )
+    shutil.rmtree(folder / "initrd", ignore_errors=True)  # of an earlier boot
     initrd = _pack_initrd(folder / "initrd", kernel, shares, [sys.executable, *arguments])
     console, output = folder / "console.log", folder / "output.json"
     argv = [

@@ -11,6 +11,7 @@ from pdctl.plan.shape import RoleShape
 
 _EXECUTOR = "vllm.v1.executor.multiproc_executor"
 _PLUGINS = "vllm.plugins:load_general_plugins"
+_INSPECTION = "pdctl_connector.preload:inspect_models_in_place"
 # vLLM sets it for its children, and torch reads it as it is imported.
 _CPU_ENV = {"TORCHINDUCTOR_CPP_DYNAMIC_THREADS": "1"}
 
@@ -41,20 +42,27 @@ def _keeper(inputs: Inputs, instance: Instance, shape: RoleShape) -> Process:
         return Process(children=[Process(server, children=_after_coordinator(cores, server))])
 
     env = dict(_CPU_ENV)
+    rank_cpus = list(map(sorted, instance.rank_cpus))  # as vLLM reads them
     if forks_workers(inputs, instance.env):
-        ranks = [Process()] * len(instance.rank_cpus)
+        env["KMP_AFFINITY"] = "none"  # or Intel's OpenMP binds every fork to the first core
+        ranks = [Process(env=intel_binding(cpus)) for cpus in rank_cpus]
     else:
-        ranks = [Process(worker, _gnu_binding(cpus)) for cpus in instance.rank_cpus]
+        ranks = [Process(worker, _gnu_binding(cpus)) for cpus in rank_cpus]
         loaded = given.get("LD_PRELOAD", "")
         if inputs.engine.libgomp and "libgomp" not in loaded:  # else vLLM adds it, too late for a fork
             env["LD_PRELOAD"] = ":".join(filter(None, [loaded, inputs.engine.libgomp]))
     size = len(ranks) // shape.data_parallel
     cores = [Process(children=ranks[rank * size :][:size]) for rank in range(shape.data_parallel)]
-    return Process(worker, env, [Process(children=_after_coordinator(cores, ()))])
+    return Process((*worker, _INSPECTION), env, [Process(children=_after_coordinator(cores, ()))])
 
 
 def _after_coordinator(cores: list[Process], imports: Sequence[str]) -> list[Process]:
     return [Process(imports), *cores] if len(cores) > 1 else cores
+
+
+def intel_binding(cpus: Sequence[int]) -> dict[str, str]:
+    places = f"granularity=fine,explicit,proclist=[{','.join(map(str, cpus))}]"
+    return {"KMP_AFFINITY": places, "OMP_NUM_THREADS": str(len(cpus))}
 
 
 def _gnu_binding(cpus: Sequence[int]) -> dict[str, str]:

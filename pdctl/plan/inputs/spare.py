@@ -16,7 +16,7 @@ def spare_obstacle(inputs: Inputs) -> str | None:
 
 
 def forks_workers(inputs: Inputs, env: Mapping[str, str]) -> bool:
-    """GNU's OpenMP reads a worker's cores only as it loads. Intel's and LLVM's do again after a fork."""
+    """GNU's OpenMP reads a worker's cores only as it loads. Intel's and LLVM's do again at a fork."""
     loaded = {**inputs.site.inherited_env, **env}.get("LD_PRELOAD", "")
     will_be_installed = not inputs.engine.packages and inputs.arch == "x86_64"
     is_added = "libgomp" not in loaded and bool(inputs.engine.libiomp or will_be_installed)

@@ -1,5 +1,7 @@
 """Which processes wait for each engine, and the memory that they take."""
 
+import json
+
 import pytest
 
 from pdctl.plan.memory import stage
@@ -40,6 +42,16 @@ def test_a_spare_has_vllms_processes_and_each_that_imports_is_in_the_memory_plan
     assert shape(server) == tree
     node = next(each for each in budgets[-1] if each.name == "NUMA node 0")
     assert node.reserves["the spares"] == tree.count("s") * WORKER_BYTES
+
+
+def test_only_a_forked_worker_is_bound_and_to_its_ranks_cores():
+    made = plan(machine(), LLAMA_1B, using=INTEL, unified={"replicas": 1, "tensor_parallel": 2})
+    keeper = made.spares["unified-0"]
+    listed = [
+        each.env["KMP_AFFINITY"].partition("proclist=")[2] for each in keeper.children[0].children[0].children
+    ]
+    assert keeper.env["KMP_AFFINITY"] == "none"
+    assert list(map(json.loads, listed)) == list(map(list, made.instances[0].rank_cpus))
 
 
 @pytest.mark.parametrize("env", [{}, {"OMP_NUM_THREADS": "3"}])
