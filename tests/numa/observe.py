@@ -88,12 +88,13 @@ def borrow_and_heal(deployment):
     """For real vLLM: where a lone prefill computes beside an idle decode, and beside one that restarts."""
 
     def look():
+        cpus, worker, end = set(), deployment.process("prefill-0", "Worker"), time.monotonic() + 3
         with ThreadPoolExecutor(1) as client:
-            answer = client.submit(deployment.text, [1, 2, 3], 4, on="prefill-0")
-            cpus = set()
-            while not answer.done():
-                cpus.update(computing_cpus(deployment.process("prefill-0", "Worker"), 1))
-            answer.result()
+            while time.monotonic() < end:
+                answer = client.submit(deployment.text, [1, 2, 3], 8, on="prefill-0")
+                while not answer.done():
+                    cpus.update(computing_cpus(worker, 0.02))
+                answer.result()
         return sorted(cpus)
 
     seen = {"idle": look()}
