@@ -94,13 +94,6 @@ def bind_openmp() -> None:
             raise SpareError("OpenMP did not take the worker's cores")
 
 
-def inspect_models_in_place() -> None:
-    """vLLM imports all of itself again to look at a new model's class, only so as not to open a GPU."""
-    from vllm.model_executor.models import registry
-
-    registry._run_in_subprocess = lambda inspect: inspect()
-
-
 class _Pacer:
     """An import hook that finds nothing. It sleeps between modules, until the process is needed."""
 

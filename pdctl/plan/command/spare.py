@@ -11,7 +11,7 @@ from pdctl.plan.shape import RoleShape
 
 _EXECUTOR = "vllm.v1.executor.multiproc_executor"
 _PLUGINS = "vllm.plugins:load_general_plugins"
-_INSPECTION = "pdctl_connector.preload:inspect_models_in_place"
+_INSPECTION = "pdctl_connector.model_inspection:run_in_place"
 # vLLM sets it for its children, and torch reads it as it is imported.
 _CPU_ENV = {"TORCHINDUCTOR_CPP_DYNAMIC_THREADS": "1"}
 
