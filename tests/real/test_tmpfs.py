@@ -49,10 +49,11 @@ def test_answers_equal_a_lone_engines_eight_at_once(lone_answers, tmpfs_pair):
 def test_usage_is_exact_and_the_engines_log_each_request(lone_answers, tmpfs_pair):
     pair, salt = tmpfs_pair, secrets.token_hex(8)
     messages = [{"role": "user", "content": "Count on from here. " + "one two three " * 100}]
-    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+    function = {"name": "f", "parameters": {"type": "object"}}
+    tools = {"tools": [{"type": "function", "function": function}], "tool_choice": "none"}
     requests = {
         "whole": ("/v1/chat/completions", {"messages": messages, "max_tokens": 5}),
-        "tools": ("/v1/chat/completions", {"messages": messages, "max_tokens": 5, "tools": tools}),
+        "tools": ("/v1/chat/completions", {"messages": messages, "max_tokens": 5, **tools}),
         "two": ("/v1/completions", {"prompt": prompt_of(300), "max_tokens": 5, "n": 2, "ignore_eos": True}),
         "messages": ("/v1/messages", {"messages": messages, "max_tokens": 5}),
         "responses": ("/v1/responses", {"input": messages, "max_output_tokens": 5}),

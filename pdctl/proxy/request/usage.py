@@ -63,11 +63,14 @@ def cache_figures(reply: Document) -> Document:
 
 
 def replace_figures(reply: Document, figures: Document) -> bool:
-    """True if it had others."""
+    """True if it had others. Prefill's reply has nulls where a stream has no field."""
     own = cache_figures(reply)
     if not (own and figures) or own == figures:
         return False
-    reply["usage"].update(figures)
+    for name, value in figures.items():
+        if type(value) is dict and type(shown := own.get(name)) is dict:
+            value = {field: each for field, each in value.items() if each is not None or field in shown}
+        reply["usage"][name] = value
     return True
 
 

@@ -52,7 +52,7 @@ def test_engines_take_a_private_key_that_lasts_and_shows_nowhere(deploy, monkeyp
 
     shown = [pair.up_output, str(pair.processes()), pair.pdctl("status", "--json").stdout]
     shown += [
-        path.read_text()
+        path.read_text(errors="replace")
         for path in pair.key_file.parent.rglob("*")
         if path.is_file() and path != pair.key_file
     ]
