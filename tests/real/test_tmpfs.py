@@ -51,10 +51,11 @@ def test_usage_is_exact_and_the_engines_log_each_request(lone_answers, tmpfs_pai
     messages = [{"role": "user", "content": "Count on from here. " + "one two three " * 100}]
     function = {"name": "f", "parameters": {"type": "object"}}
     tools = {"tools": [{"type": "function", "function": function}], "tool_choice": "none"}
+    two = {"n": 2, "temperature": 1, "ignore_eos": True}
     requests = {
         "whole": ("/v1/chat/completions", {"messages": messages, "max_tokens": 5}),
         "tools": ("/v1/chat/completions", {"messages": messages, "max_tokens": 5, **tools}),
-        "two": ("/v1/completions", {"prompt": prompt_of(300), "max_tokens": 5, "n": 2, "ignore_eos": True}),
+        "two": ("/v1/completions", {"prompt": prompt_of(300), "max_tokens": 5, **two}),
         "messages": ("/v1/messages", {"messages": messages, "max_tokens": 5}),
         "responses": ("/v1/responses", {"input": messages, "max_output_tokens": 5}),
     }
