@@ -89,14 +89,16 @@ def live(
     yield print_changes
 
 
-def show_ready(status: Status, api_key_file: str | None) -> None:
+def show_ready(status: Status, api_key_file: str | None, *, is_pooling: bool = False) -> None:
     show(status)
     body = json.dumps({"model": status.model, "prompt": "The capital of France is", "max_tokens": 16})
     key = _key_option(api_key_file)
     if status.url.startswith("https:"):  # the certificate is for the name that clients use
         key += " --insecure"
     say("\nTry it:")
-    say(f"  curl {status.url}/v1/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}")
+    request = f"/v1/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}"
+    # An embedding model and a reranker have no other route in common.
+    say(f"  curl {status.url}{f'/v1/models{key}' if is_pooling else request}")
 
 
 def _key_option(file: str | None) -> str:

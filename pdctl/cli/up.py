@@ -55,7 +55,7 @@ def command(
         if as_json:
             print_json(asdict(status))
         else:
-            view.show_ready(status, wanted.proxy.api_key_file)
+            view.show_ready(status, wanted.proxy.api_key_file, is_pooling=launched.plan.is_pooling)
             say(f"\nStop it with `pdctl down {status.name}`" + ("." if detach else ", or Ctrl-C.\n"))
         if detach:
             return

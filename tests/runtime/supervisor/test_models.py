@@ -53,6 +53,7 @@ def test_an_embedding_model_is_proven_watched_and_healed(deploy, faults, tmp_pat
     def embed():
         return deployment.http.post(f"{deployment.url}/v1/embeddings", json={"model": model, "input": "a b"})
 
+    assert f"curl {deployment.url}/v1/models" in deployment.up_output
     vector = embed().json()["data"][0]["embedding"]
     (faults / "unified.hang").touch()
     assert embed().status_code >= 500
