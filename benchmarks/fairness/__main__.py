@@ -1,7 +1,8 @@
 """python -m benchmarks.fairness --python ENGINE: how keys share a deployment. Exits with 1 on a missed goal.
 
-The deployment has three keys and one weight, and its queues have their default settings. For throughput, a
-second proxy without keys stands before the same engines: it holds nothing back for fairness.
+The deployment has three keys and one weight, and its queues have their default settings. For throughput, two
+more proxies stand before the same engines. They differ only in that one has no keys, and so holds nothing
+back for fairness.
 """
 
 import argparse
@@ -10,7 +11,8 @@ import os
 import secrets
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,7 +31,9 @@ from pdctl.bench.loadgen.server import BenchServer
 from pdctl.bench.metrics.paired import paired_ratio
 from pdctl.bench.report.figures import interval
 from pdctl.plan.command.proxy import proxy_flags
+from pdctl.plan.result import Plan
 from pdctl.proxy.settings import ENGINE_KEY_VARIABLE
+from pdctl.runtime.status import Status
 from pdctl.runtime.system.storage import key_file
 from tests.deployment import free_port
 
@@ -46,7 +50,7 @@ SETTLE_SECONDS = 3  # for the engines to drop a flood's cancelled requests
 async def measure(
     servers: Mapping[str, BenchServer], token_seconds: float, seconds: float, rounds: int
 ) -> dict[str, bool]:
-    """`servers` has each key's, and `keyless`."""
+    """`servers` has each key's, and the two lone proxies: `keyed` and `keyless`."""
     short, long = (
         BenchRequest(min(max(round(each / token_seconds), 64), 2000), ANSWER)
         for each in (SHORT_SECONDS, LONG_SECONDS)
@@ -64,11 +68,11 @@ async def measure(
     print(f"share of a key with weight {WEIGHT} beside one with 1: {share:.1%} of {count}", flush=True)
     await asyncio.sleep(SETTLE_SECONDS)
     batched = replace(short, output_len=BATCH_ANSWER)
-    rates: dict[str, list[float]] = {"heavy": [], "keyless": []}
+    rates: dict[str, list[float]] = {"keyed": [], "keyless": []}
     for number in range(rounds):
         for name in in_turn(list(rates), number):
             rates[name].append(await traffic.requests_per_second(servers[name], batched, BATCH))
-    ratio = paired_ratio(rates["heavy"], rates["keyless"])
+    ratio = paired_ratio(rates["keyed"], rates["keyless"])
     assert ratio
     print(f"a flood's throughput, against the proxy without keys: {interval(ratio)}")
     return {
@@ -79,6 +83,17 @@ async def measure(
     }
 
 
+@contextmanager
+def lone_proxy(plan: Plan, status: Status, keys: str | None) -> Iterator[str]:
+    """Its URL. It splits from the length that the deployment measured, which it can't measure itself."""
+    port = free_port()
+    changes = {"port": port, "api_key_file": keys, "min_split_tokens": status.proxy.min_split_tokens}
+    flags = proxy_flags(plan.proxy.settings.model_copy(update=changes), plan.transfer.connector, 0)
+    flags += [f"--{each.role}={each.url}" for each in status.instances]
+    with started([sys.executable, "-m", "pdctl", "proxy", *flags], port, plan.proxy.cpus[-1]):
+        yield f"http://127.0.0.1:{port}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fairness", description=__doc__)
     parser.add_argument("--python", required=True, type=Path, help="the engine's")
@@ -86,7 +101,7 @@ def main() -> None:
     parser.add_argument("--unified", action="store_true", help="one engine on all cores, and no split")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--seconds", type=float, default=35, help="of each measurement beside a flood")
-    parser.add_argument("--rounds", type=int, default=3, help="of throughput")
+    parser.add_argument("--rounds", type=int, default=6, help="of throughput")
     options = parser.parse_args()
     if options.seconds < 1 or options.rounds < 1:
         parser.error("use at least 1 second and 1 round")
@@ -96,18 +111,19 @@ def main() -> None:
         file.writelines(f"{key}\t{name}\n" for name, key in keys.items())
         file.flush()
         settings = [*(rig.unsplit(sorted(os.sched_getaffinity(0))) if options.unified else ()), *options.set]
-        plan, port = rig.plan(*settings), free_port()
-        own = plan.proxy.settings.model_copy(update={"port": port})
-        keyless = [sys.executable, "-m", "pdctl", "proxy", *proxy_flags(own, plan.transfer.connector, 0)]
+        plan = rig.plan(*settings)
         settings += [f"proxy.api_key_file={file.name}", f"proxy.clients.weighty.weight={WEIGHT}"]
         with rig.pdctl(*settings, headers=make_headers(keys["light"])) as deployed:
             server = deployed.server
             assert server.deployment
-            keyless += [f"--{each.role}={each.url}" for each in server.deployment.instances]
             os.environ[ENGINE_KEY_VARIABLE] = key_file(NAME).read_text().strip()
             servers = {name: replace(server, headers=make_headers(key)) for name, key in keys.items()}
-            servers["keyless"] = BenchServer(f"http://127.0.0.1:{port}", server.model)
-            with started(keyless, port, plan.proxy.cpus[-1]):
+            with (
+                lone_proxy(plan, server.deployment, file.name) as keyed,
+                lone_proxy(plan, server.deployment, None) as keyless,
+            ):
+                servers["keyed"] = replace(servers["heavy"], url=keyed)
+                servers["keyless"] = replace(server, url=keyless, headers={})
                 probes.warm_up(server)
                 token_seconds = probes.first_token(server, 512) / 512
                 goals = asyncio.run(measure(servers, token_seconds, options.seconds, options.rounds))
