@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +20,9 @@ settings.load_profile("seeded")
 
 # Each test has its own cache, and so would time the real engine's kernels anew.
 os.environ.setdefault("PDCTL_MEASURE", "0")
+
+# A background run inherits an ignored SIGINT, and would pass it on to the commands that it interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 ROOT = Path(__file__).parent.parent
 FIRST_RELEASE, LAST_RELEASE = "3638bce", "6459603"

@@ -134,8 +134,7 @@ def test_an_interrupted_install_leaves_nothing(mirror, home, tmp_path, number):
     started = tmp_path / "started"
     publish_official(mirror, f"import time; open({str(started)!r}, 'w'); time.sleep(100)")
     argv = [sys.executable, "-m", "pdctl", "install", "--vllm-version", VERSION]
-    # A test run in the background inherits an ignored SIGINT.
-    with subprocess.Popen(argv, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)) as process:
+    with subprocess.Popen(argv) as process:
         while not started.exists():
             assert process.poll() is None
             time.sleep(0.02)

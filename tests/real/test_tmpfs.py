@@ -48,6 +48,7 @@ def test_answers_equal_a_lone_engines_eight_at_once(lone_answers, tmpfs_pair):
 
 def test_usage_is_exact_and_the_engines_log_each_request(lone_answers, tmpfs_pair):
     pair, salt = tmpfs_pair, secrets.token_hex(8)
+    logs = pair.home / "state/deployments" / pair.name / "logs"
     messages = [{"role": "user", "content": "Count on from here. " + "one two three " * 100}]
     function = {"name": "f", "parameters": {"type": "object"}}
     tools = {"tools": [{"type": "function", "function": function}], "tool_choice": "none"}
@@ -62,7 +63,6 @@ def test_usage_is_exact_and_the_engines_log_each_request(lone_answers, tmpfs_pai
 
     def lines_of(name):
         """By role: the fields of the request's lines."""
-        logs = pair.home / "state/deployments" / pair.name / "logs"
 
         def has_line(source):
             return f"id={salt}{name} " in (logs / f"{source}.log").read_text()
@@ -79,7 +79,6 @@ def test_usage_is_exact_and_the_engines_log_each_request(lone_answers, tmpfs_pai
     def total():
         return json.loads(pair.pdctl("usage", pair.name, "--json").stdout)["total"]
 
-    before, counted = total(), []
     for name, (path, body) in requests.items():
         with post(name, path, body) as reply:
             usage = json.loads(reply.read())["usage"]
@@ -93,7 +92,6 @@ def test_usage_is_exact_and_the_engines_log_each_request(lone_answers, tmpfs_pai
         assert name == "two" or int(whole["cached"]) == cached
         assert (stream["prompt"], stream["answer"]) == (whole["prompt"], whole["answer"]), name
         assert int(stream["cached"]) == (prompt - 1) // 128 * 128, name  # the blocks of the whole answer
-        counted += [whole, stream]
     first = lines_of("whole")
     assert (first["proxy"]["cached"], first["prefill"]["computed"]) == ("0", first["proxy"]["prompt"])
     assert first["proxy"]["loaded"] == first["decode"]["loaded"] and int(first["decode"]["computed"]) <= 1
@@ -110,10 +108,10 @@ def test_usage_is_exact_and_the_engines_log_each_request(lone_answers, tmpfs_pai
     left = lines_of("left")
     assert (left["proxy"]["outcome"], left["proxy"]["prompt"]) == ("cancelled", "200")
     assert 4 <= int(left["proxy"]["answer"]) <= int(left["decode"]["answer"]) < 3000
-    counted.append(left["proxy"])
 
     sums = {"prompt_tokens": "prompt", "cached_tokens": "cached", "completion_tokens": "answer"}
-    wanted = {name: before[name] + sum(int(each[field]) for each in counted) for name, field in sums.items()}
+    log = (logs / "proxy.log").read_text()  # all of it, since the pair is shared and usage is written late
+    wanted = {name: sum(map(int, re.findall(rf" {field}=(\d+)", log))) for name, field in sums.items()}
     wait_for(lambda: wanted.items() <= total().items(), 20, "the usage file")
     shown = pair.pdctl("logs", pair.name, "--request", f"{salt}responses").stdout
     assert sorted(line.split()[1] for line in shown.splitlines()) == ["decode-0", "prefill-0", "proxy"], shown
