@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pdctl.connector.spare_tree import Process
 from pdctl.plan.inputs.result import Inputs
-from pdctl.plan.inputs.spare import forks_workers, has_workers, spare_obstacle
+from pdctl.plan.inputs.spare import forks_workers, has_workers, rebinds_at_fork, spare_obstacle
 from pdctl.plan.notes import Notes
 from pdctl.plan.result import Instance
 from pdctl.plan.shape import RoleShape
@@ -43,11 +43,12 @@ def _keeper(inputs: Inputs, instance: Instance, shape: RoleShape) -> Process:
 
     env = dict(_CPU_ENV)
     rank_cpus = list(map(sorted, instance.rank_cpus))  # as vLLM reads them
-    if forks_workers(inputs, instance.env):
+    imports = () if forks_workers(inputs, instance.env, instance.rank_nodes) else worker
+    if rebinds_at_fork(inputs, instance.env):
         env["KMP_AFFINITY"] = "none"  # or Intel's OpenMP binds every fork to the first core
-        ranks = [Process(env=intel_binding(cpus)) for cpus in rank_cpus]
+        ranks = [Process(imports, intel_binding(cpus)) for cpus in rank_cpus]
     else:
-        ranks = [Process(worker, _gnu_binding(cpus)) for cpus in rank_cpus]
+        ranks = [Process(imports, _gnu_binding(cpus)) for cpus in rank_cpus]
         loaded = given.get("LD_PRELOAD", "")
         if inputs.engine.libgomp and "libgomp" not in loaded:  # else vLLM adds it, too late for a fork
             env["LD_PRELOAD"] = ":".join(filter(None, [loaded, inputs.engine.libgomp]))

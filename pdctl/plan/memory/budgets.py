@@ -43,7 +43,8 @@ def list_budgets(
     more_devices = "give each engine more devices" if is_any_idle else "use a machine with more devices"
     for placement in placements:
         needs, shape = footprints[placement.role], placed.candidate.shapes[placement.role]
-        waiting = unforked_processes(inputs, shape, placed.candidate.settings[placement.role].env)
+        env = placed.candidate.settings[placement.role].env
+        waiting = unforked_processes(inputs, shape, env, (rank.memory_node for rank in placement.ranks))
         for budget in filter(None, (nodes.get(placement.ranks[0].memory_node), cgroup)):
             budget.reserves += {"the spares": waiting * WORKER_BYTES}
         for index, rank in enumerate(placement.ranks):

@@ -24,6 +24,7 @@ def shape(process):
     [
         (machine(), INTEL, {}, "f(f(f))"),
         (machine(), INTEL, {"tensor_parallel": 2, "data_parallel": 2}, "f(ff(ff)f(ff))"),
+        (machine(sockets=2), INTEL, {"tensor_parallel": 2}, "f(f(ss))"),  # one rank on each node
         (machine(), GNU, {"tensor_parallel": 2}, "f(f(ss))"),
         (GPUS, engine("cuda"), {}, "s(s)"),
         (GPUS, engine("cuda"), {"tensor_parallel": 2}, "s(s(ss))"),
@@ -44,7 +45,7 @@ def test_a_spare_has_vllms_processes_and_each_that_imports_is_in_the_memory_plan
     assert node.reserves["the spares"] == tree.count("s") * WORKER_BYTES
 
 
-def test_only_a_forked_worker_is_bound_and_to_its_ranks_cores():
+def test_only_a_worker_is_bound_and_to_its_ranks_cores():
     made = plan(machine(), LLAMA_1B, using=INTEL, unified={"replicas": 1, "tensor_parallel": 2})
     keeper = made.spares["unified-0"]
     listed = [
