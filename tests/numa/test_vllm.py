@@ -103,3 +103,15 @@ def test_weights_and_kv_lie_on_the_planned_nodes(run):
     assert [instance["rank_nodes"] for instance in run["instances"]] == [[0], [1]]
     placement.assert_each_ranks_memory_is_on_its_node(run, moment_of(run), lambda cpu: cpu // CORES, KV_BYTES)
     assert f" file={MOUNT}/" in str(workers_of(moment_of(run), run["instances"][0]))
+
+
+def test_an_engine_across_both_nodes_starts_from_its_spare_with_local_memory(model, engine_python):
+    unified = {"replicas": 1, "tensor_parallel": 2, "kv_cache": "128MiB"}
+    change = {"prefill": None, "decode": None, "transfer": None, "proxy": None, "fallback": None}
+    run = run_in_guest(model, engine_python, change | {"unified": unified})
+    now = moment_of(run)
+    assert_all_came_from_spares(run)
+    assert run["instances"][0]["rank_nodes"] == [0, 1]
+    assert now["answer"]["text"] == reference_answer(engine_python, model, PROMPT, 8)["text"]
+    placement.assert_one_compute_thread_a_core(run, now)
+    placement.assert_each_ranks_memory_is_on_its_node(run, now, lambda cpu: cpu // CORES, KV_BYTES // 2)
